@@ -1,0 +1,105 @@
+"""Values to messages and back."""
+
+import io
+import pickle
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ..host import current_host
+from ..shm._core import LEASE_MIN_BYTES
+from . import wire
+from .failures import Failure
+from .pickling import Pickled, dump, reference_at, tensor_codec
+from .references import Claimable, Deposited, read_ticket, ticket_frame
+from .wire import PICKLE, Message
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_BYTES_FRAME = bytes([wire.BYTES])
+
+
+class Encoder:
+    """Encodes the values of one edge. The frames may share memory with the value."""
+
+    def __init__(self, readers: int, scope: str, to_cpu: bool = False) -> None:
+        self._readers = readers
+        self._scope = scope
+        self._to_cpu = to_cpu
+        self._host = current_host()
+        self._deposited = False
+
+    def encode(self, value: Any) -> Message:
+        kind = type(value)
+        if kind in _ATOMS:
+            if kind is bytes and len(value) >= LEASE_MIN_BYTES:
+                return [_BYTES_FRAME, value]
+            return pickle.dumps(value, 5)
+        if kind is Failure:
+            return value.message  # type: ignore[no-any-return]
+        if kind.__name__ == "Tensor" and "torch" in sys.modules:
+            frames = tensor_codec().encode_plain(value)
+            if frames is not None:
+                return frames
+        stream, buffers, references = dump(value, self._host, self._to_cpu)
+        if references:
+            self._deposited = True
+            ticket = self._host.cloakroom.deposit(references, self._readers, self._scope)
+            return Deposited([ticket_frame(ticket), stream, *buffers])
+        return [stream, *buffers] if buffers else stream
+
+    def withdraw(self, message: object) -> None:
+        """Free the references of a message that will not be sent."""
+        if type(message) is Deposited:
+            self._host.cloakroom.forgo(read_ticket(message), self._readers)
+
+    def expire(self) -> None:
+        """Free the references that readers have left unclaimed."""
+        if self._deposited:
+            self._host.cloakroom.expire(self._scope)
+
+
+def decode(message: Message) -> Any:
+    """The value takes over the message's memory. A failure is returned, not raised."""
+    if type(message) is bytes:
+        return pickle.loads(message) if message[0] == PICKLE else Failure(message)
+    head: Any = message[0]
+    tag = head[0] if type(head) is bytearray else memoryview(head)[0]
+    if tag == PICKLE:
+        return pickle.loads(head, buffers=message[1:])
+    if tag == wire.TENSOR:
+        return tensor_codec().decode_plain(head, message[1])
+    if tag == wire.BYTES:
+        return bytes(message[1])
+    if isinstance(message, Claimable):
+        return _load(message[1], message[2:], message.claim()())
+    return Failure(bytes(head))
+
+
+class _Unpickler(pickle.Unpickler):
+    references: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.references.__getitem__ if found is reference_at else found
+
+
+def _load(stream: Any, buffers: list[Any], references: list[Any]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
+    unpickler.references = references
+    return unpickler.load()
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A snapshot of a value, to pass in a Ray call. It opens as if it came over a channel."""
+
+    pickled: Pickled
+
+    @classmethod
+    def of(cls, value: Any) -> "Bundle":
+        stream, buffers, references = dump(value, current_host(), to_cpu=False)
+        return cls((stream, [bytes(buffer) for buffer in buffers], references))
+
+    def open(self) -> Any:
+        stream, buffers, references = self.pickled
+        return _load(stream, [bytearray(buffer) for buffer in buffers], references)

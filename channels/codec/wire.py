@@ -1,0 +1,26 @@
+"""The message format.
+
+A message is a list of frames, or bytes when there is one frame. Its first byte says what it is:
+
+    tag      frame 0                          further frames
+    PICKLE   a protocol 5 pickle              its out-of-band buffers
+    TENSOR   tag, msgpack [dtype, shape]      the elements, in row-major order
+    BYTES    tag                              the bytes
+    TICKET   tag, msgpack cloakroom ticket    a PICKLE message that refers to the references
+    FAILURE  tag, msgpack report (failures.py)
+
+Peers compare VERSION when they connect. It covers this format, the control messages and the
+layout of shared memory. Nothing in these formats is stored.
+"""
+
+from typing import Any, TypeAlias
+
+VERSION = 1
+
+PICKLE = 0x80  # every pickle starts with this opcode
+TENSOR = ord("T")
+BYTES = ord("B")
+TICKET = ord("R")
+FAILURE = ord("F")
+
+Message: TypeAlias = bytes | list[Any]

@@ -1,0 +1,1 @@
+"""The slow path between processes: authenticated connections, served by one background thread."""

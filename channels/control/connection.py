@@ -1,0 +1,126 @@
+"""A control connection whose peer has proved the secret. It lives on the reactor's thread."""
+
+import os
+import select
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import framing
+from .descriptors import Descriptor
+from .reactor import Reactor
+
+_CREDENTIALS = struct.Struct("3i")
+_READ_BYTES = 1 << 18
+
+
+class Connection:
+    """Never blocks. `on_lost` is called once, when the peer closes or dies, after all that it
+    sent has been delivered. A peer that is merely slow or paused is not lost."""
+
+    def __init__(self, reactor: Reactor, sock: socket.socket) -> None:
+        self._reactor = reactor
+        self._socket = sock
+        self._received = bytearray()
+        self._outbox: deque[tuple[memoryview, Sequence[Descriptor]]] = deque()
+        self._process = _open_peer_process(sock)
+        self.on_message: Callable[[list[Any]], None] = _ignore
+        self.on_lost: Callable[[], None] = _ignore
+        self.closed = False
+        sock.setblocking(False)
+        reactor.watch(sock, self._on_socket)
+        if self._process is not None:
+            # End-of-file alone could be put off by a child that inherited the socket.
+            reactor.watch(self._process, self._on_exit)
+
+    def send(self, message: list[Any], descriptors: Sequence[Descriptor] = ()) -> None:
+        """The descriptors stay open until they are sent, unless the caller closes them."""
+        if self.closed:
+            return
+        for start in range(0, len(descriptors), framing.DESCRIPTORS_PER_FRAME):
+            batch = descriptors[start : start + framing.DESCRIPTORS_PER_FRAME]
+            self._outbox.append((memoryview(framing.LENGTH.pack(0)), batch))
+        self._outbox.append((memoryview(framing.pack(message)), ()))
+        self._flush()
+
+    def close(self) -> None:
+        """What the kernel has accepted still reaches the peer."""
+        self.closed = True
+        self.on_message = self.on_lost = _ignore
+        self._outbox.clear()
+        for source in (self._socket, self._process):
+            if source is not None:
+                self._reactor.unwatch(source)
+                source.close()
+
+    def _flush(self) -> None:
+        while self._outbox:
+            data, descriptors = self._outbox[0]
+            fds = struct.pack(f"{len(descriptors)}i", *(d.fileno() for d in descriptors))
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
+            try:
+                sent = self._socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                break
+            except OSError:
+                self._outbox.clear()
+                self._socket.shutdown(socket.SHUT_RDWR)  # reading then reports the loss
+                break
+            if sent == len(data):
+                self._outbox.popleft()
+            else:
+                self._outbox[0] = (data[sent:], ())
+        events = select.POLLIN | (select.POLLOUT if self._outbox else 0)
+        self._reactor.watch(self._socket, self._on_socket, events)
+
+    def _on_socket(self) -> None:
+        if self._outbox:
+            self._flush()
+        if not self._receive():
+            self._lose()
+
+    def _on_exit(self) -> None:
+        self._receive()
+        self._lose()
+
+    def _receive(self) -> bool:
+        """Deliver what has arrived, and return whether more can come."""
+        while not self.closed:
+            try:
+                data = self._socket.recv(_READ_BYTES)
+            except BlockingIOError:
+                return True
+            except OSError:
+                return False
+            if not data:
+                return False
+            self._received += data
+            while not self.closed:
+                try:
+                    message = framing.take_message(self._received)
+                except ValueError:
+                    return False
+                if message is None:
+                    break
+                self.on_message(message)
+        return False
+
+    def _lose(self) -> None:
+        on_lost = self.on_lost
+        self.close()
+        on_lost()
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _open_peer_process(sock: socket.socket) -> Descriptor | None:
+    """None in another PID namespace, or on a kernel without pidfd."""
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    try:
+        return Descriptor(os.pidfd_open(_CREDENTIALS.unpack(credentials)[0]))
+    except (OSError, AttributeError):
+        return None

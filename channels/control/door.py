@@ -1,0 +1,202 @@
+"""How a process is let in: it dials an abstract Unix socket, and both sides prove a secret.
+
+    door -> guest   version, door's nonce
+    guest -> door   guest's nonce, HMAC(secret, "guest", nonces)
+    door -> guest   HMAC(secret, "door", nonces)
+    guest -> door   a request
+    door -> guest   descriptors, and a reply
+
+Until the proofs match, only these fixed-size fields are read, and nothing is decoded.
+"""
+
+import errno
+import hmac
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ..codec.wire import VERSION
+from . import framing
+from .connection import Connection
+from .descriptors import Descriptor, explain, not_inherited
+from .reactor import Reactor
+
+HANDSHAKE_SECONDS = 60.0
+#: Beyond this many unproven connections, the oldest is dropped.
+_MAX_STRANGERS = 512
+_FIELD_BYTES = 32
+_GREETING = struct.Struct(f"!I{_FIELD_BYTES}s")
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """Whoever has this may enter, so it travels only through Ray or from parent to child."""
+
+    name: str = field(default_factory=lambda: f"tensorwire-{secrets.token_hex(16)}")
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
+
+    def proof(self, role: bytes, nonces: bytes) -> bytes:
+        return hmac.digest(self.secret, role + nonces, "sha256")
+
+
+@dataclass
+class _Stranger:
+    nonce: bytes = field(default_factory=lambda: secrets.token_bytes(_FIELD_BYTES))
+    answer: bytes = b""
+    since: float = field(default_factory=time.monotonic)
+
+
+class Door:
+    """Made on any thread; its methods belong to the reactor's."""
+
+    def __init__(self) -> None:
+        self.invitation = Invitation()
+        self._socket = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+        self._socket.bind(f"\0{self.invitation.name}")
+        self._socket.listen(socket.SOMAXCONN)
+        self._socket.setblocking(False)
+        self._strangers: dict[socket.socket, _Stranger] = {}
+        self._reactor: Reactor | None = None
+
+    def open(
+        self,
+        reactor: Reactor,
+        on_request: Callable[[Connection, list[Any]], None],
+        on_error: Callable[[OSError], None],
+    ) -> None:
+        self._reactor = reactor
+        self._accept_next = partial(self._accept, reactor, on_request, on_error)
+        self.tick()
+
+    def tick(self) -> None:
+        if self._reactor is None:
+            return
+        self._reactor.watch(self._socket, self._accept_next)
+        oldest = time.monotonic() - HANDSHAKE_SECONDS
+        for sock in [sock for sock, stranger in self._strangers.items() if stranger.since < oldest]:
+            self._turn_away(self._reactor, sock)
+
+    def close(self) -> None:
+        if self._reactor is not None:
+            for sock in list(self._strangers):
+                self._turn_away(self._reactor, sock)
+            self._reactor.unwatch(self._socket)
+            self._reactor = None
+            del self._accept_next
+        self._socket.close()
+
+    def _accept(
+        self,
+        reactor: Reactor,
+        on_request: Callable[[Connection, list[Any]], None],
+        on_error: Callable[[OSError], None],
+    ) -> None:
+        if len(self._strangers) >= _MAX_STRANGERS:
+            self._turn_away(reactor, next(iter(self._strangers)))
+        try:
+            sock = not_inherited(self._socket.accept()[0])
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:
+            reactor.unwatch(self._socket)  # until the next tick, or we would spin
+            on_error(explain(error))
+            return
+        sock.setblocking(False)
+        stranger = self._strangers[sock] = _Stranger()
+        reactor.watch(sock, partial(self._hear, reactor, sock, on_request))
+        try:
+            sock.send(_GREETING.pack(VERSION, stranger.nonce), socket.MSG_NOSIGNAL)
+        except OSError:
+            self._turn_away(reactor, sock)
+
+    def _hear(
+        self,
+        reactor: Reactor,
+        sock: socket.socket,
+        on_request: Callable[[Connection, list[Any]], None],
+    ) -> None:
+        stranger = self._strangers[sock]
+        try:
+            data = sock.recv(2 * _FIELD_BYTES - len(stranger.answer))
+            stranger.answer += data
+            if data and len(stranger.answer) < 2 * _FIELD_BYTES:
+                return
+            nonces = stranger.nonce + stranger.answer[:_FIELD_BYTES]
+            expected = self.invitation.proof(b"guest", nonces)
+            if not hmac.compare_digest(stranger.answer[_FIELD_BYTES:], expected):
+                raise PermissionError
+            sock.send(self.invitation.proof(b"door", nonces), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return
+        except OSError:
+            self._turn_away(reactor, sock)
+            return
+        del self._strangers[sock]
+        connection = Connection(reactor, sock)
+        connection.on_message = partial(on_request, connection)
+
+    def _turn_away(self, reactor: Reactor, sock: socket.socket) -> None:
+        del self._strangers[sock]
+        reactor.unwatch(sock)
+        sock.close()
+
+
+def dial(
+    invitation: Invitation, request: list[Any]
+) -> tuple[socket.socket, list[Any], list[Descriptor]]:
+    """Enter and make a request; blocks. Raises ConnectionError if the door is gone."""
+    descriptors: list[Descriptor] = []
+    sock = None
+    try:
+        sock = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+        sock.settimeout(HANDSHAKE_SECONDS)
+        sock.connect(f"\0{invitation.name}")
+        _exchange_proofs(sock, invitation)
+        sock.sendall(framing.pack(request), socket.MSG_NOSIGNAL)
+        length = 0
+        while not length:
+            (length,) = framing.LENGTH.unpack(_read(sock, framing.LENGTH.size, descriptors))
+        return sock, framing.unpack(_read(sock, length, descriptors)), descriptors
+    except BaseException as error:
+        for descriptor in descriptors:
+            descriptor.close()
+        if sock is not None:
+            sock.close()
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            raise explain(error) from None
+        raise
+
+
+def _exchange_proofs(sock: socket.socket, invitation: Invitation) -> None:
+    version, nonces = _GREETING.unpack(_read(sock, _GREETING.size))
+    if version != VERSION:
+        raise RuntimeError(
+            f"the other process speaks tensorwire protocol {version}, and this one {VERSION}: "
+            "install the same release of tensorwire everywhere"
+        )
+    nonce = secrets.token_bytes(_FIELD_BYTES)
+    nonces += nonce
+    sock.sendall(nonce + invitation.proof(b"guest", nonces), socket.MSG_NOSIGNAL)
+    if not hmac.compare_digest(_read(sock, _FIELD_BYTES), invitation.proof(b"door", nonces)):
+        raise ConnectionRefusedError("the process at this address does not know the secret")
+
+
+def _read(sock: socket.socket, size: int, descriptors: list[Descriptor] | None = None) -> bytes:
+    room = 0 if descriptors is None else socket.CMSG_SPACE(4 * framing.DESCRIPTORS_PER_FRAME)
+    data = b""
+    while len(data) < size:
+        chunk, ancillary, flags, _ = sock.recvmsg(size - len(data), room, socket.MSG_CMSG_CLOEXEC)
+        if descriptors is not None:
+            for _, _, fds in ancillary:
+                descriptors.extend(Descriptor(fd) for fd in memoryview(fds).cast("i"))
+            if flags & socket.MSG_CTRUNC:
+                raise OSError(errno.EMFILE, "descriptors were dropped")
+        if not chunk:
+            raise ConnectionResetError("the other process closed the connection")
+        data += chunk
+    return data

@@ -1,0 +1,133 @@
+"""One background thread for all of a process's connections, deaths and housekeeping.
+
+It runs while it has clients, and never runs a user's step or touches the hot path.
+"""
+
+import logging
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from ..shm._core import Bell
+from .descriptors import new_eventfd
+
+TICK_SECONDS = 1.0
+
+_logger = logging.getLogger("tensorwire")
+
+
+class Client(Protocol):
+    def tick(self) -> None:
+        """Called about once a second."""
+
+
+class Watchable(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Reactor:
+    """`serving`, `call_soon` and `wait_if_idle` are for any thread; the rest for its own."""
+
+    _lock = threading.RLock()
+    _current: "Reactor | None" = None
+
+    @classmethod
+    def serving(cls, client: Client) -> "Reactor":
+        """The running reactor, which keeps `client` alive until it is dismissed."""
+        with cls._lock:
+            reactor = cls._current
+            if reactor is None:
+                reactor = cls()
+                reactor._thread.start()
+                cls._current = reactor
+            reactor._clients.add(client)
+            return reactor
+
+    def __init__(self) -> None:
+        eventfd = new_eventfd()
+        self._bell = Bell(eventfd.fileno())
+        eventfd.close()
+        self._listener = self._bell.listen()
+        self._poll = select.poll()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._calls: deque[Callable[[], None]] = deque()
+        self._clients: set[Client] = set()
+        self._thread = threading.Thread(target=self._run, name="tensorwire-control", daemon=True)
+        self.watch(self._listener, self._listener.clear)
+
+    def call_soon(self, call: Callable[[], None]) -> None:
+        """Takes no lock, so a finalizer may use it. Dropped if the reactor has stopped."""
+        self._calls.append(call)
+        self._bell.interrupt()
+
+    def wait_if_idle(self, timeout: float) -> None:
+        """If the last client has gone, wait for the thread to go too."""
+        if not self._clients and self._thread is not threading.current_thread():
+            self._thread.join(timeout)
+
+    def dismiss(self, client: Client) -> None:
+        self._clients.discard(client)
+
+    def watch(
+        self, source: Watchable, callback: Callable[[], None], events: int = select.POLLIN
+    ) -> None:
+        """Replaces an earlier watch. Hang-ups and errors are always reported."""
+        self._callbacks[source.fileno()] = callback
+        self._poll.register(source.fileno(), events)
+
+    def unwatch(self, source: Watchable) -> None:
+        """Must come before closing the source."""
+        if self._callbacks.pop(source.fileno(), None) is not None:
+            self._poll.unregister(source.fileno())
+
+    def _run(self) -> None:
+        next_tick = time.monotonic() + TICK_SECONDS
+        while self._has_work():
+            self._dispatch(max(0.0, next_tick - time.monotonic()))
+            if time.monotonic() >= next_tick:
+                self._tick()
+                next_tick = time.monotonic() + TICK_SECONDS
+        self._callbacks.clear()
+        self._calls.clear()
+        self._listener.close()
+        self._bell.close()
+
+    def _has_work(self) -> bool:
+        if self._clients and Reactor._current is self:
+            return True
+        with Reactor._lock:
+            if not self._clients and Reactor._current is self:
+                Reactor._current = None
+            return bool(self._clients)
+
+    def _dispatch(self, timeout: float) -> None:
+        ready = [(fd, self._callbacks[fd]) for fd, _ in self._poll.poll(1000 * timeout)]
+        for fd, callback in ready:
+            if self._callbacks.get(fd) == callback:  # an earlier callback may have closed it
+                _guarded(callback)
+        while self._calls:
+            _guarded(self._calls.popleft())
+
+    def _tick(self) -> None:
+        for client in list(self._clients):
+            if client in self._clients:
+                _guarded(client.tick)
+
+
+def _guarded(call: Callable[[], None]) -> None:
+    try:
+        call()
+    except Exception:
+        _logger.exception("tensorwire's control thread hit an unexpected error")
+
+
+def _forget_parent() -> None:
+    Reactor._lock = threading.RLock()
+    Reactor._current = None
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,51 @@
+"""The channel behind one edge, as a runtime sees it.
+
+Every edge has a ring, which carries its order, its back-pressure and its errors. A transport
+decides what goes in the ring's messages and how the rest of a value travels: it subclasses
+these classes, and its `ChannelType` creates them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .codec import Encoder, Message, decode
+from .shm._core import RingReader, RingWriter
+from .shm.mesh import Mesh, Route
+
+
+class EdgeWriter:
+    def __init__(self, ring: RingWriter, encoder: Encoder) -> None:
+        self.ring = ring
+        self._encoder = encoder
+        #: Makes the message for a value or a Failure.
+        self.pack: Callable[[Any], Message] = encoder.encode
+
+    def withdraw(self, message: Message) -> None:
+        """Undo `pack` for a message that will not be sent."""
+        self._encoder.withdraw(message)
+
+    def close(self) -> None:
+        self._encoder.expire()
+
+
+class EdgeReader:
+    def __init__(self, ring: RingReader) -> None:
+        self.ring = ring
+        #: Gives the value or the Failure that a message stands for.
+        self.unpack: Callable[[Message], Any] = decode
+
+
+class EdgeChannel:
+    """An edge whose values travel wholly through shared memory. Each end is opened once."""
+
+    def __init__(self, route: Route, mesh: Mesh, to_cpu: bool = False) -> None:
+        self.route = route
+        self.mesh = mesh
+        self._to_cpu = to_cpu
+
+    def open_writer(self) -> EdgeWriter:
+        encoder = Encoder(len(self.route.readers), self.mesh.scope, self._to_cpu)
+        return EdgeWriter(self.mesh.ring_writer(self.route), encoder)
+
+    def open_reader(self) -> EdgeReader:
+        return EdgeReader(self.mesh.ring_reader(self.route))

@@ -1,0 +1,19 @@
+"""The little we need from around us: from Ray where it runs, else from plain processes."""
+
+import sys
+
+from .plain import Host, Placement
+
+__all__ = ["Host", "Placement", "current_host"]
+
+_PLAIN = Host()
+
+
+def current_host() -> Host:
+    """Never starts Ray."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return _PLAIN
+    from .ray_host import RAY_HOST
+
+    return RAY_HOST

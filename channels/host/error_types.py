@@ -1,0 +1,37 @@
+"""Ray's exception types where Ray has them, and look-alikes where it does not."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+__all__ = ["CapacityExceededError", "ChannelError", "ChannelTimeoutError", "HAS_RAY"]
+
+HAS_RAY = find_spec("ray") is not None
+
+
+def _from_ray(name: str, fallback: type) -> type:
+    if not HAS_RAY:
+        return fallback
+    import ray.exceptions
+
+    return getattr(ray.exceptions, name, fallback)
+
+
+class ChannelError(Exception):
+    """A channel could not do what was asked."""
+
+
+if not TYPE_CHECKING:
+    ChannelError = _from_ray("RayChannelError", ChannelError)
+
+
+class ChannelTimeoutError(ChannelError, TimeoutError):
+    """A wait ran out of time. Nothing was used up, so it can be tried again."""
+
+
+class CapacityExceededError(Exception):
+    """A limit that the user set on a graph was reached."""
+
+
+if not TYPE_CHECKING:
+    ChannelTimeoutError = _from_ray("RayChannelTimeoutError", ChannelTimeoutError)
+    CapacityExceededError = _from_ray("RayCgraphCapacityExceeded", CapacityExceededError)

@@ -1,0 +1,72 @@
+"""The host of plain processes, which also defines what a host provides."""
+
+import os
+import pickle
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from .error_types import ChannelError
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a process runs. Processes with equal `machine` can share memory."""
+
+    machine: str
+    address: str
+    pid: int
+
+
+class Cloakroom(Protocol):
+    """Keeps references alive between their writer and their readers."""
+
+    def deposit(self, references: list[Any], readers: int, scope: str) -> list[str]:
+        """Return the ticket that each reader must claim or forgo, once."""
+
+    def claim(self, ticket: list[str]) -> Callable[[], list[Any]]:
+        """Start fetching, and return a function that waits for the references."""
+
+    def forgo(self, ticket: list[str], readers: int) -> None: ...
+
+    def expire(self, scope: str) -> None:
+        """Soon drop whatever this process deposited in `scope`."""
+
+
+class RemoteTraceback(Exception):
+    """Stands as the cause of an error that was raised in another process."""
+
+
+class Host:
+    pickler: type[pickle.Pickler] = pickle.Pickler
+    #: Types whose objects cannot be pickled safely, and go through the cloakroom.
+    reference_types: tuple[type, ...] = ()
+
+    @property
+    def cloakroom(self) -> Cloakroom:
+        raise RuntimeError("this value holds ObjectRefs or actor handles, and Ray is not running")
+
+    def placement(self) -> Placement:
+        # Descriptors are handed over abstract sockets, which belong to a network namespace.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        network = os.stat("/proc/self/ns/net").st_ino
+        return Placement(f"{boot}/{network}", self.address(), os.getpid())
+
+    def address(self) -> str:
+        return socket.gethostname()
+
+    def root_cause(self, error: BaseException) -> BaseException:
+        return error
+
+    def task_error(
+        self, cause: BaseException, step: str, traceback: str, pid: int, address: str
+    ) -> BaseException:
+        """The exception that the caller of a failed step sees."""
+        error = cause if isinstance(cause, Exception) else RuntimeError(f"{step}: {cause!r}")
+        error.__cause__ = RemoteTraceback(f"in {step} (pid {pid} on {address})\n{traceback}")
+        return error
+
+    def death_error(self, message: str, actor_id: str) -> BaseException:
+        return ChannelError(message)

@@ -1,0 +1,11 @@
+"""Shared memory: the C core, and the channels that stand on it."""
+
+import os
+
+from . import _core
+
+os.register_at_fork(
+    before=_core.before_fork,
+    after_in_parent=_core.after_fork_in_parent,
+    after_in_child=_core.after_fork_in_child,
+)

@@ -1,0 +1,167 @@
+"""The C core. Each call is atomic against other threads and against Ctrl-C.
+
+A timeout is in seconds: None waits for ever, and 0 tries once.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias, final
+
+_Message: TypeAlias = bytes | list[Any]
+
+class _HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+_Source: TypeAlias = RingReader | RingWriter | Ledger | Entry | Latch | _HasFileno | int
+
+OPEN: int
+CLOSED: int
+BROKEN: int
+LEASE_MIN_BYTES: int
+
+class RingClosed(Exception):
+    """The ring was shut, or this process has left its arena."""
+
+class LedgerFull(Exception):
+    """The ledger's in-flight limit is reached."""
+
+@final
+class Bell:
+    """What a party sleeps on. It keeps a duplicate of the eventfd."""
+
+    def __new__(cls, eventfd: int, /) -> Bell: ...
+    def interrupt(self) -> None:
+        """Make this process's waiters look at their sources again."""
+    def listen(self) -> Listener: ...
+    def close(self) -> None: ...
+
+@final
+class Listener:
+    """A descriptor that is readable from when its bell rings until `clear`."""
+
+    def fileno(self) -> int: ...
+    def clear(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Latch:
+    """A source that is ready once set. Interrupt the waiter's bell after setting it."""
+
+    def set(self) -> None: ...
+
+@final
+class Arena:
+    """One member's attachment. `admit` may refuse a large new block with MemoryError."""
+
+    def __new__(
+        cls, memfd: int, member: int, bells: tuple[Bell | None, ...], admit: Callable[[int], None], /
+    ) -> Arena: ...
+    def leave(self) -> None:
+        """Fail local waiters and give up everything but the leases."""
+    def mark_dead(self, member: int, /) -> None:
+        """Free what a member held, unless it had left in good order."""
+    def trim(self, idle_seconds: float, keep_bytes: int, /) -> None: ...
+    def shut(self, ring: int, state: int, /) -> None: ...
+    def state(self, ring: int, /) -> int: ...
+
+@final
+class Parcel:
+    """A message copied into shared memory and not yet sent."""
+
+@final
+class Lease:
+    """A writable buffer over a block, which is released with the last view."""
+
+@final
+class Span:
+    """A flat view of another object's memory."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class RingWriter:
+    """Ready when there is room. `alarm` is rung if reader `alarm_reader` is in the way."""
+
+    def __new__(
+        cls, arena: Arena, ring: int, byte_budget: int, alarm: Bell = ..., alarm_reader: int = 0, /
+    ) -> RingWriter: ...
+    def stage(self, message: _Message, /) -> Parcel | bytes: ...
+    def send(self, message: _Message | Parcel, timeout: float | None = None, /) -> bool: ...
+
+@final
+class RingReader:
+    """Ready when there is a message. One sent as a subclass of list arrives as `tracked`."""
+
+    def __new__(cls, arena: Arena, ring: int, tracked: type[list[Any]], /) -> RingReader: ...
+    def receive(self, timeout: float | None = None, /) -> _Message | None: ...
+    @property
+    def ticket(self) -> int | None:
+        """The next message's place among all commits of its process; None if there is none."""
+    @property
+    def received(self) -> int: ...
+
+@final
+class Ledger:
+    """Matches requests with replies. Ready when `commit` would not wait. Limit 0 is none."""
+
+    def __new__(
+        cls, writers: tuple[RingWriter, ...], readers: tuple[RingReader, ...], limit: int, /
+    ) -> Ledger: ...
+    def commit(
+        self, messages: tuple[_Message | Parcel, ...], timeout: float | None, /
+    ) -> Entry | None:
+        """Send one message on each writer, or on none."""
+    def collect(self) -> None:
+        """Move the replies that have arrived into their entries."""
+    def fail(self, number: int, failure: object, /) -> None:
+        """Make an entry ready ahead of its replies."""
+    def marker(self) -> Entry | None:
+        """An entry without replies, ready when all that was committed so far is complete."""
+    def unsettled(self) -> list[Entry]: ...
+    def hold(self, holds: int, /) -> None:
+        """Make commits wait while this is not 0."""
+    def close(self) -> None: ...
+    @property
+    def submitted(self) -> int: ...
+    @property
+    def completed(self) -> int: ...
+
+@final
+class Entry:
+    """One request. Ready when it is complete, has a failure, or its ledger is closed."""
+
+    def wait(self, timeout: float | None, /) -> bool: ...
+    def settle(self, outcome: Any, /) -> Any:
+        """Replace the replies by an outcome. The first call wins; all return its outcome."""
+    @property
+    def number(self) -> int: ...
+    @property
+    def replies(self) -> list[Any] | None:
+        """By reader: None, a message, or the error met in receiving it. None once settled."""
+    @property
+    def failure(self) -> Any: ...
+    @property
+    def outcome(self) -> Any: ...
+    @property
+    def complete(self) -> bool: ...
+    @property
+    def unclaimed_before(self) -> int:
+        """How many older entries settling this one would leave unsettled behind it."""
+
+def create_arena(members: int, rings: tuple[tuple[int, tuple[int, ...]], ...], /) -> int:
+    """A memfd with a ring for each (capacity, reading members)."""
+
+def wait(sources: tuple[_Source, ...], timeout: float | None = None, /) -> int | None:
+    """The index of the first ready source, or None on time-out."""
+
+def linger(sources: tuple[_Source, ...], seconds: float, /) -> bool:
+    """Wait without sleeping, and return whether a source is ready."""
+
+def arm(sources: tuple[_Source, ...], /) -> bool:
+    """Ask for the sources' bells to be rung, and return whether one is ready already."""
+
+def span_of(contiguous: object, /) -> Span: ...
+def span_at(address: int, size: int, owner: object, /) -> Span: ...
+def copy_to(address: int, size: int, source: object, /) -> None: ...
+def before_fork() -> None: ...
+def after_fork_in_parent() -> None: ...
+def after_fork_in_child() -> None: ...

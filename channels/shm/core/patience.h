@@ -1,0 +1,64 @@
+/* The waiting policy: how long a thread spins and yields before it sleeps.
+ *
+ * Sleeping costs tens of microseconds to undo, so it pays to stay awake through short waits.
+ * It stops paying in three cases, each learned from the thread's own recent waits:
+ *
+ *   waits are long              the yielding time halves with each, down to nothing
+ *   the core is shared          spinning only delays the peer, so go straight to yielding
+ *   the neighbour is CPU-bound  a yield loses a whole time slice, whereas a sleeper is
+ *                               woken ahead of it, so stop yielding for a while
+ */
+#ifndef TW_PATIENCE_H
+#define TW_PATIENCE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define TW_SPINS 100u
+#define TW_MAX_YIELD_NS 500000u
+#define TW_MIN_YIELD_NS 4000u
+#define TW_SWITCH_NS 1500u /* a longer yield ran someone else */
+#define TW_SLICE_NS 1000000u
+#define TW_MAX_SHY_NS 1000000000u
+#define TW_FORGIVING_WAITS 32u
+
+typedef struct {
+    uint64_t yield_ns;
+    uint64_t shy_ns, shy_until;
+    uint32_t clean_waits; /* since a slice was last lost */
+    bool crowded;
+} tw_patience;
+
+#define TW_PATIENCE_INIT {.yield_ns = TW_MAX_YIELD_NS, .clean_waits = TW_FORGIVING_WAITS}
+
+static inline unsigned tw_patience_spins(const tw_patience *patience) {
+    return patience->crowded || !patience->yield_ns ? 0 : TW_SPINS;
+}
+
+static inline uint64_t tw_patience_yield_ns(const tw_patience *patience, uint64_t now) {
+    return now < patience->shy_until ? 0 : patience->yield_ns;
+}
+
+static inline void tw_patience_yielded(tw_patience *patience, uint64_t took, uint64_t now) {
+    patience->crowded = took > TW_SWITCH_NS;
+    if (took < TW_SLICE_NS) return;
+    /* One lost slice is noise. A run of them is a neighbour. */
+    if (patience->clean_waits >= TW_FORGIVING_WAITS)
+        patience->shy_ns = 0;
+    else
+        patience->shy_ns = 4 * patience->shy_ns + TW_SLICE_NS;
+    if (patience->shy_ns > TW_MAX_SHY_NS) patience->shy_ns = TW_MAX_SHY_NS;
+    patience->shy_until = now + patience->shy_ns;
+    patience->clean_waits = 0;
+}
+
+/* `slept_ns` is the length of a wait that slept, and 0 for one that did not. */
+static inline void tw_patience_ended(tw_patience *patience, uint64_t slept_ns) {
+    if (!slept_ns && patience->clean_waits < TW_FORGIVING_WAITS) patience->clean_waits++;
+    if (slept_ns < TW_MAX_YIELD_NS)
+        patience->yield_ns = TW_MAX_YIELD_NS;
+    else
+        patience->yield_ns = patience->yield_ns < TW_MIN_YIELD_NS ? 0 : patience->yield_ns / 2;
+}
+
+#endif

@@ -1,0 +1,189 @@
+/* The Python face of the core; _core.pyi documents each call.
+ *
+ * The GIL is the only lock. A call that releases it pins the arena and the bell it uses, and
+ * closing either one is put off until the last pin is gone. Between a state check and the
+ * change that relies on it, no Python code may run: that is what makes each call atomic
+ * against other threads and against Ctrl-C.
+ */
+#ifndef TW_PY_CORE_H
+#define TW_PY_CORE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include "clock.h"
+#include "pool.h"
+#include "ring.h"
+
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* A frame this large gets a block of its own, which readers lease. */
+#define LEASE_MIN_BYTES (64 << 10)
+
+/* A message is bytes (label.frames is 0), or a list of frames with this payload:
+ *
+ *   | FrameEntry x frames | the bytes of each frame that has no block, in order |
+ */
+typedef struct {
+    uint64_t bytes;
+    uint64_t block;
+} FrameEntry;
+
+#define LABEL_TRACKED 1u /* the message was a subclass of list, and arrives as one */
+
+/* Lists of live objects, for the fork hooks. */
+typedef struct Link {
+    struct Link *previous, *next;
+} Link;
+
+#define LINK_OWNER(link, type) ((type *)((char *)(link) - offsetof(type, link)))
+
+static inline void link_insert(Link *list, Link *link) {
+    *link = (Link){list->previous, list};
+    list->previous->next = link;
+    list->previous = link;
+}
+
+static inline void link_remove(Link *link) {
+    if (!link->next) return;
+    link->previous->next = link->next;
+    link->next->previous = link->previous;
+    *link = (Link){NULL, NULL};
+}
+
+#define KEPT_LISTENERS 4
+
+typedef struct {
+    PyObject_HEAD
+    Link link;
+    int fd;
+    bool closed;
+    size_t pins;
+    _Atomic uint64_t interruptions;
+    int listeners[KEPT_LISTENERS];
+    int listener_count;
+} Bell;
+
+typedef struct {
+    PyObject_HEAD
+    _Atomic uint32_t is_set;
+} Latch;
+
+typedef struct {
+    char *address;
+    uint64_t offset, bytes;
+} Mapping;
+
+typedef struct {
+    PyObject_HEAD
+    Link link;
+    tw_arena view;
+    tw_pool pool;
+    PyObject *bells; /* by member: a Bell, or None for one we never ring */
+    PyObject *admit;
+    Mapping *mappings; /* idle mappings, by block number */
+    size_t mapping_slots;
+    size_t pins, leases;
+    bool left, swept;
+} Arena;
+
+typedef struct {
+    PyObject_HEAD
+    Arena *arena;
+    tw_end end;
+    Bell *alarm; /* rung when this reader holds us up */
+    uint32_t alarm_reader;
+    uint64_t byte_budget;
+    uint64_t sent_bytes;
+    uint64_t *sent_before; /* by slot: sent_bytes before that message */
+    uint64_t budget_floor;
+} RingWriter;
+
+typedef struct {
+    PyObject_HEAD
+    Arena *arena;
+    tw_end end;
+    PyObject *tracked_type;
+} RingReader;
+
+/* What a source that is not ready is waiting for. */
+typedef struct {
+    tw_condition condition;
+    Arena *arena;
+} Watch;
+
+/* Returns 1 if the source is ready, 0 after filling `watch`, and -1 on error. */
+typedef int (*Probe)(PyObject *source, Watch *watch);
+
+extern PyTypeObject Arena_Type, Bell_Type, Entry_Type, Latch_Type, Lease_Type, Ledger_Type,
+    Listener_Type, Parcel_Type, RingReader_Type, RingWriter_Type, Span_Type;
+extern PyObject *RingClosed, *LedgerFull;
+
+/* py_bell.c */
+void bell_ring(PyObject *bell_or_none);
+void bell_interrupt(Bell *bell);
+tw_ear bell_pin(Bell *bell);
+void bell_unpin(Bell *bell, tw_ear ear);
+void bells_drop_after_fork(void);
+
+/* py_arena.c */
+Bell *arena_bell(const Arena *arena);
+void arena_ring_member(Arena *arena, uint32_t member);
+tw_ring *arena_find_ring(Arena *arena, Py_ssize_t index);
+void arena_pin(Arena *arena);
+void arena_unpin(Arena *arena);
+void arena_finish(Arena *arena);
+uint32_t arena_allocate(Arena *arena, uint64_t bytes);
+PyObject *raise_closed(void);
+PyObject *create_arena(PyObject *module, PyObject *args);
+void arenas_drop_after_fork(void);
+
+/* py_mapping.c */
+int mapping_take(Arena *arena, uint32_t number, Mapping *mapping);
+int mapping_private(Arena *arena, uint32_t number, Mapping *mapping);
+void mapping_return(Arena *arena, uint32_t number, Mapping mapping);
+void mapping_drop(Mapping mapping);
+void mappings_clear(Arena *arena);
+
+/* py_lease.c */
+PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes);
+void leases_before_fork(void);
+void leases_after_fork(bool in_child);
+
+/* py_span.c */
+PyObject *span_of(PyObject *module, PyObject *exporter);
+PyObject *span_at(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *copy_to(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+/* py_parcel.c */
+PyObject *parcel_stage(RingWriter *writer, PyObject *message);
+int parcel_check(RingWriter *writer, PyObject *staged);
+uint64_t parcel_hand_over(RingWriter *writer, PyObject *staged, tw_slot *slot);
+
+/* py_writer.c */
+bool writer_is_closed(const RingWriter *writer);
+int writer_probe(PyObject *writer, Watch *watch);
+void writer_publish(RingWriter *writer, PyObject *staged, uint64_t ticket);
+void writer_wake_readers(RingWriter *writer);
+
+/* py_reader.c */
+int reader_probe(PyObject *reader, Watch *watch);
+PyObject *reader_take(RingReader *reader, tw_slot *slot);
+
+/* py_ledger.c */
+int ledger_probe(PyObject *ledger, Watch *watch);
+int entry_probe(PyObject *entry, Watch *watch);
+
+/* py_wait.c */
+#define WAIT_TIMED_OUT (-1)
+#define WAIT_FAILED (-2)
+extern unsigned long main_thread;
+int parse_deadline(PyObject *timeout, uint64_t *deadline);
+int check_arity(const char *name, Py_ssize_t count, Py_ssize_t least, Py_ssize_t most);
+Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadline);
+PyObject *wait_for_any(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *linger(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *arm(PyObject *module, PyObject *sources);
+
+#endif

@@ -1,0 +1,136 @@
+/* Turns a received block into a writable buffer that no other process can see or change.
+ *
+ *   the only holder left      lease the shared mapping: no copy
+ *   others hold it, large     lease a private mapping: pages are copied when written. The hold
+ *                             stays, because unwritten pages would show the block's next use
+ *   otherwise                 copy, and release the block at once
+ */
+#include "py_core.h"
+
+#include <sys/mman.h>
+
+#define PRIVATE_MIN_BYTES (512 << 10)
+#define MAX_LEASES 16384
+
+typedef struct {
+    PyObject_HEAD
+    Link link;
+    Arena *arena; /* NULL once the memory is this process's own */
+    uint32_t number;
+    bool is_private;
+    Mapping mapping;
+    Py_ssize_t bytes;
+} Lease;
+
+static Link leases = {&leases, &leases};
+static size_t lease_count, forks_under_way;
+
+static PyObject *copy_block(Arena *arena, uint32_t number, uint64_t bytes) {
+    Mapping mapping;
+    if (mapping_take(arena, number, &mapping)) return NULL;
+    PyObject *copy = PyByteArray_FromStringAndSize(mapping.address, (Py_ssize_t)bytes);
+    mapping_return(arena, number, mapping);
+    return copy;
+}
+
+static PyObject *lease_block(Arena *arena, uint32_t number, uint64_t bytes, bool is_private) {
+    Mapping mapping;
+    if ((is_private ? mapping_private : mapping_take)(arena, number, &mapping)) return NULL;
+    Lease *self = PyObject_New(Lease, &Lease_Type);
+    if (!self) return mapping_drop(mapping), NULL;
+    self->arena = (Arena *)Py_NewRef(arena);
+    self->number = number;
+    self->is_private = is_private;
+    self->mapping = mapping;
+    self->bytes = (Py_ssize_t)bytes;
+    link_insert(&leases, &self->link);
+    lease_count++;
+    arena->leases++;
+    tw_block_lease(&arena->view, number);
+    return (PyObject *)self;
+}
+
+/* Takes over this member's hold on the block, even when it fails. */
+PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes) {
+    bool exclusive = tw_block_is_exclusive(&arena->view, number);
+    bool leased = (exclusive || bytes >= PRIVATE_MIN_BYTES) && lease_count < MAX_LEASES &&
+                  !forks_under_way;
+    PyObject *frame =
+        leased ? lease_block(arena, number, bytes, !exclusive) : copy_block(arena, number, bytes);
+    if (!leased || !frame) tw_block_release(&arena->view, number);
+    return frame;
+}
+
+static void end_lease(Lease *self, bool release) {
+    Arena *arena = self->arena;
+    self->arena = NULL;
+    link_remove(&self->link);
+    if (release) tw_block_release(&arena->view, self->number);
+    arena->leases--;
+    arena_finish(arena);
+    Py_DECREF(arena);
+}
+
+/* Replaces the block's pages by copies, in place. Other threads may be writing meanwhile:
+ * a write lands in the block before its page is copied, or in the copy after. */
+static bool make_own(Lease *self) {
+    Mapping *mapping = &self->mapping;
+    if (!self->is_private &&
+        mmap(mapping->address, mapping->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
+             self->arena->view.fd, (off_t)mapping->offset) == MAP_FAILED)
+        return false;
+    self->is_private = true;
+    uint64_t page = tw_page_bytes();
+    for (uint64_t at = 0; at < (uint64_t)self->bytes; at += page) {
+        /* A store of the same value: a compiler may turn "or 0" into a plain load. */
+        volatile _Atomic char *byte = (_Atomic char *)(mapping->address + at);
+        char seen = *byte;
+        atomic_compare_exchange_strong(byte, &seen, seen);
+    }
+    return true;
+}
+
+/* A child must not share writes with its parent, nor see a block reused. So held values become
+ * ordinary private memory first, and until the fork is over, new ones are copied. */
+void leases_before_fork(void) {
+    forks_under_way++;
+    for (Link *link = leases.next, *next; link != &leases; link = next) {
+        next = link->next;
+        Lease *lease = LINK_OWNER(link, Lease);
+        /* Failing that, the block stays held for good, so that it is never reused. */
+        bool owned = make_own(lease);
+        lease->is_private = true;
+        end_lease(lease, owned);
+    }
+}
+
+void leases_after_fork(bool in_child) {
+    if (in_child)
+        forks_under_way = 0;
+    else if (forks_under_way)
+        forks_under_way--;
+}
+
+static void Lease_dealloc(Lease *self) {
+    if (self->is_private)
+        mapping_drop(self->mapping);
+    else
+        mapping_return(self->arena, self->number, self->mapping);
+    if (self->arena) end_lease(self, true);
+    lease_count--;
+    PyObject_Free(self);
+}
+
+static int Lease_getbuffer(Lease *self, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->mapping.address, self->bytes, 0, flags);
+}
+
+static PyBufferProcs Lease_buffer = {.bf_getbuffer = (getbufferproc)Lease_getbuffer};
+
+PyTypeObject Lease_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels.shm._core.Lease",
+    .tp_basicsize = sizeof(Lease),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = (destructor)Lease_dealloc,
+    .tp_as_buffer = &Lease_buffer,
+};

@@ -1,0 +1,142 @@
+/* A Parcel is a message copied into the arena but not yet published. Staging does all that is
+ * slow or can fail, so that publishing is neither. Short bytes need no staging and stand for
+ * themselves. A parcel that is dropped gives its blocks back. */
+#include "py_core.h"
+
+#define UNLOCKED_COPY_BYTES (256 << 10)
+#define FEW_FRAMES 8
+
+typedef struct {
+    PyObject_VAR_HEAD
+    RingWriter *writer; /* NULL once published */
+    tw_label label;
+    uint64_t total_bytes;
+    char payload[TW_INLINE_BYTES];
+    uint32_t block_count;
+    uint32_t blocks[];
+} Parcel;
+
+static uint32_t add_block(Parcel *self, uint64_t bytes, Mapping *mapping) {
+    Arena *arena = self->writer->arena;
+    uint32_t number = arena_allocate(arena, bytes);
+    if (!number) return 0;
+    self->blocks[self->block_count++] = number;
+    return mapping_take(arena, number, mapping) ? 0 : number;
+}
+
+static uint32_t copy_into_block(Parcel *self, const Py_buffer *frame) {
+    Mapping mapping;
+    uint32_t number = add_block(self, (uint64_t)frame->len, &mapping);
+    if (!number) return 0;
+    PyThreadState *thread = frame->len >= UNLOCKED_COPY_BYTES ? PyEval_SaveThread() : NULL;
+    memcpy(mapping.address, frame->buf, (size_t)frame->len);
+    if (thread) PyEval_RestoreThread(thread);
+    mapping_return(self->writer->arena, number, mapping);
+    return number;
+}
+
+static int fill_payload(Parcel *self, char *payload, const Py_buffer *frames, Py_ssize_t count) {
+    char *next = payload + self->label.frames * sizeof(FrameEntry);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        FrameEntry entry = {.bytes = (uint64_t)frames[i].len};
+        if (frames[i].len >= LEASE_MIN_BYTES) {
+            if (!(entry.block = copy_into_block(self, &frames[i]))) return -1;
+        } else if (frames[i].len) {
+            memcpy(next, frames[i].buf, entry.bytes);
+            next += entry.bytes;
+        }
+        if (self->label.frames) memcpy(payload + (size_t)i * sizeof entry, &entry, sizeof entry);
+    }
+    return 0;
+}
+
+static int fill(Parcel *self, const Py_buffer *frames, Py_ssize_t count) {
+    tw_label *label = &self->label;
+    label->bytes = label->frames * sizeof(FrameEntry);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        self->total_bytes += (uint64_t)frames[i].len;
+        if (frames[i].len < LEASE_MIN_BYTES) label->bytes += (uint64_t)frames[i].len;
+    }
+    if (label->bytes <= TW_INLINE_BYTES) return fill_payload(self, self->payload, frames, count);
+    Mapping mapping;
+    if (!(label->block = add_block(self, label->bytes, &mapping))) return -1;
+    int result = fill_payload(self, mapping.address, frames, count);
+    mapping_return(self->writer->arena, label->block, mapping);
+    return result;
+}
+
+static PyObject *stage_frames(RingWriter *writer, PyObject *const *items, Py_ssize_t count,
+                              tw_label label) {
+    Py_buffer few[FEW_FRAMES];
+    Py_buffer *frames = count <= FEW_FRAMES ? few : PyMem_New(Py_buffer, (size_t)count);
+    if (!frames) return PyErr_NoMemory();
+    Py_ssize_t held = 0;
+    while (held < count && !PyObject_GetBuffer(items[held], &frames[held], PyBUF_SIMPLE)) held++;
+    Parcel *self = held == count ? PyObject_NewVar(Parcel, &Parcel_Type, count + 1) : NULL;
+    if (self) {
+        self->writer = (RingWriter *)Py_NewRef(writer);
+        self->label = label;
+        self->total_bytes = self->block_count = 0;
+        arena_pin(writer->arena);
+        if (fill(self, frames, count)) Py_CLEAR(self);
+        arena_unpin(writer->arena);
+    }
+    while (held) PyBuffer_Release(&frames[--held]);
+    if (frames != few) PyMem_Free(frames);
+    return (PyObject *)self;
+}
+
+PyObject *parcel_stage(RingWriter *writer, PyObject *message) {
+    if (PyBytes_CheckExact(message)) {
+        Py_ssize_t bytes = PyBytes_GET_SIZE(message);
+        if (bytes <= TW_INLINE_BYTES) return Py_NewRef(message);
+        return stage_frames(writer, &message, 1, (tw_label){.frames = bytes >= LEASE_MIN_BYTES});
+    }
+    if (Py_IS_TYPE(message, &Parcel_Type)) return Py_NewRef(message);
+    if (!PyList_Check(message) || !PyList_GET_SIZE(message))
+        return PyErr_Format(PyExc_TypeError, "a message is bytes or a list of frames, not %s",
+                            Py_TYPE(message)->tp_name);
+    tw_label label = {.frames = (uint32_t)PyList_GET_SIZE(message),
+                      .flags = PyList_CheckExact(message) ? 0 : LABEL_TRACKED};
+    return stage_frames(writer, PySequence_Fast_ITEMS(message), PyList_GET_SIZE(message), label);
+}
+
+int parcel_check(RingWriter *writer, PyObject *staged) {
+    if (PyBytes_CheckExact(staged) || ((Parcel *)staged)->writer == writer) return 0;
+    PyErr_SetString(PyExc_ValueError, "a parcel is sent once, by the writer that staged it");
+    return -1;
+}
+
+/* Fills the slot, and returns the message's size. */
+uint64_t parcel_hand_over(RingWriter *writer, PyObject *staged, tw_slot *slot) {
+    if (PyBytes_CheckExact(staged)) {
+        uint64_t bytes = (uint64_t)PyBytes_GET_SIZE(staged);
+        slot->label = (tw_label){.bytes = bytes};
+        memcpy(slot->payload, PyBytes_AS_STRING(staged), bytes);
+        return bytes;
+    }
+    Parcel *self = (Parcel *)staged;
+    tw_ring *ring = writer->end.ring;
+    slot->label = self->label;
+    if (!self->label.block) memcpy(slot->payload, self->payload, self->label.bytes);
+    for (uint32_t i = 0; i < self->block_count; i++)
+        tw_block_share(&writer->arena->view, self->blocks[i], ring->members, ring->readers);
+    Py_CLEAR(self->writer); /* the caller has a reference too */
+    return self->total_bytes;
+}
+
+static void Parcel_dealloc(Parcel *self) {
+    if (self->writer && !self->writer->arena->left)
+        for (uint32_t i = 0; i < self->block_count; i++)
+            tw_pool_discard(&self->writer->arena->pool, self->blocks[i]);
+    Py_XDECREF(self->writer);
+    PyObject_Free(self);
+}
+
+PyTypeObject Parcel_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels.shm._core.Parcel",
+    .tp_basicsize = sizeof(Parcel),
+    .tp_itemsize = sizeof(uint32_t),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = (destructor)Parcel_dealloc,
+};

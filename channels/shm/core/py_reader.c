@@ -1,0 +1,128 @@
+/* RingReader: one reader's end of a ring. Threads that share one get a message each. */
+#include "py_core.h"
+
+int reader_probe(PyObject *reader, Watch *watch) {
+    RingReader *self = (RingReader *)reader;
+    if (self->arena->left || tw_ring_peek(&self->end) || self->end.ring->state != TW_OPEN) return 1;
+    *watch = (Watch){tw_ring_arrival(&self->end, self->end.position), self->arena};
+    return 0;
+}
+
+/* Ends or leases this member's hold on each frame's block, even when it fails. */
+static PyObject *unpack_frames(Arena *arena, uint32_t count, const char *payload) {
+    PyObject *frames = PyList_New(count);
+    const char *next = payload + count * sizeof(FrameEntry);
+    for (uint32_t i = 0; i < count; i++) {
+        FrameEntry entry;
+        memcpy(&entry, payload + i * sizeof entry, sizeof entry);
+        if (!frames) {
+            if (entry.block) tw_block_release(&arena->view, (uint32_t)entry.block);
+            continue;
+        }
+        PyObject *frame = entry.block ? receive_block(arena, (uint32_t)entry.block, entry.bytes)
+                                      : PyByteArray_FromStringAndSize(next, (Py_ssize_t)entry.bytes);
+        if (!entry.block) next += entry.bytes;
+        if (frame)
+            PyList_SET_ITEM(frames, i, frame);
+        else
+            Py_CLEAR(frames);
+    }
+    return frames;
+}
+
+static PyObject *unpack(RingReader *self, const tw_label *label, const char *payload) {
+    if (!label->frames) return PyBytes_FromStringAndSize(payload, (Py_ssize_t)label->bytes);
+    int collecting = PyGC_Disable(); /* a collection would run Python code */
+    PyObject *frames = unpack_frames(self->arena, label->frames, payload);
+    if (frames && label->flags & LABEL_TRACKED)
+        Py_SETREF(frames, PyObject_CallOneArg(self->tracked_type, frames));
+    if (collecting) PyGC_Enable();
+    return frames;
+}
+
+/* Consumes the message even when it fails, so that the next one is not stuck behind it. */
+PyObject *reader_take(RingReader *self, tw_slot *slot) {
+    Arena *arena = self->arena;
+    uint32_t block = slot->label.block;
+    PyObject *message = NULL;
+    Mapping mapping;
+    if (!block) {
+        message = unpack(self, &slot->label, slot->payload);
+    } else if (!mapping_take(arena, block, &mapping)) {
+        message = unpack(self, &slot->label, mapping.address);
+        mapping_return(arena, block, mapping);
+    }
+    if (block) tw_block_release(&arena->view, block);
+    if (tw_ring_consume(&self->end)) arena_ring_member(arena, TW_WRITER);
+    return message;
+}
+
+static PyObject *RingReader_receive(RingReader *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t deadline;
+    if (check_arity("receive", count, 0, 1) || parse_deadline(count ? args[0] : NULL, &deadline))
+        return NULL;
+    Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
+    if (ready == WAIT_FAILED) return NULL;
+    if (ready == WAIT_TIMED_OUT) Py_RETURN_NONE;
+    /* Looks again: the last message may have come between the probe's two loads. */
+    tw_slot *slot = self->arena->left ? NULL : tw_ring_peek(&self->end);
+    return slot ? reader_take(self, slot) : raise_closed();
+}
+
+static PyObject *RingReader_ticket(RingReader *self, void *Py_UNUSED(closure)) {
+    tw_slot *slot = self->arena->left ? NULL : tw_ring_peek(&self->end);
+    return slot ? PyLong_FromUnsignedLongLong(slot->ticket) : Py_NewRef(Py_None);
+}
+
+static PyObject *RingReader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    Arena *arena;
+    Py_ssize_t index;
+    PyObject *tracked_type;
+    if (!PyArg_ParseTuple(args, "O!nO!:RingReader", &Arena_Type, &arena, &index, &PyType_Type,
+                          &tracked_type))
+        return NULL;
+    tw_ring *ring = arena_find_ring(arena, index);
+    if (!ring) return NULL;
+    uint32_t reader = 0;
+    while (reader < ring->readers && ring->members[reader] != arena->view.member) reader++;
+    if (reader == ring->readers)
+        return PyErr_Format(PyExc_ValueError, "cannot read ring %zd as this member", index);
+    RingReader *self = (RingReader *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->arena = (Arena *)Py_NewRef(arena);
+    self->tracked_type = Py_NewRef(tracked_type);
+    tw_end_init(&self->end, ring, reader);
+    return (PyObject *)self;
+}
+
+static void RingReader_dealloc(RingReader *self) {
+    Py_DECREF(self->tracked_type);
+    Py_DECREF(self->arena);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef RingReader_methods[] = {
+    {"receive", METHOD(RingReader_receive), METH_FASTCALL, NULL},
+    {0},
+};
+
+static PyGetSetDef RingReader_properties[] = {
+    {"ticket", (getter)RingReader_ticket, NULL, NULL, NULL},
+    {0},
+};
+
+static PyMemberDef RingReader_members[] = {
+    {"received", T_ULONGLONG, offsetof(RingReader, end.position), READONLY, NULL},
+    {0},
+};
+
+PyTypeObject RingReader_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels.shm._core.RingReader",
+    .tp_basicsize = sizeof(RingReader),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = RingReader_new,
+    .tp_dealloc = (destructor)RingReader_dealloc,
+    .tp_methods = RingReader_methods,
+    .tp_getset = RingReader_properties,
+    .tp_members = RingReader_members,
+};

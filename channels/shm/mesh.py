@@ -1,0 +1,130 @@
+"""The shared memory of a group of processes, called parties, that are joined by routes.
+
+Each party has one bell, and one arena for all the routes that it writes. One party provisions
+them and hands each of the others its `Share`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..codec import Claimable, forgo_dropped
+from ..control.descriptors import Descriptor, new_eventfd
+from . import memory
+from ._core import Arena, Bell, Listener, RingReader, RingWriter, create_arena
+
+#: The bell that writers ring when the collecting party has let their ring fill up.
+_ALARM = -1
+
+
+@dataclass(frozen=True)
+class Route:
+    """One writer's queue to its readers."""
+
+    id: int
+    writer: int
+    readers: tuple[int, ...]
+    capacity: int = memory.DEFAULT_CAPACITY
+    queued_bytes: int = memory.QUEUED_BYTES
+    #: Idle memory that the writer keeps for this route, rather than return it.
+    keep_bytes: int = 0
+
+
+@dataclass
+class Share:
+    """What one party needs. Its descriptors are its arenas', then its bells', in these orders."""
+
+    party: int
+    collector: int
+    scope: str
+    arenas: dict[int, tuple[int, ...]] = field(default_factory=dict)  # writer -> members
+    bells: dict[int, None] = field(default_factory=dict)
+    rings: dict[int, int] = field(default_factory=dict)  # route -> index in its arena
+
+
+def provision(
+    routes: Iterable[Route], collector: int, scope: str
+) -> dict[int, tuple[Share, list[Descriptor]]]:
+    """Allocate everything. Descriptors close once no party's list has them."""
+    by_writer = defaultdict(list)
+    for route in routes:
+        by_writer[route.writer].append(route)
+    shares: dict[int, Share] = {}
+    memfds = {}
+    for writer, own in by_writer.items():
+        members = tuple(dict.fromkeys([writer, *(party for r in own for party in r.readers)]))
+        index = {party: member for member, party in enumerate(members)}
+        rings = tuple((r.capacity, tuple(index[party] for party in r.readers)) for r in own)
+        memfds[writer] = Descriptor(create_arena(len(members), rings))
+        for party in members:
+            share = shares.setdefault(party, Share(party, collector, scope))
+            share.arenas[writer] = members
+            share.bells.update(dict.fromkeys(members if party == writer else (party, writer)))
+        if collector in members[1:]:
+            shares[writer].bells[_ALARM] = shares[collector].bells[_ALARM] = None
+        for ring, route in enumerate(own):
+            for party in (writer, *route.readers):
+                shares[party].rings[route.id] = ring
+    bells = {party: new_eventfd() for party in (*shares, _ALARM)}
+    return {
+        party: (share, [*map(memfds.__getitem__, share.arenas), *map(bells.__getitem__, share.bells)])
+        for party, share in shares.items()
+    }
+
+
+class Mesh:
+    """One party's attachment to its share."""
+
+    def __init__(self, share: Share, descriptors: Sequence[Descriptor]) -> None:
+        self.party = share.party
+        self.scope = share.scope
+        self._share = share
+        self._keep_bytes = 0
+        self._arenas: dict[int, Arena] = {}
+        self._bells: dict[int, Bell] = {}
+        try:
+            self._attach([descriptor.fileno() for descriptor in descriptors])
+        except BaseException:
+            self.leave()
+            raise
+        self.bell = self._bells[share.party]
+
+    def _attach(self, fds: list[int]) -> None:
+        share = self._share
+        for party, fd in zip(share.bells, fds[len(share.arenas) :], strict=True):
+            self._bells[party] = Bell(fd)
+        for (writer, members), fd in zip(share.arenas.items(), fds, strict=False):
+            bells = tuple(map(self._bells.get, members))
+            self._arenas[writer] = Arena(fd, members.index(self.party), bells, memory.admit)
+
+    def ring_writer(self, route: Route) -> RingWriter:
+        arena, ring = self._arenas[self.party], self._share.rings[route.id]
+        self._keep_bytes += route.keep_bytes
+        if self._share.collector not in route.readers:
+            return RingWriter(arena, ring, route.queued_bytes)
+        collector = route.readers.index(self._share.collector)
+        return RingWriter(arena, ring, route.queued_bytes, self._bells[_ALARM], collector)
+
+    def ring_reader(self, route: Route) -> RingReader:
+        return RingReader(self._arenas[route.writer], self._share.rings[route.id], Claimable)
+
+    def listen_for_alarm(self) -> Listener:
+        return self._bells[_ALARM].listen()
+
+    def tidy(self) -> None:
+        if self.party in self._arenas:
+            self._arenas[self.party].trim(memory.IDLE_SECONDS, min(self._keep_bytes, 2**60))
+        forgo_dropped()
+
+    def mark_dead(self, party: int) -> None:
+        for writer, arena in self._arenas.items():
+            members = self._share.arenas[writer]
+            if party in members and party != self.party:
+                arena.mark_dead(members.index(party))
+
+    def leave(self) -> None:
+        """Fail this party's waiters, and free all but the values that it still holds."""
+        for arena in self._arenas.values():
+            arena.leave()
+        for bell in self._bells.values():
+            bell.close()

@@ -1,0 +1,141 @@
+"""What an edge carries, and how."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .arguments import check_count
+from .edge import EdgeChannel
+from .host import Placement
+from .shm.memory import MAX_CAPACITY
+from .shm.mesh import Mesh, Route
+
+
+class ChannelType(ABC):
+    """A hint on an edge. The compiler calls `resolve` and `adjust`, which must be pure; then
+    each process at an end calls `create_channel`."""
+
+    def resolve(self, writer: Placement, readers: Sequence[Placement]) -> "ChannelType":
+        """The type that will carry the edge. Raises ValueError, with the fix, if none can."""
+        for reader in readers:
+            if reader.machine != writer.machine:
+                raise ValueError(
+                    f"processes on {writer.address} and {reader.address} cannot share memory, and "
+                    "edges between hosts are not supported; place the driver and all actors on "
+                    "one host, in one network namespace"
+                )
+        return self
+
+    def adjust(self, route: Route) -> Route:
+        """Apply this type's sizes."""
+        return route
+
+    @abstractmethod
+    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedMemoryType(ChannelType):
+    """Any value, of any size, through shared memory. Unhinted edges have this type.
+
+    `num_shm_buffers` is how many messages may be queued. `buffer_size_bytes` is how much idle
+    memory the writer keeps ready; it never limits a message.
+    """
+
+    buffer_size_bytes: int | None = None
+    num_shm_buffers: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("buffer_size_bytes", 2**62), ("num_shm_buffers", MAX_CAPACITY)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_count(getattr(self, name), name, most))
+
+    def __str__(self) -> str:
+        return "shared memory"
+
+    def adjust(self, route: Route) -> Route:
+        if self.num_shm_buffers is not None:
+            route = replace(route, capacity=self.num_shm_buffers, queued_bytes=2**62)
+        return replace(route, keep_bytes=self.buffer_size_bytes or route.keep_bytes)
+
+    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
+        return EdgeChannel(route, mesh)
+
+
+class _TensorHint(ChannelType):
+    def __init__(
+        self,
+        device: Any = "default",
+        static_shape: bool = False,
+        direct_return: bool = False,
+        *,
+        _static_shape: bool = False,
+        _direct_return: bool = False,
+    ) -> None:
+        self.device: str = getattr(device, "value", device)  # Ray's Device enum, or its text
+        if self.device not in ("default", "cpu", "gpu", "cuda"):
+            raise ValueError(f"device must be 'default', 'cpu', 'gpu' or 'cuda', not {device!r}")
+        self.static_shape = bool(static_shape or _static_shape)
+        self.direct_return = bool(direct_return or _direct_return)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.device))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+class TorchTensorType(_TensorHint):
+    """A value with tensors in it, which travel by `transport`.
+
+    With `device="cpu"`, tensors arrive on the CPU wherever they were. `static_shape` and
+    `direct_return` are promises about the value, which shared memory has no need of.
+    """
+
+    AUTO = "auto"
+    CPU = "cpu"
+    ACCELERATOR = "accelerator"
+
+    def __init__(self, transport: Any = AUTO, *args: Any, **kwargs: Any) -> None:
+        aliases = {"auto": self.AUTO, "cpu": self.CPU, "shm": self.CPU}
+        aliases |= dict.fromkeys(("accelerator", "nccl"), self.ACCELERATOR)
+        if not isinstance(transport, str) or transport not in aliases:
+            raise ValueError(f"transport must be one of {sorted(aliases)}, not {transport!r}")
+        self.transport = aliases[transport]
+        super().__init__(*args, **kwargs)
+        if self.transport == self.ACCELERATOR and self.device == "cpu":
+            raise ValueError(f"transport={transport!r} cannot deliver tensors to device='cpu'")
+
+    def __str__(self) -> str:
+        return "tensors in shared memory"
+
+    def resolve(self, writer: Placement, readers: Sequence[Placement]) -> ChannelType:
+        if self.transport == self.ACCELERATOR or self.device in ("gpu", "cuda"):
+            raise ValueError(
+                "accelerator transports and devices are not supported; use transport='auto' or "
+                "'shm', with device='default' or 'cpu'"
+            )
+        return super().resolve(writer, readers)
+
+    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
+        return EdgeChannel(route, mesh, to_cpu=self.device == "cpu")
+
+
+class AutoTransportType(_TensorHint):
+    """A value with tensors in it, whose transport the compiler picks from placement."""
+
+    def _chosen(self) -> TorchTensorType:
+        return TorchTensorType(
+            TorchTensorType.CPU, self.device, self.static_shape, self.direct_return
+        )
+
+    def resolve(self, writer: Placement, readers: Sequence[Placement]) -> ChannelType:
+        return self._chosen().resolve(writer, readers)
+
+    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
+        return self._chosen().create_channel(route, mesh)

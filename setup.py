@@ -1,0 +1,20 @@
+"""Builds the C core. Everything else is declared in pyproject.toml."""
+
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+if sys.platform != "linux":
+    sys.exit(f"tensorwire needs Linux (memfd, eventfd and epoll); this is {sys.platform}.")
+
+setup(
+    ext_modules=[
+        Extension(
+            "tensorwire.channels.shm._core",
+            sources=sorted(glob("channels/shm/core/*.c")),
+            depends=sorted(glob("channels/shm/core/*.h")),
+            extra_compile_args=["-std=c11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],
+        )
+    ]
+)
