@@ -1,8 +1,16 @@
 """The errors of channels. Where Ray is installed, they are Ray's types or derive from them."""
 
-from .host.error_types import ChannelError, ChannelTimeoutError
+from .host.error_types import ChannelError, TimeoutBase
 
 __all__ = ["ChannelBrokenError", "ChannelClosedError", "ChannelError", "ChannelTimeoutError"]
+
+
+class ChannelTimeoutError(TimeoutBase):
+    """A wait ran out of time. Nothing was used up, so it can be tried again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.args = (message,)  # Ray's class leaves them empty, and then cannot be unpickled
 
 
 class ChannelClosedError(ChannelError):

@@ -1,0 +1,50 @@
+"""Compiled graphs for Ray actors.
+
+with InputNode() as tokens:
+    hidden = first.forward.bind(tokens).with_tensor_transport()
+    logits = second.forward.bind(hidden)
+with logits.experimental_compile() as graph:
+    print(ray.get(graph.execute(prompt)))
+"""
+
+from ..channels.host.error_types import HAS_RAY
+from .compiler import Plan
+from .errors import CapacityExceededError, CompileError
+from .graph import CompiledDAG
+from .nodes import (
+    ClassMethodNode,
+    ClassNode,
+    DAGInputData,
+    DAGNode,
+    FunctionNode,
+    InputAttributeNode,
+    InputNode,
+    MultiOutputNode,
+)
+from .runtime.refs import CompiledDAGRef, as_completed, wait
+from .settings import DAGContext
+
+if HAS_RAY:
+    from .compat.hooks import bind, hook_ray
+
+    hook_ray()
+
+__all__ = [
+    "CapacityExceededError",
+    "ClassMethodNode",
+    "ClassNode",
+    "CompileError",
+    "CompiledDAG",
+    "CompiledDAGRef",
+    "DAGContext",
+    "DAGInputData",
+    "DAGNode",
+    "FunctionNode",
+    "InputAttributeNode",
+    "InputNode",
+    "MultiOutputNode",
+    "Plan",
+    "as_completed",
+    "bind",
+    "wait",
+]

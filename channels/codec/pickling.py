@@ -75,7 +75,7 @@ class _Dumper(pickle.Pickler):
             from .arrays import reducer_for
 
             reduce = reducer_for(kind)
-            return reduce and (lambda _, array: reduce(array))
+            return None if reduce is None else lambda _, array: reduce(array)
         return None
 
     def _set_aside(self, reference: Any) -> Any:

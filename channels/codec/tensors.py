@@ -52,7 +52,8 @@ class TensorCodec:
         with torch._C.DisableTorchFunctionSubclass():
             data = tensor.cpu() if to_cpu else tensor
             if not _is_raw(data):
-                return NotImplemented if data is tensor else data.__reduce_ex__(5)
+                moved: Any = data
+                return NotImplemented if moved is tensor else moved.__reduce_ex__(5)
             arguments = _describe(data)
             if kind is not Tensor or tensor.requires_grad:
                 arguments += (kind, tensor.requires_grad)

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-__all__ = ["CapacityExceededError", "ChannelError", "ChannelTimeoutError", "HAS_RAY"]
+__all__ = ["HAS_RAY", "CapacityExceededError", "ChannelError", "TimeoutBase"]
 
 HAS_RAY = find_spec("ray") is not None
 
@@ -24,8 +24,8 @@ if not TYPE_CHECKING:
     ChannelError = _from_ray("RayChannelError", ChannelError)
 
 
-class ChannelTimeoutError(ChannelError, TimeoutError):
-    """A wait ran out of time. Nothing was used up, so it can be tried again."""
+class TimeoutBase(ChannelError, TimeoutError):
+    pass
 
 
 class CapacityExceededError(Exception):
@@ -33,5 +33,5 @@ class CapacityExceededError(Exception):
 
 
 if not TYPE_CHECKING:
-    ChannelTimeoutError = _from_ray("RayChannelTimeoutError", ChannelTimeoutError)
+    TimeoutBase = _from_ray("RayChannelTimeoutError", TimeoutBase)
     CapacityExceededError = _from_ray("RayCgraphCapacityExceeded", CapacityExceededError)

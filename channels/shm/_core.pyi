@@ -53,7 +53,12 @@ class Arena:
     """One member's attachment. `admit` may refuse a large new block with MemoryError."""
 
     def __new__(
-        cls, memfd: int, member: int, bells: tuple[Bell | None, ...], admit: Callable[[int], None], /
+        cls,
+        memfd: int,
+        member: int,
+        bells: tuple[Bell | None, ...],
+        admit: Callable[[int], None],
+        /,
     ) -> Arena: ...
     def leave(self) -> None:
         """Fail local waiters and give up everything but the leases."""

@@ -67,7 +67,10 @@ def provision(
                 shares[party].rings[route.id] = ring
     bells = {party: new_eventfd() for party in (*shares, _ALARM)}
     return {
-        party: (share, [*map(memfds.__getitem__, share.arenas), *map(bells.__getitem__, share.bells)])
+        party: (
+            share,
+            [*map(memfds.__getitem__, share.arenas), *map(bells.__getitem__, share.bells)],
+        )
         for party, share in shares.items()
     }
 

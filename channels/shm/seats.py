@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -84,10 +85,8 @@ class Seat:
 
     @property
     def state(self) -> int:
-        try:
+        with suppress(_core.RingClosed):  # we leave only after seeing it shut
             self._state = self.arena.state(0)
-        except _core.RingClosed:
-            pass  # we leave only after seeing it shut
         return self._state
 
     def close(self) -> None:
@@ -163,8 +162,10 @@ class CreatorSeat(Seat):
 
     def _leave(self) -> None:
         self._door.close()
-        for closable in (*self._guests, *self._common, *self._empty.values()):
-            closable.close()
+        for guest in self._guests:
+            guest.close()
+        for descriptor in (*self._common, *self._empty.values()):
+            descriptor.close()
         self._guests.clear()
         self._empty.clear()
         super()._leave()

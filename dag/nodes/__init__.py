@@ -1,0 +1,19 @@
+"""What `bind` builds. A node is immutable apart from its transport hint and `after`."""
+
+from .base import DAGNode
+from .inputs import DAGInputData, InputAttributeNode, InputNode
+from .outputs import MultiOutputNode
+from .steps import ClassMethodNode, ClassNode, FunctionNode, ReturnNode, StepNode
+
+__all__ = [
+    "ClassMethodNode",
+    "ClassNode",
+    "DAGInputData",
+    "DAGNode",
+    "FunctionNode",
+    "InputAttributeNode",
+    "InputNode",
+    "MultiOutputNode",
+    "ReturnNode",
+    "StepNode",
+]

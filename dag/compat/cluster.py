@@ -1,0 +1,157 @@
+"""The runtime's Cluster, on Ray."""
+
+import asyncio
+import logging
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, AsyncioActorExit
+
+from ...channels import ChannelTimeoutError
+from ...channels.arguments import Deadline
+from ..nodes import ClassNode, DAGNode, FunctionNode
+from ..runtime.cluster import ActorEnvironment
+from .adopt import assigned_on_rays_context
+from .uncompiled import evaluate
+
+FIRST_WARNING_SECONDS = 10.0
+#: Ray's own waits take up to a second to notice Ctrl-C.
+_SLICE_SECONDS = 0.1
+#: Options that say how a task is retried or run, which a step is not.
+_TASK_ONLY_OPTIONS = ("max_retries", "retry_exceptions", "max_calls")
+
+_logger = logging.getLogger("tensorwire")
+
+
+class RayEnvironment(ActorEnvironment):
+    def event_loop(
+        self, instance: object, method: str, concurrency_group: str
+    ) -> asyncio.AbstractEventLoop | None:
+        core_worker = ray._private.worker.global_worker.core_worker
+        if not core_worker.current_actor_is_asyncio():
+            return None
+        kind = type(instance)
+        descriptor = ray._raylet.PythonFunctionDescriptor(kind.__module__, method, kind.__name__)
+        loop: asyncio.AbstractEventLoop
+        loop, _ = core_worker.get_event_loop(descriptor, concurrency_group)
+        return loop
+
+    def is_exit(self, error: BaseException) -> bool:
+        if isinstance(error, SystemExit):
+            return hasattr(error, "is_ray_terminate")
+        return isinstance(error, AsyncioActorExit)
+
+    def exit(self) -> None:
+        # Only the actor's own thread can end it, so queue the request there.
+        ray.get_runtime_context().current_actor.__ray_terminate__.remote()
+
+
+class FunctionHost:
+    """The actor that a remote function runs on."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.call = function
+
+
+class RayCluster:
+    environment: ActorEnvironment = RayEnvironment()
+
+    def __init__(self) -> None:
+        self._made: dict[DAGNode, Any] = {}
+        self._function_hosts: dict[FunctionNode, Any] = {}
+
+    def inherited_settings(self) -> Mapping[str, Any]:
+        return assigned_on_rays_context()
+
+    def actor_for(self, target: Any) -> Any:
+        if isinstance(target, ClassNode):
+            evaluate(target, self._made)
+            return self._made[target]
+        if not isinstance(target, FunctionNode):
+            return target
+        if target not in self._function_hosts:
+            host = ray.remote(FunctionHost).options(**_actor_options(target))
+            self._function_hosts[target] = host.remote(target._body)
+        return self._function_hosts[target]
+
+    def identify(self, actor: Any) -> str:
+        return str(actor._actor_id.hex())
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        calls: Sequence[tuple[Any, str, tuple[Any, ...]]],
+        timeout: float | None,
+    ) -> list[Any]:
+        if not ray.is_initialized():
+            raise RuntimeError("Ray is not running, so the graph's actors are gone")
+        worker = ray._private.worker.global_worker
+        results: list[Any] = [None] * len(calls)
+        pending = {}
+        for index, (actor, _, args) in enumerate(calls):
+            if actor._actor_id == worker.actor_id:  # a call would queue behind this very one
+                results[index] = function(worker.actors[worker.actor_id], *args)
+            else:
+                pending[actor.__ray_call__.remote(function, *args)] = index
+        patience = _Patience(timeout)
+        while pending:
+            ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_SLICE_SECONDS)
+            for ref in ready:
+                index = pending.pop(ref)
+                actor, _, args = calls[index]
+                try:
+                    results[index] = ray.get(ref)
+                except ActorUnavailableError:  # it is restarting
+                    time.sleep(_SLICE_SECONDS)
+                    pending[actor.__ray_call__.remote(function, *args)] = index
+            patience.spend([calls[index][1] for index in pending.values()])
+        return results
+
+    def release(self, also_kill: Sequence[Any]) -> None:
+        made = [actor for node, actor in self._made.items() if isinstance(node, ClassNode)]
+        for actor in {*made, *self._function_hosts.values(), *also_kill}:
+            if ray.is_initialized():
+                ray.kill(actor)
+        self._made.clear()
+        self._function_hosts.clear()
+
+
+class _Patience:
+    """Warns at growing intervals about the actors that have not answered."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._deadline = Deadline(timeout)
+        self._start = time.monotonic()
+        self._warn_after = FIRST_WARNING_SECONDS
+
+    def spend(self, waiting_for: list[str]) -> None:
+        waited = time.monotonic() - self._start
+        names = ", ".join(dict.fromkeys(waiting_for))
+        if waiting_for and self._deadline.passed:
+            raise ChannelTimeoutError(f"{names} did not answer within {self._timeout:.3g} s")
+        if waiting_for and waited >= self._warn_after:
+            self._warn_after += min(self._warn_after, 300)
+            _logger.warning(
+                "A graph has waited %.0f s for the actor %s, which is still starting, cannot be "
+                "scheduled (see `ray status`), or is busy with an earlier call.",
+                waited,
+                names,
+            )
+
+
+def _actor_options(node: FunctionNode) -> dict[str, Any]:
+    options = {name: value for name, value in node._options.items() if value is not None}
+    if options.get("num_gpus") and options.get("max_calls") == 1:
+        del options["max_calls"]  # Ray's own default for GPU tasks
+    for name in _TASK_ONLY_OPTIONS:
+        if options.pop(name, None):
+            warnings.warn(
+                f"{name} of {node._label} has no effect in a compiled graph", stacklevel=2
+            )
+    for name in ("name", "num_returns"):  # these belong to the step
+        options.pop(name, None)
+    return options

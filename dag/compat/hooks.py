@@ -1,0 +1,168 @@
+"""Hooks Ray's `bind` and `shutdown`.
+
+A bind is ours only inside our InputNode block, with one of our nodes among its arguments, or
+after `install()`. Any other goes on to Ray, so its own graphs and Serve work beside ours.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import ray
+
+from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode
+from ..nodes.base import bind_counter
+from ..nodes.inputs import current_input
+from ..nodes.patterns import Constant, capture
+from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
+from ..runtime.supervisor import stop_all
+from . import adopt
+from .versions import check_ray_version
+
+_METHOD_OPTIONS = ("name", "num_returns", "concurrency_group")
+
+
+class Policy:
+    claims_every_bind = False
+
+
+def _is_ours(args: Any, kwargs: Any) -> bool:
+    if Policy.claims_every_bind or current_input() is not None:
+        return True
+    pattern = capture([args, kwargs], lambda value: value if isinstance(value, DAGNode) else None)
+    return type(pattern) is not Constant
+
+
+def bind(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`bind(actor.method, ...)` is `actor.method.bind(...)`, and is ours wherever it is called."""
+    options = {}
+    if hasattr(method, "_actor_method"):  # what .options() returns
+        method, options = method._actor_method, method._options
+    if isinstance(method, ray.actor.ActorMethod):
+        return _bind_method(method, args, kwargs, options)
+    if not callable(getattr(method, "bind", None)):
+        raise TypeError(f"bind() takes an actor's method or a remote function, not {method!r}")
+    bound = method.bind(*args, **kwargs)
+    return adopt.adopt_node(bound) or bound
+
+
+def _bind_method(method: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> Any:
+    actor, name = method._actor, method._method_name
+    class_name = adopt.class_name_of(actor)
+    for option, value in options.items():
+        if option not in _METHOD_OPTIONS and value is not None:
+            raise TypeError(f"{class_name}.{name}: the option {option!r} cannot be used with bind")
+    if method._signature is not None:
+        _check_arguments(f"{class_name}.{name}", method._signature, args, kwargs)
+    chosen = {"name": "", "num_returns": method._num_returns, "concurrency_group": None}
+    chosen |= {option: value for option, value in options.items() if value is not None}
+    other = {PARENT_CLASS_NODE_KEY: actor, BIND_INDEX_KEY: next(bind_counter)}
+    return ClassMethodNode(name, args, kwargs, chosen, other, class_name)._returns()
+
+
+def _check_arguments(
+    label: str, parameters: list[inspect.Parameter], args: Any, kwargs: Mapping[str, Any]
+) -> None:
+    signature = inspect.Signature([p for p in parameters if p.name != "_ray_trace_ctx"])
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"cannot bind {label}{signature}: {error}") from None
+
+
+def _hook_actor_methods() -> None:
+    original = getattr(ray.actor.ActorMethod, "_bind", None)
+
+    def _bind(method: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        if original is None or not _has_rays("class_node") or _is_ours(args, kwargs):
+            return _bind_method(method, args or (), kwargs or {}, options)
+        bound = original(method, args, kwargs, **options)
+        adopt.count_bind(bound)
+        return bound
+
+    ray.actor.ActorMethod._bind = _bind
+    if not hasattr(ray.actor.ActorMethod, "bind"):
+        ray.actor.ActorMethod.bind = lambda method, /, *args, **kwargs: _bind(method, args, kwargs)
+
+
+def ray_module(name: str) -> ModuleType:
+    """Ray's module, or an empty one in its place if Ray has deleted it."""
+    try:
+        return import_module(name)
+    except ImportError:
+        parent, _, child = name.rpartition(".")
+        module = sys.modules[name] = ModuleType(name)
+        module.__path__ = []
+        setattr(ray_module(parent), child, module)
+        return module
+
+
+_rays_modules: set[str] = set()
+
+
+def _has_rays(module: str) -> bool:
+    return module in _rays_modules
+
+
+def _hook_constructor(module_name: str, ours: Callable[..., DAGNode]) -> None:
+    """Every form of `function.bind` and `Class.bind` ends in one of these constructors."""
+    module = ray_module(f"ray.dag.{module_name}")
+    rays: Any = getattr(module, ours.__name__, None)
+    if not hasattr(rays, "get_stable_uuid"):
+        setattr(module, ours.__name__, ours)
+        return
+    _rays_modules.add(module_name)
+
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        is_bind = len(args) == 4 and not kwargs  # Ray's own copies pass more
+        if not (cls is rays and is_bind and _is_ours(args[1], args[2])):
+            return object.__new__(cls)
+        node = ours(*args)
+        return node._returns() if isinstance(node, FunctionNode) else node
+
+    rays.__new__ = staticmethod(__new__)
+
+
+def _hook_class_node_methods() -> None:
+    unbound = getattr(ray_module("ray.dag.class_node"), "_UnboundClassMethodNode", None)
+    if unbound is None or not _has_rays("class_node"):
+        return
+    original = unbound.bind
+
+    def _bind(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_ours(args, kwargs):
+            bound = original(method, *args, **kwargs)
+            adopt.count_bind(bound)
+            return bound
+        actor = adopt.adopt_node(method._actor)
+        assert isinstance(actor, ClassNode)
+        adopt.adopt_node(method._actor._last_call)
+        return UnboundMethod(actor, method._method_name, method._options).bind(*args, **kwargs)
+
+    unbound.bind = _bind
+
+
+def _hook_shutdown() -> None:
+    module = ray_module("ray.dag.compiled_dag_node")
+    original = getattr(module, "_shutdown_all_compiled_dags", lambda: None)
+
+    @functools.wraps(original)
+    def shut_down_all() -> None:
+        stop_all("ray.shutdown() was called")
+        original()
+
+    module._shutdown_all_compiled_dags = shut_down_all  # type: ignore[attr-defined]
+
+
+def hook_ray() -> None:
+    check_ray_version(ray.__version__)
+    adopt.register()
+    _hook_constructor("function_node", FunctionNode)
+    _hook_constructor("class_node", ClassNode)
+    _hook_class_node_methods()
+    _hook_actor_methods()
+    _hook_shutdown()

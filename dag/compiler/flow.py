@@ -1,0 +1,74 @@
+"""A checked graph as plain data: who computes what, from what."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...channels import ChannelType
+from ..nodes.patterns import Pattern, leaves
+
+#: Parties are numbered: the driver, then the actors from 1.
+DRIVER = 0
+#: The `step` of a value that `execute` supplies.
+INPUT = -1
+#: The `part` of the empty value that says that a step has finished.
+DONE = -1
+
+
+class Value(NamedTuple):
+    """A step's return number `part`, or an input: a position, a keyword, or None for the whole."""
+
+    step: int
+    part: int | str | None
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A constant, by its index in the bindings."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Step:
+    label: str
+    party: int
+    method: str
+    args: tuple[Pattern, ...]
+    kwargs: Mapping[str, Pattern]
+    after: tuple[Value, ...]
+    returns: int
+    concurrency_group: str = ""
+
+    def operands(self) -> Iterator[Value | Fixed]:
+        return leaves([*self.args, *self.kwargs.values(), *self.after])
+
+
+@dataclass(frozen=True)
+class Flow:
+    """`steps` are in an order that respects data, `after`, and each actor's bind order."""
+
+    actors: tuple[str, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Pattern, ...]
+    is_multi_output: bool
+    also: tuple[Value, ...]
+    hints: Mapping[Value, ChannelType]
+    #: How many positional arguments the InputNode mentions, used or not.
+    positions: int
+
+    def results(self) -> list[Value]:
+        """What the driver must receive for an execution to be complete."""
+        values = [leaf for leaf in leaves(self.outputs) if type(leaf) is Value]
+        return [value for value in dict.fromkeys([*values, *self.also]) if value.step != INPUT]
+
+    def producer(self, value: Value) -> int:
+        return DRIVER if value.step == INPUT else self.steps[value.step].party
+
+    def describe(self, value: Value) -> str:
+        if value.step == INPUT:
+            return "input" if value.part is None else f"input[{value.part!r}]"
+        step = self.steps[value.step]
+        if value.part == DONE:
+            return f"end of {step.label}"
+        return step.label if step.returns == 1 else f"{step.label}[{value.part}]"

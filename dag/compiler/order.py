@@ -1,0 +1,142 @@
+"""Finds the steps of a graph, refuses what cannot run, and puts them in one global order."""
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from ..errors import CompileError, SeveralInputsError
+from ..nodes import (
+    ClassMethodNode,
+    ClassNode,
+    DAGNode,
+    FunctionNode,
+    InputAttributeNode,
+    InputNode,
+    StepNode,
+)
+from ..nodes.base import upstream_first
+from ..nodes.steps import PREV_CLASS_METHOD_CALL_KEY
+
+_NAMED_STEPS = 5
+
+
+def actor_of(step: StepNode) -> Hashable:
+    """An actor handle, or the node from which the graph creates one."""
+    return step._actor if isinstance(step, ClassMethodNode) else step
+
+
+def _needs(node: DAGNode) -> list[DAGNode]:
+    if isinstance(node, ClassNode):
+        return []  # its arguments are evaluated once, when the actor is made
+    if isinstance(node, InputAttributeNode):
+        return [node._input]
+    return [*node._operands(), *node._after]
+
+
+def find_nodes(roots: Sequence[DAGNode], allow_left_out: bool) -> list[DAGNode]:
+    nodes = upstream_first(roots, _needs)
+    _check_one_input(nodes)
+    if not allow_left_out:
+        _check_none_left_out(nodes)
+    for node in nodes:
+        if isinstance(node, StepNode) and not isinstance(node.num_returns, int):
+            raise CompileError(
+                f"{node._label} is a generator or has num_returns={node.num_returns!r}; "
+                "a step must return a fixed number of values, so return a list instead"
+            )
+    made = [actor_of(node) for node in nodes if node._is_step and isinstance(node, StepNode)]
+    _check_constructors([node for node in (*nodes, *made) if isinstance(node, ClassNode)])
+    return nodes
+
+
+def _check_one_input(nodes: list[DAGNode]) -> None:
+    inputs = [node for node in nodes if isinstance(node, InputNode)]
+    if len(inputs) > 1:
+        users = [
+            next((d.step_label for d in node._dependents if d.step_label), "an output")
+            for node in inputs[:2]
+        ]
+        raise SeveralInputsError(
+            f"{users[0]} and {users[1]} use different InputNodes, and a graph has one; "
+            "bind all steps in one `with InputNode()` block, and use inp[0], inp[1] for more inputs"
+        )
+
+
+def _check_none_left_out(nodes: list[DAGNode]) -> None:
+    included = set(nodes)
+    left_out: dict[int, str] = {}
+    for node in nodes:
+        for dependent in node._dependents:
+            if dependent.step_label and dependent.node() not in included:
+                left_out[id(dependent.node)] = dependent.step_label
+        previous = node._other.get(PREV_CLASS_METHOD_CALL_KEY)
+        if isinstance(previous, StepNode) and previous not in included and not _needs(previous):
+            left_out[id(previous)] = previous._label
+    if left_out:
+        labels = list(dict.fromkeys(left_out.values()))
+        named = ", ".join(labels[:_NAMED_STEPS]) + (", ..." if labels[_NAMED_STEPS:] else "")
+        raise CompileError(
+            f"no output depends on {named}. Compile with also=[step] to run such a step for its "
+            "side effect, or with also=[] to leave it out"
+        )
+
+
+def _check_constructors(classes: list[ClassNode]) -> None:
+    for actor in dict.fromkeys(classes):
+        if any(isinstance(n, InputNode) for n in upstream_first([actor], DAGNode._children)):
+            raise CompileError(
+                f"the constructor of {actor._label} depends on the input, but the actor is made "
+                "once, when the graph is compiled; pass the input to a method instead"
+            )
+
+
+def order_steps(nodes: list[DAGNode]) -> list[StepNode]:
+    """Bind order, except where `after` names a step on another actor that was bound later."""
+    steps = [n for n in nodes if n._is_step and isinstance(n, (ClassMethodNode, FunctionNode))]
+    steps.sort(key=lambda step: step._order)
+    before = _predecessors(steps)
+    followers: list[list[int]] = [[] for _ in steps]
+    for index, earlier in enumerate(before):
+        for other in earlier:
+            followers[other].append(index)
+    waiting = Counter({index: len(earlier) for index, earlier in enumerate(before)})
+    ready = [index for index, earlier in enumerate(before) if not earlier]
+    ordered: list[StepNode] = []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(steps[index])
+        for follower in followers[index]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    if len(ordered) < len(steps):
+        cycle = " waits for ".join(steps[i]._label for i in _find_cycle(before, waiting))
+        raise CompileError(
+            f"after() makes a cycle: {cycle}. An actor runs its steps in the order they were "
+            "bound, so bind them in the order they should run"
+        )
+    return ordered
+
+
+def _predecessors(steps: Sequence[StepNode]) -> list[set[int]]:
+    index_of: dict[DAGNode, int] = {step: index for index, step in enumerate(steps)}
+    latest: dict[Hashable, int] = {}
+    before = []
+    for index, step in enumerate(steps):
+        origins = (origin for node in _needs(step) for origin in node._origins())
+        earlier = {index_of[origin] for origin in origins if origin in index_of}
+        actor = actor_of(step)
+        if actor in latest:
+            earlier.add(latest[actor])
+        latest[actor] = index
+        before.append(earlier)
+    return before
+
+
+def _find_cycle(before: list[set[int]], waiting: Counter[int]) -> list[int]:
+    path: dict[int, int] = {}
+    index = next(index for index, count in waiting.items() if count)
+    while index not in path:
+        path[index] = len(path)
+        index = next(other for other in before[index] if waiting[other])
+    return [*list(path)[path[index] :], index]

@@ -1,0 +1,17 @@
+"""The errors that are the graph layer's own."""
+
+from ..channels.host.error_types import CapacityExceededError
+
+__all__ = ["CapacityExceededError", "CompileError"]
+
+
+class CompileError(ValueError):
+    """The graph cannot be compiled. The message names the step and the fix."""
+
+
+class SeveralInputsError(CompileError, AssertionError):
+    """Ray asserts in this case, and its callers may catch that."""
+
+
+class InputKeyError(TypeError, AssertionError):
+    """Ray asserts in this case too."""

@@ -1,0 +1,219 @@
+"""The compiled graph that users hold."""
+
+import threading
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..channels.arguments import check_count
+from .compiler import Plan, trace
+from .errors import CompileError
+from .nodes import DAGNode
+from .nodes.steps import calls_of
+from .runtime.cluster import Cluster
+from .runtime.launch import Launcher
+from .runtime.pause import Pause, current_task
+from .runtime.refs import CompiledDAGRef
+from .runtime.session import Session, timed_out
+from .settings import Settings, check_switch
+
+_MIN_MAP_WINDOW = 8
+
+
+class CompiledDAG:
+    """A graph that is running on its actors. Any number of threads and tasks may share it.
+
+    Make one with `node.experimental_compile(**options)`:
+
+    also                     steps to run for their side effect; `[]` leaves such steps out
+    submit_timeout           seconds that `execute` may wait for room
+    get_timeout              seconds that a `get` without a time-out may wait
+    teardown_timeout         seconds that `teardown` lets submitted work go on (0.5)
+    max_inflight_executions  `execute` raises when this many results are unread
+    max_buffered_results     `get` raises rather than pass over this many unread results
+    buffer_size_bytes        idle shared memory that each edge keeps ready; never a limit
+    enable_asyncio           accepted, and not needed
+
+    Unless it is set, there is no time-out and no limit.
+    """
+
+    def __init__(
+        self,
+        output: DAGNode,
+        *,
+        also: Any = None,
+        enable_asyncio: bool | None = False,
+        default_communicator: Any = "create",
+        cluster: Cluster | None = None,
+        **options: Any,
+    ) -> None:
+        check_switch(enable_asyncio or False, "enable_asyncio")
+        if default_communicator not in ("create", None):
+            raise CompileError(
+                "default_communicator must be 'create' or None: communicators are not supported"
+            )
+        if also is not None:
+            also = calls_of([also] if isinstance(also, DAGNode) else also, "also=")
+        flow, bindings = trace(output, also)
+        if cluster is None:
+            from .compat.cluster import RayCluster
+
+            cluster = RayCluster()
+        self._settings = Settings.resolve(options, cluster.inherited_settings())
+        self._id = uuid.uuid4().hex
+        self._pauses: set[Pause] = set()
+        self._launcher: Launcher | None = Launcher(flow, bindings, self._settings, cluster)
+        try:
+            self._adopt(*self._launcher.launch())
+        except BaseException:
+            self._launcher.release(kill_actors=False)
+            raise
+
+    def _adopt(self, plan: Plan, session: Session) -> None:
+        weakref.finalize(self, session.supervisor.retire).atexit = False
+        self._plan = plan
+        self._session = session
+
+    @property
+    def plan(self) -> Plan:
+        """The channels, and each actor's schedule. Print it."""
+        return self._plan
+
+    def get_id(self) -> str:
+        return self._id
+
+    @property
+    def is_teardown(self) -> bool:
+        """Whether the graph has stopped, by `teardown` or because an actor died."""
+        return self._session.supervisor.ending is not None
+
+    def execute(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Submit an execution, waiting for room if the graph is full, and return its ref.
+
+        With a MultiOutputNode it returns a list of refs. The arguments are copied before it
+        returns. If it is interrupted, the execution runs wholly or not at all.
+        """
+        if self._pauses:
+            self._check_not_pausing("thread", threading.get_ident())
+        return self._session.submit(args, kwargs)
+
+    async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As `execute`, without blocking the event loop. Await the ref for the result."""
+        if self._pauses:
+            self._check_not_pausing("task", current_task())
+        return await self._session.submit_async(args, kwargs)
+
+    def map(self, inputs: Iterable[Any], *, window: int | None = None) -> Iterator[Any]:
+        """Yield the result for each input, in order, with up to `window` executions in flight.
+
+        Each item is the one argument of an execution. A failed one raises in its turn.
+        """
+        if window is None:
+            window = max(_MIN_MAP_WINDOW, 2 * len(self._plan.actors))
+        window = check_count(window, "window")
+        return self._map(
+            iter(inputs), min(window, self._settings.max_inflight_executions or window)
+        )
+
+    def _map(self, inputs: Iterator[Any], window: int) -> Iterator[Any]:
+        in_flight: deque[Any] = deque()
+        while True:
+            try:
+                in_flight.append(self.execute(next(inputs)))
+            except StopIteration:
+                break
+            except Exception:
+                yield from _values(in_flight)  # what came before the bad input is not lost
+                raise
+            # The next input may be slow to come, so pass on all that is finished.
+            while len(in_flight) >= window or (in_flight and _is_done(in_flight[0])):
+                yield _value(in_flight.popleft())
+        yield from _values(in_flight)
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Wait until all that was submitted has finished. Errors stay with their refs."""
+        session = self._session
+        marker, seconds = session.ledger.marker(), session.seconds(timeout)
+        if marker is not None and not marker.wait(seconds):
+            raise timed_out(marker, seconds)
+        if marker is not None and not marker.complete:
+            raise session.ending()
+
+    async def drain_async(self, timeout: float | None = None) -> None:
+        session = self._session
+        marker, seconds = session.ledger.marker(), session.seconds(timeout)
+        if marker is not None:
+            await session.wait_async(marker, seconds)
+            if not marker.complete:
+                raise session.ending()
+
+    def paused(self, timeout: float | None = None) -> Pause:
+        """For `with` or `async with`: drain, and hold other callers' executions until the end."""
+        return Pause(self, timeout)
+
+    def _apply_pauses(self) -> None:
+        # Again if another thread changed the count before we had applied it.
+        applied = None
+        while applied != (applied := len(self._pauses)):
+            self._session.ledger.hold(applied)
+
+    def _check_not_pausing(self, kind: str, caller: object) -> None:
+        if any(getattr(pause, kind) == caller for pause in list(self._pauses)):
+            raise RuntimeError(
+                f"this {kind} has paused the graph, so its execution would wait for ever; "
+                "execute after the `with graph.paused()` block"
+            )
+
+    def teardown(self, kill_actors: bool = False) -> None:
+        """Stop the graph and return its memory. Finished results stay readable.
+
+        Submitted work gets `teardown_timeout` to finish; then its waiters fail. The actors keep
+        their state, except those that the graph created, or all with `kill_actors`.
+        """
+        session, launcher = self._session, self._launcher
+        try:
+            marker = session.ledger.marker()
+            if marker is not None and not kill_actors:
+                marker.wait(self._settings.teardown_timeout)
+        finally:
+            session.supervisor.request_stop("the compiled graph was torn down")
+        session.supervisor.wait_until_stopped()
+        if launcher is not None:
+            launcher.release(kill_actors)
+            self._launcher = None
+
+    def __enter__(self) -> "CompiledDAG":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None and not (self._session.ending_was_raised or not self._launcher):
+                self.drain()
+        finally:
+            self.teardown()
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a compiled graph belongs to the process that compiled it, and cannot be pickled; "
+            "pass the actor handles, and compile there"
+        )
+
+    def __repr__(self) -> str:
+        state = "stopped" if self.is_teardown else "running"
+        return f"CompiledDAG({self._id[:8]}, {len(self._plan.actors)} actors, {state})"
+
+
+def _is_done(submitted: CompiledDAGRef | list[CompiledDAGRef]) -> bool:
+    refs = submitted if isinstance(submitted, list) else [submitted]
+    return not refs or refs[0].done()
+
+
+def _value(submitted: CompiledDAGRef | list[CompiledDAGRef]) -> Any:
+    return [ref.get() for ref in submitted] if isinstance(submitted, list) else submitted.get()
+
+
+def _values(in_flight: deque[Any]) -> Iterator[Any]:
+    while in_flight:
+        yield _value(in_flight.popleft())

@@ -1,0 +1,44 @@
+"""What the runtime needs from whatever places and runs the actors."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+
+class ActorEnvironment:
+    """The actor's side. It is sent to each actor, and suits a plain process as it is."""
+
+    def event_loop(
+        self, instance: object, method: str, concurrency_group: str
+    ) -> asyncio.AbstractEventLoop | None:
+        """The loop that this method must run on, if the actor is asynchronous."""
+        return None
+
+    def is_exit(self, error: BaseException) -> bool:
+        """Whether a step raised this to end its actor."""
+        return False
+
+    def exit(self) -> None:
+        """End this actor, after `is_exit`."""
+
+
+class Cluster(Protocol):
+    environment: ActorEnvironment
+
+    def inherited_settings(self) -> Mapping[str, Any]: ...
+
+    def actor_for(self, target: Any) -> Any:
+        """The handle for an entry of `Bindings.actors`. An actor is made once for each node."""
+
+    def identify(self, actor: Any) -> str: ...
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        calls: Sequence[tuple[Any, str, tuple[Any, ...]]],
+        timeout: float | None,
+    ) -> list[Any]:
+        """Run `function(instance, *args)` for each (actor, its name, args), concurrently."""
+
+    def release(self, also_kill: Sequence[Any]) -> None:
+        """End the actors that `actor_for` made, and these."""

@@ -1,0 +1,134 @@
+"""Takes a traced graph to a running Session: locate the actors, plan, allocate, and join."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+from ...channels.arguments import Deadline
+from ...channels.codec import Bundle
+from ...channels.control.descriptors import explain
+from ...channels.host import Placement, current_host
+from ...channels.shm.mesh import Mesh, Share, provision
+from ..compiler import Bindings, Flow, Plan, Sizing, make_plan
+from ..compiler.flow import DRIVER
+from ..errors import CompileError
+from ..nodes import ClassNode
+from ..nodes.base import refusing_nodes
+from ..settings import Settings
+from . import member
+from .cluster import Cluster
+from .session import Session
+from .supervisor import Peer
+
+_PROCESS = uuid.uuid4().hex
+
+
+class UnserializableConstant(CompileError, TypeError):
+    """Ray raises TypeError here."""
+
+
+class Launcher:
+    """Can launch again, on the same actors, after a session has ended."""
+
+    def __init__(
+        self, flow: Flow, bindings: Bindings, settings: Settings, cluster: Cluster
+    ) -> None:
+        self._flow = flow
+        self._bindings = bindings
+        self._settings = settings
+        self._cluster = cluster
+        self._actors: list[Any] = []
+        self._bundles: list[Bundle] = []
+
+    def launch(self, timeout: float | None = None) -> tuple[Plan, Session]:
+        """If it raises, nothing stays allocated, apart from the actors that `release` ends."""
+        deadline = Deadline(timeout)
+        self._actors = [self._cluster.actor_for(target) for target in self._bindings.actors]
+        named = list(zip(self._actors, self._flow.actors, strict=True))
+        placements = self._cluster.call(member.locate, [(*pair, ()) for pair in named], timeout)
+        sizing = Sizing(self._settings.max_inflight_executions, self._settings.buffer_size_bytes)
+        plan = make_plan(self._flow, [current_host().placement(), *placements], sizing)
+        if not self._bundles:
+            wanted = [plan.driver.constants, *(actor.constants.values() for actor in plan.actors)]
+            self._bundles = [self._bundle(indexes) for indexes in wanted]
+        session = None
+        try:
+            session, shares = self._allocate(plan, placements)
+            session.supervisor.start()
+            calls = [
+                (actor, name, (self._assign(plan, session, shares[party]),))
+                for party, (actor, name) in enumerate(named, start=1)
+            ]
+            joined = self._cluster.call(member.join, calls, deadline.left())
+            if session.supervisor.ending is not None or not all(joined):
+                raise session.ending()
+            return plan, session
+        except BaseException:
+            if session is not None:
+                session.supervisor.request_stop("the graph failed to compile")
+                session.supervisor.wait_until_stopped()
+            raise
+
+    def release(self, kill_actors: bool) -> None:
+        self._cluster.release(self._actors if kill_actors else ())
+
+    def _bundle(self, indexes: Iterable[int]) -> Bundle:
+        constants = {index: self._bindings.constants[index] for index in indexes}
+        for index, constant in constants.items():
+            if isinstance(constant, ClassNode):
+                constants[index] = self._cluster.actor_for(constant)
+        with refusing_nodes():
+            try:
+                return Bundle.of(list(constants.values()))
+            except Exception:
+                for index, constant in constants.items():
+                    _check_constant(constant, self._bindings.users[index])
+                raise
+
+    def _allocate(
+        self, plan: Plan, placements: list[Placement]
+    ) -> tuple[Session, dict[int, Share]]:
+        peers = {}
+        for party, (actor, place) in enumerate(zip(self._actors, placements, strict=True), start=1):
+            actor_id = self._cluster.identify(actor)
+            name = plan.actors[party - 1].name
+            peers[party] = Peer(actor, actor_id, f"{name} (pid {place.pid} on {place.address})")
+        provisions = {}
+        try:
+            provisions = provision([c.route for c in plan.channels], DRIVER, uuid.uuid4().hex)
+            descriptors = {party: provisions[party][1] for party in peers}
+            mesh = Mesh(*provisions[DRIVER])
+            try:
+                session = Session(plan, self._settings, self._bundles[0], mesh, peers, descriptors)
+            except BaseException:
+                mesh.leave()
+                raise
+        except BaseException as error:
+            for _, owned in provisions.values():
+                for descriptor in owned:
+                    descriptor.close()
+            raise (explain(error) if isinstance(error, OSError) else error) from None
+        return session, {party: share for party, (share, _) in provisions.items()}
+
+    def _assign(self, plan: Plan, session: Session, share: Share) -> member.Assignment:
+        actor = plan.actors[share.party - 1]
+        return member.Assignment(
+            driver=f"{_PROCESS}-{os.getpid()}",
+            invitation=session.supervisor.invitation,
+            share=share,
+            plan=actor,
+            channels={channel: plan.channels[channel] for channel in actor.channels()},
+            constants=self._bundles[share.party],
+            environment=self._cluster.environment,
+        )
+
+
+def _check_constant(constant: Any, user: str) -> None:
+    try:
+        Bundle.of(constant)
+    except Exception as error:
+        raise UnserializableConstant(
+            f"a {type(constant).__name__} that is bound to {user} cannot be serialized: {error}. "
+            "Bind a value that can be pickled, or create it inside the actor"
+        ) from error

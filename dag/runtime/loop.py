@@ -1,0 +1,117 @@
+"""The thread in an actor that runs all of one driver's graphs, in the order of submission."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ...channels.shm import _core
+from .program import Program
+from .thread_state import ThreadState
+
+
+class Tenant(Protocol):
+    """A graph on a loop. Both callbacks come on the loop's thread."""
+
+    program: Program
+
+    def on_crash(self, error: BaseException) -> None: ...
+
+    def on_removed(self) -> None:
+        """None of its steps is running, and none will."""
+
+
+class Loop:
+    _lock = threading.Lock()
+    _by_driver: dict[str, "Loop"] = {}  # noqa: RUF012
+
+    @classmethod
+    def admit(cls, driver: str, tenant: Tenant) -> "Loop":
+        """Call on the actor's own thread, whose state a new loop takes on."""
+        with cls._lock:
+            loop = cls._by_driver.get(driver)
+            if loop is None:
+                loop = cls(driver)
+                run = ThreadState().run
+                name = "tensorwire-steps"
+                threading.Thread(target=run, args=(loop._run,), name=name, daemon=True).start()
+                cls._by_driver[driver] = loop
+            loop._tenants.append(tenant)
+            loop._disturb()
+            return loop
+
+    def __init__(self, driver: str) -> None:
+        self._driver = driver
+        self._tenants: list[Tenant] = []
+        self._changed = _core.Latch()
+        self._running: Tenant | None = None
+
+    def remove(self, tenant: Tenant) -> None:
+        with self._lock:
+            tenant.program.stopped = True
+            self._disturb()
+
+    def _disturb(self) -> None:
+        self._changed.set()
+        for tenant in self._tenants:
+            tenant.program.bell.interrupt()
+
+    def activity(self, tenant: Tenant) -> str:
+        running = self._running
+        if running is None or running is tenant:
+            return tenant.program.activity()
+        return f"{running.program.activity()} for another graph"
+
+    def _run(self) -> None:
+        while tenants := self._take_stock():
+            serve: Callable[[list[Tenant], _core.Latch], None]
+            serve = self._serve_one if len(tenants) == 1 else self._serve_in_order
+            try:
+                serve(tenants, self._changed)
+            except BaseException as error:
+                assert self._running is not None
+                self._running.program.stopped = True
+                if not isinstance(error, _core.RingClosed):
+                    self._running.on_crash(error)
+            self._running = None
+            del tenants
+
+    def _take_stock(self) -> list[Tenant]:
+        with self._lock:
+            stopped = [tenant for tenant in self._tenants if tenant.program.stopped]
+            self._tenants = [tenant for tenant in self._tenants if tenant not in stopped]
+            self._changed = _core.Latch()
+            tenants = list(self._tenants)
+            if not tenants:
+                del self._by_driver[self._driver]
+        for tenant in stopped:
+            tenant.on_removed()
+        return tenants
+
+    def _serve_one(self, tenants: list[Tenant], changed: _core.Latch) -> None:
+        """A second graph sets the latch before its driver can execute it, so none is overtaken."""
+        self._running = tenants[0]
+        program = tenants[0].program
+        wait, sources, run_once = _core.wait, (changed, program.gate), program.run_once
+        while wait(sources):
+            run_once()
+
+    def _serve_in_order(self, tenants: list[Tenant], changed: _core.Latch) -> None:
+        """Tickets are published in order. So once any is visible, all before it are too, and
+        the least that we see next is the least there is."""
+        sources: tuple[Any, ...] = (changed, *(tenant.program.clock for tenant in tenants))
+        while ready := _core.wait(sources):
+            tickets = [(tenant.program.clock.ticket, i) for i, tenant in enumerate(tenants)]
+            # A clock that is ready without a ticket is closed, and running it says so.
+            _, earliest = min((t for t in tickets if t[0] is not None), default=(0, ready - 1))
+            self._running = tenants[earliest]
+            self._running.program.run_once()
+            self._running = None
+
+
+def _forget_parent() -> None:
+    Loop._lock = threading.Lock()
+    Loop._by_driver = {}
+
+
+os.register_at_fork(after_in_child=_forget_parent)

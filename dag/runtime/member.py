@@ -1,0 +1,135 @@
+"""An actor's membership of a graph, from joining to leaving."""
+
+import socket
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...channels.codec import Bundle, Failure
+from ...channels.control.connection import Connection
+from ...channels.control.descriptors import explain
+from ...channels.control.door import Invitation, dial
+from ...channels.control.reactor import Reactor
+from ...channels.host import Placement, current_host
+from ...channels.shm.mesh import Mesh, Share
+from ..compiler.flow import DRIVER
+from ..compiler.plan import ActorPlan, ChannelPlan
+from . import protocol
+from .cluster import ActorEnvironment
+from .loop import Loop
+from .program import ActorExit, Program
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that an actor is told."""
+
+    driver: str
+    invitation: Invitation
+    share: Share
+    plan: ActorPlan
+    channels: Mapping[int, ChannelPlan]
+    constants: Bundle
+    environment: ActorEnvironment
+
+
+def locate(_instance: object) -> Placement:
+    return current_host().placement()
+
+
+def join(instance: object, assignment: Assignment) -> bool:
+    """Runs on the actor's own thread. False if the driver has given up meanwhile."""
+    constants = assignment.constants.open()
+    try:
+        sock, _, descriptors = dial(assignment.invitation, [protocol.JOIN, assignment.share.party])
+    except ConnectionError:
+        return False
+    mesh = None
+    try:
+        mesh = Mesh(assignment.share, descriptors)
+        Member(instance, assignment, constants, mesh).start(sock, assignment.driver)
+    except BaseException as error:
+        if mesh is not None:
+            mesh.leave()
+        sock.close()
+        raise (explain(error) if isinstance(error, OSError) else error) from None
+    finally:
+        for descriptor in descriptors:
+            descriptor.close()
+    return True
+
+
+class Member:
+    """Listens to the driver on the reactor's thread, so a step that is stuck cannot deafen it."""
+
+    def __init__(
+        self, instance: object, assignment: Assignment, constants: Sequence[Any], mesh: Mesh
+    ) -> None:
+        self._mesh = mesh
+        self._environment = assignment.environment
+        self.program = Program(
+            instance,
+            assignment.plan,
+            assignment.channels,
+            constants,
+            mesh,
+            assignment.environment,
+            self._report,
+        )
+
+    def start(self, sock: socket.socket, driver: str) -> None:
+        self._reactor = Reactor.serving(self)
+        try:
+            self._loop = Loop.admit(driver, self)
+        except BaseException:
+            self._reactor.call_soon(partial(self._reactor.dismiss, self))
+            raise
+        self._reactor.call_soon(partial(self._connect, sock))
+
+    def _connect(self, sock: socket.socket) -> None:
+        self._connection = Connection(self._reactor, sock)
+        self._connection.on_message = self._on_message
+        self._connection.on_lost = partial(self._stop, [DRIVER])
+
+    def _on_message(self, message: list[Any]) -> None:
+        if message[0] == protocol.STOP:
+            self._stop(message[1])
+        elif message[0] == protocol.ASK:
+            self._connection.send([protocol.ACTIVITY, self._loop.activity(self)])
+
+    def _stop(self, dead: Sequence[int]) -> None:
+        self._loop.remove(self)
+        for party in dead:
+            self._mesh.mark_dead(party)
+        self._mesh.leave()
+
+    def tick(self) -> None:
+        self._mesh.tidy()
+
+    def _send_soon(self, message: list[Any]) -> None:
+        self._reactor.call_soon(lambda: self._connection.send(message))
+
+    def _report(self, execution: int, failure: Failure) -> None:
+        self._send_soon([protocol.FAILED, execution, failure.message])
+
+    def on_crash(self, error: BaseException) -> None:
+        if isinstance(error, ActorExit):
+            self._send_soon([protocol.QUIT, f"called exit_actor() in {error}"])
+            self._environment.exit()
+        else:
+            text = "".join(traceback.format_exception(error))
+            self._send_soon([protocol.QUIT, f"stopped on an internal error:\n{text}"])
+
+    def on_removed(self) -> None:
+        try:
+            self.program.close()
+        finally:
+            self._reactor.call_soon(self._finish)
+
+    def _finish(self) -> None:
+        self._mesh.leave()  # before closing, or the driver would take our leases for dead
+        self._mesh.tidy()
+        self._connection.close()
+        self._reactor.dismiss(self)

@@ -1,0 +1,239 @@
+"""The driver's side of a running graph. The caller's own thread submits and reads.
+
+The hot path takes no lock. What must be atomic is one call on the ledger, so any number of
+threads may be here at once, and Ctrl-C may come between any two instructions.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...channels import ChannelClosedError, ChannelTimeoutError
+from ...channels.arguments import Deadline, check_timeout
+from ...channels.codec import Bundle, Claimable, Failure, Message
+from ...channels.control.descriptors import Descriptor
+from ...channels.shm._core import Entry, Ledger, LedgerFull, RingClosed
+from ...channels.shm.async_wait import wait_async
+from ...channels.shm.mesh import Mesh
+from ..compiler.plan import CLOCK, Plan
+from ..errors import CapacityExceededError
+from ..nodes.patterns import assemble
+from ..settings import Settings
+from .inputs import InputSignature
+from .refs import CompiledDAGRef
+from .supervisor import Peer, Supervisor
+
+_TICK = b""
+
+
+@dataclass(frozen=True)
+class _Ended:
+    """The outcome of an execution that its graph did not finish."""
+
+    error: Callable[[], BaseException]
+
+
+@dataclass
+class _Queue:
+    """The tasks of one event loop that wait for room, in order."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    length: int = 0
+
+
+class Session:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        constants: Bundle,
+        mesh: Mesh,
+        peers: dict[int, Peer],
+        descriptors: dict[int, list[Descriptor]],
+    ) -> None:
+        driver = plan.driver
+        self._settings = settings
+        self._driver = driver
+        self._constants = constants
+        self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
+        self._queues: dict[asyncio.AbstractEventLoop, _Queue] = {}
+        self._labels = [plan.channels[channel].label for channel in driver.results]
+        inputs, results = (
+            [c.type.create_channel(c.route, mesh) for c in map(plan.channels.__getitem__, ids)]
+            for ids in (driver.inputs.values(), driver.results)
+        )
+        self._writers = [channel.open_writer() for channel in inputs]
+        readers = [channel.open_reader() for channel in results]
+        self._unpackers = [reader.unpack for reader in readers]
+        self._rings = (
+            mesh.ring_writer(plan.channels[CLOCK].route),
+            *(w.ring for w in self._writers),
+        )
+        limit = settings.max_inflight_executions or 0
+        self.ledger = Ledger(self._rings, tuple(reader.ring for reader in readers), limit)
+        self.bell = mesh.bell
+        self.supervisor = Supervisor(mesh, self.ledger, self._writers, peers, descriptors)
+        #: Whether anyone has been told why the graph ended.
+        self.ending_was_raised = False
+        # What the commonest graphs need, ready to hand.
+        takes_one = list(driver.inputs) in ([None], [0]) and not driver.echoes
+        self._pack_one = self._writers[0].pack if takes_one else None
+        self._submit_timeout = settings.submit_timeout
+        self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
+        self._outputs_are_results = driver.outputs == tuple(range(len(results)))
+
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        messages, echoes = self._pack(args, kwargs)
+        try:
+            entry = self.ledger.commit(messages, self._submit_timeout)
+        except (RingClosed, LedgerFull) as refusal:
+            raise self._refuse(messages, refusal) from None
+        if entry is None:
+            raise self._refuse(messages, None)
+        if self._outputs is None:
+            return CompiledDAGRef(self, entry, 0, echoes)
+        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
+
+    async def submit_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        messages, echoes = self._pack(args, kwargs)
+        try:
+            parcels = tuple(map(lambda ring, message: ring.stage(message), self._rings, messages))
+            is_first = asyncio.get_running_loop() not in self._queues
+            entry = self.ledger.commit(parcels, 0) if is_first else None
+            if entry is None:
+                entry = await self._commit_in_turn(parcels)
+        except (RingClosed, LedgerFull) as refusal:
+            raise self._refuse(messages, refusal) from None
+        except asyncio.CancelledError:
+            self._withdraw(messages)
+            raise
+        if entry is None:
+            raise self._refuse(messages, None)
+        refs = [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs or (0,)]
+        return refs[0] if self._outputs is None else refs[: len(self._outputs)]
+
+    async def _commit_in_turn(self, parcels: tuple[Any, ...]) -> Entry | None:
+        deadline = Deadline(self._submit_timeout)
+        loop = asyncio.get_running_loop()
+        queue = self._queues.setdefault(loop, _Queue())
+        queue.length += 1
+        try:
+            async with queue.turn:  # those ahead time out first, so this wait is bounded too
+                while (entry := self.ledger.commit(parcels, 0)) is None and not deadline.passed:
+                    await wait_async((self.ledger,), (self.bell,), deadline.left())
+                return entry
+        finally:
+            queue.length -= 1
+            if not queue.length:
+                del self._queues[loop]
+
+    def _pack(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Message, ...], Bundle | None]:
+        """A message for each ring, and a snapshot of the inputs that are also outputs."""
+        if self._pack_one is not None and len(args) == 1 and not kwargs:
+            values: Sequence[Any] = args
+        else:
+            values = self._signature.select(args, kwargs)
+        try:
+            if self._pack_one is not None:
+                return (_TICK, self._pack_one(values[0])), None
+            messages = [writer.pack(value) for writer, value in zip(self._writers, values)]  # noqa: B905
+            echoed = values[len(messages) :]
+            return (_TICK, *messages), Bundle.of(echoed) if echoed else None
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise TypeError(f"an argument of execute() cannot be serialized: {error}") from error
+
+    def _withdraw(self, messages: tuple[Message, ...]) -> None:
+        for writer, message in zip(self._writers, messages[1:], strict=True):
+            writer.withdraw(message)
+
+    def _refuse(self, messages: tuple[Message, ...], why: Exception | None) -> BaseException:
+        self._withdraw(messages)
+        if isinstance(why, RingClosed):
+            return self.ending()
+        if why is None:
+            return ChannelTimeoutError(
+                f"the graph had no room for another execution within {self._submit_timeout} s "
+                "(submit_timeout), and this one was not submitted"
+            )
+        return CapacityExceededError(
+            f"{self._settings.max_inflight_executions} executions are in flight, which is this "
+            "graph's max_inflight_executions; get a result first, or raise the limit"
+        )
+
+    def ending(self) -> BaseException:
+        self.ending_was_raised = True
+        ending = self.supervisor.ending
+        return ending() if ending else ChannelClosedError("the compiled graph has stopped")
+
+    def seconds(self, timeout: float | None) -> float | None:
+        return self._settings.get_timeout if timeout is None else check_timeout(timeout)
+
+    def resolve(self, entry: Entry, echoes: Bundle | None, timeout: float | None) -> Any:
+        """Wait for the outcome: a list of the outputs, or something whose `error()` to raise."""
+        seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
+        if not entry.wait(seconds):
+            raise timed_out(entry, seconds)
+        if self._settings.max_buffered_results is not None:
+            self._check_buffered(entry, self._settings.max_buffered_results)
+        replies = entry.replies
+        if replies is None:
+            return entry.outcome  # another thread was quicker
+        if entry.failure is not None:
+            return entry.settle(entry.failure)
+        if not entry.complete:
+            return entry.settle(_Ended(self.ending))
+        values: list[Any] = []
+        try:
+            for unpack, reply in zip(self._unpackers, replies):  # noqa: B905
+                if type(reply) is not bytes and isinstance(reply, BaseException):
+                    raise reply
+                value = unpack(reply)
+                if type(value) is Failure:
+                    return entry.settle(value)
+                values.append(value)
+            if not self._outputs_are_results:
+                values = self._arrange(values, echoes)
+        except (Exception, SystemExit) as error:
+            label = self._labels[len(values)] if len(values) < len(replies) else "an output"
+            return entry.settle(Failure.of(error, label, "loading its result in the driver"))
+        return entry.settle(values)
+
+    async def resolve_async(self, entry: Entry, echoes: Bundle | None) -> Any:
+        await self.wait_async(entry, self._settings.get_timeout)
+        if Claimable in map(type, entry.replies or ()):  # fetching references blocks
+            return await asyncio.to_thread(self.resolve, entry, echoes, 0)
+        return self.resolve(entry, echoes, 0)
+
+    async def wait_async(self, entry: Entry, seconds: float | None) -> None:
+        deadline = Deadline(seconds)
+        while True:
+            await wait_async((entry,), (self.bell,), deadline.left())
+            if entry.wait(0):
+                return
+            if deadline.passed:
+                raise timed_out(entry, seconds)
+
+    def _arrange(self, results: list[Any], echoes: Bundle | None) -> list[Any]:
+        values = results + (echoes.open() if echoes else [])
+        if self._driver.constants:
+            values += self._constants.open()
+        return [assemble(output, values.__getitem__) for output in self._driver.outputs]
+
+    def _check_buffered(self, entry: Entry, limit: int) -> None:
+        if entry.unclaimed_before >= limit:
+            raise CapacityExceededError(
+                f"{entry.unclaimed_before} earlier results have not been read, and this graph's "
+                f"max_buffered_results is {limit}; read or drop them first, or raise the limit"
+            )
+
+
+def timed_out(entry: Entry, seconds: float | None) -> ChannelTimeoutError:
+    return ChannelTimeoutError(
+        f"execution {entry.number} did not finish within {seconds} s. "
+        "It is still running, and can be waited for again"
+    )

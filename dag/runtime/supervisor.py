@@ -1,0 +1,232 @@
+"""The driver's watch over a graph, on the reactor's thread.
+
+    running --stop, a death, or idle after retiring--> stopping --all actors gone--> stopped
+
+It admits the actors, hears of errors and deaths, drains results that nobody is waiting for, and
+takes the graph apart. No step, however stuck, can hold it up for more than STOP_SECONDS.
+"""
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...channels import ChannelClosedError, ChannelError
+from ...channels.codec import Claimable, Failure
+from ...channels.control.connection import Connection
+from ...channels.control.descriptors import Descriptor
+from ...channels.control.door import Door
+from ...channels.control.reactor import Reactor
+from ...channels.edge import EdgeWriter
+from ...channels.host import current_host
+from ...channels.shm._core import Ledger
+from ...channels.shm.mesh import Mesh
+from . import protocol
+from .stalls import StallWatch
+
+#: How long the actors get to say that they have stopped.
+STOP_SECONDS = 1.0
+
+_logger = logging.getLogger("tensorwire")
+_live: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Peer:
+    #: Keeps the actor alive for as long as the graph runs.
+    handle: Any
+    id: str
+    description: str
+
+
+class Supervisor:
+    def __init__(
+        self,
+        mesh: Mesh,
+        ledger: Ledger,
+        writers: Sequence[EdgeWriter],
+        peers: dict[int, Peer],
+        descriptors: dict[int, list[Descriptor]],
+    ) -> None:
+        self._mesh = mesh
+        self._ledger = ledger
+        self._writers = writers
+        self._peers = peers
+        self._descriptors = descriptors
+        self._connections: dict[int, Connection] = {}
+        self._dead: list[int] = []
+        self._stalls = StallWatch({party: peer.description for party, peer in peers.items()})
+        self._is_retiring = False
+        self._give_up_at: float | None = None
+        self._alarm = mesh.listen_for_alarm()
+        self._door = Door()
+        self._reactor: Reactor | None = None
+        self.invitation = self._door.invitation
+        #: Makes the error that ended the graph. Set before any waiter is woken.
+        self.ending: Callable[[], BaseException] | None = None
+        self.stopped = threading.Event()
+
+    # For any thread.
+
+    def start(self) -> None:
+        self._reactor = Reactor.serving(self)
+        _live.add(self)
+        self._soon(self._open)
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        if self._reactor is not None and not self.stopped.is_set():
+            self._reactor.call_soon(call)
+
+    def request_stop(self, reason: str) -> None:
+        if self._reactor is None and not self.stopped.is_set():
+            self._reactor = Reactor.serving(self)  # an interrupt came before `start` was through
+        self._soon(partial(self._end, partial(ChannelClosedError, reason)))
+
+    def wait_until_stopped(self) -> None:
+        if not self.stopped.wait(STOP_SECONDS):
+            self._soon(self._finish)
+            self.stopped.wait(STOP_SECONDS)
+        if self._reactor is not None:
+            self._reactor.wait_if_idle(STOP_SECONDS)
+
+    def retire(self) -> None:
+        """Stop once the submitted work is done. Safe in a finalizer."""
+        self._is_retiring = True
+        self._soon(self.tick)
+
+    # On the reactor's thread.
+
+    def _open(self) -> None:
+        assert self._reactor is not None
+        self._door.open(self._reactor, self._on_join, self._on_door_error)
+        self._reactor.watch(self._alarm, self._on_alarm)
+
+    def _on_alarm(self) -> None:
+        self._alarm.clear()
+        self._ledger.collect()
+
+    def _on_door_error(self, error: OSError) -> None:
+        self._end(partial(OSError, *error.args))
+
+    def _on_join(self, connection: Connection, request: list[Any]) -> None:
+        party = request[1] if len(request) == 2 and request[0] == protocol.JOIN else None
+        if not isinstance(party, int) or party not in self._descriptors:
+            connection.close()
+            return
+        self._connections[party] = connection
+        connection.on_message = partial(self._on_message, party)
+        connection.on_lost = partial(self._on_lost, party)
+        connection.send([protocol.WELCOME], self._descriptors.pop(party))
+        if not self._descriptors:
+            self._door.close()  # so a running graph has no socket to connect to
+
+    def _on_message(self, party: int, message: list[Any]) -> None:
+        if message[0] == protocol.FAILED:
+            self._ledger.fail(message[1], Failure(message[2]))
+        elif message[0] == protocol.ACTIVITY:
+            self._stalls.hear(party, message[1])
+        elif message[0] == protocol.QUIT:
+            self._end_with_death(party, message[1])
+
+    def _on_lost(self, party: int) -> None:
+        del self._connections[party]
+        self._mesh.mark_dead(party)
+        if self.ending is None:
+            self._dead.append(party)
+            self._end_with_death(party, "died")
+        elif not self._connections:
+            self._finish()
+
+    def _end_with_death(self, party: int, how: str) -> None:
+        peer = self._peers[party]
+        message = f"The compiled graph has stopped: its actor {peer.description} {how}"
+        self._end(partial(current_host().death_error, message, peer.id))
+
+    def tick(self) -> None:
+        if self._give_up_at is not None:
+            if time.monotonic() > self._give_up_at:
+                self._finish()
+            return
+        self._door.tick()
+        self._ledger.collect()
+        self._mesh.tidy()
+        submitted, completed = self._ledger.submitted, self._ledger.completed
+        if self._is_retiring and completed == submitted:
+            self._end(partial(ChannelClosedError, "the compiled graph was garbage collected"))
+        elif self._stalls.tick(submitted, completed):
+            for connection in self._connections.values():
+                connection.send([protocol.ASK])
+
+    def _end(self, ending: Callable[[], BaseException]) -> None:
+        if self.ending is not None:
+            return
+        self.ending = ending
+        self._give_up_at = time.monotonic() + STOP_SECONDS
+        self._ledger.close()
+        self._door.close()
+        self._descriptors.clear()
+        self._claim_references()
+        for connection in self._connections.values():
+            connection.send([protocol.STOP, self._dead])
+        if not self._connections:
+            self._finish()
+
+    def _claim_references(self) -> None:
+        """Finished results stay readable, but their writers are about to let go."""
+        for entry in self._ledger.unsettled():
+            for reply in entry.replies or ():
+                if isinstance(reply, Claimable):
+                    try:
+                        reply.claim()
+                    except (RuntimeError, ChannelError):
+                        _logger.debug("references were lost; reading the result will say why")
+
+    def _finish(self) -> None:
+        assert self._reactor is not None
+        if self.stopped.is_set():
+            return
+        for connection in self._connections.values():
+            connection.close()
+        self._connections.clear()
+        self._reactor.unwatch(self._alarm)
+        self._alarm.close()
+        self._mesh.leave()
+        self._reactor.dismiss(self)
+        try:
+            self._mesh.tidy()
+            for writer in self._writers:
+                writer.close()
+        finally:
+            self._peers = {}
+            self.stopped.set()
+
+
+def stop_all(reason: str) -> None:
+    supervisors = list(_live)
+    for supervisor in supervisors:
+        supervisor.request_stop(reason)
+    deadline = time.monotonic() + STOP_SECONDS
+    for supervisor in supervisors:
+        if not supervisor.stopped.wait(max(0.0, deadline - time.monotonic())):
+            supervisor._soon(supervisor._finish)
+    for supervisor in supervisors:
+        supervisor.wait_until_stopped()
+
+
+def _forget_parent() -> None:
+    """In a forked child, the graphs are the parent's."""
+    reason = "a compiled graph cannot be used in a forked child; compile one there instead"
+    for supervisor in list(_live):
+        supervisor.ending = partial(ChannelClosedError, reason)
+        supervisor.stopped = threading.Event()
+        supervisor.stopped.set()
+        supervisor._reactor = None
+    _live.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,174 @@
+"""A graph's settings, and where they come from.
+
+In order: an argument of `compile`, the DAGContext, `TENSORWIRE_<NAME>`, `RAY_CGRAPH_<name>`.
+All are read when the graph is compiled.
+"""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..channels.arguments import check_count, check_timeout
+
+#: In the order of Ray's positional parameters.
+_COMPILE_OPTIONS = (
+    "submit_timeout",
+    "buffer_size_bytes",
+    "enable_asyncio",
+    "max_inflight_executions",
+    "max_buffered_results",
+    "overlap_gpu_communication",
+    "default_communicator",
+    "get_timeout",
+    "teardown_timeout",
+    "also",
+)
+_UNSUPPORTED_SWITCHES = (
+    "ENABLE_PROFILING",
+    "ENABLE_NVTX_PROFILING",
+    "ENABLE_TORCH_PROFILING",
+    "VISUALIZE_SCHEDULE",
+)
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def name_options(args: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Give `compile`'s arguments their plain names. Ray spells most with an underscore."""
+    if len(args) > _COMPILE_OPTIONS.index("get_timeout"):
+        raise TypeError(f"compile() was given {len(args)} positional arguments, which is too many")
+    named = dict(zip(_COMPILE_OPTIONS, args, strict=False))
+    for spelling, value in options.items():
+        name = spelling.removeprefix("_")
+        if name not in _COMPILE_OPTIONS:
+            known = ", ".join(sorted(_COMPILE_OPTIONS))
+            raise TypeError(f"compile() has no option {spelling!r}; it has {known}")
+        if name in named:
+            raise TypeError(f"compile() was given the option {name!r} twice")
+        named[name] = value
+    return named
+
+
+def check_switch(value: object, name: str) -> bool:
+    if value in (True, False):
+        return bool(value)
+    raise ValueError(f"{name} must be true or false, not {value!r}")
+
+
+_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "submit_timeout": check_timeout,
+    "get_timeout": check_timeout,
+    "teardown_timeout": check_timeout,
+    "read_iteration_timeout": check_timeout,
+    "buffer_size_bytes": check_count,
+    "max_inflight_executions": check_count,
+    "max_buffered_results": check_count,
+    "overlap_gpu_communication": check_switch,
+}
+
+
+def _from_environment(name: str, check: Callable[[Any, str], Any]) -> Any:
+    """The checked value as it was written, so that -1 stays distinct from unset."""
+    suffix = "read_iteration_timeout_s" if name == "read_iteration_timeout" else name
+    spellings = (f"TENSORWIRE_{suffix.upper()}", f"TENSORWIRE_{suffix}", f"RAY_CGRAPH_{suffix}")
+    for variable in spellings:
+        if text := os.environ.get(variable, "").strip():
+            value = _WORDS.get(text.lower(), _number(text))
+            try:
+                check(value, variable)
+            except TypeError as error:
+                raise ValueError(str(error)) from None
+            return value
+    return None
+
+
+def _number(text: str) -> int | float | str:
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    return int(number) if number.is_integer() else number
+
+
+class DAGContext:
+    """This process's defaults for the graphs that it compiles from now on.
+
+    A field that was not assigned, or was assigned None, follows the environment, and is None
+    if that says nothing: no time-out and no limit.
+    """
+
+    submit_timeout: float | None
+    get_timeout: float | None
+    teardown_timeout: float | None
+    read_iteration_timeout: float | None
+    buffer_size_bytes: int | None
+    max_inflight_executions: int | None
+    max_buffered_results: int | None
+    overlap_gpu_communication: bool | None
+
+    _current: ClassVar["DAGContext"]
+
+    def __init__(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+    @staticmethod
+    def get_current() -> "DAGContext":
+        return DAGContext._current
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _CHECKS:
+            raise AttributeError(f"DAGContext has no field {name!r}; it has {', '.join(_CHECKS)}")
+        if value is None:
+            vars(self).pop(name, None)
+        else:
+            _CHECKS[name](value, f"DAGContext.{name}")
+            vars(self)[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _CHECKS:
+            raise AttributeError(f"DAGContext has no field {name!r}")
+        return _from_environment(name, _CHECKS[name])
+
+    def __repr__(self) -> str:
+        return f"DAGContext({', '.join(f'{name}={getattr(self, name)!r}' for name in _CHECKS)})"
+
+
+DAGContext._current = DAGContext()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked values. None is no limit."""
+
+    submit_timeout: float | None = None
+    get_timeout: float | None = None
+    #: How long `teardown` lets submitted work go on.
+    teardown_timeout: float | None = 0.5
+    buffer_size_bytes: int | None = None
+    max_inflight_executions: int | None = None
+    max_buffered_results: int | None = None
+
+    @classmethod
+    def resolve(cls, options: Mapping[str, Any], inherited: Mapping[str, Any]) -> "Settings":
+        """`inherited` is what the user assigned on Ray's own DAGContext."""
+        context = DAGContext.get_current()
+        chosen = {}
+        for name, check in _CHECKS.items():
+            sources = (options.get(name), vars(context).get(name), inherited.get(name))
+            value = next((value for value in sources if value is not None), None)
+            if value is None:
+                value = getattr(context, name)
+            if value is not None:
+                chosen[name] = check(value, name)
+        if chosen.pop("overlap_gpu_communication", False):
+            raise ValueError(
+                "overlap_gpu_communication needs accelerator transports, which are not "
+                "supported; leave it unset"
+            )
+        chosen.pop("read_iteration_timeout", None)  # bounds a polling delay, and ours is none
+        for switch in _UNSUPPORTED_SWITCHES:
+            if _from_environment(switch, check_switch):
+                warnings.warn(f"tensorwire does not support {switch}", stacklevel=4)
+        return cls(**chosen)
