@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CORE := $(wildcard channels/shm/core/*)
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/.demo $(VENV)/.core
+	$(BIN)/python examples/pipeline_generate.py $(ARGS)
+
+test: $(VENV)/.dev $(VENV)/.core
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(VENV)/.dev $(VENV)/.core
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python tools/check_types.py
+	$(BIN)/python tools/check_imports.py
+	$(CC) -std=c11 -O2 -Wall -Wextra -Werror -fPIC -shared -o /dev/null channels/shm/core/*.c \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@ $(VENV)/.core
+
+$(VENV)/.core: setup.py $(CORE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info channels/shm/*.so

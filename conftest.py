@@ -1,0 +1,47 @@
+"""One local Ray for all tests that ask for it, and a leak check around every test."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from examples import local_ray  # before anything imports Ray
+from tests.support import leaks
+
+# Actors and child processes import the tests' helpers. No stray call may start another Ray.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def local_cluster():
+    """The `ray` module, connected."""
+    ray = pytest.importorskip("ray")
+    local_ray.start(num_cpus=16, resources={"widget": 2})
+    # Ray opens some of its own descriptors and threads at the first call.
+    ray.get(ray.remote(lambda: None).remote())
+    yield ray
+    ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(request):
+    """Fails a test that leaves threads, descriptors or shared memory behind, in any process."""
+    if "local_cluster" in request.fixturenames:
+        request.getfixturevalue("local_cluster")
+    before = leaks.snapshot()
+    yield
+    if leaked := leaks.wait_for_release(before):
+        pytest.fail(f"the test leaked {leaked}", pytrace=False)
