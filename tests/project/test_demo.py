@@ -1,0 +1,201 @@
+"""The pipeline-parallel generator in examples/."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "pipeline_generate.py"
+MODEL = "distilbert/distilgpt2"
+
+
+@pytest.fixture(scope="module")
+def demo():
+    # Kept out of sys.modules, so that actors get its class by value, as from a script.
+    spec = importlib.util.spec_from_file_location("pipeline_generate", SCRIPT)
+    module = importlib.util.module_from_spec(spec)
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SCRIPT.parent)
+        spec.loader.exec_module(module)
+    yield module
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    # Downloads before the leak check starts: the hub client keeps threads and connections.
+    transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    return MODEL
+
+
+@pytest.fixture(scope="module", params=["gpt2", "llama"])
+def tiny_model(request, tmp_path_factory):
+    """A folder with a random model of three layers, whose weights are large enough to matter."""
+    config = transformers.AutoConfig.for_model(
+        request.param,
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        initializer_range=0.5,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp(request.param)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def reference(name, job):
+    """What transformers' own `generate` gives for each prompt."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokens = {}
+    for number, prompt in enumerate(job.prompts):
+        output = model.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            do_sample=False,
+            max_new_tokens=job.max_new_tokens,
+            eos_token_id=job.stop_tokens or None,
+        )
+        tokens[number] = output[0, len(prompt) :].tolist()
+    return tokens
+
+
+def test_greedy_tokens_equal_those_of_generate(demo, local_cluster, distilgpt2, tokenizer):
+    ray = local_cluster
+    texts = [*demo.PROMPTS, demo.PROMPTS[0], "東京の天気は", "A"]
+    job = demo.Job([tokenizer.encode(text) for text in texts], 16, [tokenizer.eos_token_id])
+    actors = [ray.remote(demo.Stage).remote(distilgpt2, rank, 2) for rank in (0, 1)]
+    try:
+        with demo.compile_pipeline(*actors) as graph:
+            tokens = demo.collect(demo.generate(job, graph.execute))
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+    assert tokens == reference(distilgpt2, job)
+
+
+def test_sequences_stop_at_eos_and_free_their_caches(demo, tiny_model):
+    prompts = [[3, 4, 5], [6], [7, 8]]
+    eos = reference(tiny_model, demo.Job(prompts, 12, []))[0][3]
+    job = demo.Job(prompts, 12, [eos])
+    first, second = (demo.Stage(tiny_model, rank, 2) for rank in (0, 1))
+    cached = []
+
+    def submit(message):
+        cached.append(len(first.caches))
+        return first.forward(message)
+
+    tokens = demo.collect(demo.generate(job, submit, second.forward))
+    assert tokens == reference(tiny_model, job)
+    assert len(tokens[0]) <= 4 < max(map(len, tokens.values()))
+    assert max(cached) == 2
+    assert not first.caches and not second.caches
+
+
+def test_each_stage_holds_only_its_part(demo, distilgpt2):
+    first, second = (demo.Stage(distilgpt2, rank, 2) for rank in (0, 1))
+    assert len(first.body.h) == len(second.body.h) == 3
+    assert first.head is None
+    assert second.body.get_input_embeddings() is None
+
+
+def show(demo, tokenizer, capsys, *texts):
+    """The output when the model continues each prompt "> " with one of these texts."""
+    replies = [tokenizer.encode(text) for text in texts]
+    job = demo.Job([tokenizer.encode("> ")] * len(texts), len(replies[0]), [])
+
+    def submit(message):
+        sequence, data = message
+        return sequence, data and replies[sequence].pop(0)
+
+    demo.stream(job, demo.generate(job, submit, lambda result: result), tokenizer)
+    return capsys.readouterr().out
+
+
+def test_piped_text_is_whole_and_has_no_control_characters(demo, tokenizer, capsys):
+    output = show(demo, tokenizer, capsys, *["🦊\x1b[2J\x9b\r\n"] * 2)
+    assert output == "".join(rf"[{n}] > 🦊\x1b[2J\x9b\r\n" + "\n\n" for n in (1, 2))
+
+
+def test_a_terminal_shows_texts_growing_within_the_screen(demo, tokenizer, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "10")
+    monkeypatch.setenv("LINES", "8")
+    text = "🦊" * 20
+    output = show(demo, tokenizer, capsys, text, text, text)
+    assert "\N{REPLACEMENT CHARACTER}" not in output
+    screen, frames = [], []
+    for erased, frame in re.findall(r"(?:\x1b\[(\d+)A\r\x1b\[J)?(.*?)\x1b\[\?7h", output, re.S):
+        assert int(erased or 0) < 8
+        del screen[len(screen) - int(erased or 0) :]
+        screen += frame.replace("\x1b[?7l", "").splitlines()
+        frames.append(list(screen))
+    assert ["[1] > 🦊🦊", "🦊", "", "[2] > 🦊🦊", "🦊", ""] in frames
+    assert screen == [row for n in (1, 2, 3) for row in (f"[{n}] > {text}", "")]
+
+
+def test_the_script_runs(distilgpt2):
+    flags = ["--max-new-tokens", "3", "--prompt", "Hello", "--prompt", "Grüße", "--prompt", "Hello"]
+    run = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert re.findall(r"^\[(\d)\] (Hello|Grüße)", run.stdout, re.M) == [
+        ("1", "Hello"),
+        ("2", "Grüße"),
+        ("3", "Hello"),
+    ]
+    for label in ("tensorwire graph", "plain .remote()", "single process"):
+        assert re.search(rf"{re.escape(label)} +[\d.]+ tokens/s", run.stdout)
+    assert "the same 9 tokens" in run.stdout
+    assert "\x1b" not in run.stdout
+
+
+def error_of(demo, *flags):
+    with pytest.raises(SystemExit) as caught:
+        demo.main(list(flags))
+    assert re.fullmatch("error: .+", caught.value.code)
+    return caught.value.code
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-new-tokens", "0"], "--max-new-tokens must be at least 1"),
+        (["--max-new-tokens", "-3"], "--max-new-tokens must be at least 1"),
+        (["--threads", "0"], "--threads must be at least 1"),
+        (["--prompt", "Hi", "--prompt", ""], "must not be empty"),
+        (["--prompt", "\udcff"], "not valid text"),
+        (["--prompt", "Hi", "--max-new-tokens", "1024"], "1 + 1024 tokens"),
+    ],
+)
+def test_bad_flags(demo, distilgpt2, flags, message):
+    assert message in error_of(demo, *flags)
+
+
+def test_an_unknown_model(demo, tmp_path):
+    assert f"cannot run '{tmp_path}/missing'" in error_of(demo, "--model", f"{tmp_path}/missing")
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "message"),
+    [("bert", 2, "its type is bert"), ("gpt2", 1, "two layers"), ("gpt2", 2, "model.safetensors")],
+)
+def test_a_model_that_cannot_run(demo, tokenizer, tmp_path, family, layers, message):
+    transformers.AutoConfig.for_model(family, num_hidden_layers=layers).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert message in error_of(demo, "--model", str(tmp_path))
