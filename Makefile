@@ -17,8 +17,8 @@ bench: $(VENV)/.dev $(VENV)/.core
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/python tools/check_types.py
-	$(BIN)/python tools/check_imports.py
+	$(BIN)/python .ci/check_types.py
+	$(BIN)/python .ci/check_imports.py
 	$(CC) -std=c11 -O2 -Wall -Wextra -Werror -fPIC -shared -o /dev/null channels/shm/core/*.c \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 

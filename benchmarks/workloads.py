@@ -1,0 +1,153 @@
+"""Each workload yields rows of the table."""
+
+import asyncio
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import ray
+
+from .harness import OURS, RAY, Effort, Row, Shape, compare, compiled, duration, workers
+
+
+def _chain(actors: list[Any]) -> Shape:
+    def shape(_: ModuleType, value: Any) -> Any:
+        for actor in actors:
+            value = actor.echo.bind(value)
+        return value
+
+    return shape
+
+
+def small(effort: Effort) -> Iterator[Row]:
+    with workers(4) as actors:
+
+        def fan_out(engine: ModuleType, value: Any) -> Any:
+            return engine.MultiOutputNode([actor.echo.bind(value) for actor in actors])
+
+        yield compare("echo, 1 actor", [_chain(actors[:1])], 1, effort)
+        yield compare("chain of 4", [_chain(actors)], 1, effort)
+        yield compare("fan-out to 4", [fan_out], [1] * 4, effort)
+
+
+def _tensor_edge(actors: list[Any], hinted: bool, _: ModuleType, value: Any) -> Any:
+    tensor = actors[0].produce.bind(value)
+    return actors[1].consume.bind(tensor.with_tensor_transport() if hinted else tensor)
+
+
+def tensors(effort: Effort) -> Iterator[Row]:
+    for name, size in (("4 KB", 4 << 10), ("1 MB", 1 << 20), ("64 MB", 64 << 20)):
+        # Ray sizes an edge's buffers from the environment of the actor that writes it.
+        fitting = {"env_vars": {"RAY_CGRAPH_buffer_size_bytes": str(size + (1 << 20))}}
+        with workers(2, runtime_env=fitting) as actors:
+            ray.get([actor.prepare.remote(size) for actor in actors])
+            shapes = [partial(_tensor_edge, actors, hinted) for hinted in (False, True)]
+            yield compare(f"tensor, actor to actor, {name}", shapes, 1.0, effort)
+
+
+def idle(effort: Effort) -> Iterator[Row]:
+    with workers(1) as (actor,):
+
+        def share_of_a_core() -> str:
+            time.sleep(1)
+            cpu, start = ray.get(actor.cpu_seconds.remote()), time.monotonic()
+            time.sleep(4 * effort.seconds)
+            used = ray.get(actor.cpu_seconds.remote()) - cpu
+            return f"{used / (time.monotonic() - start):.2%}"
+
+        bare, shares = share_of_a_core(), []
+        for engine in (RAY, OURS):
+            with compiled(engine, _chain([actor])) as graph:
+                ray.get(graph.execute(1))
+                shares.append(share_of_a_core())
+        yield Row("CPU of an idle actor", *shares)
+        yield Row("the same, with no graph", bare, bare)
+
+
+def requests(effort: Effort) -> Iterator[Row]:
+    async def serve(engine: ModuleType, shape: Shape, clients: int) -> float:
+        async def client(end: float) -> int:
+            count = 0
+            while time.perf_counter() < end:
+                if await (await graph.execute_async(count)) != count:
+                    raise AssertionError("a request got another's result")
+                count += 1
+            return count
+
+        with compiled(engine, shape, enable_asyncio=True) as graph:
+            await client(time.perf_counter() + effort.seconds / 5)
+            start = time.perf_counter()
+            counts = await asyncio.gather(*(client(start + effort.seconds) for _ in range(clients)))
+            return sum(counts) / (time.perf_counter() - start)
+
+    with workers(1) as actors:
+        for clients in (1, 8):
+            rounds = [
+                [asyncio.run(serve(engine, _chain(actors), clients)) for engine in (RAY, OURS)]
+                for _ in range(effort.rounds)
+            ]
+            rays, ours = map(statistics.median, zip(*rounds, strict=True))
+            name = f"asyncio requests per second, {clients} at a time"
+            yield Row(name, f"{rays:,.0f}", f"{ours:,.0f}", ours / rays)
+
+
+def compiling(effort: Effort) -> Iterator[Row]:
+    def seconds_to_compile(engine: ModuleType, steps: int) -> float:
+        with engine.InputNode() as value:
+            output = _chain([actors[i % 4] for i in range(steps)])(engine, value)
+        start = time.perf_counter()
+        graph = output.experimental_compile()
+        took = time.perf_counter() - start
+        ray.get(graph.execute(1), timeout=120)
+        graph.teardown()
+        return took
+
+    def median(engine: ModuleType, steps: int) -> float:
+        return statistics.median(seconds_to_compile(engine, steps) for _ in range(effort.rounds))
+
+    with workers(4) as actors:
+        seconds_to_compile(OURS, 4)  # the actors import tensorwire
+        rays, ours = median(RAY, 200), median(OURS, 200)
+        yield Row("compile 200 steps on 4 actors", duration(rays), duration(ours), rays / ours)
+        for steps in (2_000, 20_000):
+            yield Row(f"compile {steps:,} steps", "not run", duration(median(OURS, steps)))
+
+
+def _megabytes(pid: int) -> float:
+    """A process's own memory, and all of the arenas that it has open."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    size = 1024 * int(status.split("RssAnon:")[1].split()[0])
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        if path.exists() and "memfd:tensorwire" in os.readlink(path):
+            size += 512 * path.stat().st_blocks
+    return size / 1e6
+
+
+def memory(effort: Effort) -> Iterator[Row]:
+    with workers(1) as (actor,), compiled(OURS, _chain([actor])) as graph:
+        pids = (os.getpid(), ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+
+        def after(executions: int, value: Any) -> float:
+            for _ in range(executions):
+                ray.get(graph.execute(value))
+            return sum(map(_megabytes, pids))
+
+        record, count = {"step": 1, "tags": ["a", "b"]}, int(1_000_000 * effort.seconds)
+        start = after(10_000, record)
+        growth = after(count, record) - start
+        yield Row(f"memory growth over {count:,} executions", "not run", f"{growth:.2f} MB")
+        after(1, bytes(256 << 20))
+        sent = time.monotonic()
+        while after(0, None) > start + 32 and time.monotonic() - sent < 60:
+            time.sleep(0.1)
+        yield Row("memory back after 256 MB", "not run", duration(time.monotonic() - sent))
+
+
+WORKLOADS: dict[str, Callable[[Effort], Iterator[Row]]] = {
+    workload.__name__: workload for workload in (small, tensors, idle, requests, compiling, memory)
+}
