@@ -1,6 +1,8 @@
 """The C core. Each call is atomic against other threads and against Ctrl-C.
 
-A timeout is in seconds: None waits for ever, and 0 tries once.
+A timeout is in seconds: None waits for ever, and 0 tries once. A message is bytes or a list of
+buffers. Bytes of LEASE_MIN_BYTES or more arrive as a list of one frame. A member opens its end of
+a ring once.
 """
 
 from collections.abc import Callable
@@ -63,7 +65,10 @@ class Arena:
     def leave(self) -> None:
         """Fail local waiters and give up everything but the leases."""
     def mark_dead(self, member: int, /) -> None:
-        """Free what a member held, unless it had left in good order."""
+        """Free what a member held, once the writer is gone too, unless it had left in good order.
+
+        It must really be dead: the values that it holds are zeroed.
+        """
     def trim(self, idle_seconds: float, keep_bytes: int, /) -> None: ...
     def shut(self, ring: int, state: int, /) -> None: ...
     def state(self, ring: int, /) -> int: ...
@@ -106,7 +111,11 @@ class RingReader:
 
 @final
 class Ledger:
-    """Matches requests with replies. Ready when `commit` would not wait. Limit 0 is none."""
+    """Matches requests with replies. Ready when `commit` would not wait. Limit 0 is none.
+
+    Its ends must share one bell. A waiter watches one reader at a time, so someone must `collect`
+    when a replier's alarm rings.
+    """
 
     def __new__(
         cls, writers: tuple[RingWriter, ...], readers: tuple[RingReader, ...], limit: int, /
@@ -132,7 +141,7 @@ class Ledger:
 
 @final
 class Entry:
-    """One request. Ready when it is complete, has a failure, or its ledger is closed."""
+    """One request. Ready when it is complete, has a failure, or can get no more replies."""
 
     def wait(self, timeout: float | None, /) -> bool: ...
     def settle(self, outcome: Any, /) -> Any:

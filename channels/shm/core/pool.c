@@ -88,6 +88,14 @@ int64_t tw_pool_grow(tw_pool *pool, uint64_t wanted) {
     return number;
 }
 
+void tw_pool_abandon(tw_pool *pool, uint32_t number) {
+    /* Nobody has mapped it, so its offset may be given out again (P2). Otherwise one message
+     * over the file size limit would put all later blocks over it too. */
+    tw_block *block = tw_block_at(pool->arena, number);
+    if (block->offset + block->bytes == pool->end) pool->end = block->offset;
+    tw_pool_recycle(pool, number);
+}
+
 uint32_t tw_pool_expire(tw_pool *pool, uint64_t age_ns, uint64_t keep) {
     harvest(pool);
     uint64_t now = tw_now_ns();

@@ -51,6 +51,8 @@ void tw_pool_init(tw_pool *pool, tw_arena *arena);
 uint32_t tw_pool_reuse(tw_pool *pool, uint64_t wanted);
 /* A new block, or a negative errno. The caller reserves its pages, which is slow. */
 int64_t tw_pool_grow(tw_pool *pool, uint64_t wanted);
+/* Takes back a new block whose pages could not be reserved, once it is punched. */
+void tw_pool_abandon(tw_pool *pool, uint32_t number);
 /* Takes back a block that was never shared. */
 void tw_pool_discard(tw_pool *pool, uint32_t number);
 /* Trimming has three steps so that the slow one, punch, may overlap other calls. Expire

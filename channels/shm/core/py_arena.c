@@ -7,7 +7,12 @@
 /* Smaller blocks are not worth asking `admit` about. */
 #define ADMIT_MIN_BYTES (1 << 20)
 
+/* Far above any use. Rings are reserved without asking `admit`. */
+#define MAX_MEMBERS (1 << 16)
+#define MAX_CAPACITY (1 << 20)
+
 static Link arenas = {&arenas, &arenas};
+static uint64_t generation; /* the forks between this process and the one that loaded us */
 
 PyObject *raise_closed(void) {
     PyErr_SetNone(RingClosed);
@@ -35,6 +40,19 @@ tw_ring *arena_find_ring(Arena *self, Py_ssize_t index) {
     return NULL;
 }
 
+/* An end counts from 0, so a second one would take slots and blocks that are not its own. */
+int arena_open_end(Arena *self, Py_ssize_t index) {
+    if (!self->opened[index]) return self->opened[index] = true, 0;
+    PyErr_Format(PyExc_ValueError, "this member has opened ring %zd already", index);
+    return -1;
+}
+
+void arenas_count_fork(void) { generation++; }
+
+/* Destructors can run in a child before Python's fork hooks do, or after a fork that runs none.
+ * They must leave alone what is the parent's. */
+bool arena_is_inherited(const Arena *self) { return self->generation != generation; }
+
 /* Does whatever leaving still owes, as soon as nothing is in the way. */
 void arena_finish(Arena *self) {
     if (!self->left || self->pins || !self->view.header) return;
@@ -60,9 +78,14 @@ void arena_unpin(Arena *self) {
 static void leave(Arena *self) {
     if (self->left) return;
     self->left = true;
-    tw_arena_depart(&self->view, self->view.member, TW_LEFT);
+    if (!arena_is_inherited(self)) tw_arena_depart(&self->view, self->view.member, TW_LEFT);
     bell_interrupt(arena_bell(self));
     arena_finish(self);
+}
+
+void arenas_uncache_mappings(void) {
+    for (Link *link = arenas.next; link != &arenas; link = link->next)
+        mappings_clear(LINK_OWNER(link, Arena));
 }
 
 void arenas_drop_after_fork(void) {
@@ -116,7 +139,7 @@ static uint32_t allocate_new(Arena *self, uint64_t bytes) {
     Py_END_ALLOW_THREADS
     if (self->left) return raise_closed(), 0;
     if (!error) return number;
-    tw_pool_recycle(&self->pool, number);
+    tw_pool_abandon(&self->pool, number);
     return allocation_failed(-error, bytes);
 }
 
@@ -131,35 +154,47 @@ uint32_t arena_allocate(Arena *self, uint64_t bytes) {
     return allocate_new(self, bytes);
 }
 
-static int parse_shape(PyObject *item, unsigned members, tw_ring_shape *shape) {
-    PyObject *readers;
-    if (!PyArg_ParseTuple(item, "IO!", &shape->capacity, &PyTuple_Type, &readers)) return -1;
-    shape->readers = (uint32_t)PyTuple_GET_SIZE(readers);
-    uint32_t *list = PyMem_Calloc(shape->readers + 1, sizeof *list);
-    if (!(shape->members = list)) return PyErr_NoMemory(), -1;
-    bool valid = shape->capacity && shape->readers;
-    for (uint32_t i = 0; valid && i < shape->readers; i++) {
-        long member = PyLong_AsLong(PyTuple_GET_ITEM(readers, i));
-        valid = member > 0 && member < (long)members;
+static bool lists_members_once(PyObject *readers, Py_ssize_t members, uint32_t *list) {
+    uint8_t seen[MAX_MEMBERS / 8];
+    memset(seen, 0, (size_t)(members + 7) / 8);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(readers); i++) {
+        Py_ssize_t member = PyLong_AsSsize_t(PyTuple_GET_ITEM(readers, i));
+        if (member < 1 || member >= members || seen[member / 8] >> member % 8 & 1) return false;
+        seen[member / 8] |= 1 << member % 8;
         list[i] = (uint32_t)member;
     }
-    if (valid) return 0;
-    PyErr_SetString(PyExc_ValueError, "a ring needs slots, and readers among the members");
+    return PyTuple_GET_SIZE(readers) > 0;
+}
+
+static int parse_shape(PyObject *item, Py_ssize_t members, tw_ring_shape *shape) {
+    Py_ssize_t capacity;
+    PyObject *readers;
+    if (!PyArg_Parse(item, "(nO!)", &capacity, &PyTuple_Type, &readers)) return -1;
+    uint32_t *list = PyMem_New(uint32_t, (size_t)PyTuple_GET_SIZE(readers));
+    if (!list) return PyErr_NoMemory(), -1;
+    *shape = (tw_ring_shape){(uint32_t)capacity, (uint32_t)PyTuple_GET_SIZE(readers), list};
+    if (capacity > 0 && capacity <= MAX_CAPACITY && lists_members_once(readers, members, list))
+        return 0;
+    PyErr_Format(PyExc_ValueError, "a ring needs 1 to %d slots, and distinct members to read it",
+                 MAX_CAPACITY);
     return -1;
 }
 
 PyObject *create_arena(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned members;
+    Py_ssize_t members;
     PyObject *rings, *result = NULL;
-    if (!PyArg_ParseTuple(args, "IO!:create_arena", &members, &PyTuple_Type, &rings)) return NULL;
-    uint32_t count = (uint32_t)PyTuple_GET_SIZE(rings), parsed = 0;
-    tw_ring_shape *shapes = PyMem_Calloc(count + 1, sizeof *shapes);
+    if (!PyArg_ParseTuple(args, "nO!:create_arena", &members, &PyTuple_Type, &rings)) return NULL;
+    if (members < 1 || members > MAX_MEMBERS)
+        return PyErr_Format(PyExc_ValueError, "an arena has 1 to %d members", MAX_MEMBERS);
+    uint32_t count = (uint32_t)PyTuple_GET_SIZE(rings), done = 0;
+    tw_ring_shape *shapes = PyMem_Calloc(count, sizeof *shapes);
     if (!shapes) return PyErr_NoMemory();
-    while (parsed < count && !parse_shape(PyTuple_GET_ITEM(rings, parsed), members, &shapes[parsed]))
-        parsed++;
-    if (parsed == count) {
-        int fd = tw_arena_create(members, count, shapes);
+    while (done < count && !parse_shape(PyTuple_GET_ITEM(rings, done), members, &shapes[done]))
+        done++;
+    if (done == count) {
+        int fd = tw_arena_create((uint32_t)members, count, shapes);
         result = fd < 0 ? raise_errno(-fd) : PyLong_FromLong(fd);
+        if (fd >= 0 && !result) close(fd);
     }
     for (uint32_t i = 0; i < count; i++) PyMem_Free((void *)shapes[i].members);
     PyMem_Free(shapes);
@@ -186,12 +221,17 @@ static PyObject *Arena_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     int error = tw_arena_open(&view, fd, member);
     if (error) return close(fd), raise_errno(-error);
     Arena *self = NULL;
-    if (bells_fit(bells, &view))
+    bool *opened = PyMem_Calloc(view.header->rings, sizeof *opened);
+    if (!opened)
+        PyErr_NoMemory();
+    else if (bells_fit(bells, &view))
         self = (Arena *)type->tp_alloc(type, 0);
     else
         PyErr_SetString(PyExc_ValueError, "expected a Bell or None for each member");
-    if (!self) return tw_arena_close(&view), NULL;
+    if (!self) return PyMem_Free(opened), tw_arena_close(&view), NULL;
     self->view = view;
+    self->opened = opened;
+    self->generation = generation;
     self->bells = Py_NewRef(bells);
     self->admit = Py_NewRef(admit);
     tw_pool_init(&self->pool, &self->view);
@@ -202,6 +242,7 @@ static PyObject *Arena_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 static void Arena_dealloc(Arena *self) {
     link_remove(&self->link);
     leave(self);
+    PyMem_Free(self->opened);
     Py_DECREF(self->bells);
     Py_DECREF(self->admit);
     Py_TYPE(self)->tp_free(self);
@@ -227,9 +268,12 @@ static PyObject *Arena_trim(Arena *self, PyObject *args) {
     double idle_seconds;
     unsigned long long keep;
     if (!PyArg_ParseTuple(args, "dK:trim", &idle_seconds, &keep)) return NULL;
+    if (!(idle_seconds >= 0)) return PyErr_Format(PyExc_ValueError, "idle_seconds is below 0");
     if (!self->left && self->view.member == TW_WRITER) {
+        /* One message of the size asked for must be kept, so round it up as its block is. */
+        if (keep && keep < UINT64_MAX / 2) keep = tw_block_bytes(keep);
         arena_pin(self);
-        trim(self, (uint64_t)(idle_seconds * 1e9), keep ? tw_block_bytes(keep) : 0);
+        trim(self, idle_seconds < 1e9 ? (uint64_t)(idle_seconds * 1e9) : TW_FOREVER, keep);
         arena_unpin(self);
     }
     Py_RETURN_NONE;

@@ -84,7 +84,9 @@ typedef struct {
     PyObject *admit;
     Mapping *mappings; /* idle mappings, by block number */
     size_t mapping_slots;
+    bool *opened; /* by ring: whether this member has made its end */
     size_t pins, leases;
+    uint64_t generation;
     bool left, swept;
 } Arena;
 
@@ -104,7 +106,7 @@ typedef struct {
     PyObject_HEAD
     Arena *arena;
     tw_end end;
-    PyObject *tracked_type;
+    PyTypeObject *tracked_type;
 } RingReader;
 
 /* What a source that is not ready is waiting for. */
@@ -131,12 +133,16 @@ void bells_drop_after_fork(void);
 Bell *arena_bell(const Arena *arena);
 void arena_ring_member(Arena *arena, uint32_t member);
 tw_ring *arena_find_ring(Arena *arena, Py_ssize_t index);
+int arena_open_end(Arena *arena, Py_ssize_t index);
+bool arena_is_inherited(const Arena *arena);
 void arena_pin(Arena *arena);
 void arena_unpin(Arena *arena);
 void arena_finish(Arena *arena);
 uint32_t arena_allocate(Arena *arena, uint64_t bytes);
 PyObject *raise_closed(void);
 PyObject *create_arena(PyObject *module, PyObject *args);
+void arenas_uncache_mappings(void);
+void arenas_count_fork(void);
 void arenas_drop_after_fork(void);
 
 /* py_mapping.c */
@@ -147,6 +153,7 @@ void mapping_drop(Mapping mapping);
 void mappings_clear(Arena *arena);
 
 /* py_lease.c */
+PyObject *copy_frame(const char *address, uint64_t bytes);
 PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes);
 void leases_before_fork(void);
 void leases_after_fork(bool in_child);
@@ -173,6 +180,8 @@ PyObject *reader_take(RingReader *reader, tw_slot *slot);
 
 /* py_ledger.c */
 int ledger_probe(PyObject *ledger, Watch *watch);
+
+/* py_entry.c */
 int entry_probe(PyObject *entry, Watch *watch);
 
 /* py_wait.c */

@@ -25,10 +25,19 @@ typedef struct {
 static Link leases = {&leases, &leases};
 static size_t lease_count, forks_under_way;
 
+/* In two steps: when PyByteArray_FromStringAndSize runs out of memory, some versions of Python
+ * free an object whose count of exports is not yet set, and print a SystemError. */
+PyObject *copy_frame(const char *address, uint64_t bytes) {
+    PyObject *copy = PyByteArray_FromStringAndSize(NULL, 0);
+    if (copy && PyByteArray_Resize(copy, (Py_ssize_t)bytes)) Py_CLEAR(copy);
+    if (copy) memcpy(PyByteArray_AS_STRING(copy), address, bytes);
+    return copy;
+}
+
 static PyObject *copy_block(Arena *arena, uint32_t number, uint64_t bytes) {
     Mapping mapping;
     if (mapping_take(arena, number, &mapping)) return NULL;
-    PyObject *copy = PyByteArray_FromStringAndSize(mapping.address, (Py_ssize_t)bytes);
+    PyObject *copy = copy_frame(mapping.address, bytes);
     mapping_return(arena, number, mapping);
     return copy;
 }
@@ -65,7 +74,7 @@ static void end_lease(Lease *self, bool release) {
     Arena *arena = self->arena;
     self->arena = NULL;
     link_remove(&self->link);
-    if (release) tw_block_release(&arena->view, self->number);
+    if (release && !arena_is_inherited(arena)) tw_block_release(&arena->view, self->number);
     arena->leases--;
     arena_finish(arena);
     Py_DECREF(arena);
@@ -94,8 +103,8 @@ static bool make_own(Lease *self) {
  * ordinary private memory first, and until the fork is over, new ones are copied. */
 void leases_before_fork(void) {
     forks_under_way++;
-    for (Link *link = leases.next, *next; link != &leases; link = next) {
-        next = link->next;
+    while (leases.next != &leases) { /* ending one may run Python code that ends others */
+        Link *link = leases.next;
         Lease *lease = LINK_OWNER(link, Lease);
         /* Failing that, the block stays held for good, so that it is never reused. */
         bool owned = make_own(lease);

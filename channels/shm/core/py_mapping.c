@@ -52,17 +52,10 @@ static bool make_slot(Arena *arena, uint32_t number) {
     return true;
 }
 
-static void empty_cache(Arena *arena) {
-    for (size_t i = 0; i < arena->mapping_slots; i++) {
-        cached -= arena->mappings[i].address != NULL;
-        mapping_drop(arena->mappings[i]);
-        arena->mappings[i].address = NULL;
-    }
-}
-
 void mapping_return(Arena *arena, uint32_t number, Mapping mapping) {
-    if (cached >= MAX_CACHED) empty_cache(arena); /* the blocks in use will come back */
-    if (arena->left || cached >= MAX_CACHED || !make_slot(arena, number)) {
+    /* Of every arena, or an idle one could keep the cache for good. Those in use come back. */
+    if (cached >= MAX_CACHED) arenas_uncache_mappings();
+    if (arena->left || !make_slot(arena, number)) {
         mapping_drop(mapping);
         return;
     }
@@ -71,7 +64,10 @@ void mapping_return(Arena *arena, uint32_t number, Mapping mapping) {
 }
 
 void mappings_clear(Arena *arena) {
-    empty_cache(arena);
+    for (size_t i = 0; i < arena->mapping_slots; i++) {
+        cached -= arena->mappings[i].address != NULL;
+        mapping_drop(arena->mappings[i]);
+    }
     PyMem_Free(arena->mappings);
     arena->mappings = NULL;
     arena->mapping_slots = 0;

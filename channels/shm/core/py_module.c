@@ -1,5 +1,7 @@
 #include "py_core.h"
 
+#include <pthread.h>
+
 PyObject *RingClosed, *LedgerFull;
 
 static PyObject *before_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
@@ -53,6 +55,7 @@ static int find_main_thread(void) {
 }
 
 static int populate(PyObject *module) {
+    if (pthread_atfork(NULL, NULL, arenas_count_fork)) return PyErr_NoMemory(), -1;
     PyTypeObject *types[] = {&Arena_Type,      &Bell_Type,       &Entry_Type,    &Latch_Type,
                              &Lease_Type,      &Ledger_Type,     &Listener_Type, &Parcel_Type,
                              &RingReader_Type, &RingWriter_Type, &Span_Type};

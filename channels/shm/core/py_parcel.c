@@ -65,13 +65,21 @@ static int fill(Parcel *self, const Py_buffer *frames, Py_ssize_t count) {
     return result;
 }
 
-static PyObject *stage_frames(RingWriter *writer, PyObject *const *items, Py_ssize_t count,
+/* An exporter may run Python code, so the list may change between one frame and the next. */
+static int get_frame(PyObject *message, Py_ssize_t index, Py_buffer *frame) {
+    PyObject *item = Py_XNewRef(PyList_Check(message) ? PyList_GetItem(message, index) : message);
+    int result = item ? PyObject_GetBuffer(item, frame, PyBUF_SIMPLE) : -1;
+    Py_XDECREF(item);
+    return result;
+}
+
+static PyObject *stage_frames(RingWriter *writer, PyObject *message, Py_ssize_t count,
                               tw_label label) {
     Py_buffer few[FEW_FRAMES];
     Py_buffer *frames = count <= FEW_FRAMES ? few : PyMem_New(Py_buffer, (size_t)count);
     if (!frames) return PyErr_NoMemory();
     Py_ssize_t held = 0;
-    while (held < count && !PyObject_GetBuffer(items[held], &frames[held], PyBUF_SIMPLE)) held++;
+    while (held < count && !get_frame(message, held, &frames[held])) held++;
     Parcel *self = held == count ? PyObject_NewVar(Parcel, &Parcel_Type, count + 1) : NULL;
     if (self) {
         self->writer = (RingWriter *)Py_NewRef(writer);
@@ -90,7 +98,7 @@ PyObject *parcel_stage(RingWriter *writer, PyObject *message) {
     if (PyBytes_CheckExact(message)) {
         Py_ssize_t bytes = PyBytes_GET_SIZE(message);
         if (bytes <= TW_INLINE_BYTES) return Py_NewRef(message);
-        return stage_frames(writer, &message, 1, (tw_label){.frames = bytes >= LEASE_MIN_BYTES});
+        return stage_frames(writer, message, 1, (tw_label){.frames = bytes >= LEASE_MIN_BYTES});
     }
     if (Py_IS_TYPE(message, &Parcel_Type)) return Py_NewRef(message);
     if (!PyList_Check(message) || !PyList_GET_SIZE(message))
@@ -98,7 +106,7 @@ PyObject *parcel_stage(RingWriter *writer, PyObject *message) {
                             Py_TYPE(message)->tp_name);
     tw_label label = {.frames = (uint32_t)PyList_GET_SIZE(message),
                       .flags = PyList_CheckExact(message) ? 0 : LABEL_TRACKED};
-    return stage_frames(writer, PySequence_Fast_ITEMS(message), PyList_GET_SIZE(message), label);
+    return stage_frames(writer, message, PyList_GET_SIZE(message), label);
 }
 
 int parcel_check(RingWriter *writer, PyObject *staged) {
@@ -126,9 +134,10 @@ uint64_t parcel_hand_over(RingWriter *writer, PyObject *staged, tw_slot *slot) {
 }
 
 static void Parcel_dealloc(Parcel *self) {
-    if (self->writer && !self->writer->arena->left)
+    Arena *arena = self->writer ? self->writer->arena : NULL;
+    if (arena && !arena->left && !arena_is_inherited(arena))
         for (uint32_t i = 0; i < self->block_count; i++)
-            tw_pool_discard(&self->writer->arena->pool, self->blocks[i]);
+            tw_pool_discard(&arena->pool, self->blocks[i]);
     Py_XDECREF(self->writer);
     PyObject_Free(self);
 }

@@ -1,6 +1,8 @@
 /* RingReader: one reader's end of a ring. Threads that share one get a message each. */
 #include "py_core.h"
 
+#include <unistd.h>
+
 int reader_probe(PyObject *reader, Watch *watch) {
     RingReader *self = (RingReader *)reader;
     if (self->arena->left || tw_ring_peek(&self->end) || self->end.ring->state != TW_OPEN) return 1;
@@ -20,7 +22,7 @@ static PyObject *unpack_frames(Arena *arena, uint32_t count, const char *payload
             continue;
         }
         PyObject *frame = entry.block ? receive_block(arena, (uint32_t)entry.block, entry.bytes)
-                                      : PyByteArray_FromStringAndSize(next, (Py_ssize_t)entry.bytes);
+                                      : copy_frame(next, entry.bytes);
         if (!entry.block) next += entry.bytes;
         if (frame)
             PyList_SET_ITEM(frames, i, frame);
@@ -30,30 +32,52 @@ static PyObject *unpack_frames(Arena *arena, uint32_t count, const char *payload
     return frames;
 }
 
+/* Without calling the type, whose constructor would be Python code. */
+static PyObject *as_subclass(PyTypeObject *type, PyObject *frames) {
+    PyObject *list = type->tp_alloc(type, 0);
+    if (list && PyList_SetSlice(list, 0, 0, frames)) Py_CLEAR(list);
+    return list;
+}
+
 static PyObject *unpack(RingReader *self, const tw_label *label, const char *payload) {
     if (!label->frames) return PyBytes_FromStringAndSize(payload, (Py_ssize_t)label->bytes);
-    int collecting = PyGC_Disable(); /* a collection would run Python code */
     PyObject *frames = unpack_frames(self->arena, label->frames, payload);
     if (frames && label->flags & LABEL_TRACKED)
-        Py_SETREF(frames, PyObject_CallOneArg(self->tracked_type, frames));
-    if (collecting) PyGC_Enable();
+        Py_SETREF(frames, as_subclass(self->tracked_type, frames));
     return frames;
+}
+
+/* For a payload that cannot be mapped. */
+static void release_frames(Arena *arena, const tw_label *label) {
+    uint64_t offset = tw_block_at(&arena->view, label->block)->offset;
+    FrameEntry entry;
+    for (uint32_t i = 0; i < label->frames; i++, offset += sizeof entry)
+        if (pread(arena->view.fd, &entry, sizeof entry, (off_t)offset) > 0 && entry.block)
+            tw_block_release(&arena->view, (uint32_t)entry.block);
+}
+
+static PyObject *unpack_block(RingReader *self, const tw_label *label) {
+    PyObject *message = NULL;
+    Mapping mapping;
+    if (mapping_take(self->arena, label->block, &mapping)) {
+        release_frames(self->arena, label);
+    } else {
+        message = unpack(self, label, mapping.address);
+        mapping_return(self->arena, label->block, mapping);
+    }
+    tw_block_release(&self->arena->view, label->block);
+    return message;
 }
 
 /* Consumes the message even when it fails, so that the next one is not stuck behind it. */
 PyObject *reader_take(RingReader *self, tw_slot *slot) {
-    Arena *arena = self->arena;
-    uint32_t block = slot->label.block;
-    PyObject *message = NULL;
-    Mapping mapping;
-    if (!block) {
-        message = unpack(self, &slot->label, slot->payload);
-    } else if (!mapping_take(arena, block, &mapping)) {
-        message = unpack(self, &slot->label, mapping.address);
-        mapping_return(arena, block, mapping);
-    }
-    if (block) tw_block_release(&arena->view, block);
-    if (tw_ring_consume(&self->end)) arena_ring_member(arena, TW_WRITER);
+    const tw_label *label = &slot->label;
+    /* Making a list, or an exception, may start a collection, which would run Python code. */
+    int collecting = PyGC_Disable();
+    PyObject *message =
+        label->block ? unpack_block(self, label) : unpack(self, label, slot->payload);
+    if (collecting) PyGC_Enable();
+    if (tw_ring_consume(&self->end)) arena_ring_member(self->arena, TW_WRITER);
     return message;
 }
 
@@ -77,20 +101,23 @@ static PyObject *RingReader_ticket(RingReader *self, void *Py_UNUSED(closure)) {
 static PyObject *RingReader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Arena *arena;
     Py_ssize_t index;
-    PyObject *tracked_type;
+    PyTypeObject *tracked_type;
     if (!PyArg_ParseTuple(args, "O!nO!:RingReader", &Arena_Type, &arena, &index, &PyType_Type,
                           &tracked_type))
         return NULL;
+    if (!PyType_IsSubtype(tracked_type, &PyList_Type))
+        return PyErr_Format(PyExc_TypeError, "%s is not a subclass of list", tracked_type->tp_name);
     tw_ring *ring = arena_find_ring(arena, index);
     if (!ring) return NULL;
     uint32_t reader = 0;
     while (reader < ring->readers && ring->members[reader] != arena->view.member) reader++;
     if (reader == ring->readers)
         return PyErr_Format(PyExc_ValueError, "cannot read ring %zd as this member", index);
+    if (arena_open_end(arena, index)) return NULL;
     RingReader *self = (RingReader *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->arena = (Arena *)Py_NewRef(arena);
-    self->tracked_type = Py_NewRef(tracked_type);
+    self->tracked_type = (PyTypeObject *)Py_NewRef(tracked_type);
     tw_end_init(&self->end, ring, reader);
     return (PyObject *)self;
 }

@@ -29,11 +29,12 @@ PyObject *span_at(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t
     Py_ssize_t bytes = PyLong_AsSsize_t(args[1]);
     if (PyErr_Occurred()) return NULL;
     if (bytes < 0 || (!address && bytes))
-        return PyErr_Format(PyExc_ValueError, "there are no %zd bytes at address %R", bytes, args[0]);
+        return PyErr_Format(PyExc_ValueError, "there are no %zd bytes at %p", bytes, address);
     /* The tuple keeps the owner alive and, unlike the owner, has no buffer to release. */
     PyObject *owner = PyTuple_Pack(1, args[2]);
     if (!owner) return NULL;
-    return new_span(&(Py_buffer){.buf = address ? address : (void *)"", .len = bytes, .obj = owner});
+    if (!address) address = "";
+    return new_span(&(Py_buffer){.buf = address, .len = bytes, .obj = owner});
 }
 
 PyObject *copy_to(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {

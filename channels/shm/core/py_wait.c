@@ -162,7 +162,8 @@ PyObject *wait_for_any(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
     if (check_arity("wait", count, 1, 2) || check_sources(args[0]) ||
         parse_deadline(count > 1 ? args[1] : NULL, &deadline))
         return NULL;
-    Py_ssize_t found = wait_until(PySequence_Fast_ITEMS(args[0]), PyTuple_GET_SIZE(args[0]), deadline);
+    PyObject *const *sources = PySequence_Fast_ITEMS(args[0]);
+    Py_ssize_t found = wait_until(sources, PyTuple_GET_SIZE(args[0]), deadline);
     if (found == WAIT_FAILED) return NULL;
     return found == WAIT_TIMED_OUT ? Py_NewRef(Py_None) : PyLong_FromSsize_t(found);
 }

@@ -81,6 +81,7 @@ static PyObject *RingWriter_new(PyTypeObject *type, PyObject *args, PyObject *Py
     if (!ring) return NULL;
     if (arena->view.member != TW_WRITER || alarm_reader >= ring->readers)
         return PyErr_Format(PyExc_ValueError, "cannot write ring %zd as this member", index);
+    if (arena_open_end(arena, index)) return NULL;
     RingWriter *self = (RingWriter *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->arena = (Arena *)Py_NewRef(arena);

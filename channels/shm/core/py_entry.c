@@ -1,0 +1,160 @@
+/* Entry: one request of a Ledger, and its place in the ledger's list. */
+#include "py_ledger.h"
+
+Entry *entry_new(Ledger *ledger) {
+    Entry *self = (Entry *)Entry_Type.tp_alloc(&Entry_Type, 0);
+    if (!self) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(ledger->readers);
+    if (!(self->replies = PyList_New(count))) return Py_DECREF(self), NULL;
+    for (Py_ssize_t i = 0; i < count; i++) PyList_SET_ITEM(self->replies, i, Py_NewRef(Py_None));
+    return self;
+}
+
+/* Gives the entry its number. Cannot fail. */
+void entry_enroll(Entry *self, Ledger *ledger) {
+    self->ledger = (Ledger *)Py_NewRef(ledger);
+    self->number = ledger->submitted++;
+    if ((self->older = ledger->newest)) self->older->newer = self;
+    ledger->newest = self;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(ledger->readers); i++)
+        if (!ledger->awaited[i]) ledger->awaited[i] = self;
+    if (!ledger->oldest_in_flight) ledger->oldest_in_flight = self;
+    ledger->in_flight++;
+}
+
+Entry *entry_new_marker(Ledger *ledger) {
+    Entry *self = (Entry *)Entry_Type.tp_alloc(&Entry_Type, 0);
+    if (!self) return NULL;
+    self->ledger = (Ledger *)Py_NewRef(ledger);
+    self->number = ledger->submitted - 1;
+    self->claimed = true;
+    self->older = self->newer = self; /* in no list */
+    return self;
+}
+
+/* Ready when every reply is in, a failure was reported, or no more can come. */
+int entry_probe(PyObject *entry, Watch *watch) {
+    Entry *self = (Entry *)entry;
+    Ledger *ledger = self->ledger;
+    if (self->number >= ledger->completed) ledger_collect(ledger);
+    if (self->number < ledger->completed || self->failure || ledger_is_closed(ledger)) return 1;
+    Py_ssize_t i = 0; /* collect has just counted, so some reader is behind */
+    while (reader_at(ledger, i)->end.position > self->number) i++;
+    RingReader *reader = reader_at(ledger, i);
+    if (reader->arena->left) return 1;
+    /* The state first: a message published before the shut is then seen, and collected. */
+    if (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)) return 1;
+    /* Sleep through earlier replies, but wake to collect them before the ring fills. */
+    uint64_t position = reader->end.position + reader->end.ring->capacity / 2;
+    if (position > self->number) position = self->number;
+    *watch = (Watch){tw_ring_arrival(&reader->end, position), reader->arena};
+    return 0;
+}
+
+/* Claiming an entry takes it, and all older ones, out of flight. */
+static void claim(Entry *self) {
+    Ledger *ledger = self->ledger;
+    if (self->claimed) return;
+    if (self->number >= ledger->horizon) {
+        ledger->horizon = self->number + 1;
+        for (; ledger->oldest_in_flight != self->newer; ledger->in_flight--, ledger->passed_over++)
+            ledger->oldest_in_flight = ledger->oldest_in_flight->newer;
+    }
+    ledger->passed_over--;
+    self->claimed = true;
+}
+
+static PyObject *Entry_settle(Entry *self, PyObject *outcome) {
+    if (!self->outcome) {
+        self->outcome = Py_NewRef(outcome);
+        claim(self);
+        Py_CLEAR(self->replies);
+    }
+    return Py_NewRef(self->outcome);
+}
+
+static PyObject *Entry_wait(Entry *self, PyObject *timeout) {
+    uint64_t deadline;
+    if (parse_deadline(timeout, &deadline)) return NULL;
+    Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
+    return ready == WAIT_FAILED ? NULL : PyBool_FromLong(ready != WAIT_TIMED_OUT);
+}
+
+static PyObject *Entry_complete(Entry *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->number < self->ledger->completed);
+}
+
+static PyObject *Entry_unclaimed_before(Entry *self, void *Py_UNUSED(closure)) {
+    Ledger *ledger = self->ledger;
+    if (self->claimed || self->number < ledger->horizon) return PyLong_FromLong(0);
+    Py_ssize_t count = ledger->passed_over;
+    for (Entry *entry = ledger->oldest_in_flight; entry != self; entry = entry->newer) count++;
+    return PyLong_FromSsize_t(count);
+}
+
+static int Entry_traverse(Entry *self, visitproc visit, void *arg) {
+    Py_VISIT(self->replies);
+    Py_VISIT(self->failure);
+    Py_VISIT(self->outcome);
+    return 0;
+}
+
+static int Entry_clear(Entry *self) {
+    Py_CLEAR(self->replies);
+    Py_CLEAR(self->failure);
+    Py_CLEAR(self->outcome);
+    return 0;
+}
+
+static void withdraw(Ledger *ledger, Entry *self) {
+    if (self->older) self->older->newer = self->newer;
+    if (self->newer) self->newer->older = self->older;
+    if (ledger->newest == self) ledger->newest = self->older;
+    if (ledger->oldest_in_flight == self) ledger->oldest_in_flight = self->newer;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(ledger->readers); i++)
+        if (ledger->awaited[i] == self) ledger->awaited[i] = self->newer;
+    if (self->number >= ledger->horizon)
+        ledger->in_flight--;
+    else if (!self->claimed)
+        ledger->passed_over--;
+}
+
+static void Entry_dealloc(Entry *self) {
+    PyObject_GC_UnTrack(self);
+    if (self->ledger && self->older != self) withdraw(self->ledger, self);
+    Entry_clear(self);
+    Py_XDECREF(self->ledger);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef Entry_methods[] = {
+    {"wait", METHOD(Entry_wait), METH_O, NULL},
+    {"settle", METHOD(Entry_settle), METH_O, NULL},
+    {0},
+};
+
+static PyMemberDef Entry_members[] = {
+    {"number", T_ULONGLONG, offsetof(Entry, number), READONLY, NULL},
+    {"replies", T_OBJECT, offsetof(Entry, replies), READONLY, NULL},
+    {"failure", T_OBJECT, offsetof(Entry, failure), READONLY, NULL},
+    {"outcome", T_OBJECT, offsetof(Entry, outcome), READONLY, NULL},
+    {0},
+};
+
+static PyGetSetDef Entry_properties[] = {
+    {"complete", (getter)Entry_complete, NULL, NULL, NULL},
+    {"unclaimed_before", (getter)Entry_unclaimed_before, NULL, NULL, NULL},
+    {0},
+};
+
+PyTypeObject Entry_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels.shm._core.Entry",
+    .tp_basicsize = sizeof(Entry),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_dealloc = (destructor)Entry_dealloc,
+    .tp_traverse = (traverseproc)Entry_traverse,
+    .tp_clear = (inquiry)Entry_clear,
+    .tp_methods = Entry_methods,
+    .tp_members = Entry_members,
+    .tp_getset = Entry_properties,
+};
