@@ -26,6 +26,7 @@ from .settings import DAGContext
 
 if HAS_RAY:
     from .compat.hooks import bind, hook_ray
+    from .compat.install import install
 
     hook_ray()
 
@@ -46,5 +47,6 @@ __all__ = [
     "Plan",
     "as_completed",
     "bind",
+    "install",
     "wait",
 ]

@@ -7,17 +7,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..channels.arguments import check_count
+from ..channels import ChannelClosedError, ChannelTimeoutError
+from ..channels.arguments import Deadline, check_count, check_timeout
 from .compiler import Plan, trace
-from .errors import CompileError
 from .nodes import DAGNode
+from .nodes.base import as_node
 from .nodes.steps import calls_of
 from .runtime.cluster import Cluster
 from .runtime.launch import Launcher
 from .runtime.pause import Pause, current_task
 from .runtime.refs import CompiledDAGRef
-from .runtime.session import Session, timed_out
-from .settings import Settings, check_switch
+from .runtime.session import timed_out
+from .settings import Settings, name_options
 
 _MIN_MAP_WINDOW = 8
 
@@ -39,24 +40,23 @@ class CompiledDAG:
     Unless it is set, there is no time-out and no limit.
     """
 
-    def __init__(
-        self,
-        output: DAGNode,
-        *,
-        also: Any = None,
-        enable_asyncio: bool | None = False,
-        default_communicator: Any = "create",
-        cluster: Cluster | None = None,
-        **options: Any,
-    ) -> None:
-        check_switch(enable_asyncio or False, "enable_asyncio")
-        if default_communicator not in ("create", None):
-            raise CompileError(
-                "default_communicator must be 'create' or None: communicators are not supported"
-            )
+    def __init__(self, output: DAGNode, /, *args: Any, **options: Any) -> None:
+        self._start(output, name_options(args, options), None)
+
+    @classmethod
+    def _on_cluster(cls, cluster: Cluster, output: DAGNode, **options: Any) -> "CompiledDAG":
+        """On actors that are not Ray's."""
+        graph = cls.__new__(cls)
+        graph._start(output, name_options((), options), cluster)
+        return graph
+
+    def _start(self, output: DAGNode, options: dict[str, Any], cluster: Cluster | None) -> None:
+        node, also = as_node(output), options.get("also")
+        if node is None:
+            raise TypeError(f"a graph is compiled from its output node, not from {output!r}")
         if also is not None:
             also = calls_of([also] if isinstance(also, DAGNode) else also, "also=")
-        flow, bindings = trace(output, also)
+        flow, bindings = trace(node, also)
         if cluster is None:
             from .compat.cluster import RayCluster
 
@@ -64,17 +64,16 @@ class CompiledDAG:
         self._settings = Settings.resolve(options, cluster.inherited_settings())
         self._id = uuid.uuid4().hex
         self._pauses: set[Pause] = set()
-        self._launcher: Launcher | None = Launcher(flow, bindings, self._settings, cluster)
+        self._recovering = threading.Lock()
+        self._was_torn_down = False
+        self._launcher = Launcher(flow, bindings, self._settings, cluster)
+        weakref.finalize(self, self._launcher.retire).atexit = False
         try:
-            self._adopt(*self._launcher.launch())
+            self._plan, self._session = self._launcher.launch()
         except BaseException:
+            self._launcher.stop("the graph failed to start")
             self._launcher.release(kill_actors=False)
             raise
-
-    def _adopt(self, plan: Plan, session: Session) -> None:
-        weakref.finalize(self, session.supervisor.retire).atexit = False
-        self._plan = plan
-        self._session = session
 
     @property
     def plan(self) -> Plan:
@@ -172,24 +171,58 @@ class CompiledDAG:
         Submitted work gets `teardown_timeout` to finish; then its waiters fail. The actors keep
         their state, except those that the graph created, or all with `kill_actors`.
         """
-        session, launcher = self._session, self._launcher
+        self._was_torn_down = True
         try:
-            marker = session.ledger.marker()
+            marker = self._session.ledger.marker()
             if marker is not None and not kill_actors:
                 marker.wait(self._settings.teardown_timeout)
         finally:
-            session.supervisor.request_stop("the compiled graph was torn down")
-        session.supervisor.wait_until_stopped()
-        if launcher is not None:
-            launcher.release(kill_actors)
-            self._launcher = None
+            self._launcher.stop("the compiled graph was torn down")
+        self._launcher.release(kill_actors)
+
+    def recover(self, timeout: float | None = None) -> None:
+        """After an actor has died, wait for Ray to restart it, and wire this graph up again.
+
+        Executions that were in flight have failed, and are not run again. A graph that is
+        healthy is left alone. Raises ActorDiedError if Ray will not restart the actor; after a
+        time-out it can be called again.
+        """
+        deadline = Deadline(check_timeout(timeout))
+        left = deadline.left()
+        if not self._recovering.acquire(timeout=-1 if left is None else left):
+            raise ChannelTimeoutError(f"another thread was still recovering after {timeout} s")
+        try:
+            if not self._was_torn_down:
+                self._relaunch(deadline)
+        finally:
+            self._recovering.release()
+            if self._was_torn_down:  # perhaps meanwhile, by another thread
+                self.teardown()
+                raise ChannelClosedError("the graph was torn down; compile it again")
+
+    def _relaunch(self, deadline: Deadline) -> None:
+        launcher = self._launcher
+        # A death that has only just happened may not have been noticed yet.
+        is_healthy = not self.is_teardown and launcher.has_same_processes(deadline.left())
+        if is_healthy and not self.is_teardown:
+            return
+        launcher.stop("an actor of the compiled graph was restarted")
+        try:
+            plan, session = launcher.launch(deadline.left())
+            session.ledger.hold(len(self._pauses))
+            self._plan, self._session = plan, session
+        except BaseException:
+            if self.is_teardown:
+                launcher.stop("the graph failed to recover")
+            raise
+        self._apply_pauses()
 
     def __enter__(self) -> "CompiledDAG":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            if error_type is None and not (self._session.ending_was_raised or not self._launcher):
+            if error_type is None and not (self._session.ending_was_raised or self._was_torn_down):
                 self.drain()
         finally:
             self.teardown()

@@ -153,6 +153,11 @@ class Settings:
     @classmethod
     def resolve(cls, options: Mapping[str, Any], inherited: Mapping[str, Any]) -> "Settings":
         """`inherited` is what the user assigned on Ray's own DAGContext."""
+        check_switch(options.get("enable_asyncio") or False, "enable_asyncio")
+        if options.get("default_communicator") not in ("create", None):
+            raise ValueError(
+                "default_communicator must be 'create' or None: communicators are not supported"
+            )
         context = DAGContext.get_current()
         chosen = {}
         for name, check in _CHECKS.items():
@@ -170,5 +175,5 @@ class Settings:
         chosen.pop("read_iteration_timeout", None)  # bounds a polling delay, and ours is none
         for switch in _UNSUPPORTED_SWITCHES:
             if _from_environment(switch, check_switch):
-                warnings.warn(f"tensorwire does not support {switch}", stacklevel=4)
+                warnings.warn(f"tensorwire does not support {switch}", stacklevel=5)
         return cls(**chosen)

@@ -16,6 +16,7 @@ DEFAULT_CAPACITY = 64
 MAX_CAPACITY = 1 << 16
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def admit(size: int) -> None:
@@ -46,7 +47,7 @@ def _headrooms() -> Iterator[tuple[int, str]]:
 def _limited_cgroups() -> list[tuple[Path, Path]]:
     """The limit and usage files of each cgroup above this process that has a limit."""
     found = []
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             root, names = _CGROUPS, ("memory.max", "memory.current")

@@ -15,6 +15,8 @@ from ...channels.arguments import Deadline
 from ..nodes import ClassNode, DAGNode, FunctionNode
 from ..runtime.cluster import ActorEnvironment
 from .adopt import assigned_on_rays_context
+from .hooks import Policy
+from .install import install
 from .uncompiled import evaluate
 
 FIRST_WARNING_SECONDS = 10.0
@@ -27,6 +29,13 @@ _logger = logging.getLogger("tensorwire")
 
 
 class RayEnvironment(ActorEnvironment):
+    def __init__(self) -> None:
+        self._is_installed_in_driver = Policy.claims_every_bind
+
+    def prepare(self) -> None:
+        if self._is_installed_in_driver:
+            install()
+
     def event_loop(
         self, instance: object, method: str, concurrency_group: str
     ) -> asyncio.AbstractEventLoop | None:
@@ -35,8 +44,9 @@ class RayEnvironment(ActorEnvironment):
             return None
         kind = type(instance)
         descriptor = ray._raylet.PythonFunctionDescriptor(kind.__module__, method, kind.__name__)
+        declared = getattr(getattr(kind, method), "__ray_concurrency_group__", None)
         loop: asyncio.AbstractEventLoop
-        loop, _ = core_worker.get_event_loop(descriptor, concurrency_group)
+        loop, _ = core_worker.get_event_loop(descriptor, concurrency_group or declared or "")
         return loop
 
     def is_exit(self, error: BaseException) -> bool:
@@ -57,9 +67,8 @@ class FunctionHost:
 
 
 class RayCluster:
-    environment: ActorEnvironment = RayEnvironment()
-
     def __init__(self) -> None:
+        self.environment: ActorEnvironment = RayEnvironment()
         self._made: dict[DAGNode, Any] = {}
         self._function_hosts: dict[FunctionNode, Any] = {}
 

@@ -6,6 +6,8 @@ after `install()`. Any other goes on to Ray, so its own graphs and Serve work be
 
 import functools
 import inspect
+import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -121,8 +123,7 @@ def _hook_constructor(module_name: str, ours: Callable[..., DAGNode]) -> None:
         is_bind = len(args) == 4 and not kwargs  # Ray's own copies pass more
         if not (cls is rays and is_bind and _is_ours(args[1], args[2])):
             return object.__new__(cls)
-        node = ours(*args)
-        return node._returns() if isinstance(node, FunctionNode) else node
+        return ours(*args)
 
     rays.__new__ = staticmethod(__new__)
 
@@ -158,8 +159,26 @@ def _hook_shutdown() -> None:
     module._shutdown_all_compiled_dags = shut_down_all  # type: ignore[attr-defined]
 
 
+def _import_rays_engine() -> None:
+    """Ray parses its variables on import, and fails on such as "0.5" without naming them. We
+    read them at compile time, so those that it would fail on are hidden from it meanwhile."""
+    unparsable = {
+        name: text
+        for name, text in os.environ.items()
+        if name.startswith("RAY_CGRAPH_") and not re.fullmatch(r"\s*[-+]?\d+\s*", text)
+        if not name.endswith("_s") or not re.fullmatch(r"[\d.]+", text)
+    }
+    try:
+        for name in unparsable:
+            del os.environ[name]
+        ray_module("ray.dag")
+    finally:
+        os.environ.update(unparsable)
+
+
 def hook_ray() -> None:
     check_ray_version(ray.__version__)
+    _import_rays_engine()
     adopt.register()
     _hook_constructor("function_node", FunctionNode)
     _hook_constructor("class_node", ClassNode)

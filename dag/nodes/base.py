@@ -131,9 +131,8 @@ class DAGNode:
     def experimental_compile(self, *args: Any, **options: Any) -> "CompiledDAG":
         """Compile the graph that ends here. See `CompiledDAG` for the options."""
         from ..graph import CompiledDAG
-        from ..settings import name_options
 
-        return CompiledDAG(self, **name_options(args, options))
+        return CompiledDAG(self, *args, **options)
 
     def compile(self, *args: Any, **options: Any) -> "CompiledDAG":
         """The same as `experimental_compile`."""

@@ -1,6 +1,6 @@
 """The nodes that run something: methods, functions, and the actors that a graph creates."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .base import DAGNode, as_node, fill
@@ -139,6 +139,13 @@ class FunctionNode(StepNode):
         label = func_options.get("name") or getattr(func_body, "__name__", repr(func_body))
         super().__init__(label, func_args, func_kwargs, func_options, other_args_to_resolve)
         self._join_block()
+
+    def __iter__(self) -> Iterator[ReturnNode]:
+        """With several returns, Ray gives one node, so unpacking it gives a node for each."""
+        returns = self._returns()
+        if not isinstance(returns, tuple):
+            raise TypeError(f"{self._label} returns one value; declare num_returns to unpack it")
+        return iter(returns)
 
 
 class ClassNode(DAGNode):

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 class ActorEnvironment:
     """The actor's side. It is sent to each actor, and suits a plain process as it is."""
 
+    def prepare(self) -> None:
+        """Called in the actor before it joins a graph."""
+
     def event_loop(
         self, instance: object, method: str, concurrency_group: str
     ) -> asyncio.AbstractEventLoop | None:

@@ -40,38 +40,59 @@ class Launcher:
         self._cluster = cluster
         self._actors: list[Any] = []
         self._bundles: list[Bundle] = []
+        self._placements: list[Placement] = []
+        self._session: Session | None = None
 
     def launch(self, timeout: float | None = None) -> tuple[Plan, Session]:
         """If it raises, nothing stays allocated, apart from the actors that `release` ends."""
         deadline = Deadline(timeout)
         self._actors = [self._cluster.actor_for(target) for target in self._bindings.actors]
-        named = list(zip(self._actors, self._flow.actors, strict=True))
-        placements = self._cluster.call(member.locate, [(*pair, ()) for pair in named], timeout)
+        self._placements = self._locate(timeout)
         sizing = Sizing(self._settings.max_inflight_executions, self._settings.buffer_size_bytes)
-        plan = make_plan(self._flow, [current_host().placement(), *placements], sizing)
+        plan = make_plan(self._flow, [current_host().placement(), *self._placements], sizing)
         if not self._bundles:
             wanted = [plan.driver.constants, *(actor.constants.values() for actor in plan.actors)]
             self._bundles = [self._bundle(indexes) for indexes in wanted]
-        session = None
         try:
-            session, shares = self._allocate(plan, placements)
+            session, shares = self._allocate(plan)
+            self._session = session
             session.supervisor.start()
             calls = [
                 (actor, name, (self._assign(plan, session, shares[party]),))
-                for party, (actor, name) in enumerate(named, start=1)
+                for party, (actor, name) in enumerate(self._named_actors(), start=1)
             ]
             joined = self._cluster.call(member.join, calls, deadline.left())
             if session.supervisor.ending is not None or not all(joined):
                 raise session.ending()
             return plan, session
         except BaseException:
-            if session is not None:
-                session.supervisor.request_stop("the graph failed to compile")
-                session.supervisor.wait_until_stopped()
+            self.stop("the graph failed to start")
             raise
 
+    def _named_actors(self) -> list[tuple[Any, str]]:
+        return list(zip(self._actors, self._flow.actors, strict=True))
+
+    def _locate(self, timeout: float | None) -> list[Placement]:
+        calls = [(actor, name, ()) for actor, name in self._named_actors()]
+        return self._cluster.call(member.locate, calls, timeout)
+
+    def has_same_processes(self, timeout: float | None) -> bool:
+        return self._locate(timeout) == self._placements
+
+    def stop(self, reason: str) -> None:
+        if self._session is not None:
+            self._session.supervisor.request_stop(reason)
+            self._session.supervisor.wait_until_stopped()
+
+    def retire(self) -> None:
+        """Safe in a finalizer. Actors that we made end when the supervisor drops their handles."""
+        if self._session is not None:
+            self._session.supervisor.retire()
+
     def release(self, kill_actors: bool) -> None:
+        """Let go of the actors, for good."""
         self._cluster.release(self._actors if kill_actors else ())
+        self._bindings, self._actors, self._bundles = Bindings(), [], []
 
     def _bundle(self, indexes: Iterable[int]) -> Bundle:
         constants = {index: self._bindings.constants[index] for index in indexes}
@@ -86,14 +107,16 @@ class Launcher:
                     _check_constant(constant, self._bindings.users[index])
                 raise
 
-    def _allocate(
-        self, plan: Plan, placements: list[Placement]
-    ) -> tuple[Session, dict[int, Share]]:
-        peers = {}
-        for party, (actor, place) in enumerate(zip(self._actors, placements, strict=True), start=1):
+    def _peers(self) -> dict[int, Peer]:
+        peers: dict[int, Peer] = {}
+        for (actor, name), place in zip(self._named_actors(), self._placements, strict=True):
             actor_id = self._cluster.identify(actor)
-            name = plan.actors[party - 1].name
-            peers[party] = Peer(actor, actor_id, f"{name} (pid {place.pid} on {place.address})")
+            description = f"{name} (pid {place.pid} on {place.address}, actor id {actor_id})"
+            peers[len(peers) + 1] = Peer(actor, actor_id, description)
+        return peers
+
+    def _allocate(self, plan: Plan) -> tuple[Session, dict[int, Share]]:
+        peers = self._peers()
         provisions = {}
         try:
             provisions = provision([c.route for c in plan.channels], DRIVER, uuid.uuid4().hex)

@@ -41,6 +41,7 @@ def locate(_instance: object) -> Placement:
 
 def join(instance: object, assignment: Assignment) -> bool:
     """Runs on the actor's own thread. False if the driver has given up meanwhile."""
+    assignment.environment.prepare()
     constants = assignment.constants.open()
     try:
         sock, _, descriptors = dial(assignment.invitation, [protocol.JOIN, assignment.share.party])

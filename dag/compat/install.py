@@ -1,0 +1,67 @@
+"""Makes Ray's compiled-graph names resolve to tensorwire."""
+
+from typing import Any
+
+from ... import channels
+from .. import nodes
+from ..graph import CompiledDAG
+from ..nodes import steps
+from ..runtime.refs import CompiledDAGRef
+from ..settings import DAGContext
+from .hooks import Policy, ray_module
+
+_KEYS = (
+    "PARENT_CLASS_NODE_KEY",
+    "PREV_CLASS_METHOD_CALL_KEY",
+    "BIND_INDEX_KEY",
+    "IS_CLASS_METHOD_OUTPUT_KEY",
+)
+
+
+def _named(*classes: type) -> dict[str, Any]:
+    return {kind.__name__: kind for kind in classes}
+
+
+def build_compiled_dag_from_ray_dag(dag: Any, *args: Any, **options: Any) -> CompiledDAG:
+    return CompiledDAG(dag, *args, **options)
+
+
+#: Each of these is also a name in `ray.dag`.
+_DAG_MODULES = {
+    "dag_node": _named(nodes.DAGNode),
+    "input_node": _named(nodes.InputNode, nodes.InputAttributeNode, nodes.DAGInputData),
+    "output_node": _named(nodes.MultiOutputNode),
+    "class_node": _named(nodes.ClassNode, nodes.ClassMethodNode),
+    "function_node": _named(nodes.FunctionNode),
+    "context": _named(DAGContext),
+    "compiled_dag_node": _named(CompiledDAG),
+    "constants": {key: getattr(steps, key) for key in _KEYS},
+}
+_NAMES = {
+    **{f"ray.dag.{module}": names for module, names in _DAG_MODULES.items()},
+    "ray.dag": {name: ours for names in _DAG_MODULES.values() for name, ours in names.items()},
+    "ray.dag.compiled_dag_node": {
+        "CompiledDAG": CompiledDAG,
+        "build_compiled_dag_from_ray_dag": build_compiled_dag_from_ray_dag,
+    },
+    "ray.experimental.compiled_dag_ref": {
+        "CompiledDAGRef": CompiledDAGRef,
+        "CompiledDAGFuture": CompiledDAGRef,
+    },
+    "ray.experimental.channel.torch_tensor_type": _named(channels.TorchTensorType),
+    "ray.experimental.channel.auto_transport_type": _named(channels.AutoTransportType),
+    "ray.experimental.channel.shared_memory_channel": _named(channels.SharedMemoryType),
+}
+
+
+def install() -> None:
+    """From now on `ray.dag.InputNode` and its fellows are tensorwire's, and so is every `bind`
+    of an actor, method or function: in this process, and in the actors of its graphs.
+
+    Call it before `from ray.dag import ...`, since a name already imported does not change.
+    """
+    # Import them all first, while each still finds Ray's own classes in the others.
+    modules = {name: ray_module(name) for name in _NAMES}
+    for name, module in modules.items():
+        vars(module).update(_NAMES[name])
+    Policy.claims_every_bind = True

@@ -1,0 +1,266 @@
+"""What can be built and compiled."""
+
+import threading
+from collections import OrderedDict, defaultdict, namedtuple
+from types import SimpleNamespace
+
+import pytest
+
+from tensorwire.dag import CompileError, DAGInputData, InputNode, MultiOutputNode, bind
+from tests.support.actors import PATIENCE, Worker, chain
+
+Pair = namedtuple("Pair", "left right")
+
+
+def once(output, *args, options=None, **kwargs):
+    with output.experimental_compile(**(options or {})) as graph:
+        refs = graph.execute(*args, **kwargs)
+        return [ref.get(PATIENCE) for ref in refs] if isinstance(refs, list) else refs.get(PATIENCE)
+
+
+def test_a_diamond_that_returns_to_its_first_actor(ray, workers):
+    a, b, c, _ = workers
+    with InputNode() as x:
+        top = a.add.bind(x, 1)
+        bottom = a.collect.bind(b.add.bind(top, 10), c.add.bind(top, 100), top)
+    with bottom.compile() as graph:
+        assert ray.get(graph.execute(5)) == ((16, 106, 6), {})
+
+
+def test_inputs_by_position_key_and_attribute(workers):
+    a, b, *_ = workers
+    with InputNode() as inp:
+        assert inp.k is inp["k"] and inp[0] is inp[0]
+        output = MultiOutputNode([a.collect.bind(inp[1], inp.k), b.collect.bind(inp[0], inp["j"])])
+    found = once(output, "p0", "p1", k="k", j="j", extra="ignored")
+    assert found == [(("p1", "k"), {}), (("p0", "j"), {})]
+
+
+def test_position_0_is_the_first_argument_not_its_first_item(workers):
+    with InputNode() as inp:
+        assert once(workers[0].echo.bind(inp[0]), [1, 2]) == [1, 2]
+
+
+def test_unused_input_parts_may_be_given_or_not(workers):
+    with InputNode() as inp:
+        _, used, _, _ = inp[0], inp[1], inp[2], inp.unused
+        output = workers[0].echo.bind(used)
+    assert once(output, "a", "b", "c", unused=threading.Lock()) == once(output, "a", "b") == "b"
+
+
+def test_the_whole_input_together_with_its_parts(workers):
+    with InputNode() as inp:
+        output = workers[0].collect.bind(inp, inp.k)
+    assert once(output, {"k": 1}) == (({"k": 1}, 1), {})
+    assert once(output, SimpleNamespace(k=2))[0][1] == 2
+    (whole, part), _ = once(output, "first", k=3)
+    assert isinstance(whole, DAGInputData) and (whole[0], whole.k, part) == ("first", 3, 3)
+    with pytest.raises(ValueError, match=r"input\['k'\].*dict has no such part"):
+        once(output, {})
+
+
+def test_wrong_arguments_are_refused_and_the_graph_goes_on(workers):
+    with InputNode() as inp:
+        output = workers[0].add.bind(inp[0], inp[1], inp.k)
+    with output.compile() as graph:
+        with pytest.raises(ValueError, match=r"takes 2 positional argument.* not 1"):
+            graph.execute(1, k=1)
+        with pytest.raises(ValueError, match=r"keyword argument\(s\) k"):
+            graph.execute(1, 2)
+        with pytest.raises(TypeError, match=r"cannot be serialized.*lock"):
+            graph.execute(1, threading.Lock(), k=1)
+        assert graph.execute(1, 2, k=3).get(PATIENCE) == 6
+    with chain(workers[0].echo) as graph, pytest.raises(ValueError, match="takes 1 positional"):
+        graph.execute(1, 2)
+
+
+def test_nodes_as_keywords_and_inside_containers(workers):
+    a, b, *_ = workers
+    with InputNode() as x:
+        y = a.add.bind(x, 1)
+        parts = [x, y]
+        nested = {"deep": [(y, "text")], "pair": Pair(x, 0), "ordered": OrderedDict(z=y)}
+        output = b.collect.bind(parts, defaultdict(list, k=y), named=y, nested=nested)
+        parts.append("added after the bind")
+    (listed, default), named = once(output, 1)
+    assert listed == [1, 2] and default == {"k": 2} and default["missing"] == []
+    expected = {"deep": [(2, "text")], "pair": Pair(1, 0), "ordered": OrderedDict(z=2)}
+    assert repr(named) == repr({"named": 2, "nested": expected})
+
+
+def test_a_node_hidden_in_an_object_is_refused_with_the_fix(workers):
+    with InputNode() as x:
+        output = workers[0].collect.bind(x, SimpleNamespace(inside=x))
+    with pytest.raises(CompileError, match=r"Worker\.collect.*hides the node input.*lists"):
+        output.compile()
+
+
+def test_a_constant_that_cannot_be_pickled_names_its_step(workers):
+    with InputNode() as x:
+        output = workers[1].collect.bind(workers[0].add.bind(x, 1), threading.Lock())
+    with pytest.raises(TypeError, match=r"lock that is bound to Worker\.collect"):
+        output.compile()
+
+
+def test_inputs_constants_and_repeats_among_the_outputs(workers):
+    with InputNode() as x:
+        y = workers[0].echo.bind(x)
+        output = MultiOutputNode([y, x, ["constant"], y, {"both": (x, y)}])
+    with output.compile() as graph:
+        sent = [1]
+        refs = graph.execute(sent)
+        sent.append("changed after execute")
+        assert [ref.get(PATIENCE) for ref in refs] == [
+            [1],
+            [1],
+            ["constant"],
+            [1],
+            {"both": ([1], [1])},
+        ]
+        refs[2].get().clear()
+        assert graph.execute(0)[2].get(PATIENCE) == ["constant"]
+
+
+def test_a_graph_of_no_steps(ray):
+    with InputNode() as x:
+        assert once(MultiOutputNode([x, 2]), 1) == [1, 2]
+
+
+def test_one_output_in_a_multi_output_node_is_still_a_list(workers):
+    with InputNode() as x:
+        assert once(MultiOutputNode([workers[0].echo.bind(x)]), 1) == [1]
+
+
+def test_num_returns_by_option_and_by_decorator(ray, spawn, workers):
+    class Divider:
+        @ray.method(num_returns=2)
+        def split(self, n):
+            return divmod(n, 10)
+
+    with InputNode() as n:
+        tens, ones = spawn(Divider).split.bind(n)
+        first, _, third = workers[0].echo.options(num_returns=3).bind([ones, "unused", tens])
+    assert once(MultiOutputNode([workers[1].echo.bind(third), first]), 42) == [4, 2]
+
+
+def test_a_step_with_no_input(ray, workers):
+    with InputNode():
+        graph = workers[0].record.bind("tick").compile()
+    with graph:
+        assert [ray.get(graph.execute()) for _ in range(3)] == ["tick"] * 3
+    assert ray.get(workers[0].history.remote()) == ["tick"] * 3
+
+
+def test_get_waits_for_side_effect_steps(ray, workers, gate):
+    a, b, *_ = workers
+    with InputNode() as inp:
+        output = a.echo.bind(inp[0])
+        effect = b.record.bind(b.obey.bind(inp[1]))
+    with output.compile(also=[effect]) as graph:
+        ref = graph.execute("result", gate)
+        gate.wait_until_reached()
+        with pytest.raises(TimeoutError):
+            ref.get(0.2)
+        gate.open()
+        assert ref.get(PATIENCE) == "result"
+        assert ray.get(b.history.remote()) == ["passed"]
+
+
+def test_after_orders_steps_and_moves_no_data(ray, workers, gate):
+    a, b, *_ = workers
+    with InputNode() as order:
+        unsendable = a.apply.bind(lambda _: threading.Lock(), a.obey.bind(order))
+        output = b.record.bind("ran").after(unsendable)
+    with output.compile() as graph:
+        ref = graph.execute(gate)
+        gate.wait_until_reached()
+        assert ray.get(b.history.remote()) == []
+        gate.open()
+        assert ref.get(PATIENCE) == "ran"
+        with pytest.raises(KeyError):
+            graph.execute(KeyError()).get(PATIENCE)
+    assert ray.get(b.history.remote()) == ["ran"]
+
+
+def test_steps_on_one_actor_pass_the_object_itself(workers):
+    a = workers[0]
+    with InputNode() as x:
+        lock = a.apply.bind(lambda _: threading.Lock(), x)
+        assert once(a.apply.bind(lambda one, other: one is other, lock, lock), 0) is True
+
+
+def test_two_handles_of_one_actor_share_its_bind_order(ray, workers):
+    a = workers[0]
+    copy = ray.get(ray.put([a]))[0]
+    with InputNode():
+        steps = [handle.record.bind(i) for i, handle in enumerate([a, copy, copy, a, copy])]
+    once(MultiOutputNode(steps[::-1]))
+    assert ray.get(a.history.remote()) == [0, 1, 2, 3, 4]
+
+
+def test_bind_checks_the_signature_at_once(workers):
+    with InputNode() as x, pytest.raises(TypeError, match=r"Worker\.echo\(value\).*too many"):
+        workers[0].echo.bind(x, 2)
+
+
+def test_binding_outside_the_block(workers):
+    x = InputNode()
+    early = workers[0].record.bind("a node of Ray's")
+    free = bind(workers[1].echo.options(name="free"), 1)
+    output = workers[0].collect.bind({"x": x}, early, free)
+    assert once(output, 0) == (({"x": 0}, "a node of Ray's", 1), {})
+
+
+def test_remote_functions_are_steps_on_actors_with_their_resources(ray, workers):
+    @ray.remote(resources={"widget": 1})
+    def resources(_):
+        return ray.get_runtime_context().get_assigned_resources()
+
+    @ray.remote(num_returns=2)
+    def halves(text):
+        return text[:2], text[2:]
+
+    bound_earlier = halves.options(num_returns=1).bind("wxyz")
+    with InputNode() as text:
+        left, right = halves.bind(text)
+        output = MultiOutputNode([resources.bind(left), workers[0].echo.bind(right), bound_earlier])
+    for _ in range(3):  # there are two widgets, so each graph must give its one back
+        assigned, *rest = once(output, "abcd")
+        assert assigned["widget"] == 1 and rest == ["cd", ("wx", "yz")]
+
+
+def test_a_task_option_that_a_step_cannot_honour_is_warned_of(ray):
+    with InputNode() as x, pytest.warns(UserWarning, match="retry_exceptions of <lambda>"):
+        assert once(ray.remote(lambda n: n).options(retry_exceptions=True).bind(x), 1) == 1
+
+
+@pytest.mark.parametrize("bound_in_block", [True, False])
+def test_class_bind_makes_actors_that_end_at_teardown(ray, bound_in_block):
+    @ray.remote
+    class Total:
+        def __init__(self, start, helper):
+            self.total, self.helper = start, helper
+
+        def add(self, n):
+            self.total += ray.get(self.helper.add.remote(n, 0))
+            return self.total, ray.get_runtime_context().current_actor, self.helper
+
+    def make():
+        return Total.options(num_cpus=0).bind(100, helper=ray.remote(Worker).bind())
+
+    actor = None if bound_in_block else make()
+    with InputNode() as n:
+        output = (actor or make()).add.bind(n)
+    with output.compile() as graph:
+        assert graph.execute(1).get(PATIENCE)[0] == 101
+        total, *made = graph.execute(2).get(PATIENCE)
+        assert total == 103
+    for handle in made:
+        with pytest.raises(ray.exceptions.RayActorError):
+            while True:  # ray.kill takes effect a moment later
+                ray.get(handle.__ray_ready__.remote())
+
+
+def test_a_constructor_cannot_take_the_input(ray):
+    with InputNode() as x, pytest.raises(CompileError, match="constructor of Worker depends"):
+        ray.remote(Worker).bind(x).echo.bind(x).compile()

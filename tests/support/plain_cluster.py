@@ -1,0 +1,78 @@
+"""Actors that are plain processes, so that graphs run with no Ray and start in milliseconds."""
+
+import multiprocessing
+import threading
+import traceback
+
+from tensorwire.dag import ClassMethodNode, CompiledDAG
+from tensorwire.dag.nodes.steps import PARENT_CLASS_NODE_KEY
+from tensorwire.dag.runtime.cluster import ActorEnvironment
+
+
+def _serve(kind, connection):
+    instance = kind()
+    while (call := connection.recv()) is not None:
+        function, args = call
+        try:
+            connection.send((True, function(instance, *args)))
+        except Exception:
+            connection.send((False, traceback.format_exc()))
+
+
+def _call_method(instance, name, *args):
+    return getattr(instance, name)(*args)
+
+
+class PlainActor:
+    def __init__(self, kind):
+        self._name = kind.__name__
+        self._lock = threading.Lock()
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(kind, theirs), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def run(self, function, *args):
+        with self._lock:
+            self._connection.send((function, args))
+            succeeded, result = self._connection.recv()
+        assert succeeded, result
+        return result
+
+    def call(self, method, *args):
+        return self.run(_call_method, method, *args)
+
+    def bind(self, method, *args, num_returns=1, **kwargs):
+        options, other = {"num_returns": num_returns}, {PARENT_CLASS_NODE_KEY: self}
+        return ClassMethodNode(method, args, kwargs, options, other, self._name)._returns()
+
+    def end(self):
+        self.process.kill()
+        self.process.join()
+        self.process.close()
+        self._connection.close()
+
+
+class PlainCluster:
+    environment = ActorEnvironment()
+
+    def inherited_settings(self):
+        return {}
+
+    def actor_for(self, target):
+        return target
+
+    def identify(self, actor):
+        return str(actor.process.pid)
+
+    def call(self, function, calls, timeout):
+        return [actor.run(function, *args) for actor, _, args in calls]
+
+    def release(self, also_kill):
+        for actor in also_kill:
+            actor.process.kill()
+
+
+def compile_plain(output, **options):
+    return CompiledDAG._on_cluster(PlainCluster(), output, **options)
