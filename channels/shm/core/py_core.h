@@ -153,7 +153,6 @@ void mapping_drop(Mapping mapping);
 void mappings_clear(Arena *arena);
 
 /* py_lease.c */
-PyObject *copy_frame(const char *address, uint64_t bytes);
 PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes);
 void leases_before_fork(void);
 void leases_after_fork(bool in_child);

@@ -27,7 +27,7 @@ static size_t lease_count, forks_under_way;
 
 /* In two steps: when PyByteArray_FromStringAndSize runs out of memory, some versions of Python
  * free an object whose count of exports is not yet set, and print a SystemError. */
-PyObject *copy_frame(const char *address, uint64_t bytes) {
+static PyObject *copy_frame(const char *address, uint64_t bytes) {
     PyObject *copy = PyByteArray_FromStringAndSize(NULL, 0);
     if (copy && PyByteArray_Resize(copy, (Py_ssize_t)bytes)) Py_CLEAR(copy);
     if (copy) memcpy(PyByteArray_AS_STRING(copy), address, bytes);

@@ -21,8 +21,9 @@ static PyObject *unpack_frames(Arena *arena, uint32_t count, const char *payload
             if (entry.block) tw_block_release(&arena->view, (uint32_t)entry.block);
             continue;
         }
-        PyObject *frame = entry.block ? receive_block(arena, (uint32_t)entry.block, entry.bytes)
-                                      : copy_frame(next, entry.bytes);
+        PyObject *frame = entry.block
+                              ? receive_block(arena, (uint32_t)entry.block, entry.bytes)
+                              : PyByteArray_FromStringAndSize(next, (Py_ssize_t)entry.bytes);
         if (!entry.block) next += entry.bytes;
         if (frame)
             PyList_SET_ITEM(frames, i, frame);
