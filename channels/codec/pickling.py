@@ -7,12 +7,12 @@ import copyreg
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..host import Host
+from ..host import Host, current_host
 
 if TYPE_CHECKING:
     from .tensors import TensorCodec
@@ -23,6 +23,10 @@ _Reducer: TypeAlias = Callable[["_Dumper", Any], Any]
 
 #: Classes can be made without end, so the cache of their reducers is bounded.
 _CACHED_TYPES = 4096
+
+
+class HostChanged(BaseException):
+    """Ray has started since the host was chosen, and the value needs Ray's pickler."""
 
 
 def reference_at(index: int) -> Any:
@@ -49,10 +53,17 @@ class _Dumper(pickle.Pickler):
         self.buffers: list[pickle.PickleBuffer] = []
         self.references: list[Any] = []
         self.to_cpu = False
+        self.check_host = False
         sink = SimpleNamespace(write=self.chunks.append)
         super().__init__(sink, protocol=5, buffer_callback=self.buffers.append)
+        #: The types that the user has given a serializer.
+        self.registered: Container[type] = getattr(self, "dispatch_table", copyreg.dispatch_table)
 
     def reducer_override(self, value: Any) -> Any:
+        if self.check_host:  # here, so that values made of built-in types do not pay for it
+            self.check_host = False
+            if current_host() is not self.host:
+                raise HostChanged
         kind = type(value)
         try:
             reducer = self.reducers[kind]
@@ -74,8 +85,11 @@ class _Dumper(pickle.Pickler):
         if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
             from .arrays import reducer_for
 
-            reduce = reducer_for(kind)
-            return None if reduce is None else lambda _, array: reduce(array)
+            if (reduce := reducer_for(kind)) is None:
+                return None
+            if kind is sys.modules["numpy"].ndarray:
+                return lambda _, array: reduce(array)
+            return lambda me, array: NotImplemented if kind in me.registered else reduce(array)
         return None
 
     def _set_aside(self, reference: Any) -> Any:
@@ -83,8 +97,7 @@ class _Dumper(pickle.Pickler):
         return reference_at, (len(self.references) - 1,)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        registered = getattr(self, "dispatch_table", copyreg.dispatch_table)
-        return tensor_codec().reduce(tensor, self.to_cpu, registered)
+        return tensor_codec().reduce(tensor, self.to_cpu, self.registered)
 
 
 @cache
@@ -95,7 +108,7 @@ def _dumper_class(host: Host) -> type[_Dumper]:
 _spare: defaultdict[Host, list[_Dumper]] = defaultdict(list)
 
 
-def dump(value: Any, host: Host, to_cpu: bool) -> Pickled:
+def dump(value: Any, host: Host, to_cpu: bool, check_host: bool = False) -> Pickled:
     """Safe from any thread, and from inside another dump. A pickler that fails is dropped."""
     spare = _spare[host]
     try:
@@ -103,6 +116,7 @@ def dump(value: Any, host: Host, to_cpu: bool) -> Pickled:
     except IndexError:
         dumper = _dumper_class(host)()
     dumper.to_cpu = to_cpu
+    dumper.check_host = check_host
     dumper.dump(value)
     dumper.memo = {}  # clear_memo() would keep the table, and stay slow after one large value
     dumper.globals_ref = {}  # type: ignore[attr-defined]  # cloudpickle's own memo

@@ -1,12 +1,12 @@
 """torch tensors as raw bytes beside the pickle.
 
 Only a tensor's own elements are sent, never the rest of its storage. Strides are kept when the
-elements are dense (transposed, channels-last); any other view arrives contiguous. Sparse,
-quantized, nested and device tensors, and subclasses that take over dispatch or pickling, go by
-their own pickle, whose inner dense tensors come back here.
+elements are dense (transposed, channels-last); any other view arrives contiguous. Sparse tensors
+go as their parts. Quantized, nested and device tensors, and subclasses that take over dispatch or
+pickling, go by their own pickle, whose inner dense tensors come back here.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import lru_cache
 from pickle import PickleBuffer
 from typing import Any
@@ -21,6 +21,16 @@ from . import wire
 
 _CPU = torch.device("cpu")
 _STOCK_PICKLING = (Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys(
+        (torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")
+    ),
+    **dict.fromkeys(
+        (torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")
+    ),
+}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TensorCodec:
@@ -33,6 +43,7 @@ class TensorCodec:
             and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
             and not tensor.__dict__
             and (address := tensor.data_ptr())
+            and not (tensor.storage_offset() and _is_freed(tensor))
         ):
             return [_header(tensor.dtype, tensor.shape), span_at(address, tensor.nbytes, tensor)]
         return None
@@ -51,16 +62,17 @@ class TensorCodec:
         state = _get_obj_state(tensor)  # type: ignore[no-untyped-call]
         with torch._C.DisableTorchFunctionSubclass():
             data = tensor.cpu() if to_cpu else tensor
-            if not _is_raw(data):
-                moved: Any = data
-                return NotImplemented if moved is tensor else moved.__reduce_ex__(5)
-            arguments = _describe(data)
+            rebuild: Callable[..., Tensor]
+            if _is_raw(data):
+                rebuild, arguments = _rebuild, _describe(data)
+            else:
+                rebuild, arguments = _reduce_unusual(data.detach())
             if kind is not Tensor or tensor.requires_grad:
-                arguments += (kind, tensor.requires_grad)
-        if not state:
-            return _rebuild, arguments
+                rebuild, arguments = _rebuild_as, (kind, tensor.requires_grad, rebuild, arguments)
+        if state is None or (type(state) is dict and not state):
+            return rebuild, arguments
         # As state, and not as an argument, so that it may refer back to the tensor.
-        return _rebuild, arguments, state, None, None, _restore_state
+        return rebuild, arguments, state, None, None, _restore_state
 
 
 def _is_raw(tensor: Tensor) -> bool:
@@ -85,8 +97,8 @@ def _parse_header(header: bytes) -> tuple[torch.dtype, tuple[int, ...], tuple[in
     return getattr(torch, name), shape, tuple(strides)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _name(constant: torch.dtype | torch.layout) -> str:
+    return str(constant).removeprefix("torch.")
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -98,17 +110,36 @@ def _is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def _is_freed(tensor: Tensor) -> bool:
+    """Sharded training resizes storages to nothing, and torch would read the views' address."""
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+
+
 def _describe(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.nbytes and (not tensor.data_ptr() or _is_freed(tensor)):
+        if not tensor._is_zerotensor():
+            raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=_CPU)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
     if not (tensor.is_contiguous() or _is_dense(tensor)):
-        tensor = tensor.detach().contiguous()
-    if tensor.nbytes and not tensor.data_ptr():
-        if not tensor._is_zerotensor():
-            raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
-        tensor = tensor.detach().clone()
+        # As integers, because torch cannot copy some of its dtypes.
+        dtype = tensor.dtype
+        tensor = tensor.detach().view(_INTEGERS.get(dtype.itemsize, dtype)).contiguous().view(dtype)
     memory = PickleBuffer(span_at(tensor.data_ptr(), tensor.nbytes, tensor))
     return memory, _name(tensor.dtype), tuple(tensor.shape), tensor.stride()
+
+
+def _reduce_unusual(tensor: Tensor) -> Any:
+    if names := _SPARSE_PARTS.get(tensor.layout):
+        # torch's own pickle adds each sparse tensor to a list that only torch.load empties.
+        parts = [getattr(tensor, name)() for name in names]
+        coalesced = tensor.is_sparse and tensor.is_coalesced()
+        return _rebuild_sparse, (_name(tensor.layout), parts, tuple(tensor.shape), coalesced)
+    has_storage = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    if has_storage and tensor.untyped_storage().nbytes() > tensor.nbytes:
+        tensor = tensor.clone()  # or its pickle would hold the whole storage
+    return tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
 
 
 def _wrap(memory: Any, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
@@ -120,18 +151,26 @@ def _wrap(memory: Any, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
     return tensor
 
 
-def _rebuild(
-    memory: Any,
-    dtype: str,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    kind: type[Tensor] = Tensor,
-    requires_grad: bool = False,
+def _rebuild(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    return _wrap(memory, getattr(torch, dtype), shape, strides)
+
+
+def _rebuild_sparse(
+    layout: str, parts: list[Any], shape: tuple[int, ...], coalesced: bool
 ) -> Tensor:
-    tensor = _wrap(memory, getattr(torch, dtype), shape, strides)
-    if kind is not Tensor:
-        return Tensor._make_subclass(kind, tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+    options: dict[str, Any] = {"size": shape, "device": parts[-1].device, "check_invariants": False}
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+    return torch.sparse_compressed_tensor(*parts, layout=getattr(torch, layout), **options)
+
+
+def _rebuild_as(
+    kind: type[Tensor], requires_grad: bool, rebuild: Callable[..., Tensor], arguments: Any
+) -> Tensor:
+    tensor = rebuild(*arguments)
+    if kind is Tensor:
+        return tensor.requires_grad_(requires_grad)
+    return Tensor._make_subclass(kind, tensor, requires_grad)
 
 
 def _restore_state(tensor: Tensor, state: Any) -> None:

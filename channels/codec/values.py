@@ -10,7 +10,7 @@ from ..host import current_host
 from ..shm._core import LEASE_MIN_BYTES
 from . import wire
 from .failures import Failure
-from .pickling import Pickled, dump, reference_at, tensor_codec
+from .pickling import HostChanged, Pickled, dump, reference_at, tensor_codec
 from .references import Claimable, Deposited, read_ticket, ticket_frame
 from .wire import PICKLE, Message
 
@@ -26,7 +26,9 @@ class Encoder:
         self._scope = scope
         self._to_cpu = to_cpu
         self._host = current_host()
-        self._deposited = False
+        self._without_ray = not self._host.reference_types
+        #: Whether any message has carried references.
+        self.deposited = False
 
     def encode(self, value: Any) -> Message:
         kind = type(value)
@@ -40,9 +42,15 @@ class Encoder:
             frames = tensor_codec().encode_plain(value)
             if frames is not None:
                 return frames
-        stream, buffers, references = dump(value, self._host, self._to_cpu)
+        try:
+            # The flag is read before the host and written after it, for other threads' sake.
+            check_host = self._without_ray
+            stream, buffers, references = dump(value, self._host, self._to_cpu, check_host)
+        except HostChanged:
+            self._host, self._without_ray = current_host(), False
+            return self.encode(value)
         if references:
-            self._deposited = True
+            self.deposited = True
             ticket = self._host.cloakroom.deposit(references, self._readers, self._scope)
             return Deposited([ticket_frame(ticket), stream, *buffers])
         return [stream, *buffers] if buffers else stream
@@ -54,7 +62,7 @@ class Encoder:
 
     def expire(self) -> None:
         """Free the references that readers have left unclaimed."""
-        if self._deposited:
+        if self.deposited:
             self._host.cloakroom.expire(self._scope)
 
 
