@@ -20,12 +20,12 @@ _NAMESPACE = "tensorwire"
 #: Time for the fetches that were started before a scope ended to arrive.
 _EXPIRY_SECONDS = 10.0
 _KNOWN_HELPERS = 1024
+_KNOWN_SCOPES = 1 << 16
 
 
 @dataclass
 class _Peg:
-    references: list[Any] = field(default_factory=list)
-    scope: str | None = None
+    references: list[Any] | None = None
     claims_left: int = 0
     filled: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -35,29 +35,43 @@ class ReferenceKeeper:
 
     def __init__(self) -> None:
         self._pegs: defaultdict[str, _Peg] = defaultdict(_Peg)
+        # Or a late claim would be taken for an early one, and wait for its deposit for ever.
+        self._expired: dict[str, None] = {}
 
-    async def deposit(self, key: str, references: list[Any], readers: int, scope: str) -> None:
-        peg = self._pegs[key]
-        peg.references, peg.scope = references, scope
-        peg.filled.set()
-        await self.forgo(key, -readers)
+    async def deposit(self, key: str, references: list[Any], readers: int) -> None:
+        if _scope_of(key) not in self._expired:
+            peg = self._pegs[key]
+            peg.references = references
+            peg.filled.set()
+            await self.forgo(key, -readers)
 
-    async def claim(self, key: str) -> list[Any]:
+    async def claim(self, key: str) -> list[Any] | None:
+        """None if the references have expired."""
+        if _scope_of(key) in self._expired:
+            return None
         peg = self._pegs[key]
         await peg.filled.wait()
         await self.forgo(key, 1)
         return peg.references
 
     async def forgo(self, key: str, readers: int) -> None:
-        peg = self._pegs[key]
-        peg.claims_left -= readers
-        if peg.filled.is_set() and peg.claims_left <= 0:
-            del self._pegs[key]
+        if _scope_of(key) not in self._expired:
+            peg = self._pegs[key]
+            peg.claims_left -= readers
+            if peg.filled.is_set() and peg.claims_left <= 0:
+                del self._pegs[key]
 
-    async def expire(self, scope: str) -> None:
-        await asyncio.sleep(_EXPIRY_SECONDS)
-        for key in [key for key, peg in self._pegs.items() if peg.scope == scope]:
-            del self._pegs[key]
+    async def expire(self, scope: str, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        self._expired[scope] = None
+        if len(self._expired) > _KNOWN_SCOPES:
+            del self._expired[next(iter(self._expired))]
+        for key in [key for key in self._pegs if _scope_of(key) == scope]:
+            self._pegs.pop(key).filled.set()
+
+
+def _scope_of(key: str) -> str:
+    return key.rpartition("/")[0]
 
 
 class RayCloakroom:
@@ -72,10 +86,8 @@ class RayCloakroom:
         self._others: dict[str, Any] = {}
 
     def _own_helper(self) -> Any:
-        context = ray.get_runtime_context()
+        context, worker_id = ray.get_runtime_context(), _worker_id()
         with self._lock:
-            # The node tells two local clusters apart, whose drivers have the same id.
-            worker_id = context.get_node_id() + context.get_worker_id()
             if self._worker_id != worker_id:
                 self._name = f"references-{uuid.uuid4().hex}"
                 here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=True)
@@ -103,8 +115,8 @@ class RayCloakroom:
 
     def deposit(self, references: list[Any], readers: int, scope: str) -> list[str]:
         _require_ray()
-        key = uuid.uuid4().hex
-        self._own_helper().deposit.remote(key, references, readers, scope)
+        key = f"{scope}/{uuid.uuid4().hex}"
+        self._own_helper().deposit.remote(key, references, readers)
         return [self._name, key]
 
     def claim(self, ticket: list[str]) -> Callable[[], list[Any]]:
@@ -118,9 +130,15 @@ class RayCloakroom:
         def wait() -> list[Any]:
             _require_ray()
             try:
-                return list(fetching.future().result())
+                references = fetching.future().result()
             except ray.exceptions.RayActorError as error:
                 raise _sender_gone() from error
+            if references is None:
+                raise RuntimeError(
+                    "this value holds ObjectRefs or actor handles, which were released after its "
+                    "channel was closed"
+                )
+            return list(references)
 
         return wait
 
@@ -133,8 +151,15 @@ class RayCloakroom:
                 return  # the helper has ended, and its references with it
 
     def expire(self, scope: str) -> None:
-        if self._own is not None and ray.is_initialized():
-            self._own_helper().expire.remote(scope)
+        # A helper in a cluster that has since been shut down has nothing left to drop.
+        if ray.is_initialized() and self._worker_id == _worker_id():
+            self._own.expire.remote(scope, _EXPIRY_SECONDS)
+
+
+def _worker_id() -> str:
+    # The node tells two local clusters apart, whose drivers have the same id.
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()}/{context.get_worker_id()}"
 
 
 def _require_ray() -> None:

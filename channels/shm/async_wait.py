@@ -1,10 +1,13 @@
 """The asyncio face of `_core.wait`. The tasks of one loop share a listener for each bell."""
 
 import asyncio
+import os
+import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
+from ..control.descriptors import Descriptor
 from . import _core
 
 #: The longest that a wait holds up the event loop, to spare a quick reply the cost of sleeping.
@@ -14,14 +17,13 @@ _Sources = tuple[Any, ...]
 
 
 class _Watcher:
-    """Wakes the tasks of one loop that wait on one bell or descriptor."""
+    """Wakes the tasks of one loop that wait on one bell."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, target: _core.Bell | int) -> None:
-        self._key = (loop, target)
+    def __init__(self, loop: asyncio.AbstractEventLoop, bell: _core.Bell) -> None:
+        self._key = (loop, bell)
         self._waiting: dict[asyncio.Future[None], _Sources] = {}
-        self._listener = None if isinstance(target, int) else target.listen()
-        self._fd = self._listener.fileno() if self._listener else target
-        loop.add_reader(self._fd, self._on_readable)  # type: ignore[arg-type]
+        self._listener = bell.listen()
+        loop.add_reader(self._listener.fileno(), self._on_readable)
         _watchers[self._key] = self
 
     def add(self, woken: "asyncio.Future[None]", sources: _Sources) -> None:
@@ -30,21 +32,24 @@ class _Watcher:
     def remove(self, woken: "asyncio.Future[None]") -> None:
         del self._waiting[woken]
         if not self._waiting:
-            del _watchers[self._key]
-            if not self._key[0].is_closed():
-                self._key[0].remove_reader(self._fd)  # type: ignore[arg-type]
-            if self._listener:
-                self._listener.close()
+            _watchers.pop(self._key, None)
+            _stop_watching(self._key[0], self._listener)
 
     def _on_readable(self) -> None:
-        if self._listener:
-            self._listener.clear()
+        self._listener.clear()
         for woken, sources in list(self._waiting.items()):
             if not woken.done() and _core.arm(sources):
                 woken.set_result(None)
 
 
-_watchers: dict[tuple[asyncio.AbstractEventLoop, _core.Bell | int], _Watcher] = {}
+# Weak, so that a loop that is closed with tasks still waiting can be collected.
+_watchers: "weakref.WeakValueDictionary[object, _Watcher]" = weakref.WeakValueDictionary()
+
+
+def _stop_watching(loop: asyncio.AbstractEventLoop, source: _core.Listener | Descriptor) -> None:
+    if not loop.is_closed() and source.fileno() >= 0:
+        loop.remove_reader(source.fileno())
+    source.close()
 
 
 async def wait_async(
@@ -62,6 +67,12 @@ async def wait_async(
     woken = loop.create_future()
     with ExitStack() as cleanup:
         for target in set(targets):
+            if isinstance(target, int):
+                # A loop has one reader for each descriptor, and the original may have its own.
+                copy = Descriptor(os.dup(target))
+                cleanup.callback(_stop_watching, loop, copy)
+                loop.add_reader(copy.fileno(), _wake, woken)
+                continue
             try:
                 watcher = _watchers.get((loop, target)) or _Watcher(loop, target)
             except _core.RingClosed:

@@ -1,26 +1,31 @@
 """The public Channel, which needs neither a graph nor Ray."""
 
 import asyncio
+import copy
 import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent import futures
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ..arguments import Deadline, check_count, check_timeout
-from ..codec import Claimable, Encoder, Message, decode
+from ..codec import Message, decode
 from ..control.descriptors import explain
-from ..control.door import Invitation
-from ..errors import ChannelClosedError, ChannelTimeoutError
+from ..errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
 from ..types import ChannelType, SharedMemoryType
 from . import _core
 from .async_wait import wait_async
 from .mesh import Route
-from .seats import WRITER, CreatorSeat, Seat, ask_creator, take_seat
+from .seats import WRITER, CreatorSeat, Origin, ReaderSeat, Seat, WriterSeat, ask_creator, take_seat
 
 MAX_READERS = 4096
+#: Joining is given this long whatever the timeout, so that a first `read(timeout=0)` works.
+_JOIN_SECONDS = 5.0
 
+_Seat = TypeVar("_Seat", ReaderSeat, WriterSeat)
+_Attempt: TypeAlias = "futures.Future[Any]"
 _Source = TypeVar("_Source")
 
 
@@ -30,6 +35,7 @@ class Channel:
     Create it in any process, and pass it to the others as an argument. The first process to
     write is the writer; each process that reads is one reader, and sees every value in order.
     The creator must be alive when the others first use it. Threads and tasks may share it.
+    Close it when done: one that is merely dropped stays open, for the copies in other processes.
 
         channel = Channel()
         channel.write({"step": 1})    # in one process
@@ -50,112 +56,140 @@ class Channel:
             creator = CreatorSeat(self, route)
         except OSError as error:
             raise explain(error) from None
-        self._set_up(route, creator.invitation)
-        self._seats.append(creator)
+        self._set_up(creator.origin)
         creator.start()
+        self._seats.append(creator)
 
-    def _set_up(self, route: Route, invitation: Invitation) -> None:
-        self._route = route
-        self._invitation = invitation
+    def _set_up(self, origin: Origin) -> None:
+        self._origin = origin
         self._forget_seats()
-        _in_this_process[invitation.name] = self
+        _in_this_process[origin.invitation.name] = self
 
     def _forget_seats(self) -> None:
         self._joining = threading.Lock()
+        self._attempts: weakref.WeakValueDictionary[type, _Attempt] = weakref.WeakValueDictionary()
+        self._closed_here = False
         self._seats: list[Seat] = []
-        self._writing: tuple[_core.RingWriter, Encoder, Seat] | None = None
-        self._reading: tuple[_core.RingReader, Seat] | None = None
+        self._writer: WriterSeat | None = None
+        self._reader: ReaderSeat | None = None
         self._finalizer = weakref.finalize(self, _review, self._seats)
         self._finalizer.atexit = False
 
+    def _note_shared(self) -> None:
+        for seat in self._seats:
+            if isinstance(seat, CreatorSeat):
+                seat.is_shared = True
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._route, self._invitation)
+        self._note_shared()
+        return _arrive, (self._origin,)
 
     def __repr__(self) -> str:
-        return f"Channel(num_readers={len(self._route.readers)})"
+        return f"Channel(num_readers={len(self._origin.route.readers)})"
 
-    def _join_as_writer(self) -> tuple[_core.RingWriter, Encoder, Seat]:
-        with self._joining:
-            if self._writing is None:
-                seat = take_seat(self, self._route, self._invitation, "write")
-                ring = _core.RingWriter(seat.arena, 0, self._route.queued_bytes)
-                seat.start()
-                self._seats.append(seat)
-                self._writing = ring, Encoder(len(self._route.readers), self._invitation.name), seat
-            return self._writing
+    def _start_joining(self, kind: type[_Seat]) -> _Attempt:
+        """On a thread of its own: a caller that gave up halfway would lose the seat for good."""
+        attempt = self._attempts.get(kind)
+        if attempt is None or attempt.done():
+            attempt = futures.Future()
+            attempt.set_running_or_notify_cancel()
+            threading.Thread(
+                target=self._sit_down, args=(kind, attempt), name="tensorwire-join", daemon=True
+            ).start()
+            self._attempts[kind] = attempt
+        return attempt
 
-    def _join_as_reader(self) -> tuple[_core.RingReader, Seat]:
-        with self._joining:
-            if self._reading is None:
-                seat = take_seat(self, self._route, self._invitation, "read")
-                ring = _core.RingReader(seat.arena, 0, Claimable)
-                seat.has_unfinished = lambda: ring.ticket is not None
-                seat.start()
-                self._seats.append(seat)
-                self._reading = ring, seat
-            return self._reading
+    def _sit_down(self, kind: type[_Seat], attempt: _Attempt) -> None:
+        try:
+            with self._joining:
+                seat = next((seat for seat in self._seats if isinstance(seat, kind)), None)
+                if seat is None:
+                    seat = take_seat(kind, self, self._origin)
+                    self._seats.append(seat)
+                    setattr(self, "_writer" if kind is WriterSeat else "_reader", seat)
+            if self._closed_here:
+                seat.close()
+            attempt.set_result(seat)
+        except ChannelError as error:
+            attempt.set_result(copy.copy(error))  # without the traceback, which holds the channel
+        except BaseException as error:
+            attempt.set_exception(error)
+
+    def _join(self, kind: type[_Seat], deadline: Deadline) -> _Seat:
+        attempt = self._start_joining(kind)
+        futures.wait([attempt], _time_to_join(deadline))
+        seat: _Seat = _outcome(attempt)
+        return seat
+
+    async def _join_async(self, kind: type[_Seat], deadline: Deadline) -> _Seat:
+        attempt = self._start_joining(kind)
+        done = asyncio.wrap_future(attempt)
+        try:
+            await asyncio.wait([done], timeout=_time_to_join(deadline))
+        finally:
+            if not done.cancel():
+                done.exception()  # or asyncio would log it too
+        seat: _Seat = _outcome(attempt)
+        return seat
 
     def ensure_registered_as_writer(self) -> None:
         """Join now, rather than at the first write. From then on readers notice our death."""
-        self._join_as_writer()
+        if self._writer is None:
+            self._join(WriterSeat, Deadline(None))
 
     def ensure_registered_as_reader(self) -> None:
         """Join now, rather than at the first read. From then on the writer notices our death."""
-        self._join_as_reader()
+        if self._reader is None:
+            self._join(ReaderSeat, Deadline(None))
 
     def write(self, value: Any, timeout: float | None = None) -> None:
         """Send a snapshot of `value`, waiting while the slowest reader's queue is full."""
         seconds = None if timeout is None else check_timeout(timeout)
-        ring, encoder, seat = self._writing or self._join_as_writer()
-        message = encoder.encode(value)
+        if (seat := self._writer) is None:
+            deadline = Deadline(seconds)
+            seat, seconds = self._join(WriterSeat, deadline), deadline.left()
+        message = seat.encoder.encode(value)
         try:
-            if ring.send(message, seconds):
-                return
-            error: Exception = _no_room(timeout)
-        except _core.RingClosed:
-            error = seat.why_shut()
-        encoder.withdraw(message)
-        raise error
+            if not seat.ring.send(message, seconds):
+                raise _no_room(timeout)
+        except _UNSENT as error:
+            _withdraw(seat, message, error)
+            raise
 
     async def write_async(self, value: Any, timeout: float | None = None) -> None:
         deadline = Deadline(check_timeout(timeout))
-        ring, encoder, seat = self._writing or await asyncio.to_thread(self._join_as_writer)
-        message = encoder.encode(value)
+        seat = self._writer or await self._join_async(WriterSeat, deadline)
+        message = seat.encoder.encode(value)
         try:
-            parcel = ring.stage(message)
-            while not ring.send(parcel, 0):
+            parcel = seat.ring.stage(message)
+            while not seat.ring.send(parcel, 0):
                 if deadline.passed:
                     raise _no_room(timeout)
-                await wait_async((ring,), (seat.bell,), deadline.left())
-        except (_core.RingClosed, ChannelTimeoutError, asyncio.CancelledError) as error:
-            encoder.withdraw(message)
-            if isinstance(error, _core.RingClosed):
-                raise seat.why_shut() from None
+                await wait_async((seat.ring,), (seat.bell,), deadline.left())
+        except _UNSENT as error:
+            parcel = b""  # the traceback would keep its blocks
+            _withdraw(seat, message, error)
             raise
 
     def read(self, timeout: float | None = None) -> Any:
         """The next value. After a close or a death, what was written is still read first."""
-        message = self._receive(None if timeout is None else check_timeout(timeout))
-        if message is None:
+        seconds = None if timeout is None else check_timeout(timeout)
+        if (seat := self._reader) is None:
+            deadline = Deadline(seconds)
+            seat, seconds = self._join(ReaderSeat, deadline), deadline.left()
+        if (message := _receive(seat, seconds)) is None:
             raise _no_value(timeout)
         return decode(message)
 
     async def read_async(self, timeout: float | None = None) -> Any:
         deadline = Deadline(check_timeout(timeout))
-        ring, seat = self._reading or await asyncio.to_thread(self._join_as_reader)
+        seat = self._reader or await self._join_async(ReaderSeat, deadline)
         while True:
-            await wait_async((ring,), (seat.bell,), deadline.left())
-            if (message := self._receive(0)) is not None:
+            await wait_async((seat.ring,), (seat.bell,), deadline.left())
+            if (message := _receive(seat, 0)) is not None:
                 return decode(message)
             if deadline.passed:
                 raise _no_value(timeout)
-
-    def _receive(self, seconds: float | None) -> Message | None:
-        ring, seat = self._reading or self._join_as_reader()
-        try:
-            return ring.receive(seconds)
-        except _core.RingClosed:
-            raise seat.why_shut() from None
 
     def __iter__(self) -> Iterator[Any]:
         """Read until the channel is closed."""
@@ -170,10 +204,11 @@ class Channel:
 
     def close(self) -> None:
         """Close the channel for every process. Values already written can still be read."""
+        self._closed_here = True
         seats = list(self._seats)
         if not seats:
-            with suppress(ChannelClosedError):
-                ask_creator(self._invitation, "close")
+            with suppress(ChannelClosedError, ChannelBrokenError):
+                ask_creator(self._origin, "close")
         for seat in seats:
             seat.close()
         for seat in seats:
@@ -190,19 +225,49 @@ _in_this_process: "weakref.WeakValueDictionary[str, Channel]" = weakref.WeakValu
 _arriving = threading.Lock()
 
 
-def _arrive(route: Route, invitation: Invitation) -> Channel:
+def _arrive(origin: Origin) -> Channel:
     """However often a channel is passed to a process, it is one object there, with one seat."""
     with _arriving:
-        channel = _in_this_process.get(invitation.name)
+        channel = _in_this_process.get(origin.invitation.name)
         if channel is None:
             channel = Channel.__new__(Channel)
-            channel._set_up(route, invitation)
+            channel._set_up(origin)
         return channel
 
 
 def _review(seats: list[Seat]) -> None:
     for seat in seats:
         seat.review()
+
+
+def _time_to_join(deadline: Deadline) -> float | None:
+    left = deadline.left()
+    return None if left is None else min(max(left, _JOIN_SECONDS), threading.TIMEOUT_MAX)
+
+
+def _outcome(attempt: _Attempt) -> Any:
+    if not attempt.done():
+        raise ChannelTimeoutError("the process that created the channel has not answered yet")
+    if isinstance(outcome := attempt.result(), ChannelError):
+        raise copy.copy(outcome)  # callers must not share a traceback
+    return outcome
+
+
+#: Not Ctrl-C, which may come just after a message was sent.
+_UNSENT = (_core.RingClosed, ChannelTimeoutError, MemoryError, asyncio.CancelledError)
+
+
+def _withdraw(seat: WriterSeat, message: Message, error: BaseException) -> None:
+    seat.encoder.withdraw(message)
+    if isinstance(error, _core.RingClosed):
+        raise seat.why_shut() from None
+
+
+def _receive(seat: ReaderSeat, seconds: float | None) -> Message | None:
+    try:
+        return seat.ring.receive(seconds)
+    except _core.RingClosed:
+        raise seat.why_shut() from None
 
 
 def _no_room(timeout: float | None) -> ChannelTimeoutError:
@@ -213,37 +278,70 @@ def _no_value(timeout: float | None) -> ChannelTimeoutError:
     return ChannelTimeoutError(f"nothing was written to the channel within {timeout} s")
 
 
+def _channels() -> list[Channel]:
+    # Unlike iterating, this is safe while other threads add channels.
+    return [channel for ref in _in_this_process.valuerefs() if (channel := ref()) is not None]
+
+
+def _share_with_child() -> None:
+    for channel in _channels():
+        channel._note_shared()
+
+
 def _forget_parent() -> None:
     global _arriving
     _arriving = threading.Lock()
-    for channel in list(_in_this_process.values()):
+    for channel in _channels():
         channel._finalizer.detach()
         channel._forget_seats()
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(before=_share_with_child, after_in_child=_forget_parent)
+
+_SHUT = (ChannelClosedError, ChannelBrokenError)
 
 
-def _waitable(source: Any) -> tuple[Any, _core.Bell | int]:
-    if isinstance(source, Channel):
-        ring, seat = source._reading or source._join_as_reader()
-        return ring, seat.bell
+class _Sources:
+    """What `wait_any` was given, with the ring or the descriptor behind each."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        if isinstance(sources, Channel) or hasattr(sources, "fileno"):
+            raise TypeError(f"sources must be a list; iterating over {sources!r} would read it")
+        self._sources = list(sources)
+        if not self._sources:
+            raise ValueError("there is nothing to wait for: sources is empty")
+        self._keys = [s if isinstance(s, Channel) else _descriptor(s) for s in self._sources]
+        self.unjoined = [k for k in self._keys if isinstance(k, Channel) and k._reader is None]
+        #: Channels that ended before this process could join them.
+        self.shut: set[Channel] = set()
+
+    def resolve(self) -> tuple[tuple[Any, ...], list[_core.Bell | int]]:
+        """What to wait on, and what wakes it. Call after joining."""
+        self._waitables: list[Any] = []
+        targets: list[_core.Bell | int] = []
+        for key in self._keys:
+            if isinstance(key, int):
+                self._waitables.append(key)
+                targets.append(key)
+            elif key._reader is not None:
+                self._waitables.append(key._reader.ring)
+                targets.append(key._reader.bell)
+            else:
+                self._waitables.append(latch := _core.Latch())
+                if key in self.shut:
+                    latch.set()
+        return tuple(self._waitables), targets
+
+    def ready(self) -> list[Any]:
+        pairs = zip(self._sources, self._waitables, strict=True)
+        return [source for source, waitable in pairs if _core.wait((waitable,), 0) is not None]
+
+
+def _descriptor(source: Any) -> int:
     fd = source.fileno() if hasattr(source, "fileno") else source
-    if not isinstance(fd, int) or fd < 0:
+    if not isinstance(fd, int) or isinstance(fd, bool) or fd < 0:
         raise TypeError(f"can wait for a Channel or an open file descriptor, not {source!r}")
-    return fd, fd
-
-
-def _ready(sources: list[_Source], waitables: tuple[Any, ...]) -> list[_Source]:
-    pairs = zip(sources, waitables, strict=True)
-    return [source for source, waitable in pairs if _core.wait((waitable,), 0) is not None]
-
-
-def _prepare(sources: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    if not sources:
-        raise ValueError("there is nothing to wait for: sources is empty")
-    waitables, targets = zip(*map(_waitable, sources), strict=True)
-    return waitables, targets
+    return fd
 
 
 def wait_any(sources: Iterable[_Source], timeout: float | None = None) -> list[_Source]:
@@ -253,10 +351,17 @@ def wait_any(sources: Iterable[_Source], timeout: float | None = None) -> list[_
     with `fileno`. A closed or broken channel counts as ready: reading it raises at once.
     """
     deadline = Deadline(check_timeout(timeout))
-    sources = list(sources)
-    waitables, _ = _prepare(sources)
+    watched = _Sources(sources)
+    for channel in watched.unjoined:
+        try:
+            channel._join(ReaderSeat, deadline)
+        except _SHUT:
+            watched.shut.add(channel)
+        except ChannelTimeoutError:
+            break  # time is up, but the others may be ready
+    waitables, _ = watched.resolve()
     while _core.wait(waitables, deadline.left()) is not None:
-        if ready := _ready(sources, waitables):
+        if ready := watched.ready():
             return ready
     return []
 
@@ -264,12 +369,16 @@ def wait_any(sources: Iterable[_Source], timeout: float | None = None) -> list[_
 async def wait_any_async(sources: Iterable[_Source], timeout: float | None = None) -> list[_Source]:
     """`wait_any` for asyncio."""
     deadline = Deadline(check_timeout(timeout))
-    sources = list(sources)
-    for source in sources:
-        if isinstance(source, Channel) and source._reading is None:
-            await asyncio.to_thread(source._join_as_reader)
-    waitables, targets = _prepare(sources)
+    watched = _Sources(sources)
+    for channel in watched.unjoined:
+        try:
+            await channel._join_async(ReaderSeat, deadline)
+        except _SHUT:
+            watched.shut.add(channel)
+        except ChannelTimeoutError:
+            break
+    waitables, targets = watched.resolve()
     while True:
         await wait_async(waitables, targets, deadline.left())
-        if (ready := _ready(sources, waitables)) or deadline.passed:
+        if (ready := watched.ready()) or deadline.passed:
             return ready

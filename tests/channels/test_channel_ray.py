@@ -1,0 +1,267 @@
+"""Channel between Ray actors, and the values that only Ray's pickler can send."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from tensorwire.channels import Channel, ChannelBrokenError, ChannelTimeoutError, SharedMemoryType
+from tests.support import leaks
+from tests.support.values import LONG, MB, Box, arrivals, through
+
+
+class Worker:
+    def __init__(self):
+        self.count = 0
+
+    def run(self, function, *args):
+        return function(*args)
+
+    def add(self):
+        self.count += 1
+        return self.count
+
+
+class AsyncWorker:
+    async def relay(self, source, target):
+        with target:
+            async for value in source:
+                await target.write_async(value)
+
+
+@pytest.fixture(scope="module")
+def ray(local_cluster):
+    return local_cluster
+
+
+@pytest.fixture(scope="module")
+def workers(ray):
+    actors = [ray.remote(Worker).remote() for _ in range(2)]
+    ray.get([actor.run.remote(through, Box(0)) for actor in actors])
+    yield actors
+    for actor in actors:
+        ray.kill(actor)
+
+
+@pytest.fixture
+def call(ray, workers):
+    return lambda *args, on=0: ray.get(workers[on].run.remote(*args), timeout=LONG)
+
+
+@pytest.fixture
+def short_expiry(monkeypatch):
+    monkeypatch.setattr("tensorwire.channels.host.ray_cloakroom._EXPIRY_SECONDS", 0.2)
+
+
+def is_counted(ray, object_id):
+    """Whether anybody, in any process, still holds an object that this one made."""
+    gc.collect()
+    counts = ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+    return object_id in map(os.fsdecode, counts)
+
+
+def test_an_actor_keeps_its_seat_from_call_to_call(call):
+    with Channel() as channel:
+        for number in range(3):
+            call(Channel.write, channel, np.full(MB, number), on=0)
+            assert call(lambda c: c.read(LONG).max(), channel, on=1) == number
+
+
+def test_an_actor_may_create_and_an_async_actor_may_relay(ray, call):
+    relay = ray.remote(AsyncWorker).remote()
+    with call(Channel) as source, Channel(2) as target:
+        relaying = relay.relay.remote(source, target)
+        for number in range(10):
+            source.write(number)
+        source.close()
+        assert list(target) == call(list, target, on=1) == list(range(10))
+        ray.get(relaying)
+    ray.kill(relay)
+
+
+def test_a_killed_actor_breaks_the_channel_with_rays_error_types(ray):
+    doomed = ray.remote(Worker).remote()
+    with Channel() as channel:
+        ray.get(doomed.run.remote(Channel.write, channel, "last words"))
+        ray.kill(doomed)
+        assert channel.read(LONG) == "last words"
+        with pytest.raises(ChannelBrokenError) as raised:
+            channel.read(LONG)
+    assert isinstance(raised.value, ray.exceptions.RayChannelError)
+
+
+def test_a_time_out_in_an_actor_reaches_the_driver_as_one(ray, call):
+    with Channel() as channel, pytest.raises(ray.exceptions.RayChannelTimeoutError):
+        call(Channel.read, channel, 0)
+
+
+def test_lambdas_closures_and_local_classes(call):
+    class Local:
+        def triple(self, value):
+            return 3 * value
+
+    def use(channel):
+        function, closure, instance, again = channel.read(LONG)
+        again += 1
+        return function(1), closure(), instance.triple(2), instance
+
+    array = np.ones(MB)
+    with Channel() as channel:
+        channel.write((lambda x: x + 1, lambda: array.sum(), Local(), array))
+        *results, instance = call(use, channel)
+    assert results == [2, 2 * MB, 6]
+    assert type(instance) is Local
+
+
+def test_a_function_sees_its_globals_as_they_were_at_each_write(ray):
+    namespace = {"__name__": "__main__"}
+    exec("def current(): return setting", namespace)
+    with Channel() as channel:
+        for namespace["setting"] in (1, 2):
+            channel.write(namespace["current"])
+        assert [function() for function in (channel.read(), channel.read())] == [1, 2]
+
+
+@pytest.mark.parametrize("base", ["object", "array", "tensor"])
+def test_register_serializer_applies_from_when_it_is_called(ray, base):
+    if base == "tensor":
+        torch = pytest.importorskip("torch")
+        sent = torch.ones(2).as_subclass(type("Custom", (torch.Tensor,), {}))
+    elif base == "array":
+        sent = np.ones(2).view(type("Custom", (np.ndarray,), {}))
+    else:
+        sent = type("Custom", (), {})()
+    assert type(through(sent)) is type(sent)
+    sent.lock = threading.Lock()
+    ray.util.register_serializer(type(sent), serializer=lambda _: "sent", deserializer=str.upper)
+    try:
+        assert arrivals(sent) == ["SENT"] * 4
+    finally:
+        ray.util.deregister_serializer(type(sent))
+
+
+def test_references_arrive_as_themselves_and_unresolved(ray, workers):
+    with Channel() as gate:
+        pending = workers[0].run.remote(Channel.read, gate, LONG)
+        assert arrivals(pending) == [pending] * 4
+        assert arrivals(workers[1]) == [workers[1]] * 4
+        first, second, array = through([pending, pending, np.ones(MB)])
+        assert first is second
+        assert array.sum() == MB
+        gate.write("resolved")
+        assert ray.get(first) == "resolved"
+
+
+@pytest.mark.parametrize("inside", ["a list", "a closure"])
+def test_a_reference_outlives_its_senders_copy_and_is_freed_after_use(ray, call, inside):
+    def pack(ref):
+        return [ref].pop if inside == "a list" else lambda: ref
+
+    with Channel(2) as channel:
+        ref = ray.put(np.ones(MB))
+        object_id = ref.hex()
+        channel.write(pack(ref))
+        del ref
+        for reader in (0, 1):
+            assert is_counted(ray, object_id)
+            assert call(lambda c: ray.get(c.read(LONG)()).sum(), channel, on=reader) == MB
+        leaks.eventually(lambda: not is_counted(ray, object_id))
+
+
+def test_an_actor_outlives_its_senders_handle_and_ends_after_use(ray, call):
+    def use(channel):
+        handle = channel.read(LONG).content
+        return ray.get([handle.add.remote(), handle.add.remote()])
+
+    handle = ray.remote(Worker).remote()
+    pid = ray.get(handle.run.remote(os.getpid))
+    with Channel() as channel:
+        channel.write(Box(handle))
+        del handle
+        gc.collect()
+        assert call(use, channel) == [1, 2]
+        call(gc.collect)
+        leaks.eventually(lambda: (gc.collect(), pid not in leaks.family())[1])
+
+
+def test_a_reference_that_was_not_sent_is_freed(ray):
+    with Channel(typ=SharedMemoryType(num_shm_buffers=1)) as channel:
+        channel.write(0)
+        ref = ray.put(1)
+        object_id = ref.hex()
+        with pytest.raises(ChannelTimeoutError):
+            channel.write(ref, 0)
+        del ref
+        leaks.eventually(lambda: not is_counted(ray, object_id))
+
+
+@pytest.mark.usefixtures("short_expiry")
+def test_references_are_kept_while_they_can_be_read_and_no_longer(ray):
+    refs = [ray.put("read"), ray.put("never read")]
+    ids = [ref.hex() for ref in refs]
+    with Channel() as channel:
+        channel.write(refs.pop(0))
+        channel.write(refs.pop(0))
+    with Channel() as other:  # its expiry shows that the time for one has passed
+        refs.append(ray.put("marker"))
+        ids.append(refs[0].hex())
+        other.write(refs.pop())
+    del other
+    leaks.eventually(lambda: not is_counted(ray, ids[2]))
+    assert ray.get(channel.read()) == "read"
+    del channel
+    leaks.eventually(lambda: not any(is_counted(ray, object_id) for object_id in ids))
+
+
+@pytest.mark.usefixtures("short_expiry")
+def test_a_claim_after_expiry_fails_rather_than_hangs(ray):
+    from tensorwire.channels.host import current_host
+
+    cloakroom, ref = current_host().cloakroom, ray.put(1)
+    object_id, ticket = ref.hex(), cloakroom.deposit([ref], 1, "a scope")
+    del ref
+    cloakroom.expire("a scope")
+    leaks.eventually(lambda: not is_counted(ray, object_id))
+    with pytest.raises(RuntimeError, match="released"):
+        cloakroom.claim(ticket)()
+
+
+SCRIPT = """
+from examples import local_ray
+import ray
+from tensorwire.channels import Channel
+
+class Point:
+    def where(self):
+        return "in main"
+
+def shout(text):
+    return text.upper()
+
+def use(channel):
+    channel.read()
+    point, function, ref = channel.read()
+    return function(point.where()), ray.get(ref), point
+
+with Channel() as channel:
+    channel.write(range(3))  # joins before Ray starts
+    local_ray.start(num_cpus=1)
+    channel.write((Point(), shout, ray.put(7)))
+    text, number, point = ray.get(ray.remote(use).remote(channel))
+    print(text, number, type(point) is Point)
+    channel.write(ray.put(8))
+    ray.shutdown()
+print(ray.is_initialized())
+"""
+
+
+def test_a_scripts_classes_reach_workers_even_on_a_channel_older_than_ray(tmp_path):
+    pytest.importorskip("ray")
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=LONG)
+    assert (done.returncode, done.stdout) == (0, "IN MAIN 7 True\nFalse\n"), done.stderr

@@ -1,0 +1,52 @@
+"""tensorwire.channels in an environment that has neither Ray nor torch."""
+
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+import tensorwire.channels
+
+HERE = Path(__file__).parent
+LEFT_OUT = ("ray", "torch", "tensorwire", "__editable__")
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs a virtual environment's Python, whose packages are links to most of ours."""
+    root = tmp_path_factory.mktemp("without_ray")
+    venv.create(root, symlinks=True)
+    packages = next(root.glob("lib/*/site-packages"))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(LEFT_OUT):
+            (packages / entry.name).symlink_to(entry)
+    (packages / "tensorwire").mkdir()
+    (packages / "tensorwire" / "channels").symlink_to(Path(tensorwire.channels.__file__).parent)
+
+    def run(*arguments):
+        command = [root / "bin" / "python", *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent.parent)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_the_errors_have_look_alikes(python):
+    output = python(
+        "-c",
+        "from importlib.util import find_spec\n"
+        "from tensorwire.channels import ChannelError, ChannelTimeoutError as Timeout\n"
+        "print(find_spec('ray'), *(issubclass(Timeout, k) for k in (ChannelError, TimeoutError)))",
+    )
+    assert output == "None True True\n"
+
+
+def test_the_channel_tests_pass(python):
+    names = ["channel", "channel_async", "channel_processes", "codec_failures", "types"]
+    files = [HERE / f"test_{name}.py" for name in names]
+    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files)
+    assert " passed" in output
+    assert "skipped" not in output
