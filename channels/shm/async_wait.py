@@ -3,8 +3,9 @@
 import asyncio
 import os
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..control.descriptors import Descriptor
@@ -83,6 +84,26 @@ async def wait_async(
             cleanup.callback(loop.call_later(timeout, _wake, woken).cancel)
         if not _core.arm(sources):
             await woken
+
+
+class Lines(dict[asyncio.AbstractEventLoop, "deque[asyncio.Future[None]]"]):
+    """Gives the tasks of each loop their turns in the order of asking. Empty if none waits."""
+
+    @contextmanager
+    def place(self) -> Iterator["asyncio.Future[None]"]:
+        """A future that is done once the tasks ahead have left the block."""
+        loop = asyncio.get_running_loop()
+        line, turn = self.setdefault(loop, deque()), loop.create_future()
+        line.append(turn)
+        _wake(line[0])
+        try:
+            yield turn
+        finally:
+            line.remove(turn)
+            if not line:
+                del self[loop]
+            elif not loop.is_closed():
+                _wake(line[0])
 
 
 def _wake(woken: "asyncio.Future[None]") -> None:

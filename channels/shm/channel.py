@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias, TypeVar
 
 from ..arguments import Deadline, check_count, check_timeout
@@ -16,7 +16,7 @@ from ..control.descriptors import explain
 from ..errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
 from ..types import ChannelType, SharedMemoryType
 from . import _core
-from .async_wait import wait_async
+from .async_wait import Lines, wait_async
 from .mesh import Route
 from .seats import WRITER, CreatorSeat, Origin, ReaderSeat, Seat, WriterSeat, ask_creator, take_seat
 
@@ -69,6 +69,7 @@ class Channel:
         self._joining = threading.Lock()
         self._attempts: weakref.WeakValueDictionary[type, _Attempt] = weakref.WeakValueDictionary()
         self._closed_here = False
+        self._lines = Lines()
         self._seats: list[Seat] = []
         self._writer: WriterSeat | None = None
         self._reader: ReaderSeat | None = None
@@ -157,15 +158,35 @@ class Channel:
             raise
 
     async def write_async(self, value: Any, timeout: float | None = None) -> None:
+        """`write` for asyncio. One loop's values go in the order of the calls."""
         deadline = Deadline(check_timeout(timeout))
-        seat = self._writer or await self._join_async(WriterSeat, deadline)
+        if (seat := self._writer) is not None:
+            await self._send_async(seat, value, timeout, deadline, None)
+            return
+        with self._lines.place() as turn:
+            seat = await self._join_async(WriterSeat, deadline)
+            await self._send_async(seat, value, timeout, deadline, turn)
+
+    async def _send_async(
+        self,
+        seat: WriterSeat,
+        value: Any,
+        timeout: float | None,
+        deadline: Deadline,
+        turn: "asyncio.Future[None] | None",
+    ) -> None:
         message = seat.encoder.encode(value)
         try:
             parcel = seat.ring.stage(message)
-            while not seat.ring.send(parcel, 0):
-                if deadline.passed:
-                    raise _no_room(timeout)
-                await wait_async((seat.ring,), (seat.bell,), deadline.left())
+            if not self._lines and seat.ring.send(parcel, 0):
+                return
+            with self._lines.place() if turn is None else nullcontext(turn) as ours:
+                if not ours.done():
+                    await asyncio.wait([ours], timeout=deadline.left())
+                while not (ours.done() and seat.ring.send(parcel, 0)):
+                    if deadline.passed or not ours.done():
+                        raise _no_room(timeout)
+                    await wait_async((seat.ring,), (seat.bell,), deadline.left())
         except _UNSENT as error:
             parcel = b""  # the traceback would keep its blocks
             _withdraw(seat, message, error)

@@ -62,6 +62,22 @@ def test_writes_that_start_before_joining_keep_their_order():
         assert run(main()) == list(range(50))
 
 
+def test_a_write_does_not_overtake_those_that_wait_or_wait_for_those_that_gave_up():
+    async def main():
+        await channel.write_async(0)
+        first, cancelled, second = [await started(channel.write_async(n)) for n in (1, -1, 2)]
+        cancelled.cancel()
+        assert channel.read() == 0  # there is room now, and no task has seen it
+        with pytest.raises(ChannelTimeoutError):
+            await channel.write_async(-2, 0)
+        third = asyncio.ensure_future(channel.write_async(3))
+        assert [await channel.read_async() for _ in range(3)] == [1, 2, 3]
+        await asyncio.gather(first, second, third)
+
+    with one_slot() as channel:
+        run(main())
+
+
 def test_another_process_wakes_the_loop():
     async def main():
         reading = await started(inward.read_async())
