@@ -2,6 +2,7 @@
 
 import enum
 import pickle
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -27,7 +28,9 @@ TYPES = [
 @pytest.mark.parametrize("typ", TYPES, ids=repr)
 def test_a_type_creates_an_edge_that_carries_any_value(typ):
     route = typ.adjust(ROUTE)
-    meshes = [Mesh(*share) for _, share in sorted(provision([route], 0, "scope").items())]
+    with ExitStack() as descriptors:
+        shares = provision([route], 0, "scope", descriptors)
+        meshes = [Mesh(*shares[party]) for party in (0, 1)]
     chosen = pickle.loads(pickle.dumps(typ.resolve(HERE, [NEARBY])))
     writer = chosen.create_channel(route, meshes[0]).open_writer()
     reader = chosen.create_channel(route, meshes[1]).open_reader()
