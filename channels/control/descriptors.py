@@ -8,36 +8,23 @@ import os
 import resource
 import socket
 import weakref
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..shm._core import Descriptor
+
+__all__ = ["Descriptor", "explain", "naming_limits", "new_eventfd", "not_inherited"]
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-class Descriptor:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        _open.add(self)
-
-    def fileno(self) -> int:
-        return self._fd
-
-    def close(self, _close: object = os.close) -> None:
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            _close(fd)  # type: ignore[operator]  # bound early, to work at interpreter exit
-
-    __del__ = close
-
-
-_open: "weakref.WeakSet[Descriptor | socket.socket]" = weakref.WeakSet()
-_Socket = TypeVar("_Socket", bound=socket.socket)
-
-
-def not_inherited(sock: _Socket) -> _Socket:
-    _open.add(sock)
+def not_inherited(sock: socket.socket) -> socket.socket:
+    _sockets.add(sock)
     return sock
 
 
 def new_eventfd() -> Descriptor:
-    return Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+    return Descriptor.opened(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
 
 
 def explain(error: OSError) -> OSError:
@@ -51,9 +38,19 @@ def explain(error: OSError) -> OSError:
     return error
 
 
-def _close_all() -> None:
-    for descriptor in list(_open):
-        descriptor.close()
+@contextmanager
+def naming_limits() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if (explained := explain(error)) is error or "ulimit" in str(error):
+            raise
+        raise explained from None
 
 
-os.register_at_fork(after_in_child=_close_all)
+def _close_sockets() -> None:
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_sockets)

@@ -23,7 +23,7 @@ from typing import Any
 from ..codec.wire import VERSION
 from . import framing
 from .connection import Connection
-from .descriptors import Descriptor, explain, not_inherited
+from .descriptors import Descriptor, explain, naming_limits, not_inherited
 from .reactor import Reactor
 
 HANDSHAKE_SECONDS = 60.0
@@ -146,6 +146,7 @@ class Door:
         sock.close()
 
 
+@naming_limits()
 def dial(
     invitation: Invitation, request: list[Any]
 ) -> tuple[socket.socket, list[Any], list[Descriptor]]:
@@ -162,13 +163,11 @@ def dial(
         while not length:
             (length,) = framing.LENGTH.unpack(_read(sock, framing.LENGTH.size, descriptors))
         return sock, framing.unpack(_read(sock, length, descriptors)), descriptors
-    except BaseException as error:
+    except BaseException:
         for descriptor in descriptors:
             descriptor.close()
         if sock is not None:
             sock.close()
-        if isinstance(error, OSError) and error.errno == errno.EMFILE:
-            raise explain(error) from None
         raise
 
 

@@ -27,6 +27,17 @@ class LedgerFull(Exception):
     """The ledger's in-flight limit is reached."""
 
 @final
+class Descriptor:
+    """Owns a file descriptor, which a forked child does not keep."""
+
+    def __new__(cls, fd: int, /) -> Descriptor: ...
+    @classmethod
+    def opened(cls, opener: Callable[..., int], /, *args: Any) -> Descriptor:
+        """Own what a built-in function opens, with no room for Ctrl-C in between."""
+    def fileno(self) -> int: ...
+    def close(self) -> None: ...
+
+@final
 class Bell:
     """What a party sleeps on. It keeps a duplicate of the eventfd."""
 

@@ -6,6 +6,7 @@ them and hands each of the others its `Share`.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from ..codec import Claimable, forgo_dropped
@@ -43,9 +44,10 @@ class Share:
 
 
 def provision(
-    routes: Iterable[Route], collector: int, scope: str
+    routes: Iterable[Route], collector: int, scope: str, on_error: ExitStack
 ) -> dict[int, tuple[Share, list[Descriptor]]]:
-    """Allocate everything. Descriptors close once no party's list has them."""
+    """Allocate everything. A descriptor closes once no party's list has it, or with `on_error`:
+    an exception's traceback would keep it open."""
     by_writer = defaultdict(list)
     for route in routes:
         by_writer[route.writer].append(route)
@@ -55,7 +57,8 @@ def provision(
         members = tuple(dict.fromkeys([writer, *(party for r in own for party in r.readers)]))
         index = {party: member for member, party in enumerate(members)}
         rings = tuple((r.capacity, tuple(index[party] for party in r.readers)) for r in own)
-        memfds[writer] = Descriptor(create_arena(len(members), rings))
+        memfds[writer] = Descriptor.opened(create_arena, len(members), rings)
+        on_error.callback(memfds[writer].close)
         for party in members:
             share = shares.setdefault(party, Share(party, collector, scope))
             share.arenas[writer] = members
@@ -65,7 +68,10 @@ def provision(
         for ring, route in enumerate(own):
             for party in (writer, *route.readers):
                 shares[party].rings[route.id] = ring
-    bells = {party: new_eventfd() for party in (*shares, _ALARM)}
+    bells = {}
+    for party in (*shares, _ALARM):
+        bells[party] = new_eventfd()
+        on_error.callback(bells[party].close)
     return {
         party: (
             share,

@@ -51,12 +51,9 @@ class RayEnvironment(ActorEnvironment):
 
     def is_exit(self, error: BaseException) -> bool:
         if isinstance(error, SystemExit):
-            return hasattr(error, "is_ray_terminate")
+            core_worker = ray._private.worker.global_worker.core_worker
+            return bool(core_worker.get_current_actor_should_exit())
         return isinstance(error, AsyncioActorExit)
-
-    def exit(self) -> None:
-        # Only the actor's own thread can end it, so queue the request there.
-        ray.get_runtime_context().current_actor.__ray_terminate__.remote()
 
 
 class FunctionHost:
@@ -118,6 +115,11 @@ class RayCluster:
                     pending[actor.__ray_call__.remote(function, *args)] = index
             patience.spend([calls[index][1] for index in pending.values()])
         return results
+
+    def let_exit(self, actor: Any) -> None:
+        # Ray ends an actor only from a call. One that it made itself would hold up its exit.
+        if ray.is_initialized():
+            actor.__ray_terminate__.remote()
 
     def release(self, also_kill: Sequence[Any]) -> None:
         made = [actor for node, actor in self._made.items() if isinstance(node, ClassNode)]

@@ -21,9 +21,6 @@ class ActorEnvironment:
         """Whether a step raised this to end its actor."""
         return False
 
-    def exit(self) -> None:
-        """End this actor, after `is_exit`."""
-
 
 class Cluster(Protocol):
     environment: ActorEnvironment
@@ -42,6 +39,9 @@ class Cluster(Protocol):
         timeout: float | None,
     ) -> list[Any]:
         """Run `function(instance, *args)` for each (actor, its name, args), concurrently."""
+
+    def let_exit(self, actor: Any) -> None:
+        """End an actor whose step has asked for that."""
 
     def release(self, also_kill: Sequence[Any]) -> None:
         """End the actors that `actor_for` made, and these."""

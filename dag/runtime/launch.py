@@ -3,11 +3,13 @@
 import os
 import uuid
 from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ...channels.arguments import Deadline
 from ...channels.codec import Bundle
-from ...channels.control.descriptors import explain
+from ...channels.control.descriptors import naming_limits
 from ...channels.host import Placement, current_host
 from ...channels.shm.mesh import Mesh, Share, provision
 from ..compiler import Bindings, Flow, Plan, Sizing, make_plan
@@ -43,6 +45,7 @@ class Launcher:
         self._placements: list[Placement] = []
         self._session: Session | None = None
 
+    @naming_limits()
     def launch(self, timeout: float | None = None) -> tuple[Plan, Session]:
         """If it raises, nothing stays allocated, apart from the actors that `release` ends."""
         deadline = Deadline(timeout)
@@ -55,7 +58,6 @@ class Launcher:
             self._bundles = [self._bundle(indexes) for indexes in wanted]
         try:
             session, shares = self._allocate(plan)
-            self._session = session
             session.supervisor.start()
             calls = [
                 (actor, name, (self._assign(plan, session, shares[party]),))
@@ -112,26 +114,23 @@ class Launcher:
         for (actor, name), place in zip(self._named_actors(), self._placements, strict=True):
             actor_id = self._cluster.identify(actor)
             description = f"{name} (pid {place.pid} on {place.address}, actor id {actor_id})"
-            peers[len(peers) + 1] = Peer(actor, actor_id, description)
+            peers[len(peers) + 1] = Peer(
+                actor_id, description, partial(self._cluster.let_exit, actor)
+            )
         return peers
 
     def _allocate(self, plan: Plan) -> tuple[Session, dict[int, Share]]:
         peers = self._peers()
-        provisions = {}
-        try:
-            provisions = provision([c.route for c in plan.channels], DRIVER, uuid.uuid4().hex)
+        routes = [channel.route for channel in plan.channels]
+        with ExitStack() as on_error:
+            provisions = provision(routes, DRIVER, uuid.uuid4().hex, on_error)
             descriptors = {party: provisions[party][1] for party in peers}
             mesh = Mesh(*provisions[DRIVER])
-            try:
-                session = Session(plan, self._settings, self._bundles[0], mesh, peers, descriptors)
-            except BaseException:
-                mesh.leave()
-                raise
-        except BaseException as error:
-            for _, owned in provisions.values():
-                for descriptor in owned:
-                    descriptor.close()
-            raise (explain(error) if isinstance(error, OSError) else error) from None
+            on_error.callback(mesh.leave)
+            session = Session(plan, self._settings, self._bundles[0], mesh, peers, descriptors)
+            # From here on, `stop` cleans up.
+            self._session = session
+            on_error.pop_all()
         return session, {party: share for party, (share, _) in provisions.items()}
 
     def _assign(self, plan: Plan, session: Session, share: Share) -> member.Assignment:

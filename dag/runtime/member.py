@@ -9,7 +9,7 @@ from typing import Any
 
 from ...channels.codec import Bundle, Failure
 from ...channels.control.connection import Connection
-from ...channels.control.descriptors import explain
+from ...channels.control.descriptors import naming_limits
 from ...channels.control.door import Invitation, dial
 from ...channels.control.reactor import Reactor
 from ...channels.host import Placement, current_host
@@ -35,10 +35,12 @@ class Assignment:
     environment: ActorEnvironment
 
 
+@naming_limits()
 def locate(_instance: object) -> Placement:
     return current_host().placement()
 
 
+@naming_limits()
 def join(instance: object, assignment: Assignment) -> bool:
     """Runs on the actor's own thread. False if the driver has given up meanwhile."""
     assignment.environment.prepare()
@@ -51,11 +53,11 @@ def join(instance: object, assignment: Assignment) -> bool:
     try:
         mesh = Mesh(assignment.share, descriptors)
         Member(instance, assignment, constants, mesh).start(sock, assignment.driver)
-    except BaseException as error:
+    except BaseException:
         if mesh is not None:
             mesh.leave()
         sock.close()
-        raise (explain(error) if isinstance(error, OSError) else error) from None
+        raise
     finally:
         for descriptor in descriptors:
             descriptor.close()
@@ -69,7 +71,6 @@ class Member:
         self, instance: object, assignment: Assignment, constants: Sequence[Any], mesh: Mesh
     ) -> None:
         self._mesh = mesh
-        self._environment = assignment.environment
         self.program = Program(
             instance,
             assignment.plan,
@@ -117,11 +118,9 @@ class Member:
 
     def on_crash(self, error: BaseException) -> None:
         if isinstance(error, ActorExit):
-            self._send_soon([protocol.QUIT, f"called exit_actor() in {error}"])
-            self._environment.exit()
+            self._send_soon([protocol.EXITING, str(error)])
         else:
-            text = "".join(traceback.format_exception(error))
-            self._send_soon([protocol.QUIT, f"stopped on an internal error:\n{text}"])
+            self._send_soon([protocol.CRASHED, "".join(traceback.format_exception(error))])
 
     def on_removed(self) -> None:
         try:

@@ -2,7 +2,8 @@
 
 actor -> driver   [JOIN, party]                the reply is [WELCOME], with descriptors
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
-actor -> driver   [QUIT, reason]               this actor can no longer serve the graph
+actor -> driver   [EXITING, step]              the step asked for its actor to end
+actor -> driver   [CRASHED, traceback]         the actor's loop cannot serve this graph
 driver -> actor   [ASK]                        answered by [ACTIVITY, text]
 driver -> actor   [STOP, dead parties]         answered by closing the connection
 """
@@ -10,7 +11,8 @@ driver -> actor   [STOP, dead parties]         answered by closing the connectio
 JOIN = "join"
 WELCOME = "welcome"
 FAILED = "failed"
-QUIT = "quit"
+EXITING = "exiting"
+CRASHED = "crashed"
 ASK = "ask"
 ACTIVITY = "activity"
 STOP = "stop"

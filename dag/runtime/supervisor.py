@@ -38,10 +38,10 @@ _live: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Peer:
-    #: Keeps the actor alive for as long as the graph runs.
-    handle: Any
     id: str
     description: str
+    #: Holds the actor's handle, and so keeps it alive for as long as the graph runs.
+    let_exit: Callable[[], None]
 
 
 class Supervisor:
@@ -83,9 +83,13 @@ class Supervisor:
             self._reactor.call_soon(call)
 
     def request_stop(self, reason: str) -> None:
-        if self._reactor is None and not self.stopped.is_set():
-            self._reactor = Reactor.serving(self)  # an interrupt came before `start` was through
-        self._soon(partial(self._end, partial(ChannelClosedError, reason)))
+        end = partial(self._end, partial(ChannelClosedError, reason))
+        if self._reactor is None and not self.stopped.is_set():  # `start` did not get through
+            try:
+                self._reactor = Reactor.serving(self)
+            except (OSError, RuntimeError):  # there is no reactor, so nothing is shared with one
+                end()
+        self._soon(end)
 
     def wait_until_stopped(self) -> None:
         if not self.stopped.wait(STOP_SECONDS):
@@ -130,8 +134,12 @@ class Supervisor:
             self._ledger.fail(message[1], Failure(message[2]))
         elif message[0] == protocol.ACTIVITY:
             self._stalls.hear(party, message[1])
-        elif message[0] == protocol.QUIT:
-            self._end_with_death(party, message[1])
+        elif message[0] == protocol.CRASHED:
+            self._end_with_death(party, f"stopped on an internal error:\n{message[1]}")
+        elif message[0] == protocol.EXITING:
+            peer = self._peers[party]
+            self._end_with_death(party, f"called exit_actor() in {message[1]}")
+            peer.let_exit()
 
     def _on_lost(self, party: int) -> None:
         del self._connections[party]
@@ -187,16 +195,16 @@ class Supervisor:
                         _logger.debug("references were lost; reading the result will say why")
 
     def _finish(self) -> None:
-        assert self._reactor is not None
         if self.stopped.is_set():
             return
+        self._mesh.leave()  # before closing, or the actors would take our leases for dead
         for connection in self._connections.values():
             connection.close()
         self._connections.clear()
-        self._reactor.unwatch(self._alarm)
+        if self._reactor is not None:
+            self._reactor.unwatch(self._alarm)
+            self._reactor.dismiss(self)
         self._alarm.close()
-        self._mesh.leave()
-        self._reactor.dismiss(self)
         try:
             self._mesh.tidy()
             for writer in self._writers:

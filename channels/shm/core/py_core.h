@@ -129,6 +129,10 @@ tw_ear bell_pin(Bell *bell);
 void bell_unpin(Bell *bell, tw_ear ear);
 void bells_drop_after_fork(void);
 
+/* py_descriptor.c */
+extern PyTypeObject Descriptor_Type;
+void descriptors_drop_after_fork(void);
+
 /* py_arena.c */
 Bell *arena_bell(const Arena *arena);
 void arena_ring_member(Arena *arena, uint32_t member);
