@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(wildcard channels/shm/core/*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench chaos clean
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
@@ -13,6 +13,9 @@ test: $(VENV)/.dev $(VENV)/.core
 
 bench: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: $(VENV)/.dev $(VENV)/.core
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

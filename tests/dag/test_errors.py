@@ -7,17 +7,13 @@ import pytest
 
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support.actors import PATIENCE, chain
+from tests.support.faults import Unloadable
 
 
 class Refusal(Exception):
     def __init__(self, code, *, reason):
         super().__init__(f"refused with {code}: {reason}")
         self.code = code
-
-
-class Unloadable:
-    def __reduce__(self):
-        return int, ("not a number",)
 
 
 def fail_deep_down():

@@ -65,6 +65,10 @@ def shared_bytes(pids=None):
     return sum(sizes.values())
 
 
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if "tensorwire" in thread.name]
+
+
 def snapshot():
     held = our_kinds()
     # Python only learns of Ray's native threads, as dummies, when they call into it.

@@ -69,6 +69,9 @@ class PlainCluster:
     def call(self, function, calls, timeout):
         return [actor.run(function, *args) for actor, _, args in calls]
 
+    def let_exit(self, actor):
+        actor.process.terminate()
+
     def release(self, also_kill):
         for actor in also_kill:
             actor.process.kill()

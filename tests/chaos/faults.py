@@ -1,0 +1,273 @@
+"""Each fault strikes a trial that has executions in flight, and checks what must then happen."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import signal
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import ray
+from ray.exceptions import ActorDiedError, RayTaskError
+
+from tensorwire.channels import ChannelClosedError
+from tensorwire.dag import InputNode
+from tests.support import faults, leaks, scripts
+from tests.support.actors import PATIENCE, Gate, chain
+from tests.support.random_graphs import StepFailed
+
+from .trial import ask, new_actor
+
+FAULTS = {}
+
+
+def fault(weight):
+    def register(function):
+        FAULTS[function] = weight
+        return function
+
+    return register
+
+
+def _after_death(trial, old_pid, is_for_good=False):
+    with contextlib.suppress(ActorDiedError):
+        trial.submit()
+    trial.check(or_fails_with=ActorDiedError)
+    leaks.eventually(lambda: trial.graph.is_teardown and old_pid not in leaks.family())
+    with pytest.raises(ActorDiedError, match=f"pid {old_pid}"):
+        trial.submit()
+    if is_for_good:
+        trial.actors[trial.target] = new_actor()
+    if is_for_good or trial.rng.random() < 0.3:
+        trial.graph.teardown()
+        trial.compile()
+    else:
+        trial.graph.recover(PATIENCE)
+    trial.forget_state()
+
+
+@fault(6)
+def actor_is_killed(trial):
+    pid = ask(trial.victim, "pid")
+    trial.submit(40)
+    if trial.rng.random() < 0.7:
+        os.kill(pid, signal.SIGKILL)
+    else:
+        ray.kill(trial.victim, no_restart=False)
+    _after_death(trial, pid)
+
+
+@fault(4)
+def actor_dies_in_a_step_or_a_write(trial):
+    order = trial.rng.choice([faults.crash, faults.fatal_to_copy, faults.exit_actor])
+    pid, side = ask(trial.victim, "pid"), trial.side_graph()
+    trial.submit()
+    with pytest.raises(ActorDiedError):
+        side.execute(order).get(PATIENCE)
+    _after_death(trial, pid, is_for_good=order is faults.exit_actor)
+
+
+@fault(2)
+def another_driver_is_killed(trial):
+    driver = new_actor(max_restarts=0)
+    os.kill(ray.get(driver.drive.remote(trial.victim, trial.bystander)), signal.SIGKILL)
+
+
+@fault(1)
+def another_driver_exits(trial):
+    name = f"chaos-{os.urandom(4).hex()}"
+    registry = new_actor(name=name, max_restarts=0)
+    ray.get(registry.record.remote([trial.victim, trial.bystander]))
+    program = f"""
+        from tests.support.actors import chain
+        ((first, second),) = ray.get(ray.get_actor({name!r}).history.remote())
+        graph = chain(first.echo, second.echo)
+        refs = [graph.execute(bytes(200_000)) for _ in range(20)]
+        {trial.rng.choice(["pass", "ray.shutdown()"])}
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        scripts.run(scripts.write(folder, scripts.joining(ray), program))
+    ray.kill(registry)
+
+
+@fault(6)
+def actor_is_paused(trial):
+    with faults.stopped(ask(trial.victim, "pid")):
+        trial.submit(3)
+        with pytest.raises(TimeoutError):
+            trial.graph.drain(trial.rng.uniform(0, 0.3))
+
+
+@fault(4)
+def actor_is_slow_or_holds_the_gil(trial):
+    library, micros = trial.rng.choice([ctypes.CDLL, ctypes.PyDLL]), trial.rng.randint(0, 400_000)
+    with trial.side_graph() as side:
+        side.execute(lambda: library(None).usleep(micros))
+        trial.submit()
+        with contextlib.suppress(TimeoutError, StepFailed):
+            trial.latest_ref().get(0.01)
+
+
+def _interrupt_within(seconds, action):
+    """A real signal, at whichever instruction the clock picks."""
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        action()
+        time.sleep(PATIENCE)
+    except KeyboardInterrupt:
+        return
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    raise AssertionError("an interrupt was swallowed")
+
+
+@fault(8)
+def ctrl_c_in_execute_and_get(trial):
+    ledger = trial.graph._session.ledger
+    for _ in range(20):
+        (args, kwargs), before, submitted = trial.next_arguments(), ledger.submitted, []
+
+        def execute_and_get(args=args, kwargs=kwargs, submitted=submitted):
+            submitted.append(refs := trial.graph.execute(*args, **kwargs))
+            try:  # noqa: SIM105 (suppress would drop the error in Python code, under the timer)
+                (refs[0] if isinstance(refs, list) else refs).get()
+            except StepFailed:
+                pass
+
+        _interrupt_within(10 ** trial.rng.uniform(-5.5, -3), execute_and_get)
+        if ledger.submitted > before:
+            trial.expect(submitted[0] if submitted else None)
+
+
+@fault(4)
+def ctrl_c_in_compile_or_teardown(trial):
+    graphs = []
+
+    def cycle():
+        graphs.append(trial.side_graph())
+        graphs[0].teardown()
+
+    _interrupt_within(trial.rng.uniform(1e-4, 0.02), cycle)
+    for graph in graphs:
+        graph.teardown()
+
+
+class Awkward(Exception):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}", threading.Lock())
+
+
+def _raise_awkward():
+    raise Awkward(code=1)
+
+
+@fault(8)
+def a_value_or_an_error_is_awkward(trial):
+    orders = [lambda: threading.Lock(), faults.Unloadable, _raise_awkward, lambda: sys.exit(1)]
+    with InputNode() as order:
+        pair = trial.victim.obey.options(num_returns=2).bind(order)
+    with trial.side_graph() as side, pair[0].compile() as miscounted:
+        refs = [side.execute(trial.rng.choice(orders)), miscounted.execute((1, 2, 3))]
+        with pytest.raises(TypeError):
+            side.execute(threading.Lock())
+        trial.submit()
+        for ref in refs:
+            with pytest.raises(RayTaskError, match=r"Subject\.obey"):
+                ref.get(PATIENCE)
+        assert side.execute(1).get(PATIENCE) == 1
+
+
+@fault(6)
+def teardown_while_a_step_is_stuck(trial):
+    with tempfile.TemporaryDirectory() as folder, trial.side_graph() as side:
+        side.execute(gate := Gate(folder))
+        gate.wait_until_reached()
+        trial.submit(3)
+        with ThreadPoolExecutor(3) as pool:
+            waiter = pool.submit(trial.graph.drain)
+            for teardown in [pool.submit(trial.graph.teardown) for _ in range(2)]:
+                teardown.result(PATIENCE)
+            assert isinstance(waiter.exception(PATIENCE), ChannelClosedError)
+        trial.check(or_fails_with=ChannelClosedError)
+        gate.open()
+    trial.compile()
+    trial.forget_state()
+
+
+@fault(3)
+def the_graph_is_collected(trial):
+    supervisor = trial.graph._session.supervisor
+    trial.graph = None
+    gc.collect()
+    trial.check()
+    assert supervisor.stopped.wait(PATIENCE)
+    trial.compile()
+
+
+@fault(4)
+def a_compilation_fails_half_way(trial):
+    with InputNode() as x:
+        output = trial.bystander.collect.bind(trial.victim.echo.bind(x), faults.Unloadable())
+    with pytest.raises(ValueError, match="not a number"):
+        output.compile()
+
+
+class Stillborn:
+    def __init__(self):
+        raise KeyError("in the constructor")
+
+    def echo(self, value):
+        return value
+
+
+@fault(1)
+def an_actor_fails_to_start(trial):
+    with pytest.raises(ActorDiedError, match="in the constructor"):
+        chain(trial.victim.echo, ray.remote(Stillborn).remote().echo)
+
+
+@fault(4)
+def memory_runs_out(trial):
+    with trial.side_graph() as side:
+        ref = side.execute(faults.larger_than_any_machine)
+        with pytest.raises(MemoryError, match="are left under"):
+            side.execute(faults.larger_than_any_machine())
+        trial.submit()
+        with pytest.raises(MemoryError, match="are left under"):
+            ref.get(PATIENCE)
+
+
+@fault(4)
+def descriptors_run_out(trial):
+    trial.check()  # so that all have imported what they need
+    with faults.limited(ask(trial.victim, "pid"), resource.RLIMIT_NOFILE, 3):
+        with pytest.raises(OSError, match="ulimit -n"):
+            trial.side_graph()
+        trial.submit()
+        trial.graph.drain(PATIENCE)
+
+
+def _survives_a_fork(array, churn):
+    finish = faults.in_a_child(lambda: (array == 7).all())
+    array[:] = 0
+    churn()
+    return finish()
+
+
+@fault(6)
+def a_process_forks(trial):
+    array = np.full(faults.MB, 7, np.uint8)
+    with InputNode() as x:
+        in_actor = trial.victim.apply.bind(_survives_a_fork, x, lambda: None)
+    with in_actor.compile() as forking, trial.side_graph() as side:
+        assert forking.execute(array).get(PATIENCE)
+        assert _survives_a_fork(side.execute(array).get(PATIENCE), trial.submit)

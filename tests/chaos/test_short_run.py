@@ -1,0 +1,24 @@
+"""The chaos run's short form: each fault once. `make chaos` is the long one."""
+
+import pytest
+
+from tests.support import random_graphs
+
+
+def test_each_fault_once(local_cluster):
+    from .faults import FAULTS
+    from .run import run
+
+    tally = run(0, range(len(FAULTS)), faults=list(FAULTS))
+    assert len(tally) == len(FAULTS) + 1 and tally["results checked"] > 100
+
+
+def test_the_run_notices_a_step_that_is_repeated(local_cluster):
+    from .run import run
+
+    def repeat_an_execution(trial):
+        args, kwargs = random_graphs.arguments(trial.recipe, 1)
+        trial.graph.execute(*args, **kwargs)
+
+    with pytest.raises(AssertionError):
+        run(0, range(1), faults=[repeat_an_execution])

@@ -1,0 +1,113 @@
+"""One random graph on long-lived actors, with what the interpreter expects of it."""
+
+import os
+
+import ray
+
+from tests.support import random_graphs
+from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.random_graphs import Mixer
+
+ACTORS = 3
+
+
+class Subject(Mixer, Worker):
+    def __init__(self):
+        Mixer.__init__(self)
+        Worker.__init__(self)
+
+    def drive(self, first, second):
+        """Be the driver of a graph, and leave it busy."""
+        self.graph = chain(first.echo, second.echo)
+        self.held = [self.graph.execute(bytes(200_000)) for _ in range(20)]
+        return os.getpid()
+
+
+def new_actor(**options):
+    defaults = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 0}
+    return ray.remote(Subject).options(**defaults | options).remote()
+
+
+def ask(actor, method):
+    """Waits for an actor that is restarting."""
+    call = getattr(actor, method).options(max_task_retries=-1).remote()
+    return ray.get(call, timeout=PATIENCE)
+
+
+def bind_on(actors):
+    def bind(actor, returns, args, kwargs):
+        return actors[actor].mix.options(num_returns=returns).bind(*args, **kwargs)
+
+    return bind
+
+
+class Trial:
+    def __init__(self, actors, rng):
+        self.actors, self.rng = actors, rng
+        self.recipe = random_graphs.random_recipe(rng, ACTORS)
+        self.target = rng.choice(random_graphs.actors_of(self.recipe))
+        self.checked = 0
+        self._number = 0
+        self.forget_state()
+        self.compile()
+
+    @property
+    def victim(self):
+        return self.actors[self.target]
+
+    @property
+    def bystander(self):
+        return self.actors[(self.target + 1) % ACTORS]
+
+    def compile(self):
+        output, options = random_graphs.build(self.recipe, bind_on(self.actors))
+        self.graph = output.compile(**options)
+
+    def side_graph(self):
+        """Shares the actors, so an order given through it falls between two executions."""
+        return chain(self.victim.obey, self.bystander.echo)
+
+    def forget_state(self):
+        """After work was cut short, nobody can say how far each actor got."""
+        for actor in self.actors:
+            ask(actor, "reset")
+        self._mixers = [Mixer() for _ in range(ACTORS)]
+        self.pending = []
+
+    def next_arguments(self):
+        self._number += 1
+        return random_graphs.arguments(self.recipe, self._number)
+
+    def expect(self, submitted):
+        """Record that the latest arguments were executed. None is for refs that were lost."""
+        expected = random_graphs.interpret(self.recipe, self._mixers, self._number)
+        if submitted is not None:
+            self.pending.append((submitted, expected))
+
+    def submit(self, most=12):
+        for _ in range(self.rng.randint(1, most)):
+            args, kwargs = self.next_arguments()
+            self.expect(self.graph.execute(*args, **kwargs))
+
+    def latest_ref(self):
+        submitted = self.pending[-1][0]
+        return submitted[0] if isinstance(submitted, list) else submitted
+
+    def check(self, or_fails_with=()):
+        """Every result is right, or fails in the one way that the fault allows."""
+        self.rng.shuffle(self.pending)
+        while self.pending:
+            try:
+                random_graphs.check(*self.pending.pop())
+            except or_fails_with:
+                continue
+            self.checked += 1
+
+    def finish(self):
+        """Whatever came before, the graph now works, and no step was lost or repeated."""
+        self.submit()
+        self.check()
+        self.graph.drain(PATIENCE)
+        self.graph.teardown()
+        states = [ask(actor, "get_state") for actor in self.actors]
+        assert states == [mixer.state for mixer in self._mixers], "an actor's state is wrong"

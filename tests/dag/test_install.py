@@ -1,0 +1,207 @@
+"""Unchanged Ray programs on tensorwire. Each runs in a process of its own."""
+
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tensorwire.dag.compat.versions import check_ray_version
+from tests.support import scripts
+
+TENSORWIRE = Path(sys.executable).with_name("tensorwire")
+
+RAY_PROGRAM = """
+    import sys
+    from dataclasses import dataclass
+    from ray.dag import InputNode, MultiOutputNode
+    from ray.dag.compiled_dag_node import CompiledDAG
+    from ray.experimental.channel.torch_tensor_type import TorchTensorType
+    from ray.experimental.compiled_dag_ref import CompiledDAGRef
+
+    @dataclass
+    class Request:
+        n: int
+
+    @ray.remote
+    class Stage:
+        def run(self, request):
+            return Request(request.n + 1)
+
+        def engine(self, _):
+            import ray.dag
+            return ray.dag.InputNode.__module__.split(".")[0]
+
+    @ray.remote
+    def double(request):
+        return Request(2 * request.n)
+
+    stage, made = Stage.remote(), Stage.options(num_cpus=0).bind()
+    with InputNode() as request:
+        middle = stage.run.bind(request).with_type_hint(TorchTensorType())
+        dag = MultiOutputNode([made.run.bind(double.bind(middle)), stage.engine.bind(request)])
+    graph = dag.experimental_compile(_max_inflight_executions=4)
+    refs = graph.execute(Request(1))
+    assert isinstance(graph, CompiledDAG) and isinstance(refs[0], CompiledDAGRef)
+    assert ray.get(refs) == [Request(5), "tensorwire"] == ray.get(dag.execute(Request(1)))
+    ray.shutdown()
+    assert graph.is_teardown and refs[0].get() == Request(5)
+    print(__name__, sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("target", [["program.py"], ["-m", "program"]])
+def test_tensorwire_run(ray, tmp_path, target):
+    scripts.write(tmp_path, scripts.joining(ray), RAY_PROGRAM)
+    printed = scripts.run("run", *target, "--help", "--", "-m", python=TENSORWIRE, cwd=tmp_path)
+    assert "__main__ ['--help', '--', '-m']" in printed
+
+
+@pytest.mark.parametrize("first", ["ray", "ray.dag", "tensorwire.channels", "tensorwire.dag"])
+def test_run_leaves_importing_ray_to_the_program(tmp_path, first):
+    program = f"""
+        import os, sys
+        assert "ray" not in sys.modules
+        os.environ["RAY_CGRAPH_get_timeout"] = "0.5"  # which Ray itself cannot parse
+        import {first}
+        from ray.dag import DAGContext
+        print(DAGContext.__module__, DAGContext.get_current().get_timeout)
+    """
+    printed = scripts.run("run", scripts.write(tmp_path, program), python=TENSORWIRE)
+    assert printed == "tensorwire.dag.settings 0.5\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "text"),
+    [
+        (["run", "exits.py"], 7, ""),
+        (["run", "missing.py"], 2, "there is no file 'missing.py'"),
+        (["run", "-m", "missing.module"], 2, "there is no module 'missing.module'"),
+        (["run"], 2, "required"),
+        (["run", "--help"], 0, "script.py | -m module"),
+        (["--version"], 0, "tensorwire 0."),
+        ([], 2, "usage"),
+    ],
+)
+def test_the_command_line(tmp_path, words, status, text):
+    scripts.write(tmp_path, "raise SystemExit(7)", name="exits.py")
+    done = subprocess.run([TENSORWIRE, *words], capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == status and text in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+SERVE = """
+    from ray import serve
+    from tensorwire.dag import InputNode
+    from tests.support.actors import Worker
+
+    @serve.deployment
+    class Greeter:
+        def __call__(self, name):
+            return f"hello {name}"
+
+    @serve.deployment(max_ongoing_requests=50)
+    class Pipeline:
+        def __init__(self, greeter):
+            self.greeter = greeter
+            actors = [ray.remote(Worker).remote() for _ in range(2)]
+            with InputNode() as n:
+                self.graph = actors[1].add.bind(actors[0].add.bind(n, 1), 10).compile()
+
+        async def __call__(self, n):
+            return await self.greeter.remote(await (await self.graph.execute_async(n)))
+
+    serve.start(http_options={"location": "NoServer"})
+    with InputNode():  # Serve's bind is Serve's even here
+        application = Pipeline.bind(Greeter.bind())
+    handle = serve.run(application, route_prefix=None)
+    responses = [handle.remote(n) for n in range(20)]
+    assert [r.result() for r in responses] == [f"hello {n + 11}" for n in range(20)]
+    serve.shutdown()
+"""
+
+DIRECT_TRANSPORT = """
+    import torch
+    from ray.experimental.collective import create_collective_group
+    from tests.support.actors import chain
+
+    @ray.remote(runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": "lo"}})
+    class Holder:
+        @ray.method(tensor_transport="gloo")
+        def make(self):
+            return torch.arange(4)
+
+        def total(self, tensor):
+            return int(tensor.sum())
+
+    source, sink = Holder.remote(), Holder.remote()
+    with chain(sink.total) as graph:
+        create_collective_group([source, sink], backend="torch_gloo")
+        assert ray.get(sink.total.remote(source.make.remote())) == 6
+        assert ray.get(graph.execute(torch.ones(3))) == 3
+"""
+
+
+@pytest.mark.parametrize("program", [SERVE, DIRECT_TRANSPORT], ids=["serve", "direct transport"])
+def test_rays_libraries_work_after_install(ray, tmp_path, program):
+    install = "import tensorwire.dag\ntensorwire.dag.install()\n"
+    path = scripts.write(tmp_path, install, scripts.joining(ray), program, "print('done')")
+    assert "done" in scripts.run(path)
+
+
+#: All that the rest of Ray imports from its engine.
+STUBS = {
+    "dag/__init__.py": "",
+    "dag/compiled_dag_node.py": "def _shutdown_all_compiled_dags(): pass",
+    "experimental/compiled_dag_ref.py": "class CompiledDAGRef: pass",
+    "experimental/channel/__init__.py": "",
+}
+
+
+@pytest.fixture
+def ray_without_engine(tmp_path):
+    """A folder with a Ray of links to the real one, less its compiled graphs."""
+    real, copy = Path(find_spec("ray").origin).parent, tmp_path / "site" / "ray"
+    shutil.copytree(
+        real,
+        copy,
+        copy_function=lambda source, target: Path(target).symlink_to(source),
+        ignore=shutil.ignore_patterns("__pycache__", "rllib", "tests"),
+    )
+    for folder in ("dag", "experimental/channel"):
+        shutil.rmtree(copy / folder)
+    for name, text in STUBS.items():
+        (copy / name).parent.mkdir(exist_ok=True)
+        (copy / name).unlink(missing_ok=True)
+        (copy / name).write_text(text)
+    return copy.parent
+
+
+def test_ray_may_delete_its_engine(tmp_path, ray_without_engine, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ray_without_engine), prepend=":")
+    before_install = """
+        import ray.dag
+        assert not hasattr(ray.dag, "InputNode")
+        from tensorwire.dag import InputNode, install
+        from tests.support.actors import Worker
+
+        actor = ray.remote(Worker).remote()
+        with InputNode() as n:
+            negated = ray.remote(lambda n: -n).bind(actor.echo.bind(n))
+            output = ray.remote(Worker).bind().echo.bind(negated)
+        with output.compile() as graph:
+            assert ray.get(graph.execute(-3)) == 3
+        install()
+    """
+    program = scripts.write(tmp_path, scripts.OWN_RAY, before_install, RAY_PROGRAM)
+    assert "__main__ []" in scripts.run(program)
+
+
+def test_a_ray_outside_the_supported_range_is_refused():
+    for version in ("2.50.0", "2.61.0", "2.100.1rc0", "3.0.0.dev0"):
+        check_ray_version(version)
+    for version in ("2.49.2", "1.13.0", "3.0.0"):
+        with pytest.raises(ImportError, match=rf"Ray {version}; install .*ray>=2\.50,<3"):
+            check_ray_version(version)

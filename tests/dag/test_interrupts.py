@@ -1,0 +1,141 @@
+"""Ctrl-C, at each place in our code where Python could raise it."""
+
+import dis
+import gc
+import itertools
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorwire.dag
+from tensorwire.dag import InputNode, MultiOutputNode
+from tests.support import leaks
+from tests.support.actors import PATIENCE, chain
+
+ROOT = Path(tensorwire.dag.__file__).parent.parent
+OURS = (str(ROOT / "dag"), str(ROOT / "channels"))
+PURE = (str(ROOT / "dag" / "compiler"), str(ROOT / "dag" / "nodes"), str(ROOT / "dag" / "settings"))
+
+
+def interrupted(action, at, anywhere=True):
+    """Run `action`, and raise KeyboardInterrupt before the `at`th of our instructions.
+
+    Returns whether it came to that. Unless `anywhere`, it counts only the instructions before
+    which CPython runs signal handlers: after a call or a backward jump, and on entry.
+    """
+    counter = itertools.count()
+    fired = []
+
+    def on_call(frame, _event, _arg):
+        name = frame.f_code.co_filename
+        if not name.startswith(OURS) or name.startswith(PURE):
+            return None
+        frame.f_trace_opcodes = True
+        previous = "CALL"
+
+        def on_opcode(frame, event, _arg):
+            nonlocal previous
+            if event == "opcode":
+                counts = anywhere or previous.startswith(("CALL", "JUMP_BACKWARD"))
+                previous = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+                if counts and next(counter) == at:
+                    fired.append(True)
+                    raise KeyboardInterrupt
+            return on_opcode
+
+        return on_opcode
+
+    sys.settrace(on_call)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    assert not fired, f"the interrupt at instruction {at} was swallowed"
+    return False
+
+
+def test_an_execution_runs_wholly_or_not_at_all(ray, workers):
+    a, b, *_ = workers
+    with InputNode() as inp:
+        firsts = [actor.apply.bind(lambda v: int(v[0]), inp[i]) for i, actor in enumerate((a, b))]
+        output = MultiOutputNode([a.record.bind(firsts[0]), b.record.bind(firsts[1])])
+    with output.compile() as graph:
+        for at in itertools.count():
+            if not interrupted(lambda n=at: graph.execute([n], np.full(20_000, n)), at):
+                break
+            assert ray.get(graph.execute([-1], [-1]), timeout=PATIENCE) == [-1, -1]
+    ran = ray.get(a.history.remote())
+    assert ran == ray.get(b.history.remote())
+    assert 1 < len(set(ran) - {-1}) < at
+
+
+def test_an_interrupted_get_loses_nothing(workers):
+    with InputNode() as x:
+        output = MultiOutputNode([workers[0].echo.bind(x), workers[1].echo.bind(x)])
+    with output.compile() as graph:
+        for at in itertools.count():
+            refs = graph.execute({"array": np.full(20_000, at)})
+            was_interrupted = interrupted(refs[0].get, at)
+            assert [int(ref.get(PATIENCE)["array"].sum()) for ref in refs] == [20_000 * at] * 2
+            if not was_interrupted:
+                break
+    assert at > 50
+
+
+def test_an_interrupted_compile_leaves_nothing(workers):
+    before = leaks.snapshot()
+    graphs = []
+    for at in itertools.count():
+        if not interrupted(lambda: graphs.append(chain(workers[0].echo)), at, anywhere=False):
+            break
+        if at % 50 == 0:
+            assert not leaks.wait_for_release(before), f"at or before instruction {at}"
+    with graphs.pop() as graph:
+        assert graph.execute(1).get(PATIENCE) == 1 and at > 100
+
+
+def test_an_interrupted_teardown_can_be_finished(workers):
+    for at in itertools.count():
+        graph = chain(workers[0].echo)
+        ref = graph.execute(at)
+        ref.get(PATIENCE)
+        was_interrupted = interrupted(graph.teardown, at)
+        graph.teardown()
+        assert graph.is_teardown and ref.get() == at
+        if not was_interrupted:
+            break
+    gc.collect()
+    assert at > 50
+
+
+@pytest.mark.parametrize("waiting_in", ["get", "execute", "drain", "compile", "teardown"])
+def test_a_real_signal_ends_each_wait(workers, spawn, gate, waiting_in):
+    graph = chain(workers[0].obey, teardown_timeout=-1)
+    ref = graph.execute(gate)
+    waits = {
+        "get": ref.get,
+        "execute": lambda: [graph.execute(0) for _ in itertools.count()],
+        "drain": graph.drain,
+        "compile": lambda: chain(spawn(resources={"widget": 3}).echo),
+        "teardown": graph.teardown,
+    }
+    timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            waits[waiting_in]()
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, handler)
+    gate.open()
+    if waiting_in != "teardown":
+        assert ref.get(PATIENCE) == "passed" and graph.execute(1).get(PATIENCE) == 1
+    graph.teardown()

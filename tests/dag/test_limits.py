@@ -1,0 +1,227 @@
+"""Running out of memory or descriptors, forks, and strangers at the door."""
+
+import os
+import resource
+import signal
+import socket
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tensorwire.channels import ChannelClosedError
+from tensorwire.channels.control.door import Invitation, dial
+from tensorwire.channels.shm import memory
+from tensorwire.dag import InputNode
+from tensorwire.dag.compat.cluster import RayCluster
+from tensorwire.dag.runtime import member
+from tests.support import leaks
+from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.faults import MB, in_a_child, larger_than_any_machine, limited
+
+
+def test_a_message_larger_than_memory_is_refused_and_the_graph_goes_on(workers):
+    with chain(workers[0].obey, workers[1].echo) as graph:
+        limit = r"bytes of shared memory, and [\d,]+ are left under th"
+        with pytest.raises(MemoryError, match=limit):
+            graph.execute(larger_than_any_machine())
+        with pytest.raises(MemoryError, match=limit + r"(.|\n)*sending its result"):
+            graph.execute(larger_than_any_machine).get(PATIENCE)
+        assert graph.execute(np.ones(MB)).get(PATIENCE).sum() == MB
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_cgroups_limit_is_named_and_its_page_cache_counts_as_free(tmp_path, monkeypatch, version):
+    own = {1: "7:cpu,memory:/pod/box\n", 2: "0::/pod/box\n"}[version]
+    pod = tmp_path / ("memory/pod" if version == 1 else "pod")
+    (pod / "box").mkdir(parents=True)
+    limit, usage = {
+        1: ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+        2: ("memory.max", "memory.current"),
+    }[version]
+    (pod / "box" / limit).write_text("max\n" if version == 2 else f"{2**63 - 4096}\n")
+    (pod / limit).write_text(f"{100 * MB}\n")
+    (pod / usage).write_text(f"{90 * MB}\n")
+    (pod / "memory.stat").write_text(f"anon 1\ninactive_file {20 * MB}\nactive_file 0\n")
+    (tmp_path / "own").write_text(own)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_limited_cgroups", memory._limited_cgroups.__wrapped__)
+    memory.admit(30 * MB)
+    with pytest.raises(MemoryError, match="cgroup limit of 104,857,600 bytes"):
+        memory.admit(31 * MB)
+
+
+def test_when_the_kernel_refuses_every_block_the_error_still_arrives(ray, spawn, workers):
+    actor = spawn()
+    ray.get(actor.apply.remote(lambda: signal.signal(signal.SIGXFSZ, signal.SIG_IGN) and None))
+    with chain(actor.obey, workers[0].echo) as graph:
+        with limited(ray.get(actor.pid.remote()), resource.RLIMIT_FSIZE, 32 * MB):
+            with pytest.raises(MemoryError, match=r"Worker\.obey"):
+                graph.execute(lambda: np.ones(MB)).get(PATIENCE)
+            assert graph.execute("small").get(PATIENCE) == "small"
+        assert graph.execute(lambda: np.ones(MB)).get(PATIENCE).sum() == MB
+
+
+def address_space(pid):
+    with open(f"/proc/{pid}/statm") as statm:
+        return int(statm.read().split()[0]) * resource.getpagesize()
+
+
+@pytest.mark.parametrize("who", ["actor", "driver"])
+def test_a_reader_that_cannot_map_a_message_fails_only_that_execution(ray, spawn, workers, who):
+    actor = spawn()
+    pid = os.getpid() if who == "driver" else ray.get(actor.pid.remote())
+    with chain(workers[0].obey, actor.echo) as graph:
+        graph.execute(0).get(PATIENCE)
+        with limited(pid, resource.RLIMIT_AS, address_space(pid) + 200 * MB):
+            with pytest.raises(MemoryError, match="ulimit -v"):
+                graph.execute(lambda: np.zeros(400 * MB, np.uint8)).get(PATIENCE)
+            assert graph.execute(1).get(PATIENCE) == 1
+
+
+def test_a_running_graph_needs_no_new_descriptors(ray, spawn):
+    actor = spawn()
+    pid = ray.get(actor.pid.remote())
+    with chain(actor.echo) as graph:
+        graph.execute(np.ones(1)).get(PATIENCE)
+        with limited(pid, resource.RLIMIT_NOFILE, 0), limited(0, resource.RLIMIT_NOFILE, 0):
+            found = [graph.execute(np.ones(n * MB)).get(PATIENCE).sum() for n in (1, 2)]
+        assert found == [MB, 2 * MB]
+
+
+@pytest.mark.parametrize("who", ["actor", "driver"])
+def test_compiling_with_too_few_descriptors_names_the_limit(ray, spawn, workers, who):
+    actor = spawn()
+    pid = os.getpid() if who == "driver" else ray.get(actor.pid.remote())
+    chain(workers[0].echo, actor.echo).teardown()
+    refusals = 0
+    for spare in range(100):  # so each descriptor that compiling opens is refused in its turn
+        leaks.eventually(lambda: leaks.shared_bytes() == 0)
+        in_use = {int(path.rpartition("/")[2]) for path in leaks.descriptors(pid)}
+        limit = sorted(set(range(len(in_use) + spare + 1)) - in_use)[spare]
+        try:
+            with limited(pid, resource.RLIMIT_NOFILE, limit):
+                graph = chain(workers[0].echo, actor.echo)
+        except OSError as error:
+            assert "ulimit -n" in str(error), f"with {spare} to spare"
+            refusals += 1
+        else:
+            break
+    with graph:
+        assert graph.execute(1).get(PATIENCE) == 1 and refusals > 3
+
+
+def test_a_forked_driver_keeps_its_values_and_harms_nothing(workers):
+    with chain(workers[0].echo) as graph:
+        held = graph.execute(np.full(MB, 7, np.uint8)).get(PATIENCE)
+        kept = graph.execute(np.full(MB, 8, np.uint8)).get(PATIENCE)
+
+        def check():
+            was_right = (held == 7).all() and (kept == 8).all()
+            kept[:] = 0
+            with pytest.raises(ChannelClosedError, match="forked child"):
+                graph.execute(1)
+            graph.teardown()
+            return was_right and not leaks.shared_bytes([os.getpid()])
+
+        finish = in_a_child(check)
+        held[:] = 1
+        held = None
+        for n in range(20):
+            assert (graph.execute(np.full(MB, n, np.uint8)).get(PATIENCE) == n).all()
+        assert finish() and (kept == 8).all()
+        assert graph.execute(1).get(PATIENCE) == 1
+
+
+def test_a_step_may_run_a_data_loader_over_what_it_received(spawn):
+    import torch
+
+    def load(rows):
+        loader = torch.utils.data.DataLoader(
+            rows, 64, num_workers=2, multiprocessing_context="fork"
+        )
+        return sum(int(batch.sum()) for batch in loader)
+
+    with InputNode() as rows, spawn().apply.bind(load, rows).compile() as graph:
+        refs = [graph.execute(torch.full((256, 1024), n)) for n in range(3)]
+        assert [ref.get(PATIENCE) for ref in refs] == [n * 256 * 1024 for n in range(3)]
+
+
+@pytest.mark.parametrize("fork", ["os.fork", "C fork, which runs no Python hooks"])
+def test_an_actors_child_does_not_hide_its_death(ray, spawn, gate, fork):
+    def fork_and_die():
+        import ctypes
+
+        if (os.fork if fork == "os.fork" else ctypes.PyDLL(None).fork)() == 0:
+            gate.pass_through()
+        os._exit(0)
+
+    graph = chain(spawn(Worker).obey)
+    with pytest.raises(ray.exceptions.ActorDiedError):
+        graph.execute(fork_and_die).get(PATIENCE)
+
+
+def knock(invitation, payload):
+    """Send `payload` to the graph's own door. Returns all that comes back, and any descriptors."""
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(PATIENCE)
+        sock.connect(f"\0{invitation.name}")
+        sock.sendall(payload)
+        sock.shutdown(socket.SHUT_WR)
+        answer, descriptors = b"", []
+        while True:
+            try:
+                data, fds, _, _ = socket.recv_fds(sock, 4096, 16)
+            except ConnectionResetError:
+                data, fds = b"", []
+            if not data:
+                return answer, descriptors
+            answer, descriptors = answer + data, descriptors + fds
+
+
+def test_strangers_get_nothing_and_the_graph_goes_on(workers, monkeypatch):
+    invitations, silent = [], socket.socket(socket.AF_UNIX)
+    call = RayCluster.call
+
+    def knock_before_the_actors_do(self, function, calls, timeout):
+        if function is member.join:
+            invitations.append(invitation := calls[0][2][0].invitation)
+            silent.connect(f"\0{invitation.name}")
+            for payload in (b"", b"\x80\x05K\x01.", bytes(64), os.urandom(4000)):
+                answer, descriptors = knock(invitation, payload)
+                assert len(answer) <= 36 and not descriptors  # only the greeting
+            with pytest.raises(ConnectionError):
+                dial(replace(invitation, secret=Invitation().secret), ["join", 1])
+            for request in (["join", 99], ["join", [1]], ["join"], ["stop", []]):
+                with pytest.raises(ConnectionError):
+                    dial(invitation, request)
+        return call(self, function, calls, timeout)
+
+    monkeypatch.setattr(RayCluster, "call", knock_before_the_actors_do)
+    with silent, chain(workers[0].echo) as graph:
+        assert graph.execute(1).get(PATIENCE) == 1
+        with pytest.raises(ConnectionRefusedError):  # once all have joined, there is no door
+            dial(invitations[0], ["join", 1])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_user_cannot_open_a_graphs_memory(workers):
+    with chain(workers[0].echo) as graph:
+        arenas = [
+            path
+            for pid in leaks.family()
+            for path, target in leaks.descriptors(pid).items()
+            if target.startswith(leaks.ARENA)
+        ]
+
+        def check():
+            os.setgid(65534)
+            os.setuid(65534)
+            for path in arenas:
+                with pytest.raises(PermissionError):
+                    os.open(path, os.O_RDONLY)
+            return True
+
+        assert len(arenas) == 4 and in_a_child(check)()
+        assert graph.execute(1).get(PATIENCE) == 1

@@ -1,0 +1,35 @@
+"""The examples, the benchmarks and the leak check do what they say."""
+
+import os
+import re
+import threading
+from pathlib import Path
+
+from tensorwire.channels import Channel
+from tests.support import leaks, scripts
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_recovery_example():
+    printed = scripts.run(ROOT / "examples" / "recover.py")
+    assert re.findall(r"^\d -> (\d+)$", printed, re.M) == ["0", "10", "20", "30", "40", "50"]
+    assert re.search(r"its actor Stage .* died\n(.*\n)*3 -> 30", printed)
+
+
+def test_the_benchmarks_run_both_engines():
+    printed = scripts.run("-m", "benchmarks", "small", "--rounds=1", "--seconds=0.05", cwd=ROOT)
+    assert len(re.findall(r"\| +[\d.]+ [µm]s \| +[\d.]+ [µm]s \| +[\d.]+x \|", printed)) == 3
+
+
+def test_the_leak_check_sees_threads_descriptors_and_shared_memory():
+    before, done = leaks.snapshot(), threading.Event()
+    thread = threading.Thread(target=done.wait, name="stray")
+    thread.start()
+    eventfd = os.eventfd(0)
+    assert leaks.wait_for_release(before, 0) == {"thread stray": 1, "anon_inode:[eventfd]": 1}
+    with Channel():
+        assert f"arena mapping in {os.getpid()}" in leaks.wait_for_release(before, 0)
+    os.close(eventfd)
+    done.set()
+    thread.join()

@@ -1,0 +1,88 @@
+"""Ways to harm a process, for the fault tests and the chaos run."""
+
+import ctypes
+import mmap
+import os
+import resource
+import signal
+from contextlib import contextmanager
+
+import numpy as np
+
+MB = 1 << 20
+_PR_SET_DUMPABLE = 4
+
+
+def exit_actor():
+    import ray
+
+    ray.actor.exit_actor()
+
+
+def crash():
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)  # no core file
+    ctypes.string_at(0)
+
+
+def fatal_to_copy():
+    """An array with an unreadable page, so that its writer crashes half way through it."""
+    array = np.frombuffer(mmap.mmap(-1, 8 * MB), np.uint8)
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_DUMPABLE, 0)
+    libc.mprotect(ctypes.c_void_p(array.ctypes.data + 4 * MB), 1, 0)
+    return array
+
+
+def larger_than_any_machine():
+    """Its pages are never touched, so it costs nothing until it is copied."""
+    return np.frombuffer(mmap.mmap(-1, 8 << 40, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
+
+
+class Unloadable:
+    """Pickles well. Loading it raises ValueError, or ends the process."""
+
+    def __init__(self, fatal=False):
+        self.fatal = fatal
+
+    def __reduce__(self):
+        return (os._exit, (1,)) if self.fatal else (int, ("not a number",))
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def limited(pid, which, value):
+    before = resource.prlimit(pid, which)
+    resource.prlimit(pid, which, (value, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, which, before)
+
+
+def in_a_child(check):
+    """Fork, and return a function that lets the child run `check` and says whether it passed."""
+    wait_end, go_end = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(go_end)
+            os.read(wait_end, 1)
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(2)
+    os.close(wait_end)
+
+    def finish():
+        os.write(go_end, b"!")
+        os.close(go_end)
+        return os.waitpid(pid, 0)[1] == 0
+
+    return finish
