@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(wildcard channels/shm/core/*)
 
-.PHONY: demo test lint bench chaos clean
+.PHONY: demo test lint bench chaos fuzz clean
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
@@ -17,6 +17,9 @@ bench: $(VENV)/.dev $(VENV)/.core
 chaos: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m tests.chaos $(ARGS)
 
+fuzz: $(VENV)/.dev $(VENV)/.fuzz $(VENV)/.core
+	for target in control frames slot; do $(BIN)/python -m tests.fuzz $$target $(ARGS) || exit; done
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,7 +31,7 @@ lint: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@ $(VENV)/.core
 

@@ -59,9 +59,20 @@ class Failure:
         packed = msgpack.packb(report, unicode_errors="backslashreplace")
         return cls(bytes([wire.FAILURE]) + packed)
 
+    @classmethod
+    def parse(cls, message: bytes) -> "Failure":
+        """Raises ValueError for anything but a report."""
+        failure = cls(message)
+        failure._fields()
+        return failure
+
+    def _fields(self) -> tuple[Any, ...]:
+        pickled = (bytes, type(None))
+        return wire.read_header(self.message, wire.FAILURE, str, str, int, str, str, pickled)
+
     def error(self) -> BaseException:
         """A new exception each time, so that callers do not share a traceback."""
-        step, text, pid, address, name, pickled = msgpack.unpackb(self.message[1:])
+        step, text, pid, address, name, pickled = self._fields()
         host = current_host()
         why = "cannot be pickled"
         try:

@@ -19,7 +19,7 @@ def ticket_frame(ticket: list[str]) -> bytes:
 
 
 def read_ticket(message: list[Any]) -> list[str]:
-    return list(msgpack.unpackb(message[0][1:]))
+    return list(wire.read_header(message[0], wire.TICKET, str, str))
 
 
 class Deposited(list[Any]):

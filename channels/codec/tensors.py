@@ -6,6 +6,7 @@ go as their parts. Quantized, nested and device tensors, and subclasses that tak
 pickling, go by their own pickle, whose inner dense tensors come back here.
 """
 
+import math
 from collections.abc import Callable, Container
 from functools import lru_cache
 from pickle import PickleBuffer
@@ -42,14 +43,18 @@ class TensorCodec:
             and tensor.is_contiguous()
             and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
             and not tensor.__dict__
+            and (size := tensor.nbytes)
             and (address := tensor.data_ptr())
             and not (tensor.storage_offset() and _is_freed(tensor))
         ):
-            return [_header(tensor.dtype, tensor.shape), span_at(address, tensor.nbytes, tensor)]
+            return [_header(tensor.dtype, tensor.shape), span_at(address, size, tensor)]
         return None
 
     def decode_plain(self, header: Any, memory: Any) -> Tensor:
-        return _wrap(memory, *_parse_header(bytes(header)))
+        size, dtype, shape, strides = _parse_header(bytes(header))
+        if memoryview(memory).nbytes != size:
+            raise ValueError(f"malformed message: not the bytes of a {dtype} tensor of {shape}")
+        return _wrap(memory, dtype, shape, strides)
 
     def reduce(self, tensor: Tensor, to_cpu: bool, registered: Container[type]) -> Any:
         kind = type(tensor)
@@ -89,12 +94,16 @@ def _header(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _parse_header(header: bytes) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]:
-    name, shape = msgpack.unpackb(header[1:], use_list=False)
+def _parse_header(header: bytes) -> tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]:
+    """Starts with the size in bytes. An empty tensor never takes the short way."""
+    name, shape = wire.read_header(header, wire.TENSOR, str, tuple)
+    dtype = vars(torch).get(name)
+    if not (isinstance(dtype, torch.dtype) and all(type(n) is int and n > 0 for n in shape)):
+        raise ValueError(f"malformed message: no tensor has dtype {name!r} and shape {shape}")
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
-    return getattr(torch, name), shape, tuple(strides)
+    return math.prod(shape) * dtype.itemsize, dtype, shape, tuple(strides)
 
 
 def _name(constant: torch.dtype | torch.layout) -> str:

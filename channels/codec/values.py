@@ -67,20 +67,25 @@ class Encoder:
 
 
 def decode(message: Message) -> Any:
-    """The value takes over the message's memory. A failure is returned, not raised."""
+    """The value takes over the message's memory. A failure is returned, not raised.
+
+    Raises ValueError for a malformed message, and whatever loading the value raises.
+    """
     if type(message) is bytes:
-        return pickle.loads(message) if message[0] == PICKLE else Failure(message)
+        return pickle.loads(message) if message and message[0] == PICKLE else Failure.parse(message)
     head: Any = message[0]
-    tag = head[0] if type(head) is bytearray else memoryview(head)[0]
+    tag = head and (head[0] if type(head) is bytearray else memoryview(head)[0])
     if tag == PICKLE:
         return pickle.loads(head, buffers=message[1:])
+    if len(message) == 1:
+        return Failure.parse(bytes(head))
     if tag == wire.TENSOR:
         return tensor_codec().decode_plain(head, message[1])
     if tag == wire.BYTES:
         return bytes(message[1])
-    if isinstance(message, Claimable):
+    if tag == wire.TICKET and isinstance(message, Claimable):
         return _load(message[1], message[2:], message.claim()())
-    return Failure(bytes(head))
+    raise ValueError(f"malformed message: its tag is {tag!r}")
 
 
 class _Unpickler(pickle.Unpickler):

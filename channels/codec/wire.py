@@ -15,6 +15,8 @@ layout of shared memory. Nothing in these formats is stored.
 
 from typing import Any, TypeAlias
 
+import msgpack
+
 VERSION = 1
 
 PICKLE = 0x80  # every pickle starts with this opcode
@@ -24,3 +26,15 @@ TICKET = ord("R")
 FAILURE = ord("F")
 
 Message: TypeAlias = bytes | list[Any]
+
+
+def read_header(frame: bytes, tag: int, *kinds: type | tuple[type, ...]) -> tuple[Any, ...]:
+    """The fields that follow the tag. Raises ValueError unless they are of these kinds."""
+    try:
+        fields: tuple[Any, ...] = msgpack.unpackb(frame[1:], use_list=False)
+        is_sound = frame[0] == tag and type(fields) is tuple and len(fields) == len(kinds)
+    except Exception:
+        is_sound = False
+    if not (is_sound and all(map(isinstance, fields, kinds))):
+        raise ValueError(f"malformed message: it starts with {bytes(frame[:32])!r}")
+    return fields

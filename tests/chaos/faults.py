@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import os
-import resource
 import signal
 import sys
 import tempfile
@@ -248,10 +247,7 @@ def memory_runs_out(trial):
 
 @fault(4)
 def descriptors_run_out(trial):
-    trial.check()  # so that all have imported what they need
-    with faults.limited(ask(trial.victim, "pid"), resource.RLIMIT_NOFILE, 3):
-        with pytest.raises(OSError, match="ulimit -n"):
-            trial.side_graph()
+    with faults.out_of_descriptors(ask(trial.victim, "pid")):
         trial.submit()
         trial.graph.drain(PATIENCE)
 

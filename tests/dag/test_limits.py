@@ -17,7 +17,14 @@ from tensorwire.dag.compat.cluster import RayCluster
 from tensorwire.dag.runtime import member
 from tests.support import leaks
 from tests.support.actors import PATIENCE, Worker, chain
-from tests.support.faults import MB, in_a_child, larger_than_any_machine, limited
+from tests.support.faults import (
+    MB,
+    in_a_child,
+    larger_than_any_machine,
+    limited,
+    out_of_descriptors,
+)
+from tests.support.plain_cluster import PlainActor, compile_plain
 
 
 def test_a_message_larger_than_memory_is_refused_and_the_graph_goes_on(workers):
@@ -80,36 +87,42 @@ def test_a_reader_that_cannot_map_a_message_fails_only_that_execution(ray, spawn
             assert graph.execute(1).get(PATIENCE) == 1
 
 
-def test_a_running_graph_needs_no_new_descriptors(ray, spawn):
-    actor = spawn()
-    pid = ray.get(actor.pid.remote())
-    with chain(actor.echo) as graph:
+@pytest.fixture(scope="module")
+def plain_workers():
+    """Not Ray's, whose own calls stall when descriptors run out."""
+    actors = [PlainActor(Worker) for _ in range(2)]
+    yield actors
+    for actor in actors:
+        actor.end()
+
+
+def plain_chain(first, second):
+    with InputNode() as x:
+        return compile_plain(second.bind("echo", first.bind("echo", x)))
+
+
+def test_a_running_graph_needs_no_new_descriptors(plain_workers):
+    with plain_chain(*plain_workers) as graph:
         graph.execute(np.ones(1)).get(PATIENCE)
-        with limited(pid, resource.RLIMIT_NOFILE, 0), limited(0, resource.RLIMIT_NOFILE, 0):
+        with out_of_descriptors(plain_workers[0].process.pid), out_of_descriptors(os.getpid()):
             found = [graph.execute(np.ones(n * MB)).get(PATIENCE).sum() for n in (1, 2)]
         assert found == [MB, 2 * MB]
 
 
 @pytest.mark.parametrize("who", ["actor", "driver"])
-def test_compiling_with_too_few_descriptors_names_the_limit(ray, spawn, workers, who):
-    actor = spawn()
-    pid = os.getpid() if who == "driver" else ray.get(actor.pid.remote())
-    chain(workers[0].echo, actor.echo).teardown()
-    refusals = 0
+def test_compiling_with_too_few_descriptors_names_the_limit(plain_workers, who):
+    pid = os.getpid() if who == "driver" else plain_workers[1].process.pid
+    plain_chain(*plain_workers).teardown()
     for spare in range(100):  # so each descriptor that compiling opens is refused in its turn
         leaks.eventually(lambda: leaks.shared_bytes() == 0)
-        in_use = {int(path.rpartition("/")[2]) for path in leaks.descriptors(pid)}
-        limit = sorted(set(range(len(in_use) + spare + 1)) - in_use)[spare]
         try:
-            with limited(pid, resource.RLIMIT_NOFILE, limit):
-                graph = chain(workers[0].echo, actor.echo)
+            with out_of_descriptors(pid, spare):
+                graph = plain_chain(*plain_workers)
+            break
         except OSError as error:
             assert "ulimit -n" in str(error), f"with {spare} to spare"
-            refusals += 1
-        else:
-            break
     with graph:
-        assert graph.execute(1).get(PATIENCE) == 1 and refusals > 3
+        assert graph.execute(1).get(PATIENCE) == 1 and spare > 3
 
 
 def test_a_forked_driver_keeps_its_values_and_harms_nothing(workers):

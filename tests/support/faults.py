@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from . import leaks
+
 MB = 1 << 20
 _PR_SET_DUMPABLE = 4
 
@@ -65,6 +67,13 @@ def limited(pid, which, value):
         yield
     finally:
         resource.prlimit(pid, which, before)
+
+
+def out_of_descriptors(pid, spare=0):
+    """Ray's own calls stall while a process has none, so make none meanwhile."""
+    in_use = {int(path.rpartition("/")[2]) for path in leaks.descriptors(pid)}
+    free = sorted(set(range(len(in_use) + spare + 1)) - in_use)
+    return limited(pid, resource.RLIMIT_NOFILE, free[spare])
 
 
 def in_a_child(check):

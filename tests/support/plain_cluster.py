@@ -2,7 +2,6 @@
 
 import multiprocessing
 import threading
-import traceback
 
 from tensorwire.dag import ClassMethodNode, CompiledDAG
 from tensorwire.dag.nodes.steps import PARENT_CLASS_NODE_KEY
@@ -15,8 +14,8 @@ def _serve(kind, connection):
         function, args = call
         try:
             connection.send((True, function(instance, *args)))
-        except Exception:
-            connection.send((False, traceback.format_exc()))
+        except Exception as error:
+            connection.send((False, error))
 
 
 def _call_method(instance, name, *args):
@@ -37,7 +36,8 @@ class PlainActor:
         with self._lock:
             self._connection.send((function, args))
             succeeded, result = self._connection.recv()
-        assert succeeded, result
+        if not succeeded:
+            raise result
         return result
 
     def call(self, method, *args):

@@ -10,25 +10,49 @@ int reader_probe(PyObject *reader, Watch *watch) {
     return 0;
 }
 
+/* A stray write in any process can reach the arena. It must cost one message, and not a wild
+ * read or another value's block, so nothing that a slot says is used unchecked. */
+static PyObject *raise_corrupt(void) {
+    PyErr_SetString(PyExc_ValueError, "a message in shared memory has been overwritten");
+    return NULL;
+}
+
+static bool is_queued(const Arena *arena, uint64_t number, uint64_t bytes) {
+    if (!number || number > arena->view.header->records) return false;
+    const tw_block *block = tw_block_at(&arena->view, (uint32_t)number);
+    return block->holds[arena->view.member] == TW_QUEUED && bytes <= block->bytes;
+}
+
+static PyObject *unpack_frame(Arena *arena, FrameEntry entry, const char **next, const char *end) {
+    if (entry.block)
+        return is_queued(arena, entry.block, entry.bytes) && entry.bytes >= LEASE_MIN_BYTES
+                   ? receive_block(arena, (uint32_t)entry.block, entry.bytes)
+                   : raise_corrupt();
+    if (entry.bytes > (uint64_t)(end - *next)) return raise_corrupt();
+    *next += entry.bytes;
+    return PyByteArray_FromStringAndSize(*next - entry.bytes, (Py_ssize_t)entry.bytes);
+}
+
+static void release_if_queued(Arena *arena, uint64_t number) {
+    if (is_queued(arena, number, 0)) tw_block_release(&arena->view, (uint32_t)number);
+}
+
 /* Ends or leases this member's hold on each frame's block, even when it fails. */
-static PyObject *unpack_frames(Arena *arena, uint32_t count, const char *payload) {
+static PyObject *unpack_frames(Arena *arena, const tw_label *label, const char *payload) {
+    uint32_t count = label->frames;
+    if (count * sizeof(FrameEntry) > label->bytes) return raise_corrupt();
     PyObject *frames = PyList_New(count);
     const char *next = payload + count * sizeof(FrameEntry);
     for (uint32_t i = 0; i < count; i++) {
         FrameEntry entry;
         memcpy(&entry, payload + i * sizeof entry, sizeof entry);
-        if (!frames) {
-            if (entry.block) tw_block_release(&arena->view, (uint32_t)entry.block);
-            continue;
-        }
-        PyObject *frame = entry.block
-                              ? receive_block(arena, (uint32_t)entry.block, entry.bytes)
-                              : PyByteArray_FromStringAndSize(next, (Py_ssize_t)entry.bytes);
-        if (!entry.block) next += entry.bytes;
-        if (frame)
+        PyObject *frame = frames ? unpack_frame(arena, entry, &next, payload + label->bytes) : NULL;
+        if (frame) {
             PyList_SET_ITEM(frames, i, frame);
-        else
+        } else {
             Py_CLEAR(frames);
+            release_if_queued(arena, entry.block);
+        }
     }
     return frames;
 }
@@ -42,7 +66,7 @@ static PyObject *as_subclass(PyTypeObject *type, PyObject *frames) {
 
 static PyObject *unpack(RingReader *self, const tw_label *label, const char *payload) {
     if (!label->frames) return PyBytes_FromStringAndSize(payload, (Py_ssize_t)label->bytes);
-    PyObject *frames = unpack_frames(self->arena, label->frames, payload);
+    PyObject *frames = unpack_frames(self->arena, label, payload);
     if (frames && label->flags & LABEL_TRACKED)
         Py_SETREF(frames, as_subclass(self->tracked_type, frames));
     return frames;
@@ -53,11 +77,12 @@ static void release_frames(Arena *arena, const tw_label *label) {
     uint64_t offset = tw_block_at(&arena->view, label->block)->offset;
     FrameEntry entry;
     for (uint32_t i = 0; i < label->frames; i++, offset += sizeof entry)
-        if (pread(arena->view.fd, &entry, sizeof entry, (off_t)offset) > 0 && entry.block)
-            tw_block_release(&arena->view, (uint32_t)entry.block);
+        if (pread(arena->view.fd, &entry, sizeof entry, (off_t)offset) > 0)
+            release_if_queued(arena, entry.block);
 }
 
 static PyObject *unpack_block(RingReader *self, const tw_label *label) {
+    if (!is_queued(self->arena, label->block, label->bytes)) return raise_corrupt();
     PyObject *message = NULL;
     Mapping mapping;
     if (mapping_take(self->arena, label->block, &mapping)) {
@@ -66,17 +91,18 @@ static PyObject *unpack_block(RingReader *self, const tw_label *label) {
         message = unpack(self, label, mapping.address);
         mapping_return(self->arena, label->block, mapping);
     }
-    tw_block_release(&self->arena->view, label->block);
+    release_if_queued(self->arena, label->block);
     return message;
 }
 
 /* Consumes the message even when it fails, so that the next one is not stuck behind it. */
 PyObject *reader_take(RingReader *self, tw_slot *slot) {
-    const tw_label *label = &slot->label;
+    const tw_label label = slot->label;
     /* Making a list, or an exception, may start a collection, which would run Python code. */
     int collecting = PyGC_Disable();
-    PyObject *message =
-        label->block ? unpack_block(self, label) : unpack(self, label, slot->payload);
+    PyObject *message = label.block                     ? unpack_block(self, &label)
+                        : label.bytes > TW_INLINE_BYTES ? raise_corrupt()
+                                                        : unpack(self, &label, slot->payload);
     if (collecting) PyGC_Enable();
     if (tw_ring_consume(&self->end)) arena_ring_member(self->arena, TW_WRITER);
     return message;
