@@ -1,5 +1,6 @@
 """A control connection whose peer has proved the secret. It lives on the reactor's thread."""
 
+import errno
 import os
 import select
 import socket
@@ -14,6 +15,9 @@ from .reactor import Reactor
 
 _CREDENTIALS = struct.Struct("3i")
 _READ_BYTES = 1 << 18
+#: The kernel is short of something for now, and `poll` cannot say when that is over.
+_SHORTAGES = (errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
+_RETRY_SECONDS = 0.02
 
 
 class Connection:
@@ -56,6 +60,9 @@ class Connection:
                 source.close()
 
     def _flush(self) -> None:
+        if self.closed:
+            return
+        events = select.POLLIN
         while self._outbox:
             data, descriptors = self._outbox[0]
             fds = struct.pack(f"{len(descriptors)}i", *(d.fileno() for d in descriptors))
@@ -63,16 +70,20 @@ class Connection:
             try:
                 sent = self._socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
             except BlockingIOError:
+                events |= select.POLLOUT
                 break
-            except OSError:
-                self._outbox.clear()
-                self._socket.shutdown(socket.SHUT_RDWR)  # reading then reports the loss
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    # Hanging up would make each side free the values that the other holds.
+                    self._reactor.call_later(_RETRY_SECONDS, self._flush)
+                else:
+                    self._outbox.clear()
+                    self._socket.shutdown(socket.SHUT_RDWR)  # reading then reports the loss
                 break
             if sent == len(data):
                 self._outbox.popleft()
             else:
                 self._outbox[0] = (data[sent:], ())
-        events = select.POLLIN | (select.POLLOUT if self._outbox else 0)
         self._reactor.watch(self._socket, self._on_socket, events)
 
     def _on_socket(self) -> None:

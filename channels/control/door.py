@@ -61,6 +61,8 @@ class Door:
         self._socket.listen(socket.SOMAXCONN)
         self._socket.setblocking(False)
         self._strangers: dict[socket.socket, _Stranger] = {}
+        #: Have proved the secret, and not made their request yet.
+        self._guests: set[Connection] = set()
         self._reactor: Reactor | None = None
 
     def open(
@@ -85,6 +87,8 @@ class Door:
         if self._reactor is not None:
             for sock in list(self._strangers):
                 self._turn_away(self._reactor, sock)
+            while self._guests:
+                self._guests.pop().close()
             self._reactor.unwatch(self._socket)
             self._reactor = None
             del self._accept_next
@@ -137,8 +141,15 @@ class Door:
             self._turn_away(reactor, sock)
             return
         del self._strangers[sock]
-        connection = Connection(reactor, sock)
-        connection.on_message = partial(on_request, connection)
+        guest = Connection(reactor, sock)
+        self._guests.add(guest)
+
+        def hand_over(request: list[Any]) -> None:
+            self._guests.discard(guest)
+            on_request(guest, request)
+
+        guest.on_message = hand_over
+        guest.on_lost = partial(self._guests.discard, guest)
 
     def _turn_away(self, reactor: Reactor, sock: socket.socket) -> None:
         del self._strangers[sock]

@@ -3,6 +3,8 @@
 It runs while it has clients, and never runs a user's step or touches the hot path.
 """
 
+import heapq
+import itertools
 import logging
 import os
 import select
@@ -30,7 +32,7 @@ class Watchable(Protocol):
 
 
 class Reactor:
-    """`serving`, `call_soon` and `wait_if_idle` are for any thread; the rest for its own."""
+    """The methods up to `wait_if_idle` are for any thread; the rest are for its own."""
 
     _lock = threading.RLock()
     _current: "Reactor | None" = None
@@ -55,6 +57,8 @@ class Reactor:
         self._poll = select.poll()
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._calls: deque[Callable[[], None]] = deque()
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
         self._clients: set[Client] = set()
         self._thread = threading.Thread(target=self._run, name="tensorwire-control", daemon=True)
         self.watch(self._listener, self._listener.clear)
@@ -64,10 +68,18 @@ class Reactor:
         self._calls.append(call)
         self._bell.interrupt()
 
+    def is_this_thread(self) -> bool:
+        """A finalizer may run here, and must not wait for this thread."""
+        return self._thread.ident == threading.get_ident()
+
     def wait_if_idle(self, timeout: float) -> None:
         """If the last client has gone, wait for the thread to go too."""
-        if not self._clients and self._thread is not threading.current_thread():
+        if not self._clients and not self.is_this_thread():
             self._thread.join(timeout)
+
+    def call_later(self, seconds: float, call: Callable[[], None]) -> None:
+        """Dropped if the last client goes first."""
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), call))
 
     def dismiss(self, client: Client) -> None:
         self._clients.discard(client)
@@ -85,12 +97,13 @@ class Reactor:
             self._poll.unregister(source.fileno())
 
     def _run(self) -> None:
-        next_tick = time.monotonic() + TICK_SECONDS
+        self.call_later(TICK_SECONDS, self._tick)
         while self._has_work():
-            self._dispatch(max(0.0, next_tick - time.monotonic()))
-            if time.monotonic() >= next_tick:
-                self._tick()
-                next_tick = time.monotonic() + TICK_SECONDS
+            self._dispatch(max(0.0, self._timers[0][0] - time.monotonic()))
+            now = time.monotonic()
+            while self._timers[0][0] <= now:
+                _guarded(heapq.heappop(self._timers)[2])
+        self._timers.clear()
         self._callbacks.clear()
         self._calls.clear()
         self._listener.close()
@@ -113,6 +126,7 @@ class Reactor:
             _guarded(self._calls.popleft())
 
     def _tick(self) -> None:
+        self.call_later(TICK_SECONDS, self._tick)
         for client in list(self._clients):
             if client in self._clients:
                 _guarded(client.tick)
@@ -121,7 +135,7 @@ class Reactor:
 def _guarded(call: Callable[[], None]) -> None:
     try:
         call()
-    except Exception:
+    except BaseException:  # without this thread, no death would be noticed
         _logger.exception("tensorwire's control thread hit an unexpected error")
 
 
