@@ -1,5 +1,6 @@
 """The compiled graph that users hold."""
 
+import os
 import threading
 import uuid
 import weakref
@@ -15,9 +16,10 @@ from .nodes.base import as_node
 from .nodes.steps import calls_of
 from .runtime.cluster import Cluster
 from .runtime.launch import Launcher
-from .runtime.pause import Pause, current_task
+from .runtime.pause import Pause
 from .runtime.refs import CompiledDAGRef
 from .runtime.session import timed_out
+from .runtime.supervisor import FORKED
 from .settings import Settings, name_options
 
 _MIN_MAP_WINDOW = 8
@@ -64,7 +66,9 @@ class CompiledDAG:
         self._settings = Settings.resolve(options, cluster.inherited_settings())
         self._id = uuid.uuid4().hex
         self._pauses: set[Pause] = set()
-        self._recovering = threading.Lock()
+        self._pid = os.getpid()
+        self._pausing = threading.RLock()
+        self._recovering = threading.RLock()
         self._was_torn_down = False
         self._launcher = Launcher(flow, bindings, self._settings, cluster)
         weakref.finalize(self, self._launcher.retire).atexit = False
@@ -95,13 +99,13 @@ class CompiledDAG:
         returns. If it is interrupted, the execution runs wholly or not at all.
         """
         if self._pauses:
-            self._check_not_pausing("thread", threading.get_ident())
+            self._check_not_pausing(is_async=False)
         return self._session.submit(args, kwargs)
 
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `execute`, without blocking the event loop. Await the ref for the result."""
         if self._pauses:
-            self._check_not_pausing("task", current_task())
+            self._check_not_pausing(is_async=True)
         return await self._session.submit_async(args, kwargs)
 
     def map(self, inputs: Iterable[Any], *, window: int | None = None) -> Iterator[Any]:
@@ -153,13 +157,12 @@ class CompiledDAG:
         return Pause(self, timeout)
 
     def _apply_pauses(self) -> None:
-        # Again if another thread changed the count before we had applied it.
-        applied = None
-        while applied != (applied := len(self._pauses)):
-            self._session.ledger.hold(applied)
+        with self._pausing:  # or a stale count could lift a pause that has just begun
+            self._session.ledger.hold(len(self._pauses))
 
-    def _check_not_pausing(self, kind: str, caller: object) -> None:
-        if any(getattr(pause, kind) == caller for pause in list(self._pauses)):
+    def _check_not_pausing(self, is_async: bool) -> None:
+        if any(pause.blocks_its_holder(is_async) for pause in list(self._pauses)):
+            kind = "task" if is_async else "thread"
             raise RuntimeError(
                 f"this {kind} has paused the graph, so its execution would wait for ever; "
                 "execute after the `with graph.paused()` block"
@@ -171,6 +174,8 @@ class CompiledDAG:
         Submitted work gets `teardown_timeout` to finish; then its waiters fail. The actors keep
         their state, except those that the graph created, or all with `kill_actors`.
         """
+        if os.getpid() != self._pid:
+            return  # the graph and its actors are the parent's
         self._was_torn_down = True
         try:
             marker = self._session.ledger.marker()
@@ -188,14 +193,20 @@ class CompiledDAG:
         time-out it can be called again.
         """
         deadline = Deadline(check_timeout(timeout))
+        if os.getpid() != self._pid:
+            raise ChannelClosedError(FORKED)
         left = deadline.left()
-        if not self._recovering.acquire(timeout=-1 if left is None else left):
-            raise ChannelTimeoutError(f"another thread was still recovering after {timeout} s")
         try:
+            if not self._recovering.acquire(timeout=-1 if left is None else left):
+                raise ChannelTimeoutError(f"another thread was still recovering after {timeout} s")
             if not self._was_torn_down:
                 self._relaunch(deadline)
         finally:
-            self._recovering.release()
+            # Only the lock knows whether Ctrl-C came before or after it was taken.
+            try:  # noqa: SIM105
+                self._recovering.release()
+            except RuntimeError:
+                pass
             if self._was_torn_down:  # perhaps meanwhile, by another thread
                 self.teardown()
                 raise ChannelClosedError("the graph was torn down; compile it again")
@@ -209,13 +220,13 @@ class CompiledDAG:
         launcher.stop("an actor of the compiled graph was restarted")
         try:
             plan, session = launcher.launch(deadline.left())
-            session.ledger.hold(len(self._pauses))
-            self._plan, self._session = plan, session
+            with self._pausing:
+                session.ledger.hold(len(self._pauses))
+                self._plan, self._session = plan, session
         except BaseException:
             if self.is_teardown:
                 launcher.stop("the graph failed to recover")
             raise
-        self._apply_pauses()
 
     def __enter__(self) -> "CompiledDAG":
         return self

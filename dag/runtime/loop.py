@@ -11,7 +11,7 @@ from .thread_state import ThreadState
 
 
 class Tenant(Protocol):
-    """A graph on a loop. Both callbacks come on the loop's thread."""
+    """A graph on a loop. Both callbacks come on the loop's thread, and must not raise."""
 
     program: Program
 
@@ -32,9 +32,8 @@ class Loop:
             loop = cls._by_driver.get(driver)
             if loop is None:
                 loop = cls(driver)
-                run = ThreadState().run
-                name = "tensorwire-steps"
-                threading.Thread(target=run, args=(loop._run,), name=name, daemon=True).start()
+                args, name = (ThreadState(),), "tensorwire-steps"
+                threading.Thread(target=loop._main, args=args, name=name, daemon=True).start()
                 cls._by_driver[driver] = loop
             loop._tenants.append(tenant)
             loop._disturb()
@@ -48,7 +47,7 @@ class Loop:
 
     def remove(self, tenant: Tenant) -> None:
         with self._lock:
-            tenant.program.stopped = True
+            tenant.program.stop()
             self._disturb()
 
     def _disturb(self) -> None:
@@ -62,6 +61,15 @@ class Loop:
             return tenant.program.activity()
         return f"{running.program.activity()} for another graph"
 
+    def _main(self, state: ThreadState) -> None:
+        try:
+            state.run(self._run)
+        except BaseException as error:  # no one graph's fault, so they all end
+            while tenants := self._take_stock():
+                for tenant in tenants:
+                    tenant.program.stop()
+                    tenant.on_crash(error)
+
     def _run(self) -> None:
         while tenants := self._take_stock():
             serve: Callable[[list[Tenant], _core.Latch], None]
@@ -69,8 +77,9 @@ class Loop:
             try:
                 serve(tenants, self._changed)
             except BaseException as error:
-                assert self._running is not None
-                self._running.program.stopped = True
+                if self._running is None:
+                    raise
+                self._running.program.stop()
                 if not isinstance(error, _core.RingClosed):
                     self._running.on_crash(error)
             self._running = None
@@ -82,7 +91,7 @@ class Loop:
             self._tenants = [tenant for tenant in self._tenants if tenant not in stopped]
             self._changed = _core.Latch()
             tenants = list(self._tenants)
-            if not tenants:
+            if not tenants and self._by_driver.get(self._driver) is self:
                 del self._by_driver[self._driver]
         for tenant in stopped:
             tenant.on_removed()
@@ -101,9 +110,12 @@ class Loop:
         the least that we see next is the least there is."""
         sources: tuple[Any, ...] = (changed, *(tenant.program.clock for tenant in tenants))
         while ready := _core.wait(sources):
-            tickets = [(tenant.program.clock.ticket, i) for i, tenant in enumerate(tenants)]
-            # A clock that is ready without a ticket is closed, and running it says so.
-            _, earliest = min((t for t in tickets if t[0] is not None), default=(0, ready - 1))
+            earliest = ready - 1
+            # A clock that is ready without a ticket is closed, and running it says so. It proves
+            # nothing about the other clocks.
+            if sources[ready].ticket is not None:
+                tickets = [(tenant.program.clock.ticket, i) for i, tenant in enumerate(tenants)]
+                _, earliest = min((t for t in tickets if t[0] is not None), default=(0, earliest))
             self._running = tenants[earliest]
             self._running.program.run_once()
             self._running = None

@@ -1,8 +1,10 @@
 """An actor's membership of a graph, from joining to leaving."""
 
+import logging
 import socket
+import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +22,8 @@ from . import protocol
 from .cluster import ActorEnvironment
 from .loop import Loop
 from .program import ActorExit, Program
+
+_logger = logging.getLogger("tensorwire")
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Member:
         self, instance: object, assignment: Assignment, constants: Sequence[Any], mesh: Mesh
     ) -> None:
         self._mesh = mesh
+        self._starting = threading.Lock()
+        self._is_removed = False
         self.program = Program(
             instance,
             assignment.plan,
@@ -84,22 +90,27 @@ class Member:
     def start(self, sock: socket.socket, driver: str) -> None:
         self._reactor = Reactor.serving(self)
         try:
-            self._loop = Loop.admit(driver, self)
+            with self._starting:
+                self._loop = Loop.admit(driver, self)
+                self._reactor.call_soon(partial(self._connect, sock))
         except BaseException:
             self._reactor.call_soon(partial(self._reactor.dismiss, self))
             raise
-        self._reactor.call_soon(partial(self._connect, sock))
 
     def _connect(self, sock: socket.socket) -> None:
         self._connection = Connection(self._reactor, sock)
         self._connection.on_message = self._on_message
-        self._connection.on_lost = partial(self._stop, [DRIVER])
+        self._connection.on_lost = self._on_lost
 
     def _on_message(self, message: list[Any]) -> None:
         if message[0] == protocol.STOP:
             self._stop(message[1])
         elif message[0] == protocol.ASK:
             self._connection.send([protocol.ACTIVITY, self._loop.activity(self)])
+
+    def _on_lost(self) -> None:
+        self._stop([DRIVER])
+        self._finish_if_done()
 
     def _stop(self, dead: Sequence[int]) -> None:
         self._loop.remove(self)
@@ -110,8 +121,12 @@ class Member:
     def tick(self) -> None:
         self._mesh.tidy()
 
+    def _soon(self, call: Callable[[], None]) -> None:
+        with self._starting:  # the loop's news must come after `_connect`
+            self._reactor.call_soon(call)
+
     def _send_soon(self, message: list[Any]) -> None:
-        self._reactor.call_soon(lambda: self._connection.send(message))
+        self._soon(lambda: self._connection.send(message))
 
     def _report(self, execution: int, failure: Failure) -> None:
         self._send_soon([protocol.FAILED, execution, failure.message])
@@ -125,11 +140,20 @@ class Member:
     def on_removed(self) -> None:
         try:
             self.program.close()
-        finally:
-            self._reactor.call_soon(self._finish)
+        except Exception:
+            _logger.exception("a compiled graph's channels could not be closed")
+        self._soon(self._on_removed)
 
-    def _finish(self) -> None:
-        self._mesh.leave()  # before closing, or the driver would take our leases for dead
-        self._mesh.tidy()
-        self._connection.close()
-        self._reactor.dismiss(self)
+    def _on_removed(self) -> None:
+        self._is_removed = True
+        self._mesh.leave()
+        try:
+            self._mesh.tidy()
+        finally:
+            self._connection.send([protocol.STOPPED])
+            self._finish_if_done()
+
+    def _finish_if_done(self) -> None:
+        """Until the driver hangs up, it may tell of more deaths, whose memory is ours to free."""
+        if self._is_removed and self._connection.closed:
+            self._reactor.dismiss(self)

@@ -14,11 +14,11 @@ class Pause:
     def __init__(self, graph: "CompiledDAG", timeout: float | None) -> None:
         self._graph = graph
         self._timeout = timeout
-        self.thread: int | None = None
-        self.task: object = None
+        self._thread: int | None = None
+        self._task: object = None
 
     def _hold(self) -> None:
-        self.thread, self.task = threading.get_ident(), current_task()
+        self._thread, self._task = threading.get_ident(), _current_task()
         self._graph._pauses.add(self)
         self._graph._apply_pauses()
 
@@ -36,6 +36,12 @@ class Pause:
         finally:
             self._graph._apply_pauses()
 
+    def blocks_its_holder(self, is_async: bool) -> bool:
+        """Whether the caller, by waiting for this pause, would keep it from ending."""
+        if self._thread != threading.get_ident():
+            return False
+        return not is_async or self._task is None or self._task is _current_task()
+
     async def __aenter__(self) -> None:
         try:
             self._hold()
@@ -48,7 +54,7 @@ class Pause:
         self.__exit__()
 
 
-def current_task() -> object:
+def _current_task() -> object:
     try:
         return asyncio.current_task()
     except RuntimeError:

@@ -7,6 +7,7 @@ one becomes a Failure in its slots, so every channel gets one message for each e
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,7 @@ class Program:
             self._blank[slot] = constant
         self._actions = [(op, self._prepare(op)) for op in plan.operations]
         self._current: Operation | None = None
+        self._task: asyncio.Task[Any] | None = None
         self.stopped = False
         self.bell = mesh.bell
         self.clock = mesh.ring_reader(channels[CLOCK].route)
@@ -65,6 +67,14 @@ class Program:
         for self._current, action in self._actions:  # noqa: B020
             action(slots)
         self._current = None
+
+    def stop(self) -> None:
+        """For any thread. No further step begins, and one that is awaiting is cancelled: what
+        it waits for may never come, and the actor's other graphs are queued behind it."""
+        was_stopped, self.stopped = self.stopped, True
+        if not was_stopped and (task := self._task) is not None:
+            with suppress(RuntimeError):  # its loop is closed
+                task.get_loop().call_soon_threadsafe(task.cancel)
 
     def activity(self) -> str:
         """What the program is doing, for another thread to report."""
@@ -164,7 +174,35 @@ class Program:
         loop = self._environment.event_loop(
             self._instance, operation.method, operation.concurrency_group
         )
-        return method if loop is None else partial(_call_on_loop, loop, method)
+        return method if loop is None else partial(self._call_on_loop, loop, method)
+
+    def _call_on_loop(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        method: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        async def run() -> tuple[Any, BaseException | None]:
+            self._task = asyncio.current_task()
+            try:
+                if self.stopped:  # while the loop was busy
+                    raise asyncio.CancelledError
+                result = method(*args, **kwargs)
+                return await result if inspect.iscoroutine(result) else result, None
+            except BaseException as error:  # SystemExit would otherwise stop the actor's loop
+                return None, error
+            finally:
+                self._task = None
+
+        result, error = asyncio.run_coroutine_threadsafe(run(), loop).result()
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or the traceback's cycle would hold the arguments
+        return result
 
 
 def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[_Slots], Any]:
@@ -181,25 +219,6 @@ def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[_Slots]
         (only,) = args
         return lambda slots: method(slots[only])
     return lambda slots: method(*map(slots.__getitem__, args))
-
-
-def _call_on_loop(
-    loop: asyncio.AbstractEventLoop, method: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    async def run() -> tuple[Any, BaseException | None]:
-        try:
-            result = method(*args, **kwargs)
-            return await result if inspect.iscoroutine(result) else result, None
-        except BaseException as error:  # SystemExit would otherwise stop the actor's loop
-            return None, error
-
-    result, error = asyncio.run_coroutine_threadsafe(run(), loop).result()
-    if error is not None:
-        try:
-            raise error
-        finally:
-            del error  # or the traceback's cycle would hold the arguments
-    return result
 
 
 def _spread(returned: Any, slots: _Slots, results: tuple[int, ...], label: str) -> None:

@@ -5,7 +5,10 @@ actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [CRASHED, traceback]         the actor's loop cannot serve this graph
 driver -> actor   [ASK]                        answered by [ACTIVITY, text]
-driver -> actor   [STOP, dead parties]         answered by closing the connection
+driver -> actor   [STOP, dead parties]         answered by [STOPPED], once no step is running
+
+The driver repeats STOP with any later deaths, and then closes the connection. An actor that has
+joined never closes first, so a connection that the driver loses is a death.
 """
 
 JOIN = "join"
@@ -16,3 +19,4 @@ CRASHED = "crashed"
 ASK = "ask"
 ACTIVITY = "activity"
 STOP = "stop"
+STOPPED = "stopped"

@@ -1,6 +1,6 @@
 """The driver's watch over a graph, on the reactor's thread.
 
-    running --stop, a death, or idle after retiring--> stopping --all actors gone--> stopped
+    running --stop, a death, or idle after retiring--> stopping --each stopped or dead--> stopped
 
 It admits the actors, hears of errors and deaths, drains results that nobody is waiting for, and
 takes the graph apart. No step, however stuck, can hold it up for more than STOP_SECONDS.
@@ -9,14 +9,13 @@ takes the graph apart. No step, however stuck, can hold it up for more than STOP
 import logging
 import os
 import threading
-import time
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...channels import ChannelClosedError, ChannelError
+from ...channels import ChannelClosedError
+from ...channels.arguments import Deadline
 from ...channels.codec import Claimable, Failure
 from ...channels.control.connection import Connection
 from ...channels.control.descriptors import Descriptor
@@ -31,9 +30,30 @@ from .stalls import StallWatch
 
 #: How long the actors get to say that they have stopped.
 STOP_SECONDS = 1.0
+FORKED = "a compiled graph cannot be used in a forked child; compile one there instead"
 
 _logger = logging.getLogger("tensorwire")
-_live: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
+_live: set["Supervisor"] = set()
+
+
+class _Flag:
+    """As threading.Event, whose lock Ctrl-C can leave held, so that `set` blocks for ever."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._waiters: list[threading.Lock] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        while self._waiters:
+            self._waiters.pop().release()
+
+    def wait(self, timeout: float) -> bool:
+        waiter = threading.Lock()
+        waiter.acquire()
+        if not self.is_set:
+            self._waiters.append(waiter)
+        return self.is_set or waiter.acquire(timeout=timeout)
 
 
 @dataclass(frozen=True)
@@ -59,17 +79,18 @@ class Supervisor:
         self._peers = peers
         self._descriptors = descriptors
         self._connections: dict[int, Connection] = {}
+        #: The connected actors that have not said that they have stopped.
+        self._running: set[int] = set()
         self._dead: list[int] = []
         self._stalls = StallWatch({party: peer.description for party, peer in peers.items()})
         self._is_retiring = False
-        self._give_up_at: float | None = None
         self._alarm = mesh.listen_for_alarm()
         self._door = Door()
         self._reactor: Reactor | None = None
         self.invitation = self._door.invitation
         #: Makes the error that ended the graph. Set before any waiter is woken.
         self.ending: Callable[[], BaseException] | None = None
-        self.stopped = threading.Event()
+        self.stopped = _Flag()
 
     # For any thread.
 
@@ -79,24 +100,24 @@ class Supervisor:
         self._soon(self._open)
 
     def _soon(self, call: Callable[[], None]) -> None:
-        if self._reactor is not None and not self.stopped.is_set():
+        if self._reactor is not None and not self.stopped.is_set:
             self._reactor.call_soon(call)
 
     def request_stop(self, reason: str) -> None:
         end = partial(self._end, partial(ChannelClosedError, reason))
-        if self._reactor is None and not self.stopped.is_set():  # `start` did not get through
+        if self._reactor is None and not self.stopped.is_set:  # `start` did not get through
             try:
                 self._reactor = Reactor.serving(self)
             except (OSError, RuntimeError):  # there is no reactor, so nothing is shared with one
                 end()
         self._soon(end)
 
-    def wait_until_stopped(self) -> None:
-        if not self.stopped.wait(STOP_SECONDS):
-            self._soon(self._finish)
-            self.stopped.wait(STOP_SECONDS)
-        if self._reactor is not None:
-            self._reactor.wait_if_idle(STOP_SECONDS)
+    def wait_until_stopped(self, deadline: Deadline | None = None) -> None:
+        """After `request_stop`. The deadline only matters if the reactor itself is held up."""
+        if self._reactor is not None and not self._reactor.is_this_thread():
+            deadline = deadline or Deadline(2 * STOP_SECONDS)
+            self.stopped.wait(deadline.left() or 0)
+            self._reactor.wait_if_idle(deadline.left() or 0)
 
     def retire(self) -> None:
         """Stop once the submitted work is done. Safe in a finalizer."""
@@ -107,8 +128,9 @@ class Supervisor:
 
     def _open(self) -> None:
         assert self._reactor is not None
-        self._door.open(self._reactor, self._on_join, self._on_door_error)
-        self._reactor.watch(self._alarm, self._on_alarm)
+        if self.ending is None:  # another thread may have stopped all graphs
+            self._door.open(self._reactor, self._on_join, self._on_door_error)
+            self._reactor.watch(self._alarm, self._on_alarm)
 
     def _on_alarm(self) -> None:
         self._alarm.clear()
@@ -123,6 +145,7 @@ class Supervisor:
             connection.close()
             return
         self._connections[party] = connection
+        self._running.add(party)
         connection.on_message = partial(self._on_message, party)
         connection.on_lost = partial(self._on_lost, party)
         connection.send([protocol.WELCOME], self._descriptors.pop(party))
@@ -131,7 +154,10 @@ class Supervisor:
 
     def _on_message(self, party: int, message: list[Any]) -> None:
         if message[0] == protocol.FAILED:
-            self._ledger.fail(message[1], Failure(message[2]))
+            if self.ending is None:  # a later failure is an effect, and would hide the cause
+                self._ledger.fail(message[1], Failure(message[2]))
+        elif message[0] == protocol.STOPPED:
+            self._on_gone(party, "stopped unasked")
         elif message[0] == protocol.ACTIVITY:
             self._stalls.hear(party, message[1])
         elif message[0] == protocol.CRASHED:
@@ -143,11 +169,15 @@ class Supervisor:
 
     def _on_lost(self, party: int) -> None:
         del self._connections[party]
+        self._dead.append(party)
         self._mesh.mark_dead(party)
+        self._on_gone(party, "died")
+
+    def _on_gone(self, party: int, how: str) -> None:
+        self._running.discard(party)
         if self.ending is None:
-            self._dead.append(party)
-            self._end_with_death(party, "died")
-        elif not self._connections:
+            self._end_with_death(party, how)
+        elif not self._running:
             self._finish()
 
     def _end_with_death(self, party: int, how: str) -> None:
@@ -156,9 +186,7 @@ class Supervisor:
         self._end(partial(current_host().death_error, message, peer.id))
 
     def tick(self) -> None:
-        if self._give_up_at is not None:
-            if time.monotonic() > self._give_up_at:
-                self._finish()
+        if self.ending is not None:
             return
         self._door.tick()
         self._ledger.collect()
@@ -167,21 +195,25 @@ class Supervisor:
         if self._is_retiring and completed == submitted:
             self._end(partial(ChannelClosedError, "the compiled graph was garbage collected"))
         elif self._stalls.tick(submitted, completed):
-            for connection in self._connections.values():
-                connection.send([protocol.ASK])
+            self._tell_all([protocol.ASK])
+
+    def _tell_all(self, message: list[Any]) -> None:
+        for connection in self._connections.values():
+            connection.send(message)
 
     def _end(self, ending: Callable[[], BaseException]) -> None:
         if self.ending is not None:
             return
         self.ending = ending
-        self._give_up_at = time.monotonic() + STOP_SECONDS
+        if self._running and self._reactor is not None:
+            self._reactor.call_later(STOP_SECONDS, self._finish)
         self._ledger.close()
         self._door.close()
         self._descriptors.clear()
         self._claim_references()
-        for connection in self._connections.values():
-            connection.send([protocol.STOP, self._dead])
-        if not self._connections:
+        self._tell_all([protocol.STOP, self._dead])
+        self._dead = []
+        if not self._running:
             self._finish()
 
     def _claim_references(self) -> None:
@@ -191,13 +223,15 @@ class Supervisor:
                 if isinstance(reply, Claimable):
                     try:
                         reply.claim()
-                    except (RuntimeError, ChannelError):
+                    except Exception:
                         _logger.debug("references were lost; reading the result will say why")
 
     def _finish(self) -> None:
-        if self.stopped.is_set():
+        if self.stopped.is_set:
             return
         self._mesh.leave()  # before closing, or the actors would take our leases for dead
+        if self._dead:
+            self._tell_all([protocol.STOP, self._dead])
         for connection in self._connections.values():
             connection.close()
         self._connections.clear()
@@ -211,6 +245,7 @@ class Supervisor:
                 writer.close()
         finally:
             self._peers = {}
+            _live.discard(self)
             self.stopped.set()
 
 
@@ -218,21 +253,16 @@ def stop_all(reason: str) -> None:
     supervisors = list(_live)
     for supervisor in supervisors:
         supervisor.request_stop(reason)
-    deadline = time.monotonic() + STOP_SECONDS
+    deadline = Deadline(2 * STOP_SECONDS)
     for supervisor in supervisors:
-        if not supervisor.stopped.wait(max(0.0, deadline - time.monotonic())):
-            supervisor._soon(supervisor._finish)
-    for supervisor in supervisors:
-        supervisor.wait_until_stopped()
+        supervisor.wait_until_stopped(deadline)
 
 
 def _forget_parent() -> None:
     """In a forked child, the graphs are the parent's."""
-    reason = "a compiled graph cannot be used in a forked child; compile one there instead"
     for supervisor in list(_live):
-        supervisor.ending = partial(ChannelClosedError, reason)
-        supervisor.stopped = threading.Event()
-        supervisor.stopped.set()
+        supervisor.ending = partial(ChannelClosedError, FORKED)
+        supervisor.stopped.is_set = True
         supervisor._reactor = None
     _live.clear()
 
