@@ -6,7 +6,7 @@ threads may be here at once, and Ctrl-C may come between any two instructions.
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ...channels import ChannelClosedError, ChannelTimeoutError
@@ -14,7 +14,7 @@ from ...channels.arguments import Deadline, check_timeout
 from ...channels.codec import Bundle, Claimable, Failure, Message
 from ...channels.control.descriptors import Descriptor
 from ...channels.shm._core import Entry, Ledger, LedgerFull, RingClosed
-from ...channels.shm.async_wait import wait_async
+from ...channels.shm.async_wait import Lines, wait_async
 from ...channels.shm.mesh import Mesh
 from ..compiler.plan import CLOCK, Plan
 from ..errors import CapacityExceededError
@@ -34,14 +34,6 @@ class _Ended:
     error: Callable[[], BaseException]
 
 
-@dataclass
-class _Queue:
-    """The tasks of one event loop that wait for room, in order."""
-
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    length: int = 0
-
-
 class Session:
     def __init__(
         self,
@@ -57,7 +49,7 @@ class Session:
         self._driver = driver
         self._constants = constants
         self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
-        self._queues: dict[asyncio.AbstractEventLoop, _Queue] = {}
+        self._lines = Lines()  # the tasks that wait for room
         self._labels = [plan.channels[channel].label for channel in driver.results]
         inputs, results = (
             [c.type.create_channel(c.route, mesh) for c in map(plan.channels.__getitem__, ids)]
@@ -89,6 +81,9 @@ class Session:
             entry = self.ledger.commit(messages, self._submit_timeout)
         except (RingClosed, LedgerFull) as refusal:
             raise self._refuse(messages, refusal) from None
+        except MemoryError:
+            self._withdraw(messages)
+            raise
         if entry is None:
             raise self._refuse(messages, None)
         if self._outputs is None:
@@ -99,13 +94,13 @@ class Session:
         messages, echoes = self._pack(args, kwargs)
         try:
             parcels = tuple(map(lambda ring, message: ring.stage(message), self._rings, messages))
-            is_first = asyncio.get_running_loop() not in self._queues
+            is_first = asyncio.get_running_loop() not in self._lines
             entry = self.ledger.commit(parcels, 0) if is_first else None
             if entry is None:
                 entry = await self._commit_in_turn(parcels)
         except (RingClosed, LedgerFull) as refusal:
             raise self._refuse(messages, refusal) from None
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, MemoryError):
             self._withdraw(messages)
             raise
         if entry is None:
@@ -115,18 +110,11 @@ class Session:
 
     async def _commit_in_turn(self, parcels: tuple[Any, ...]) -> Entry | None:
         deadline = Deadline(self._submit_timeout)
-        loop = asyncio.get_running_loop()
-        queue = self._queues.setdefault(loop, _Queue())
-        queue.length += 1
-        try:
-            async with queue.turn:  # those ahead time out first, so this wait is bounded too
-                while (entry := self.ledger.commit(parcels, 0)) is None and not deadline.passed:
-                    await wait_async((self.ledger,), (self.bell,), deadline.left())
-                return entry
-        finally:
-            queue.length -= 1
-            if not queue.length:
-                del self._queues[loop]
+        with self._lines.place() as turn:
+            await turn  # those ahead time out first, so this wait is bounded too
+            while (entry := self.ledger.commit(parcels, 0)) is None and not deadline.passed:
+                await wait_async((self.ledger,), (self.bell,), deadline.left())
+            return entry
 
     def _pack(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -139,16 +127,25 @@ class Session:
         try:
             if self._pack_one is not None:
                 return (_TICK, self._pack_one(values[0])), None
-            messages = [writer.pack(value) for writer, value in zip(self._writers, values)]  # noqa: B905
-            echoed = values[len(messages) :]
-            return (_TICK, *messages), Bundle.of(echoed) if echoed else None
+            return self._pack_each(values)
         except MemoryError:
             raise
         except Exception as error:
             raise TypeError(f"an argument of execute() cannot be serialized: {error}") from error
 
-    def _withdraw(self, messages: tuple[Message, ...]) -> None:
-        for writer, message in zip(self._writers, messages[1:], strict=True):
+    def _pack_each(self, values: Sequence[Any]) -> tuple[tuple[Message, ...], Bundle | None]:
+        messages: list[Message] = [_TICK]
+        try:
+            for writer, value in zip(self._writers, values):  # noqa: B905
+                messages.append(writer.pack(value))
+            echoed = values[len(self._writers) :]
+            return tuple(messages), Bundle.of(echoed) if echoed else None
+        except Exception:
+            self._withdraw(messages)
+            raise
+
+    def _withdraw(self, messages: Sequence[Message]) -> None:
+        for writer, message in zip(self._writers, messages[1:], strict=False):
             writer.withdraw(message)
 
     def _refuse(self, messages: tuple[Message, ...], why: Exception | None) -> BaseException:
