@@ -81,11 +81,15 @@ def _twin_of(node: Any) -> DAGNode:
 def adopt_hint(hint: Any) -> ChannelType | None:
     kind = type(hint).__name__ if _is_rays(hint, "ray.experimental.channel.") else None
     if kind == "SharedMemoryType":
-        return SharedMemoryType(buffer_size_bytes=hint.buffer_size_bytes)
+        slots = getattr(hint, "_num_shm_buffers", 1)  # Ray stores 1 for "not given"
+        return SharedMemoryType(
+            buffer_size_bytes=hint.buffer_size_bytes, num_shm_buffers=slots if slots > 1 else None
+        )
     if kind == "AutoTransportType":
         return AutoTransportType(hint.device, hint._static_shape, hint._direct_return)
     if kind == "TorchTensorType":
-        return TorchTensorType(hint.transport, hint.device, hint.static_shape, hint.direct_return)
+        transport = hint.get_custom_communicator() or hint.transport
+        return TorchTensorType(transport, hint.device, hint.static_shape, hint.direct_return)
     return None
 
 

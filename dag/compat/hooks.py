@@ -5,7 +5,6 @@ after `install()`. Any other goes on to Ray, so its own graphs and Serve work be
 """
 
 import functools
-import inspect
 import os
 import re
 import sys
@@ -16,16 +15,15 @@ from typing import Any
 
 import ray
 
-from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode
-from ..nodes.base import bind_counter
+from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode
+from ..nodes.base import bind_counter, check_not_hidden
 from ..nodes.inputs import current_input
 from ..nodes.patterns import Constant, capture
+from ..nodes.signatures import check_arguments, check_method_options
 from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
 from ..runtime.supervisor import stop_all
 from . import adopt
 from .versions import check_ray_version
-
-_METHOD_OPTIONS = ("name", "num_returns", "concurrency_group")
 
 
 class Policy:
@@ -33,9 +31,11 @@ class Policy:
 
 
 def _is_ours(args: Any, kwargs: Any) -> bool:
-    if Policy.claims_every_bind or current_input() is not None:
-        return True
-    pattern = capture([args, kwargs], lambda value: value if isinstance(value, DAGNode) else None)
+    return Policy.claims_every_bind or current_input() is not None or _has_ours([args, kwargs])
+
+
+def _has_ours(arguments: Any) -> bool:
+    pattern = capture(arguments, lambda value: value if isinstance(value, DAGNode) else None)
     return type(pattern) is not Constant
 
 
@@ -55,25 +55,12 @@ def bind(method: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _bind_method(method: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> Any:
     actor, name = method._actor, method._method_name
     class_name = adopt.class_name_of(actor)
-    for option, value in options.items():
-        if option not in _METHOD_OPTIONS and value is not None:
-            raise TypeError(f"{class_name}.{name}: the option {option!r} cannot be used with bind")
-    if method._signature is not None:
-        _check_arguments(f"{class_name}.{name}", method._signature, args, kwargs)
+    check_method_options(f"{class_name}.{name}", options)
+    check_arguments(f"{class_name}.{name}", method._signature, args, kwargs)
     chosen = {"name": "", "num_returns": method._num_returns, "concurrency_group": None}
     chosen |= {option: value for option, value in options.items() if value is not None}
     other = {PARENT_CLASS_NODE_KEY: actor, BIND_INDEX_KEY: next(bind_counter)}
     return ClassMethodNode(name, args, kwargs, chosen, other, class_name)._returns()
-
-
-def _check_arguments(
-    label: str, parameters: list[inspect.Parameter], args: Any, kwargs: Mapping[str, Any]
-) -> None:
-    signature = inspect.Signature([p for p in parameters if p.name != "_ray_trace_ctx"])
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise TypeError(f"cannot bind {label}{signature}: {error}") from None
 
 
 def _hook_actor_methods() -> None:
@@ -126,6 +113,46 @@ def _hook_constructor(module_name: str, ours: Callable[..., DAGNode]) -> None:
         return ours(*args)
 
     rays.__new__ = staticmethod(__new__)
+
+
+def _hook_outputs() -> None:
+    """For a program that changed the import of InputNode, and not that of MultiOutputNode."""
+    rays: Any = getattr(ray_module("ray.dag.output_node"), "MultiOutputNode", None)
+    if not hasattr(rays, "get_stable_uuid"):
+        return
+
+    def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if cls is rays and _has_ours([args, kwargs]):
+            return MultiOutputNode(*args, **kwargs)
+        return object.__new__(cls)
+
+    rays.__new__ = staticmethod(__new__)
+
+
+def _hook_pickling() -> None:
+    """One of Ray's nodes can hide in a constant as one of ours can."""
+    rays: Any = getattr(ray_module("ray.dag.dag_node"), "DAGNode", None)
+    if "__getstate__" not in getattr(rays, "__dict__", ()):
+        return
+    original = rays.__getstate__
+
+    def __getstate__(node: Any) -> Any:
+        check_not_hidden(vars(node).get("_method_name", type(node).__name__))
+        return original(node)
+
+    rays.__getstate__ = __getstate__
+
+
+def _add_after() -> None:
+    """A step with no input is Ray's node when it is bound before the block."""
+
+    def after(node: Any, *others: Any) -> Any:
+        twin: Any = adopt.adopt_node(node)
+        return twin.after(*others)
+
+    for module, name in (("class_node", "ClassMethodNode"), ("function_node", "FunctionNode")):
+        if _has_rays(module):
+            getattr(ray_module(f"ray.dag.{module}"), name).after = after
 
 
 def _hook_class_node_methods() -> None:
@@ -182,6 +209,9 @@ def hook_ray() -> None:
     adopt.register()
     _hook_constructor("function_node", FunctionNode)
     _hook_constructor("class_node", ClassNode)
+    _add_after()
+    _hook_outputs()
+    _hook_pickling()
     _hook_class_node_methods()
     _hook_actor_methods()
     _hook_shutdown()

@@ -15,6 +15,7 @@ from ..nodes import (
     StepNode,
 )
 from ..nodes.base import upstream_first
+from ..nodes.signatures import check_arguments, method_parameters
 from ..nodes.steps import PREV_CLASS_METHOD_CALL_KEY
 
 _NAMED_STEPS = 5
@@ -36,16 +37,16 @@ def _needs(node: DAGNode) -> list[DAGNode]:
 def find_nodes(roots: Sequence[DAGNode], allow_left_out: bool) -> list[DAGNode]:
     nodes = upstream_first(roots, _needs)
     _check_one_input(nodes)
+    made = [actor_of(node) for node in nodes if node._is_step and isinstance(node, StepNode)]
+    setup = _find_setup([node for node in (*nodes, *made) if isinstance(node, ClassNode)])
     if not allow_left_out:
-        _check_none_left_out(nodes)
+        _check_none_left_out(nodes, setup)
     for node in nodes:
-        if isinstance(node, StepNode) and not isinstance(node.num_returns, int):
+        if node._is_step and isinstance(node, StepNode) and not isinstance(node.num_returns, int):
             raise CompileError(
                 f"{node._label} is a generator or has num_returns={node.num_returns!r}; "
                 "a step must return a fixed number of values, so return a list instead"
             )
-    made = [actor_of(node) for node in nodes if node._is_step and isinstance(node, StepNode)]
-    _check_constructors([node for node in (*nodes, *made) if isinstance(node, ClassNode)])
     return nodes
 
 
@@ -62,15 +63,21 @@ def _check_one_input(nodes: list[DAGNode]) -> None:
         )
 
 
-def _check_none_left_out(nodes: list[DAGNode]) -> None:
-    included = set(nodes)
+def _check_none_left_out(nodes: list[DAGNode], setup: list[DAGNode]) -> None:
+    included = {*nodes, *setup}
+    blocks: list[DAGNode] = []
+    if not any(isinstance(node, InputNode) for node in nodes):
+        blocks = [node._block for node in nodes if isinstance(node, StepNode) and node._block]
     left_out: dict[int, str] = {}
-    for node in nodes:
+    for node in dict.fromkeys([*nodes, *blocks]):
         for dependent in node._dependents:
             if dependent.step_label and dependent.node() not in included:
                 left_out[id(dependent.node)] = dependent.step_label
         previous = node._other.get(PREV_CLASS_METHOD_CALL_KEY)
-        if isinstance(previous, StepNode) and previous not in included and not _needs(previous):
+        if not isinstance(previous, StepNode) or previous in included:
+            continue
+        # One that takes other nodes belongs to their graph.
+        if all(isinstance(need, ClassNode) for need in _needs(previous)):
             left_out[id(previous)] = previous._label
     if left_out:
         labels = list(dict.fromkeys(left_out.values()))
@@ -81,13 +88,39 @@ def _check_none_left_out(nodes: list[DAGNode]) -> None:
         )
 
 
-def _check_constructors(classes: list[ClassNode]) -> None:
-    for actor in dict.fromkeys(classes):
-        if any(isinstance(n, InputNode) for n in upstream_first([actor], DAGNode._children)):
-            raise CompileError(
-                f"the constructor of {actor._label} depends on the input, but the actor is made "
-                "once, when the graph is compiled; pass the input to a method instead"
-            )
+def _find_setup(classes: list[ClassNode]) -> list[DAGNode]:
+    """What runs once, as plain Ray calls, to make the graph's own actors."""
+    setup: list[DAGNode] = upstream_first(classes, DAGNode._children)
+    #: For each node that depends on the input, the step by which it does.
+    takes_input: dict[DAGNode, DAGNode | None] = {}
+    for node in setup:
+        tainted = [child for child in node._children() if child in takes_input]
+        if tainted or isinstance(node, InputNode):
+            through = next(filter(None, map(takes_input.get, tainted)), None)
+            takes_input[node] = through or (node if node._is_step else None)
+        if isinstance(node, ClassNode):
+            if tainted:
+                step = takes_input[node]
+                raise CompileError(
+                    f"the constructor of {node._label} depends on the input"
+                    f"{f' through {step._label}' if step else ''}, but the actor is made once, "
+                    "when the graph is compiled; pass the input to a method instead"
+                )
+            _check_class(node)
+    return setup
+
+
+def _check_class(node: ClassNode) -> None:
+    check_arguments(
+        node._label, method_parameters(node._body, "__init__"), node._args, node._kwargs
+    )
+    options = node._options
+    if options.get("get_if_exists") or options.get("lifetime") == "detached":
+        option = "get_if_exists" if options.get("get_if_exists") else "lifetime='detached'"
+        raise CompileError(
+            f"{node._label} is bound with {option}, but a graph ends the actors that it makes; "
+            "make this one with .remote(), and bind methods on its handle"
+        )
 
 
 def order_steps(nodes: list[DAGNode]) -> list[StepNode]:

@@ -49,6 +49,14 @@ def refusing_nodes() -> Iterator[None]:
         _pickling_constants.reset(token)
 
 
+def check_not_hidden(label: str) -> None:
+    if _pickling_constants.get():
+        raise TypeError(
+            f"it hides the node {label} inside an object, a set or a container that holds "
+            "itself; pass nodes as arguments, or in lists, tuples and dicts"
+        )
+
+
 class DAGNode:
     """Own attributes start with an underscore, because `inp.name` selects a keyword."""
 
@@ -67,7 +75,7 @@ class DAGNode:
         self._type_hint: ChannelType | None = None
         self._stable_uuid: str | None = None
         self._last_results: dict[str, Any] = {}
-        self._after: tuple[DAGNode, ...] = ()
+        self._after: dict[DAGNode, None] = {}
         self._take_arguments(args, kwargs or {}, other_args_to_resolve or {})
         self._order = next(bind_counter)
 
@@ -138,7 +146,7 @@ class DAGNode:
         """The same as `experimental_compile`."""
         return self.experimental_compile(*args, **options)
 
-    def execute(self, *args: Any, _ray_cache_refs: bool = False, **kwargs: Any) -> Any:
+    def execute(self, /, *args: Any, _ray_cache_refs: bool = False, **kwargs: Any) -> Any:
         """Run the graph uncompiled, as plain Ray calls, and return their ObjectRefs."""
         from ..compat.uncompiled import evaluate
 
@@ -194,7 +202,7 @@ class DAGNode:
         copy = object.__new__(type(self))
         vars(copy).update(vars(self))
         other = {name: fill(arg, value_of) for name, arg in self._other.items()}
-        copy._after = tuple(n for n in map(value_of, self._after) if isinstance(n, DAGNode))
+        copy._after = {n: None for n in map(value_of, self._after) if isinstance(n, DAGNode)}
         copy._take_arguments(*self._resolve(value_of), other)
         return copy
 
@@ -223,11 +231,7 @@ class DAGNode:
         return fill(pattern, results.__getitem__)
 
     def __getstate__(self) -> dict[str, Any]:
-        if _pickling_constants.get():
-            raise TypeError(
-                f"it hides the node {self._label} inside an object; pass nodes as arguments, "
-                "or in lists, tuples and dicts"
-            )
+        check_not_hidden(self._label)
         return {**vars(self), "_dependents": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

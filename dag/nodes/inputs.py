@@ -36,7 +36,11 @@ class InputNode(DAGNode):
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        _open_blocks.set(tuple(node for node in _open_blocks.get() if node._depth))
+        # Not by depth alone, since another thread may be in a block of the same node.
+        blocks = list(_open_blocks.get())[::-1]
+        if self in blocks:
+            blocks.remove(self)
+        _open_blocks.set(tuple(node for node in reversed(blocks) if node._depth))
 
     def __getitem__(self, key: int | str) -> "InputAttributeNode":
         if isinstance(key, numbers.Integral) and int(key) >= 0:
@@ -95,7 +99,7 @@ def _type_name(kind: Any) -> str | None:
 class DAGInputData:
     """The whole input, when `execute` was given anything but one positional argument."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self._args = args
         self._kwargs = kwargs
 

@@ -30,27 +30,34 @@ class Group:
     has_shell: bool = False
 
 
-def capture(
-    value: Any, as_leaf: Callable[[Any], Any], path: frozenset[int] = frozenset()
-) -> Pattern:
+def capture(value: Any, as_leaf: Callable[[Any], Any]) -> Pattern:
     """`as_leaf` returns the leaf for an object, or None. What has no leaves is one Constant."""
+    return _capture(value, as_leaf, {})
+
+
+def _capture(value: Any, as_leaf: Callable[[Any], Any], seen: dict[int, Pattern]) -> Pattern:
     if type(value) in _ATOMS:
         return Constant(value)
     if (leaf := as_leaf(value)) is not None:
         return leaf
-    if not isinstance(value, (list, tuple, dict)) or id(value) in path:
+    if not isinstance(value, (list, tuple, dict)):
         return Constant(value)
+    # Each container is searched once: shared or cyclic ones have exponentially many paths.
+    if id(value) in seen:
+        return seen[id(value)]
+    constant = seen[id(value)] = Constant(value)
     parts = list(chain.from_iterable(value.items()) if isinstance(value, dict) else value)
     if _ATOMS.issuperset(map(type, parts)):
-        return Constant(value)
-    path |= {id(value)}
-    items = tuple(capture(part, as_leaf, path) for part in parts)
+        return constant
+    items = [_capture(part, as_leaf, seen) for part in parts]
     if all(type(item) is Constant for item in items):
-        return Constant(value)
+        return constant
     kind = next(base for base in (list, tuple, dict) if isinstance(value, base))
-    if type(value) is kind:
-        return Group(kind.__name__, items)
-    return Group(kind.__name__, (Constant(_shell(value)), *items), has_shell=True)
+    shell = [] if type(value) is kind else [Constant(_shell(value))]
+    # The constant stays in `seen` too, so that no other object takes the value's id.
+    seen[id(constant)] = constant
+    group = seen[id(value)] = Group(kind.__name__, (*shell, *items), has_shell=bool(shell))
+    return group
 
 
 def _shell(container: Any) -> Any:

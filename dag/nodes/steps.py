@@ -1,10 +1,18 @@
 """The nodes that run something: methods, functions, and the actors that a graph creates."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from .base import DAGNode, as_node, fill
-from .inputs import current_input
+from .inputs import InputNode, current_input
+from .outputs import MultiOutputNode
+from .signatures import (
+    check_arguments,
+    check_method_options,
+    declared_returns,
+    method_parameters,
+    parameters_of,
+)
 
 PARENT_CLASS_NODE_KEY = "parent_class_node"
 PREV_CLASS_METHOD_CALL_KEY = "prev_class_method_call"
@@ -18,11 +26,15 @@ class StepNode(DAGNode):
     """A call that runs once in each execution, or one of the values that such a call returns."""
 
     _is_step = True
+    _declared_returns: Any = 1
+    #: The block that it was bound in, if no argument leads there.
+    _block: InputNode | None = None
 
     def _join_block(self) -> None:
         # With no node among its arguments, only its block tells that a step was left out.
         block = current_input()
         if block is not None and all(isinstance(node, ClassNode) for node in self._operands()):
+            self._block = block
             self._depend_on(block)
 
     @property
@@ -31,8 +43,8 @@ class StepNode(DAGNode):
 
     @property
     def num_returns(self) -> Any:
-        returns = self._options.get("num_returns")
-        return 1 if returns is None else returns
+        returns = self._call._options.get("num_returns")
+        return self._call._declared_returns if returns is None else returns
 
     def after(self: _Step, *others: Any) -> _Step:
         """Start only once `others` have finished, and not at all if one fails. No data moves.
@@ -41,9 +53,16 @@ class StepNode(DAGNode):
         """
         call = self._call
         for other in calls_of(others, "after()"):
-            call._after += (other,)
+            call._after[other] = None
             call._depend_on(other)
         return self
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        """Unpacking falls back on this too."""
+        raise TypeError(
+            f"the result of {self._label} cannot be indexed or unpacked while binding; declare "
+            "num_returns and unpack what bind gives, or pick the part in the step that uses it"
+        )
 
     def _returns(self) -> "StepNode | tuple[ReturnNode, ...]":
         """What `bind` gives."""
@@ -52,15 +71,31 @@ class StepNode(DAGNode):
         return self
 
 
-def calls_of(steps: Iterable[Any], where: str) -> list[StepNode]:
-    """Takes what `bind` gives, which is a tuple for several returns."""
+class _Unpackable(StepNode):
+    """For these, Ray gives one node whatever `num_returns` is. Unpacking gives one for each."""
+
+    def __iter__(self) -> Iterator["ReturnNode"]:
+        returns = self._returns()
+        if not isinstance(returns, tuple):
+            raise TypeError(f"{self._label} returns one value; declare num_returns to unpack it")
+        return iter(returns)
+
+
+def calls_of(steps: Any, where: str) -> list[StepNode]:
+    """Takes a step, or any collection of them. With several returns, `bind` gives a tuple."""
     calls: dict[StepNode, None] = {}
-    for step in steps:
-        for item in step if isinstance(step, (list, tuple)) else (step,):
-            node = as_node(item)
-            if not isinstance(node, StepNode):
-                raise TypeError(f"{where} takes bound methods or functions, not {item!r}")
+    opened: dict[int, Any] = {}
+    pending = [steps]
+    for item in pending:
+        node = as_node(item)
+        is_collection = isinstance(item, Iterable) and not isinstance(item, (str, bytes, Mapping))
+        if isinstance(node, StepNode):
             calls[node._call] = None
+        elif not isinstance(node, MultiOutputNode) and (node is not None or not is_collection):
+            raise TypeError(f"{where} takes what binding a method or function gave, not {item!r}")
+        elif id(item) not in opened:
+            opened[id(item)] = item
+            pending.extend(item if node is None else node._operands())
     return list(calls)
 
 
@@ -79,6 +114,13 @@ class ClassMethodNode(StepNode):
         self._method_name = method_name
         self._class_name = class_name or type(other_args_to_resolve[PARENT_CLASS_NODE_KEY]).__name__
         label = method_options.get("name") or f"{self._class_name}.{method_name}"
+        actor = as_node(other_args_to_resolve[PARENT_CLASS_NODE_KEY])
+        if isinstance(actor, ClassNode):
+            method_args, name = tuple(method_args), f"{self._class_name}.{method_name}"
+            check_method_options(name, method_options)
+            parameters = method_parameters(actor._body, method_name)
+            check_arguments(name, parameters, method_args, method_kwargs)
+            self._declared_returns = declared_returns(getattr(actor._body, method_name))
         super().__init__(label, method_args, method_kwargs, method_options, other_args_to_resolve)
         self._join_block()
 
@@ -124,7 +166,7 @@ class ReturnNode(ClassMethodNode):
         return [self, *self._operands()]
 
 
-class FunctionNode(StepNode):
+class FunctionNode(_Unpackable):
     """A remote function. Compiled, it runs on an actor of its own."""
 
     def __init__(
@@ -137,15 +179,15 @@ class FunctionNode(StepNode):
     ) -> None:
         self._body = func_body
         label = func_options.get("name") or getattr(func_body, "__name__", repr(func_body))
+        func_args = tuple(func_args)
+        check_arguments(label, parameters_of(func_body), func_args, func_kwargs)
+        self._declared_returns = declared_returns(func_body)
         super().__init__(label, func_args, func_kwargs, func_options, other_args_to_resolve)
         self._join_block()
 
-    def __iter__(self) -> Iterator[ReturnNode]:
-        """With several returns, Ray gives one node, so unpacking it gives a node for each."""
-        returns = self._returns()
-        if not isinstance(returns, tuple):
-            raise TypeError(f"{self._label} returns one value; declare num_returns to unpack it")
-        return iter(returns)
+
+class ClassNodeMethodNode(ClassMethodNode, _Unpackable):
+    """A method of a ClassNode."""
 
 
 class ClassNode(DAGNode):
@@ -166,17 +208,23 @@ class ClassNode(DAGNode):
     def _origins(self) -> list[DAGNode]:
         return []  # several graphs may each make an actor from it
 
-    @property
-    def compile(self) -> Any:
-        return UnboundMethod(self, "compile", {})  # a model's method, more likely than not
+    def __getattribute__(self, name: str) -> Any:
+        # The class's own `execute` or `clear_cache` must not be hidden by the node's.
+        if not name.startswith("_") and self._has_method(name):
+            return UnboundMethod(self, name, {})
+        return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> "UnboundMethod":
-        if name.startswith("__") or "_body" not in vars(self):
+        if "_body" not in vars(self):
             raise AttributeError(name)
-        if not hasattr(self._body, name):
+        if name == "__deepcopy__" or not self._has_method(name):  # `copy` asks the instance
             hint = "; it is bound already" if name in ("bind", "remote") else ""
-            raise AttributeError(f"{self._label} has no method {name!r}{hint}")
+            raise AttributeError(f"{self._body.__name__} has no method {name!r}{hint}")
         return UnboundMethod(self, name, {})
+
+    def _has_method(self, name: str) -> bool:
+        is_defined = any(name in vars(base) for base in self._body.__mro__)
+        return is_defined and callable(getattr(self._body, name, None))
 
 
 class UnboundMethod:
@@ -188,13 +236,25 @@ class UnboundMethod:
     def options(self, **options: Any) -> "UnboundMethod":
         return UnboundMethod(self._actor, self._name, {**self._options, **options})
 
-    def bind(self, *args: Any, **kwargs: Any) -> Any:
+    def bind(self, /, *args: Any, **kwargs: Any) -> ClassNodeMethodNode:
         actor = self._actor
-        options = dict(self._options)
-        declared = getattr(getattr(actor._body, self._name), "__ray_num_returns__", None)
-        if declared is not None:
-            options.setdefault("num_returns", declared)
         other = {PARENT_CLASS_NODE_KEY: actor, PREV_CLASS_METHOD_CALL_KEY: actor._last_call}
-        node = ClassMethodNode(self._name, args, kwargs, options, other, actor._label)
+        node = ClassNodeMethodNode(self._name, args, kwargs, self._options, other, actor._label)
         actor._last_call = node
-        return node._returns()
+        return node
+
+    def remote(self, /, *_: Any, **__: Any) -> NoReturn:
+        raise AttributeError(
+            f"{self._actor._label} was made with .bind(), so its actor does not exist yet; "
+            f"write .{self._name}.bind(...), or make the actor with .remote()"
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calling means the node's method of this name, where it has one."""
+        own = getattr(DAGNode, self._name, None)
+        if self._name.startswith("_") or not callable(own):
+            raise TypeError(
+                f"{self._actor._label}.{self._name} runs in the graph; "
+                f"write .{self._name}.bind(...) to make it a step"
+            )
+        return own(self._actor, *args, **kwargs)

@@ -176,3 +176,44 @@ def with_operations(plan, party, change):
 def test_the_check_rejects_a_broken_plan(change, complaint):
     with pytest.raises(CompileError, match=complaint):
         check(with_operations(plan_of(there_and_back()), 1, change))
+
+
+def test_a_left_out_step_is_noticed_in_a_graph_that_takes_no_input():
+    with InputNode():
+        step("B", "stray")
+        output = step("A", "f")
+    with pytest.raises(CompileError, match=r"B\.stray"):
+        plan_of(output)
+
+
+def test_after_takes_any_collection_of_steps():
+    with InputNode() as inp:
+        w, x, y = (step("A", name, inp) for name in "wxy")
+        pair = step("A", "z", inp, options={"num_returns": 2})
+        last = step("B", "last").after({w}, (s for s in [[x]]), MultiOutputNode([y, w]), pair)
+        for wrong in (inp, "x", None, [True]):
+            with pytest.raises(TypeError, match=r"after\(\) takes what binding"):
+                last.after(wrong)
+    flow, _ = trace(last, None)
+    assert sorted(value.step for value in flow.steps[-1].after) == [0, 1, 2, 3]
+
+
+def test_shared_and_cyclic_constants_are_searched_once():
+    doubled, everyone = [], [{} for _ in range(30)]
+    for _ in range(100):
+        doubled = [doubled, doubled]
+    for one in everyone:
+        one["knows"] = list(everyone)
+    with InputNode() as inp:
+        _, bindings = trace(step("A", "f", [inp, doubled], everyone), None)
+    assert list(map(id, bindings.constants)) == [id(doubled), id(everyone)]
+
+
+def test_nested_outputs_compile_up_to_a_depth_and_then_name_the_fix():
+    with InputNode() as inp:
+        output = step("A", "f", inp)
+        for _ in range(100):
+            output = MultiOutputNode([output, inp])
+        assert computes(plan_of(step("B", "g", output)), 2) == ["B.g"]
+        with pytest.raises(ValueError, match="in one list"):
+            MultiOutputNode([output])

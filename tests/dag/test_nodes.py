@@ -2,6 +2,8 @@
 
 import asyncio
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -126,3 +128,112 @@ def test_binds_that_are_not_ours_stay_rays(ray, spawn):
         assert ray.get(graph.execute("ours")) == "ours"
         with pytest.raises(ValueError):
             ray.get([graph.execute(1), ray.put(1)])
+
+
+def test_rays_multi_output_node_of_our_nodes_is_ours(ray, workers):
+    with InputNode() as x:
+        outputs = [actor.echo.bind(x) for actor in workers[:2]]
+    with ray.dag.MultiOutputNode(outputs).experimental_compile() as graph:
+        assert ray.get(graph.execute(1)) == [1, 1]
+    assert not isinstance(ray.dag.MultiOutputNode([workers[0].echo.bind(1)]), MultiOutputNode)
+
+
+def test_nothing_in_one_of_rays_hints_is_dropped(ray):
+    from ray.experimental import channel
+    from ray.experimental.channel.shared_memory_channel import SharedMemoryType as RaysMemory
+    from ray.experimental.channel.torch_tensor_type import TorchTensorType as RaysTensors
+
+    assert InputNode().with_type_hint(RaysMemory(num_shm_buffers=3)).type_hint.num_shm_buffers == 3
+    with pytest.raises(ValueError, match="CPUCommunicator"):
+        InputNode().with_type_hint(RaysTensors(channel.CPUCommunicator(0, [])))
+
+
+def test_a_block_ends_for_its_thread_while_another_thread_is_in_it(ray):
+    function, shared = ray.remote(lambda: None), InputNode()
+    with ThreadPoolExecutor(1) as other:
+        with shared:
+            other.submit(shared.__enter__).result()
+            with shared:
+                pass
+            assert isinstance(function.bind(), FunctionNode)
+        assert not isinstance(function.bind(), FunctionNode)
+        assert isinstance(other.submit(function.bind).result(), FunctionNode)
+        other.submit(shared.__exit__).result()
+
+
+def test_uncompiled_execution_refuses_hidden_nodes_and_cycles(workers):
+    with InputNode() as x:
+        hiding = workers[0].echo.bind(SimpleNamespace(inside=x))
+        first = workers[0].echo.bind(x)
+        second = workers[1].echo.bind(first)
+    with pytest.raises(TypeError, match=r"Worker\.echo.*hides the node input"):
+        hiding.execute(1)
+    with pytest.raises(ValueError, match=r"cycle through Worker\.echo"):
+        first.after(second).execute(1)
+
+
+class Model:
+    def __init__(self, scale=1):
+        self.scale = scale
+
+    def execute(self, n):
+        return self.scale * n
+
+    compile = after = options = clear_cache = get_stable_uuid = __call__ = execute
+
+    @staticmethod
+    def negate(n):
+        return -n
+
+    @classmethod
+    def name(cls, _):
+        return cls.__name__
+
+    def split(self, n):
+        return divmod(n, 10)
+
+    def stream(self, n):
+        yield n
+
+
+def test_a_class_nodes_methods_win_over_the_nodes_own(ray):
+    names = ["execute", "compile", "after", "options", "clear_cache", "get_stable_uuid", "__call__"]
+    with InputNode() as n:
+        model, value = ray.remote(Model).bind(2), n
+        for name in [*names, "negate"]:
+            value = getattr(model, name).bind(value)
+        output = MultiOutputNode([value, model.name.bind(n)])
+    with output.apply_recursive(lambda node: node).compile() as graph:
+        assert ray.get(graph.execute(1)) == [-128, "Model"]
+    assert ray.get(model.execute().execute.remote(4)) == 8
+
+
+def test_several_returns_of_a_class_node_are_one_node_that_unpacks(ray):
+    with InputNode() as n:
+        both = ray.remote(Model).bind().split.options(num_returns=2).bind(n)
+        tens, ones = both
+    assert ray.get(both.execute(42)) == [4, 2] and tens.num_returns == 2
+    with MultiOutputNode([ones, both]).compile() as graph:
+        assert ray.get(graph.execute(42)) == [2, (4, 2)]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "text"),
+    [
+        (lambda m, f, x: m.split.bind(x, 1), TypeError, r"Model\.split\(n\).*too many"),
+        (lambda m, f, x: m.negate.bind(), TypeError, r"Model\.negate\(n\).*missing"),
+        (lambda m, f, x: f(lambda: 0).bind(x), TypeError, r"<lambda>\(\).*too many"),
+        (lambda m, f, x: m.split.options(num_cpus=1).bind(x), TypeError, "split.*'num_cpus'"),
+        (lambda m, f, x: m.split.options(num_returns=-1).bind(x), ValueError, "num_returns"),
+        (lambda m, f, x: m.split.bind(x)[0], TypeError, r"Model\.split.*num_returns"),
+        (lambda m, f, x: m.split(x), TypeError, r"write \.split\.bind"),
+        (lambda m, f, x: m.split.remote(x), AttributeError, r"write \.split\.bind"),
+        (lambda m, f, x: m.missing, AttributeError, "Model has no method 'missing'"),
+        (lambda m, f, x: m.stream.bind(x).compile(), CompileError, "stream is a generator"),
+        (lambda m, f, x: f(Model.stream).bind(0, x).compile(), CompileError, "is a generator"),
+        (lambda m, f, x: f(Model).bind(1, 2).split.bind(x).compile(), TypeError, r"Model\(scale"),
+    ],
+)
+def test_a_mistake_with_a_class_or_function_node_is_named(ray, mistake, error, text):
+    with InputNode() as x, pytest.raises(error, match=text):
+        mistake(ray.remote(Model).bind(), ray.remote, x)

@@ -264,3 +264,73 @@ def test_class_bind_makes_actors_that_end_at_teardown(ray, bound_in_block):
 def test_a_constructor_cannot_take_the_input(ray):
     with InputNode() as x, pytest.raises(CompileError, match="constructor of Worker depends"):
         ray.remote(Worker).bind(x).echo.bind(x).compile()
+
+
+class Holder:
+    def __init__(self, held):
+        self.held = held
+
+    def get(self, *_):
+        return self.held
+
+
+def test_a_constructor_may_take_steps_that_need_no_input(ray, workers):
+    with InputNode() as x:
+        setting = workers[0].record.bind("once")
+        output = ray.remote(Holder).bind(setting).get.bind(x)
+    with output.compile() as graph:
+        assert list(graph.map(range(2))) == ["once", "once"]
+    assert ray.get(workers[0].history.remote()) == ["once"]
+    with InputNode() as x, pytest.raises(CompileError, match=r"input through Worker\.echo"):
+        ray.remote(Holder).bind(workers[0].echo.bind(x)).get.bind().compile()
+
+
+def test_a_class_node_as_an_argument_is_the_handle_of_the_same_actor(ray, workers):
+    def history(actor, _):
+        return ray.get(actor.history.remote())
+
+    with InputNode() as x:
+        made = ray.remote(Worker).bind()
+        assert once(workers[0].apply.bind(history, made, made.record.bind(x)), 7) == [7]
+
+
+@pytest.mark.parametrize("option", [{"get_if_exists": True}, {"lifetime": "detached"}])
+def test_a_graph_does_not_take_on_an_actor_that_should_outlive_it(ray, option):
+    with InputNode() as x, pytest.raises(CompileError, match=rf"{next(iter(option))}.*\.remote"):
+        ray.remote(Worker).options(name="lasting", **option).bind().echo.bind(x).compile()
+
+
+@pytest.mark.parametrize("wrap", [lambda s: s, lambda s: (s,), lambda s: iter([s]), lambda s: {s}])
+def test_also_takes_a_step_or_any_collection_of_them(ray, workers, wrap):
+    rays = workers[1].record.bind("effect")
+    with InputNode() as x:
+        assert once(workers[0].echo.bind(x), 1, options={"also": wrap(rays)}) == 1
+    assert ray.get(workers[1].history.remote()) == ["effect"]
+
+
+def test_nodes_in_sets_and_cycles_are_refused_and_as_keys_are_not(workers):
+    rays = workers[1].echo.bind(1)
+    with InputNode() as x:
+        cyclic = [x]
+        cyclic.append(cyclic)
+        for hiding in ({x}, cyclic, SimpleNamespace(inside=rays)):
+            with pytest.raises(CompileError, match=r"Worker\.collect.*hides the node"):
+                workers[0].collect.bind(x, hiding).compile(also=[])
+        assert once(workers[0].echo.bind({x: 1}), "key", options={"also": []}) == {"key": 1}
+
+
+def test_options_that_only_a_decorator_takes_survive_bind(ray):
+    with InputNode() as x:
+        output = ray.remote(concurrency_groups={"io": 1})(Worker).bind().echo.bind(x)
+    assert once(output, 1) == 1
+    with InputNode() as x:
+        assert ray.get(ray.remote(max_calls=1)(lambda n: n).bind(x).execute(2)) == 2
+
+
+def test_after_on_a_step_that_was_bound_before_the_block(ray, workers):
+    early = workers[0].record.bind("early")
+    with InputNode() as order:
+        early.after(workers[1].obey.bind(order))
+    with pytest.raises(KeyError):
+        once(MultiOutputNode([early]), KeyError())
+    assert ray.get(workers[0].history.remote()) == []
