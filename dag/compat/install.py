@@ -1,5 +1,6 @@
 """Makes Ray's compiled-graph names resolve to tensorwire."""
 
+import inspect
 from typing import Any
 
 from ... import channels
@@ -10,6 +11,7 @@ from ..runtime.refs import CompiledDAGRef
 from ..settings import DAGContext
 from .hooks import Policy, ray_module
 
+_TENSOR_TYPE = "ray.experimental.channel.torch_tensor_type"
 _KEYS = (
     "PARENT_CLASS_NODE_KEY",
     "PREV_CLASS_METHOD_CALL_KEY",
@@ -48,7 +50,7 @@ _NAMES = {
         "CompiledDAGRef": CompiledDAGRef,
         "CompiledDAGFuture": CompiledDAGRef,
     },
-    "ray.experimental.channel.torch_tensor_type": _named(channels.TorchTensorType),
+    _TENSOR_TYPE: _named(channels.TorchTensorType),
     "ray.experimental.channel.auto_transport_type": _named(channels.AutoTransportType),
     "ray.experimental.channel.shared_memory_channel": _named(channels.SharedMemoryType),
 }
@@ -62,6 +64,10 @@ def install() -> None:
     """
     # Import them all first, while each still finds Ray's own classes in the others.
     modules = {name: ray_module(name) for name in _NAMES}
+    serializer = inspect.getsource(ray_module("ray._private.serialization"))
+    if "TorchTensorType" in serializer and hasattr(modules[_TENSOR_TYPE], "TorchTensorType"):
+        # Direct Transport stands on Ray's class in older releases. Our nodes accept it as a hint.
+        del modules[_TENSOR_TYPE]
     for name, module in modules.items():
         vars(module).update(_NAMES[name])
     Policy.claims_every_bind = True

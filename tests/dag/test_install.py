@@ -156,7 +156,10 @@ STUBS = {
     "dag/__init__.py": "",
     "dag/compiled_dag_node.py": "def _shutdown_all_compiled_dags(): pass",
     "experimental/compiled_dag_ref.py": "class CompiledDAGRef: pass",
-    "experimental/channel/__init__.py": "",
+    # Older releases look these up for every value, and use them only for Direct Transport.
+    "experimental/channel/__init__.py": (
+        "class ChannelContext: get_current = classmethod(lambda c: c); serialization_context = None"
+    ),
 }
 
 
