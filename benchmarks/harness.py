@@ -1,5 +1,6 @@
 """Runs one graph on both engines, on the same actors, in turn."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -55,6 +56,12 @@ class Worker:
 
     def consume(self, tensor: Any) -> float:
         return float(tensor[-1].item())
+
+    def nap(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def pid(self) -> int:
+        return os.getpid()
 
     def cpu_seconds(self) -> float:
         return time.process_time()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -130,7 +131,7 @@ def _megabytes(pid: int) -> float:
 
 def memory(effort: Effort) -> Iterator[Row]:
     with workers(1) as (actor,), compiled(OURS, _chain([actor])) as graph:
-        pids = (os.getpid(), ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+        pids = (os.getpid(), ray.get(actor.pid.remote()))
 
         def after(executions: int, value: Any) -> float:
             for _ in range(executions):
@@ -148,6 +149,39 @@ def memory(effort: Effort) -> Iterator[Row]:
         yield Row("memory back after 256 MB", "not run", duration(time.monotonic() - sent))
 
 
+def _seconds_until(error: type[BaseException], strike: Callable[[], Any], ref: Any) -> float:
+    start = time.perf_counter()
+    strike()
+    try:
+        ref.get()
+    except error:
+        return time.perf_counter() - start
+    raise AssertionError(f"expected {error.__name__}")
+
+
+def failures(effort: Effort) -> Iterator[Row]:
+    """The worst of the rounds, each with the actor in the middle of a long step."""
+    died, closed = ray.exceptions.ActorDiedError, ray.exceptions.RayChannelError
+    strikes: dict[str, tuple[type[BaseException], Callable[[Any, int, Any], Any]]] = {
+        "SIGKILL to ActorDiedError": (died, lambda _, pid, __: os.kill(pid, signal.SIGKILL)),
+        "ray.kill to ActorDiedError": (died, lambda actor, _, __: ray.kill(actor)),
+        "teardown during a long step": (closed, lambda _, __, graph: graph.teardown()),
+    }
+    for name, (error, strike) in strikes.items():
+        times = []
+        for _ in range(effort.rounds):
+            with workers(1) as (actor,), compiled(OURS, partial(_napping, actor)) as graph:
+                pid, ref = ray.get(actor.pid.remote()), graph.execute(600)
+                time.sleep(0.1)
+                times.append(_seconds_until(error, partial(strike, actor, pid, graph), ref))
+        yield Row(f"{name}, worst", "not run", duration(max(times)))
+
+
+def _napping(actor: Any, _: ModuleType, seconds: Any) -> Any:
+    return actor.nap.bind(seconds)
+
+
 WORKLOADS: dict[str, Callable[[Effort], Iterator[Row]]] = {
-    workload.__name__: workload for workload in (small, tensors, idle, requests, compiling, memory)
+    workload.__name__: workload
+    for workload in (small, tensors, idle, requests, compiling, memory, failures)
 }
