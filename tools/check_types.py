@@ -1,1 +1,0 @@
-../.ci/check_types.py
