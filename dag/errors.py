@@ -1,5 +1,6 @@
 """The errors that are the graph layer's own."""
 
+from ..channels import ChannelClosedError
 from ..channels.host.error_types import CapacityExceededError
 
 __all__ = ["CapacityExceededError", "CompileError"]
@@ -7,6 +8,10 @@ __all__ = ["CapacityExceededError", "CompileError"]
 
 class CompileError(ValueError):
     """The graph cannot be compiled. The message names the step and the fix."""
+
+
+class GraphClosedError(ChannelClosedError, RuntimeError):
+    """The graph was stopped on purpose. Ray raises RuntimeError for this under asyncio."""
 
 
 class SeveralInputsError(CompileError, AssertionError):

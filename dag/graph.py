@@ -57,7 +57,7 @@ class CompiledDAG:
         if node is None:
             raise TypeError(f"a graph is compiled from its output node, not from {output!r}")
         if also is not None:
-            also = calls_of([also] if isinstance(also, DAGNode) else also, "also=")
+            also = calls_of(also, "also=")
         flow, bindings = trace(node, also)
         if cluster is None:
             from .compat.cluster import RayCluster

@@ -12,6 +12,7 @@ from ray.exceptions import ActorUnavailableError, AsyncioActorExit
 
 from ...channels import ChannelTimeoutError
 from ...channels.arguments import Deadline
+from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
 from ..runtime.cluster import ActorEnvironment
 from .adopt import assigned_on_rays_context
@@ -41,6 +42,13 @@ class RayEnvironment(ActorEnvironment):
     ) -> asyncio.AbstractEventLoop | None:
         core_worker = ray._private.worker.global_worker.core_worker
         if not core_worker.current_actor_is_asyncio():
+            if concurrency_group:
+                _logger.warning(
+                    "concurrency_group=%r has no effect on %s: the steps of an actor that is not "
+                    "async all run on one thread.",
+                    concurrency_group,
+                    method,
+                )
             return None
         kind = type(instance)
         descriptor = ray._raylet.PythonFunctionDescriptor(kind.__module__, method, kind.__name__)
@@ -66,6 +74,8 @@ class FunctionHost:
 class RayCluster:
     def __init__(self) -> None:
         self.environment: ActorEnvironment = RayEnvironment()
+        self._connection: object = None
+        self._is_released = False
         self._made: dict[DAGNode, Any] = {}
         self._function_hosts: dict[FunctionNode, Any] = {}
 
@@ -92,8 +102,7 @@ class RayCluster:
         calls: Sequence[tuple[Any, str, tuple[Any, ...]]],
         timeout: float | None,
     ) -> list[Any]:
-        if not ray.is_initialized():
-            raise RuntimeError("Ray is not running, so the graph's actors are gone")
+        self._check_still_wanted()
         worker = ray._private.worker.global_worker
         results: list[Any] = [None] * len(calls)
         pending = {}
@@ -104,30 +113,49 @@ class RayCluster:
                 pending[actor.__ray_call__.remote(function, *args)] = index
         patience = _Patience(timeout)
         while pending:
+            self._check_still_wanted()
             ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_SLICE_SECONDS)
             for ref in ready:
                 index = pending.pop(ref)
                 actor, _, args = calls[index]
+                self._check_still_wanted()
                 try:
                     results[index] = ray.get(ref)
                 except ActorUnavailableError:  # it is restarting
-                    time.sleep(_SLICE_SECONDS)
                     pending[actor.__ray_call__.remote(function, *args)] = index
+                    time.sleep(_SLICE_SECONDS)
             patience.spend([calls[index][1] for index in pending.values()])
         return results
 
+    def _is_connected(self) -> bool:
+        """To the Ray that has our actors. Any call on one that was shut down starts another."""
+        return bool(ray.is_initialized()) and self._connection == _connection()
+
+    def _check_still_wanted(self) -> None:
+        if self._is_released:
+            raise GraphClosedError("the compiled graph was torn down")
+        if self._connection is None and ray.is_initialized():
+            self._connection = _connection()
+        if not self._is_connected():
+            raise GraphClosedError("Ray has been shut down, so the graph's actors are gone")
+
     def let_exit(self, actor: Any) -> None:
         # Ray ends an actor only from a call. One that it made itself would hold up its exit.
-        if ray.is_initialized():
+        if self._is_connected():
             actor.__ray_terminate__.remote()
 
     def release(self, also_kill: Sequence[Any]) -> None:
-        made = [actor for node, actor in self._made.items() if isinstance(node, ClassNode)]
-        for actor in {*made, *self._function_hosts.values(), *also_kill}:
-            if ray.is_initialized():
+        self._is_released = True
+        made = [actor for node, actor in self._made.copy().items() if isinstance(node, ClassNode)]
+        for actor in {*made, *self._function_hosts.copy().values(), *also_kill}:
+            if self._is_connected():
                 ray.kill(actor)
         self._made.clear()
         self._function_hosts.clear()
+
+
+def _connection() -> object:
+    return ray._private.worker.global_worker.current_cluster_and_job
 
 
 class _Patience:

@@ -7,8 +7,9 @@ one becomes a Failure in its slots, so every channel gets one message for each e
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
+from itertools import islice
+from queue import SimpleQueue
 from typing import Any
 
 from ...channels.codec import Failure
@@ -21,6 +22,9 @@ from .cluster import ActorEnvironment
 
 _Slots = list[Any]
 _Action = Callable[[_Slots], None]
+
+#: The async steps that are running. An event loop holds its tasks only weakly.
+_tasks: set[object] = set()
 
 
 class ActorExit(Exception):
@@ -52,7 +56,7 @@ class Program:
             self._blank[slot] = constant
         self._actions = [(op, self._prepare(op)) for op in plan.operations]
         self._current: Operation | None = None
-        self._task: asyncio.Task[Any] | None = None
+        self._async_outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self.stopped = False
         self.bell = mesh.bell
         self.clock = mesh.ring_reader(channels[CLOCK].route)
@@ -69,12 +73,10 @@ class Program:
         self._current = None
 
     def stop(self) -> None:
-        """For any thread. No further step begins, and one that is awaiting is cancelled: what
-        it waits for may never come, and the actor's other graphs are queued behind it."""
-        was_stopped, self.stopped = self.stopped, True
-        if not was_stopped and (task := self._task) is not None:
-            with suppress(RuntimeError):  # its loop is closed
-                task.get_loop().call_soon_threadsafe(task.cancel)
+        """For any thread. No further step begins. An async step that has begun goes on, as any
+        call on its actor would, but the actor's other graphs no longer wait for it."""
+        self.stopped = True
+        self._async_outcomes.put((None, RingClosed()))
 
     def activity(self) -> str:
         """What the program is doing, for another thread to report."""
@@ -93,6 +95,7 @@ class Program:
             writer.close()
         self._actions.clear()
         self._blank.clear()
+        self._async_outcomes = SimpleQueue()  # drops a late result
 
     def _fail(self, error: BaseException, step: str, doing: str = "") -> Failure:
         failure = Failure.of(error, step, doing)
@@ -165,6 +168,8 @@ class Program:
             except BaseException as error:
                 if self._environment.is_exit(error):
                     raise ActorExit(operation.label) from None
+                if self.stopped:
+                    raise RingClosed from None
                 _fill(slots, fills, self._fail(_without_our_frames(error), operation.label))
 
         return compute
@@ -184,19 +189,21 @@ class Program:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        async def run() -> tuple[Any, BaseException | None]:
-            self._task = asyncio.current_task()
+        async def run() -> None:
+            if self.stopped:  # while the loop was busy
+                return
+            _tasks.add(task := asyncio.current_task())
             try:
-                if self.stopped:  # while the loop was busy
-                    raise asyncio.CancelledError
                 result = method(*args, **kwargs)
-                return await result if inspect.iscoroutine(result) else result, None
+                outcomes.put((await result if inspect.iscoroutine(result) else result, None))
             except BaseException as error:  # SystemExit would otherwise stop the actor's loop
-                return None, error
+                outcomes.put((None, error))
             finally:
-                self._task = None
+                _tasks.discard(task)
 
-        result, error = asyncio.run_coroutine_threadsafe(run(), loop).result()
+        outcomes = self._async_outcomes
+        asyncio.run_coroutine_threadsafe(run(), loop)
+        result, error = outcomes.get()
         if error is not None:
             try:
                 raise error
@@ -225,6 +232,8 @@ def _spread(returned: Any, slots: _Slots, results: tuple[int, ...], label: str) 
     if len(results) == 1:
         slots[results[0]] = returned
         return
+    if inspect.isgenerator(returned):
+        returned = list(islice(returned, len(results) + 1))
     try:
         count = len(returned)
     except TypeError:

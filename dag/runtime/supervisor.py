@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...channels import ChannelClosedError
 from ...channels.arguments import Deadline
 from ...channels.codec import Claimable, Failure
 from ...channels.control.connection import Connection
@@ -25,6 +24,7 @@ from ...channels.edge import EdgeWriter
 from ...channels.host import current_host
 from ...channels.shm._core import Ledger
 from ...channels.shm.mesh import Mesh
+from ..errors import GraphClosedError
 from . import protocol
 from .stalls import StallWatch
 
@@ -104,7 +104,7 @@ class Supervisor:
             self._reactor.call_soon(call)
 
     def request_stop(self, reason: str) -> None:
-        end = partial(self._end, partial(ChannelClosedError, reason))
+        end = partial(self._end, partial(GraphClosedError, reason))
         if self._reactor is None and not self.stopped.is_set:  # `start` did not get through
             try:
                 self._reactor = Reactor.serving(self)
@@ -193,7 +193,7 @@ class Supervisor:
         self._mesh.tidy()
         submitted, completed = self._ledger.submitted, self._ledger.completed
         if self._is_retiring and completed == submitted:
-            self._end(partial(ChannelClosedError, "the compiled graph was garbage collected"))
+            self._end(partial(GraphClosedError, "the compiled graph was garbage collected"))
         elif self._stalls.tick(submitted, completed):
             self._tell_all([protocol.ASK])
 
@@ -261,7 +261,7 @@ def stop_all(reason: str) -> None:
 def _forget_parent() -> None:
     """In a forked child, the graphs are the parent's."""
     for supervisor in list(_live):
-        supervisor.ending = partial(ChannelClosedError, FORKED)
+        supervisor.ending = partial(GraphClosedError, FORKED)
         supervisor.stopped.is_set = True
         supervisor._reactor = None
     _live.clear()

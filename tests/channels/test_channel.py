@@ -144,7 +144,7 @@ def test_a_closed_channel_that_is_dropped_half_read_is_freed(reads):
 
 
 def test_closing_while_others_join_ends_them_all():
-    with ThreadPoolExecutor() as pool, Channel():
+    with ThreadPoolExecutor() as pool:
         for _ in range(100):
             channel = Channel()
             reading = pool.submit(list, channel)
@@ -154,7 +154,6 @@ def test_closing_while_others_join_ends_them_all():
             assert reading.result(LONG) == ([] if writing.exception() else [1])
 
 
-@pytest.mark.xfail(strict=True, reason="Door.close forgets a guest that has not yet asked")
 def test_closing_the_last_channel_turns_away_a_guest_that_is_halfway_in():
     gc.disable()
     try:

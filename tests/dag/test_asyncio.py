@@ -82,7 +82,9 @@ def test_errors_time_outs_and_teardown_reach_tasks(ray, workers, gate):
         waiters = [asyncio.create_task(ask(graph, gate)) for _ in range(100)]
         await asyncio.to_thread(graph.teardown)
         errors = await asyncio.gather(*waiters, return_exceptions=True)
-        assert {type(error) for error in errors} == {ChannelClosedError}
+        assert all(isinstance(error, ChannelClosedError) for error in errors)
+        with pytest.raises(RuntimeError, match="torn down"):
+            await graph.execute_async(0)
 
     graph = chain(workers[0].obey)
     limited = chain(workers[1].obey, get_timeout=0.05, submit_timeout=0.05)

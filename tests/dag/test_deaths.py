@@ -260,3 +260,17 @@ def test_recover_can_time_out_and_be_tried_again(ray, spawn, gate, tmp_path):
         gate.open()
         graph.recover(timeout=PATIENCE)
         assert graph.execute(time.time).get(PATIENCE) > 0
+
+
+def test_teardown_ends_a_recover_that_is_waiting(spawn, gate):
+    actor = spawn()
+    graph = chain(actor.echo)
+    actor.obey.remote(gate)
+    gate.wait_until_reached()
+    with ThreadPoolExecutor(1) as pool:
+        recovering = pool.submit(graph.recover)
+        with pytest.raises(TimeoutError):
+            recovering.result(0.3)
+        graph.teardown()
+        with pytest.raises(ChannelClosedError, match="torn down"):
+            recovering.result(PATIENCE)

@@ -195,16 +195,16 @@ def test_a_closed_clock_does_not_let_an_execution_overtake(monkeypatch):
 
 class Waiter:
     def __init__(self):
-        self.log = []
+        self.log, self.released = [], False
 
     async def step(self, waits):
         self.log.append("began")
-        try:
-            if waits:
-                await asyncio.Event().wait()
-        finally:
-            await asyncio.sleep(0.05)
-            self.log.append("ended")
+        while waits and not self.released:
+            await asyncio.sleep(0.01)
+        self.log.append("ended")
+
+    async def release(self):
+        self.released = True
 
     async def block(self, gate):
         gate.pass_through()
@@ -213,7 +213,7 @@ class Waiter:
         return self.log
 
 
-def test_teardown_cancels_a_step_that_is_awaiting(ray, spawn):
+def test_a_step_that_is_awaiting_at_teardown_goes_on_and_holds_up_no_graph(ray, spawn):
     actor = spawn(Waiter)
     graph = chain(actor.step, teardown_timeout=0)
     ref = graph.execute(True)
@@ -223,7 +223,8 @@ def test_teardown_cancels_a_step_that_is_awaiting(ray, spawn):
         ref.get(PATIENCE)
     with chain(actor.step) as graph:
         graph.execute(False).get(PATIENCE / 4)
-    assert ray.get(actor.history.remote()) == ["began", "ended"] * 2
+    actor.release.remote()
+    eventually(lambda: ray.get(actor.history.remote()) == ["began", "began", "ended", "ended"])
 
 
 def test_a_step_that_waits_for_a_blocked_event_loop_never_begins_after_teardown(ray, spawn, gate):

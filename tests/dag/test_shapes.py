@@ -143,6 +143,18 @@ def test_num_returns_by_option_and_by_decorator(ray, spawn, workers):
     assert once(MultiOutputNode([workers[1].echo.bind(third), first]), 42) == [4, 2]
 
 
+def test_a_generator_may_yield_a_fixed_number_of_returns(spawn):
+    class Counter:
+        def count(self, n):
+            yield from range(n)
+
+    with InputNode() as n:
+        output = MultiOutputNode(spawn(Counter).count.options(num_returns=2).bind(n))
+    assert once(output, 2) == [0, 1]
+    with pytest.raises(ValueError, match="num_returns=2, but returned 3"):
+        once(output, 10**12)
+
+
 def test_a_step_with_no_input(ray, workers):
     with InputNode():
         graph = workers[0].record.bind("tick").compile()
