@@ -22,7 +22,7 @@ def main() -> None:
     if arguments.rounds < 1 or not arguments.seconds > 0:
         parser.error("--rounds and --seconds must be positive")
 
-    local_ray.start()
+    local_ray.start(log_to_driver=False)
     cores = len(os.sched_getaffinity(0))
     print(f"Ray {ray.__version__}, Python {platform.python_version()}, {cores} cores\n")
     print(f"| {'workload':44} | {'Ray':>10} | {'tensorwire':>10} | ratio |")

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,8 +64,11 @@ class Worker:
     def pid(self) -> int:
         return os.getpid()
 
-    def cpu_seconds(self) -> float:
-        return time.process_time()
+    def cpu_seconds(self) -> tuple[float, float]:
+        """Of the process, and of tensorwire's threads."""
+        ours = [t.ident for t in threading.enumerate() if t.name.startswith("tensorwire")]
+        clocks = [time.pthread_getcpuclockid(ident) for ident in ours if ident]
+        return time.process_time(), sum(map(time.clock_gettime, clocks))
 
 
 @contextmanager

@@ -54,20 +54,22 @@ def tensors(effort: Effort) -> Iterator[Row]:
 def idle(effort: Effort) -> Iterator[Row]:
     with workers(1) as (actor,):
 
-        def share_of_a_core() -> str:
-            time.sleep(1)
-            cpu, start = ray.get(actor.cpu_seconds.remote()), time.monotonic()
-            time.sleep(4 * effort.seconds)
-            used = ray.get(actor.cpu_seconds.remote()) - cpu
-            return f"{used / (time.monotonic() - start):.2%}"
+        def shares_of_a_core() -> list[str]:
+            time.sleep(2)
+            before, start = ray.get(actor.cpu_seconds.remote()), time.monotonic()
+            time.sleep(10 * effort.seconds)
+            after, took = ray.get(actor.cpu_seconds.remote()), time.monotonic() - start
+            return [f"{(end - begin) / took:.2%}" for begin, end in zip(before, after, strict=True)]
 
-        bare, shares = share_of_a_core(), []
+        found = []
         for engine in (RAY, OURS):
             with compiled(engine, _chain([actor])) as graph:
                 ray.get(graph.execute(1))
-                shares.append(share_of_a_core())
-        yield Row("CPU of an idle actor", *shares)
-        yield Row("the same, with no graph", bare, bare)
+                found.append(shares_of_a_core())
+        (rays, _), (ours, our_threads), (bare, _) = *found, shares_of_a_core()
+        yield Row("CPU of an idle actor", rays, ours)
+        yield Row("the same actor with no graph", bare, bare)
+        yield Row("tensorwire's threads in it", "", our_threads)
 
 
 def requests(effort: Effort) -> Iterator[Row]:
