@@ -5,7 +5,8 @@ import mmap
 import os
 import resource
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -52,8 +53,14 @@ class Unloadable:
 
 @contextmanager
 def stopped(pid):
+    def states():
+        for stat in Path(f"/proc/{pid}/task").glob("*/stat"):
+            with suppress(OSError):  # the thread has ended
+                yield stat.read_text().rpartition(")")[2].split()[0]
+
     os.kill(pid, signal.SIGSTOP)
     try:
+        leaks.eventually(lambda: set(states()) == {"T"})  # threads run on for a moment
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
