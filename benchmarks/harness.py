@@ -5,10 +5,11 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import ray
 import ray.dag
@@ -88,7 +89,12 @@ def compiled(engine: ModuleType, shape: Shape, **options: Any) -> Iterator[Any]:
     """Torn down before the next is built, because Ray's graph spins while it is idle."""
     with engine.InputNode() as value:
         output = shape(engine, value)
-    graph = output.experimental_compile(**options)
+    # Ray's actors import torch at their first message, which can outlast its default of 10 s.
+    patient = {"get_timeout": 300, "submit_timeout": 300}
+    with (
+        patch.multiple(RAY.DAGContext.get_current(), **patient) if engine is RAY else nullcontext()
+    ):
+        graph = output.experimental_compile(**options)
     try:
         yield graph
     finally:
