@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -269,8 +270,7 @@ def test_teardown_ends_a_recover_that_is_waiting(spawn, gate):
     gate.wait_until_reached()
     with ThreadPoolExecutor(1) as pool:
         recovering = pool.submit(graph.recover)
-        with pytest.raises(TimeoutError):
-            recovering.result(0.3)
+        assert not futures.wait([recovering], 0.3).done
         graph.teardown()
         with pytest.raises(ChannelClosedError, match="torn down"):
             recovering.result(PATIENCE)

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import random
 import threading
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,8 +158,7 @@ def test_paused_drains_and_holds_other_callers(ray, workers):
         with graph.paused():
             with graph.paused():
                 held = pool.submit(graph.execute, "after")
-            with pytest.raises(TimeoutError):
-                held.result(0.2)
+            assert not futures.wait([held], 0.2).done
             ray.get(a.record.remote("swap"))
             with pytest.raises(RuntimeError, match="this thread has paused the graph"):
                 graph.execute("would hang")
