@@ -2,9 +2,9 @@
 
 import sys
 
-from .plain import Host, Placement
+from .plain import Device, Host, Placement
 
-__all__ = ["Host", "Placement", "current_host"]
+__all__ = ["Device", "Host", "Placement", "current_host"]
 
 _PLAIN = Host()
 

@@ -12,12 +12,25 @@ from .error_types import ChannelError
 
 
 @dataclass(frozen=True)
+class Device:
+    """An accelerator. On one machine, equal devices are one."""
+
+    type: str
+    identity: str
+    #: Whether processes that share it can open each other's memory, as with CUDA.
+    has_ipc: bool = False
+
+
+@dataclass(frozen=True)
 class Placement:
     """Where a process runs. Processes with equal `machine` can share memory."""
 
     machine: str
     address: str
     pid: int
+    device: Device | None = None
+    #: The name of the communicator class that is registered there, if any.
+    communicator: str | None = None
 
 
 class Cloakroom(Protocol):
@@ -56,6 +69,11 @@ class Host:
 
     def address(self) -> str:
         return socket.gethostname()
+
+    def assigned_devices(self, device_type: str) -> dict[int, str] | None:
+        """The id on this machine of each device that this process was given, by torch's index.
+        None if nobody hands out devices of this type to this process."""
+        return None
 
     def root_cause(self, error: BaseException) -> BaseException:
         return error

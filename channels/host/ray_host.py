@@ -23,6 +23,25 @@ class RayHost(Host):
             return super().address()
         return str(ray.util.get_node_ip_address())
 
+    def assigned_devices(self, device_type: str) -> dict[int, str] | None:
+        context = ray.get_runtime_context()
+        if context.worker.mode != ray.WORKER_MODE:
+            return None
+        resource = "GPU" if device_type in ("cuda", "xpu") else device_type.upper()
+        ids = context.get_accelerator_ids().get(resource)
+        if not ids:
+            return None if ids is None else {}
+        manager = ray._private.accelerators.get_accelerator_manager_for_resource(resource)
+        visible = manager.get_current_process_visible_accelerator_ids()
+        if visible is None:  # the process sees the whole machine
+            return {int(id_): str(id_) for id_ in ids}
+        if missing := [str(id_) for id_ in ids if str(id_) not in visible]:
+            raise RuntimeError(
+                f"Ray gave this process {resource} {', '.join(missing)}, but "
+                f"{manager.get_visible_accelerator_ids_env_var()} is {','.join(visible)!r}"
+            )
+        return {visible.index(str(id_)): str(id_) for id_ in ids}
+
     def root_cause(self, error: BaseException) -> BaseException:
         cause: BaseException = error.cause if isinstance(error, RayTaskError) else error
         return cause

@@ -1,0 +1,1 @@
+"""Communicators: the interface, and those that come with tensorwire."""

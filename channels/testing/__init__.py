@@ -1,0 +1,1 @@
+"""Stand-ins for absent hardware, and the conformance suite for communicators."""
