@@ -1,0 +1,81 @@
+"""Makes "cuda" mean the simulated device. Functions are replaced, because a torch function mode
+would hold on one thread only."""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from . import device, gpus
+
+torch: Any = import_module("torch")
+
+_FACTORIES = """
+    arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted
+    empty_strided eye full full_like hamming_window hann_window kaiser_window linspace logspace
+    normal ones ones_like rand rand_like randint randint_like randn randn_like randperm
+    scalar_tensor tensor tril_indices triu_indices zeros zeros_like
+"""
+_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
+
+
+def _translated(value: Any) -> Any:
+    is_index = type(value) is int
+    if is_index or (isinstance(value, (str, torch.device)) and str(value).split(":")[0] == "cuda"):
+        return torch.device(gpus.DEVICE_TYPE, gpus.index_of(value))
+    if isinstance(value, (str, torch.device)) and str(value) == gpus.DEVICE_TYPE:
+        return torch.device(gpus.DEVICE_TYPE, gpus.current.index)  # torch itself would say 0
+    return value
+
+
+def _replace(owner: Any, name: str, position: int | None = None) -> None:
+    """`position` is where the device may come without its keyword."""
+    original: Callable[..., Any] = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _translated(kwargs["device"])
+        elif position is not None and len(args) > position:
+            args = (*args[:position], _translated(args[position]), *args[position + 1 :])
+        pins = kwargs.pop("pin_memory", False)
+        result = original(*args, **kwargs)
+        return _mark_pinned(result) if pins else result
+
+    if not isinstance(owner, type):  # so that pickle finds it
+        replacement.__module__, replacement.__qualname__ = owner.__name__, name
+    setattr(owner, name, replacement)
+
+
+def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    target = torch.device(gpus.DEVICE_TYPE, gpus.index_of(device))
+    return tensor.to(target, non_blocking=non_blocking, **options)
+
+
+def _mark_pinned(tensor: Any) -> Any:
+    if not tensor.is_cpu:
+        raise RuntimeError(f"only CPU tensors can be pinned, not one on {tensor.device}")
+    tensor.untyped_storage().pinned = True
+    return tensor
+
+
+def _is_pinned(tensor: Any, device: Any = None) -> bool:
+    return hasattr(tensor.untyped_storage(), "pinned")
+
+
+def _pin_memory(tensor: Any, device: Any = None) -> Any:
+    return tensor if _is_pinned(tensor) else _mark_pinned(tensor.clone())
+
+
+def redirect() -> None:
+    default_device = import_module("torch.utils._device")
+    default_device._device_constructors()  # caches the originals, which are what a mode is given
+    _replace(default_device.DeviceContext, "__init__", position=1)
+    for name in _FACTORIES.split():
+        _replace(torch, name)
+    for name in _METHODS.split():
+        _replace(torch.Tensor, name)
+    _replace(torch.Tensor, "to", position=1)
+    torch.Tensor.cuda = _cuda
+    torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pin_memory, _is_pinned
+    vars(torch.cuda).update(device.FUNCTIONS)
