@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .codec import Encoder, Message, decode
+from .codec.delivery import Delivery
 from .shm._core import RingReader, RingWriter
 from .shm.mesh import Mesh, Route
 
@@ -38,13 +39,13 @@ class EdgeReader:
 class EdgeChannel:
     """An edge whose values travel wholly through shared memory. Each end is opened once."""
 
-    def __init__(self, route: Route, mesh: Mesh, to_cpu: bool = False) -> None:
+    def __init__(self, route: Route, mesh: Mesh, device: str = "default") -> None:
         self.route = route
         self.mesh = mesh
-        self._to_cpu = to_cpu
+        self._device = device
 
     def open_writer(self) -> EdgeWriter:
-        encoder = Encoder(len(self.route.readers), self.mesh.scope, self._to_cpu)
+        encoder = Encoder(len(self.route.readers), self.mesh.scope, Delivery(self._device))
         return EdgeWriter(self.mesh.ring_writer(self.route), encoder)
 
     def open_reader(self) -> EdgeReader:

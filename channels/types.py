@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .arguments import check_count
+from .communicators.base import is_communicator
 from .edge import EdgeChannel
 from .host import Placement
 from .shm.memory import MAX_CAPACITY
@@ -63,7 +64,9 @@ class SharedMemoryType(ChannelType):
         return EdgeChannel(route, mesh)
 
 
-class _TensorHint(ChannelType):
+class TensorHint(ChannelType):
+    """What the two hints about tensors share."""
+
     def __init__(
         self,
         device: Any = "default",
@@ -89,12 +92,26 @@ class _TensorHint(ChannelType):
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
 
+    def through_host(self) -> "TorchTensorType":
+        return TorchTensorType(
+            TorchTensorType.CPU, self.device, self.static_shape, self.direct_return
+        )
 
-class TorchTensorType(_TensorHint):
-    """A value with tensors in it, which travel by `transport`.
+    def resolve(self, writer: Placement, readers: Sequence[Placement]) -> ChannelType:
+        """The type for readers that no accelerator transport reaches."""
+        super().resolve(writer, readers)
+        return self.through_host()
 
-    With `device="cpu"`, tensors arrive on the CPU wherever they were. `static_shape` and
-    `direct_return` are promises about the value, which shared memory has no need of.
+    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
+        return EdgeChannel(route, mesh, "gpu" if self.device == "cuda" else self.device)
+
+
+class TorchTensorType(TensorHint):
+    """A value with tensors in it, which travel by `transport`: a name, or a Communicator.
+
+    With `device="cpu"` or `"gpu"`, tensors arrive there wherever they were. `static_shape`
+    promises the same shapes and dtypes in every execution, and `direct_return` that the value is
+    one tensor. Accelerator transports check both promises; shared memory has no need of them.
     """
 
     AUTO = "auto"
@@ -104,38 +121,32 @@ class TorchTensorType(_TensorHint):
     def __init__(self, transport: Any = AUTO, *args: Any, **kwargs: Any) -> None:
         aliases = {"auto": self.AUTO, "cpu": self.CPU, "shm": self.CPU}
         aliases |= dict.fromkeys(("accelerator", "nccl"), self.ACCELERATOR)
-        if not isinstance(transport, str) or transport not in aliases:
-            raise ValueError(f"transport must be one of {sorted(aliases)}, not {transport!r}")
-        self.transport = aliases[transport]
+        self.communicator = transport if is_communicator(transport) else None
+        if self.communicator is None and not (isinstance(transport, str) and transport in aliases):
+            raise ValueError(
+                f"transport must be one of {sorted(aliases)} or a Communicator instance, "
+                f"not {transport!r}"
+            )
+        self.transport = aliases[transport] if self.communicator is None else self.ACCELERATOR
         super().__init__(*args, **kwargs)
         if self.transport == self.ACCELERATOR and self.device == "cpu":
-            raise ValueError(f"transport={transport!r} cannot deliver tensors to device='cpu'")
+            name = transport if self.communicator is None else transport.get_transport_name()
+            if name != self.CPU:
+                raise ValueError(f"transport={name!r} cannot deliver tensors to device='cpu'")
 
     def __str__(self) -> str:
-        return "tensors in shared memory"
+        on_host = self.transport != self.ACCELERATOR
+        return "tensors in shared memory" if on_host else "tensors by a communicator"
 
-    def resolve(self, writer: Placement, readers: Sequence[Placement]) -> ChannelType:
-        if self.transport == self.ACCELERATOR or self.device in ("gpu", "cuda"):
-            raise ValueError(
-                "accelerator transports and devices are not supported; use transport='auto' or "
-                "'shm', with device='default' or 'cpu'"
-            )
-        return super().resolve(writer, readers)
+    def through_host(self) -> "TorchTensorType":
+        return super().through_host() if self.requires_accelerator() else self
 
-    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
-        return EdgeChannel(route, mesh, to_cpu=self.device == "cpu")
+    def get_custom_communicator(self) -> Any:
+        return self.communicator
+
+    def requires_accelerator(self) -> bool:
+        return self.transport == self.ACCELERATOR
 
 
-class AutoTransportType(_TensorHint):
+class AutoTransportType(TensorHint):
     """A value with tensors in it, whose transport the compiler picks from placement."""
-
-    def _chosen(self) -> TorchTensorType:
-        return TorchTensorType(
-            TorchTensorType.CPU, self.device, self.static_shape, self.direct_return
-        )
-
-    def resolve(self, writer: Placement, readers: Sequence[Placement]) -> ChannelType:
-        return self._chosen().resolve(writer, readers)
-
-    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
-        return self._chosen().create_channel(route, mesh)

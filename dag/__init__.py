@@ -9,11 +9,12 @@ with logits.experimental_compile() as graph:
 
 from ..channels.host.error_types import HAS_RAY
 from .compiler import Plan
-from .errors import CapacityExceededError, CompileError
+from .errors import ActorUnusableError, CapacityExceededError, CompileError
 from .graph import CompiledDAG
 from .nodes import (
     ClassMethodNode,
     ClassNode,
+    CollectiveOutputNode,
     DAGInputData,
     DAGNode,
     FunctionNode,
@@ -21,6 +22,7 @@ from .nodes import (
     InputNode,
     MultiOutputNode,
 )
+from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
 from .runtime.refs import CompiledDAGRef, as_completed, wait
 from .settings import DAGContext
 
@@ -31,9 +33,11 @@ if HAS_RAY:
     hook_ray()
 
 __all__ = [
+    "ActorUnusableError",
     "CapacityExceededError",
     "ClassMethodNode",
     "ClassNode",
+    "CollectiveOutputNode",
     "CompileError",
     "CompiledDAG",
     "CompiledDAGRef",
@@ -45,8 +49,14 @@ __all__ = [
     "InputNode",
     "MultiOutputNode",
     "Plan",
+    "allgather",
+    "allreduce",
+    "alltoall",
     "as_completed",
     "bind",
+    "broadcast",
     "install",
+    "reduce",
+    "reducescatter",
     "wait",
 ]

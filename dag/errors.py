@@ -1,13 +1,17 @@
 """The errors that are the graph layer's own."""
 
-from ..channels import ChannelClosedError
+from ..channels import ChannelBrokenError, ChannelClosedError
 from ..channels.host.error_types import CapacityExceededError
 
-__all__ = ["CapacityExceededError", "CompileError"]
+__all__ = ["ActorUnusableError", "CapacityExceededError", "CompileError"]
 
 
 class CompileError(ValueError):
     """The graph cannot be compiled. The message names the step and the fix."""
+
+
+class ActorUnusableError(ChannelBrokenError):
+    """The thread that runs an actor's steps is stuck inside a destroyed communicator."""
 
 
 class GraphClosedError(ChannelClosedError, RuntimeError):

@@ -37,6 +37,8 @@ class CompiledDAG:
     max_inflight_executions  `execute` raises when this many results are unread
     max_buffered_results     `get` raises rather than pass over this many unread results
     buffer_size_bytes        idle shared memory that each edge keeps ready; never a limit
+    default_communicator     for edges and collectives that name none: "create", or an instance
+    overlap_gpu_communication  run accelerator transfers on streams of their own
     enable_asyncio           accepted, and not needed
 
     Unless it is set, there is no time-out and no limit.
@@ -58,7 +60,7 @@ class CompiledDAG:
             raise TypeError(f"a graph is compiled from its output node, not from {output!r}")
         if also is not None:
             also = calls_of(also, "also=")
-        flow, bindings = trace(node, also)
+        flow, bindings = trace(node, also, options.get("default_communicator", "create"))
         if cluster is None:
             from .compat.cluster import RayCluster
 

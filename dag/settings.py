@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..channels.arguments import check_count, check_timeout
+from ..channels.communicators.base import is_communicator
 
 #: In the order of Ray's positional parameters.
 _COMPILE_OPTIONS = (
@@ -149,14 +150,17 @@ class Settings:
     buffer_size_bytes: int | None = None
     max_inflight_executions: int | None = None
     max_buffered_results: int | None = None
+    overlap_gpu_communication: bool = False
 
     @classmethod
     def resolve(cls, options: Mapping[str, Any], inherited: Mapping[str, Any]) -> "Settings":
         """`inherited` is what the user assigned on Ray's own DAGContext."""
         check_switch(options.get("enable_asyncio") or False, "enable_asyncio")
-        if options.get("default_communicator") not in ("create", None):
+        default = options.get("default_communicator")
+        if default not in ("create", None) and not is_communicator(default):
             raise ValueError(
-                "default_communicator must be 'create' or None: communicators are not supported"
+                "default_communicator must be 'create', None or a Communicator instance, "
+                f"not {default!r}"
             )
         context = DAGContext.get_current()
         chosen = {}
@@ -167,11 +171,6 @@ class Settings:
                 value = getattr(context, name)
             if value is not None:
                 chosen[name] = check(value, name)
-        if chosen.pop("overlap_gpu_communication", False):
-            raise ValueError(
-                "overlap_gpu_communication needs accelerator transports, which are not "
-                "supported; leave it unset"
-            )
         chosen.pop("read_iteration_timeout", None)  # bounds a polling delay, and ours is none
         for switch in _UNSUPPORTED_SWITCHES:
             if _from_environment(switch, check_switch):

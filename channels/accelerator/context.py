@@ -4,11 +4,12 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
 from ..communicators.base import Communicator, missing_methods
-from ..host import Device, current_host
+from ..host import Device, current_host, ray_registration
 
 #: A machine that has none of these has no GPU, and torch need not be imported to ask.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/nvhost-gpu")
@@ -64,6 +65,7 @@ class AcceleratorContext:
             raise TypeError(f"expected an AcceleratorContext or None, not {accelerator_context!r}")
         with _Contexts.lock:
             _Contexts.own, _Contexts.inherited = accelerator_context, None
+            ray_registration.put(None)
 
     @property
     def module_name(self) -> str:
@@ -131,7 +133,7 @@ class AcceleratorContext:
         properties = getattr(device_module(self._name), "get_device_properties", None)
         uuid = properties and getattr(properties(index), "uuid", None)
         assigned = current_host().assigned_devices(self._name) or {}
-        is_cuda = self._name == "cuda" or self is not registered_context()
+        is_cuda = self._name == "cuda" or self is _Contexts.substitute
         return Device(self._name, str(uuid or assigned.get(index, index)), has_ipc=is_cuda)
 
     def __reduce__(self) -> Any:
@@ -182,13 +184,30 @@ def _has_gpus() -> bool:
 
 def registered_context() -> AcceleratorContext | None:
     with _Contexts.lock:
-        return _Contexts.inherited or _Contexts.own
+        ours, rays = _Contexts.inherited or _Contexts.own, ray_registration.get()
+    if rays is None or isinstance(rays, AcceleratorContext):
+        return ours
+    return _adopted(rays.module_name, rays.communicator_cls)  # setting ours would have cleared it
+
+
+_adopted = lru_cache(maxsize=1)(AcceleratorContext)
 
 
 def inherit(context: AcceleratorContext | None) -> None:
     """Take on a driver's registration, or its lack of one."""
     with _Contexts.lock:
+        if context is not None or ray_registration.get() is _Contexts.inherited:
+            ray_registration.put(context)
         _Contexts.inherited = context
+
+
+def arrival_device(device_type: str) -> Any:
+    """For a tensor that came through host memory. "gpu" is whichever accelerator there is."""
+    context, torch = AcceleratorContext.get(), import_module("torch")
+    if device_type in ("gpu", context.module_name) and context.module_name != "cpu":
+        return context.default_device()
+    device_type = "cuda" if device_type == "gpu" else device_type
+    return torch.device(device_type if is_present(device_type) else "cpu")
 
 
 def substitute_default(context: AcceleratorContext | None) -> None:

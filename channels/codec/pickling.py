@@ -13,6 +13,7 @@ from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..host import Host, current_host
+from .delivery import AS_THEY_ARE, Delivery
 
 if TYPE_CHECKING:
     from .tensors import TensorCodec
@@ -52,7 +53,7 @@ class _Dumper(pickle.Pickler):
         self.chunks: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self.references: list[Any] = []
-        self.to_cpu = False
+        self.delivery = AS_THEY_ARE
         self.check_host = False
         sink = SimpleNamespace(write=self.chunks.append)
         super().__init__(sink, protocol=5, buffer_callback=self.buffers.append)
@@ -97,7 +98,7 @@ class _Dumper(pickle.Pickler):
         return reference_at, (len(self.references) - 1,)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        return tensor_codec().reduce(tensor, self.to_cpu, self.registered)
+        return tensor_codec().reduce(tensor, self.delivery, self.registered)
 
 
 @cache
@@ -108,14 +109,14 @@ def _dumper_class(host: Host) -> type[_Dumper]:
 _spare: defaultdict[Host, list[_Dumper]] = defaultdict(list)
 
 
-def dump(value: Any, host: Host, to_cpu: bool, check_host: bool = False) -> Pickled:
+def dump(value: Any, host: Host, delivery: Delivery, check_host: bool = False) -> Pickled:
     """Safe from any thread, and from inside another dump. A pickler that fails is dropped."""
     spare = _spare[host]
     try:
         dumper = spare.pop()
     except IndexError:
         dumper = _dumper_class(host)()
-    dumper.to_cpu = to_cpu
+    dumper.delivery = delivery
     dumper.check_host = check_host
     dumper.dump(value)
     dumper.memo = {}  # clear_memo() would keep the table, and stay slow after one large value

@@ -2,13 +2,14 @@
 
 Only a tensor's own elements are sent, never the rest of its storage. Strides are kept when the
 elements are dense (transposed, channels-last); any other view arrives contiguous. Sparse tensors
-go as their parts. Quantized, nested and device tensors, and subclasses that take over dispatch or
-pickling, go by their own pickle, whose inner dense tensors come back here.
+go as their parts, and device tensors as a copy on the host. Quantized and nested tensors, and
+subclasses that take over dispatch or pickling, go by their own pickle, whose inner dense tensors
+come back here.
 """
 
 import math
 from collections.abc import Callable, Container
-from functools import lru_cache
+from functools import cache, lru_cache
 from pickle import PickleBuffer
 from typing import Any
 
@@ -17,8 +18,10 @@ import torch
 from torch import Tensor
 from torch._utils import _get_obj_state, _set_obj_state
 
+from ..accelerator.context import arrival_device
 from ..shm._core import Lease, copy_to, span_at
 from . import wire
+from .delivery import Delivery, arrived_at
 
 _CPU = torch.device("cpu")
 _STOCK_PICKLING = (Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
@@ -56,22 +59,29 @@ class TensorCodec:
             raise ValueError(f"malformed message: not the bytes of a {dtype} tensor of {shape}")
         return _wrap(memory, dtype, shape, strides)
 
-    def reduce(self, tensor: Tensor, to_cpu: bool, registered: Container[type]) -> Any:
-        kind = type(tensor)
-        if kind is not Tensor and (
+    def is_lone(self, tensor: Tensor, device: str | None) -> bool:
+        """Whether it is on this device, and is nothing but its elements."""
+        return (
+            (not tensor.__dict__ if type(tensor) is Tensor else _is_devices_own_class(tensor))
+            and not tensor.requires_grad
+            and _is_strided(tensor)
+            and str(tensor.device) == device
+        )
+
+    def reduce(self, tensor: Tensor, delivery: Delivery, registered: Container[type]) -> Any:
+        kind, state = type(tensor), None
+        if kind is not Tensor and _is_devices_own_class(tensor):
+            kind = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor
+        elif kind is not Tensor and (
             kind in registered
             or kind.__reduce_ex__ not in _STOCK_PICKLING
             or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
         ):
             return NotImplemented
-        state = _get_obj_state(tensor)  # type: ignore[no-untyped-call]
+        else:
+            state = _get_obj_state(tensor)  # type: ignore[no-untyped-call]
         with torch._C.DisableTorchFunctionSubclass():
-            data = tensor.cpu() if to_cpu else tensor
-            rebuild: Callable[..., Tensor]
-            if _is_raw(data):
-                rebuild, arguments = _rebuild, _describe(data)
-            else:
-                rebuild, arguments = _reduce_unusual(data.detach())
+            rebuild, arguments = _reduce_elements(tensor, delivery)
             if kind is not Tensor or tensor.requires_grad:
                 rebuild, arguments = _rebuild_as, (kind, tensor.requires_grad, rebuild, arguments)
         if state is None or (type(state) is dict and not state):
@@ -80,12 +90,38 @@ class TensorCodec:
         return rebuild, arguments, state, None, None, _restore_state
 
 
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
 def _is_raw(tensor: Tensor) -> bool:
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
-    )
+    return tensor.is_cpu and _is_strided(tensor)
+
+
+def _is_devices_own_class(tensor: Tensor) -> bool:
+    """A device that is written in Python has a subclass for its ordinary tensors."""
+    with torch._C.DisableTorchFunctionSubclass():
+        is_custom = tensor.device.type == torch._C._get_privateuse1_backend_name()
+        return is_custom and type(tensor) is _class_on(tensor.device)
+
+
+@cache
+def _class_on(device: torch.device) -> type:
+    return type(torch.empty(0, device=device))
+
+
+def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., Tensor], Any]:
+    if delivery.device == "cpu" and not (tensor.is_cpu or tensor.is_meta):
+        tensor = tensor.detach().cpu()
+    if not _is_strided(tensor) or tensor.is_meta:
+        return _reduce_unusual(tensor.detach())  # type: ignore[no-any-return]
+    if delivery.carried_device and str(tensor.device) == delivery.carried_device:
+        delivery.set_aside.append(tensor.detach())
+        return arrived_at, (len(delivery.set_aside) - 1,)
+    if tensor.is_cpu and delivery.device != "gpu":
+        return _rebuild, _describe(tensor)
+    target = "gpu" if delivery.device == "gpu" else tensor.device.type
+    return _rebuild_on, (target, *_describe(tensor.detach().cpu()))
 
 
 @lru_cache(maxsize=1024)
@@ -164,6 +200,10 @@ def _rebuild(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int
     return _wrap(memory, getattr(torch, dtype), shape, strides)
 
 
+def _rebuild_on(device_type: str, *description: Any) -> Tensor:
+    return _rebuild(*description).to(arrival_device(device_type))
+
+
 def _rebuild_sparse(
     layout: str, parts: list[Any], shape: tuple[int, ...], coalesced: bool
 ) -> Tensor:
@@ -179,6 +219,8 @@ def _rebuild_as(
     tensor = rebuild(*arguments)
     if kind is Tensor:
         return tensor.requires_grad_(requires_grad)
+    if type(tensor) is not Tensor and kind is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
     return Tensor._make_subclass(kind, tensor, requires_grad)
 
 

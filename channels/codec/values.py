@@ -9,6 +9,7 @@ from typing import Any
 from ..host import current_host
 from ..shm._core import LEASE_MIN_BYTES
 from . import wire
+from .delivery import AS_THEY_ARE, Delivery
 from .failures import Failure
 from .pickling import HostChanged, Pickled, dump, reference_at, tensor_codec
 from .references import Claimable, Deposited, read_ticket, ticket_frame
@@ -21,10 +22,11 @@ _BYTES_FRAME = bytes([wire.BYTES])
 class Encoder:
     """Encodes the values of one edge. The frames may share memory with the value."""
 
-    def __init__(self, readers: int, scope: str, to_cpu: bool = False) -> None:
+    def __init__(self, readers: int, scope: str, delivery: Delivery = AS_THEY_ARE) -> None:
         self._readers = readers
         self._scope = scope
-        self._to_cpu = to_cpu
+        self._delivery = delivery
+        self._has_short_way = delivery.leaves_host_tensors_alone
         self._host = current_host()
         self._without_ray = not self._host.reference_types
         #: Whether any message has carried references.
@@ -38,16 +40,17 @@ class Encoder:
             return pickle.dumps(value, 5)
         if kind is Failure:
             return value.message  # type: ignore[no-any-return]
-        if kind.__name__ == "Tensor" and "torch" in sys.modules:
+        if kind.__name__ == "Tensor" and self._has_short_way and "torch" in sys.modules:
             frames = tensor_codec().encode_plain(value)
             if frames is not None:
                 return frames
         try:
             # The flag is read before the host and written after it, for other threads' sake.
             check_host = self._without_ray
-            stream, buffers, references = dump(value, self._host, self._to_cpu, check_host)
+            stream, buffers, references = dump(value, self._host, self._delivery, check_host)
         except HostChanged:
             self._host, self._without_ray = current_host(), False
+            self._delivery.set_aside.clear()
             return self.encode(value)
         if references:
             self.deposited = True
@@ -110,7 +113,7 @@ class Bundle:
 
     @classmethod
     def of(cls, value: Any) -> "Bundle":
-        stream, buffers, references = dump(value, current_host(), to_cpu=False)
+        stream, buffers, references = dump(value, current_host(), AS_THEY_ARE)
         return cls((stream, [bytes(buffer) for buffer in buffers], references))
 
     def open(self) -> Any:

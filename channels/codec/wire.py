@@ -9,6 +9,9 @@ A message is a list of frames, or bytes when there is one frame. Its first byte 
     TICKET   tag, msgpack cloakroom ticket    a PICKLE message that refers to the references
     FAILURE  tag, msgpack report (failures.py)
 
+An edge whose tensors stay on a device adds frames of its own (accelerator/manifest.py), and the
+members of a collective exchange VOTE, msgpack [[dtype, shape] for each input, the root's home].
+
 Peers compare VERSION when they connect. It covers this format, the control messages and the
 layout of shared memory. Nothing in these formats is stored.
 """
@@ -17,13 +20,15 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-VERSION = 1
+VERSION = 2
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")
 BYTES = ord("B")
 TICKET = ord("R")
 FAILURE = ord("F")
+MANIFEST = ord("M")
+VOTE = ord("V")
 
 Message: TypeAlias = bytes | list[Any]
 

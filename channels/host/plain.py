@@ -31,6 +31,8 @@ class Placement:
     device: Device | None = None
     #: The name of the communicator class that is registered there, if any.
     communicator: str | None = None
+    #: Why the default communicator cannot be used there, if it cannot.
+    obstacle: str | None = None
 
 
 class Cloakroom(Protocol):

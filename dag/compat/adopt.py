@@ -19,6 +19,11 @@ def class_name_of(actor: Any) -> str:
     return str(actor._ray_actor_creation_function_descriptor.class_name).rpartition(".")[2]
 
 
+def _actor_name(actor: Any) -> str:
+    is_rays = _is_rays(actor, "ray.actor")
+    return class_name_of(actor) if is_rays else type(actor).__name__
+
+
 def count_bind(bound: Any) -> None:
     """Note when one of Ray's nodes was bound, in case it joins a graph of ours."""
     node = bound[0].class_method_call if isinstance(bound, tuple) else bound
@@ -105,3 +110,4 @@ def assigned_on_rays_context() -> dict[str, Any]:
 def register() -> None:
     Adopters.node = staticmethod(adopt_node)
     Adopters.hint = staticmethod(adopt_hint)
+    Adopters.actor_name = staticmethod(_actor_name)

@@ -15,7 +15,8 @@ from typing import Any
 
 import ray
 
-from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode
+from ...channels import Communicator
+from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode, collectives
 from ..nodes.base import bind_counter, check_not_hidden
 from ..nodes.inputs import current_input
 from ..nodes.patterns import Constant, capture
@@ -174,6 +175,24 @@ def _hook_class_node_methods() -> None:
     unbound.bind = _bind
 
 
+def _hook_collectives() -> None:
+    module = ray_module("ray.experimental.collective")
+    for name in ("allreduce", "allgather", "reducescatter"):
+        ours, rays = getattr(collectives, name), getattr(module, name, None)
+        if rays is None:
+            setattr(module, name, ours)
+        else:
+            rays.bind = functools.partial(_bind_collective, ours.bind, rays.bind)
+    # So that Ray's hints, on nodes bound before the block, take a communicator of ours.
+    base = getattr(ray_module("ray.experimental.channel.communicator"), "Communicator", None)
+    if base is not None:
+        base.register(Communicator)
+
+
+def _bind_collective(ours: Any, rays: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return (ours if _is_ours(args, kwargs) else rays)(*args, **kwargs)
+
+
 def _hook_shutdown() -> None:
     module = ray_module("ray.dag.compiled_dag_node")
     original = getattr(module, "_shutdown_all_compiled_dags", lambda: None)
@@ -214,4 +233,5 @@ def hook_ray() -> None:
     _hook_pickling()
     _hook_class_node_methods()
     _hook_actor_methods()
+    _hook_collectives()
     _hook_shutdown()

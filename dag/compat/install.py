@@ -20,7 +20,7 @@ _KEYS = (
 )
 
 
-def _named(*classes: type) -> dict[str, Any]:
+def _named(*classes: Any) -> dict[str, Any]:
     return {kind.__name__: kind for kind in classes}
 
 
@@ -34,6 +34,7 @@ _DAG_MODULES = {
     "input_node": _named(nodes.InputNode, nodes.InputAttributeNode, nodes.DAGInputData),
     "output_node": _named(nodes.MultiOutputNode),
     "class_node": _named(nodes.ClassNode, nodes.ClassMethodNode),
+    "collective_node": _named(nodes.CollectiveOutputNode),
     "function_node": _named(nodes.FunctionNode),
     "context": _named(DAGContext),
     "compiled_dag_node": _named(CompiledDAG),
@@ -53,6 +54,18 @@ _NAMES = {
     _TENSOR_TYPE: _named(channels.TorchTensorType),
     "ray.experimental.channel.auto_transport_type": _named(channels.AutoTransportType),
     "ray.experimental.channel.shared_memory_channel": _named(channels.SharedMemoryType),
+    "ray.experimental.channel": _named(channels.Communicator, channels.CPUCommunicator),
+    "ray.experimental.channel.cpu_communicator": _named(channels.CPUCommunicator),
+    "ray.experimental.channel.communicator": {
+        "Communicator": channels.Communicator,
+        "TorchTensorAllocator": channels.TorchTensorAllocator,
+    },
+    "ray.experimental.channel.accelerator_context": _named(
+        channels.AcceleratorContext,
+        channels.register_accelerator_context,
+        channels.is_accelerator_context_registered,
+    ),
+    "ray.experimental.util.types": _named(channels.ReduceOp),
 }
 
 

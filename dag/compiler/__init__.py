@@ -1,6 +1,6 @@
 """Pure passes from nodes to a checked Plan. Nothing here allocates or calls an actor.
 
-nodes --trace--> Flow --route--> channels --schedule--> Plan --check
+nodes --trace--> Flow --route--> channels, groups --schedule--> Plan --check
 """
 
 from collections.abc import Sequence

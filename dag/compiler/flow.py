@@ -1,10 +1,11 @@
 """A checked graph as plain data: who computes what, from what."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...channels import ChannelType
+from ...channels import ChannelType, ReduceOp
+from ...channels.types import TensorHint
 from ..nodes.patterns import Pattern, leaves
 
 #: Parties are numbered: the driver, then the actors from 1.
@@ -30,6 +31,28 @@ class Fixed:
 
 
 @dataclass(frozen=True)
+class Given:
+    """A communicator that the user made."""
+
+    name: str
+    #: Parties, by rank.
+    members: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Collective:
+    """It is one step for each member, from step `first` on. `members` and `root` are parties."""
+
+    first: int
+    members: tuple[int, ...]
+    op: ReduceOp | None
+    root: int
+    transport: str
+    #: An index in `Flow.communicators`.
+    given: int | None
+
+
+@dataclass(frozen=True)
 class Step:
     label: str
     party: int
@@ -39,6 +62,7 @@ class Step:
     after: tuple[Value, ...]
     returns: int
     concurrency_group: str = ""
+    collective: Collective | None = None
 
     def operands(self) -> Iterator[Value | Fixed]:
         return leaves([*self.args, *self.kwargs.values(), *self.after])
@@ -56,6 +80,16 @@ class Flow:
     hints: Mapping[Value, ChannelType]
     #: How many positional arguments the InputNode mentions, used or not.
     positions: int
+    communicators: tuple[Given, ...] = ()
+    #: These two have indexes in `communicators`.
+    given: Mapping[Value, int] = field(default_factory=dict)
+    default_communicator: int | None = None
+    creates_communicators: bool = True
+
+    def may_use_accelerators(self) -> bool:
+        return any(map(may_use_accelerator, self.hints.values())) or any(
+            step.collective for step in self.steps
+        )
 
     def results(self) -> list[Value]:
         """What the driver must receive for an execution to be complete."""
@@ -72,3 +106,7 @@ class Flow:
         if value.part == DONE:
             return f"end of {step.label}"
         return step.label if step.returns == 1 else f"{step.label}[{value.part}]"
+
+
+def may_use_accelerator(hint: ChannelType) -> bool:
+    return isinstance(hint, TensorHint) and getattr(hint, "transport", "") != "cpu"

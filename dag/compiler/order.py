@@ -9,21 +9,23 @@ from ..nodes import (
     ClassMethodNode,
     ClassNode,
     DAGNode,
-    FunctionNode,
     InputAttributeNode,
     InputNode,
     StepNode,
 )
 from ..nodes.base import upstream_first
+from ..nodes.collectives import CollectiveNode
 from ..nodes.signatures import check_arguments, method_parameters
 from ..nodes.steps import PREV_CLASS_METHOD_CALL_KEY
 
 _NAMED_STEPS = 5
 
 
-def actor_of(step: StepNode) -> Hashable:
-    """An actor handle, or the node from which the graph creates one."""
-    return step._actor if isinstance(step, ClassMethodNode) else step
+def actors_of(step: StepNode) -> list[Hashable]:
+    """Actor handles, or the nodes from which the graph creates them."""
+    if isinstance(step, CollectiveNode):
+        return step._actors
+    return [step._actor if isinstance(step, ClassMethodNode) else step]
 
 
 def _needs(node: DAGNode) -> list[DAGNode]:
@@ -37,12 +39,13 @@ def _needs(node: DAGNode) -> list[DAGNode]:
 def find_nodes(roots: Sequence[DAGNode], allow_left_out: bool) -> list[DAGNode]:
     nodes = upstream_first(roots, _needs)
     _check_one_input(nodes)
-    made = [actor_of(node) for node in nodes if node._is_step and isinstance(node, StepNode)]
+    steps = [node for node in nodes if node._is_step and isinstance(node, StepNode)]
+    made = [actor for step in steps for actor in actors_of(step)]
     setup = _find_setup([node for node in (*nodes, *made) if isinstance(node, ClassNode)])
     if not allow_left_out:
         _check_none_left_out(nodes, setup)
-    for node in nodes:
-        if node._is_step and isinstance(node, StepNode) and not isinstance(node.num_returns, int):
+    for node in steps:
+        if not isinstance(node.num_returns, int):
             raise CompileError(
                 f"{node._label} is a generator or has num_returns={node.num_returns!r}; "
                 "a step must return a fixed number of values, so return a list instead"
@@ -125,7 +128,7 @@ def _check_class(node: ClassNode) -> None:
 
 def order_steps(nodes: list[DAGNode]) -> list[StepNode]:
     """Bind order, except where `after` names a step on another actor that was bound later."""
-    steps = [n for n in nodes if n._is_step and isinstance(n, (ClassMethodNode, FunctionNode))]
+    steps = [n for n in nodes if n._is_step and isinstance(n, StepNode)]
     steps.sort(key=lambda step: step._order)
     before = _predecessors(steps)
     followers: list[list[int]] = [[] for _ in steps]
@@ -158,10 +161,10 @@ def _predecessors(steps: Sequence[StepNode]) -> list[set[int]]:
     for index, step in enumerate(steps):
         origins = (origin for node in _needs(step) for origin in node._origins())
         earlier = {index_of[origin] for origin in origins if origin in index_of}
-        actor = actor_of(step)
-        if actor in latest:
-            earlier.add(latest[actor])
-        latest[actor] = index
+        for actor in actors_of(step):
+            if actor in latest:
+                earlier.add(latest[actor])
+            latest[actor] = index
         before.append(earlier)
     return before
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ...channels import ChannelType
+from ...channels import ChannelType, ReduceOp
 from ...channels.shm.mesh import Route
 from ..nodes.patterns import Pattern, leaves, render
 from .flow import DRIVER
@@ -18,6 +18,27 @@ class ChannelPlan:
     label: str
     route: Route
     type: ChannelType
+    #: It serves another channel or a group, and no operation names it.
+    is_aside: bool = False
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """The actors that share a communicator."""
+
+    id: int
+    #: Of the communicator's class.
+    name: str
+    #: Parties, in the order of the ranks that they are built with.
+    members: tuple[int, ...]
+    #: The index in the bindings of the user's instance. Otherwise the members build one.
+    given: int | None
+    #: Whether they build a CPUCommunicator, whatever their AcceleratorContext says.
+    on_host: bool
+    #: The (writer, reader) of its edges.
+    pairs: tuple[tuple[int, int], ...]
+    #: By member, the channel on which it tells the others what it brings to a collective.
+    ballots: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,22 @@ class Read:
 
     def __str__(self) -> str:
         return f"READ     %{self.slot} <- channel {self.channel}"
+
+
+class Receive(Read):
+    """Meets a Send. Its slot is of use only after an Await."""
+
+    def __str__(self) -> str:
+        return f"RECEIVE  %{self.slot} <- channel {self.channel}"
+
+
+@dataclass(frozen=True)
+class Await:
+    channel: int
+    slot: int
+
+    def __str__(self) -> str:
+        return f"AWAIT    %{self.slot}"
 
 
 @dataclass(frozen=True)
@@ -51,13 +88,26 @@ class Compute:
         return self.results if self.done is None else (*self.results, self.done)
 
     def __str__(self) -> str:
+        return f"COMPUTE  {self._call_text()}"
+
+    def _call_text(self) -> str:
         arguments = [_text(arg) for arg in self.args]
         arguments += [f"{name}={_text(arg)}" for name, arg in self.kwargs.items()]
         after = f" after {_slots(self.after)}" if self.after else ""
         done = "" if self.done is None else f", then %{self.done}"
-        return (
-            f"COMPUTE  {_slots(self.results)} = {self.label}({', '.join(arguments)}){after}{done}"
-        )
+        return f"{_slots(self.results)} = {self.label}({', '.join(arguments)}){after}{done}"
+
+
+@dataclass(frozen=True)
+class Collect(Compute):
+    """One member's part in a collective. `method` is its kind, and `root` a party."""
+
+    group: int
+    op: ReduceOp | None
+    root: int
+
+    def __str__(self) -> str:
+        return f"COLLECT  {self._call_text()} in group {self.group}"
 
 
 @dataclass(frozen=True)
@@ -70,6 +120,13 @@ class Write:
         return f"WRITE    %{self.slot} -> channel {self.channel}"
 
 
+class Send(Write):
+    """Through a communicator, so it may wait until its readers Receive."""
+
+    def __str__(self) -> str:
+        return f"SEND     %{self.slot} -> channel {self.channel}"
+
+
 @dataclass(frozen=True)
 class Free:
     slots: tuple[int, ...]
@@ -78,7 +135,7 @@ class Free:
         return f"FREE     {_slots(self.slots)}"
 
 
-Operation: TypeAlias = Read | Compute | Write | Free
+Operation: TypeAlias = Read | Await | Compute | Write | Free
 
 
 @dataclass(frozen=True)
@@ -113,6 +170,7 @@ class Plan:
     driver: DriverPlan
     #: Actor i is party i + 1.
     actors: tuple[ActorPlan, ...]
+    groups: tuple[GroupPlan, ...] = ()
 
     def party_name(self, party: int) -> str:
         return "driver" if party == DRIVER else f"{self.actors[party - 1].name}#{party}"
@@ -126,6 +184,11 @@ class Plan:
                 f"  {route.id}: {channel.label}: {self.party_name(route.writer)} -> {readers} "
                 f"({channel.type}, {route.capacity} deep)"
             )
+        if self.groups:
+            lines.append("groups")
+        for group in self.groups:
+            members = ", ".join(map(self.party_name, group.members))
+            lines.append(f"  {group.id}: {group.name} of {members}")
         for party, actor in enumerate(self.actors, start=1):
             lines.append(self.party_name(party))
             if actor.constants:

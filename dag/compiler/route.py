@@ -1,22 +1,30 @@
-"""Gives a channel to every value that leaves the party that makes it."""
+"""Gives a channel to every value that leaves the party that makes it: one for each transport."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...channels import ChannelType, SharedMemoryType
+from ...channels.accelerator.channel import TensorOptions
+from ...channels.accelerator.types import CommunicatorType, IpcType
 from ...channels.host import Placement
 from ...channels.shm.memory import DEFAULT_CAPACITY
 from ...channels.shm.mesh import Route
+from ...channels.types import TensorHint
 from ..errors import CompileError
 from .flow import DRIVER, Flow, Value
-from .plan import CLOCK, ChannelPlan
+from .groups import Group, Grouper
+from .plan import CLOCK, ChannelPlan, GroupPlan
+from .transports import Transport, Way, choose
 
 #: Actors' channels share this many slots, so a graph with thousands of edges stays small.
 _SLOT_BUDGET = 16384
 _MIN_CAPACITY = 4
 #: Past this many unfinished executions, `execute` waits even under a higher in-flight limit.
 _MAX_INPUT_CAPACITY = 4096
+#: Each message that is queued on an IPC edge holds a buffer on the GPU.
+_IPC_CAPACITY = 2
+_RECEIPTS_CAPACITY = 16
 
 
 @dataclass(frozen=True)
@@ -25,32 +33,127 @@ class Sizing:
     buffer_size_bytes: int | None = None
 
 
-def route(
-    flow: Flow, placements: Sequence[Placement], sizing: Sizing
-) -> dict[Value | None, ChannelPlan]:
-    """In channel order. The clock, which carries no value, has the key None."""
-    readers = _remote_readers(flow)
-    capacity = max(_MIN_CAPACITY, min(DEFAULT_CAPACITY, _SLOT_BUDGET // len(readers)))
-    channels: dict[Value | None, ChannelPlan] = {}
+@dataclass
+class Routing:
+    #: By id.
+    channels: list[ChannelPlan] = field(default_factory=list)
+    by_value: dict[Value, list[ChannelPlan]] = field(default_factory=lambda: defaultdict(list))
+    groups: list[GroupPlan] = field(default_factory=list)
+    #: For the first step of each collective.
+    group_of: dict[int, int] = field(default_factory=dict)
 
-    def add(value: Value | None, label: str, shape: Route, hint: ChannelType) -> None:
+    def channel_to(self, value: Value, reader: int) -> ChannelPlan:
+        *others, last = self.by_value[value]
+        return next((channel for channel in others if reader in channel.route.readers), last)
+
+
+def route(flow: Flow, placements: Sequence[Placement], sizing: Sizing) -> Routing:
+    return _Router(flow, placements, sizing).route()
+
+
+class _Router:
+    def __init__(self, flow: Flow, placements: Sequence[Placement], sizing: Sizing) -> None:
+        self._flow = flow
+        self._placements = placements
+        self._sizing = sizing
+        self._readers = _remote_readers(flow)
+        share = _SLOT_BUDGET // len(self._readers)
+        self._capacity = max(_MIN_CAPACITY, min(DEFAULT_CAPACITY, share))
+        self._routing = Routing()
+
+    def route(self) -> Routing:
+        flow, routing = self._flow, self._routing
+        routing.channels.append(None)  # type: ignore[arg-type]  # the clock, last to complain
+        transports = {
+            (value, reader): choose(flow, value, hint, reader, self._placements)
+            for value, hint in flow.hints.items()
+            if isinstance(hint, TensorHint)
+            for reader in self._readers.get(value, ())
+        }
+        grouper = Grouper(flow, self._placements)
+        for index, step in enumerate(flow.steps):
+            if step.collective is not None and step.collective.first == index:
+                routing.group_of[index] = grouper.for_collective(step.collective, step.label).id
+        groups = grouper.for_edges(
+            {
+                (transport, (flow.producer(value), reader)): flow.describe(value)
+                for (value, reader), transport in transports.items()
+                if transport not in (Way.HOST, Way.IPC)
+            }
+        )
+        for value, readers in self._readers.items():
+            ways: dict[Transport, list[int]] = defaultdict(list)
+            for reader in readers:
+                way = transports.get((value, reader), Way.HOST)
+                group = groups.get((way, (flow.producer(value), reader)))
+                ways[way if group is None else group.id].append(reader)
+            for way, parties in ways.items():
+                self._add_edge(value, way, tuple(parties))
+        routing.groups += [self._plan_group(g, grouper.describe(g)) for g in grouper.groups]
+        actors = tuple(range(1, len(flow.actors) + 1))
+        clock = self._resolved("clock", Route(CLOCK, DRIVER, actors), SharedMemoryType())
+        routing.channels[CLOCK] = clock
+        return routing
+
+    def _add_edge(self, value: Value, way: Transport, readers: tuple[int, ...]) -> None:
+        """A number is a group's."""
+        channels, label = self._routing.channels, self._flow.describe(value)
+        writer, keep = self._flow.producer(value), self._sizing.buffer_size_bytes or 0
+        shape = Route(len(channels), writer, readers, self._capacity, keep_bytes=keep)
+        hint = self._flow.hints.get(value, _PLAIN)
+        added = [self._resolved(label, shape, hint)]
+        if way is not Way.HOST:
+            assert isinstance(hint, TensorHint)
+            device = "gpu" if hint.device == "cuda" else hint.device
+            options = TensorOptions(device, hint.static_shape, hint.direct_return)
+            if isinstance(way, int):
+                added = [ChannelPlan(label, shape, CommunicatorType(way, options))]
+            else:
+                added = []
+                for reader in readers:
+                    number = len(channels) + len(added)
+                    there = Route(number, writer, (reader,), _IPC_CAPACITY, keep_bytes=keep)
+                    back = Route(number + 1, reader, (writer,), _RECEIPTS_CAPACITY)
+                    added.append(ChannelPlan(label, there, IpcType(back, options)))
+                    added.append(ChannelPlan(f"receipts for {label}", back, _PLAIN, is_aside=True))
+        channels += added
+        self._routing.by_value[value] += [channel for channel in added if not channel.is_aside]
+
+    def _resolved(self, label: str, shape: Route, hint: ChannelType) -> ChannelPlan:
         if shape.writer == DRIVER:
-            shape = _deepen_input(shape, len(flow.actors), sizing)
+            shape = _deepen_input(shape, len(self._flow.actors), self._sizing)
+        readers = [self._placements[reader] for reader in shape.readers]
         try:
-            chosen = hint.resolve(placements[shape.writer], [placements[r] for r in shape.readers])
+            chosen = hint.resolve(self._placements[shape.writer], readers)
         except ValueError as error:
             raise CompileError(f"cannot carry {label}: {error}") from None
-        channels[value] = ChannelPlan(label, chosen.adjust(shape), chosen)
+        return ChannelPlan(label, chosen.adjust(shape), chosen)
 
-    plain, keep = SharedMemoryType(), sizing.buffer_size_bytes or 0
-    channels[None] = None  # type: ignore[assignment]  # first in order, but last to complain
-    for value, parties in readers.items():
-        shape = Route(
-            len(channels), flow.producer(value), tuple(parties), capacity, keep_bytes=keep
+    def _plan_group(self, group: Group, name: str) -> GroupPlan:
+        if isinstance(group.transport, Way) and not self._flow.creates_communicators:
+            raise CompileError(
+                "default_communicator=None forbids creating a communicator, but "
+                f"{self._flow.actors[group.members[0] - 1]} has an edge or a collective that was "
+                "given none; pass one as its transport, or use default_communicator='create'"
+            )
+        channels, ballots = self._routing.channels, []
+        for party in group.members if group.has_collectives and group.members[1:] else ():
+            others = tuple(member for member in group.members if member != party)
+            shape = Route(len(channels), party, others, _MIN_CAPACITY)
+            channels.append(ChannelPlan(f"votes of group {group.id}", shape, _PLAIN, is_aside=True))
+            ballots.append(shape.id)
+        return GroupPlan(
+            id=group.id,
+            name=name,
+            members=group.members,
+            given=group.transport if isinstance(group.transport, int) else None,
+            on_host=group.transport is Way.CPU,
+            pairs=tuple(group.pairs),
+            ballots=tuple(ballots),
         )
-        add(value, flow.describe(value), shape, flow.hints.get(value, plain))
-    add(None, "clock", Route(CLOCK, DRIVER, tuple(range(1, len(flow.actors) + 1))), plain)
-    return channels
+
+
+_PLAIN = SharedMemoryType()
 
 
 def _remote_readers(flow: Flow) -> dict[Value, dict[int, None]]:

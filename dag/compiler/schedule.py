@@ -1,57 +1,96 @@
-"""Lists each actor's operations: read as late as possible, write and free as early."""
+"""Lists each actor's operations: read as late as possible, write and free as early. Transfers
+that block go where the timeline puts them."""
 
-from collections.abc import Mapping
 from typing import Any
 
+from ...channels.accelerator.types import CommunicatorType
 from ..nodes.patterns import leaves, replace_leaves
-from .flow import DONE, INPUT, Fixed, Flow, Step, Value
-from .plan import ActorPlan, ChannelPlan, Compute, DriverPlan, Free, Operation, Plan, Read, Write
+from .flow import DONE, DRIVER, INPUT, Fixed, Flow, Step, Value
+from .plan import (
+    ActorPlan,
+    Await,
+    Collect,
+    Compute,
+    DriverPlan,
+    Free,
+    Operation,
+    Plan,
+    Read,
+    Receive,
+    Send,
+    Write,
+)
+from .route import Routing
+from .timeline import Transfer, timeline
 
-_Channels = Mapping[Value | None, ChannelPlan]
 
-
-def schedule(flow: Flow, channels: _Channels) -> Plan:
+def schedule(flow: Flow, routing: Routing) -> Plan:
     awaited = {*flow.also, *(value for step in flow.steps for value in step.after)}
-    schedulers = [_ActorScheduler(name, channels) for name in flow.actors]
-    for index, step in enumerate(flow.steps):
-        schedulers[step.party - 1].add(index, step, is_awaited=Value(index, DONE) in awaited)
-    actors = tuple(scheduler.finish() for scheduler in schedulers)
-    return Plan(tuple(channels.values()), _schedule_driver(flow, channels), actors)
+    schedulers = [_ActorScheduler(party, routing) for party in range(1, len(flow.actors) + 1)]
+    for event in timeline(flow, routing):
+        if isinstance(event, Transfer):
+            route = event.channel.route
+            schedulers[route.writer - 1].send(event, flow.steps[event.value.step].label)
+            for reader in route.readers:
+                schedulers[reader - 1].receive(event)
+        else:
+            step = flow.steps[event]
+            schedulers[step.party - 1].add(event, step, is_awaited=Value(event, DONE) in awaited)
+    actors = tuple(s.finish(name) for s, name in zip(schedulers, flow.actors, strict=True))
+    driver = _schedule_driver(flow, routing)
+    return Plan(tuple(routing.channels), driver, actors, tuple(routing.groups))
 
 
 class _ActorScheduler:
-    def __init__(self, name: str, channels: _Channels) -> None:
-        self._name = name
-        self._channels = channels
+    def __init__(self, party: int, routing: Routing) -> None:
+        self._party = party
+        self._routing = routing
         self._slots: dict[Value | Fixed, int] = {}
         self._constants: dict[int, int] = {}
-        #: The operations of each step.
-        self._groups: list[list[Operation]] = []
-        self._last_group: dict[int, int] = {}
+        #: The operations of each step or transfer.
+        self._turns: list[list[Operation]] = []
+        self._last_turn: dict[int, int] = {}
+        #: The channel of each slot that has been received and not yet awaited.
+        self._arriving: dict[int, int] = {}
 
     def add(self, index: int, step: Step, is_awaited: bool) -> None:
-        group: list[Operation] = []
-        self._groups.append(group)
+        turn: list[Operation] = []
+        self._turns.append(turn)
         made = [Value(index, part) for part in range(step.returns)]
         done = Value(index, DONE)
-        compute = Compute(
-            label=step.label,
-            method=step.method,
-            args=tuple(replace_leaves(arg, self._use) for arg in step.args),
-            kwargs={name: replace_leaves(arg, self._use) for name, arg in step.kwargs.items()},
-            after=tuple(map(self._use, step.after)),
-            results=tuple(map(self._new_slot, made)),
-            done=self._new_slot(done) if is_awaited else None,
-            concurrency_group=step.concurrency_group,
-        )
-        group.append(compute)
+        call: dict[str, Any] = {
+            "label": step.label,
+            "method": step.method,
+            "args": tuple(replace_leaves(arg, self._use) for arg in step.args),
+            "kwargs": {name: replace_leaves(arg, self._use) for name, arg in step.kwargs.items()},
+            "after": tuple(map(self._use, step.after)),
+            "results": tuple(map(self._new_slot, made)),
+            "done": self._new_slot(done) if is_awaited else None,
+            "concurrency_group": step.concurrency_group,
+        }
+        if (collective := step.collective) is None:
+            turn.append(Compute(**call))
+        else:
+            group, root = self._routing.group_of[collective.first], collective.root
+            turn.append(Collect(**call, group=group, op=collective.op, root=root))
         for value in (*made, done):
-            if value in self._channels:
-                group.append(Write(self._channels[value].route.id, self._slots[value], step.label))
+            for channel in self._routing.by_value.get(value, ()):
+                if not isinstance(channel.type, CommunicatorType):
+                    turn.append(Write(channel.route.id, self._slots[value], step.label))
+
+    def send(self, transfer: Transfer, label: str) -> None:
+        self._turns.append([])
+        self._turns[-1].append(Send(transfer.channel.route.id, self._use(transfer.value), label))
+
+    def receive(self, transfer: Transfer) -> None:
+        self._turns.append([])
+        channel, slot = transfer.channel.route.id, self._new_slot(transfer.value)
+        self._turns[-1].append(Receive(channel, slot))
+        self._arriving[slot] = channel
 
     def _new_slot(self, operand: Value | Fixed) -> int:
         slot = self._slots[operand] = len(self._slots)
-        self._last_group[slot] = len(self._groups) - 1
+        self._last_turn[slot] = len(self._turns) - 1
         return slot
 
     def _use(self, operand: Value | Fixed) -> int:
@@ -60,32 +99,37 @@ class _ActorScheduler:
             if isinstance(operand, Fixed):
                 self._constants[slot] = operand.index
             else:
-                self._groups[-1].append(Read(self._channels[operand].route.id, slot))
-        self._last_group[self._slots[operand]] = len(self._groups) - 1
-        return self._slots[operand]
+                channel = self._routing.channel_to(operand, self._party)
+                self._turns[-1].append(Read(channel.route.id, slot))
+        slot = self._slots[operand]
+        if slot in self._arriving:
+            self._turns[-1].append(Await(self._arriving.pop(slot), slot))
+        self._last_turn[slot] = len(self._turns) - 1
+        return slot
 
-    def finish(self) -> ActorPlan:
-        unused_after: list[list[int]] = [[] for _ in self._groups]
-        for slot, group in self._last_group.items():
+    def finish(self, name: str) -> ActorPlan:
+        unused_after: list[list[int]] = [[] for _ in self._turns]
+        for slot, turn in self._last_turn.items():
             if slot not in self._constants:
-                unused_after[group].append(slot)
-        # The last step's values go with the execution.
-        for operations, slots in zip(self._groups[:-1], unused_after, strict=False):
+                unused_after[turn].append(slot)
+        # The last turn's values go with the execution.
+        for operations, slots in zip(self._turns[:-1], unused_after, strict=False):
             if slots:
                 operations.append(Free(tuple(slots)))
-        flat = tuple(operation for operations in self._groups for operation in operations)
-        return ActorPlan(self._name, len(self._slots), self._constants, flat)
+        flat = tuple(operation for operations in self._turns for operation in operations)
+        return ActorPlan(name, len(self._slots), self._constants, flat)
 
 
-def _schedule_driver(flow: Flow, channels: _Channels) -> DriverPlan:
+def _schedule_driver(flow: Flow, routing: Routing) -> DriverPlan:
     results = flow.results()
     used = dict.fromkeys(leaves(flow.outputs))
     echoes = [leaf for leaf in used if type(leaf) is Value and leaf.step == INPUT]
     constants = [leaf for leaf in used if type(leaf) is Fixed]
     index_of: dict[Any, int] = {leaf: i for i, leaf in enumerate([*results, *echoes, *constants])}
+    inputs = [(v, channels) for v, channels in routing.by_value.items() if v.step == INPUT]
     return DriverPlan(
-        inputs={v.part: c.route.id for v, c in channels.items() if v and v.step == INPUT},
-        results=tuple(channels[value].route.id for value in results),
+        inputs={value.part: channel.route.id for value, (channel,) in inputs},
+        results=tuple(routing.channel_to(value, DRIVER).route.id for value in results),
         echoes=tuple(value.part for value in echoes),
         constants=tuple(fixed.index for fixed in constants),
         outputs=tuple(replace_leaves(output, index_of.__getitem__) for output in flow.outputs),

@@ -1,6 +1,7 @@
 """What `bind` builds. A node is immutable apart from its transport hint and `after`."""
 
 from .base import DAGNode
+from .collectives import CollectiveOutputNode
 from .inputs import DAGInputData, InputAttributeNode, InputNode
 from .outputs import MultiOutputNode
 from .steps import ClassMethodNode, ClassNode, FunctionNode, ReturnNode, StepNode
@@ -8,6 +9,7 @@ from .steps import ClassMethodNode, ClassNode, FunctionNode, ReturnNode, StepNod
 __all__ = [
     "ClassMethodNode",
     "ClassNode",
+    "CollectiveOutputNode",
     "DAGInputData",
     "DAGNode",
     "FunctionNode",

@@ -26,6 +26,7 @@ class Adopters:
 
     node: Callable[[Any], "DAGNode | None"] = staticmethod(lambda _: None)
     hint: Callable[[Any], ChannelType | None] = staticmethod(lambda _: None)
+    actor_name: Callable[[Any], str] = staticmethod(lambda actor: type(actor).__name__)
 
 
 class Dependent(NamedTuple):

@@ -1,5 +1,6 @@
 """The thread in an actor that runs all of one driver's graphs, in the order of submission."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from .thread_state import ThreadState
 
 
 class Tenant(Protocol):
-    """A graph on a loop. Both callbacks come on the loop's thread, and must not raise."""
+    """A graph on a loop. The callbacks must not raise. `on_crash` may come on any thread."""
 
     program: Program
 
@@ -35,6 +36,8 @@ class Loop:
                 args, name = (ThreadState(),), "tensorwire-steps"
                 threading.Thread(target=loop._main, args=args, name=name, daemon=True).start()
                 cls._by_driver[driver] = loop
+            if loop._stuck is not None:
+                raise copy.copy(loop._stuck)
             loop._tenants.append(tenant)
             loop._disturb()
             return loop
@@ -44,6 +47,8 @@ class Loop:
         self._tenants: list[Tenant] = []
         self._changed = _core.Latch()
         self._running: Tenant | None = None
+        #: Why the thread may never come back, until it does.
+        self._stuck: Exception | None = None
 
     def remove(self, tenant: Tenant) -> None:
         with self._lock:
@@ -54,6 +59,21 @@ class Loop:
         self._changed.set()
         for tenant in self._tenants:
             tenant.program.bell.interrupt()
+
+    def is_clear_of_stopped_graphs(self) -> bool:
+        """Whether the thread has left the communicators of every graph that has stopped."""
+        running = self._running
+        return running is None or not (running.program.stopped and running.program.is_communicating)
+
+    def declare_stuck(self, tenant: Tenant, error: Exception) -> None:
+        """Fail the other graphs, and refuse new ones, which would wait behind this one."""
+        with self._lock:
+            if tenant not in self._tenants:
+                return
+            self._stuck = error
+            others = [other for other in self._tenants if other is not tenant]
+        for other in others:
+            other.on_crash(error)
 
     def activity(self, tenant: Tenant) -> str:
         running = self._running
@@ -89,7 +109,7 @@ class Loop:
         with self._lock:
             stopped = [tenant for tenant in self._tenants if tenant.program.stopped]
             self._tenants = [tenant for tenant in self._tenants if tenant not in stopped]
-            self._changed = _core.Latch()
+            self._changed, self._stuck = _core.Latch(), None
             tenants = list(self._tenants)
             if not tenants and self._by_driver.get(self._driver) is self:
                 del self._by_driver[self._driver]

@@ -1,47 +1,37 @@
 """An actor's membership of a graph, from joining to leaving."""
 
 import logging
+import os
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ...channels.codec import Bundle, Failure
+from ...channels import AcceleratorContext
+from ...channels.accelerator.link import Accelerator
+from ...channels.accelerator.types import IpcType
+from ...channels.codec import Failure
 from ...channels.control.connection import Connection
 from ...channels.control.descriptors import naming_limits
-from ...channels.control.door import Invitation, dial
+from ...channels.control.door import dial
 from ...channels.control.reactor import Reactor
-from ...channels.host import Placement, current_host
-from ...channels.shm.mesh import Mesh, Share
+from ...channels.shm.mesh import Mesh
 from ..compiler.flow import DRIVER
-from ..compiler.plan import ActorPlan, ChannelPlan
+from ..errors import ActorUnusableError
 from . import protocol
-from .cluster import ActorEnvironment
+from .assignment import Assignment
+from .devices import Devices
 from .loop import Loop
 from .program import ActorExit, Program
+from .transfers import CommunicatorFailed
+
+#: A thread that is still inside a communicator this long after its graph stopped is stuck there.
+STUCK_SECONDS = 10.0
 
 _logger = logging.getLogger("tensorwire")
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """All that an actor is told."""
-
-    driver: str
-    invitation: Invitation
-    share: Share
-    plan: ActorPlan
-    channels: Mapping[int, ChannelPlan]
-    constants: Bundle
-    environment: ActorEnvironment
-
-
-@naming_limits()
-def locate(_instance: object) -> Placement:
-    return current_host().placement()
 
 
 @naming_limits()
@@ -77,15 +67,23 @@ class Member:
         self._mesh = mesh
         self._starting = threading.Lock()
         self._is_removed = False
-        self.program = Program(
-            instance,
-            assignment.plan,
-            assignment.channels,
-            constants,
-            mesh,
-            assignment.environment,
-            self._report,
-        )
+        self._is_stopping = False
+        self._devices = self._find_devices(assignment)
+        self._has_groups = bool(assignment.memberships)
+        #: Whether it has communicators, or IPC mappings, that it has not given up.
+        self._holds_devices = self._devices is not None
+        accelerator = None if self._devices is None else self._devices.accelerator
+        self.program = Program(instance, assignment, constants, mesh, accelerator, self._report)
+
+    def _find_devices(self, assignment: Assignment) -> Devices | None:
+        has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())
+        if not (has_ipc or assignment.memberships):
+            return None
+        assignment.registration.apply()  # another driver's may have come since
+        overlap = assignment.overlap_gpu_communication
+        accelerator = Accelerator(AcceleratorContext.get(), overlap)
+        party = assignment.share.party
+        return Devices(accelerator, party, assignment.memberships, overlap, self._on_device_failure)
 
     def start(self, sock: socket.socket, driver: str) -> None:
         self._reactor = Reactor.serving(self)
@@ -96,6 +94,12 @@ class Member:
         except BaseException:
             self._reactor.call_soon(partial(self._reactor.dismiss, self))
             raise
+        if self._devices is not None and self._has_groups:
+            try:
+                ready = partial(self._send_soon, [protocol.READY])
+                self._devices.build(self._loop.is_clear_of_stopped_graphs, ready)
+            except Exception as error:
+                self.on_crash(error)
 
     def _connect(self, sock: socket.socket) -> None:
         self._connection = Connection(self._reactor, sock)
@@ -117,9 +121,30 @@ class Member:
         for party in dead:
             self._mesh.mark_dead(party)
         self._mesh.leave()
+        if self._devices is not None and not self._is_stopping:
+            self._is_stopping = True
+            self._reactor.call_later(STUCK_SECONDS, _weakly(self._check_released))
+            self._devices.destroy(partial(self._soon, self._on_destroyed))
+
+    def _on_destroyed(self) -> None:
+        self._holds_devices = False
+        self._say_if_stopped()
+
+    def _check_released(self) -> None:
+        if self._is_removed or not self.program.is_communicating:
+            return
+        reason = (
+            f"process {os.getpid()} is stuck inside a communicator of a graph that has stopped: "
+            f"it {self.program.activity()}, and destroying the communicator did not release it. "
+            "The actor is unusable for this driver's graphs until it is restarted"
+        )
+        _logger.error("%s. It has not been killed.", reason[0].upper() + reason[1:])
+        self._loop.declare_stuck(self, ActorUnusableError(reason))
 
     def tick(self) -> None:
         self._mesh.tidy()
+        if self._devices is not None and not self._is_stopping:
+            self._devices.tick()
 
     def _soon(self, call: Callable[[], None]) -> None:
         with self._starting:  # the loop's news must come after `_connect`
@@ -134,8 +159,17 @@ class Member:
     def on_crash(self, error: BaseException) -> None:
         if isinstance(error, ActorExit):
             self._send_soon([protocol.EXITING, str(error)])
+        elif isinstance(error, CommunicatorFailed):
+            self._send_soon([protocol.BROKEN, error.failure.message])
+        elif isinstance(error, ActorUnusableError):
+            self._send_soon([protocol.BROKEN, Failure.of(error, "its loop").message])
         else:
             self._send_soon([protocol.CRASHED, "".join(traceback.format_exception(error))])
+
+    def _on_device_failure(self, error: BaseException, name: str, doing: str) -> None:
+        """Nothing is aborted before the driver says STOP. By then it takes no more results, so
+        none that was computed from an unfinished transfer can reach a caller."""
+        self.on_crash(CommunicatorFailed(error, name, doing))
 
     def on_removed(self) -> None:
         try:
@@ -150,10 +184,24 @@ class Member:
         try:
             self._mesh.tidy()
         finally:
+            self._say_if_stopped()
+
+    def _say_if_stopped(self) -> None:
+        if self._is_removed and not self._holds_devices:
             self._connection.send([protocol.STOPPED])
-            self._finish_if_done()
+        self._finish_if_done()
 
     def _finish_if_done(self) -> None:
         """Until the driver hangs up, it may tell of more deaths, whose memory is ours to free."""
         if self._is_removed and self._connection.closed:
-            self._reactor.dismiss(self)
+            if self._devices is not None and not self._holds_devices:
+                self._devices.release()
+                self._devices = None
+            if self._devices is None:
+                self._reactor.dismiss(self)
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """For a timer, which must not keep a graph's objects alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (reference() or (lambda: None))()

@@ -6,22 +6,33 @@ one becomes a Failure in its slots, so every channel gets one message for each e
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
+from ...channels.accelerator.link import Accelerator
+from ...channels.accelerator.types import CommunicatorType, IpcType
 from ...channels.codec import Failure
 from ...channels.edge import EdgeWriter
 from ...channels.shm._core import RingClosed, RingReader
 from ...channels.shm.mesh import Mesh
-from ..compiler.plan import CLOCK, ActorPlan, ChannelPlan, Compute, Free, Operation, Read, Write
+from ..compiler.plan import (
+    CLOCK,
+    Await,
+    Collect,
+    Compute,
+    Free,
+    Operation,
+    Read,
+    Receive,
+    Send,
+    Write,
+)
 from ..nodes.patterns import assemble
-from .cluster import ActorEnvironment
-
-_Slots = list[Any]
-_Action = Callable[[_Slots], None]
+from .assignment import Assignment
+from .transfers import Action, Slots, Transfers
 
 #: The async steps that are running. An event loop holds its tasks only weakly.
 _tasks: set[object] = set()
@@ -35,23 +46,28 @@ class Program:
     def __init__(
         self,
         instance: object,
-        plan: ActorPlan,
-        channels: Mapping[int, ChannelPlan],
+        assignment: Assignment,
         constants: Sequence[Any],
         mesh: Mesh,
-        environment: ActorEnvironment,
+        accelerator: Accelerator | None,
         report: Callable[[int, Failure], None],
     ) -> None:
         """`report` gives the driver a failure at once, ahead of the channels."""
+        plan, channels = assignment.plan, assignment.channels
         self._instance = instance
-        self._name = plan.name
+        self._loading = f"loading its value in {plan.name}"
         self._channels = channels
         self._mesh = mesh
-        self._environment = environment
+        self._environment = assignment.environment
         self._report = report
+        if accelerator is not None:
+            groups = {member.plan.id: member.plan for member in assignment.memberships}
+            self._transfers = Transfers(
+                mesh, accelerator, groups, channels, assignment.names, self._fail
+            )
         self._writers: list[EdgeWriter] = []
         self._readers: list[RingReader] = []
-        self._blank: _Slots = [None] * plan.slots
+        self._blank: Slots = [None] * plan.slots
         for slot, constant in zip(plan.constants, constants, strict=True):
             self._blank[slot] = constant
         self._actions = [(op, self._prepare(op)) for op in plan.operations]
@@ -60,9 +76,10 @@ class Program:
         self.stopped = False
         self.bell = mesh.bell
         self.clock = mesh.ring_reader(channels[CLOCK].route)
+        starts_by_reading = any(isinstance(first, Read) for first in plan.operations[:1])
         #: Ready when there is something to do. Waiting here, and not on the clock, spares an
         #: actor deep in a pipeline from being woken before its input exists.
-        self.gate = self._readers[0] if isinstance(plan.operations[0], Read) else self.clock
+        self.gate = self._readers[0] if starts_by_reading else self.clock
 
     def run_once(self) -> None:
         """Raises RingClosed if the graph has stopped."""
@@ -81,18 +98,27 @@ class Program:
     def activity(self) -> str:
         """What the program is doing, for another thread to report."""
         operation = self._current
+        if isinstance(operation, Collect):
+            return f"waits for the other members of {operation.label}"
         if isinstance(operation, Compute):
             return f"is running {operation.label}"
-        if isinstance(operation, Read):
+        if isinstance(operation, Send):
+            return f"waits to send {self._channels[operation.channel].label} by a communicator"
+        if isinstance(operation, (Read, Await)):
             return f"waits for {self._channels[operation.channel].label}"
         if isinstance(operation, Write):
             return f"waits for room to send {self._channels[operation.channel].label}"
         return "is idle"
 
+    @property
+    def is_communicating(self) -> bool:
+        return isinstance(self._current, (Send, Receive, Collect))
+
     def close(self) -> None:
         """Once no execution is running."""
         for writer in self._writers:
             writer.close()
+        self._current = None
         self._actions.clear()
         self._blank.clear()
         self._async_outcomes = SimpleQueue()  # drops a late result
@@ -102,39 +128,62 @@ class Program:
         self._report(self.clock.received - 1, failure)
         return failure
 
-    def _prepare(self, operation: Operation) -> _Action:
+    def _prepare(self, operation: Operation) -> Action:
         if isinstance(operation, Read):
             return self._prepare_read(operation)
         if isinstance(operation, Write):
             return self._prepare_write(operation)
         if isinstance(operation, Free):
             return partial(_free, operation.slots)
+        if isinstance(operation, Await):
+            label, doing = self._channels[operation.channel].label, self._loading
+            return self._transfers.awaiting(operation, label, doing)
+        if isinstance(operation, Collect):
+            return self._transfers.collecting(operation)
         return self._prepare_compute(operation)
 
-    def _prepare_read(self, operation: Read) -> _Action:
+    def _prepare_read(self, operation: Read) -> Action:
         channel = self._channels[operation.channel]
-        reader = channel.type.create_channel(channel.route, self._mesh).open_reader()
+        typ, route, mesh = channel.type, channel.route, self._mesh
+        if isinstance(typ, CommunicatorType):
+            receiver = typ.open_receiver(route, mesh, self._transfers.accelerator)
+            self._readers.append(receiver.ring)
+            return self._transfers.receiving(receiver, operation.slot, channel.label)
+        if isinstance(typ, IpcType):
+            reader = typ.open_reader(route, mesh, self._transfers.accelerator)
+        else:
+            reader = typ.create_channel(route, mesh).open_reader()
         self._readers.append(reader.ring)
         receive: Any = reader.ring.receive
         unpack, slot = reader.unpack, operation.slot
 
-        def read(slots: _Slots) -> None:
+        def read(slots: Slots) -> None:
             try:
                 slots[slot] = unpack(receive())
             except RingClosed:
                 raise
             except BaseException as error:
-                slots[slot] = self._fail(error, channel.label, f"loading its value in {self._name}")
+                slots[slot] = self._fail(error, channel.label, self._loading)
 
         return read
 
-    def _prepare_write(self, operation: Write) -> _Action:
+    def _prepare_write(self, operation: Write) -> Action:
         channel = self._channels[operation.channel]
-        writer = channel.type.create_channel(channel.route, self._mesh).open_writer()
+        typ, route, mesh = channel.type, channel.route, self._mesh
+        if isinstance(typ, CommunicatorType):
+            sender = typ.open_sender(route, mesh, self._transfers.accelerator)
+            return self._transfers.sending(self._writing(operation, sender), sender, channel.label)
+        if isinstance(typ, IpcType):
+            return self._writing(
+                operation, typ.open_writer(route, mesh, self._transfers.accelerator)
+            )
+        return self._writing(operation, typ.create_channel(route, mesh).open_writer())
+
+    def _writing(self, operation: Write, writer: EdgeWriter) -> Action:
         self._writers.append(writer)
         send, pack, slot = writer.ring.send, writer.pack, operation.slot
 
-        def write(slots: _Slots) -> None:
+        def write(slots: Slots) -> None:
             try:
                 send(pack(slots[slot]))
             except RingClosed:
@@ -149,12 +198,12 @@ class Program:
 
         return write
 
-    def _prepare_compute(self, operation: Compute) -> _Action:
+    def _prepare_compute(self, operation: Compute) -> Action:
         call = _caller(self._method(operation), operation)
         uses, fills, results = operation.uses, operation.fills, operation.results
         only_slot = fills[0] if len(fills) == 1 else None
 
-        def compute(slots: _Slots) -> None:
+        def compute(slots: Slots) -> None:
             if self.stopped:
                 raise RingClosed
             for slot in uses:
@@ -212,11 +261,11 @@ class Program:
         return result
 
 
-def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[_Slots], Any]:
+def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[Slots], Any]:
     args, kwargs = operation.args, operation.kwargs
     if kwargs or not all(type(arg) is int for arg in args):
 
-        def call(slots: _Slots) -> Any:
+        def call(slots: Slots) -> Any:
             value_of = slots.__getitem__
             named = {name: assemble(arg, value_of) for name, arg in kwargs.items()}
             return method(*[assemble(arg, value_of) for arg in args], **named)
@@ -228,7 +277,7 @@ def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[_Slots]
     return lambda slots: method(*map(slots.__getitem__, args))
 
 
-def _spread(returned: Any, slots: _Slots, results: tuple[int, ...], label: str) -> None:
+def _spread(returned: Any, slots: Slots, results: tuple[int, ...], label: str) -> None:
     if len(results) == 1:
         slots[results[0]] = returned
         return
@@ -245,12 +294,12 @@ def _spread(returned: Any, slots: _Slots, results: tuple[int, ...], label: str) 
         slots[slot] = value
 
 
-def _fill(slots: _Slots, filled: tuple[int, ...], value: Any) -> None:
+def _fill(slots: Slots, filled: tuple[int, ...], value: Any) -> None:
     for slot in filled:
         slots[slot] = value
 
 
-def _free(freed: tuple[int, ...], slots: _Slots) -> None:
+def _free(freed: tuple[int, ...], slots: Slots) -> None:
     _fill(slots, freed, None)
 
 

@@ -1,6 +1,8 @@
 """The control messages between a driver and each actor of a graph.
 
 actor -> driver   [JOIN, party]                the reply is [WELCOME], with descriptors
+actor -> driver   [READY]                      its communicators are built, if it has any
+actor -> driver   [BROKEN, report]             a communicator failed, so the graph must stop
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [CRASHED, traceback]         the actor's loop cannot serve this graph
@@ -13,6 +15,8 @@ joined never closes first, so a connection that the driver loses is a death.
 
 JOIN = "join"
 WELCOME = "welcome"
+READY = "ready"
+BROKEN = "broken"
 FAILED = "failed"
 EXITING = "exiting"
 CRASHED = "crashed"

@@ -65,7 +65,10 @@ class Session:
         limit = settings.max_inflight_executions or 0
         self.ledger = Ledger(self._rings, tuple(reader.ring for reader in readers), limit)
         self.bell = mesh.bell
-        self.supervisor = Supervisor(mesh, self.ledger, self._writers, peers, descriptors)
+        in_groups = (party for group in plan.groups for party in group.members)
+        self.supervisor = Supervisor(
+            mesh, self.ledger, self._writers, peers, descriptors, in_groups
+        )
         #: Whether anyone has been told why the graph ended.
         self.ending_was_raised = False
         # What the commonest graphs need, ready to hand.

@@ -9,7 +9,7 @@ takes the graph apart. No step, however stuck, can hold it up for more than STOP
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +30,8 @@ from .stalls import StallWatch
 
 #: How long the actors get to say that they have stopped.
 STOP_SECONDS = 1.0
+#: A communicator may report a peer's death before we see it, and the death is the better cause.
+_CAUSE_SECONDS = 0.25
 FORKED = "a compiled graph cannot be used in a forked child; compile one there instead"
 
 _logger = logging.getLogger("tensorwire")
@@ -72,6 +74,7 @@ class Supervisor:
         writers: Sequence[EdgeWriter],
         peers: dict[int, Peer],
         descriptors: dict[int, list[Descriptor]],
+        in_groups: Iterable[int],
     ) -> None:
         self._mesh = mesh
         self._ledger = ledger
@@ -91,6 +94,10 @@ class Supervisor:
         #: Makes the error that ended the graph. Set before any waiter is woken.
         self.ending: Callable[[], BaseException] | None = None
         self.stopped = _Flag()
+        #: The actors whose communicators are not built yet.
+        self.unready = frozenset(in_groups)
+        #: Set once there are none, or the graph has ended.
+        self.settled = _Flag()
 
     # For any thread.
 
@@ -156,6 +163,13 @@ class Supervisor:
         if message[0] == protocol.FAILED:
             if self.ending is None:  # a later failure is an effect, and would hide the cause
                 self._ledger.fail(message[1], Failure(message[2]))
+        elif message[0] == protocol.READY:
+            self.unready -= {party}
+            if not self.unready:
+                self.settled.set()
+        elif message[0] == protocol.BROKEN:
+            assert self._reactor is not None
+            self._reactor.call_later(_CAUSE_SECONDS, partial(self._end, Failure(message[1]).error))
         elif message[0] == protocol.STOPPED:
             self._on_gone(party, "stopped unasked")
         elif message[0] == protocol.ACTIVITY:
@@ -205,6 +219,7 @@ class Supervisor:
         if self.ending is not None:
             return
         self.ending = ending
+        self.settled.set()
         if self._running and self._reactor is not None:
             self._reactor.call_later(STOP_SECONDS, self._finish)
         self._ledger.close()

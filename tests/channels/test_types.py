@@ -20,7 +20,9 @@ TYPES = [
     SharedMemoryType(buffer_size_bytes=MB, num_shm_buffers=2),
     TorchTensorType(),
     TorchTensorType("shm", device="cpu"),
+    TorchTensorType("nccl"),
     AutoTransportType(),
+    AutoTransportType("cuda"),
     AutoTransportType(device="cpu", _static_shape=True),
 ]
 
@@ -87,12 +89,6 @@ def test_rays_spellings_are_accepted():
 def test_bad_tensor_hints(arguments, complaint):
     with pytest.raises(ValueError, match=complaint):
         TorchTensorType(**arguments)
-
-
-@pytest.mark.parametrize("typ", [TorchTensorType("nccl"), AutoTransportType("cuda")], ids=repr)
-def test_accelerators_are_refused_rather_than_ignored(typ):
-    with pytest.raises(ValueError, match="not supported"):
-        typ.resolve(HERE, [NEARBY])
 
 
 def test_a_type_must_say_how_it_creates_its_channel():

@@ -133,11 +133,6 @@ def test_an_edge_between_hosts_is_refused_with_both_addresses():
         plan_of(there_and_back(), placements=placements)
 
 
-def test_an_accelerator_hint_is_refused_not_dropped():
-    with InputNode() as inp, pytest.raises(CompileError, match=r"A\.f.*use transport='auto'"):
-        plan_of(step("B", "g", step("A", "f", inp).with_tensor_transport("nccl")))
-
-
 def test_hints_and_options_size_the_channels():
     with InputNode() as inp:
         narrow = step("A", "f", inp).with_type_hint(SharedMemoryType(num_shm_buffers=2))

@@ -144,8 +144,8 @@ def test_nothing_in_one_of_rays_hints_is_dropped(ray):
     from ray.experimental.channel.torch_tensor_type import TorchTensorType as RaysTensors
 
     assert InputNode().with_type_hint(RaysMemory(num_shm_buffers=3)).type_hint.num_shm_buffers == 3
-    with pytest.raises(ValueError, match="CPUCommunicator"):
-        InputNode().with_type_hint(RaysTensors(channel.CPUCommunicator(0, [])))
+    given = channel.CPUCommunicator(0, [])
+    assert InputNode().with_type_hint(RaysTensors(given)).type_hint.communicator is given
 
 
 def test_a_block_ends_for_its_thread_while_another_thread_is_in_it(ray):

@@ -50,7 +50,7 @@ def test_an_argument_beats_the_context_which_beats_the_environment(monkeypatch, 
         ({"max_inflight_executions": 1.5}, ValueError, "max_inflight_executions"),
         ({"max_buffered_results": True}, ValueError, "max_buffered_results"),
         ({"enable_asyncio": "yes"}, ValueError, "enable_asyncio"),
-        ({"_overlap_gpu_communication": True}, ValueError, "overlap_gpu_communication"),
+        ({"_overlap_gpu_communication": "on"}, ValueError, "overlap_gpu_communication"),
         ({"_default_communicator": object()}, ValueError, "default_communicator"),
     ],
 )

@@ -8,8 +8,8 @@ from tensorwire.dag.nodes.steps import PARENT_CLASS_NODE_KEY
 from tensorwire.dag.runtime.cluster import ActorEnvironment
 
 
-def _serve(kind, connection):
-    instance = kind()
+def _serve(kind, arguments, connection):
+    instance = kind(*arguments)
     while (call := connection.recv()) is not None:
         function, args = call
         try:
@@ -23,14 +23,18 @@ def _call_method(instance, name, *args):
 
 
 class PlainActor:
-    def __init__(self, kind):
+    def __init__(self, kind, *arguments):
         self._name = kind.__name__
         self._lock = threading.Lock()
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(kind, theirs), daemon=True)
+        self.process = context.Process(target=_serve, args=(kind, arguments, theirs), daemon=True)
         self.process.start()
         theirs.close()
+
+    def __reduce__(self):
+        """In a communicator's list of actors, its pid stands for it."""
+        return int, (self.process.pid,)
 
     def run(self, function, *args):
         with self._lock:

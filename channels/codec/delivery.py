@@ -1,0 +1,28 @@
+"""Where the tensors of a value arrive, and which of them leave the message to go another way."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+#: The tensors that came beside the message that is being decoded.
+arrived: ContextVar[list[Any]] = ContextVar("arrived")
+
+
+@dataclass
+class Delivery:
+    #: "default" keeps each tensor's type of device. "cpu" and "gpu" put them all there.
+    device: str = "default"
+    #: Dense tensors on this device are left out of the message, and listed in `set_aside`.
+    carried_device: str | None = None
+    set_aside: list[Any] = field(default_factory=list)
+
+    @property
+    def leaves_host_tensors_alone(self) -> bool:
+        return self.device != "gpu" and self.carried_device != "cpu"
+
+
+AS_THEY_ARE = Delivery()
+
+
+def arrived_at(index: int) -> Any:
+    return arrived.get()[index]

@@ -1,0 +1,28 @@
+"""All that an actor is told when it joins a graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...channels.codec import Bundle
+from ...channels.control.door import Invitation
+from ...channels.shm.mesh import Share
+from ..compiler.plan import ActorPlan, ChannelPlan
+from .cluster import ActorEnvironment
+from .devices import Membership
+from .survey import Registration
+
+
+@dataclass(frozen=True)
+class Assignment:
+    driver: str
+    invitation: Invitation
+    share: Share
+    plan: ActorPlan
+    channels: Mapping[int, ChannelPlan]
+    constants: Bundle
+    environment: ActorEnvironment
+    registration: Registration
+    memberships: Sequence[Membership]
+    #: Of the parties in its groups.
+    names: dict[int, str]
+    overlap_gpu_communication: bool

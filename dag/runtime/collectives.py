@@ -1,0 +1,216 @@
+"""One member's part in a collective.
+
+A communicator hangs, or corrupts memory, if one member stays away or brings another shape. So
+each member first does all that can fail, and votes on shared memory: the dtypes and shapes that
+it brings, or its failure. All see the same votes, so all go ahead or none does.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import msgpack
+
+from ...channels import CPUCommunicator
+from ...channels.accelerator.link import Accelerator
+from ...channels.codec import Failure, Message, wire
+from ...channels.communicators import ndarrays
+from ...channels.communicators.base import method_of
+from ...channels.communicators.builtin import BuiltinCommunicator
+from ...channels.shm.mesh import Mesh, Route
+from ..compiler.plan import Collect
+
+#: The library of an array, and whether it is on the host.
+_Home = tuple[str, bool]
+_Shape = tuple[int, ...]
+
+
+class Ballot:
+    """The votes of one group. Its collectives come in one order everywhere, so they share it."""
+
+    def __init__(self, routes: Sequence[Route], mesh: Mesh) -> None:
+        self.party = mesh.party
+        self.size = max(len(routes), 1)
+        self._own = [mesh.ring_writer(route) for route in routes if route.writer == mesh.party]
+        self._others = {r.writer: mesh.ring_reader(r) for r in routes if r.writer != mesh.party}
+
+    def exchange(self, vote: bytes, label: str) -> dict[int, bytes] | None:
+        """The votes by party, or None if they are all this one."""
+        for ring in self._own:
+            try:
+                ring.send(vote)
+            except MemoryError:
+                vote = Failure.brief(label).message
+                ring.send(vote)
+        votes = {party: ring.receive() for party, ring in self._others.items()}
+        for other in votes.values():
+            if other != vote:
+                return {party: _as_bytes(v) for party, v in {**votes, self.party: vote}.items()}
+        return None
+
+
+def _as_bytes(message: Message | None) -> bytes:
+    return bytes(message[0]) if isinstance(message, list) else message or b""
+
+
+@lru_cache(maxsize=1024)
+def _vote(brought: tuple[tuple[Any, _Shape], ...], home: _Home | None = None) -> bytes:
+    layout = [(ndarrays.dtype_name(dtype), tuple(shape)) for dtype, shape in brought]
+    return bytes([wire.VOTE, *msgpack.packb((layout, home))])
+
+
+class Prepared(NamedTuple):
+    vote: bytes
+    #: Calls the communicator, and returns the results.
+    run: Callable[[], list[Any]] | None
+
+
+class CollectiveCall:
+    def __init__(
+        self, operation: Collect, accelerator: Accelerator, ballot: Ballot, names: dict[int, str]
+    ) -> None:
+        self._operation = operation
+        self._kind = operation.method
+        self._accelerator = accelerator
+        self._link = accelerator.links[operation.group]
+        self._ballot = ballot
+        self._names = names
+        self._is_root = operation.root == ballot.party
+
+    def prepare(self, inputs: list[Any]) -> Prepared:
+        """Raises for what this member alone can see to be wrong."""
+        if self._kind == "broadcast" and inputs[0] is None and not self._is_root:
+            return Prepared(_vote(()), None)
+        arrays = [ndarrays.packed(array) for array in inputs]
+        brought = tuple([(array.dtype, array.shape) for array in arrays])
+        if (op := self._operation.op) is not None:
+            for dtype, _ in brought:
+                ndarrays.check_reducible(ndarrays.dtype_name(dtype), op)
+        if len(arrays) > 1:
+            return Prepared(_vote(brought), self._prepare_buckets(arrays))
+        (array,) = arrays
+        home = None
+        if self._kind == "broadcast" and self._is_root:
+            home = ndarrays.library_of(array), ndarrays.device_of(array) == "cpu"
+        return Prepared(_vote(brought, home), self._prepare_one(array))
+
+    def settle(self, prepared: Prepared, votes: dict[int, bytes]) -> Prepared | Failure:
+        """For votes that differ. Raises ValueError, on every member, if they cannot agree."""
+        for party in sorted(votes):
+            if votes[party][0] == wire.FAILURE:
+                return Failure(votes[party])
+        fields = {
+            party: wire.read_header(votes[party], wire.VOTE, tuple, object)
+            for party in sorted(votes)
+        }
+        layouts = {party: layout for party, (layout, _) in fields.items() if layout}
+        first, expected = next(iter(layouts.items()))
+        for party, layout in layouts.items():
+            if layout != expected:
+                raise ValueError(
+                    f"the members of {self._operation.label} must bring the same shapes and "
+                    f"dtypes, but {self._names[first]} has {_show(expected)} and "
+                    f"{self._names[party]} has {_show(layout)}"
+                )
+        if prepared.run is not None:
+            return prepared
+        ((dtype, shape),), home = fields[self._operation.root]
+        return Prepared(prepared.vote, partial(self._follow_root, dtype, shape, home))
+
+    def _follow_root(self, dtype: str, shape: _Shape, home: _Home) -> list[Any]:
+        library, on_host = home
+        device = "cpu" if on_host else self._accelerator.device
+        return self._prepare_one(ndarrays.empty(library, shape, dtype, device))()
+
+    def _result_shape(self, shape: _Shape) -> _Shape:
+        size = self._ballot.size
+        if self._kind == "allgather":
+            return (size * shape[0], *shape[1:]) if shape else (size,)
+        if self._kind in ("reducescatter", "alltoall") and (not shape or shape[0] % size):
+            raise ValueError(
+                f"{self._kind} splits axis 0 equally among its {size} members, "
+                f"which it cannot do with shape {tuple(shape)}"
+            )
+        return (shape[0] // size, *shape[1:]) if self._kind == "reducescatter" else shape
+
+    def _prepare_one(self, array: Any) -> Callable[[], list[Any]]:
+        shape = self._result_shape(array.shape)
+        source = self._within_reach(array)
+        has_result = self._kind != "reduce" or self._is_root
+        result = self._allocate(source, shape) if has_result else None
+        home = result if source is array or result is None else ndarrays.empty_like(array, shape)
+
+        def run() -> list[Any]:
+            if 0 not in shape:
+                self._call(source, result)
+                if home is not result:
+                    ndarrays.copy(home, result)
+            return [home]
+
+        return run
+
+    def _prepare_buckets(self, arrays: list[Any]) -> Callable[[], list[Any]]:
+        """One allreduce for each dtype, in place in a flat buffer that the results are views of."""
+        if len({(ndarrays.library_of(a), ndarrays.device_of(a)) for a in arrays}) > 1:
+            raise ValueError("the inputs of one member must be of one library, on one device")
+        by_dtype: dict[str, list[int]] = {}
+        for index, array in enumerate(arrays):
+            by_dtype.setdefault(ndarrays.dtype_name(array.dtype), []).append(index)
+        results: list[Any] = [None] * len(arrays)
+        buckets = []
+        for indexes in by_dtype.values():
+            counts = [math.prod(arrays[index].shape) for index in indexes]
+            flat, start = self._allocate(arrays[indexes[0]], (sum(counts),)), 0
+            for index, count in zip(indexes, counts, strict=True):
+                results[index] = flat[start : start + count].reshape(arrays[index].shape)
+                ndarrays.copy(results[index], arrays[index])
+                start += count
+            if start:
+                buckets.append((flat, self._within_reach(flat)))
+
+        def run() -> list[Any]:
+            for flat, reachable in buckets:
+                self._call(reachable, reachable)
+                if reachable is not flat:
+                    ndarrays.copy(flat, reachable)
+            return results
+
+        return run
+
+    def _within_reach(self, array: Any) -> Any:
+        """The array, or a copy as a tensor on our device if the communicator cannot take it."""
+        communicator = self._link.communicator
+        if isinstance(communicator, CPUCommunicator):
+            return array
+        if isinstance(communicator, BuiltinCommunicator):
+            if ndarrays.device_of(array) == self._accelerator.device:
+                return array
+            try:
+                communicator.check_array(array)
+                return array
+            except (TypeError, ValueError):
+                pass
+        elif ndarrays.library_of(array) == ndarrays.TORCH:
+            return array
+        staged = ndarrays.empty(ndarrays.TORCH, array.shape, array.dtype, self._accelerator.device)
+        ndarrays.copy(staged, array)
+        return staged
+
+    def _allocate(self, like: Any, shape: _Shape) -> Any:
+        communicator = self._link.communicator
+        if isinstance(communicator, BuiltinCommunicator):
+            return communicator.allocate(like, shape)
+        return ndarrays.empty_like(like, shape)
+
+    def _call(self, source: Any, result: Any) -> None:
+        operation = self._operation
+        arguments = [] if operation.op is None else [operation.op]
+        if self._kind in ("broadcast", "reduce"):
+            arguments.append(self._link.ranks[operation.root])  # type: ignore[arg-type]
+        with self._accelerator.selected():
+            method_of(self._link.communicator, self._kind)(source, result, *arguments)
+
+
+def _show(layout: Sequence[tuple[str, _Shape]]) -> str:
+    return ", ".join(f"{dtype}{list(shape)}" for dtype, shape in layout)
