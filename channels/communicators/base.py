@@ -93,6 +93,7 @@ class Communicator(ABC):
 
     def broadcast(self, send_buf: Any, recv_buf: Any, root: int) -> None:
         """Fill every `recv_buf` with the root's `send_buf`. The others' are not looked at."""
+        _check_root(self, root)
         if self.get_self_rank() != root:
             _receive_into(self, recv_buf, root)
             return
@@ -104,6 +105,7 @@ class Communicator(ABC):
 
     def reduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp, root: int) -> None:
         """Only the root's `recv_buf` is filled. The others' are not looked at."""
+        _check_root(self, root)
         is_root = self.get_self_rank() == root
         self.allreduce(send_buf, recv_buf if is_root else ndarrays.empty_like(send_buf), op)
 
@@ -111,7 +113,9 @@ class Communicator(ABC):
         """Part j of member i's `send_buf` becomes part i of member j's `recv_buf`."""
         rank, size = self.get_self_rank(), self.get_world_size()
         assert rank is not None
-        length = ndarrays.describe(send_buf).count // size
+        length, rest = divmod(count := ndarrays.describe(send_buf).count, size)
+        if rest:
+            raise ValueError(f"alltoall cannot split {count} elements among {size} members")
         outgoing = ndarrays.packed(send_buf).reshape(size, length)
         incoming = ndarrays.empty_like(outgoing)
         # Pairs meet in one order everywhere, the lower rank sending first, as sends may block.
@@ -135,6 +139,11 @@ class Communicator(ABC):
     ) -> Any:
         """As `recv`, but the result need only be ready for later work on the current stream."""
         return self.recv(shape, dtype, peer_rank, allocator)
+
+
+def _check_root(communicator: Communicator, root: int) -> None:
+    if root not in range(size := communicator.get_world_size()):
+        raise ValueError(f"root must be from 0 to {size - 1}, not {root!r}")
 
 
 def _receive_into(communicator: Communicator, buffer: Any, peer: int) -> None:

@@ -20,6 +20,11 @@ _Self = TypeVar("_Self", bound="BuiltinCommunicator")
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
+def _is_list_of_actors(value: object) -> bool:
+    """Before CuPy 14, NCCL's id is a tuple too, of integers."""
+    return isinstance(value, (list, tuple)) and not any(type(each) is int for each in value)
+
+
 class BuiltinCommunicator(Communicator):
     """`cls(world_size, actor_handles)` makes one to give to a graph. With an id and a rank, the
     constructor joins the group, and returns once it can be used.
@@ -38,7 +43,7 @@ class BuiltinCommunicator(Communicator):
         *,
         timeout: float | None = None,
     ) -> None:
-        if isinstance(comm_id, (list, tuple)) and actor_handles is None:
+        if actor_handles is None and _is_list_of_actors(comm_id):
             comm_id, actor_handles = None, comm_id
         self._world_size = check_count(world_size, "world_size")
         self._actor_handles = list(actor_handles or ())

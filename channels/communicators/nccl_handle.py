@@ -279,7 +279,8 @@ class Handle:
         if self._inside is None and not self._pending:
             return False
         self._poll()
-        self._reap()
+        if self._pending and time.monotonic() - self._pending[0].since >= POLL_SECONDS:
+            self._reap()  # younger work is left to the caller's next call
         oldest = self._pending[0] if self._pending else self._inside
         if oldest is not None and self._timeout is not None:
             waited = time.monotonic() - max(oldest.since, self._last_progress)

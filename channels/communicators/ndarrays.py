@@ -183,12 +183,14 @@ def converted(array: Any, dtype: str) -> Any:
 
 def copy(destination: Any, source: Any) -> None:
     """Between any two libraries, devices and layouts, on the current stream. The dtypes and the
-    numbers of elements must be equal."""
+    numbers of elements must be equal. The two may overlap."""
     to, of = describe(destination), describe(source)
     if (to.dtype, to.count) != (of.dtype, of.count):
         raise ValueError(
             f"cannot copy {of.count} elements of {of.dtype} into {to.count} of {to.dtype}"
         )
+    if to.library == TORCH and to != of and _may_overlap(to, of):  # the others see to that
+        source = snapshot(source)
     if to.library != of.library:
         source = _as_library(to.library, source)
     source = source if to.shape == of.shape else packed(source).reshape(to.shape)
@@ -196,6 +198,18 @@ def copy(destination: Any, source: Any) -> None:
         _copy_tensor(destination.detach(), source.detach())
     else:
         destination[...] = source
+
+
+def _may_overlap(one: Description, other: Description) -> bool:
+    def bounds(array: Description) -> tuple[int, int]:
+        spans = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        below, above = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
+        return array.pointer + below, array.pointer + above + array.itemsize
+
+    if not one.count or not one.pointer or one.device != other.device:
+        return False
+    (start, stop), (other_start, other_stop) = bounds(one), bounds(other)
+    return start < other_stop and other_start < stop
 
 
 def _copy_tensor(destination: Any, source: Any) -> None:
