@@ -1,0 +1,12 @@
+import pytest
+
+from tensorwire.channels import unregister_accelerator_context
+from tests.dag.conftest import _worker_pool, gate, new_gate, ray, spawn, workers
+
+__all__ = ["_worker_pool", "gate", "new_gate", "ray", "spawn", "workers"]
+
+
+@pytest.fixture(autouse=True)
+def _no_registration():
+    yield
+    unregister_accelerator_context()
