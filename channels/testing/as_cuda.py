@@ -67,6 +67,22 @@ def _pin_memory(tensor: Any, device: Any = None) -> Any:
     return tensor if _is_pinned(tensor) else _mark_pinned(tensor.clone())
 
 
+def _replace_load() -> None:
+    """torch would restore storages onto the device, and ours exist only beneath tensors."""
+    original = torch.load
+
+    @functools.wraps(original)
+    def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        target = _translated(map_location)
+        if getattr(target, "type", None) != gpus.DEVICE_TYPE:
+            return original(f, map_location, *args, **kwargs)
+        loaded = original(f, "cpu", *args, **kwargs)
+        movable = (torch.Tensor, torch.nn.Module)
+        return torch.utils._pytree.tree_map_only(movable, lambda each: each.to(target), loaded)
+
+    torch.load = torch.serialization.load = load
+
+
 def redirect() -> None:
     default_device = import_module("torch.utils._device")
     default_device._device_constructors()  # caches the originals, which are what a mode is given
@@ -76,6 +92,7 @@ def redirect() -> None:
     for name in _METHODS.split():
         _replace(torch.Tensor, name)
     _replace(torch.Tensor, "to", position=1)
+    _replace_load()
     torch.Tensor.cuda = _cuda
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pin_memory, _is_pinned
     vars(torch.cuda).update(device.FUNCTIONS)

@@ -87,6 +87,8 @@ class Faults:
 
     def _pass(self, name: str) -> None:
         with self._changed:
+            if name not in self._sticky:
+                return
             self.stuck += 1
             try:
                 self._changed.wait_for(lambda: name not in self._sticky)

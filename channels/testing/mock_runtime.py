@@ -158,6 +158,10 @@ def setDevice(device: int) -> None:
     gpus.current.index = int(device)
 
 
+def getDeviceCount() -> int:
+    return len(gpus.ids)
+
+
 def getDevice() -> int:
     return gpus.current.index
 

@@ -19,6 +19,7 @@ _SIZES = struct.Struct("<IQ")
 _CREDENTIALS = struct.Struct("3i")
 #: Another thread may take in what a waiter is waiting for, so waits are this short.
 _POLL_MS = 20
+_GOODBYE_SECONDS = 2.0
 
 
 class Link:
@@ -94,8 +95,15 @@ class Link:
                 poller.register(self._socket, select.POLLIN | select.POLLOUT * bool(self._outgoing))
 
     def close(self) -> None:
+        is_between_calls, deadline = self.is_flushed, time.monotonic() + _GOODBYE_SECONDS
         self.post("goodbye", None)
         self.pump()
+        # The last payload may still fill the socket, and an end without a goodbye is a death.
+        while is_between_calls and not (self.is_flushed or self.has_ended):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
+            self.pump()
         with self._lock:
             self.has_ended = True
             if self._socket is not None:

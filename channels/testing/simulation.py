@@ -1,5 +1,6 @@
 """Puts the stand-ins in place: in this process, or in the Ray actors that it starts."""
 
+import operator
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -29,7 +30,20 @@ class Simulation:
     @property
     def device_synchronizations(self) -> int:
         """How often `synchronize()` was called on a whole device."""
-        return streams.Counters.device_synchronizations
+        return streams.State.device_synchronizations
+
+    @property
+    def slow_queries(self) -> int:
+        """How often a stream's events say "not yet" to `query` before its work ends; at first 0.
+
+        Work that a query has seen end cannot race. Raise this so that code which merely glances
+        at an event hides no missing wait; code that polls until the end is only slower.
+        """
+        return streams.State.slow_queries
+
+    @slow_queries.setter
+    def slow_queries(self, count: int) -> None:
+        streams.State.slow_queries = operator.index(count)
 
     @property
     def streams(self) -> list[streams.MockStream]:

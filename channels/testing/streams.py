@@ -38,8 +38,9 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-class Counters:
+class State:
     device_synchronizations = 0
+    slow_queries = 0
 
 
 def merge(clock: Clock, other: Clock) -> None:
@@ -75,6 +76,8 @@ class MockStream:
         self.priority = priority
         self.cuda_stream = next(_handles)
         self.clock: Clock = {self: 0}
+        self._refusals = 0
+        self._finished: Clock = {}
         self._log: deque[str] = deque(maxlen=LOG_LENGTH)
         _streams[self.cuda_stream] = self
 
@@ -117,7 +120,18 @@ class MockStream:
         _observe(self.clock, block=True)
 
     def query(self) -> bool:
-        return _observe(self.clock, block=False)
+        return self._poll(self.clock)
+
+    def _poll(self, clock: Clock) -> bool:
+        with lock:
+            merge(self._finished, host_clock)
+            if any(tick > self._finished.get(stream, 0) for stream, tick in clock.items()):
+                if self._refusals < State.slow_queries:
+                    self._refusals += 1
+                    return False
+                self._refusals = 0
+                merge(self._finished, self.clock)
+            return _observe(clock, block=False)
 
     def hold(self) -> None:
         """Keep the stream busy, and with it all that waits for it, until `release` or until an
@@ -163,7 +177,7 @@ class MockEvent:
         (stream or current_stream()).wait_event(self)
 
     def query(self) -> bool:
-        return _observe(self.clock, block=False)
+        return self.stream is None or self.stream._poll(self.clock)
 
     def synchronize(self) -> None:
         findings.raise_deferred()
@@ -239,7 +253,7 @@ def drain(index: int) -> None:
 def synchronize(device: Any = None) -> None:
     findings.raise_deferred()
     with lock:
-        Counters.device_synchronizations += 1
+        State.device_synchronizations += 1
     drain(gpus.index_of(device))
 
 

@@ -183,7 +183,7 @@ def _traits(func: Any) -> _Traits:
         name,
         tuple(each.name for each in arguments),
         frozenset(written | (_STATISTICS if name == "native_batch_norm" else set())),
-        is_composite=func.has_kernel_for_dispatch_key(_COMPOSITE),
+        is_composite=torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE),
         is_work=not (is_layout or name in _EMPTY),
         reads=not (name.endswith("_like") or name.startswith("new_")),
         blocks=is_dynamic or torch.Tag.data_dependent_output in tags,
@@ -222,7 +222,7 @@ class _Call:
             self.operands.append(_Operand(value, _host_view(value), name in self.traits.written))
             self.storages.append(value.untyped_storage())
             return self.operands[-1].host
-        if isinstance(value, Tensor):
+        if isinstance(value, torch.Tensor):
             is_scalar = value.dim() == 0 and name not in self.traits.written
             is_index = name == "indices" and self.traits.name in _TAKE_CPU_INDICES
             self.has_cpu_data |= not (is_scalar or is_index) or self.traits.name in _COPIES
@@ -293,7 +293,7 @@ class _Call:
         return next((s for s in self.storages if s.block.allocation.backing._cdata == key), None)
 
     def lift(self, result: Any, stream: MockStream) -> Any:
-        if not isinstance(result, Tensor):
+        if not isinstance(result, torch.Tensor):
             return result
         for tensor, host, writes in self.operands:
             if writes and host is result:
@@ -322,6 +322,21 @@ def _poison(backing: Any, start: int) -> None:
         ctypes.memset(backing.data_ptr() + start, memory.POISON, backing.nbytes() - start)
 
 
+def _copy_bits(call: _Call) -> Any:
+    """The CPU has no copy for some dtypes that a GPU transfers as bytes. None if it converts."""
+    if call.traits.name == "copy_":
+        destination, source = call.args[:2]
+    else:
+        source = call.args[0]
+        dtype = call.kwargs.get("dtype") or source.dtype
+        destination = _empty(source.shape, dtype=dtype, device=_CPU)
+    if destination.dtype != source.dtype:
+        return None
+    integer = getattr(torch, f"int{8 * source.itemsize}")
+    destination.view(integer).copy_(source.view(integer))
+    return destination
+
+
 def run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Any operation that has the simulated device among its arguments."""
     if _traits(func).is_composite:  # these come whole in inference mode
@@ -329,7 +344,11 @@ def run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     findings.raise_deferred()
     call = _Call(func, args, kwargs)
     stream = call.enqueue()
-    result = func(*call.args, **call.kwargs)
+    try:
+        result = func(*call.args, **call.kwargs)
+    except NotImplementedError:
+        if call.traits.name not in _COPIES or (result := _copy_bits(call)) is None:
+            raise
     call.follow_layouts()
     if call.traits.name == "copy_":
         return args[0]
