@@ -1,4 +1,4 @@
-"""Times tensorwire beside Ray Compiled Graph, and prints a Markdown table."""
+"""Times tensorwire beside Ray Compiled Graph and Gloo, and prints Markdown tables."""
 
 import argparse
 import os
@@ -7,8 +7,13 @@ import platform
 import ray
 
 from . import local_ray
+from .collectives import collectives
 from .harness import Effort
-from .workloads import WORKLOADS
+from .workloads import WORKLOADS as GRAPH_WORKLOADS
+
+WORKLOADS = {**GRAPH_WORKLOADS, "collectives": collectives}
+#: What a workload is compared with, where that is not Ray. Each rival gets a table.
+RIVALS = {"collectives": "Gloo"}
 
 
 def main() -> None:
@@ -24,10 +29,12 @@ def main() -> None:
 
     local_ray.start(log_to_driver=False)
     cores = len(os.sched_getaffinity(0))
-    print(f"Ray {ray.__version__}, Python {platform.python_version()}, {cores} cores\n")
-    print(f"| {'workload':44} | {'Ray':>10} | {'tensorwire':>10} | ratio |")
-    print(f"|{'-' * 46}|{'-' * 11}:|{'-' * 11}:|------:|")
+    print(f"Ray {ray.__version__}, Python {platform.python_version()}, {cores} cores")
+    rival = None
     for name in arguments.names or WORKLOADS:
+        if rival != (rival := RIVALS.get(name, "Ray")):
+            print(f"\n| {'workload':44} | {rival:>10} | {'tensorwire':>10} | ratio |")
+            print(f"|{'-' * 46}|{'-' * 11}:|{'-' * 11}:|------:|")
         for row in WORKLOADS[name](Effort(arguments.rounds, arguments.seconds)):
             ratio = "" if row.ratio is None else f"{row.ratio:.1f}x"
             print(f"| {row.name:44} | {row.rays:>10} | {row.ours:>10} | {ratio:>5} |", flush=True)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from numpy import may_share_memory
+
 from ..arguments import check_count
 from ..errors import ChannelClosedError, ChannelError
 from ..host.reduce_op import ReduceOp
@@ -17,7 +19,7 @@ from .builtin import BuiltinCommunicator, abandoned
 from .cpu_group import Group
 from .cpu_join import join, new_id
 from .cpu_messages import Messenger
-from .host_buffers import Output, check_carried, read, wrap
+from .host_buffers import Output, check_carried, in_place, read, wrap
 from .host_pool import HostPool
 from .host_reduce import Reducer, reducer_for
 
@@ -148,11 +150,37 @@ class CPUCommunicator(BuiltinCommunicator):
         return array
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
+        if self._allreduce_at_once(send_buf, recv_buf, op):
+            return
         source, dtype = read(send_buf)
         call, reducer = _reduction("allreduce", dtype, len(source), ndarrays.as_reduce_op(op))
         output = Output(recv_buf, "recv_buf")
         output.expect(dtype, len(source))
         self._run(call, algorithms.reduce, source, output, reducer, None)
+
+    def _allreduce_at_once(self, send_buf: Any, recv_buf: Any, op: ReduceOp) -> bool:
+        """The short way for small, plain arrays. It sends just what the long way would."""
+        peers, output = self._peers, in_place(recv_buf, True)
+        if peers is None or output is None or type(op) is not ReduceOp:
+            return False
+        source = target = output[0]
+        if target.nbytes > algorithms.DIRECT_BYTES // peers.size:
+            return False
+        if send_buf is not recv_buf:
+            found = in_place(send_buf)
+            if found is None or found[1] != output[1] or len(source := found[0]) != len(target):
+                return False
+            source = source.copy() if may_share_memory(source, target) else source
+        call, reducer = _reduction("allreduce", output[1], len(target), op)
+        made = peers.calls
+        try:
+            peers.begin(call)
+            reducer(target, peers.swap([source] * peers.size, source.dtype))
+        except BaseException as error:
+            if peers.calls != made:
+                peers.give_up(error)
+            raise
+        return True
 
     def reduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp, root: int) -> None:
         root, op = self._check_rank(root, "root"), ndarrays.as_reduce_op(op)
@@ -209,11 +237,13 @@ class CPUCommunicator(BuiltinCommunicator):
         if output is not None:
             source = None if source is None else output.apart_from(source)
             target = output.elements
+        made = peers.calls
         try:
             peers.begin(call)
             algorithm(peers, source, target, *options)
         except BaseException as error:
-            peers.give_up(error)
+            if peers.calls != made:
+                peers.give_up(error)
             raise
         if output is not None:
             output.finish()
@@ -226,7 +256,7 @@ class CPUCommunicator(BuiltinCommunicator):
     def _share_of(self, count: int) -> int:
         if count % self._world_size:
             raise ValueError(
-                f"send_buf has {count} elements, which {self._world_size} members cannot share equally"
+                f"{self._world_size} members cannot share send_buf's {count} elements equally"
             )
         return count // self._world_size
 

@@ -12,13 +12,14 @@ from typing import Any
 from .cpu_messages import Messenger
 from .host_reduce import Reducer
 
-__all__ = ["allgather", "alltoall", "broadcast", "reduce", "reducescatter"]
+__all__ = ["DIRECT_BYTES", "allgather", "alltoall", "broadcast", "reduce", "reducescatter"]
 
 _PIECE_BYTES = 256 << 10
 #: What a member sends in one round, to all its peers together.
 _ROUND_BYTES = 1 << 20
-#: Up to this much in all, sending whole arrays is quicker than a second round.
-_DIRECT_BYTES = 128 << 10
+#: Up to this much in all, sending whole arrays is quicker than a second round. They fit
+#: in one piece.
+DIRECT_BYTES = 128 << 10
 
 
 def _slices(peers: Messenger, array: Any, count: int, pieces: int = 1) -> Iterator[slice]:
@@ -35,7 +36,7 @@ def _split(array: Any, parts: int) -> list[Any]:
 
 def _is_direct(peers: Messenger, array: Any) -> bool:
     """With two members, sharing out the work would move just as many bytes."""
-    return peers.size <= 2 or array.nbytes * peers.size <= _DIRECT_BYTES
+    return peers.size <= 2 or array.nbytes * peers.size <= DIRECT_BYTES
 
 
 def _only_to(peers: Messenger, root: int | None, piece: Any) -> list[Any]:
@@ -47,9 +48,7 @@ def _only_to(peers: Messenger, root: int | None, piece: Any) -> list[Any]:
 def reduce(peers: Messenger, source: Any, target: Any, reducer: Reducer, root: int | None) -> None:
     """To all members if there is no root. Those who get nothing have no target."""
     dtype = source.dtype
-    if root is None and source.nbytes * peers.size <= _DIRECT_BYTES:
-        reducer(target, peers.swap([source] * peers.size, dtype))
-    elif _is_direct(peers, source):
+    if _is_direct(peers, source):
         for part in _slices(peers, source, len(source)):
             pieces = peers.swap(_only_to(peers, root, source[part]), dtype)
             if target is not None:

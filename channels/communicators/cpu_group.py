@@ -13,7 +13,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -47,7 +47,7 @@ def provision(size: int, common: list[Descriptor], lifelines: list[Descriptor]) 
         lifelines.append(held)
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
+def name_ranks(ranks: Collection[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
 
 

@@ -11,7 +11,8 @@ M4  A long wait drops leftovers from every ring, so no member is kept from sendi
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from threading import get_ident
+from typing import Any, NoReturn
 
 from numpy import frombuffer
 
@@ -25,7 +26,8 @@ __all__ = ["Messenger"]
 _BRIEF_SECONDS = 0.02
 _NUMBER_BYTES = 8
 #: In place of a call's description. The payload says why.
-_TIMED_OUT, _FAILED = b"!timed out", b"!failed"
+_TIMED_OUT, _DISAGREED, _FAILED = b"!timed out", b"!disagreed", b"!failed"
+_ERRORS = {_TIMED_OUT: ChannelTimeoutError, _DISAGREED: ValueError, _FAILED: ChannelError}
 
 
 class Messenger:
@@ -34,8 +36,10 @@ class Messenger:
         self._group, self._links = group, group.collective
         self._timeout = timeout
         self._brief = _BRIEF_SECONDS if timeout is None else min(timeout, _BRIEF_SECONDS)
-        self._calls = 0
+        self.calls = 0
         self._header = b""
+        #: The thread that makes the collective calls. Only it may look at their messages.
+        self._thread = get_ident()
         #: What to tell the others if the call fails, where its error is not news. Empty is nothing.
         self._notice: Sequence[Any] | None = None
 
@@ -55,11 +59,7 @@ class Messenger:
         """A message that is not `what` is used up too, so that later calls still pair off."""
         link = self._group.direct[peer]
         try:
-            message: Any = link.reader.receive(self._brief)
-            if message is None:
-                vigil = self._vigil()
-                while message is None:
-                    message = link.reader.receive(vigil.seconds_left(f"rank {peer} to send"))
+            message: Any = link.reader.receive(self._brief) or self._await_message(link, what)
         except RingClosed:
             raise self._group.why_shut(link) from None
         if message[0] != what:
@@ -70,10 +70,10 @@ class Messenger:
         return message[1]
 
     def begin(self, call: bytes) -> None:
-        """Start a collective. If it raises from here on, `give_up`."""
-        self._notice = None
-        self._calls += 1
-        self._header = self._calls.to_bytes(_NUMBER_BYTES, "big") + call
+        """Start a collective. If it raises once `calls` has moved, `give_up`."""
+        header = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big") + call
+        self._notice, self._thread = None, get_ident()
+        self.calls, self._header = self.calls + 1, header
         if self._group.has_left:
             raise self._group.why_shut(None)
 
@@ -84,16 +84,19 @@ class Messenger:
         try:
             for link in links:
                 if not link.writer.send([header, pieces[link.rank]], brief):
-                    self._send_when_room(link, [header, pieces[link.rank]])
+                    self._await_round(pieces, links[links.index(link) :], links)
+                    break
             for link in links:
                 inbox = link.inbox
                 if not inbox:
                     link.fetch(brief)
                 if not inbox or inbox[0][0] != header:
-                    self._await_all(links[links.index(link) :])
+                    self._await_round(pieces, (), links[links.index(link) :])
                 pieces[link.rank] = frombuffer(inbox.popleft()[1], dtype)
+                # A member that comes after a peer has given up must fail too, though the peer's
+                # piece is here. Otherwise one might repeat the call while the other went on.
                 if inbox or link.reader.ticket is not None:
-                    self._look_behind(link)
+                    self._catch_up(link)
         except (RingClosed, IndexError):  # leaving empties the inboxes
             raise self._group.why_shut(link) from None
         return pieces
@@ -104,7 +107,7 @@ class Messenger:
             is_late = isinstance(error, ChannelTimeoutError)
             why = str(error) if is_late else f"rank {self.rank} gave it up with {error!r}"
             notice = _TIMED_OUT if is_late else _FAILED, why.encode(errors="replace")
-        if notice:
+        if notice and not self._group.has_left:  # shut rings say that better
             for link in self._links:
                 link.owed = [self._header[:_NUMBER_BYTES] + notice[0], notice[1]]
                 link.settle()
@@ -113,73 +116,98 @@ class Messenger:
         return Vigil(self.rank, self._timeout, self._brief)
 
     def _call(self) -> str:
-        return f"collective {self._calls} ({self._header[_NUMBER_BYTES:].decode()})"
+        return f"collective {self.calls} ({self._header[_NUMBER_BYTES:].decode()})"
 
-    def _send_when_room(self, link: Link, message: list[Any]) -> None:
-        vigil, parcel = self._vigil(), link.writer.stage(message)
-        while not link.writer.send(parcel, 0):
-            sources = (link.writer, *self._drop_leftovers(()))
-            wait(sources, vigil.seconds_left(f"rank {link.rank} in {self._call()}"))
-
-    def _await_all(self, links: Sequence[Link]) -> None:
-        """Until this round's message is first in each of these inboxes."""
-        vigil = self._vigil()
+    def _await_round(self, pieces: list[Any], unsent: Sequence[Link], unheard: list[Link]) -> None:
+        """Until all is sent, and this round's message is first in each of the unheard inboxes."""
+        vigil, number = self._vigil(), self._header[:_NUMBER_BYTES]
+        parcels = {link: link.writer.stage([self._header, pieces[link.rank]]) for link in unsent}
         while True:
-            sources = self._drop_leftovers(links)
-            for link in links:
-                self._check_present(link)
-            if not (absent := [link.rank for link in links if not link.inbox]):
+            still_open = [link for link in self._links if self._catch_up(link)]
+            for link in unheard:
+                if link.inbox and not link.inbox[0][0].startswith(number):
+                    self._fail(_FAILED, b"rank %d gave it up, and has gone on" % link.rank)
+                if not link.inbox and link not in still_open:
+                    raise self._group.why_shut(link)
+            for link, parcel in list(parcels.items()):
+                try:
+                    if link.writer.send(parcel, 0):
+                        del parcels[link]
+                except RingClosed:
+                    raise self._group.why_shut(link) from None
+            absent = {link.rank for link in (*parcels, *(it for it in unheard if not it.inbox))}
+            if not absent:
                 break
+            writers, readers = [it.writer for it in parcels], [it.reader for it in still_open]
             if self._group.has_left:
                 raise RingClosed
-            wait(sources, vigil.seconds_left(f"{name_ranks(absent)} in {self._call()}"))
-        if others := [link for link in links if link.inbox[0][0] != self._header]:
+            awaited = f"{name_ranks(absent)} in {self._call()}"
+            wait((*writers, *readers), vigil.seconds_left(awaited))
+        if others := [link for link in unheard if link.inbox[0][0] != self._header]:
             self._notice = ()
-            theirs = others[0].inbox[0][0][_NUMBER_BYTES:].decode()
-            for link in links:
+            error = self._disagreement(self._header[_NUMBER_BYTES:], others[0])
+            for link in unheard:
                 link.inbox.popleft()
-            raise ValueError(
-                f"the members disagree: rank {self.rank} called "
-                f"{self._header[_NUMBER_BYTES:].decode()}, and rank {others[0].rank} called {theirs}"
-            )
+            raise error
 
-    def _drop_leftovers(self, needed: Sequence[Link]) -> tuple[Any, ...]:
-        """Returns the readers from which more may come, and whose inboxes are empty."""
-        number, readers = self._header[:_NUMBER_BYTES], []
-        for link in self._links:
-            try:
-                while True:
-                    if not link.inbox:
-                        link.fetch(0)
-                    if not link.inbox or link.inbox[0][0] >= number:
-                        break
-                    link.inbox.popleft()
-            except RingClosed:
-                if link in needed:
-                    raise self._group.why_shut(link) from None
-            else:
-                if not link.inbox:
-                    readers.append(link.reader)
-        return tuple(readers)
+    def _catch_up(self, link: Link) -> bool:
+        """Take in what has come, and raise if the peer has given up this call. Returns whether
+        more can come."""
+        number = self._header[:_NUMBER_BYTES]
+        is_open = _take_in(link, number)
+        for header, payload in tuple(link.inbox):
+            if _is_notice(header) and header.startswith(number):
+                self._fail(bytes(header[_NUMBER_BYTES:]), bytes(payload))
+        return is_open
 
-    def _check_present(self, link: Link) -> None:
-        """Raises if the first message in the inbox shows that the peer has given up this call."""
-        if not link.inbox:
-            return
-        header, payload = link.inbox[0]
-        word = bytes(header[_NUMBER_BYTES:])
-        if header[:_NUMBER_BYTES] != self._header[:_NUMBER_BYTES]:
-            word, payload = _FAILED, b"rank %d gave it up, and has gone on" % link.rank
-        if word in (_TIMED_OUT, _FAILED):
-            self._notice = word, bytes(payload)
-            kind = ChannelTimeoutError if word == _TIMED_OUT else ChannelError
-            raise kind(f"{self._call()} has failed: {bytes(payload).decode()}")
+    def _fail(self, word: bytes, why: bytes) -> NoReturn:
+        self._notice = word, why
+        raise _ERRORS[word](f"{self._call()} has failed: {why.decode()}")
 
-    def _look_behind(self, link: Link) -> None:
-        """A member that comes after a peer has given up must fail too, though its piece is here.
-        Otherwise one would repeat the call while the other went on to the next."""
-        if not link.inbox:
-            with suppress(RingClosed):
-                link.fetch(0)
-        if link.inbox and link.inbox[0][0].startswith(self._header[:_NUMBER_BYTES]):
-            self._check_present(link)
+    def _disagreement(self, own: bytes, link: Link) -> ValueError:
+        theirs = link.inbox[0][0][_NUMBER_BYTES:]
+        return ValueError(
+            f"the members disagree: rank {self.rank} called {own.decode()}, and rank {link.rank} "
+            f"called {theirs.decode()}"
+        )
+
+    def _await_message(self, link: Link, what: bytes) -> Any:
+        """A peer that waits for this thread in the next collective is never going to send."""
+        vigil = self._vigil()
+        other = self._links[(link.rank - self.rank) % self.size - 1]
+        number = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big")
+        is_watching = self._thread == get_ident()
+        while True:
+            is_open = is_watching and _take_in(other, number)
+            # If more has followed, the peer has given that call up.
+            headers = [header for header, _ in tuple(other.inbox)] if is_open else []
+            if message := link.reader.receive(0):
+                return message
+            if len(headers) == 1 and headers[0].startswith(number) and not _is_notice(headers[0]):
+                error = self._disagreement(b"recv of " + what, other)
+                self.begin(b"recv")
+                self._notice = _DISAGREED, str(error).encode()
+                self.give_up(error)
+                raise error
+            is_watching = is_open and not headers
+            sources = (link.reader, other.reader) if is_watching else (link.reader,)
+            wait(sources, vigil.seconds_left(f"rank {link.rank} to send"))
+
+
+def _take_in(link: Link, number: bytes) -> bool:
+    """Empty the ring into the inbox, less what is left of earlier calls. False if it is shut."""
+    inbox, is_open = link.inbox, True
+    try:
+        link.fetch(0)
+        while link.reader.ticket is not None:
+            link.fetch(0)
+    except RingClosed:
+        is_open = False
+    with suppress(IndexError):
+        while inbox[0][0] < number:
+            inbox.popleft()
+    return is_open
+
+
+def _is_notice(header: bytearray) -> bool:
+    return header.startswith(b"!", _NUMBER_BYTES)

@@ -13,16 +13,17 @@ from ..shm._core import Lease, Span, copy_to, span_at
 from . import ndarrays
 from .ndarrays import NUMPY, TORCH
 
-__all__ = ["Output", "check_carried", "read", "wrap"]
+__all__ = ["Output", "check_carried", "in_place", "read", "wrap"]
 
-#: For each of torch's dtypes that has been met: what NumPy sees it as, and its name.
-_TORCH_DTYPES: dict[Any, tuple[Any, str]] = {}
+#: By torch's dtype: what NumPy sees it as, its name, and whether it is complex.
+_TORCH_DTYPES: dict[Any, tuple[Any, str, bool]] = {}
+_frombuffer: Any = np.frombuffer
 _ndarray = np.ndarray
 
 
 def read(array: Any) -> tuple[Any, str]:
     """Its elements, in its own memory where possible, and the name of its dtype."""
-    if found := _in_place(array):
+    if found := in_place(array):
         return found
     check_carried(array)
     staged = _on_host(array)
@@ -32,7 +33,7 @@ def read(array: Any) -> tuple[Any, str]:
 
 def check_carried(array: Any) -> None:
     """Raises for anything that has no plain elements to read."""
-    if _in_place(array):
+    if in_place(array):
         return
     described = ndarrays.describe(array)
     if described.library != TORCH:
@@ -50,8 +51,8 @@ class Output:
     def __init__(self, array: Any, name: str) -> None:
         self._array, self._name = array, name
         self._staged = None
-        found = _in_place(array)
-        if not (found and (type(array) is not _ndarray or array.flags.writeable)):
+        found = in_place(array, True)
+        if found is None:
             _check_writable(array, name)
             self._staged = _on_host(array)
             found = _flat(self._staged)
@@ -67,7 +68,7 @@ class Output:
     def apart_from(self, source: Any) -> Any:
         """`source`, or a copy if the two overlap other than as equals, or as whole and part."""
         target = self.elements
-        if not np.may_share_memory(source, target):
+        if source is target or not np.may_share_memory(source, target):
             return source
         distance = source.ctypes.data - target.ctypes.data
         return source.copy() if distance % min(source.nbytes, target.nbytes) else source
@@ -98,43 +99,45 @@ def wrap(memory: Any, library: str, shape: Sequence[int], dtype: str) -> Any:
     return torch.frombuffer(memory, dtype=kind).as_strided_(shape, strides)
 
 
-def _in_place(array: Any) -> tuple[Any, str] | None:
-    """For the common arrays, whose memory is their elements. It runs twice in each collective."""
+def in_place(array: Any, to_write: bool = False) -> tuple[Any, str] | None:
+    """As `read`, for the common arrays, whose memory is their elements. None for the rest."""
     kind = type(array)
     if kind is _ndarray:
-        dtype = array.dtype
-        is_packed = array.flags.c_contiguous and dtype.isnative
-        return (array.ravel(), ndarrays.dtype_name(dtype)) if is_packed else None
+        dtype, flags = array.dtype, array.flags
+        if flags.c_contiguous and dtype.isnative and (flags.writeable or not to_write):
+            return array.ravel(), ndarrays.dtype_name(dtype)
+        return None
     torch = sys.modules.get(TORCH)
+    if torch is None or (kind is not torch.Tensor and kind is not torch.nn.Parameter):
+        return None
+    seen_as, name, is_complex = _TORCH_DTYPES.get(array.dtype) or _learn(array.dtype)
     if (
-        torch is not None
-        and (kind is torch.Tensor or kind is torch.nn.Parameter)
-        and array.is_cpu
+        array.is_cpu
         and array.layout is torch.strided
-        and not (array.is_nested or array.is_quantized or array.is_conj() or array.is_neg())
+        and not (array.is_nested or array.is_quantized or array.is_neg())
+        and not (is_complex and array.is_conj())
         and array.is_contiguous()
-        and not _is_freed(array)
+        and (address := array.data_ptr()) != array.storage_offset() * seen_as.itemsize  # not freed
     ):
-        return _flat(array)
+        return _frombuffer(span_at(address, array.nbytes, array), seen_as), name
     return None
 
 
 def _flat(array: Any) -> tuple[Any, str]:
-    """Of a packed array on the host."""
+    """Of an array from `_on_host`."""
     if type(array) is _ndarray:
         return array.ravel(), ndarrays.dtype_name(array.dtype)
-    seen_as, name = _TORCH_DTYPES.get(array.dtype) or _learn(array.dtype)
-    return np.frombuffer(span_at(array.data_ptr(), array.nbytes, array), seen_as), name
+    seen_as, name, _ = _TORCH_DTYPES.get(array.dtype) or _learn(array.dtype)
+    return _frombuffer(span_at(array.data_ptr(), array.nbytes, array), seen_as), name
 
 
-def _learn(dtype: Any) -> tuple[Any, str]:
+def _learn(dtype: Any) -> tuple[Any, str, bool]:
     name = ndarrays.dtype_name(dtype)
     try:
         seen_as = ndarrays.dtype_in(NUMPY, name)
     except TypeError:
         seen_as = np.dtype(f"u{dtype.itemsize}")
-    _TORCH_DTYPES[dtype] = seen_as, name
-    return seen_as, name
+    return _TORCH_DTYPES.setdefault(dtype, (seen_as, name, dtype.is_complex))
 
 
 def _is_freed(tensor: Any) -> bool:

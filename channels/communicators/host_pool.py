@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from ..shm import memory
 from ..shm._core import Span, span_at
-from ..shm.memory import IDLE_SECONDS
 
 __all__ = ["HostPool"]
 
@@ -34,7 +34,7 @@ class HostPool:
         return span_at(block.address, size, _Loan(self, rounded, block))
 
     def trim(self) -> None:
-        oldest = time.monotonic() - IDLE_SECONDS
+        oldest = time.monotonic() - memory.IDLE_SECONDS
         for idle in list(self._idle.values()):
             with suppress(IndexError):
                 while idle[0][0] < oldest:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -16,10 +17,14 @@ __all__ = ["Reducer", "reduce_into", "reducer_for"]
 #: Takes `out` and `parts`, flat as from `host_buffers.read`. `out` may be one of the parts.
 Reducer: TypeAlias = Callable[[Any, Sequence[Any]], None]
 
-_UFUNCS = {"SUM": np.add, "AVG": np.add, "PRODUCT": np.multiply}
-_UFUNCS |= {"MAX": np.maximum, "MIN": np.minimum}  # type: ignore[arg-type]
+_UFUNCS = {"SUM": "add", "AVG": "add", "PRODUCT": "multiply", "MAX": "maximum", "MIN": "minimum"}
 #: Elements widened at a time. They stay in cache, and torch starts no threads for so few.
 _BLOCK = 32768
+
+#: NumPy 2 keeps its error state in a context variable, and `errstate` costs more than a small sum.
+_QUIET = Context() if int(np.__version__.partition(".")[0]) >= 2 else None
+if _QUIET is not None:
+    _QUIET.run(np.seterr, all="ignore")
 
 
 def reduce_into(out: Any, parts: Sequence[Any], op: ReduceOp) -> None:
@@ -40,7 +45,7 @@ def reduce_into(out: Any, parts: Sequence[Any], op: ReduceOp) -> None:
 def reducer_for(dtype: str, op: ReduceOp) -> Reducer:
     """Raises ValueError if the operation has no meaning for the dtype."""
     ndarrays.check_reducible(dtype, op)
-    ufunc, divides = _UFUNCS[op.name], op is ReduceOp.AVG
+    ufunc, divides = getattr(np, _UFUNCS[op.name]), op is ReduceOp.AVG
     if dtype == "bool":
         is_any = op in (ReduceOp.SUM, ReduceOp.MAX)
         return partial(_fold, np.logical_or if is_any else np.logical_and)
@@ -58,18 +63,21 @@ def reducer_for(dtype: str, op: ReduceOp) -> Reducer:
 
 def _fold(ufunc: Any, out: Any, parts: Sequence[Any]) -> None:
     if len(parts) == 2:
-        ufunc(parts[0], parts[1], out)
+        ufunc(parts[0], parts[1], out=out)
     elif len(parts) == 1:
         out[...] = parts[0]
     else:
         is_needed = any(np.may_share_memory(out, part) for part in parts[2:])
-        total = ufunc(parts[0], parts[1], None if is_needed else out)
+        total = ufunc(parts[0], parts[1], out=None if is_needed else out)
         for part in parts[2:-1]:
-            ufunc(total, part, total)
-        ufunc(total, parts[-1], out)
+            ufunc(total, part, out=total)
+        ufunc(total, parts[-1], out=out)
 
 
 def _fold_floats(ufunc: Any, divides: bool, out: Any, parts: Sequence[Any]) -> None:
+    if len(parts) == 2 and not divides and _QUIET is not None:
+        _QUIET.copy().run(ufunc, parts[0], parts[1], out=out)
+        return
     with np.errstate(all="ignore"):
         _fold(ufunc, out, parts)
         if divides:
