@@ -130,7 +130,8 @@ def packed(array: Any) -> Any:
     """Its own memory if that is packed, and otherwise a packed copy. Never part of autograd."""
     if library_of(array) == TORCH:
         array = array.detach() if array.requires_grad else array
-        if not array.data_ptr() and array.numel() and is_packed(array):
+        _check_strided(array)
+        if not array.data_ptr() and array.numel():
             raise ValueError(f"a tensor of shape {tuple(array.shape)} has had its storage freed")
     elif hasattr(array, "mask"):
         raise TypeError("a communicator cannot carry a masked array's mask; fill it first")

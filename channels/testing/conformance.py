@@ -16,7 +16,7 @@ from .conformance_member import serve
 __all__ = ["ConformanceError", "check_communicator", "conformance_checks"]
 
 _LIBRARIES = ("torch", "numpy", "cupy")
-#: For a process to start, import its libraries and answer, however short the checks' time-out.
+#: For a process to start, join its group or answer, however short the checks' time-out.
 _ANSWER_SECONDS = 120.0
 #: After this many checks have hung, the others are not tried.
 _MOST_HANGS = 3
@@ -73,6 +73,7 @@ def check_communicator(
 
     `peer_death` adds a check that kills a member. Graphs notice a death by themselves, so it is
     optional, and it is never done to actors. `timeout` is the seconds that each check may take.
+    Setup and construction get at least two minutes.
     """
     kind = communicator if isinstance(communicator, type) else type(communicator)
     if missing := missing_methods(kind):
@@ -218,8 +219,8 @@ class _Run:
     def _build(self, overlaps: bool) -> None:
         if self._overlaps != overlaps:
             self._ask(self._members, "reset")
-            (comm_id,) = self._task([0], self._timeout, "make_id", self._subject)
-            self._task(self._members, self._timeout, "build", self._subject, comm_id, overlaps)
+            (comm_id,) = self._task([0], self._patience, "make_id", self._subject)
+            self._task(self._members, self._patience, "build", self._subject, comm_id, overlaps)
             self._overlaps = overlaps
 
     def _try(self, name: str) -> _Failed | None:

@@ -23,7 +23,7 @@ def sample(seed: int, shape: Sequence[int], dtype: str = "float32", op: Any = No
         return random.integers(0, 2, tuple(shape))
     if op is ReduceOp.PRODUCT and seed >= 3:
         return numpy.ones(tuple(shape), int)
-    values = random.integers(0 if dtype.startswith("uint") else -4, 5, tuple(shape))
+    values = random.integers(0 if dtype.startswith("uint") else -4, 5, tuple(shape), "int8")
     return values + 1j * random.integers(-2, 3, tuple(shape)) if "complex" in dtype else values
 
 
@@ -113,7 +113,7 @@ class Collective:
         member = self.member
         send_buf = lay_input(member, self.input, self.dtype)
         is_bool = self.dtype == "bool"
-        filler = 1 - self.expected if is_bool else numpy.full(numpy.shape(self.expected), 96)
+        filler = 1 - self.expected if is_bool else numpy.full(numpy.shape(self.expected), 96, "i1")
         recv_buf = send_buf if lay_output is None else lay_output(member, filler, self.dtype)
         member.call(self.name, send_buf, recv_buf, *self.extras)
         if self.has_result:

@@ -83,6 +83,8 @@ class Member:
         if self.library == "torch":
             require(array.device == self.device, f"{what} is on {array.device}, not {self.device}")
         values = self._read(array, dtype)
+        if numpy.array_equal(values, expected):
+            return
         name = {"complex64": "float32"}.get(dtype, dtype.partition("_")[0])
         tolerance = _TOLERANCES.get(name, 1e-14)
         wrong = numpy.flatnonzero(~numpy.isclose(values, expected, tolerance, tolerance))

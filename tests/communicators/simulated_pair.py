@@ -1,0 +1,123 @@
+"""Runs a test's body in two processes, each with a simulated GPU and the mock NCCL."""
+
+import gc
+import inspect
+import logging
+import os
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import closing
+from importlib import import_module
+
+import pytest
+
+from tensorwire.channels.communicators.nccl import NcclCommunicator
+from tensorwire.channels.testing import simulate_gpu
+from tensorwire.channels.testing.conformance_crew import ProcessCrew
+from tests.support import leaks
+
+PATIENCE = 60
+
+
+@pytest.fixture(scope="module")
+def pair():
+    pytest.importorskip("torch")
+    with closing(ProcessCrew(2)) as crew:
+        yield crew
+
+
+def on_both(body):
+    """The body takes a `Rank`, and then the test's parameters."""
+
+    def test(pair, **parameters):
+        place = body.__module__, body.__name__, os.urandom(120)
+        replies = [pair.submit(rank, _run, rank, *place, parameters) for rank in range(2)]
+        for reply in replies:
+            reply(2 * PATIENCE)
+
+    names = ["pair", *list(inspect.signature(body).parameters)[1:]]
+    test.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    )
+    test.body, test.__doc__ = body, body.__doc__
+    return test
+
+
+class Rank(logging.Handler):
+    def __init__(self, rank, id_prefix):
+        super().__init__()
+        self.rank, self.peer = rank, 1 - rank
+        self.simulation = simulate_gpu(rank)
+        self.torch = import_module("torch")
+        self.sim, self.faults = self.torch.sim, self.simulation.nccl.faults
+        self.logged, self.communicators = [], []
+        self._id_prefix, self._groups = id_prefix, 0
+
+    def emit(self, record):
+        self.logged.append(record.getMessage())
+
+    def next_id(self):
+        self._groups += 1
+        return self._id_prefix + self._groups.to_bytes(8, "little")
+
+    def join(self, overlaps=False, size=2, **options):
+        """With a size of 1, this process makes a group by itself."""
+        rank = self.rank if size == 2 else 0
+        comm_id = self.next_id() if size == 2 else os.urandom(128)
+        stream = self.sim.current_stream()
+        communicator = NcclCommunicator(size, comm_id, rank, None, stream, overlaps, **options)
+        self.communicators.append(communicator)
+        return communicator
+
+    def barrier(self):
+        """Through a mock group of its own, which no switch or communicator affects."""
+        from tensorwire.channels.testing import nccl_links
+
+        for link in nccl_links.connect(self.next_id(), 2, self.rank, f"barrier {self.rank}"):
+            link.close()
+
+    def tensor(self, values, dtype="float32"):
+        return self.torch.tensor(values, dtype=getattr(self.torch, dtype)).to("sim")
+
+    def calls(self, *names):
+        return [call for call in self.simulation.nccl.calls if call.name in names]
+
+
+def _run(_, rank, module, name, id_prefix, parameters):
+    me = Rank(rank, id_prefix)
+    me.simulation.nccl.calls.clear()
+    logging.getLogger("tensorwire").addHandler(me)
+    try:
+        getattr(import_module(module), name).body(me, **parameters)
+        me.barrier()
+    finally:
+        me.faults.release()
+        for communicator in me.communicators:
+            communicator.destroy()
+        logging.getLogger("tensorwire").removeHandler(me)
+        me.communicators.clear()
+        gc.collect(1)
+        found = me.simulation.violations(clear=True)
+    assert not found, found
+    until(lambda: not leaks.our_threads())
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def in_thread(function, *arguments):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
