@@ -116,8 +116,9 @@ def test_a_recv_or_send_that_timed_out_can_be_repeated():
 
 @pytest.mark.parametrize("count", [2, LARGE])
 def test_a_collective_that_timed_out_fails_for_latecomers_too(count):
-    with group(3, {0: 1}) as members:
-        waiting = blocked(total, members[1], 9, count)
+    with group(3, {0: 0.05}) as members:
+        waiting = begin(total, members[1], 9, count)
+        leaks.eventually(lambda: members[0]._group.collective[0].reader.ticket is not None)
         with pytest.raises(ChannelTimeoutError, match="rank 2 in collective 1"):
             total(members[0], 9, count)
         assert_raised(waiting.exception(PATIENCE), ChannelTimeoutError, "rank 0 timed out")
@@ -142,13 +143,13 @@ def test_no_call_gets_another_calls_data_however_the_time_outs_fall():
         chance, succeeded = random.Random(rank), 0
         for number in range(150):
             time.sleep(chance.choice([0, 0, 0, 0, 0.001, 0.04]))
-            member._peers._timeout = chance.choice([0, 0.02, PATIENCE])
+            member._peers._timeout = chance.choice([0, 0.02, PATIENCE]) if number % 3 else PATIENCE
             member._peers._brief = min(member._peers._timeout, 0.001)
             try:
                 assert total(member, number, (2, LARGE)[number % 5 == 0]) == 4 * number
                 succeeded += 1
             except ChannelError as error:
-                assert f"after {PATIENCE} s" not in str(error)
+                assert number % 3 and f"after {PATIENCE} s" not in str(error), error
         return succeeded
 
     with group(4) as members:
