@@ -1,0 +1,92 @@
+"""Data-parallel training: every actor has the whole model, and a part of each batch.
+
+One execution of the graph is one training step: backward on every actor, one bucketed allreduce
+that averages the loss and all gradients, and the optimizer's step.
+"""
+
+import argparse
+from typing import Any
+
+import common  # before ray
+import ray
+import torch
+
+from tensorwire.channels import ReduceOp
+from tensorwire.dag import CompiledDAG, InputNode, allreduce
+
+
+class Replica:
+    def __init__(self, model: torch.nn.Module, options: dict[str, float], device: str) -> None:
+        self.device = device
+        self.model = model.to(device)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), **options)
+
+    def backward(self, batch: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """The loss, and then the gradient of each parameter."""
+        inputs, targets = (tensor.to(self.device) for tensor in batch)
+        loss = torch.nn.functional.mse_loss(self.model(inputs), targets)
+        return loss.detach(), *torch.autograd.grad(loss, list(self.model.parameters()))
+
+    def step(self, loss: torch.Tensor, *gradients: torch.Tensor) -> float:
+        for parameter, gradient in zip(self.model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        self.optimizer.step()
+        return loss.item()
+
+    def weights(self) -> list[torch.Tensor]:
+        return [parameter.detach().cpu() for parameter in self.model.parameters()]
+
+
+def compile_step(replicas: list[Any], parameters: int) -> CompiledDAG:
+    with InputNode() as parts:
+        # Each replica receives only its own part of the input.
+        local = [
+            replica.backward.options(num_returns=1 + parameters).bind(parts[rank])
+            for rank, replica in enumerate(replicas)
+        ]
+        # In: for each tensor, its node on every replica. They are reduced in one flat buffer.
+        # Out: for each replica, a node for every tensor.
+        averaged = allreduce.bind(zip(*local, strict=True), op=ReduceOp.AVG)
+        loss, *others = (
+            replica.step.bind(*tensors) for replica, tensors in zip(replicas, averaged, strict=True)
+        )
+    return loss.experimental_compile(also=others)  # the others return the same loss
+
+
+def train(
+    model: torch.nn.Module, batches: list[common.Batch], actors: int, gpus: int
+) -> list[common.Trained]:
+    """What each replica ends with."""
+    actor_class, device = common.place(Replica, actors, gpus)
+    replicas = [actor_class.remote(model, common.SGD_OPTIONS, device) for _ in range(actors)]
+    with compile_step(replicas, len(list(model.parameters()))) as graph:
+        common.report_transport(graph)
+        refs = [
+            graph.execute(*zip(inputs.chunk(actors), targets.chunk(actors), strict=True))
+            for inputs, targets in batches
+        ]
+        losses = ray.get(refs)
+    return [common.Trained(losses, ray.get(replica.weights.remote())) for replica in replicas]
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--actors", type=common.positive, default=2, help="replicas (default: %(default)s)")
+    add("--batch-size", type=common.positive, default=96, help="in all (default: %(default)s)")
+    add("--steps", type=common.positive, default=30, help="of SGD (default: %(default)s)")
+    args = parser.parse_args(argv)
+    if args.batch_size % args.actors:  # the mean of unequal parts' means is not the batch's
+        parser.error(f"--batch-size {args.batch_size} is not a multiple of --actors {args.actors}")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    model, batches = common.make_model(3), common.make_batches(args.steps, args.batch_size)
+    results = train(model, batches, args.actors, gpus=common.start_ray())
+    common.compare(results, common.train_alone(model, batches))
+
+
+if __name__ == "__main__":
+    main()
