@@ -83,6 +83,21 @@ def _replace_load() -> None:
     torch.load = torch.serialization.load = load
 
 
+def _replace_generator() -> None:
+    """The CPU computes, so a generator for the device is one for the CPU."""
+    original = torch.Generator
+
+    class Factory(type):
+        def __call__(cls, device: Any = "cpu") -> Any:
+            is_ours = getattr(_translated(device), "type", None) == gpus.DEVICE_TYPE
+            return original("cpu" if is_ours else device)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+    torch.Generator = Factory("Generator", (), {"__module__": "torch"})
+
+
 def redirect() -> None:
     default_device = import_module("torch.utils._device")
     default_device._device_constructors()  # caches the originals, which are what a mode is given
@@ -93,6 +108,10 @@ def redirect() -> None:
         _replace(torch.Tensor, name)
     _replace(torch.Tensor, "to", position=1)
     _replace_load()
+    _replace_generator()
     torch.Tensor.cuda = _cuda
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pin_memory, _is_pinned
     vars(torch.cuda).update(device.FUNCTIONS)
+    torch.accelerator.synchronize = device.FUNCTIONS["synchronize"]
+    for name in ("range_push", "range_pop", "mark"):  # these only speak to a profiler
+        setattr(torch.cuda.nvtx, name, lambda *_: 0)

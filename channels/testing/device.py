@@ -1,7 +1,9 @@
 """Registers the simulated device with torch, and builds `torch.sim` after `torch.cuda`."""
 
+import ctypes
 import functools
 import sys
+import threading
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -97,14 +99,44 @@ FUNCTIONS: dict[str, Any] = {
 }
 
 
+class _Backward(threading.local):
+    error: BaseException | None = None
+
+
+_backward = _Backward()
+
+
+def _device_guard() -> Any:
+    """torch calls the guard while it unwinds from an error in a backward pass, with the error
+    still set, and aborts the process if the call fails. So the guard puts the error aside."""
+    raise_if_set = ctypes.pythonapi.PyErr_Occurred  # ctypes raises what is set after such a call
+    kind = torch._C._autograd.DeviceType.PrivateUse1
+
+    def type_(_guard: Any) -> Any:
+        try:
+            raise_if_set()
+        except BaseException as error:
+            _backward.error = error
+        return kind
+
+    return type("Guard", (torch._C._acc.DeviceGuard,), {"type_": type_})()
+
+
 def _keep_backward_on_its_thread() -> None:
     """The engine's own threads would not know the caller's stream."""
     original = torch.autograd._engine_run_backward
 
     @functools.wraps(original)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return original(*args, **kwargs)
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return original(*args, **kwargs)
+        except SystemError:  # for failing with no error set
+            if _backward.error is None:
+                raise
+            raise _backward.error from None
+        finally:
+            _backward.error = None
 
     torch.autograd._engine_run_backward = run_backward
 
@@ -119,12 +151,14 @@ def register() -> None:
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise RuntimeError(f"torch has room for one added device, and {taken!r} has taken it")
     module = ModuleType(f"torch.{gpus.DEVICE_TYPE}", "The simulated GPU.")
-    vars(module).update(FUNCTIONS)
-    setup(gpus.DEVICE_TYPE, module)
+    vars(module).update(FUNCTIONS, get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16])
+    setup(gpus.DEVICE_TYPE, module, device_guard=_device_guard())
     sys.modules[module.__name__] = module
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(tensor.run, "PrivateUse1")
     aten.impl("_copy_from", tensor.copy_from, "PrivateUse1")
+    item = functools.partial(tensor.run, torch.ops.aten._local_scalar_dense.default)
+    aten.impl("_local_scalar_dense", item, "PrivateUse1")  # for `torch.tensor` too
     _libraries.extend([everything, aten])
     _keep_backward_on_its_thread()
     # So that `Module.to` keeps each parameter's identity, and tied weights, as with CUDA.

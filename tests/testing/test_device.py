@@ -5,16 +5,17 @@ import ctypes
 import io
 import pickle
 import warnings
+from importlib import import_module
 
 import pytest
 
 from tensorwire.channels.accelerator.context import AcceleratorContext
 from tensorwire.channels.communicators import cupy_binding
 from tensorwire.channels.communicators.nccl import NcclCommunicator
-from tensorwire.channels.testing import MockStream, current_simulation, simulate_gpu
+from tensorwire.channels.testing import MockStream, Violation, current_simulation, simulate_gpu
 from tests.support import scripts
 
-from .processes import PATIENCE, GpuProcess, in_background, on_gpu
+from .processes import PATIENCE, GpuProcess, in_background, on_gpu, only_violation
 
 torch = pytest.importorskip("torch")
 
@@ -150,6 +151,9 @@ PROGRAMS = [
     lambda x: torch.nn.functional.conv2d(x[None, None], x[None, None, :2, :2]),
     lambda x: torch.nn.functional.scaled_dot_product_attention(x[None], x[None], x[None]),
     lambda x: torch._foreach_add([x, x], 1)[1],
+    lambda x: torch.tensor([x[0, 0], x[1, 1]], device=x.device),
+    lambda x: torch.asarray(x[1], dtype=torch.float64, copy=True, device=x.device),
+    lambda x: torch.rand(2, device=x.device, generator=torch.Generator(x.device).manual_seed(1)),
     lambda x: copy.deepcopy(x.t()),
     lambda x: pickle.loads(pickle.dumps(x[:, 1:])),
 ]
@@ -213,6 +217,25 @@ def test_training_matches_the_cpu(gpu, optimizer):
 
     with torch.sim.stream(torch.sim.Stream(1)):
         torch.testing.assert_close(train("cuda"), train("cpu"))
+
+
+@on_gpu
+def test_an_error_in_a_backward_pass_reaches_the_caller(gpu):
+    leaf, weight = torch.ones(2, device="sim", requires_grad=True), torch.ones(2, device="sim")
+    checkpoint = import_module("torch.utils.checkpoint").checkpoint
+    checkpoint(torch.mul, leaf, leaf, use_reentrant=False).sum().backward()
+    assert leaf.grad.tolist() == [2, 2]
+    loss, side = (leaf * weight).sum(), MockStream()
+    torch.sim.synchronize()
+    with side:
+        weight.data.add_(1)
+    with pytest.raises(Violation):
+        loss.backward()
+    only_violation("read-after-write")
+    side.synchronize()
+    leaf.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        leaf.sum().backward()
 
 
 def make_parameter():
