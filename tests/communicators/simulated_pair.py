@@ -70,11 +70,16 @@ class Rank(logging.Handler):
         self.communicators.append(communicator)
         return communicator
 
+    def end(self):
+        self.faults.release()
+        while self.communicators:
+            self.communicators.pop().destroy()
+
     def barrier(self):
         """Through a mock group of its own, which no switch or communicator affects."""
         from tensorwire.channels.testing import nccl_links
 
-        for link in nccl_links.connect(self.next_id(), 2, self.rank, f"barrier {self.rank}"):
+        for link in nccl_links.connect(self._id_prefix + bytes(8), 2, self.rank, str(self.rank)):
             link.close()
 
     def tensor(self, values, dtype="float32"):
@@ -90,13 +95,13 @@ def _run(_, rank, module, name, id_prefix, parameters):
     logging.getLogger("tensorwire").addHandler(me)
     try:
         getattr(import_module(module), name).body(me, **parameters)
-        me.barrier()
+    except BaseException:
+        me.end()  # the peer may be waiting inside a call
+        raise
     finally:
-        me.faults.release()
-        for communicator in me.communicators:
-            communicator.destroy()
+        me.barrier()
+        me.end()
         logging.getLogger("tensorwire").removeHandler(me)
-        me.communicators.clear()
         gc.collect(1)
         found = me.simulation.violations(clear=True)
     assert not found, found
