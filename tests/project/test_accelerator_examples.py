@@ -168,7 +168,7 @@ def test_the_custom_accelerator_runs_and_conforms():
     assert re.search(r"passed \d\d+ conformance checks", printed)
 
 
-def test_the_custom_accelerator_on_simulated_gpus(run):
+def test_the_custom_allreduce_on_simulated_gpus(run):
     printed = run("custom_accelerator", gpus=2)
     assert "2 actor(s) on one GPU each" in printed and "by SocketCommunicator\n" in printed
     assert "Both results equal a single process's" in printed
