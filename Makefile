@@ -2,14 +2,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(wildcard channels/shm/core/*)
+STAGE := build/gpu
+STAGED := TENSORWIRE_TEST_GPU=1 PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR)
 
-.PHONY: demo test lint bench chaos fuzz clean
+.PHONY: demo test test-gpu lint bench bench-gpu chaos fuzz clean $(STAGE)
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
 
 test: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m pytest $(ARGS)
+
+# These two use the environment of $(PYTHON), which has torch for CUDA, CuPy and NCCL. No Ray.
+test-gpu: $(STAGE)
+	$(STAGED) $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+
+bench-gpu: $(STAGE)
+	$(STAGED) $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+$(STAGE):
+	$(PYTHON) setup.py --quiet build --force --build-lib $@
 
 bench: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -9,10 +9,10 @@ from typing import Any
 
 import ray
 
-from tensorwire.channels.communicators.cpu import CPUCommunicator
-from tensorwire.channels.host.reduce_op import ReduceOp
+from tensorwire.channels import CPUCommunicator, ReduceOp
+from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 
-from .harness import Effort, Row, duration
+from .harness import Effort, Row, duration, sample
 
 SIZES = {"4 KB": 4 << 10, "1 MB": 1 << 20, "64 MB": 64 << 20}
 _LOOPBACK = "127.0.0.1"
@@ -27,6 +27,7 @@ class Member:
         torch.set_num_threads(1)
         self._rank = rank
         self._store: Any = None
+        self._tensor: Any = None
         self._engines: dict[str, Callable[[Any], Any]] = {}
 
     def open_store(self) -> int:
@@ -57,20 +58,44 @@ class Member:
         """The time of each call, in place, as Gloo requires. Each one doubles the elements."""
         import torch
 
-        allreduce, clock, times = self._engines[engine], time.perf_counter, []
+        reduce, clock, times = self._engines[engine], time.perf_counter, []
         pattern = torch.arange(size // 4, dtype=torch.int32).remainder_(251).float()
         tensor = torch.empty_like(pattern)
         while len(times) < calls:
             doublings = min(calls - len(times), 100)  # float32 has room for no more
             torch.add(pattern, self._rank, out=tensor)
-            allreduce(tensor)  # not timed: it brings the two into step
+            reduce(tensor)  # not timed: it brings the two into step
             for _ in range(doublings):
                 start = clock()
-                allreduce(tensor)
+                reduce(tensor)
                 times.append(clock() - start)
             if not torch.equal(tensor, (2 * pattern + 1) * 2.0**doublings):
                 raise AssertionError(f"{engine} gave a wrong sum of {size:,} bytes")
         return times
+
+    def fill(self, size: int) -> None:
+        import torch
+
+        self._tensor = torch.full((size // 4,), self._rank + 1.0)
+
+    def produce(self, _: Any) -> Any:
+        return self._tensor
+
+    def last(self, tensor: Any) -> float:
+        return float(tensor[-1].item())
+
+
+def _in_graph(members: list[Any], size: int, seconds: float) -> float:
+    """A whole execution, driver included, divided by the allreduces that it has in a row."""
+    in_a_row = 1 if size > 1 << 20 else 24
+    ray.get([member.fill.remote(size) for member in members])
+    with InputNode() as start:
+        values = [member.produce.bind(start) for member in members]
+        for _ in range(in_a_row):
+            values = allreduce.bind(values)
+        output = MultiOutputNode([m.last.bind(x) for m, x in zip(members, values, strict=True)])
+    with output.compile() as graph:
+        return statistics.median(sample(graph, [1.5 * 2**in_a_row] * 2, seconds)) / in_a_row
 
 
 def _median(members: list[Any], engine: str, size: int, calls: int) -> float:
@@ -87,12 +112,16 @@ def collectives(effort: Effort) -> Iterator[Row]:
         for name, size in SIZES.items():
             medians: dict[str, list[float]] = {"gloo": [], "ours": []}
             warm = {engine: _median(members, engine, size, 5) for engine in medians}
+            in_graph = []
             for _ in range(effort.rounds):
+                in_graph.append(_in_graph(members, size, effort.seconds))
                 for engine, found in medians.items():
                     calls = max(5, int(effort.seconds / warm[engine]))
                     found.append(_median(members, engine, size, calls))
             gloo, ours = map(statistics.median, medians.values())
-            yield Row(f"allreduce, 2 actors, {name}", duration(gloo), duration(ours), gloo / ours)
+            for where, time_ in (("", ours), (", in a graph", statistics.median(in_graph))):
+                label = f"allreduce, 2 actors, {name}{where}"
+                yield Row(label, duration(gloo), duration(time_), gloo / time_)
     finally:
         for member in members:
             ray.kill(member)

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..communicators import ndarrays
 from .context import AcceleratorContext
 
 if TYPE_CHECKING:
@@ -23,8 +24,10 @@ class Accelerator:
     def __init__(self, context: AcceleratorContext, overlaps: bool) -> None:
         self.context = context
         self._device = None if context.module_name == "cpu" else context.default_device()
-        #: Such as "cuda:0". The CPU needs no torch.
-        self.device = str(self._device or "cpu")
+        #: As its tensors name it, such as "cuda:0". The CPU needs no torch.
+        self.device = "cpu"
+        if self._device is not None:
+            self.device = ndarrays.device_of(ndarrays.empty("torch", (0,), "uint8", self._device))
         self.has_streams = self.device != "cpu"
         #: Whether transfers run on streams of their own.
         self.overlaps = overlaps and self.has_streams

@@ -21,7 +21,7 @@ from typing import Any
 from ..arguments import Deadline
 from ..control import framing
 from ..control.connection import Connection
-from ..control.descriptors import Descriptor, naming_limits, not_inherited
+from ..control.descriptors import Descriptor, naming_limits
 from ..control.door import Door, Invitation, dial
 from ..control.reactor import Reactor
 from ..errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
@@ -68,23 +68,6 @@ def join(group: Group, comm_id: object, timeout: float | None, stops: Callable[[
         _Host(group, invitation).gather(vigil, check_wanted)
 
 
-class _AppointedDoor(Door):
-    """A door whose invitation went out beforehand."""
-
-    def __init__(self, invitation: Invitation) -> None:
-        super().__init__()
-        self._socket.close()
-        self.invitation = invitation
-        self._socket = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-        try:
-            self._socket.bind(f"\0{invitation.name}")
-        except OSError:
-            self._socket.close()
-            raise
-        self._socket.listen(socket.SOMAXCONN)
-        self._socket.setblocking(False)
-
-
 class _Host:
     """Apart from `gather`, it runs on the control thread."""
 
@@ -99,7 +82,7 @@ class _Host:
         self._decided = threading.Event()
         self._reactor: Reactor | None = None
         try:
-            self._door = _AppointedDoor(invitation)
+            self._door = Door(invitation)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise ValueError("another member has joined this group as rank 0") from None

@@ -54,10 +54,14 @@ class _Stranger:
 class Door:
     """Made on any thread; its methods belong to the reactor's."""
 
-    def __init__(self) -> None:
-        self.invitation = Invitation()
+    def __init__(self, invitation: Invitation | None = None) -> None:
+        self.invitation = invitation or Invitation()
         self._socket = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-        self._socket.bind(f"\0{self.invitation.name}")
+        try:
+            self._socket.bind(f"\0{self.invitation.name}")
+        except OSError:
+            self._socket.close()
+            raise
         self._socket.listen(socket.SOMAXCONN)
         self._socket.setblocking(False)
         self._strangers: dict[socket.socket, _Stranger] = {}

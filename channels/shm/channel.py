@@ -83,7 +83,12 @@ class Channel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._note_shared()
-        return _arrive, (self._origin,)
+        return _arrive, (self._origin, self._class_on_arrival())
+
+    @staticmethod
+    def _class_on_arrival() -> "type[Channel]":
+        """No constructor runs there, so a subclass must ask to arrive as itself."""
+        return Channel
 
     def __repr__(self) -> str:
         return f"Channel(num_readers={len(self._origin.route.readers)})"
@@ -246,12 +251,12 @@ _in_this_process: "weakref.WeakValueDictionary[str, Channel]" = weakref.WeakValu
 _arriving = threading.Lock()
 
 
-def _arrive(origin: Origin) -> Channel:
+def _arrive(origin: Origin, kind: type[Channel]) -> Channel:
     """However often a channel is passed to a process, it is one object there, with one seat."""
     with _arriving:
         channel = _in_this_process.get(origin.invitation.name)
         if channel is None:
-            channel = Channel.__new__(Channel)
+            channel = kind.__new__(kind)
             channel._set_up(origin)
         return channel
 

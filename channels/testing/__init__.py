@@ -17,20 +17,28 @@ from .simulation import (
 from .streams import MockEvent, MockStream
 
 __all__ = [
+    "ConformanceError",
     "MockEvent",
     "MockStream",
     "SimulatedGpus",
     "Simulation",
     "TracedChannel",
+    "TracedOperation",
     "Violation",
     "check_communicator",
+    "conformance_checks",
     "current_simulation",
     "simulate_gpu",
     "simulated_gpus",
     "violations",
 ]
 
-_LAZY = {"check_communicator": ".conformance", "TracedChannel": ".traced"}
+_LAZY = {
+    **dict.fromkeys(
+        ("ConformanceError", "check_communicator", "conformance_checks"), ".conformance"
+    ),
+    **dict.fromkeys(("TracedChannel", "TracedOperation"), ".traced"),
+}
 
 
 def __getattr__(name: str) -> Any:

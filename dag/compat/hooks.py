@@ -24,6 +24,7 @@ from ..nodes.signatures import check_arguments, check_method_options
 from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
 from ..runtime.supervisor import stop_all
 from . import adopt
+from .after_import import after_import
 from .versions import check_ray_version
 
 
@@ -175,15 +176,17 @@ def _hook_class_node_methods() -> None:
     unbound.bind = _bind
 
 
-def _hook_collectives() -> None:
-    module = ray_module("ray.experimental.collective")
+def _hook_collectives(module: ModuleType) -> None:
     for name in ("allreduce", "allgather", "reducescatter"):
         ours, rays = getattr(collectives, name), getattr(module, name, None)
         if rays is None:
             setattr(module, name, ours)
         else:
             rays.bind = functools.partial(_bind_collective, ours.bind, rays.bind)
-    # So that Ray's hints, on nodes bound before the block, take a communicator of ours.
+
+
+def _pass_for_rays_communicator() -> None:
+    """So that Ray's hints, on nodes bound before the block, take one of ours."""
     base = getattr(ray_module("ray.experimental.channel.communicator"), "Communicator", None)
     if base is not None:
         base.register(Communicator)
@@ -233,5 +236,6 @@ def hook_ray() -> None:
     _hook_pickling()
     _hook_class_node_methods()
     _hook_actor_methods()
-    _hook_collectives()
+    after_import("ray.experimental.collective", _hook_collectives)
+    _pass_for_rays_communicator()
     _hook_shutdown()

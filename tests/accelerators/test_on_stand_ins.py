@@ -1,0 +1,194 @@
+"""Graphs written for CUDA and NCCL, unchanged, on Ray actors with simulated GPUs. Here the
+stand-ins are asked what was done, and made to fail."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from tensorwire.channels import AcceleratorContext, ChannelBrokenError
+from tensorwire.channels.accelerator.channel import Arrival
+from tensorwire.channels.testing import current_simulation, simulated_gpus
+from tensorwire.dag import ActorUnusableError, InputNode, MultiOutputNode, allreduce
+from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.leaks import eventually
+
+
+class Stage(Worker):
+    def make(self, size):
+        return torch.ones(size, device="cuda")
+
+    def total(self, tensor):
+        assert tensor.is_cuda
+        return tensor.sum().item()
+
+
+@pytest.fixture(scope="module")
+def _pool(local_cluster):
+    with simulated_gpus() as gpus:
+        stage = local_cluster.remote(Stage)
+        actors = [stage.options(num_gpus=share).remote() for share in (1, 1, 0.5, 0.5)]
+        local_cluster.get([actor.pid.remote() for actor in actors])
+        yield gpus, actors
+        for actor in actors:
+            local_cluster.kill(actor)
+
+
+@pytest.fixture
+def ask(ray):
+    """Runs a function of an actor's simulation there."""
+    return lambda actor, question: ray.get(
+        actor.apply.remote(lambda: question(current_simulation()))
+    )
+
+
+def reset(simulation):
+    simulation.nccl.faults.release()
+    simulation.runtime.faults.__init__()
+    simulation.nccl.calls.clear()
+    simulation.runtime.calls.clear()
+    simulation.slow_queries = 3
+
+
+@pytest.fixture
+def stages(ray, _pool, ask):
+    """Two with a GPU each, and two that share one."""
+    gpus, actors = _pool
+    for actor in actors:
+        ask(actor, reset)
+    yield actors
+    assert gpus.violations(clear=True) == []
+
+
+def pipeline(writer, reader, **options):
+    with InputNode() as size:
+        output = reader.total.bind(writer.make.bind(size).with_tensor_transport())
+    return output.compile(get_timeout=PATIENCE, **options)
+
+
+def transfers(simulation):
+    return [call for call in simulation.nccl.calls if call.name in ("send", "recv")]
+
+
+def test_auto_picks_nccl_and_warms_the_edge_at_compile_time(stages, ask):
+    assert ask(stages[0], lambda _: AcceleratorContext.get().accelerator_count) == 1
+    with pipeline(*stages[:2]) as graph:
+        assert "NcclCommunicator of Stage#1, Stage#2" in str(graph.plan)
+        assert [[call.name for call in ask(s, transfers)] for s in stages[:2]] == [
+            ["send"],
+            ["recv"],
+        ]
+        assert graph.execute(7).get() == 7
+        assert [ask(stage, transfers)[1].count for stage in stages[:2]] == [28, 28]
+    for stage in stages[:2]:
+        eventually(lambda s=stage: ask(s, lambda sim: sim.nccl.calls[-1].name) == "abort")
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_overlap_uses_streams_of_its_own_and_nothing_synchronizes_a_device(stages, ask, overlap):
+    with pipeline(*stages[:2], _overlap_gpu_communication=overlap) as graph:
+        assert list(graph.map(range(1, 30))) == list(range(1, 30))
+    for stage in stages[:2]:
+        assert {call.stream != 0 for call in ask(stage, transfers)[1:]} == {overlap}
+        assert ask(stage, lambda simulation: simulation.device_synchronizations) == 0
+
+
+def test_the_stand_ins_would_catch_a_missing_wait_on_an_edge(_pool, stages, ask):
+    def forget_to_wait(simulation):
+        simulation.finish, Arrival.finish = Arrival.finish, lambda self: self.tensors[0]
+
+    ask(stages[1], forget_to_wait)
+    try:
+        with (
+            pipeline(*stages[:2], overlap_gpu_communication=True) as graph,
+            pytest.raises(Exception, match="unordered read"),
+        ):
+            graph.execute(3).get()
+    finally:
+        ask(stages[1], lambda simulation: setattr(Arrival, "finish", simulation.finish))
+    assert _pool[0].violations(clear=True)
+
+
+def copies(simulation):
+    return sum(call.name == "memcpyAsync" for call in simulation.runtime.calls)
+
+
+def device_memory(simulation):
+    return len(simulation.runtime.allocations()) + len(simulation.runtime.mappings())
+
+
+def test_ipc_reuses_its_buffers_and_returns_them_when_idle_and_at_teardown(stages, ask):
+    with pipeline(*stages[2:]) as graph:
+        assert graph.execute(1).get() == 1
+        assert list(graph.map([1000] * 50, window=20)) == [1000] * 50
+        assert [ask(stage, copies) for stage in stages[2:]] == [50, 50]
+        assert 1 <= ask(stages[2], device_memory) <= 4
+        eventually(lambda: not any(ask(stage, device_memory) for stage in stages[2:]))
+        assert graph.execute(5).get() == 5 and ask(stages[3], copies) == 51
+    eventually(lambda: not any(ask(stage, device_memory) for stage in stages[2:]))
+    assert not ask(stages[2], transfers)
+
+
+@pytest.mark.parametrize(("side", "fault"), [(3, "deny_ipc_open"), (2, "fail_malloc")])
+def test_ipc_falls_back_to_the_host_and_loses_nothing(stages, ask, side, fault):
+    ask(stages[side], lambda simulation: setattr(simulation.runtime.faults, fault, True))
+    with pipeline(*stages[2:]) as graph:
+        assert [graph.execute(size).get() for size in (0, 1, 50_000, 2)] == [0, 1, 50_000, 2]
+    assert ask(stages[3], copies) == 0
+
+
+def test_ipc_takes_the_host_for_a_message_that_the_gpu_has_no_room_for(stages, ask):
+    with pipeline(*stages[2:]) as graph:
+        assert graph.execute(1).get() == 1
+        ask(stages[2], lambda simulation: setattr(simulation.runtime.faults, "fail_malloc", True))
+        assert [graph.execute(size).get() for size in (1_000_000, 2)] == [1_000_000, 2]
+    assert ask(stages[3], copies) == 1
+
+
+def test_an_asynchronous_error_ends_the_graph_and_no_unfinished_value_gets_out(stages, ask):
+    with pipeline(*stages[:2]) as graph:
+        ask(stages[1], lambda simulation: setattr(simulation.nccl.faults, "hold_streams", True))
+        ref = graph.execute(3)
+        eventually(lambda: len(ask(stages[1], transfers)) == 2)
+        ask(stages[1], lambda simulation: setattr(simulation.nccl.faults, "async_error", 6))
+        with pytest.raises(ChannelBrokenError, match="REMOTE_ERROR"):
+            ref.get()
+    ask(stages[1], reset)
+    with pipeline(*stages[:2]) as graph:
+        assert graph.execute(3).get() == 3
+
+
+def summing(actors):
+    with InputNode() as size:
+        summed = allreduce.bind([actor.make.bind(size) for actor in actors])
+        output = MultiOutputNode([a.total.bind(x) for a, x in zip(actors, summed, strict=True)])
+    return output.compile(get_timeout=PATIENCE)
+
+
+def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask):
+    victim = spawn(Stage, num_gpus=1)
+    pid = ray.get(victim.pid.remote())
+    with summing([stages[0], victim]) as graph:
+        ask(victim, lambda simulation: simulation.nccl.faults.stick())
+        ref = graph.execute(2)[0]
+        eventually(lambda: ask(victim, lambda simulation: simulation.nccl.faults.stuck))
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(ray.exceptions.ActorDiedError, match=f"pid {pid}"):
+            ref.get()
+    with summing(stages[:2]) as graph:
+        assert ray.get(graph.execute(2)) == [4, 4]
+
+
+def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(ray, stages, spawn, ask):
+    stuck = spawn(Stage, num_gpus=1)
+    graph = summing([stages[0], stuck])
+    ask(stuck, lambda simulation: simulation.nccl.faults.stick())
+    graph.execute(2)
+    eventually(lambda: ask(stuck, lambda simulation: simulation.nccl.faults.stuck))
+    graph.teardown()
+    with pytest.raises(ActorUnusableError, match="stuck inside a communicator"):
+        summing([stages[0], stuck])
+    with chain(stages[0].echo) as released:
+        assert released.execute(1).get(PATIENCE) == ray.get(stuck.echo.remote(1))
+    ask(stuck, reset)

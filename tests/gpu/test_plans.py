@@ -1,0 +1,136 @@
+"""Whole plans on a GPU: each way for a tensor to travel, and the collectives."""
+
+from operator import attrgetter, itemgetter, methodcaller
+
+import pytest
+import torch
+
+import tensorwire.dag as tw
+from tensorwire.dag import InputNode, MultiOutputNode
+from tests.gpu.rig import DEVICE, IS_REAL, edge, nccl_among
+from tests.support.actors import PATIENCE
+from tests.support.plain_cluster import compile_plain
+
+WAYS = ["unhinted", "shm", "ipc", "nccl", "overlapped nccl"]
+OVERLAP = {"overlap_gpu_communication": True}
+
+
+@pytest.fixture(params=WAYS)
+def way(request, actors):
+    """The writer, the reader, the transport, and the options of `compile`."""
+    if "nccl" in request.param:
+        ends = actors[0], actors[2]
+        return *ends, nccl_among(ends), OVERLAP if "overlapped" in request.param else {}
+    return *actors[:2], {"unhinted": None, "shm": "shm", "ipc": "nccl"}[request.param], {}
+
+
+def test_tensors_of_any_layout_and_dtype_arrive_on_the_gpu(way):
+    square = torch.arange(12.0).reshape(3, 4)
+    forms = [None, attrgetter("T"), itemgetter((slice(None), slice(None, None, 2)))]
+    forms += [methodcaller("expand", 2, 3, 4), itemgetter((1, 2)), itemgetter(slice(0, 0))]
+    dtypes = torch.bfloat16, torch.int16, torch.bool, torch.complex64, torch.float8_e4m3fn
+    forms += [methodcaller("to", dtype) for dtype in dtypes] + [methodcaller("repeat", 999, 99)]
+    with edge(*way) as graph:
+        for form in forms:
+            device, got = graph.execute(square, form).get()
+            assert device == DEVICE
+            torch.testing.assert_close(got, form(square) if form else square, rtol=0, atol=0)
+
+
+def test_nested_tensors_keep_their_kind_of_device_and_errors_pass(way):
+    value = {"a": torch.ones(3), "host": torch.ones(2), "deep": {"b": torch.arange(5)}}
+    with edge(*way) as graph:
+        for _ in range(3):
+            failed, got = graph.execute(KeyError(), None), graph.execute(value, None).get()
+            with pytest.raises(KeyError):
+                failed.get()
+            assert (got["a"][0], got["host"][0], got["deep"]["b"][0]) == (DEVICE, "cpu", DEVICE)
+            assert (got["a"][1].tolist(), got["deep"]["b"][1].tolist()) == ([1] * 3, [*range(5)])
+
+
+def test_a_reused_buffer_is_sent_as_a_snapshot(way):
+    writer, reader, transport, options = way
+    with InputNode() as inp:
+        sent = [writer.bind("refill", inp[index]) for index in range(3)]
+        for node in sent if transport else ():
+            node.with_tensor_transport(transport, static_shape=True, direct_return=True)
+        output = reader.bind("extremes", *sent)
+    with compile_plain(output, **options) as graph:
+        refs = [graph.execute(n, n + 1, n + 2) for n in range(20)]
+        got = [ref.get(PATIENCE) for ref in refs]
+    assert got == [[(n + i, n + i) for i in range(3)] for n in range(20)]
+
+
+@pytest.mark.parametrize(("device", "arrives_on"), [("cpu", "cpu"), ("gpu", DEVICE)])
+def test_the_hint_can_name_the_device(actors, device, arrives_on):
+    with edge(*actors[:2], "auto", device=device) as graph:
+        got = graph.execute({"a": torch.ones(1), "host": torch.ones(1)}, None).get()
+    assert (got["a"][0], got["host"][0]) == (arrives_on, arrives_on)
+
+
+def test_device_tensors_go_to_and_from_the_driver(actors):
+    with InputNode() as inp:
+        moved = actors[0].bind("to_gpu", inp[0]).with_tensor_transport("nccl")
+        given = actors[0].bind("report", inp[1].with_tensor_transport("nccl", device="default"))
+    with compile_plain(MultiOutputNode([moved, given])) as graph:
+        own = torch.ones(2, device="cuda" if IS_REAL else "cpu")
+        result, (device, _) = (ref.get(PATIENCE) for ref in graph.execute(torch.arange(3), own))
+    assert (result.device, result.tolist(), device) == (own.device, [0, 1, 2], own.device.type)
+
+
+def test_two_actors_on_one_gpu_use_ipc(actors):
+    with edge(*actors[:2], "auto") as graph:
+        assert "tensors by CUDA IPC" in str(graph.plan)
+        for size in (1, 5, 3_000_000, 5):
+            assert graph.execute(torch.ones(size), None).get()[1].sum() == size
+        assert actors[1].run(mapped_buffers) >= 2
+
+
+def mapped_buffers(_actor):
+    import gc
+
+    from tensorwire.channels.accelerator.ipc import IpcReader
+
+    return sum(len(end._buffers) for end in gc.get_objects() if type(end) is IpcReader)
+
+
+@pytest.mark.parametrize("group", ["nccl", "overlapped nccl", "one gpu", "alone"])
+def test_collectives_between_transfers(actors, group):
+    members = {"one gpu": actors[:2], "alone": actors[:1]}.get(group, [actors[0], actors[2]])
+    transport = nccl_among(members) if "nccl" in group else "nccl"
+    size, rows = len(members), [torch.arange(8.0).reshape(2, 4) * (rank + 1) for rank in range(2)]
+    with InputNode() as inp:
+        own = [m.bind("to_gpu", inp[rank], attrgetter("T")) for rank, m in enumerate(members)]
+        own = [node.with_tensor_transport(transport) for node in own]
+        swapped = [m.bind("echo", node) for m, node in zip(members, own[::-1], strict=True)]
+        kinds = ("allreduce", "allgather", "reducescatter", "broadcast", "alltoall")
+        results = [getattr(tw, kind).bind(swapped, transport=transport)[-1] for kind in kinds]
+        results.append(tw.reduce.bind(swapped, "max", size - 1, transport)[-1])
+        results += tw.allreduce.bind([own, swapped], "avg", transport)[-1]
+        sent = [node.with_tensor_transport(transport) for node in results]
+        output = MultiOutputNode([members[0].bind("report", node) for node in sent])
+    inputs = [row.T for row in rows[:size]][::-1]
+    total, stacked = sum(inputs), torch.stack(inputs)
+    expected = [total, torch.cat(inputs), total.chunk(size)[-1], inputs[0]]
+    expected += [torch.cat([x.chunk(size)[-1] for x in inputs]), stacked.amax(0)]
+    expected += [stacked.mean(0)] * 2
+    with compile_plain(output, **OVERLAP if "overlapped" in group else {}) as graph:
+        for _ in range(3):
+            if size > 1:
+                with pytest.raises(ValueError, match="same shapes"):
+                    graph.execute(rows[0], torch.ones(4, 4))[0].get(PATIENCE)
+            devices, got = zip(*(r.get(PATIENCE) for r in graph.execute(*rows[:size])), strict=True)
+            assert set(devices) == {DEVICE}
+            torch.testing.assert_close(list(got), expected)
+
+
+def test_nccl_takes_host_arrays_by_way_of_the_gpu(actors):
+    members = [actors[0], actors[2]]
+    with InputNode() as inp:
+        inputs = [member.bind("echo", inp[rank]) for rank, member in enumerate(members)]
+        output = MultiOutputNode(tw.allreduce.bind(inputs, transport=nccl_among(members)))
+    with compile_plain(output) as graph:
+        tensor, array = (
+            r.get(PATIENCE) for r in graph.execute(torch.ones(2), torch.ones(2).numpy())
+        )
+    assert tensor.is_cpu and tensor.tolist() == array.tolist() == [2, 2]
