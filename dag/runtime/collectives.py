@@ -7,63 +7,29 @@ it brings, or its failure. All see the same votes, so all go ahead or none does.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
-import msgpack
+from numpy import frombuffer
 
 from ...channels import CPUCommunicator
 from ...channels.accelerator.link import Accelerator
 from ...channels.codec import Failure, Message, wire
-from ...channels.communicators import ndarrays
+from ...channels.communicators import host_buffers, ndarrays
 from ...channels.communicators.base import method_of
 from ...channels.communicators.builtin import BuiltinCommunicator
-from ...channels.shm.mesh import Mesh, Route
+from ...channels.communicators.host_reduce import reducer_for
 from ..compiler.plan import Collect
+from .ballot import Ballot, Home, Shape, header_of, vote_for
 
-#: The library of an array, and whether it is on the host.
-_Home = tuple[str, bool]
-_Shape = tuple[int, ...]
-
-
-class Ballot:
-    """The votes of one group. Its collectives come in one order everywhere, so they share it."""
-
-    def __init__(self, routes: Sequence[Route], mesh: Mesh) -> None:
-        self.party = mesh.party
-        self.size = max(len(routes), 1)
-        self._own = [mesh.ring_writer(route) for route in routes if route.writer == mesh.party]
-        self._others = {r.writer: mesh.ring_reader(r) for r in routes if r.writer != mesh.party}
-
-    def exchange(self, vote: bytes, label: str) -> dict[int, bytes] | None:
-        """The votes by party, or None if they are all this one."""
-        for ring in self._own:
-            try:
-                ring.send(vote)
-            except MemoryError:
-                vote = Failure.brief(label).message
-                ring.send(vote)
-        votes = {party: ring.receive() for party, ring in self._others.items()}
-        for other in votes.values():
-            if other != vote:
-                return {party: _as_bytes(v) for party, v in {**votes, self.party: vote}.items()}
-        return None
-
-
-def _as_bytes(message: Message | None) -> bytes:
-    return bytes(message[0]) if isinstance(message, list) else message or b""
-
-
-@lru_cache(maxsize=1024)
-def _vote(brought: tuple[tuple[Any, _Shape], ...], home: _Home | None = None) -> bytes:
-    layout = [(ndarrays.dtype_name(dtype), tuple(shape)) for dtype, shape in brought]
-    return bytes([wire.VOTE, *msgpack.packb((layout, home))])
+#: An allreduce on the host of up to this much, from all members together, rides on its votes.
+_RIDING_BYTES = 128 << 10
 
 
 class Prepared(NamedTuple):
-    vote: bytes
-    #: Calls the communicator, and returns the results.
-    run: Callable[[], list[Any]] | None
+    vote: Message
+    #: Takes the votes, calls the communicator, and returns the results.
+    run: Callable[[list[Any]], list[Any]] | None
 
 
 class CollectiveCall:
@@ -74,29 +40,59 @@ class CollectiveCall:
         self._kind = operation.method
         self._accelerator = accelerator
         self._link = accelerator.links[operation.group]
-        self._ballot = ballot
+        self._members = ballot.members
+        self._size = len(ballot.members)
         self._names = names
         self._is_root = operation.root == ballot.party
 
     def prepare(self, inputs: list[Any]) -> Prepared:
         """Raises for what this member alone can see to be wrong."""
         if self._kind == "broadcast" and inputs[0] is None and not self._is_root:
-            return Prepared(_vote(()), None)
+            return Prepared(vote_for(()), None)
+        if self._can_ride(inputs):
+            return self._prepare_riding(inputs[0])
         arrays = [ndarrays.packed(array) for array in inputs]
         brought = tuple([(array.dtype, array.shape) for array in arrays])
         if (op := self._operation.op) is not None:
             for dtype, _ in brought:
                 ndarrays.check_reducible(ndarrays.dtype_name(dtype), op)
         if len(arrays) > 1:
-            return Prepared(_vote(brought), self._prepare_buckets(arrays))
+            return Prepared(vote_for(brought), self._prepare_buckets(arrays))
         (array,) = arrays
         home = None
         if self._kind == "broadcast" and self._is_root:
             home = ndarrays.library_of(array), ndarrays.device_of(array) == "cpu"
-        return Prepared(_vote(brought, home), self._prepare_one(array))
+        return Prepared(vote_for(brought, home), self._prepare_one(array))
 
-    def settle(self, prepared: Prepared, votes: dict[int, bytes]) -> Prepared | Failure:
-        """For votes that differ. Raises ValueError, on every member, if they cannot agree."""
+    def _can_ride(self, inputs: list[Any]) -> bool:
+        """Members whose votes agree all find the same."""
+        if self._kind != "allreduce" or type(self._link.communicator) is not CPUCommunicator:
+            return False
+        array = inputs[0]
+        ndarrays.library_of(array)
+        size = math.prod(array.shape) * array.itemsize
+        return len(inputs) == 1 and size * self._size <= _RIDING_BYTES
+
+    def _prepare_riding(self, array: Any) -> Prepared:
+        """One round in place of two, for the small sums of tensor-parallel inference."""
+        assert self._operation.op is not None
+        elements, dtype = host_buffers.read(array)
+        reducer, result = reducer_for(dtype, self._operation.op), ndarrays.empty_like(array)
+        output = host_buffers.Output(result, "the result")
+
+        def run(votes: list[Any]) -> list[Any]:
+            reducer(output.elements, [frombuffer(vote[1], elements.dtype) for vote in votes])
+            output.finish()
+            return [result]
+
+        return Prepared([vote_for(((array.dtype, array.shape),)), elements], run)
+
+    def settle(self, prepared: Prepared, cast: list[Any]) -> Prepared | Failure:
+        """Raises ValueError, on every member, if the votes do not agree."""
+        headers = list(map(header_of, cast))
+        if headers.count(header_of(prepared.vote)) == self._size:
+            return prepared
+        votes = dict(zip(self._members, map(bytes, headers), strict=True))
         for party in sorted(votes):
             if votes[party][0] == wire.FAILURE:
                 return Failure(votes[party])
@@ -118,13 +114,13 @@ class CollectiveCall:
         ((dtype, shape),), home = fields[self._operation.root]
         return Prepared(prepared.vote, partial(self._follow_root, dtype, shape, home))
 
-    def _follow_root(self, dtype: str, shape: _Shape, home: _Home) -> list[Any]:
+    def _follow_root(self, dtype: str, shape: Shape, home: Home, votes: list[Any]) -> list[Any]:
         library, on_host = home
         device = "cpu" if on_host else self._accelerator.device
-        return self._prepare_one(ndarrays.empty(library, shape, dtype, device))()
+        return self._prepare_one(ndarrays.empty(library, shape, dtype, device))(votes)
 
-    def _result_shape(self, shape: _Shape) -> _Shape:
-        size = self._ballot.size
+    def _result_shape(self, shape: Shape) -> Shape:
+        size = self._size
         if self._kind == "allgather":
             return (size * shape[0], *shape[1:]) if shape else (size,)
         if self._kind in ("reducescatter", "alltoall") and (not shape or shape[0] % size):
@@ -134,14 +130,14 @@ class CollectiveCall:
             )
         return (shape[0] // size, *shape[1:]) if self._kind == "reducescatter" else shape
 
-    def _prepare_one(self, array: Any) -> Callable[[], list[Any]]:
+    def _prepare_one(self, array: Any) -> Callable[[list[Any]], list[Any]]:
         shape = self._result_shape(array.shape)
         source = self._within_reach(array)
         has_result = self._kind != "reduce" or self._is_root
         result = self._allocate(source, shape) if has_result else None
         home = result if source is array or result is None else ndarrays.empty_like(array, shape)
 
-        def run() -> list[Any]:
+        def run(_votes: object) -> list[Any]:
             if 0 not in shape:
                 self._call(source, result)
                 if home is not result:
@@ -150,7 +146,7 @@ class CollectiveCall:
 
         return run
 
-    def _prepare_buckets(self, arrays: list[Any]) -> Callable[[], list[Any]]:
+    def _prepare_buckets(self, arrays: list[Any]) -> Callable[[list[Any]], list[Any]]:
         """One allreduce for each dtype, in place in a flat buffer that the results are views of."""
         if len({(ndarrays.library_of(a), ndarrays.device_of(a)) for a in arrays}) > 1:
             raise ValueError("the inputs of one member must be of one library, on one device")
@@ -169,7 +165,7 @@ class CollectiveCall:
             if start:
                 buckets.append((flat, self._within_reach(flat)))
 
-        def run() -> list[Any]:
+        def run(_votes: object) -> list[Any]:
             for flat, reachable in buckets:
                 self._call(reachable, reachable)
                 if reachable is not flat:
@@ -197,7 +193,7 @@ class CollectiveCall:
         ndarrays.copy(staged, array)
         return staged
 
-    def _allocate(self, like: Any, shape: _Shape) -> Any:
+    def _allocate(self, like: Any, shape: Shape) -> Any:
         communicator = self._link.communicator
         if isinstance(communicator, BuiltinCommunicator):
             return communicator.allocate(like, shape)
@@ -212,5 +208,5 @@ class CollectiveCall:
             method_of(self._link.communicator, self._kind)(source, result, *arguments)
 
 
-def _show(layout: Sequence[tuple[str, _Shape]]) -> str:
+def _show(layout: Sequence[tuple[str, Shape]]) -> str:
     return ", ".join(f"{dtype}{list(shape)}" for dtype, shape in layout)

@@ -13,7 +13,8 @@ from ...channels.codec import Failure
 from ...channels.shm._core import RingClosed
 from ...channels.shm.mesh import Mesh
 from ..compiler.plan import Await, ChannelPlan, Collect, GroupPlan
-from .collectives import Ballot, CollectiveCall, Prepared
+from .ballot import Ballot
+from .collectives import CollectiveCall, Prepared
 
 Slots: TypeAlias = list[Any]
 Action: TypeAlias = Callable[[Slots], None]
@@ -92,9 +93,8 @@ class Transfers:
             except BaseException as error:
                 return self._fail(error, label, f"preparing it in {self._names[ballot.party]}")
 
-        def agree(own: Prepared | Failure) -> Prepared | Failure:
-            votes = ballot.exchange(own.message if isinstance(own, Failure) else own.vote, label)
-            if votes is None or isinstance(own, Failure):
+        def agree(own: Prepared | Failure, votes: list[Any]) -> Prepared | Failure:
+            if isinstance(own, Failure):
                 return own
             try:
                 return call.settle(own, votes)
@@ -102,14 +102,16 @@ class Transfers:
                 return self._fail(error.with_traceback(None), label, "")
 
         def collect(slots: Slots) -> None:
-            agreed = agree(prepare(slots))
+            own = prepare(slots)
+            votes = ballot.exchange(own.message if isinstance(own, Failure) else own.vote, label)
+            agreed = agree(own, votes)
             if isinstance(agreed, Failure):
                 for slot in operation.fills:
                     slots[slot] = agreed
                 return
             assert agreed.run is not None
             try:
-                results = agreed.run()
+                results = agreed.run(votes)
             except BaseException as error:
                 raise CommunicatorFailed(error, label, "inside its communicator") from None
             for slot, result in zip(operation.results, results, strict=True):
