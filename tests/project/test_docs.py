@@ -11,7 +11,14 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/channels.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md"]
+    + [
+        f"docs/{name}.md"
+        for name in ("graphs", "channels", "accelerators", "collectives", "testing")
+    ],
+)
 def test_the_pages_program_runs(page, tmp_path):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert scripts.run(scripts.write(tmp_path, program))
