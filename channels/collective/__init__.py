@@ -1,0 +1,1 @@
+"""Named collective groups."""
