@@ -1,0 +1,101 @@
+"""The store through which groups form, on Ray and on files."""
+
+import os
+import pickle
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tensorwire.channels.host.store import FileStore, open_store
+
+
+@pytest.fixture(params=["files", "ray"])
+def opener(request, local_cluster):
+    return FileStore if request.param == "files" else open_store
+
+
+@pytest.fixture
+def store(opener):
+    store = opener(uuid.uuid4().hex)
+    yield store
+    for key in store.keys():
+        store.delete(key)
+
+
+@pytest.mark.parametrize("key", ["a", "", "../up", "a/b:c@d", "é\n", "k" * 5000])
+def test_a_value_can_be_set_read_and_deleted(store, key):
+    assert store.get(key) is None
+    assert store.set(key, b"\0one") is True
+    assert store.set(key, b"two", overwrite=False) is False
+    assert (store.get(key), store.keys()) == (b"\0one", [key])
+    assert store.set(key, b"") is True
+    assert pickle.loads(pickle.dumps(store)).wait(key, 0) == b""
+    store.delete(key)
+    store.delete(key)
+    assert (store.get(key), store.keys()) == (None, [])
+
+
+def test_keys_are_listed_by_prefix_within_their_scope(opener):
+    scope = uuid.uuid4().hex
+    outer, inner = opener(scope), opener(scope + "/a")
+    for key in ("a/2", "b", "a/1"):
+        outer.set(key, b"x")
+    assert (opener(scope).keys("a/"), inner.keys()) == (["a/1", "a/2"], [])
+    for key in outer.keys():
+        outer.delete(key)
+
+
+def test_wait_returns_a_late_value_or_none(store):
+    assert store.wait("late", 0.01) is None
+    setter = threading.Timer(0.05, store.set, ("late", b"here"))
+    setter.start()
+    assert store.wait("late", None) == b"here"
+    setter.join()
+
+
+def test_one_of_many_claims_wins(store):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda n: store.set("seat", bytes([n]), overwrite=False), range(32)))
+    assert won.count(True) == 1
+    assert store.get("seat") == bytes([won.index(True)])
+
+
+def test_wrong_types_are_named(store):
+    with pytest.raises(TypeError, match="key must be a string"):
+        store.get(b"key")
+    with pytest.raises(TypeError, match="value must be bytes"):
+        store.set("key", "text")
+
+
+def test_the_folder_comes_and_goes_without_losing_a_key():
+    store = FileStore(uuid.uuid4().hex)
+
+    def churn(key):
+        for _ in range(300):
+            store.set(key, b"x")
+            assert store.get(key) == b"x"
+            store.delete(key)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(churn, "ab"))
+    assert not os.path.exists(store.path)
+
+
+def test_a_folder_that_others_can_enter_is_refused():
+    store = FileStore(uuid.uuid4().hex)
+    store.set("key", b"x")
+    os.chmod(store.path, 0o755)
+    with pytest.raises(PermissionError, match="not private"):
+        store.get("key")
+    os.chmod(store.path, 0o700)
+    store.delete("key")
+
+
+def test_ray_workers_share_the_drivers_store(local_cluster):
+    ray, scope = local_cluster, uuid.uuid4().hex
+    store = open_store(scope)
+    assert type(store).__name__ == "RayStore"
+    ray.get(ray.remote(lambda: open_store(scope).set("from", b"task")).remote())
+    assert store.get("from") == b"task"
+    store.delete("from")
