@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
@@ -203,11 +203,14 @@ def inherit(context: AcceleratorContext | None) -> None:
 
 def arrival_device(device_type: str) -> Any:
     """For a tensor that came through host memory. "gpu" is whichever accelerator there is."""
-    context, torch = AcceleratorContext.get(), import_module("torch")
-    if device_type in ("gpu", context.module_name) and context.module_name != "cpu":
-        return context.default_device()
+    # A process that has chosen other GPUs than Ray's, or registered a faulty class, can still
+    # take a tensor, on torch's current device.
+    with suppress(RuntimeError, TypeError):
+        context = AcceleratorContext.get()
+        if device_type in ("gpu", context.module_name) and context.module_name != "cpu":
+            return context.default_device()
     device_type = "cuda" if device_type == "gpu" else device_type
-    return torch.device(device_type if is_present(device_type) else "cpu")
+    return import_module("torch").device(device_type if is_present(device_type) else "cpu")
 
 
 def substitute_default(context: AcceleratorContext | None) -> None:

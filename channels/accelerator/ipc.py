@@ -145,14 +145,15 @@ class IpcWriter(EdgeWriter, IpcEnd):
             self._works, self._drained, self._open_in_reader = msgpack.unpackb(receipt)
 
     def _stow(self, tensors: list[Any]) -> tuple[int, int, bytes] | None:
-        """With no tensors, this is a buffer for the reader to try. None means the host."""
-        if self._is_closed or self._works is False or (self._buffers and not self._works):
+        """With no tensors, this is a buffer for the reader to try. Every message offers it
+        until there is a receipt, since any one may fail to be sent. None means the host."""
+        if self._is_closed or self._works is False:
             return None
         *offsets, size = _offsets(tensors)
         fitting = [
             (buffer.size, name)
             for name, buffer in self._buffers.items()
-            if buffer.size >= size and buffer.last_message <= self._drained
+            if buffer.size >= size and (not size or buffer.last_message <= self._drained)
         ]
         number = next(self._numbers)
         name = min(fitting)[1] if fitting else number
@@ -217,9 +218,7 @@ class IpcReader(EdgeReader, IpcEnd):
             return parts
         with self._lock:
             try:
-                device = self._accelerator.device
-                layout = parts.layout or ()
-                tensors = [ndarrays.empty(ndarrays.TORCH, s, dtype, device) for dtype, s in layout]
+                tensors = [self._allocate(*entry) for entry in parts.layout or ()]
                 if parts.note:
                     self._drain(parts.note, [] if parts.frames else tensors)
             finally:
@@ -231,6 +230,10 @@ class IpcReader(EdgeReader, IpcEnd):
                 ndarrays.copy(ndarrays.reinterpreted(tensor, "uint8"), _as_array(frame))
         return manifest.rejoin(parts.rest, tensors)
 
+    def _allocate(self, name: str, shape: tuple[int, ...]) -> Any:
+        dtype = ndarrays.dtype_in(ndarrays.TORCH, name)  # NumPy does not know all of the names
+        return ndarrays.empty(ndarrays.TORCH, shape, dtype, self._accelerator.device)
+
     def _drain(self, note: tuple[int, int, bytes], tensors: list[Any]) -> None:
         _, name, handle = note
         if self._is_closed:
@@ -240,8 +243,9 @@ class IpcReader(EdgeReader, IpcEnd):
                 with self._runtime() as runtime:
                     self._buffers[name] = _Buffer(runtime.ipcOpenMemHandle(handle), 0)
         except Exception as error:
+            if self._works:
+                _warn_of_fallback(error)
             self._works = False
-            _warn_of_fallback(error)
             if tensors:
                 raise
             return

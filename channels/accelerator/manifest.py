@@ -62,8 +62,9 @@ class Splitter:
                     f"static_shape=True promises tensors like the first, {_show(self.settled)}, "
                     f"but these are {_show(layout)}; remove static_shape to let them change"
                 )
-            tensors = list(map(ndarrays.packed, found))
-            return Split(rest, list(map(ndarrays.snapshot, tensors)) if copies else tensors, layout)
+            return Split(
+                rest, list(map(_packed_copy if copies else ndarrays.packed, found)), layout
+            )
         except BaseException:
             self.encoder.withdraw(rest)
             raise
@@ -74,6 +75,11 @@ class Splitter:
         """Once its message has been sent."""
         if self._static_shape:
             self.settled = layout
+
+
+def _packed_copy(tensor: Any) -> Any:
+    packed = ndarrays.packed(tensor)
+    return ndarrays.snapshot(tensor) if packed is tensor else packed
 
 
 def _show(layout: Layout) -> str:

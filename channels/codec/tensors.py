@@ -66,6 +66,7 @@ class TensorCodec:
             and not tensor.requires_grad
             and _is_strided(tensor)
             and str(tensor.device) == device
+            and not _lacks_memory(tensor)
         )
 
     def reduce(self, tensor: Tensor, delivery: Delivery, registered: Container[type]) -> Any:
@@ -111,6 +112,10 @@ def _class_on(device: torch.device) -> type:
 
 
 def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., Tensor], Any]:
+    if _is_strided(tensor) and _lacks_memory(tensor):
+        if not tensor._is_zerotensor():
+            raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if delivery.device == "cpu" and not (tensor.is_cpu or tensor.is_meta):
         tensor = tensor.detach().cpu()
     if not _is_strided(tensor) or tensor.is_meta:
@@ -160,11 +165,14 @@ def _is_freed(tensor: Tensor) -> bool:
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
 
 
+def _lacks_memory(tensor: Tensor) -> bool:
+    """Some other devices give no tensor an address."""
+    if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
+        return False
+    return not tensor.data_ptr() or _is_freed(tensor)
+
+
 def _describe(tensor: Tensor) -> tuple[Any, ...]:
-    if tensor.nbytes and (not tensor.data_ptr() or _is_freed(tensor)):
-        if not tensor._is_zerotensor():
-            raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=_CPU)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
     if not (tensor.is_contiguous() or _is_dense(tensor)):

@@ -7,6 +7,7 @@ own, and the actor's calls, its other graphs and its supervision all go on.
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +29,9 @@ class Membership:
     comm_id: Any
     #: The user's instance, if there is one.
     given: Any
+    #: Only for actors that run no other graph. A warm-up has no place in the order of executions,
+    #: so two members could put it on opposite sides of another graph's transfer, and deadlock.
+    warms_up: bool = True
 
 
 class Devices:
@@ -49,6 +53,8 @@ class Devices:
         self._abandoned = threading.Event()
         self._lock = threading.Lock()
         self._built: list[Any] = []
+        #: The given instance that is inside `initialize`, or has failed there.
+        self._initializing: Any = None
         self._is_tidying = False
         #: The name of the communicator that is being built.
         self.building: str | None = None
@@ -89,6 +95,10 @@ class Devices:
         else:
             if isinstance(communicator, BuiltinCommunicator):
                 communicator = communicator.with_id(membership.comm_id, self._overlap)
+            with self._lock:
+                if self._abandoned.is_set():
+                    return
+                self._initializing = communicator
             communicator.initialize(rank)
         if not self._keep(communicator):
             return
@@ -102,15 +112,27 @@ class Devices:
         if isinstance(communicator, BuiltinCommunicator):
             communicator.on_failure = lambda error: self._on_failure(error, plan.name, "in transit")
             pairs = [(plan.members.index(w), plan.members.index(r)) for w, r in plan.pairs]
-            communicator.warm_up(pairs, collectives=bool(plan.ballots))
+            if membership.warms_up:
+                communicator.warm_up(pairs, collectives=bool(plan.ballots))
 
     def _keep(self, communicator: Any) -> bool:
         with self._lock:
+            self._initializing = None
             if not self._abandoned.is_set():
                 self._built.append(communicator)
                 return True
-        _attempt(communicator.destroy)
+        _attempt(partial(self._destroy, communicator))
         return False
+
+    def _destroy(self, communicator: Any) -> None:
+        with ExitStack() as selection:
+            with suppress(Exception):  # a device that has failed needs the abort most
+                selection.enter_context(self.accelerator.selected())
+            communicator.destroy()
+
+    def _interrupt(self, communicator: Any) -> None:
+        with suppress(Exception):  # it may not have made yet what `destroy` looks for
+            self._destroy(communicator)
 
     def tick(self) -> None:
         untidy = [end.tidy for end in self.accelerator.ipc_ends if end.is_untidy()]
@@ -124,8 +146,11 @@ class Devices:
         with self._lock:
             self._abandoned.set()
             built, self._built, self._memberships = self._built, [], ()
-        stops = [end.stop for end in self.accelerator.ipc_ends]
-        _in_parallel([*(communicator.destroy for communicator in built), *stops], then)
+            unfinished, self._initializing = self._initializing, None
+        calls: list[Callable[[], None]] = [partial(self._destroy, each) for each in built]
+        if unfinished is not None:
+            calls.append(partial(self._interrupt, unfinished))
+        _in_parallel([*calls, *(end.stop for end in self.accelerator.ipc_ends)], then)
 
     def release(self) -> None:
         """Once every member has stopped."""

@@ -26,13 +26,16 @@ class Registration:
 
     @classmethod
     def of_this_process(cls, is_needed: bool) -> "Registration":
-        context = registered_context()
+        context = None
         try:
+            context = registered_context()  # Ray's own function takes any class
             return cls(None if context is None else Bundle.of(context), is_needed)
         except Exception as error:
-            if is_needed:
-                raise TypeError(f"the registered {context} cannot be pickled: {error}") from error
-            return cls(None, is_needed)
+            if not is_needed:
+                return cls(None, is_needed)
+            if context is None:
+                raise
+            raise TypeError(f"the registered {context} cannot be pickled: {error}") from error
 
     def apply(self) -> None:
         try:
