@@ -39,8 +39,8 @@ def check_carried(array: Any) -> None:
     if described.library != TORCH:
         if hasattr(array, "mask"):
             raise TypeError("a communicator cannot carry a masked array's mask; fill it first")
-    elif described.count and described.device == "cpu" and _is_freed(array):
-        raise ValueError(f"a tensor of shape {described.shape} has had its storage freed")
+    elif described.device == "cpu" or array.is_cuda:  # other devices may show no addresses
+        ndarrays.check_not_freed(array)
 
 
 class Output:
@@ -140,11 +140,6 @@ def _learn(dtype: Any) -> tuple[Any, str, bool]:
     return _TORCH_DTYPES.setdefault(dtype, (seen_as, name, dtype.is_complex))
 
 
-def _is_freed(tensor: Any) -> bool:
-    """Sharded training resizes storages to nothing, which leaves their views only an offset."""
-    return bool(tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize)
-
-
 def _on_host(array: Any) -> Any:
     library = TORCH if ndarrays.library_of(array) == TORCH else NUMPY
     return ndarrays.empty(library, array.shape, array.dtype)
@@ -152,9 +147,6 @@ def _on_host(array: Any) -> Any:
 
 def _check_writable(array: Any, name: str) -> None:
     check_carried(array)
-    described = ndarrays.describe(array)
-    if described.library == NUMPY and not array.flags.writeable:
+    if ndarrays.library_of(array) == NUMPY and not array.flags.writeable:
         raise ValueError(f"{name} is read-only")
-    axes = zip(described.shape, described.strides, strict=True)
-    if described.count and any(length > 1 and not stride for length, stride in axes):
-        raise ValueError(f"{name} is an expanded view, whose elements share their memory")
+    ndarrays.check_not_expanded(array, name)

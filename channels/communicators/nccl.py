@@ -217,8 +217,8 @@ class NcclCommunicator(BuiltinCommunicator):
                 f"this member's NCCL communicator is on {side.name}, "
                 f"and cannot carry an array on {found.device}; move it there"
             )
-        if found.count and not found.pointer:
-            raise ValueError(f"a tensor of shape {found.shape} has had its storage freed")
+        if found.library == TORCH:
+            ndarrays.check_not_freed(array)
         return side
 
     def _open_handle(self) -> Handle:
@@ -242,6 +242,8 @@ class NcclCommunicator(BuiltinCommunicator):
             handle.check()
         try:
             with side.select():
+                if side.is_capturing():  # a captured event cannot be watched
+                    raise RuntimeError(f"{name} cannot be captured in a CUDA graph")
                 place = self._joined_rank(), self._world_size
                 call = Call(name, self._binding, handle, side, self._order, *place)
                 try:

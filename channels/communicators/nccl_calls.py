@@ -113,6 +113,8 @@ class Call:
         if plan.method == "view":
             self._reduce_natively(method, send_buf, recv_buf, plan, root)
             return
+        if recv_buf is not None:
+            ndarrays.check_not_expanded(recv_buf, "the receiving buffer")
         if plan.method == "gather":
             result = self._multiply_locally(send_buf, is_scattered=method == "reduceScatter")
         else:
@@ -179,7 +181,10 @@ def _span(array: Any) -> tuple[int, int]:
 @contextmanager
 def _filling(buffer: Any) -> Iterator[Any]:
     """Packed memory, whose contents end up in `buffer`."""
-    target = buffer if ndarrays.is_packed(buffer) else ndarrays.empty_like(buffer)
+    target = buffer
+    if not ndarrays.is_packed(buffer):
+        ndarrays.check_not_expanded(buffer, "the receiving buffer")
+        target = ndarrays.empty_like(buffer)
     yield target
     if target is not buffer:
         ndarrays.copy(buffer, target)

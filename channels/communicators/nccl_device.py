@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from . import cupy_binding, ndarrays
+from . import cupy_binding, nccl_events, ndarrays
 from .ndarrays import CUPY, TORCH
 
 #: The torch device modules whose memory NCCL can reach. "sim" is the test kit's.
@@ -20,8 +20,23 @@ class Mark(NamedTuple):
     library: str
     event: Any
 
+    @property
+    def address(self) -> int:
+        return int(self.event.cuda_event if self.library == TORCH else self.event.ptr)
+
     def is_done(self) -> bool:
-        return bool(self.event.query() if self.library == TORCH else self.event.done)
+        """Raises if the device has failed."""
+        is_cudas = type(self.event).__module__.startswith(("torch.cuda", "cupy."))
+        if is_cudas and (answer := nccl_events.has_completed(self.address)) is not None:
+            return answer
+        if self.library == TORCH:
+            return bool(self.event.query())
+        # CuPy's `done` is False after an error too, and so for ever.
+        runtime = import_module("cupy.cuda.runtime")
+        status = runtime.eventQuery(self.address)
+        if status not in nccl_events.COMPLETION:
+            raise runtime.CUDARuntimeError(status)
+        return nccl_events.COMPLETION[status]
 
 
 class TorchSide:
@@ -39,6 +54,9 @@ class TorchSide:
         """With its address."""
         stream = self.module.current_stream()
         return stream, stream.cuda_stream
+
+    def is_capturing(self) -> bool:
+        return bool(getattr(self.module, "is_current_stream_capturing", bool)())
 
     def mark(self, stream: Any) -> Mark:
         event = self.module.Event()
@@ -61,6 +79,10 @@ class CupySide:
     def current_stream(self) -> tuple[Any, int]:
         stream = import_module("cupy.cuda").get_current_stream()
         return stream, stream.ptr
+
+    def is_capturing(self) -> bool:
+        stream, address = self.current_stream()
+        return bool(address and stream.is_capturing())
 
     def mark(self, stream: Any) -> Mark:
         event = import_module("cupy.cuda").Event(disable_timing=True)
@@ -146,8 +168,7 @@ class LaunchOrder:
         if mark.library == side.library:
             stream.wait_event(mark.event)
         else:
-            event = mark.event.cuda_event if mark.library == TORCH else mark.event.ptr
-            cupy_binding.runtime().streamWaitEvent(address, event)
+            cupy_binding.runtime().streamWaitEvent(address, mark.address)
 
     def note(self, owner: object, address: int, mark: Mark) -> None:
         self._last = owner, address, mark

@@ -8,6 +8,8 @@ keeper, creates it and frees it, and everyone else borrows it.
 3. An abort completes the events of unfinished work. So an event means that a buffer is whole
    only if there is still no verdict afterwards.
 4. Arrays are held until their work has ended, which keeps the allocator from reusing them.
+5. A query of an event can block until the abort. So the keeper makes none, and nobody makes one
+   under the lock.
 """
 
 import atexit
@@ -18,12 +20,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..arguments import Deadline
 from ..errors import ChannelBrokenError, ChannelClosedError, ChannelError
+from .nccl_events import Reaper
 
 logger = logging.getLogger(__name__)
 
@@ -132,11 +135,11 @@ class Handle:
         """Watch enqueued work, and hold its arrays."""
         work = Work(name, time.monotonic(), is_done, held)
         with self._lock:
-            self._reap()
             work.is_wanted = self._verdict is None
             if not self._freed.is_set():
                 self._pending.append(work)
                 self._rouse()
+        self._reap(until=work)
         return work
 
     def wait(self, work: Work) -> None:
@@ -228,11 +231,17 @@ class Handle:
             self.fail(f"the device failed during {work.name}: {error}", error)
             return False
 
-    def _reap(self) -> None:
+    def _oldest(self) -> Work | None:
+        with self._lock:
+            return self._pending[0] if self._pending else None
+
+    def _reap(self, until: Work | None = None) -> None:
         """NCCL runs one handle's work in order, whatever the streams."""
-        while self._pending and self._has_ended(self._pending[0]):
-            self._pending.popleft()
-            self._last_progress = time.monotonic()
+        while (work := self._oldest()) and work is not until and self._has_ended(work):
+            with self._lock:
+                if self._oldest() is work:
+                    self._pending.popleft()
+                    self._last_progress = time.monotonic()
 
     def _poll(self) -> bool:
         """Whether NCCL is well. The lock keeps the abort away."""
@@ -249,14 +258,14 @@ class Handle:
         self, create: Callable[[], Any], select_device: Callable[[], AbstractContextManager[Any]]
     ) -> None:
         try:
-            with select_device():
+            with select_device(), closing(Reaper(self._reap, select_device)) as reaper:
                 self._raw = create()
                 self._joined.set()
                 try:
-                    self._watch()
-                    self._settle()
+                    self._watch(reaper)
+                    self._settle(reaper)
                 finally:
-                    self._abort()
+                    self._abort(reaper)
         except Exception as error:
             if self._joined.is_set():
                 logger.warning("%s could not be freed: %r", self._label, error)
@@ -266,37 +275,36 @@ class Handle:
             self._joined.set()
             _live.discard(self)
 
-    def _watch(self) -> None:
+    def _watch(self, reaper: Reaper) -> None:
         while not self._must_close:
             with self._lock:
-                self._is_idle = self._verdict is not None or not self._look()
+                has_work = self._inside is not None or bool(self._pending)
+                self._is_idle = is_idle = self._verdict is not None or not has_work
+            if not is_idle:
+                self._look(reaper)
             # After work it takes one more nap, so that a busy caller need not wake it each time.
             with suppress(queue.Empty):
-                self._alarms.get(timeout=None if self._is_idle else POLL_SECONDS)
+                self._alarms.get(timeout=None if is_idle else POLL_SECONDS)
 
-    def _look(self) -> bool:
-        """Whether there was any work to look at."""
-        if self._inside is None and not self._pending:
-            return False
+    def _look(self, reaper: Reaper) -> None:
         self._poll()
-        if self._pending and time.monotonic() - self._pending[0].since >= POLL_SECONDS:
-            self._reap()  # younger work is left to the caller's next call
-        oldest = self._pending[0] if self._pending else self._inside
+        if (oldest := self._oldest()) and time.monotonic() - oldest.since >= POLL_SECONDS:
+            reaper.reap()  # younger work is left to the caller's next call
+        oldest = self._oldest() or self._inside
         if oldest is not None and self._timeout is not None:
             waited = time.monotonic() - max(oldest.since, self._last_progress)
             if waited > self._timeout:
                 self.fail(f"{oldest.name} did not finish within {self._timeout:g} s")
-        return True
 
-    def _settle(self) -> None:
+    def _settle(self, reaper: Reaper) -> None:
         """Give what is under way its chance to end by itself."""
         self._condemn()
         is_healthy = self._verdict is not None and self._verdict.kind is ChannelClosedError
         drain, polls = Deadline(DRAIN_SECONDS), 0
         while True:
+            reaper.reap()
             with self._lock:
                 is_healthy = is_healthy and self._poll()
-                self._reap()
                 is_draining = any(work.is_wanted for work in self._pending)
             is_lingering = time.monotonic() - self._last_progress < LINGER_SECONDS
             is_leaving = self._inside is not None and polls < LEAVE_POLLS
@@ -307,7 +315,7 @@ class Handle:
             polls += 1
             time.sleep(POLL_SECONDS)
 
-    def _abort(self) -> None:
+    def _abort(self, reaper: Reaper) -> None:
         self._condemn()
         with self._lock:
             raw, self._raw = self._raw, None
@@ -324,8 +332,8 @@ class Handle:
         # Copies that follow the aborted kernels on their streams still use the arrays.
         deadline = Deadline(DRAIN_SECONDS)
         while True:
+            reaper.reap()
             with self._lock:
-                self._reap()
                 if not self._pending or deadline.passed:
                     self._pending.clear()
                     self._freed.set()

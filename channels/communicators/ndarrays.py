@@ -3,6 +3,7 @@ each back end reduces them. No library is imported before one of its arrays is m
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from enum import Enum
 from functools import lru_cache
 from importlib import import_module
@@ -118,6 +119,20 @@ def _check_strided(tensor: Any) -> None:
         raise TypeError("a tensor on the meta device has no elements to carry")
 
 
+def check_not_freed(tensor: Any) -> None:
+    """Sharded training resizes storages to nothing, which leaves their views only an offset."""
+    if tensor.numel() and tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize):
+        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
+
+
+def check_not_expanded(array: Any, name: str) -> None:
+    """For an array that is to be written."""
+    found = describe(array)
+    axes = zip(found.shape, found.strides, strict=True)
+    if found.count and any(length > 1 and not stride for length, stride in axes):
+        raise ValueError(f"{name} is an expanded view, whose elements share their memory")
+
+
 def is_packed(array: Any) -> bool:
     """Whether its memory is exactly its elements, in row-major order and native byte order."""
     if library_of(array) == TORCH:
@@ -131,8 +146,7 @@ def packed(array: Any) -> Any:
     if library_of(array) == TORCH:
         array = array.detach() if array.requires_grad else array
         _check_strided(array)
-        if not array.data_ptr() and array.numel():
-            raise ValueError(f"a tensor of shape {tuple(array.shape)} has had its storage freed")
+        check_not_freed(array)
     elif hasattr(array, "mask"):
         raise TypeError("a communicator cannot carry a masked array's mask; fill it first")
     return array if is_packed(array) else snapshot(array)
@@ -190,15 +204,16 @@ def copy(destination: Any, source: Any) -> None:
         raise ValueError(
             f"cannot copy {of.count} elements of {of.dtype} into {to.count} of {to.dtype}"
         )
-    if to.library == TORCH and to != of and _may_overlap(to, of):  # the others see to that
+    if to.library != NUMPY and to != of and _may_overlap(to, of):  # NumPy sees to that
         source = snapshot(source)
-    if to.library != of.library:
-        source = _as_library(to.library, source)
-    source = source if to.shape == of.shape else packed(source).reshape(to.shape)
-    if to.library == TORCH:
-        _copy_tensor(destination.detach(), source.detach())
-    else:
-        destination[...] = source
+    with destination.device if to.library == CUPY else nullcontext():  # CuPy works on the current
+        if to.library != of.library:
+            source = _as_library(to.library, source)
+        source = source if to.shape == of.shape else packed(source).reshape(to.shape)
+        if to.library == TORCH:
+            _copy_tensor(destination.detach(), source.detach())
+        else:
+            destination[...] = source
 
 
 def _may_overlap(one: Description, other: Description) -> bool:

@@ -270,6 +270,12 @@ def test_bad_arguments_are_refused_and_nothing_is_lost(me):
     import numpy
 
     c, x, torch, peer = me.join(), me.tensor([1, 2]), me.torch, me.peer
+    expanded, short = x[:1].expand(2), me.tensor([1, 2], "int16")
+
+    def changed(owner, name, answer, call):
+        with mock.patch.object(owner, name, lambda *_: answer, create=True):
+            call()
+
     for kind, match, call in [
         (ValueError, "on sim:0.*on cpu", lambda: c.send(x.cpu(), peer)),
         (ValueError, "NumPy array is on the host", lambda: c.check_array(numpy.ones(2))),
@@ -283,6 +289,16 @@ def test_bad_arguments_are_refused_and_nothing_is_lost(me):
         (ValueError, "float32.*int32", lambda: c.allreduce(x, x.int(), ReduceOp.SUM)),
         (ValueError, "must be a ReduceOp", lambda: c.allreduce(x, x, 0)),
         (ValueError, "allocator gave", lambda: c.recv((3,), x.dtype, peer, lambda *_: x)),
+        (ValueError, "expanded", lambda: c.recv((2,), x.dtype, peer, lambda *_: expanded)),
+        (ValueError, "expanded", lambda: c.allreduce(x, expanded, ReduceOp.SUM)),
+        (ValueError, "expanded", lambda: c.allreduce(short, short[:1].expand(2), ReduceOp.SUM)),
+        # All that a view of a freed storage has for an address is its offset.
+        (ValueError, "freed", lambda: changed(type(x), "data_ptr", 4, lambda: c.send(x[1:], peer))),
+        (
+            RuntimeError,
+            "cannot be captured",
+            lambda: changed(me.sim, "is_current_stream_capturing", True, lambda: c.send(x, peer)),
+        ),
     ]:
         with pytest.raises(kind, match=match):
             call()

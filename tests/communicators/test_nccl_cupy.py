@@ -13,12 +13,13 @@ from unittest import mock
 import numpy
 import pytest
 
-from tensorwire.channels.communicators import cupy_binding, nccl_device
+from tensorwire.channels import ChannelBrokenError
+from tensorwire.channels.communicators import cupy_binding, nccl_device, nccl_handle
 from tensorwire.channels.communicators.nccl import NcclCommunicator
 from tensorwire.channels.host.reduce_op import ReduceOp
 from tensorwire.channels.testing import MockEvent, MockStream, Simulation
 
-from .simulated_pair import on_both, pair  # noqa: F401
+from .simulated_pair import on_both, pair, until  # noqa: F401
 
 cupy = pytest.importorskip("cupy")
 
@@ -32,23 +33,30 @@ def over_host(values, dtype="float32", device=0):
 
 
 class Event(MockEvent):
-    ptr = 0xE0
+    made = []  # noqa: RUF012
 
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         super().__init__()
+        self.made.append(self)
+        self.ptr = len(self.made)
 
-    @property
-    def done(self):
-        return self.query()
+
+def query(address):
+    return 0 if Event.made[address - 1].query() else 600
 
 
 @contextmanager
 def cupy_on_a_mock_stream():
     stream = MockStream()
-    stream.ptr = stream.cuda_stream
+    stream.ptr, stream.is_capturing = stream.cuda_stream, bool
     parts = {"Event": Event, "Device": nullcontext, "get_current_stream": lambda: stream}
-    with mock.patch.multiple(cupy.cuda, **parts), mock.patch.dict(nccl_device._orders, clear=True):
+    with (
+        mock.patch.multiple(cupy.cuda, **parts),
+        mock.patch.object(cupy.cuda.runtime, "eventQuery", query),
+        mock.patch.dict(nccl_device._orders, clear=True),
+    ):
         yield stream
+        until(lambda: not any(handle._pending for handle in list(nccl_handle._live)))
 
 
 @on_both
@@ -100,7 +108,17 @@ def test_the_launch_order_spans_both_libraries(me):
         array, tensor = over_host([1])[0], me.tensor([1])
         for communicator, x in ((first, tensor), (second, array), (first, tensor)):
             communicator.allreduce(x, x, ReduceOp.SUM)
-    assert wait.call_args_list == [mock.call(stream.ptr, 0x70), mock.call(0, Event.ptr)]
+    assert wait.call_args_list == [mock.call(stream.ptr, 0x70), mock.call(0, len(Event.made))]
+
+
+@on_both
+def test_a_failed_device_ends_a_wait_for_a_cupy_event(me):
+    handle, mark = me.join(size=1)._handle, nccl_device.Mark("cupy", Event())
+    with (
+        mock.patch.object(cupy.cuda.runtime, "eventQuery", lambda _: 700),
+        pytest.raises(ChannelBrokenError, match=r"device failed during recv.*IllegalAddress"),
+    ):
+        handle.wait(nccl_handle.Work("recv", 0, mark.is_done))
 
 
 def gather_without_torch():

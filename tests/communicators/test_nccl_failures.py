@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from tensorwire.channels import ChannelBrokenError, ChannelClosedError
-from tensorwire.channels.communicators import nccl_handle
+from tensorwire.channels.communicators import nccl_events, nccl_handle
 from tensorwire.channels.communicators.builtin import abandoned
 from tensorwire.channels.communicators.nccl import NcclCommunicator
 from tensorwire.channels.host.reduce_op import ReduceOp
@@ -83,7 +83,8 @@ def test_recv_never_returns_an_unfinished_buffer(me, ending):
     elif ending == "timeout":
         communicator._handle._timeout = 0.05
     else:
-        communicator.destroy()
+        with mock.patch.object(nccl_handle, "DRAIN_SECONDS", 0.05):
+            communicator.destroy()
     with pytest.raises(ChannelClosedError if ending == "destroy" else ChannelBrokenError):
         received.result(PATIENCE)
 
@@ -246,6 +247,31 @@ def test_destroy_races_with_calls_and_with_itself(me):
             with pytest.raises(ChannelClosedError):
                 caller.result(PATIENCE)
     assert frees(me) == ["abort"] * 30
+
+
+@pytest.mark.parametrize("ending", ["error", "destroy", "timeout"])
+@on_both
+def test_a_query_that_blocks_until_the_abort_does_not_prevent_it(me, ending):
+    """As when another thread is loading a kernel, and so waits for NCCL's to end."""
+    communicator, asked = me.join(size=1), threading.Event()
+
+    def blocked_query():
+        asked.set()
+        until(lambda: frees(me))
+        return True
+
+    with mock.patch.object(nccl_events, "ANSWER_SECONDS", 0.01):
+        communicator._handle.track("send", blocked_query, None)
+        assert asked.wait(PATIENCE)
+        if ending == "error":
+            me.faults.async_error = 6
+        elif ending == "timeout":
+            communicator._handle._timeout = 0.01
+        else:
+            with mock.patch.object(nccl_handle, "DRAIN_SECONDS", 0.05):
+                communicator.destroy()
+        until(lambda: frees(me))
+    assert "unfinished work (send)" in me.logged[0]
 
 
 @on_both

@@ -99,7 +99,8 @@ def test_reinterpreted_covers_every_byte(shape):
 
 
 def test_what_is_not_a_plain_array_is_refused():
-    freed = torch.ones(2)
+    freed = torch.ones(8)
+    part, strided = freed[4:], freed[1::2]
     freed.untyped_storage().resize_(0)
     for kind, match, value in [
         (TypeError, "not a list", [1]),
@@ -108,6 +109,8 @@ def test_what_is_not_a_plain_array_is_refused():
         (TypeError, "plain elements", numpy.array([None])),
         (TypeError, "mask", numpy.ma.array([1])),
         (ValueError, "storage freed", freed),
+        (ValueError, "storage freed", part),
+        (ValueError, "storage freed", strided),
     ]:
         with pytest.raises(kind, match=match):
             ndarrays.describe(ndarrays.packed(value))
