@@ -7,15 +7,16 @@ import os
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack
 from importlib import import_module
 
 import pytest
 
+from tensorwire.channels.communicators import nccl_handle
 from tensorwire.channels.communicators.nccl import NcclCommunicator
 from tensorwire.channels.testing import simulate_gpu
-from tensorwire.channels.testing.conformance_crew import ProcessCrew
 from tests.support import leaks
+from tests.testing.processes import GpuProcess
 
 PATIENCE = 60
 
@@ -23,8 +24,8 @@ PATIENCE = 60
 @pytest.fixture(scope="module")
 def pair():
     pytest.importorskip("torch")
-    with closing(ProcessCrew(2)) as crew:
-        yield crew
+    with GpuProcess(0) as first, GpuProcess(1) as second:
+        yield first, second
 
 
 def on_both(body):
@@ -32,9 +33,10 @@ def on_both(body):
 
     def test(pair, **parameters):
         place = body.__module__, body.__name__, os.urandom(120)
-        replies = [pair.submit(rank, _run, rank, *place, parameters) for rank in range(2)]
-        for reply in replies:
-            reply(2 * PATIENCE)
+        with ExitStack() as replies:  # both are read, even if one is a failure
+            for rank, process in enumerate(pair):
+                process.start(_run, rank, *place, parameters)
+                replies.callback(process.result)
 
     names = ["pair", *list(inspect.signature(body).parameters)[1:]]
     test.__signature__ = inspect.Signature(
@@ -89,9 +91,10 @@ class Rank(logging.Handler):
         return [call for call in self.simulation.nccl.calls if call.name in names]
 
 
-def _run(_, rank, module, name, id_prefix, parameters):
+def _run(rank, module, name, id_prefix, parameters):
     me = Rank(rank, id_prefix)
     me.simulation.nccl.calls.clear()
+    nccl_handle.LINGER_SECONDS = 0.01  # the mock has no network thread to wait for
     logging.getLogger("tensorwire").addHandler(me)
     try:
         getattr(import_module(module), name).body(me, **parameters)

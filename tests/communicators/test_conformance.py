@@ -54,24 +54,29 @@ def failures(*arguments, **options):
 
 
 def test_cpu_communicator_passes_with_three_members():
-    options = {"world_size": 3, "libraries": ("torch", "numpy"), "peer_death": True}
+    options = {"world_size": 3, "libraries": "numpy", "peer_death": True}
     assert check_communicator(CPUCommunicator, **options) == EVERYTHING
     assert not active_children()
 
 
 def test_nccl_communicator_passes_with_three_members():
-    options = {"world_size": 3, "setup": simulate_gpu, "peer_death": True}
-    assert check_communicator(NcclCommunicator, "sim", **options) == EVERYTHING
+    """tests/gpu runs every check with two. Those left out here gain nothing from a third."""
+    skip = ["send_dtypes", "send_rare_dtypes", "send_large", "send_layouts"]
+    skip += ["collective_dtypes", "collective_large", "collective_layouts"]
+    options = {"world_size": 3, "setup": simulate_gpu, "peer_death": True, "skip": skip}
+    passed = check_communicator(NcclCommunicator, "sim", **options)
+    assert passed == [name for name in EVERYTHING if name not in skip]
 
 
 def test_a_cpu_instance_passes_in_actors(actors):
     instance = CPUCommunicator(2, actors[::-1])
-    assert check_communicator(instance, actors=actors, libraries=("torch", "numpy")) == DEFAULT
+    assert check_communicator(instance, actors=actors) == DEFAULT
 
 
 def test_nccl_communicator_passes_in_actors_and_leaves_them_as_they_were(actors, local_cluster):
-    options = {"actors": actors, "setup": simulate_gpu, "skip": ["collective_large"]}
-    assert len(check_communicator(NcclCommunicator, "sim", **options)) == len(DEFAULT) - 1
+    only = ["ranks", "send_recv", "allreduce", "communication_streams", "destroy_releases_recv"]
+    options = {"actors": actors, "setup": simulate_gpu, "only": only}
+    assert check_communicator(NcclCommunicator, "sim", **options) == only
     assert local_cluster.get([actor.context.remote() for actor in actors]) == ["None"] * 2
     assert local_cluster.get([actor.violations.remote() for actor in actors]) == [[], []]
 

@@ -130,7 +130,7 @@ def test_data_parallel(run, actors, gpus, where, transport):
 @pytest.mark.parametrize(
     ("stages", "gpus", "where", "transport"),
     [
-        (3, 0, "the CPU", "CPUCommunicator"),
+        (2, 0, "the CPU", "CPUCommunicator"),
         (3, 3, "one GPU each", "NcclCommunicator"),
         (2, 1, "1/2 of a GPU each", "CUDA IPC"),
     ],

@@ -1,15 +1,18 @@
 """Processes with simulated GPUs, since the device must never be registered in pytest's own."""
 
+import atexit
 import functools
 import gc
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import traceback
 from concurrent.futures import Future
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 
@@ -18,14 +21,30 @@ from tensorwire.channels.testing import current_simulation, simulate_gpu, violat
 PATIENCE = 120
 
 
+@functools.cache
+def _nursery():
+    """A process that imports torch once, and forks the others. It ends when this one does."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    atexit.register(lambda: (ours.close(), process.wait()))
+    ours.settimeout(PATIENCE)
+    return ours
+
+
+def _ask_nursery(request, *descriptors):
+    socket.send_fds(_nursery(), [pickle.dumps(request)], descriptors)
+    return int(_nursery().recv(32))
+
+
 class GpuProcess:
     """Runs module-level functions, one at a time."""
 
     def __init__(self, *gpu_ids):
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-m", __name__, str(theirs.fileno()), *map(str, gpu_ids)]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            self.pid = _ask_nursery(gpu_ids, theirs.fileno())
         self._connection = Connection(ours.detach())
 
     def start(self, function, *args, **kwargs):
@@ -41,15 +60,11 @@ class GpuProcess:
         self.start(function, *args, **kwargs)
         return self.result()
 
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.kill()
+        _ask_nursery(self.pid)
         self._connection.close()
 
 
@@ -109,5 +124,28 @@ def _serve(descriptor, *gpu_ids):
             violations(clear=True)
 
 
+def _run_nursery(requests):
+    """GPU ids with a socket ask for a child, and a child's pid for its end."""
+    import_module("torch")
+    for name in ("torch.distributed.tensor", "pytest"):  # which each child would import
+        with suppress(ImportError):
+            import_module(name)
+    gc.freeze()
+    while True:
+        message, descriptors, *_ = socket.recv_fds(requests, 1024, 1)
+        if not message:
+            os._exit(0)
+        request = pickle.loads(message)
+        if not descriptors:
+            os.kill(request, signal.SIGKILL)
+            pid, _ = os.waitpid(request, 0)
+        elif pid := os.fork():
+            os.close(descriptors[0])
+        else:
+            requests.close()
+            _serve(descriptors[0], *request)
+        requests.send(b"%d" % pid)
+
+
 if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+    _run_nursery(socket.socket(fileno=int(sys.argv[1])))

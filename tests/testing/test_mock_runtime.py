@@ -135,7 +135,7 @@ def test_only_a_live_importer_forbids_a_free(gpu):
         doomed.call(read, doomed.call(runtime.ipcOpenMemHandle, second_handle), 8, wait=False)
     gpu.call(write, second, [1])
     gpu.call(runtime.free, second)
-    assert not any("memfd" in each for each in leaks.descriptors(gpu.process.pid).values())
+    assert not any("memfd" in each for each in leaks.descriptors(gpu.pid).values())
 
 
 @on_gpu
