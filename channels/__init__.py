@@ -13,6 +13,7 @@ from .accelerator.context import (
 )
 from .communicators.base import Communicator, TorchTensorAllocator
 from .communicators.cpu import CPUCommunicator
+from .communicators.gloo import GlooCommunicator
 from .communicators.nccl import NcclCommunicator
 from .errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
 from .host.reduce_op import ReduceOp
@@ -30,6 +31,7 @@ __all__ = [
     "ChannelTimeoutError",
     "ChannelType",
     "Communicator",
+    "GlooCommunicator",
     "NcclCommunicator",
     "ReduceOp",
     "SharedMemoryType",

@@ -14,11 +14,10 @@ class RayStore(Store):
     """Once Ray is shut down, `delete` does nothing, `get` and `keys` find nothing, and `set`
     and `wait` raise."""
 
-    def __init__(self, scope: str) -> None:
-        context = ray.get_runtime_context()
+    def __init__(self, scope: str, job: str) -> None:
         # Job ids repeat, and late clean-up must not reach a cluster that was started since.
-        cluster = digest(context.get_session_name())[:16]
-        self._prefix = f"{cluster}/{context.get_job_id()}/{digest(scope)}/".encode()
+        cluster = digest(ray.get_runtime_context().get_session_name())[:16]
+        self._prefix = f"{cluster}/{job}/{digest(scope)}/".encode()
 
     def set(self, key: str, value: bytes, overwrite: bool = True) -> bool:
         name, value = self._prefix + encoded(key), checked(value)
@@ -33,9 +32,9 @@ class RayStore(Store):
         value: bytes | None = internal_kv._internal_kv_get(name, namespace=NAMESPACE)
         return value
 
-    def wait(self, key: str, timeout: float | None) -> bytes | None:
+    def _look(self, key: str) -> bytes | None:
         _require_ray()
-        return super().wait(key, timeout)
+        return self.get(key)
 
     def delete(self, key: str) -> None:
         name = self._prefix + encoded(key)

@@ -13,7 +13,7 @@ from functools import partial
 
 from ..arguments import Deadline, check_timeout
 
-__all__ = ["FileStore", "Store", "open_store", "pauses"]
+__all__ = ["FileStore", "Store", "current_job", "open_store", "pauses"]
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.1
 _LENGTH_BYTES = 4
@@ -49,22 +49,33 @@ class Store(ABC):
     def wait(self, key: str, timeout: float | None) -> bytes | None:
         """The value, once there is one. None if the time runs out first."""
         deadline, pause = Deadline(check_timeout(timeout)), pauses()
-        while (value := self.get(key)) is None and not deadline.passed:
+        while (value := self._look(key)) is None and not deadline.passed:
             time.sleep(deadline.left_up_to(next(pause)))
         return value
 
+    def _look(self, key: str) -> bytes | None:
+        """As `get`, but it raises if no value can come any more."""
+        return self.get(key)
 
-def open_store(scope: str) -> Store:
-    """Shared by those who give the same scope: in one Ray job, or else among one user's
-    processes on one machine. Never starts Ray."""
-    if not isinstance(scope, str):
-        raise TypeError(f"a store's scope must be a string, not {scope!r}")
+
+def current_job() -> str | None:
+    """None without Ray, which it never starts."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
+        return None
+    return str(ray.get_runtime_context().get_job_id())
+
+
+def open_store(scope: str, job: str | None = None) -> Store:
+    """Shared by those who give the same scope: in one Ray job, by default the caller's, or else
+    among one user's processes on one machine. Never starts Ray."""
+    if not isinstance(scope, str):
+        raise TypeError(f"a store's scope must be a string, not {scope!r}")
+    if (own_job := current_job()) is None:
         return FileStore(scope)
     from .ray_store import RayStore
 
-    return RayStore(scope)
+    return RayStore(scope, job or own_job)
 
 
 def encoded(key: str) -> bytes:

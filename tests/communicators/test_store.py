@@ -7,6 +7,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from tensorwire.channels.host.store import FileStore, open_store
 
 
@@ -19,7 +20,7 @@ def opener(request, local_cluster):
 def store(opener):
     store = opener(uuid.uuid4().hex)
     yield store
-    for key in store.keys():
+    for key in store.keys(""):
         store.delete(key)
 
 
@@ -42,7 +43,7 @@ def test_keys_are_listed_by_prefix_within_their_scope(opener):
     for key in ("a/2", "b", "a/1"):
         outer.set(key, b"x")
     assert (opener(scope).keys("a/"), inner.keys()) == (["a/1", "a/2"], [])
-    for key in outer.keys():
+    for key in outer.keys(""):
         outer.delete(key)
 
 
