@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from examples import local_ray  # before anything imports Ray
-from tests.support import leaks
+from tests.support import leaks, nodes
 
 # Actors and child processes import the tests' helpers. No stray call may start another Ray.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -29,11 +29,17 @@ settings.load_profile("seeded")
 def local_cluster():
     """The `ray` module, connected."""
     ray = pytest.importorskip("ray")
-    local_ray.start(num_cpus=16, resources={"widget": 2})
+    cluster = None
+    if nodes.COUNT > 1:
+        cluster = local_ray.start_nodes(nodes.COUNT, num_cpus=16, resources={"widget": 2})
+    else:
+        local_ray.start(num_cpus=16, resources={"widget": 2})
     # Ray opens some of its own descriptors and threads at the first call.
     ray.get(ray.remote(lambda: None).remote())
     yield ray
     ray.shutdown()
+    if cluster is not None:
+        cluster.shutdown()
 
 
 @pytest.fixture(autouse=True)

@@ -19,13 +19,6 @@ class ChannelType(ABC):
 
     def resolve(self, writer: Placement, readers: Sequence[Placement]) -> "ChannelType":
         """The type that will carry the edge. Raises ValueError, with the fix, if none can."""
-        for reader in readers:
-            if reader.machine != writer.machine:
-                raise ValueError(
-                    f"processes on {writer.address} and {reader.address} cannot share memory, and "
-                    "edges between hosts are not supported; place the driver and all actors on "
-                    "one host, in one network namespace"
-                )
         return self
 
     def adjust(self, route: Route) -> Route:
@@ -38,7 +31,7 @@ class ChannelType(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class SharedMemoryType(ChannelType):
-    """Any value, of any size, through shared memory. Unhinted edges have this type.
+    """Any value, of any size, through shared memory, and by TCP between hosts. The default.
 
     `num_shm_buffers` is how many messages may be queued. `buffer_size_bytes` is how much idle
     memory the writer keeps ready; it never limits a message.
@@ -99,7 +92,6 @@ class TensorHint(ChannelType):
 
     def resolve(self, writer: Placement, readers: Sequence[Placement]) -> ChannelType:
         """The type for readers that no accelerator transport reaches."""
-        super().resolve(writer, readers)
         return self.through_host()
 
     def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:

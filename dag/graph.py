@@ -39,6 +39,8 @@ class CompiledDAG:
     buffer_size_bytes        idle shared memory that each edge keeps ready; never a limit
     default_communicator     for edges and collectives that name none: "create", or an instance
     overlap_gpu_communication  run accelerator transfers on streams of their own
+    port_range               the first and last port that a host may listen on
+    peer_timeout             seconds within which a lost host fails every waiter (10)
     enable_asyncio           accepted, and not needed
 
     Unless it is set, there is no time-out and no limit.

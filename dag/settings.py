@@ -12,6 +12,12 @@ from typing import Any, ClassVar
 
 from ..channels.arguments import check_count, check_timeout
 from ..channels.communicators.base import is_communicator
+from ..channels.tcp.sockets import (
+    DEFAULT_PEER_TIMEOUT,
+    PortRange,
+    check_peer_timeout,
+    check_port_range,
+)
 
 #: In the order of Ray's positional parameters.
 _COMPILE_OPTIONS = (
@@ -25,6 +31,8 @@ _COMPILE_OPTIONS = (
     "get_timeout",
     "teardown_timeout",
     "also",
+    "port_range",
+    "peer_timeout",
 )
 _UNSUPPORTED_SWITCHES = (
     "ENABLE_PROFILING",
@@ -66,6 +74,8 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "max_inflight_executions": check_count,
     "max_buffered_results": check_count,
     "overlap_gpu_communication": check_switch,
+    "port_range": check_port_range,
+    "peer_timeout": check_peer_timeout,
 }
 
 
@@ -107,6 +117,8 @@ class DAGContext:
     max_inflight_executions: int | None
     max_buffered_results: int | None
     overlap_gpu_communication: bool | None
+    port_range: Any
+    peer_timeout: float | None
 
     _current: ClassVar["DAGContext"]
 
@@ -151,6 +163,8 @@ class Settings:
     max_inflight_executions: int | None = None
     max_buffered_results: int | None = None
     overlap_gpu_communication: bool = False
+    port_range: PortRange | None = None
+    peer_timeout: float = DEFAULT_PEER_TIMEOUT
 
     @classmethod
     def resolve(cls, options: Mapping[str, Any], inherited: Mapping[str, Any]) -> "Settings":

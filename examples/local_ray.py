@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 
 def _keep_ray_local() -> None:
@@ -28,6 +29,20 @@ if not Path("~/ray_bootstrap_config.yaml").expanduser().exists() or (
     os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0"
 ):
     _keep_ray_local()  # unless a parent process has done so
+
+
+def start_nodes(count: int, num_cpus: int = 8, **options: object) -> Any:
+    """Several Ray nodes on this host. Node i has the resource "node<i>"; the driver is on 0."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    for node in range(count):
+        head = {} if node else {"include_dashboard": False}
+        resources = {f"node{node}": 1, **options.pop("resources", {})}
+        cluster.add_node(num_cpus=num_cpus, resources=resources, **head)
+    ray.init(cluster.address, logging_level="ERROR", **options)
+    return cluster
 
 
 def start(num_cpus: int = 8, **options: object) -> None:

@@ -7,6 +7,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from . import framing
@@ -26,13 +27,15 @@ class Connection:
 
     def __init__(self, reactor: Reactor, sock: socket.socket) -> None:
         self._reactor = reactor
-        self._socket = sock
+        self.socket = sock
         self._received = bytearray()
         self._outbox: deque[tuple[memoryview, Sequence[Descriptor]]] = deque()
         self._process = _open_peer_process(sock)
         self.on_message: Callable[[list[Any]], None] = _ignore
         self.on_lost: Callable[[], None] = _ignore
         self.closed = False
+        #: Between hosts, a connection may be reset while its peer lives.
+        self.was_reset = False
         sock.setblocking(False)
         reactor.watch(sock, self._on_socket)
         if self._process is not None:
@@ -54,7 +57,7 @@ class Connection:
         self.closed = True
         self.on_message = self.on_lost = _ignore
         self._outbox.clear()
-        for source in (self._socket, self._process):
+        for source in (self.socket, self._process):
             if source is not None:
                 self._reactor.unwatch(source)
                 source.close()
@@ -68,7 +71,7 @@ class Connection:
             fds = struct.pack(f"{len(descriptors)}i", *(d.fileno() for d in descriptors))
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
             try:
-                sent = self._socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+                sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
             except BlockingIOError:
                 events |= select.POLLOUT
                 break
@@ -78,13 +81,15 @@ class Connection:
                     self._reactor.call_later(_RETRY_SECONDS, self._flush)
                 else:
                     self._outbox.clear()
-                    self._socket.shutdown(socket.SHUT_RDWR)  # reading then reports the loss
+                    self.was_reset = True
+                    with suppress(OSError):
+                        self.socket.shutdown(socket.SHUT_RDWR)  # reading then reports the loss
                 break
             if sent == len(data):
                 self._outbox.popleft()
             else:
                 self._outbox[0] = (data[sent:], ())
-        self._reactor.watch(self._socket, self._on_socket, events)
+        self._reactor.watch(self.socket, self._on_socket, events)
 
     def _on_socket(self) -> None:
         if self._outbox:
@@ -100,10 +105,11 @@ class Connection:
         """Deliver what has arrived, and return whether more can come."""
         while not self.closed:
             try:
-                data = self._socket.recv(_READ_BYTES)
+                data = self.socket.recv(_READ_BYTES)
             except BlockingIOError:
                 return True
             except OSError:
+                self.was_reset = True
                 return False
             if not data:
                 return False
@@ -129,7 +135,9 @@ def _ignore(*_: object) -> None:
 
 
 def _open_peer_process(sock: socket.socket) -> Descriptor | None:
-    """None in another PID namespace, or on a kernel without pidfd."""
+    """None on another host, in another PID namespace, or on a kernel without pidfd."""
+    if sock.family != socket.AF_UNIX:
+        return None
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     try:
         return Descriptor(os.pidfd_open(_CREDENTIALS.unpack(credentials)[0]))

@@ -1,4 +1,4 @@
-"""How a process is let in: it dials an abstract Unix socket, and both sides prove a secret.
+"""How a process is let in: it dials a Unix socket or a TCP port, and both sides prove a secret.
 
     door -> guest   version, door's nonce
     guest -> door   guest's nonce, HMAC(secret, "guest", nonces)
@@ -51,17 +51,24 @@ class _Stranger:
     since: float = field(default_factory=time.monotonic)
 
 
+def _bound(name: str) -> socket.socket:
+    sock = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+    try:
+        sock.bind(f"\0{name}")
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
 class Door:
     """Made on any thread; its methods belong to the reactor's."""
 
-    def __init__(self, invitation: Invitation | None = None) -> None:
+    def __init__(
+        self, invitation: Invitation | None = None, listener: socket.socket | None = None
+    ) -> None:
         self.invitation = invitation or Invitation()
-        self._socket = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-        try:
-            self._socket.bind(f"\0{self.invitation.name}")
-        except OSError:
-            self._socket.close()
-            raise
+        self._socket = listener or _bound(self.invitation.name)
         self._socket.listen(socket.SOMAXCONN)
         self._socket.setblocking(False)
         self._strangers: dict[socket.socket, _Stranger] = {}
@@ -166,23 +173,33 @@ def dial(
     invitation: Invitation, request: list[Any]
 ) -> tuple[socket.socket, list[Any], list[Descriptor]]:
     """Enter and make a request; blocks. Raises ConnectionError if the door is gone."""
-    descriptors: list[Descriptor] = []
-    sock = None
+    sock = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     try:
-        sock = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
         sock.settimeout(HANDSHAKE_SECONDS)
         sock.connect(f"\0{invitation.name}")
+        return sock, *enter(sock, invitation, request)
+    except BaseException:
+        sock.close()
+        raise
+
+
+def enter(
+    sock: socket.socket, invitation: Invitation, request: list[Any]
+) -> tuple[list[Any], list[Descriptor]]:
+    """As `dial`, on a socket that is connected already. It is closed if this raises."""
+    descriptors: list[Descriptor] = []
+    try:
+        sock.settimeout(HANDSHAKE_SECONDS)
         _exchange_proofs(sock, invitation)
         sock.sendall(framing.pack(request), socket.MSG_NOSIGNAL)
         length = 0
         while not length:
             (length,) = framing.LENGTH.unpack(_read(sock, framing.LENGTH.size, descriptors))
-        return sock, framing.unpack(_read(sock, length, descriptors)), descriptors
+        return framing.unpack(_read(sock, length, descriptors)), descriptors
     except BaseException:
         for descriptor in descriptors:
             descriptor.close()
-        if sock is not None:
-            sock.close()
+        sock.close()
         raise
 
 

@@ -34,6 +34,11 @@ class Placement:
     #: Why the default communicator cannot be used there, if it cannot.
     obstacle: str | None = None
 
+    @property
+    def kernel(self) -> str:
+        """Containers and Ray nodes that count as different machines may share this, and GPUs."""
+        return self.machine.partition("/")[0]
+
 
 class Cloakroom(Protocol):
     """Keeps references alive between their writer and their readers."""
@@ -70,7 +75,7 @@ class Host:
         return Placement(f"{boot}/{network}", self.address(), os.getpid())
 
     def address(self) -> str:
-        return socket.gethostname()
+        return os.environ.get("TENSORWIRE_ADDRESS", "").strip() or socket.gethostname()
 
     def assigned_devices(self, device_type: str) -> dict[int, str] | None:
         """The id on this machine of each device that this process was given, by torch's index.

@@ -1,11 +1,12 @@
 """The host of a Ray driver or worker."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import ray
 from ray.exceptions import ActorDiedError, RayTaskError
 
-from .plain import Cloakroom, Host
+from .plain import Cloakroom, Host, Placement
 
 
 class RayHost(Host):
@@ -17,6 +18,10 @@ class RayHost(Host):
         from .ray_cloakroom import RayCloakroom
 
         return RayCloakroom()
+
+    def placement(self) -> Placement:
+        placement, node = super().placement(), ray.get_runtime_context().get_node_id()
+        return replace(placement, machine=f"{placement.machine}/{node}")
 
     def address(self) -> str:
         if not ray.is_initialized():

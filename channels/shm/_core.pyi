@@ -86,7 +86,15 @@ class Arena:
 
 @final
 class Parcel:
-    """A message copied into shared memory and not yet sent."""
+    """A message copied into shared memory and not yet sent.
+
+    A frame of LEASE_MIN_BYTES or more may be staged as its length. One thread then fills it, by
+    its index among the large frames, before it sends the parcel.
+    """
+
+    def put(self, frame: int, offset: int, data: Any, /) -> None: ...
+    def receive(self, frame: int, offset: int, most: int, socket: int, /) -> int:
+        """As `recv_into` on a socket that does not block."""
 
 @final
 class Lease:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..codec import Claimable, forgo_dropped
 from ..control.descriptors import Descriptor, new_eventfd
@@ -16,6 +17,11 @@ from ._core import Arena, Bell, Listener, RingReader, RingWriter, create_arena
 
 #: The bell that writers ring when the collecting party has let their ring fill up.
 _ALARM = -1
+
+
+def relay_of(party: int) -> int:
+    """The party as which a process publishes what reaches it from other hosts."""
+    return -2 - party
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Route:
     queued_bytes: int = memory.QUEUED_BYTES
     #: Idle memory that the writer keeps for this route, rather than return it.
     keep_bytes: int = 0
+    #: The readers that are on other hosts than the writer, host by host.
+    far: tuple[tuple[int, ...], ...] = ()
+    #: Whether a Failure can replace a message that only some hosts have no memory for.
+    tolerates_loss: bool = True
 
 
 @dataclass
@@ -41,6 +51,10 @@ class Share:
     arenas: dict[int, tuple[int, ...]] = field(default_factory=dict)  # writer -> members
     bells: dict[int, None] = field(default_factory=dict)
     rings: dict[int, int] = field(default_factory=dict)  # route -> index in its arena
+
+    @property
+    def descriptor_count(self) -> int:
+        return len(self.arenas) + len(self.bells)
 
 
 def provision(
@@ -114,8 +128,10 @@ class Mesh:
         collector = route.readers.index(self._share.collector)
         return RingWriter(arena, ring, route.queued_bytes, self._bells[_ALARM], collector)
 
-    def ring_reader(self, route: Route) -> RingReader:
-        return RingReader(self._arenas[route.writer], self._share.rings[route.id], Claimable)
+    def ring_reader(self, route: Route, tracked: type[list[Any]] = Claimable) -> RingReader:
+        first = next((readers[0] for readers in route.far if self.party in readers), None)
+        writer = route.writer if first is None else relay_of(first)
+        return RingReader(self._arenas[writer], self._share.rings[route.id], tracked)
 
     def listen_for_alarm(self) -> Listener:
         return self._bells[_ALARM].listen()
@@ -128,8 +144,9 @@ class Mesh:
     def mark_dead(self, party: int) -> None:
         for writer, arena in self._arenas.items():
             members = self._share.arenas[writer]
-            if party in members and party != self.party:
-                arena.mark_dead(members.index(party))
+            for member in (party, relay_of(party)) if party != self.party else ():
+                if member in members:
+                    arena.mark_dead(members.index(member))
 
     def leave(self) -> None:
         """Fail this party's waiters, and free all but the values that it still holds."""
@@ -137,3 +154,6 @@ class Mesh:
             arena.leave()
         for bell in self._bells.values():
             bell.close()
+
+    def close(self) -> None:
+        """After `leave`, once no end is in use. Shared memory has nothing more to give up."""

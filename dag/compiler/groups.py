@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ...channels import SharedMemoryType
 from ...channels.host import Placement
 from ..errors import CompileError
 from .flow import Collective, Flow
@@ -106,10 +105,6 @@ class Grouper:
 
     def _check_members(self, transport: Transport, members: tuple[int, ...], label: str) -> None:
         first, *others = (self._placements[party] for party in members)
-        try:
-            SharedMemoryType().resolve(first, others)
-        except ValueError as error:
-            raise CompileError(f"cannot carry {label}: {error}") from None
         for party, other in zip(members[1:], others, strict=True):
             if transport is Way.CONTEXT and other.communicator != first.communicator:
                 raise CompileError(
@@ -119,13 +114,18 @@ class Grouper:
                     "driver, which reaches every actor"
                 )
 
+    def spans_hosts(self, group: Group) -> bool:
+        return len({self._placements[party].machine for party in group.members}) > 1
+
     def describe(self, group: Group) -> str:
-        if isinstance(group.transport, int):
-            return self._flow.communicators[group.transport].name
         first = self._placements[group.members[0]]
-        if group.transport is Way.CPU or not (first.communicator or first.device):
-            return "CPUCommunicator"
-        return first.communicator or "NcclCommunicator"
+        if isinstance(group.transport, int):
+            name = self._flow.communicators[group.transport].name
+        elif group.transport is Way.CPU or not (first.communicator or first.device):
+            name = "CPUCommunicator"
+        else:
+            name = first.communicator or "NcclCommunicator"
+        return "GlooCommunicator" if name == "CPUCommunicator" and self.spans_hosts(group) else name
 
     def _names(self, parties: Iterable[int]) -> str:
         return ", ".join(f"{self._flow.actors[party - 1]}#{party}" for party in parties)

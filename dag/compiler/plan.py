@@ -11,6 +11,8 @@ from .flow import DRIVER
 
 #: The channel on which the driver tells every actor that an execution has been committed.
 CLOCK = 0
+#: In a larger group the first member counts the votes, or their channels would grow as the square.
+MAX_OPEN_BALLOT = 8
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,10 @@ class GroupPlan:
     members: tuple[int, ...]
     #: The index in the bindings of the user's instance. Otherwise the members build one.
     given: int | None
-    #: Whether they build a CPUCommunicator, whatever their AcceleratorContext says.
+    #: Whether they build one for the CPU, whatever their AcceleratorContext says.
     on_host: bool
+    #: If so, Gloo takes the place of a CPUCommunicator.
+    spans_hosts: bool
     #: The (writer, reader) of its edges.
     pairs: tuple[tuple[int, int], ...]
     #: By member, the channel on which it tells the others what it brings to a collective.
@@ -171,6 +175,8 @@ class Plan:
     #: Actor i is party i + 1.
     actors: tuple[ActorPlan, ...]
     groups: tuple[GroupPlan, ...] = ()
+    #: Of each party, numbered from the driver's 0.
+    hosts: tuple[int, ...] = ()
 
     def party_name(self, party: int) -> str:
         return "driver" if party == DRIVER else f"{self.actors[party - 1].name}#{party}"
@@ -180,9 +186,10 @@ class Plan:
         for channel in self.channels:
             route = channel.route
             readers = ", ".join(map(self.party_name, route.readers))
+            far = ", ".join(self.party_name(reader) for host in route.far for reader in host)
             lines.append(
                 f"  {route.id}: {channel.label}: {self.party_name(route.writer)} -> {readers} "
-                f"({channel.type}, {route.capacity} deep)"
+                f"({channel.type}, {route.capacity} deep{far and f'; by TCP to {far}'})"
             )
         if self.groups:
             lines.append("groups")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ...channels import ChannelType, SharedMemoryType
 from ...channels.accelerator.channel import TensorOptions
@@ -10,11 +11,12 @@ from ...channels.accelerator.types import CommunicatorType, IpcType
 from ...channels.host import Placement
 from ...channels.shm.memory import DEFAULT_CAPACITY
 from ...channels.shm.mesh import Route
+from ...channels.tcp.wiring import crossings
 from ...channels.types import TensorHint
 from ..errors import CompileError
 from .flow import DRIVER, Flow, Value
 from .groups import Group, Grouper
-from .plan import CLOCK, ChannelPlan, GroupPlan
+from .plan import MAX_OPEN_BALLOT, ChannelPlan, GroupPlan
 from .transports import Transport, Way, choose
 
 #: Actors' channels share this many slots, so a graph with thousands of edges stays small.
@@ -35,6 +37,8 @@ class Sizing:
 
 @dataclass
 class Routing:
+    #: Of each party, numbered from the driver's 0.
+    hosts: tuple[int, ...]
     #: By id.
     channels: list[ChannelPlan] = field(default_factory=list)
     by_value: dict[Value, list[ChannelPlan]] = field(default_factory=lambda: defaultdict(list))
@@ -59,11 +63,19 @@ class _Router:
         self._readers = _remote_readers(flow)
         share = _SLOT_BUDGET // len(self._readers)
         self._capacity = max(_MIN_CAPACITY, min(DEFAULT_CAPACITY, share))
-        self._routing = Routing()
+        machines: dict[str, int] = {}
+        hosts = tuple(machines.setdefault(place.machine, len(machines)) for place in placements)
+        self._routing = Routing(hosts)
+
+    def _shape(self, writer: int, readers: Sequence[int], capacity: int, **more: Any) -> Route:
+        """For the next channel."""
+        far = crossings(writer, readers, self._routing.hosts)
+        return Route(len(self._routing.channels), writer, tuple(readers), capacity, far=far, **more)
 
     def route(self) -> Routing:
         flow, routing = self._flow, self._routing
-        routing.channels.append(None)  # type: ignore[arg-type]  # the clock, last to complain
+        clock = self._shape(DRIVER, range(1, len(flow.actors) + 1), 0, tolerates_loss=False)
+        routing.channels.append(self._resolved("clock", clock, _PLAIN))
         transports = {
             (value, reader): choose(flow, value, hint, reader, self._placements)
             for value, hint in flow.hints.items()
@@ -89,17 +101,14 @@ class _Router:
                 ways[way if group is None else group.id].append(reader)
             for way, parties in ways.items():
                 self._add_edge(value, way, tuple(parties))
-        routing.groups += [self._plan_group(g, grouper.describe(g)) for g in grouper.groups]
-        actors = tuple(range(1, len(flow.actors) + 1))
-        clock = self._resolved("clock", Route(CLOCK, DRIVER, actors), SharedMemoryType())
-        routing.channels[CLOCK] = clock
+        routing.groups += [self._plan_group(group, grouper) for group in grouper.groups]
         return routing
 
     def _add_edge(self, value: Value, way: Transport, readers: tuple[int, ...]) -> None:
         """A number is a group's."""
         channels, label = self._routing.channels, self._flow.describe(value)
         writer, keep = self._flow.producer(value), self._sizing.buffer_size_bytes or 0
-        shape = Route(len(channels), writer, readers, self._capacity, keep_bytes=keep)
+        shape = self._shape(writer, readers, self._capacity, keep_bytes=keep)
         hint = self._flow.hints.get(value, _PLAIN)
         added = [self._resolved(label, shape, hint)]
         if way is not Way.HOST:
@@ -107,6 +116,8 @@ class _Router:
             device = "gpu" if hint.device == "cuda" else hint.device
             options = TensorOptions(device, hint.static_shape, hint.direct_return)
             if isinstance(way, int):
+                # Its messages are tiny, but each stands for tensors that the sender still holds.
+                shape = replace(shape, capacity=_MIN_CAPACITY, tolerates_loss=False)
                 added = [ChannelPlan(label, shape, CommunicatorType(way, options))]
             else:
                 added = []
@@ -129,7 +140,7 @@ class _Router:
             raise CompileError(f"cannot carry {label}: {error}") from None
         return ChannelPlan(label, chosen.adjust(shape), chosen)
 
-    def _plan_group(self, group: Group, name: str) -> GroupPlan:
+    def _plan_group(self, group: Group, grouper: Grouper) -> GroupPlan:
         if isinstance(group.transport, Way) and not self._flow.creates_communicators:
             raise CompileError(
                 "default_communicator=None forbids creating a communicator, but "
@@ -138,16 +149,20 @@ class _Router:
             )
         channels, ballots = self._routing.channels, []
         for party in group.members if group.has_collectives and group.members[1:] else ():
-            others = tuple(member for member in group.members if member != party)
-            shape = Route(len(channels), party, others, _MIN_CAPACITY)
+            hears = group.members
+            if len(group.members) > MAX_OPEN_BALLOT and party != group.members[0]:
+                hears = group.members[:1]
+            others = [member for member in hears if member != party]
+            shape = self._shape(party, others, _MIN_CAPACITY, tolerates_loss=False)
             channels.append(ChannelPlan(f"votes of group {group.id}", shape, _PLAIN, is_aside=True))
             ballots.append(shape.id)
         return GroupPlan(
             id=group.id,
-            name=name,
+            name=grouper.describe(group),
             members=group.members,
             given=group.transport if isinstance(group.transport, int) else None,
             on_host=group.transport is Way.CPU,
+            spans_hosts=grouper.spans_hosts(group),
             pairs=tuple(group.pairs),
             ballots=tuple(ballots),
         )

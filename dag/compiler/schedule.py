@@ -38,7 +38,7 @@ def schedule(flow: Flow, routing: Routing) -> Plan:
             schedulers[step.party - 1].add(event, step, is_awaited=Value(event, DONE) in awaited)
     actors = tuple(s.finish(name) for s, name in zip(schedulers, flow.actors, strict=True))
     driver = _schedule_driver(flow, routing)
-    return Plan(tuple(routing.channels), driver, actors, tuple(routing.groups))
+    return Plan(tuple(routing.channels), driver, actors, tuple(routing.groups), routing.hosts)
 
 
 class _ActorScheduler:

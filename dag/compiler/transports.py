@@ -16,7 +16,7 @@ class Way(Enum):
     IPC = "CUDA IPC"
     #: A group that the graph creates, of the members' own AcceleratorContext.
     CONTEXT = "context"
-    #: A group that the graph creates, of CPUCommunicators whatever the members have.
+    #: A group that the graph creates, on the CPU whatever the members have.
     CPU = "cpu"
 
 
@@ -55,9 +55,9 @@ def choose(
 def _by_placement(writer: Placement, reader: Placement) -> Way:
     if not (writer.device and reader.device and writer.device.type == reader.device.type):
         return Way.HOST
-    if (writer.machine, writer.device) != (reader.machine, reader.device):
+    if (writer.kernel, writer.device) != (reader.kernel, reader.device):
         return Way.CONTEXT
-    return Way.IPC if writer.device.has_ipc else Way.HOST
+    return Way.IPC if writer.device.has_ipc and writer.machine == reader.machine else Way.HOST
 
 
 def choose_for_collective(named: str, members: Sequence[Placement]) -> Way:
@@ -73,5 +73,5 @@ def choose_for_collective(named: str, members: Sequence[Placement]) -> Way:
 
 def has_a_device_each(members: Sequence[Placement]) -> bool:
     """NCCL refuses two ranks on one GPU."""
-    devices = {(member.machine, member.device) for member in members if member.device}
+    devices = {(member.kernel, member.device) for member in members if member.device}
     return len(devices) == len(members)

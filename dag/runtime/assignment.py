@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...channels.codec import Bundle
 from ...channels.control.door import Invitation
-from ...channels.shm.mesh import Share
+from ...channels.tcp.lobby import Kit
 from ..compiler.plan import ActorPlan, ChannelPlan
 from .cluster import ActorEnvironment
 from .devices import Membership
@@ -16,7 +16,9 @@ from .survey import Registration
 class Assignment:
     driver: str
     invitation: Invitation
-    share: Share
+    kit: Kit
+    #: Of each party.
+    hosts: tuple[int, ...]
     plan: ActorPlan
     channels: Mapping[int, ChannelPlan]
     constants: Bundle

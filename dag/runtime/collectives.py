@@ -1,8 +1,8 @@
 """One member's part in a collective.
 
 A communicator hangs, or corrupts memory, if one member stays away or brings another shape. So
-each member first does all that can fail, and votes on shared memory: the dtypes and shapes that
-it brings, or its failure. All see the same votes, so all go ahead or none does.
+each member first does all that can fail, and votes on an ordinary channel: the dtypes and shapes
+that it brings, or its failure. All see the same votes, so all go ahead or none does.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from numpy import frombuffer
 
-from ...channels import CPUCommunicator
+from ...channels import CPUCommunicator, GlooCommunicator
 from ...channels.accelerator.link import Accelerator
 from ...channels.codec import Failure, Message, wire
 from ...channels.communicators import host_buffers, ndarrays
@@ -24,6 +24,7 @@ from .ballot import Ballot, Home, Shape, header_of, vote_for
 
 #: An allreduce on the host of up to this much, from all members together, rides on its votes.
 _RIDING_BYTES = 128 << 10
+_ON_HOST = (CPUCommunicator, GlooCommunicator)
 
 
 class Prepared(NamedTuple):
@@ -42,6 +43,7 @@ class CollectiveCall:
         self._link = accelerator.links[operation.group]
         self._members = ballot.members
         self._size = len(ballot.members)
+        self._may_ride = self._kind == "allreduce" and ballot.is_open
         self._names = names
         self._is_root = operation.root == ballot.party
 
@@ -66,7 +68,7 @@ class CollectiveCall:
 
     def _can_ride(self, inputs: list[Any]) -> bool:
         """Members whose votes agree all find the same."""
-        if self._kind != "allreduce" or type(self._link.communicator) is not CPUCommunicator:
+        if not self._may_ride or type(self._link.communicator) not in _ON_HOST:
             return False
         array = inputs[0]
         ndarrays.library_of(array)
@@ -177,7 +179,7 @@ class CollectiveCall:
     def _within_reach(self, array: Any) -> Any:
         """The array, or a copy as a tensor on our device if the communicator cannot take it."""
         communicator = self._link.communicator
-        if isinstance(communicator, CPUCommunicator):
+        if isinstance(communicator, _ON_HOST):
             return array
         if isinstance(communicator, BuiltinCommunicator):
             if ndarrays.device_of(array) == self._accelerator.device:

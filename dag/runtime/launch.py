@@ -5,18 +5,19 @@ import os
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...channels import ChannelTimeoutError
+from ...channels import ChannelTimeoutError, CPUCommunicator, GlooCommunicator
 from ...channels.arguments import Deadline
 from ...channels.codec import Bundle
 from ...channels.communicators.builtin import BuiltinCommunicator
 from ...channels.control.descriptors import naming_limits
 from ...channels.host import Placement, current_host
-from ...channels.shm.mesh import Mesh, Share, provision
+from ...channels.tcp.mesh import attach
 from ..compiler import Bindings, Flow, Plan, Sizing, make_plan
 from ..compiler.flow import DRIVER
 from ..compiler.plan import ChannelPlan, GroupPlan
@@ -28,8 +29,9 @@ from . import member, survey
 from .assignment import Assignment
 from .cluster import Cluster
 from .devices import Membership
+from .hosts import Allocation, allocate
 from .session import Session
-from .supervisor import Peer
+from .supervisor import Peer, Supervisor
 
 FIRST_WARNING_SECONDS = 30.0
 
@@ -69,23 +71,50 @@ class Launcher:
             wanted = [plan.driver.constants, *(actor.constants.values() for actor in plan.actors)]
             self._bundles = [self._bundle(indexes) for indexes in wanted]
         memberships = self._prepare_groups(plan, deadline)
+        leftovers = ExitStack()
         try:
-            session, shares = self._allocate(plan)
+            allocation = allocate(plan, self._settings, partial(self._call, deadline), leftovers)
+            session = self._open_session(plan, allocation)
             session.supervisor.start()
-            channels = _channels_by_party(plan)
-            calls = []
-            for party, (actor, name) in enumerate(self._named_actors(), start=1):
-                own = shares[party], channels[party], memberships[party]
-                calls.append((actor, name, (self._assign(plan, session, *own),)))
-            joined = all(self._cluster.call(member.join, calls, deadline.left()))
+            neighbours = session.supervisor.neighbours()
+            if neighbours:  # their executions and a warm-up would have no common order
+                session.supervisor.warms_up = False
+                for own in memberships.values():
+                    own[:] = [replace(membership, warms_up=False) for membership in own]
+            joined = self._join(plan, session, allocation, memberships, deadline)
+            leftovers.close()  # now, as they would hide a death
             if joined and plan.groups:
                 _wait_for_groups(plan, session, deadline)
+            _wait_for_warm_ups(neighbours, deadline)
             if session.supervisor.ending is not None or not joined:
                 raise session.ending()
             return plan, session
         except BaseException:
-            self.stop("the graph failed to start")
+            with leftovers:  # after the supervisor, which hands out their descriptors
+                self.stop("the graph failed to start")
             raise
+
+    def _join(
+        self,
+        plan: Plan,
+        session: Session,
+        allocation: Allocation,
+        memberships: dict[int, list[Membership]],
+        deadline: Deadline,
+    ) -> bool:
+        channels = _channels_by_party(plan)
+        assignments = {
+            party: (self._assign(plan, session, allocation, party, channels, memberships),)
+            for party in range(1, len(plan.actors) + 1)
+        }
+        return all(self._call(deadline, member.join, assignments))
+
+    def _call(
+        self, deadline: Deadline, function: Callable[..., Any], arguments: Mapping[int, Any]
+    ) -> list[Any]:
+        """`arguments` is by party."""
+        calls = [(self._actors[p - 1], self._flow.actors[p - 1], a) for p, a in arguments.items()]
+        return self._cluster.call(function, calls, deadline.left()) if calls else []
 
     def _named_actors(self) -> list[tuple[Any, str]]:
         return list(zip(self._actors, self._flow.actors, strict=True))
@@ -95,18 +124,14 @@ class Launcher:
         return self._cluster.call(survey.locate, calls, timeout)
 
     def _prepare_groups(self, plan: Plan, deadline: Deadline) -> dict[int, list[Membership]]:
-        instances = [
-            None if group.given is None else self._bindings.communicators[group.given]
-            for group in plan.groups
-        ]
+        instances = list(map(self._given_to, plan.groups))
         asked: dict[int, list[tuple[GroupPlan, type | None]]] = defaultdict(list)
         for group, given in zip(plan.groups, instances, strict=True):
             if given is None or isinstance(given, BuiltinCommunicator):
                 for party in group.members:
                     asked[party].append((group, None if given is None else type(given)))
-        named = self._named_actors()
-        calls = [(*named[p - 1], (self._registration, p, groups)) for p, groups in asked.items()]
-        answers = self._cluster.call(survey.prepare_groups, calls, deadline.left()) if calls else []
+        arguments = {party: (self._registration, party, own) for party, own in asked.items()}
+        answers = self._call(deadline, survey.prepare_groups, arguments)
         ids = {group: comm_id for answer in answers for group, comm_id in answer.items()}
         memberships = defaultdict(list)
         for group, given in zip(plan.groups, instances, strict=True):
@@ -114,6 +139,13 @@ class Launcher:
             for party in group.members:
                 memberships[party].append(Membership(group, actors, ids.get(group.id), given))
         return memberships
+
+    def _given_to(self, group: GroupPlan) -> Any:
+        given = None if group.given is None else self._bindings.communicators[group.given]
+        if type(given) is CPUCommunicator and group.spans_hosts:
+            actors = given.get_actor_handles()
+            return GlooCommunicator(len(actors), actors, timeout=given._timeout)
+        return given
 
     def has_same_processes(self, timeout: float | None) -> bool:
         pairs = zip(self._locate(timeout), self._placements, strict=True)
@@ -147,50 +179,50 @@ class Launcher:
                     _check_constant(constant, self._bindings.users[index])
                 raise
 
-    def _peers(self) -> dict[int, Peer]:
+    def _peers(self, plan: Plan) -> dict[int, Peer]:
         peers: dict[int, Peer] = {}
         for (actor, name), place in zip(self._named_actors(), self._placements, strict=True):
             actor_id = self._cluster.identify(actor)
             description = f"{name} (pid {place.pid} on {place.address}, actor id {actor_id})"
-            peers[len(peers) + 1] = Peer(
-                actor_id, description, partial(self._cluster.let_exit, actor)
-            )
+            party, let_exit = len(peers) + 1, partial(self._cluster.let_exit, actor)
+            peers[party] = Peer(actor_id, description, let_exit, plan.hosts[party])
         return peers
 
-    def _allocate(self, plan: Plan) -> tuple[Session, dict[int, Share]]:
-        peers = self._peers()
+    def _open_session(self, plan: Plan, allocation: Allocation) -> Session:
+        peers, descriptors = self._peers(plan), allocation.descriptors
         routes = [channel.route for channel in plan.channels]
         with ExitStack() as on_error:
-            provisions = provision(routes, DRIVER, uuid.uuid4().hex, on_error)
-            descriptors = {party: provisions[party][1] for party in peers}
-            mesh = Mesh(*provisions[DRIVER])
+            mesh = attach(allocation.kits[DRIVER], descriptors.pop(DRIVER), routes)
+            on_error.callback(mesh.close)
             on_error.callback(mesh.leave)
             session = Session(plan, self._settings, self._bundles[0], mesh, peers, descriptors)
             # From here on, `stop` cleans up.
             self._session = session
             on_error.pop_all()
-        return session, {party: share for party, (share, _) in provisions.items()}
+        return session
 
     def _assign(
         self,
         plan: Plan,
         session: Session,
-        share: Share,
-        channels: dict[int, ChannelPlan],
-        memberships: list[Membership],
+        allocation: Allocation,
+        party: int,
+        channels: dict[int, dict[int, ChannelPlan]],
+        memberships: dict[int, list[Membership]],
     ) -> Assignment:
-        voters = [m.plan.members for m in memberships if m.plan.ballots]
+        voters = [m.plan.members for m in memberships[party] if m.plan.ballots]
         return Assignment(
             driver=f"{_PROCESS}-{os.getpid()}",
-            invitation=session.supervisor.invitation,
-            share=share,
-            plan=plan.actors[share.party - 1],
-            channels=channels,
-            constants=self._bundles[share.party],
+            invitation=allocation.invitations.get(party, session.supervisor.invitation),
+            kit=allocation.kits[party],
+            hosts=plan.hosts,
+            plan=plan.actors[party - 1],
+            channels=channels[party],
+            constants=self._bundles[party],
             environment=self._cluster.environment,
             registration=self._registration,
-            memberships=memberships,
-            names={party: plan.party_name(party) for party in {share.party}.union(*voters)},
+            memberships=memberships[party],
+            names={voter: plan.party_name(voter) for voter in {party}.union(*voters)},
             overlap_gpu_communication=self._settings.overlap_gpu_communication,
         )
 
@@ -214,6 +246,14 @@ def _wait_for_groups(plan: Plan, session: Session, deadline: Deadline) -> None:
                 raise ChannelTimeoutError(news)
             _logger.warning("A graph has not started: %s.", news)
             patience *= 2
+
+
+def _wait_for_warm_ups(neighbours: Iterable[Supervisor], deadline: Deadline) -> None:
+    """Of graphs that other threads are compiling."""
+    for other in neighbours:
+        while other.warms_up and not other.settled.wait(deadline.left_up_to(0.1)):
+            if deadline.passed:
+                raise ChannelTimeoutError("another graph of these actors has not started")
 
 
 def _check_constant(constant: Any, user: str) -> None:

@@ -93,7 +93,10 @@ class Loop:
     def _run(self) -> None:
         while tenants := self._take_stock():
             serve: Callable[[list[Tenant], _core.Latch], None]
-            serve = self._serve_one if len(tenants) == 1 else self._serve_in_order
+            if len(tenants) == 1:
+                serve = self._serve_one
+            else:
+                serve = self._serve_in_turn if tenants[0].program.is_far else self._serve_in_order
             try:
                 serve(tenants, self._changed)
             except BaseException as error:
@@ -122,8 +125,28 @@ class Loop:
         self._running = tenants[0]
         program = tenants[0].program
         wait, sources, run_once = _core.wait, (changed, program.gate), program.run_once
+        if program.next_turn is not None:
+            run_once()
         while wait(sources):
             run_once()
+
+    def _serve_in_turn(self, tenants: list[Tenant], changed: _core.Latch) -> None:
+        """For a driver on another host; see turns.py."""
+        programs = {tenant.program.scope: tenant.program for tenant in tenants}
+        while True:
+            for self._running in tenants:
+                before = self._running.program.look_ahead()
+                if _core.wait((changed,), 0) is not None:  # the tick may name a new graph
+                    return
+                if before is not None and all(
+                    programs[scope].begun >= count for scope, count in before if scope in programs
+                ):
+                    self._running.program.run_once()
+                    break
+            else:
+                self._running = None
+                clocks = [p.clock for p in programs.values() if p.next_turn is None]
+                _core.wait((changed, *clocks))
 
     def _serve_in_order(self, tenants: list[Tenant], changed: _core.Latch) -> None:
         """Tickets are published in order. So once any is visible, all before it are too, and

@@ -19,6 +19,7 @@ from ...channels.control.descriptors import naming_limits
 from ...channels.control.door import dial
 from ...channels.control.reactor import Reactor
 from ...channels.shm.mesh import Mesh
+from ...channels.tcp.mesh import NetworkMesh, attach
 from ..compiler.flow import DRIVER
 from ..errors import ActorUnusableError
 from . import protocol
@@ -39,17 +40,22 @@ def join(instance: object, assignment: Assignment) -> bool:
     """Runs on the actor's own thread. False if the driver has given up meanwhile."""
     assignment.environment.prepare()
     constants = assignment.constants.open()
+    kit = assignment.kit
     try:
-        sock, _, descriptors = dial(assignment.invitation, [protocol.JOIN, assignment.share.party])
+        sock, _, descriptors = dial(assignment.invitation, [protocol.JOIN, kit.share.party])
     except ConnectionError:
         return False
     mesh = None
     try:
-        mesh = Mesh(assignment.share, descriptors)
+        mesh = attach(kit, descriptors, [channel.route for channel in assignment.channels.values()])
+        if isinstance(mesh, NetworkMesh) and DRIVER in mesh.controls:
+            sock.close()
+            sock = mesh.controls.pop(DRIVER)
         Member(instance, assignment, constants, mesh).start(sock, assignment.driver)
     except BaseException:
         if mesh is not None:
             mesh.leave()
+            mesh.close()
         sock.close()
         raise
     finally:
@@ -65,6 +71,7 @@ class Member:
         self, instance: object, assignment: Assignment, constants: Sequence[Any], mesh: Mesh
     ) -> None:
         self._mesh = mesh
+        self._hosts = assignment.hosts
         self._starting = threading.Lock()
         self._is_removed = False
         self._is_stopping = False
@@ -82,7 +89,7 @@ class Member:
         assignment.registration.apply()  # another driver's may have come since
         overlap = assignment.overlap_gpu_communication
         accelerator = Accelerator(AcceleratorContext.get(), overlap)
-        party = assignment.share.party
+        party = self._mesh.party
         return Devices(accelerator, party, assignment.memberships, overlap, self._on_device_failure)
 
     def start(self, sock: socket.socket, driver: str) -> None:
@@ -105,6 +112,21 @@ class Member:
         self._connection = Connection(self._reactor, sock)
         self._connection.on_message = self._on_message
         self._connection.on_lost = self._on_lost
+        if isinstance(self._mesh, NetworkMesh):
+            self._mesh.start(self._reactor, self._on_break, self._on_host_lost)
+
+    def _on_break(self, peer: int, error: Exception) -> None:
+        self._send_soon([protocol.CUT_OFF, [peer], str(error)])
+
+    def _on_host_lost(self, pair: tuple[int, int]) -> None:
+        host = sum(pair) - self._hosts[self._mesh.party]
+        if host != self._hosts[DRIVER]:
+            parties = [party for party, theirs in enumerate(self._hosts) if theirs == host]
+            self._connection.send([protocol.CUT_OFF, parties, None])
+        elif not self._connection.closed:
+            self._stop([])  # first, so that hanging up is not taken for our death
+            self._connection.close()
+            self._finish_if_done()
 
     def _on_message(self, message: list[Any]) -> None:
         if message[0] == protocol.STOP:
@@ -198,6 +220,7 @@ class Member:
                 self._devices.release()
                 self._devices = None
             if self._devices is None:
+                self._mesh.close()
                 self._reactor.dismiss(self)
 
 

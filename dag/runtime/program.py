@@ -33,6 +33,7 @@ from ..compiler.plan import (
 from ..nodes.patterns import assemble
 from .assignment import Assignment
 from .transfers import Action, Slots, Transfers
+from .turns import executions_before
 
 #: The async steps that are running. An event loop holds its tasks only weakly.
 _tasks: set[object] = set()
@@ -74,6 +75,10 @@ class Program:
         self._current: Operation | None = None
         self._async_outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self.stopped = False
+        self.scope = mesh.scope
+        self.is_far = bool(assignment.hosts[mesh.party])
+        #: For a tick that has been taken from the clock and not run: what must run before it.
+        self.next_turn: list[tuple[str, int]] | None = None
         self.bell = mesh.bell
         self.clock = mesh.ring_reader(channels[CLOCK].route)
         starts_by_reading = any(isinstance(first, Read) for first in plan.operations[:1])
@@ -83,11 +88,23 @@ class Program:
 
     def run_once(self) -> None:
         """Raises RingClosed if the graph has stopped."""
-        self.clock.receive()
+        if self.next_turn is None:
+            self.clock.receive()
+        else:
+            self.next_turn = None
         slots = self._blank.copy()
         for self._current, action in self._actions:  # noqa: B020
             action(slots)
         self._current = None
+
+    def look_ahead(self) -> list[tuple[str, int]] | None:
+        if self.next_turn is None and (tick := self.clock.receive(0)) is not None:
+            self.next_turn = executions_before(tick)
+        return self.next_turn
+
+    @property
+    def begun(self) -> int:
+        return self.clock.received - (self.next_turn is not None)
 
     def stop(self) -> None:
         """For any thread. No further step begins. An async step that has begun goes on, as any

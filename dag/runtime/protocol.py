@@ -3,6 +3,7 @@
 actor -> driver   [JOIN, party]                the reply is [WELCOME], with descriptors
 actor -> driver   [READY]                      its communicators are built, if it has any
 actor -> driver   [BROKEN, report]             a communicator failed, so the graph must stop
+actor -> driver   [CUT_OFF, parties, why]      it has lost its connection with them
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [CRASHED, traceback]         the actor's loop cannot serve this graph
@@ -10,13 +11,15 @@ driver -> actor   [ASK]                        answered by [ACTIVITY, text]
 driver -> actor   [STOP, dead parties]         answered by [STOPPED], once no step is running
 
 The driver repeats STOP with any later deaths, and then closes the connection. An actor that has
-joined never closes first, so a connection that the driver loses is a death.
+joined never closes first, so a connection that the driver loses is a death. An actor on
+another host collects its descriptors from that host's lobby, and its connection is among them.
 """
 
 JOIN = "join"
 WELCOME = "welcome"
 READY = "ready"
 BROKEN = "broken"
+CUT_OFF = "cut off"
 FAILED = "failed"
 EXITING = "exiting"
 CRASHED = "crashed"

@@ -23,6 +23,7 @@ from ..settings import Settings
 from .inputs import InputSignature
 from .refs import CompiledDAGRef
 from .supervisor import Peer, Supervisor
+from .turns import Turns
 
 _TICK = b""
 
@@ -65,9 +66,12 @@ class Session:
         limit = settings.max_inflight_executions or 0
         self.ledger = Ledger(self._rings, tuple(reader.ring for reader in readers), limit)
         self.bell = mesh.bell
+        far_actors = [peer.id for peer in peers.values() if peer.host]
+        turns = Turns(mesh.scope, self.ledger, self._rings, far_actors) if far_actors else None
+        self._commit = (turns or self.ledger).commit
         in_groups = (party for group in plan.groups for party in group.members)
         self.supervisor = Supervisor(
-            mesh, self.ledger, self._writers, peers, descriptors, in_groups
+            mesh, self.ledger, self._writers, peers, descriptors, in_groups, turns
         )
         #: Whether anyone has been told why the graph ended.
         self.ending_was_raised = False
@@ -81,7 +85,7 @@ class Session:
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         messages, echoes = self._pack(args, kwargs)
         try:
-            entry = self.ledger.commit(messages, self._submit_timeout)
+            entry = self._commit(messages, self._submit_timeout)
         except (RingClosed, LedgerFull) as refusal:
             raise self._refuse(messages, refusal) from None
         except MemoryError:
@@ -98,7 +102,7 @@ class Session:
         try:
             parcels = tuple(map(lambda ring, message: ring.stage(message), self._rings, messages))
             is_first = asyncio.get_running_loop() not in self._lines
-            entry = self.ledger.commit(parcels, 0) if is_first else None
+            entry = self._commit(parcels, 0) if is_first else None
             if entry is None:
                 entry = await self._commit_in_turn(parcels)
         except (RingClosed, LedgerFull) as refusal:
@@ -115,7 +119,7 @@ class Session:
         deadline = Deadline(self._submit_timeout)
         with self._lines.place() as turn:
             await turn  # those ahead time out first, so this wait is bounded too
-            while (entry := self.ledger.commit(parcels, 0)) is None and not deadline.passed:
+            while (entry := self._commit(parcels, 0)) is None and not deadline.passed:
                 await wait_async((self.ledger,), (self.bell,), deadline.left())
             return entry
 

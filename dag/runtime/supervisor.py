@@ -24,9 +24,12 @@ from ...channels.edge import EdgeWriter
 from ...channels.host import current_host
 from ...channels.shm._core import Ledger
 from ...channels.shm.mesh import Mesh
+from ...channels.tcp.mesh import NetworkMesh
+from ..compiler.flow import DRIVER
 from ..errors import GraphClosedError
 from . import protocol
 from .stalls import StallWatch
+from .turns import Turns
 
 #: How long the actors get to say that they have stopped.
 STOP_SECONDS = 1.0
@@ -64,6 +67,7 @@ class Peer:
     description: str
     #: Holds the actor's handle, and so keeps it alive for as long as the graph runs.
     let_exit: Callable[[], None]
+    host: int
 
 
 class Supervisor:
@@ -75,11 +79,14 @@ class Supervisor:
         peers: dict[int, Peer],
         descriptors: dict[int, list[Descriptor]],
         in_groups: Iterable[int],
+        turns: Turns | None,
     ) -> None:
         self._mesh = mesh
         self._ledger = ledger
         self._writers = writers
         self._peers = peers
+        self._turns = turns
+        self._address = current_host().address()
         self._descriptors = descriptors
         self._connections: dict[int, Connection] = {}
         #: The connected actors that have not said that they have stopped.
@@ -98,13 +105,22 @@ class Supervisor:
         self.unready = frozenset(in_groups)
         #: Set once there are none, or the graph has ended.
         self.settled = _Flag()
+        self.warms_up = bool(self.unready)
 
     # For any thread.
 
     def start(self) -> None:
         self._reactor = Reactor.serving(self)
         _live.add(self)
+        if self._turns is not None:
+            self._turns.enter()
         self._soon(self._open)
+
+    def neighbours(self) -> list["Supervisor"]:
+        """After `start`: the other running graphs that have any of these actors."""
+        own = {peer.id for peer in self._peers.values()}
+        others = [other for other in list(_live) if other is not self and other.ending is None]
+        return [other for other in others if any(p.id in own for p in other._peers.values())]
 
     def _soon(self, call: Callable[[], None]) -> None:
         if self._reactor is not None and not self.stopped.is_set:
@@ -138,6 +154,44 @@ class Supervisor:
         if self.ending is None:  # another thread may have stopped all graphs
             self._door.open(self._reactor, self._on_join, self._on_door_error)
             self._reactor.watch(self._alarm, self._on_alarm)
+            if isinstance(self._mesh, NetworkMesh):
+                self._open_network(self._reactor, self._mesh)
+
+    def _open_network(self, reactor: Reactor, mesh: NetworkMesh) -> None:
+        if not self._descriptors:
+            self._door.close()
+        while mesh.controls:
+            party, sock = mesh.controls.popitem()
+            self._admit(party, Connection(reactor, sock))
+        mesh.start(reactor, self._on_break, self._on_host_lost)
+
+    def _on_break(self, peer: int, error: Exception) -> None:
+        self._soon(partial(self._on_cut_off, DRIVER, [peer], str(error)))
+
+    def _on_cut_off(self, party: int, peers: list[int], why: str | None) -> None:
+        """With a reason it was one connection, whose peer's death may be on its way to us."""
+        if self.ending is not None:
+            return
+        assert self._reactor is not None
+        named, other = (party, DRIVER) if peers == [DRIVER] else (peers[0], party)
+        source = (
+            f"the driver on {self._address}" if other == DRIVER else self._peers[other].description
+        )
+        how = f"cannot be reached from {source}: {why or 'its host, or the link to it, is lost'}"
+        if why is None:
+            self._end_with_death(named, how)
+        else:
+            self._reactor.call_later(_CAUSE_SECONDS, partial(self._end_with_death, named, how))
+
+    def _on_host_lost(self, pair: tuple[int, int]) -> None:
+        lost = [party for party, peer in self._peers.items() if peer.host == pair[1]]
+        for party in lost:
+            self._running.discard(party)
+            if party in self._connections:
+                self._connections.pop(party).close()
+        self._on_cut_off(DRIVER, lost, None)
+        if not self._running:
+            self._finish()
 
     def _on_alarm(self) -> None:
         self._alarm.clear()
@@ -151,13 +205,16 @@ class Supervisor:
         if not isinstance(party, int) or party not in self._descriptors:
             connection.close()
             return
+        self._admit(party, connection)
+        connection.send([protocol.WELCOME], self._descriptors.pop(party))
+        if not self._descriptors:
+            self._door.close()  # so a running graph has no socket to connect to
+
+    def _admit(self, party: int, connection: Connection) -> None:
         self._connections[party] = connection
         self._running.add(party)
         connection.on_message = partial(self._on_message, party)
         connection.on_lost = partial(self._on_lost, party)
-        connection.send([protocol.WELCOME], self._descriptors.pop(party))
-        if not self._descriptors:
-            self._door.close()  # so a running graph has no socket to connect to
 
     def _on_message(self, party: int, message: list[Any]) -> None:
         if message[0] == protocol.FAILED:
@@ -170,6 +227,8 @@ class Supervisor:
         elif message[0] == protocol.BROKEN:
             assert self._reactor is not None
             self._reactor.call_later(_CAUSE_SECONDS, partial(self._end, Failure(message[1]).error))
+        elif message[0] == protocol.CUT_OFF:
+            self._on_cut_off(party, message[1], message[2])
         elif message[0] == protocol.STOPPED:
             self._on_gone(party, "stopped unasked")
         elif message[0] == protocol.ACTIVITY:
@@ -182,7 +241,10 @@ class Supervisor:
             peer.let_exit()
 
     def _on_lost(self, party: int) -> None:
-        del self._connections[party]
+        if self._connections.pop(party).was_reset and self._peers[party].host:
+            # If it lives, its neighbours must not free the values that it holds.
+            self._on_gone(party, "died, or its connection was reset")
+            return
         self._dead.append(party)
         self._mesh.mark_dead(party)
         self._on_gone(party, "died")
@@ -195,6 +257,8 @@ class Supervisor:
             self._finish()
 
     def _end_with_death(self, party: int, how: str) -> None:
+        if self.ending is not None:
+            return
         peer = self._peers[party]
         message = f"The compiled graph has stopped: its actor {peer.description} {how}"
         self._end(partial(current_host().death_error, message, peer.id))
@@ -254,6 +318,9 @@ class Supervisor:
             self._reactor.unwatch(self._alarm)
             self._reactor.dismiss(self)
         self._alarm.close()
+        self._mesh.close()
+        if self._turns is not None:
+            self._turns.leave()
         try:
             self._mesh.tidy()
             for writer in self._writers:

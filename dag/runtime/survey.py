@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...channels import AcceleratorContext, CPUCommunicator
+from ...channels import AcceleratorContext, CPUCommunicator, GlooCommunicator
 from ...channels.accelerator.context import inherit, registered_context
 from ...channels.codec import Bundle
 from ...channels.communicators.builtin import BuiltinCommunicator
@@ -64,7 +64,8 @@ def locate(_instance: object, registration: Registration) -> Placement:
 
 
 def communicator_class(group: GroupPlan, context: AcceleratorContext) -> Any:
-    return CPUCommunicator if group.on_host else context.communicator_cls
+    kind = CPUCommunicator if group.on_host else context.communicator_cls
+    return GlooCommunicator if kind is CPUCommunicator and group.spans_hosts else kind
 
 
 def prepare_groups(

@@ -42,7 +42,9 @@ class Transfers:
         self._names = names
         self._fail = fail
         self._ballots = {
-            group.id: Ballot([channels[channel].route for channel in group.ballots], mesh)
+            group.id: Ballot(
+                group.members, [channels[c].route for c in group.ballots if c in channels], mesh
+            )
             for group in groups.values()
         }
 

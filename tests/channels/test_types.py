@@ -51,9 +51,8 @@ def test_types_are_values(typ):
 
 
 @pytest.mark.parametrize("typ", TYPES, ids=repr)
-def test_an_edge_between_hosts_is_refused_by_name(typ):
-    with pytest.raises(ValueError, match="first and second"):
-        typ.resolve(HERE, [NEARBY, FAR])
+def test_a_type_is_the_same_between_hosts(typ):
+    assert typ.resolve(HERE, [NEARBY, FAR]) == typ.resolve(HERE, [NEARBY])
 
 
 def test_sizes_shape_the_route():

@@ -24,7 +24,10 @@ def main():
         print(f"seed {arguments.seed}, {line}", flush=True)
 
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
-    local_ray.start(log_to_driver=False)
+    if nodes.COUNT > 1:
+        local_ray.start_nodes(nodes.COUNT, log_to_driver=False)
+    else:
+        local_ray.start(log_to_driver=False)
     tally = run(arguments.seed, range(arguments.first, arguments.first + arguments.faults), log)
     for name, count in tally.most_common():
         print(f"{count:7} {name.replace('_', ' ')}")

@@ -6,6 +6,7 @@ import ray
 
 from tests.support import random_graphs
 from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.nodes import next_place
 from tests.support.random_graphs import Mixer
 
 ACTORS = 3
@@ -25,7 +26,7 @@ class Subject(Mixer, Worker):
 
 def new_actor(**options):
     defaults = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 0}
-    return ray.remote(Subject).options(**defaults | options).remote()
+    return ray.remote(Subject).options(**defaults | next_place() | options).remote()
 
 
 def ask(actor, method):

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from tests.support.actors import Gate, Worker
+from tests.support.nodes import next_place
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def ray(local_cluster):
 
 @pytest.fixture(scope="session")
 def _worker_pool(local_cluster):
-    return [local_cluster.remote(Worker).remote() for _ in range(4)]
+    return [local_cluster.remote(Worker).options(**next_place()).remote() for _ in range(4)]
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def spawn(ray):
     started = []
 
     def start(kind=Worker, *args, **options):
-        started.append(ray.remote(kind).options(**options).remote(*args))
+        started.append(ray.remote(kind).options(**next_place() | options).remote(*args))
         return started[-1]
 
     yield start

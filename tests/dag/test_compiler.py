@@ -127,10 +127,13 @@ def test_a_generator_is_refused():
         plan_of(step("A", "stream", inp, options={"num_returns": "streaming"}))
 
 
-def test_an_edge_between_hosts_is_refused_with_both_addresses():
+def test_a_plan_says_which_readers_are_reached_by_tcp():
     placements = [HERE, HERE, Placement("there", "far.example", 2)]
-    with pytest.raises(CompileError, match=r"A\.embed.*127\.0\.0\.1 and far\.example.*one host"):
-        plan_of(there_and_back(), placements=placements)
+    lines = str(plan_of(there_and_back(), placements=placements)).splitlines()
+    assert lines[1:3] == [
+        "  0: clock: driver -> A#1, B#2 (shared memory, 64 deep; by TCP to B#2)",
+        "  1: input['ids']: driver -> A#1 (shared memory, 64 deep)",
+    ]
 
 
 def test_hints_and_options_size_the_channels():

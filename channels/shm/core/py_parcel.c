@@ -1,10 +1,17 @@
 /* A Parcel is a message copied into the arena but not yet published. Staging does all that is
  * slow or can fail, so that publishing is neither. Short bytes need no staging and stand for
- * themselves. A parcel that is dropped gives its blocks back. */
+ * themselves. A parcel that is dropped gives its blocks back.
+ *
+ * A large frame may be staged blank, as its length, and then filled straight from a socket. */
 #include "py_core.h"
+
+#include <poll.h>
+#include <sys/socket.h>
 
 #define UNLOCKED_COPY_BYTES (256 << 10)
 #define FEW_FRAMES 8
+/* One call reads a socket for this long at most, so that other connections get their turn. */
+#define RECEIVE_NS 5000000u
 
 typedef struct {
     PyObject_VAR_HEAD
@@ -28,9 +35,11 @@ static uint32_t copy_into_block(Parcel *self, const Py_buffer *frame) {
     Mapping mapping;
     uint32_t number = add_block(self, (uint64_t)frame->len, &mapping);
     if (!number) return 0;
-    PyThreadState *thread = frame->len >= UNLOCKED_COPY_BYTES ? PyEval_SaveThread() : NULL;
-    memcpy(mapping.address, frame->buf, (size_t)frame->len);
-    if (thread) PyEval_RestoreThread(thread);
+    if (frame->buf) {
+        PyThreadState *thread = frame->len >= UNLOCKED_COPY_BYTES ? PyEval_SaveThread() : NULL;
+        memcpy(mapping.address, frame->buf, (size_t)frame->len);
+        if (thread) PyEval_RestoreThread(thread);
+    }
     mapping_return(self->writer->arena, number, mapping);
     return number;
 }
@@ -65,10 +74,19 @@ static int fill(Parcel *self, const Py_buffer *frames, Py_ssize_t count) {
     return result;
 }
 
+static int get_blank(PyObject *length, Py_buffer *frame) {
+    *frame = (Py_buffer){.len = PyNumber_AsSsize_t(length, PyExc_MemoryError)};
+    if (frame->len >= LEASE_MIN_BYTES) return 0;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "only a large frame can be blank");
+    return -1;
+}
+
 /* An exporter may run Python code, so the list may change between one frame and the next. */
 static int get_frame(PyObject *message, Py_ssize_t index, Py_buffer *frame) {
     PyObject *item = Py_XNewRef(PyList_Check(message) ? PyList_GetItem(message, index) : message);
-    int result = item ? PyObject_GetBuffer(item, frame, PyBUF_SIMPLE) : -1;
+    int result = !item                     ? -1
+                 : PyLong_CheckExact(item) ? get_blank(item, frame)
+                                           : PyObject_GetBuffer(item, frame, PyBUF_SIMPLE);
     Py_XDECREF(item);
     return result;
 }
@@ -133,6 +151,76 @@ uint64_t parcel_hand_over(RingWriter *writer, PyObject *staged, tw_slot *slot) {
     return self->total_bytes;
 }
 
+/* Maps the block of a large frame, and pins the arena. Returns its number, or 0. */
+static uint32_t open_frame(Parcel *self, Py_ssize_t index, Py_ssize_t offset, Py_ssize_t bytes,
+                           Mapping *mapping) {
+    if (!self->writer || self->writer->arena->left) return raise_closed(), 0;
+    Arena *arena = self->writer->arena;
+    uint32_t first = self->label.block != 0;
+    bool exists = index >= 0 && index < (Py_ssize_t)(self->block_count - first);
+    uint32_t number = exists ? self->blocks[first + index] : 0;
+    if (!exists || offset < 0 || bytes < 0 ||
+        (uint64_t)offset + (uint64_t)bytes > tw_block_at(&arena->view, number)->bytes)
+        return PyErr_SetString(PyExc_ValueError, "the parcel has no such bytes"), 0;
+    if (mapping_take(arena, number, mapping)) return 0;
+    arena_pin(arena);
+    return number;
+}
+
+static PyObject *Parcel_put(Parcel *self, PyObject *args) {
+    Py_ssize_t index, offset;
+    Py_buffer data;
+    if (!PyArg_ParseTuple(args, "nny*:put", &index, &offset, &data)) return NULL;
+    Mapping mapping;
+    uint32_t number = open_frame(self, index, offset, data.len, &mapping);
+    if (number) {
+        memcpy(mapping.address + offset, data.buf, (size_t)data.len);
+        mapping_return(self->writer->arena, number, mapping);
+        arena_unpin(self->writer->arena);
+    }
+    PyBuffer_Release(&data);
+    return number ? Py_NewRef(Py_None) : NULL;
+}
+
+/* The count of bytes, 0 at the end of the connection, or a negative errno. */
+static Py_ssize_t receive_awhile(int fd, char *address, Py_ssize_t bytes) {
+    Py_ssize_t done = 0;
+    for (uint64_t stop = tw_now_ns() + RECEIVE_NS; done < bytes && (!done || tw_now_ns() < stop);) {
+        ssize_t got = recv(fd, address + done, (size_t)(bytes - done), MSG_DONTWAIT);
+        if (got > 0)
+            done += got;
+        else if (!done)
+            return got ? -errno : 0;
+        else if (!got || errno != EAGAIN || poll(&(struct pollfd){fd, POLLIN, 0}, 1, 1) <= 0)
+            break;
+    }
+    return done;
+}
+
+static PyObject *Parcel_receive(Parcel *self, PyObject *args) {
+    Py_ssize_t index, offset, bytes, got;
+    int fd;
+    if (!PyArg_ParseTuple(args, "nnni:receive", &index, &offset, &bytes, &fd)) return NULL;
+    Mapping mapping;
+    uint32_t number = open_frame(self, index, offset, bytes, &mapping);
+    if (!number) return NULL;
+    Arena *arena = self->writer->arena;
+    Py_BEGIN_ALLOW_THREADS
+    got = receive_awhile(fd, mapping.address + offset, bytes);
+    Py_END_ALLOW_THREADS
+    mapping_return(arena, number, mapping);
+    arena_unpin(arena);
+    if (got >= 0) return PyLong_FromSsize_t(got);
+    errno = (int)-got;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyMethodDef Parcel_methods[] = {
+    {"put", METHOD(Parcel_put), METH_VARARGS, NULL},
+    {"receive", METHOD(Parcel_receive), METH_VARARGS, NULL},
+    {0},
+};
+
 static void Parcel_dealloc(Parcel *self) {
     Arena *arena = self->writer ? self->writer->arena : NULL;
     if (arena && !arena->left && !arena_is_inherited(arena))
@@ -148,4 +236,5 @@ PyTypeObject Parcel_Type = {
     .tp_itemsize = sizeof(uint32_t),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = (destructor)Parcel_dealloc,
+    .tp_methods = Parcel_methods,
 };

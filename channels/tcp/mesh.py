@@ -1,0 +1,252 @@
+"""A party's attachment to a mesh that spans hosts. Its routes have the same ends as on one host."""
+
+import os
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ..codec import Message
+from ..control.descriptors import Descriptor, not_inherited
+from ..control.reactor import Reactor
+from ..shm._core import RingClosed, RingReader, RingWriter
+from ..shm.mesh import Mesh, Route
+from . import records
+from .inlet import Inlet, Landing
+from .lobby import Kit
+from .outlet import Outlet
+from .relay import relay
+from .wiring import CONTROL, DATA, LIFELINE, far_route, near_route
+
+
+def attach(kit: Kit, descriptors: Sequence[Descriptor], routes: Iterable[Route]) -> Mesh:
+    is_local = not kit.keys
+    return Mesh(kit.share, descriptors) if is_local else NetworkMesh(kit, descriptors, routes)
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class NetworkMesh(Mesh):
+    """`routes` has at least those that this party writes or reads."""
+
+    def __init__(
+        self, kit: Kit, descriptors: Sequence[Descriptor], routes: Iterable[Route]
+    ) -> None:
+        own = kit.share.descriptor_count
+        ends = own + (kit.relay.descriptor_count if kit.relay else 0)
+        self._relay: Mesh | None = None
+        self._lock = threading.Lock()
+        self._has_left = threading.Event()
+        self._data: set[socket.socket] = set()
+        self._threads_own: set[socket.socket] = set()
+        self._outlets: dict[int, Outlet] = {}
+        self._incoming: dict[int, socket.socket] = {}
+        #: By the party at the other end. Whoever takes one out closes it.
+        self.controls: dict[int, socket.socket] = {}
+        #: By the pair of hosts.
+        self._lifelines: dict[tuple[int, int], socket.socket] = {}
+        self._reactor: Reactor | None = None
+        self._crossing = [route for route in routes if route.far]
+        self._on_break: Callable[[int, Exception], None] = _ignore
+        super().__init__(kit.share, descriptors[:own])
+        try:
+            if kit.relay is not None:
+                self._relay = Mesh(kit.relay, descriptors[own:ends])
+            for (kind, one, other), descriptor in zip(kit.keys, descriptors[ends:], strict=True):
+                self._adopt(kind, one, other, descriptor)
+        except BaseException:
+            self.leave()
+            self.close()
+            raise
+
+    def _adopt(self, kind: str, one: int, other: int, descriptor: Descriptor) -> None:
+        sock = not_inherited(socket.socket(fileno=os.dup(descriptor.fileno())))
+        peer = other if one == self.party else one
+        if kind == CONTROL:
+            self.controls[peer] = sock
+        elif kind == LIFELINE:
+            self._lifelines[one, other] = sock
+        elif kind == DATA:
+            self._data.add(sock)
+            if one == self.party:
+                self._outlets[peer] = Outlet(sock)
+            else:
+                self._incoming[peer] = sock
+
+    def start(
+        self,
+        reactor: Reactor,
+        on_break: Callable[[int, Exception], None],
+        on_host_lost: Callable[[tuple[int, int]], None],
+    ) -> None:
+        """On the reactor's thread, as `close` must then be, and `on_host_lost` is. `on_break` is
+        called on any thread, with the peer of a data connection that has ended."""
+        self._reactor, self._on_break = reactor, on_break
+        for pair, lifeline in self._lifelines.items():
+            # With no events asked for, only a break is reported, and not an orderly close.
+            reactor.watch(lifeline, partial(self._on_lifeline, pair, on_host_lost), events=0)
+        try:
+            if self._incoming:
+                serve = partial(relay, self._inlets(), self._report)
+                self._start_thread("relay", serve, self._incoming)
+            if self.party == self._share.collector:
+                self._start_forwarder()
+        except Exception as error:
+            self._report(next(iter(self._incoming or self._outlets)), error)
+
+    def _on_lifeline(
+        self, pair: tuple[int, int], report: Callable[[tuple[int, int]], None]
+    ) -> None:
+        self._drop_lifeline(pair)
+        report(pair)
+
+    def _drop_lifeline(self, pair: tuple[int, int]) -> None:
+        lifeline = self._lifelines.pop(pair)
+        if self._reactor is not None:
+            self._reactor.unwatch(lifeline)
+        lifeline.close()
+
+    def _inlets(self) -> dict[int, Inlet]:
+        assert self._relay is not None
+        landings: dict[int, dict[int, Landing]] = defaultdict(dict)
+        for route in self._crossing:
+            for readers in route.far:
+                if readers[0] == self.party:
+                    ring = self._relay.ring_writer(far_route(route, readers))
+                    landing = Landing(route.id, ring, route.capacity, route.tolerates_loss)
+                    landings[route.writer][route.id] = landing
+        return {peer: Inlet(sock, landings[peer]) for peer, sock in self._incoming.items()}
+
+    def _start_forwarder(self) -> None:
+        assert self._relay is not None
+        jobs = []
+        for route in self._crossing:
+            if route.writer == self.party:
+                ring = self._relay.ring_reader(near_route(route, self.party), records.Tracked)
+                jobs.append((route.id, ring, self._outlets_for(route)))
+        self._start_thread("forwarder", partial(self._forward, jobs), self._sockets_out())
+
+    def _forward(self, jobs: list[tuple[int, RingReader, dict[int, Outlet]]]) -> None:
+        """A commit puts one message on every route. They go out together, and commit by commit,
+        so that waiting for one route's window never keeps an earlier message back."""
+        peer = next(iter(self._outlets))
+        try:
+            while True:
+                for route, ring, outlets in jobs:
+                    message: Any = ring.receive()
+                    for peer, outlet in outlets.items():  # noqa: B007
+                        outlet.queue(route, message)
+                del message
+                for peer, outlet in self._outlets.items():  # noqa: B007
+                    outlet.flush()
+        except RingClosed:
+            pass
+        except (OSError, ValueError, MemoryError) as error:
+            self._report(peer, error)
+
+    def _sockets_out(self) -> dict[int, socket.socket]:
+        return {peer: outlet.socket for peer, outlet in self._outlets.items()}
+
+    def _start_thread(
+        self, job: str, serve: Callable[[], None], sockets: dict[int, socket.socket]
+    ) -> None:
+        """The thread closes its sockets, once nothing can be blocked on them."""
+
+        def run() -> None:
+            try:
+                serve()
+            except BaseException as error:
+                self._report(next(iter(sockets)), RuntimeError(f"its {job} failed: {error!r}"))
+            self._has_left.wait()  # or the peer would blame us for a break that we only saw
+            self._close(sockets.values())
+
+        threading.Thread(target=run, name=f"tensorwire-{job}", daemon=True).start()
+        self._threads_own.update(sockets.values())
+
+    def _report(self, peer: int, error: Exception) -> None:
+        if not self._has_left.is_set():
+            self._on_break(peer, error)
+
+    def _outlets_for(self, route: Route) -> dict[int, Outlet]:
+        outlets = {readers[0]: self._outlets[readers[0]] for readers in route.far}
+        for outlet in outlets.values():
+            outlet.add_route(route.id, route.capacity)
+        return outlets
+
+    def ring_writer(self, route: Route) -> Any:
+        near = near_route(route, self._share.collector)
+        ring = super().ring_writer(near) if near.readers else None
+        if not route.far or self.party == self._share.collector:
+            return ring
+        return _Fanout(route.id, ring, self._outlets_for(route), self._wait_out_break)
+
+    def _wait_out_break(self, peer: int, error: Exception) -> None:
+        """The collector finds the cause, and then stops everyone."""
+        self._report(peer, error)
+        self._has_left.wait()
+
+    def tidy(self) -> None:
+        if self._relay is not None:
+            self._relay.tidy()
+        super().tidy()
+
+    def mark_dead(self, party: int) -> None:
+        super().mark_dead(party)
+        if self._relay is not None and party != self.party:
+            self._relay.mark_dead(party)
+
+    def leave(self) -> None:
+        self._has_left.set()
+        super().leave()
+        if self._relay is not None:
+            self._relay.leave()
+        with self._lock:
+            for sock in self._data:
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._close(self._data - self._threads_own)
+        self._on_break = _ignore
+        while self.controls:
+            self.controls.popitem()[1].close()
+        for pair in list(self._lifelines):
+            self._drop_lifeline(pair)
+
+    def _close(self, sockets: Iterable[socket.socket]) -> None:
+        with self._lock:
+            for sock in sockets:
+                sock.close()
+
+
+class _Fanout:
+    """Sends as a ring's writer does: to this host's readers, and once to each other host."""
+
+    def __init__(
+        self,
+        route: int,
+        ring: RingWriter | None,
+        outlets: dict[int, Outlet],
+        on_break: Callable[[int, Exception], None],
+    ) -> None:
+        self._route = route
+        self._ring = ring
+        self._outlets = outlets
+        self._on_break = on_break
+
+    def send(self, message: Message) -> bool:
+        if self._ring is not None:
+            self._ring.send(message)  # first, as it alone can fail and leave the route usable
+        for peer, outlet in self._outlets.items():
+            try:
+                outlet.queue(self._route, message)
+                outlet.flush()
+            except Exception as error:
+                self._on_break(peer, error)
+                raise RingClosed from None
+        return True

@@ -1,0 +1,73 @@
+"""What a data connection carries: the messages of any number of routes, one way.
+
+    record   route, kind, length of the body | body | each large frame
+    body     for BYTES, the message; else: count of frames, their lengths, each small frame
+    credit   route, how many of its messages have been put in their ring    (the other way)
+
+Large frames come last, so that their memory is allocated before their first byte is read.
+
+A writer keeps within a window for each route, and a reader takes whatever comes. So a route
+whose readers are slow holds up no other, and a writer never waits on a full socket for long.
+"""
+
+import struct
+from typing import Any
+
+from ..codec import Message
+from ..shm._core import LEASE_MIN_BYTES
+
+HEAD = struct.Struct("<IBQ")
+CREDIT = struct.Struct("<IQ")
+#: TRACKED is a subclass of list, as for a ring.
+BYTES, FRAMES, TRACKED = range(3)
+
+#: The window is the route's capacity in messages, and this much, though always two messages.
+WINDOW_BYTES = 64 << 20
+MIN_WINDOW = 2
+
+
+class Tracked(list[Any]):
+    """In transit. Its references are its final readers' to claim."""
+
+
+def encode(route: int, message: Message) -> tuple[list[Any], int]:
+    """Buffers that share the message's memory, and their length."""
+    if type(message) is bytes:
+        if len(message) < LEASE_MIN_BYTES:
+            return [HEAD.pack(route, BYTES, len(message)) + message], HEAD.size + len(message)
+        message = [message]
+    assert isinstance(message, list)
+    lengths = [len(f) if type(f) is bytes else memoryview(f).nbytes for f in message]
+    small, large, body = [], [], 8 + 8 * len(lengths)
+    for frame, length in zip(message, lengths, strict=True):
+        if length >= LEASE_MIN_BYTES:
+            large.append(frame)
+        elif length:
+            small.append(frame)
+            body += length
+    head = HEAD.pack(route, FRAMES if type(message) is list else TRACKED, body)
+    head += struct.pack(f"<Q{len(lengths)}Q", len(lengths), *lengths)
+    return [head, *small, *large], len(head) + sum(lengths)
+
+
+def decode(kind: int, body: bytes) -> tuple[list[Any], list[int]]:
+    """The frames, with its length in place of each large one; and those lengths.
+
+    Raises ValueError for a malformed body.
+    """
+    count = int.from_bytes(body[:8], "little")
+    at = 8 + 8 * count
+    if kind not in (FRAMES, TRACKED) or not count or at > len(body):
+        raise ValueError("malformed record: its table of frames is wrong")
+    frames: list[Any] = [] if kind == FRAMES else Tracked()
+    large, view = [], memoryview(body)
+    for length in struct.unpack_from(f"<{count}Q", body, 8):
+        if length >= LEASE_MIN_BYTES:
+            frames.append(length)
+            large.append(length)
+        else:
+            frames.append(view[at : at + length])
+            at += length
+    if at != len(body):
+        raise ValueError("malformed record: its frames do not add up to its body")
+    return frames, large
