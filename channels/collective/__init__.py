@@ -1,1 +1,67 @@
-"""Named collective groups."""
+"""Named collective groups, for use outside graphs: the calls of `ray.util.collective`."""
+
+from ..host.reduce_op import ReduceOp
+from .backends import (
+    Backend,
+    gloo_available,
+    is_backend_available,
+    nccl_available,
+    register_collective_backend,
+)
+from .calls import (
+    allgather,
+    allgather_multigpu,
+    allreduce,
+    allreduce_multigpu,
+    barrier,
+    broadcast,
+    broadcast_multigpu,
+    recv,
+    recv_multigpu,
+    reduce,
+    reduce_multigpu,
+    reducescatter,
+    reducescatter_multigpu,
+    send,
+    send_multigpu,
+)
+from .groups import (
+    create_collective_group,
+    destroy_collective_group,
+    get_collective_group_size,
+    get_group_handle,
+    get_rank,
+    init_collective_group,
+    is_group_initialized,
+)
+
+__all__ = [
+    "Backend",
+    "ReduceOp",
+    "allgather",
+    "allgather_multigpu",
+    "allreduce",
+    "allreduce_multigpu",
+    "barrier",
+    "broadcast",
+    "broadcast_multigpu",
+    "create_collective_group",
+    "destroy_collective_group",
+    "get_collective_group_size",
+    "get_group_handle",
+    "get_rank",
+    "gloo_available",
+    "init_collective_group",
+    "is_backend_available",
+    "is_group_initialized",
+    "nccl_available",
+    "recv",
+    "recv_multigpu",
+    "reduce",
+    "reduce_multigpu",
+    "reducescatter",
+    "reducescatter_multigpu",
+    "register_collective_backend",
+    "send",
+    "send_multigpu",
+]

@@ -1,0 +1,229 @@
+"""Ray's in-place calls, on a communicator."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..communicators import ndarrays
+from ..communicators.base import method_of
+from ..communicators.builtin import BuiltinCommunicator
+from ..host.reduce_op import ReduceOp
+from .backends import GLOO, SHM
+from .errors import MismatchError
+from .membership import Membership
+
+__all__ = ["Group", "check_array", "check_arrays"]
+
+
+class Group:
+    """One member's handle. Every call checks its arguments before it waits for anyone."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+
+    def __repr__(self) -> str:
+        return f"Group({self.group_name!r}, rank {self.rank} of {self.world_size})"
+
+    @property
+    def rank(self) -> int:
+        return self._membership.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._membership.world_size
+
+    @property
+    def group_name(self) -> str:
+        return self._membership.name
+
+    def backend(self) -> str:
+        """As it was asked for. `communicator` shows what that has come to."""
+        return self._membership.means.offer.backend
+
+    @property
+    def communicator(self) -> Any:
+        """Waits for the group to form."""
+        return self._membership.communicator()
+
+    def allreduce(self, tensor: Any, op: Any = ReduceOp.SUM) -> None:
+        op = _check_op(op, tensor)
+        _check_writable(tensor, "tensor")
+        buffer = self._reachable(tensor)
+        self._call("allreduce", buffer, buffer, op)
+        _copy_back(tensor, buffer)
+
+    def reduce(self, tensor: Any, dst_rank: int = 0, op: Any = ReduceOp.SUM) -> None:
+        root, op = self._check_rank(dst_rank, "dst_rank"), _check_op(op, tensor)
+        if root == self.rank:
+            _check_writable(tensor, "tensor")
+        buffer = self._reachable(tensor)
+        self._call("reduce", buffer, buffer if root == self.rank else None, op, root)
+        if root == self.rank:
+            _copy_back(tensor, buffer)
+
+    def broadcast(self, tensor: Any, src_rank: int = 0) -> None:
+        root = self._check_rank(src_rank, "src_rank")
+        if root == self.rank:
+            buffer = self._reachable(tensor if _is_writable(tensor) else ndarrays.snapshot(tensor))
+            self._call("broadcast", buffer, buffer, root)
+            return
+        _check_writable(tensor, "tensor")
+        buffer = self._reachable(tensor, is_read=False)
+        self._call("broadcast", buffer, buffer, root)
+        _copy_back(tensor, buffer)
+
+    def allgather(self, tensor_list: Sequence[Any], tensor: Any) -> None:
+        self._check_parts(tensor_list, tensor)
+        for part in tensor_list:
+            _check_writable(part, "an array of tensor_list")
+        source = self._reachable(tensor)
+        whole, parts = self._stack_like(source)
+        self._call("allgather", source, whole)
+        for target, part in zip(tensor_list, parts, strict=True):
+            ndarrays.copy(target, part)
+
+    def reducescatter(
+        self, tensor: Any, tensor_list: Sequence[Any], op: Any = ReduceOp.SUM
+    ) -> None:
+        self._check_parts(tensor_list, tensor)
+        op = _check_op(op, tensor)
+        _check_writable(tensor, "tensor")
+        buffer = self._reachable(tensor, is_read=False)
+        whole, parts = self._stack_like(buffer)
+        for part, source in zip(parts, tensor_list, strict=True):
+            ndarrays.copy(part, source)
+        self._call("reducescatter", whole, buffer, op)
+        _copy_back(tensor, buffer)
+
+    def send(self, tensor: Any, dst_rank: int) -> None:
+        peer = self._check_peer(dst_rank, "dst_rank")
+        self._call("send", self._reachable(tensor), peer)
+
+    def recv(self, tensor: Any, src_rank: int) -> None:
+        peer = self._check_peer(src_rank, "src_rank")
+        _check_writable(tensor, "tensor")
+        buffer, communicator = self._reachable(tensor, is_read=False), self.communicator
+
+        def receive() -> None:
+            shape = tuple(buffer.shape)
+            _copy_back(tensor, communicator.recv(shape, buffer.dtype, peer, lambda *_: buffer))
+
+        self._run(f"recv from rank {peer}", buffer, receive)
+
+    def barrier(self) -> None:
+        token, communicator = self._reachable(np.zeros(1, np.float32)), self.communicator
+
+        def meet() -> None:
+            communicator.allreduce(token, token, ReduceOp.SUM)
+            token.item()  # on a device, the call has only been enqueued
+
+        self._run("barrier", token, meet)
+
+    def _call(self, name: str, array: Any, *arguments: Any) -> None:
+        method = method_of(self.communicator, name)
+        self._run(name, array, lambda: method(array, *arguments))
+
+    def _run(self, name: str, array: Any, work: Callable[[], None]) -> None:
+        membership = self._membership
+        if isinstance(self.communicator, BuiltinCommunicator):
+            membership.run(name, work)
+        elif 0 not in array.shape:  # as in graphs, a registered class gets no empty tensor
+            with membership.means.selected():
+                membership.run(name, work)
+
+    def _reachable(self, array: Any, is_read: bool = True) -> Any:
+        """The array, or a stand-in on this member's device if the communicator cannot take it."""
+        communicator, membership = self.communicator, self._membership
+        if membership.transport in (SHM, GLOO):
+            return array
+        if isinstance(communicator, BuiltinCommunicator):
+            try:
+                communicator.check_array(array)
+                return array
+            except ValueError:
+                pass
+        elif membership.means.is_at_hand(array):
+            return array.detach().reshape(array.shape or (1,))
+        staged = membership.means.empty(array.shape or (1,), array.dtype)
+        if is_read:
+            ndarrays.copy(staged, array)
+        return staged
+
+    def _stack_like(self, part: Any) -> tuple[Any, list[Any]]:
+        """One part for each member, joined on axis 0: the whole, and views of the parts."""
+        length, *rest = part.shape or (1,)
+        communicator, shape = self.communicator, (self.world_size * length, *rest)
+        is_ours = isinstance(communicator, BuiltinCommunicator)
+        whole = (communicator.allocate if is_ours else ndarrays.empty_like)(part, shape)
+        return whole, [whole[i * length : (i + 1) * length] for i in range(self.world_size)]
+
+    def _check_rank(self, rank: Any, name: str) -> int:
+        if not hasattr(rank, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {rank!r}")
+        if not 0 <= rank < self.world_size:
+            raise ValueError(f"{name} must be from 0 to {self.world_size - 1}, not {rank}")
+        return operator.index(rank)
+
+    def _check_peer(self, rank: Any, name: str) -> int:
+        if (peer := self._check_rank(rank, name)) == self.rank:
+            raise RuntimeError(f"{name} is {peer}, which is this member's own rank")
+        return peer
+
+    def _check_parts(self, tensor_list: Sequence[Any], tensor: Any) -> None:
+        if len(tensor_list) != self.world_size:
+            raise RuntimeError(
+                f"tensor_list must have an array for each of the {self.world_size} members, "
+                f"and has {len(tensor_list)}"
+            )
+        for index, part in enumerate(tensor_list):
+            if _contents(part) != _contents(tensor):
+                raise MismatchError(
+                    f"tensor has {_contents(tensor)}, and tensor_list[{index}] {_contents(part)}"
+                )
+
+
+def check_array(tensor: object) -> None:
+    try:
+        ndarrays.library_of(tensor)
+    except TypeError as error:
+        raise RuntimeError(str(error)) from None  # Ray's type
+
+
+def check_arrays(tensor_list: object) -> None:
+    if not isinstance(tensor_list, (list, tuple)):
+        raise RuntimeError(f"tensor_list must be a list, not a {type(tensor_list).__name__}")
+    for tensor in tensor_list:
+        check_array(tensor)
+
+
+def _contents(array: Any) -> str:
+    return f"{math.prod(array.shape)} elements of {ndarrays.dtype_name(array.dtype)}"
+
+
+def _check_op(op: object, array: Any) -> ReduceOp:
+    found = ndarrays.as_reduce_op(op)
+    ndarrays.check_reducible(ndarrays.dtype_name(array.dtype), found)
+    return found
+
+
+def _check_writable(array: Any, name: str) -> None:
+    if ndarrays.library_of(array) == ndarrays.NUMPY and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only, as arrays from Ray's object store are; copy it")
+    if not ndarrays.is_packed(array):
+        ndarrays.check_not_expanded(array, name)
+
+
+def _is_writable(array: Any) -> bool:
+    try:
+        _check_writable(array, "tensor")
+    except ValueError:
+        return False
+    return True
+
+
+def _copy_back(array: Any, buffer: Any) -> None:
+    if buffer is not array and ndarrays.describe(buffer) != ndarrays.describe(array):
+        ndarrays.copy(array, buffer)
