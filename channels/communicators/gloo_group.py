@@ -85,6 +85,18 @@ class Group:
         keeper.start()
         self._keeper = keeper
 
+    def await_greetings(self, seconds: float) -> list[int]:
+        """The ranks that are still silent. Gloo may connect to a peer that is yet to join."""
+
+        def silent() -> list[int]:
+            return [rank for rank, peer in self.peers.items() if not peer.link.has_heard]
+
+        with self.changed:
+            self.changed.wait_for(lambda: self.failure or not silent(), seconds)
+            if ranks := silent():
+                self.check_open()
+            return ranks
+
     def check_open(self) -> None:
         if cause := self.departure or self.failure:
             raise cause.error()
@@ -135,6 +147,7 @@ class Group:
             )
             thread.start()
             self._listeners.append(thread)
+            peer.link.post(Kind.RECEIPT)
 
     def _await_order(self) -> Cause:
         while True:

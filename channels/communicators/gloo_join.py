@@ -96,7 +96,7 @@ class _Meeting:
                 for key in self._store.keys(self._prefix):
                     self._store.delete(key)
             raise
-        self._store.delete(self._own_key)  # whoever has connected has read it
+        self._store.delete(self._own_key)  # every peer has greeted, and so has read it
 
     def _meet(self, timeout: float | None) -> None:
         rank, vigil = self._group.rank, Vigil(self._group.rank, timeout)
@@ -120,6 +120,9 @@ class _Meeting:
             raise ChannelBrokenError(
                 f"rank {rank}, on {self._place}, cannot connect to its peers on {others}: {error}"
             )
+        while silent := self._group.await_greetings(_POLL_SECONDS):
+            self._check_wanted()
+            vigil.seconds_left(f"{name_ranks(silent)} to finish joining")
 
     def _gather(self, entry: bytes, vigil: Vigil) -> list[bytes]:
         pause = pauses()

@@ -91,6 +91,10 @@ class Link:
         return self._sent - self._consumed_there < _WINDOW_BYTES
 
     @property
+    def has_heard(self) -> bool:
+        return self._heard > 0
+
+    @property
     def serial(self) -> int:
         """Of the latest message."""
         return self._posted
