@@ -9,6 +9,7 @@ import atexit
 import ctypes
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -81,7 +82,6 @@ class Group:
         keeper = threading.Thread(
             target=self._keep, args=(connect, report), name=_THREAD_NAME, daemon=True
         )
-        _alive.add(self)
         keeper.start()
         self._keeper = keeper
 
@@ -126,6 +126,7 @@ class Group:
             keeper.join(seconds)
 
     def _keep(self, connect: Callable[[], Any], report: Callable[[Exception | None], None]) -> None:
+        _alive.add(self)
         try:
             try:
                 self._attach(connect())
@@ -230,13 +231,12 @@ def _file(peer: Peer, message: Message) -> None:
 @atexit.register
 def _leave_all() -> None:
     """A thread that comes back from Gloo while Python is shutting down aborts the process."""
-    groups = list(_alive)
-    for group in groups:
-        words = f"the process of rank {group.rank} ended without destroying its communicator"
-        group.begin_to_leave(Cause(words, True))
-    for group in groups:
-        if group._keeper is not None:
-            group._keeper.join()
+    while groups := list(_alive):
+        for group in groups:
+            if group.departure is None:
+                words = f"rank {group.rank} ended without destroying its communicator"
+                group.begin_to_leave(Cause(f"the process of {words}", True))
+        time.sleep(0.005)
 
 
 def _disown_all() -> None:

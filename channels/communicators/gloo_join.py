@@ -91,11 +91,13 @@ class _Meeting:
             self._group.start(self._connect, self._outcome.set_result)
             self._meet(timeout)
         except BaseException:
-            self._addresses.cancel()
             if self._is_seated:
                 for key in self._store.keys(self._prefix):
                     self._store.delete(key)
             raise
+        finally:
+            self._addresses.cancel()  # releases the keeper, if it still waits for them
+            del self._stops  # the keeper holds this object, and must not hold the communicator
         self._store.delete(self._own_key)  # every peer has greeted, and so has read it
 
     def _meet(self, timeout: float | None) -> None:

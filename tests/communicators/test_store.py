@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorwire.channels.host.store import FileStore, open_store
+from tensorwire.channels.host.store import FileStore, current_job, open_store
+from tests.support import scripts
 
 
 @pytest.fixture(params=["files", "ray"])
@@ -100,3 +101,27 @@ def test_ray_workers_share_the_drivers_store(local_cluster):
     ray.get(ray.remote(lambda: open_store(scope).set("from", b"task")).remote())
     assert store.get("from") == b"task"
     store.delete("from")
+
+
+def test_jobs_have_their_own_keys_unless_one_is_named(local_cluster):
+    scope = uuid.uuid4().hex
+    store = open_store(scope)
+    store.set("key", b"ours")
+    program = f"""
+from tensorwire.channels.host.store import open_store
+own, other = open_store({scope!r}), open_store({scope!r}, {current_job()!r})
+assert (own.get("key"), other.get("key")) == (None, b"ours")
+ray.shutdown()
+other.delete("key")
+assert (other.get("key"), other.keys()) == (None, [])
+for call in (lambda: other.set("key", b""), lambda: other.wait("key", None)):
+    try:
+        call()
+    except RuntimeError as error:
+        print(error)
+assert type(open_store("any")).__name__ == "FileStore" and not ray.is_initialized()
+"""
+    printed = scripts.run("-c", scripts.joining(local_cluster) + program)
+    assert printed.count("Ray is not running") == 2
+    assert store.get("key") == b"ours"
+    store.delete("key")
