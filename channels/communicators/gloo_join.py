@@ -24,8 +24,9 @@ from .gloo_group import Group
 
 __all__ = ["distributed", "join", "new_id"]
 
-#: For each attempt to connect, once every address is known.
-_CONNECT_SECONDS = 20.0
+#: For each attempt to connect, once every address is known. Gloo waits five times as long to be
+#: called, and cannot be interrupted, so this also bounds how long it can delay an exit.
+_CONNECT_SECONDS = 10.0
 #: A short time-out should not split a group that is about to form.
 _LEAST_CONNECT_SECONDS = 5.0
 _POLL_SECONDS = 0.05

@@ -1,6 +1,7 @@
 """GlooCommunicator keeps the contract, and gives CPUCommunicator's results."""
 
 import itertools
+from multiprocessing import resource_tracker
 
 import numpy as np
 import pytest
@@ -14,6 +15,12 @@ from .cpu_members import on_each
 from .gloo_members import LARGE, group, on_loopback  # noqa: F401
 
 torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _resource_tracker():
+    """multiprocessing keeps a pipe from its first child on, which is no test's leak."""
+    resource_tracker.ensure_running()
 
 
 def test_it_conforms_for_torch_and_numpy():

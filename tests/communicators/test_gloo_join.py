@@ -109,12 +109,12 @@ def test_different_world_sizes_fail_both(comm_id):
     assert_raised(errors[1], ValueError, "rank 1 has a world size of 3, and rank 0 of 2")
 
 
-def test_a_member_that_was_killed_while_it_waited_fails_the_others(comm_id, monkeypatch):
+def test_a_member_that_was_killed_while_it_waited_fails_its_peer(comm_id, monkeypatch):
     monkeypatch.setattr(gloo_join, "_CONNECT_SECONDS", 0.3)
-    with process(3, comm_id, 1):
+    with process(2, comm_id, 1):
         leaks.eventually(FileStore(comm_id).keys)
-    for error in errors_of([0, 2], lambda rank, _: unjoined(3, comm_id).initialize(rank)):
-        assert isinstance(error, ChannelBrokenError), repr(error)
+    with pytest.raises(ChannelBrokenError, match="cannot connect to its peers on interface lo"):
+        unjoined(2, comm_id).initialize(0)
 
 
 def test_an_unknown_interface_is_named(comm_id, monkeypatch):
