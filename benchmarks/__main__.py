@@ -9,9 +9,10 @@ import ray
 from . import local_ray
 from .collectives import collectives
 from .harness import Effort
+from .hosts import hosts
 from .workloads import WORKLOADS as GRAPH_WORKLOADS
 
-WORKLOADS = {**GRAPH_WORKLOADS, "collectives": collectives}
+WORKLOADS = {**GRAPH_WORKLOADS, "hosts": hosts, "collectives": collectives}
 #: What a workload is compared with, where that is not Ray. Each rival gets a table.
 RIVALS = {"collectives": "Gloo"}
 
@@ -36,7 +37,7 @@ def main() -> None:
             print(f"\n| {'workload':44} | {rival:>10} | {'tensorwire':>10} | ratio |")
             print(f"|{'-' * 46}|{'-' * 11}:|{'-' * 11}:|------:|")
         for row in WORKLOADS[name](Effort(arguments.rounds, arguments.seconds)):
-            ratio = "" if row.ratio is None else f"{row.ratio:.1f}x"
+            ratio = "" if row.ratio is None else f"{row.ratio:.{1 + (row.ratio < 1)}f}x"
             print(f"| {row.name:44} | {row.rays:>10} | {row.ours:>10} | {ratio:>5} |", flush=True)
 
 

@@ -16,7 +16,7 @@ import ray
 from .harness import OURS, RAY, Effort, Row, Shape, compare, compiled, duration, workers
 
 
-def _chain(actors: list[Any]) -> Shape:
+def chain_of(actors: list[Any]) -> Shape:
     def shape(_: ModuleType, value: Any) -> Any:
         for actor in actors:
             value = actor.echo.bind(value)
@@ -31,12 +31,12 @@ def small(effort: Effort) -> Iterator[Row]:
         def fan_out(engine: ModuleType, value: Any) -> Any:
             return engine.MultiOutputNode([actor.echo.bind(value) for actor in actors])
 
-        yield compare("echo, 1 actor", [_chain(actors[:1])], 1, effort)
-        yield compare("chain of 4", [_chain(actors)], 1, effort)
+        yield compare("echo, 1 actor", [chain_of(actors[:1])], 1, effort)
+        yield compare("chain of 4", [chain_of(actors)], 1, effort)
         yield compare("fan-out to 4", [fan_out], [1] * 4, effort)
 
 
-def _tensor_edge(actors: list[Any], hinted: bool, _: ModuleType, value: Any) -> Any:
+def tensor_edge(actors: list[Any], hinted: bool, _: ModuleType, value: Any) -> Any:
     tensor = actors[0].produce.bind(value)
     return actors[1].consume.bind(tensor.with_tensor_transport() if hinted else tensor)
 
@@ -47,7 +47,7 @@ def tensors(effort: Effort) -> Iterator[Row]:
         fitting = {"env_vars": {"RAY_CGRAPH_buffer_size_bytes": str(size + (1 << 20))}}
         with workers(2, runtime_env=fitting) as actors:
             ray.get([actor.prepare.remote(size) for actor in actors])
-            shapes = [partial(_tensor_edge, actors, hinted) for hinted in (False, True)]
+            shapes = [partial(tensor_edge, actors, hinted) for hinted in (False, True)]
             yield compare(f"tensor, actor to actor, {name}", shapes, 1.0, effort)
 
 
@@ -63,7 +63,7 @@ def idle(effort: Effort) -> Iterator[Row]:
 
         found = []
         for engine in (RAY, OURS):
-            with compiled(engine, _chain([actor])) as graph:
+            with compiled(engine, chain_of([actor])) as graph:
                 ray.get(graph.execute(1))
                 found.append(shares_of_a_core())
         (rays, _), (ours, our_threads), (bare, _) = *found, shares_of_a_core()
@@ -91,7 +91,7 @@ def requests(effort: Effort) -> Iterator[Row]:
     with workers(1) as actors:
         for clients in (1, 8):
             rounds = [
-                [asyncio.run(serve(engine, _chain(actors), clients)) for engine in (RAY, OURS)]
+                [asyncio.run(serve(engine, chain_of(actors), clients)) for engine in (RAY, OURS)]
                 for _ in range(effort.rounds)
             ]
             rays, ours = map(statistics.median, zip(*rounds, strict=True))
@@ -102,7 +102,7 @@ def requests(effort: Effort) -> Iterator[Row]:
 def compiling(effort: Effort) -> Iterator[Row]:
     def seconds_to_compile(engine: ModuleType, steps: int) -> float:
         with engine.InputNode() as value:
-            output = _chain([actors[i % 4] for i in range(steps)])(engine, value)
+            output = chain_of([actors[i % 4] for i in range(steps)])(engine, value)
         start = time.perf_counter()
         graph = output.experimental_compile()
         took = time.perf_counter() - start
@@ -132,7 +132,7 @@ def _megabytes(pid: int) -> float:
 
 
 def memory(effort: Effort) -> Iterator[Row]:
-    with workers(1) as (actor,), compiled(OURS, _chain([actor])) as graph:
+    with workers(1) as (actor,), compiled(OURS, chain_of([actor])) as graph:
         pids = (os.getpid(), ray.get(actor.pid.remote()))
 
         def after(executions: int, value: Any) -> float:

@@ -19,7 +19,6 @@ from ..codec import Failure, Message
 from ..codec.delivery import Delivery
 from ..communicators import ndarrays
 from ..communicators.base import method_of
-from ..communicators.cpu import CPUCommunicator
 from ..edge import EdgeWriter
 from ..shm.mesh import Mesh, Route
 from . import manifest
@@ -151,8 +150,7 @@ class TensorReceiver:
     def _receive(self, arrival: Arrival) -> None:
         communicator, peer = self._link.communicator, self._link.ranks[self._writer]
         receive = method_of(communicator, "enqueue_recv")
-        # Left to itself, ours hands over the shared memory, and saves a copy.
-        leases = self._device == "cpu" and isinstance(communicator, CPUCommunicator)
+        leases = self._device == "cpu" and getattr(communicator, "_hands_over_memory", False)
         for name, shape in self._layout:
             dtype = ndarrays.dtype_in(ndarrays.TORCH, name)
             if 0 in shape:

@@ -182,6 +182,11 @@ def _has_gpus() -> bool:
         return False
 
 
+def is_plain_cpu() -> bool:
+    """Whether `get` would give the default for the CPU, without importing its communicator."""
+    return not (registered_context() or _Contexts.substitute or _has_gpus())
+
+
 def registered_context() -> AcceleratorContext | None:
     with _Contexts.lock:
         ours, rays = _Contexts.inherited or _Contexts.own, ray_registration.get()

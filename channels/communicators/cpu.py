@@ -40,6 +40,9 @@ class CPUCommunicator(BuiltinCommunicator):
     Outside a graph, pickle one `CPUCommunicator(world_size)` to each process and `initialize` it.
     """
 
+    #: With no allocator, `recv` gives the shared memory itself, which saves a copy.
+    _hands_over_memory = True
+
     def __init__(
         self,
         world_size: int,

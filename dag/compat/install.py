@@ -12,6 +12,7 @@ from ..settings import DAGContext
 from .hooks import Policy, ray_module
 
 _TENSOR_TYPE = "ray.experimental.channel.torch_tensor_type"
+_CPU_COMMUNICATOR = "ray.experimental.channel.cpu_communicator"
 _KEYS = (
     "PARENT_CLASS_NODE_KEY",
     "PREV_CLASS_METHOD_CALL_KEY",
@@ -54,8 +55,8 @@ _NAMES = {
     _TENSOR_TYPE: _named(channels.TorchTensorType),
     "ray.experimental.channel.auto_transport_type": _named(channels.AutoTransportType),
     "ray.experimental.channel.shared_memory_channel": _named(channels.SharedMemoryType),
-    "ray.experimental.channel": _named(channels.Communicator, channels.CPUCommunicator),
-    "ray.experimental.channel.cpu_communicator": _named(channels.CPUCommunicator),
+    "ray.experimental.channel": _named(channels.Communicator),
+    _CPU_COMMUNICATOR: {},
     "ray.experimental.channel.communicator": {
         "Communicator": channels.Communicator,
         "TorchTensorAllocator": channels.TorchTensorAllocator,
@@ -83,4 +84,6 @@ def install() -> None:
         del modules[_TENSOR_TYPE]
     for name, module in modules.items():
         vars(module).update(_NAMES[name])
+    for name in ("ray.experimental.channel", _CPU_COMMUNICATOR):  # only now, as it imports NumPy
+        vars(modules[name]).update(_named(channels.CPUCommunicator))
     Policy.claims_every_bind = True

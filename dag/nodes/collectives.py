@@ -120,6 +120,14 @@ class _Collective:
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        """As in Ray, calling it is the operation of that name on a named group."""
+        from ...channels import collective
+
+        if not hasattr(collective, self._kind):
+            raise TypeError(f"named groups have no {self._kind}; write {self._kind}.bind(nodes)")
+        getattr(collective, self._kind)(*args, **kwargs)
+
     def __repr__(self) -> str:
         return f"tensorwire.dag.{self._kind}"
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...channels import ChannelTimeoutError, CPUCommunicator, GlooCommunicator
+from ... import channels
+from ...channels import ChannelTimeoutError
 from ...channels.arguments import Deadline
 from ...channels.codec import Bundle
 from ...channels.communicators.builtin import BuiltinCommunicator
@@ -102,9 +103,9 @@ class Launcher:
         memberships: dict[int, list[Membership]],
         deadline: Deadline,
     ) -> bool:
-        channels = _channels_by_party(plan)
+        ends = _channels_by_party(plan)
         assignments = {
-            party: (self._assign(plan, session, allocation, party, channels, memberships),)
+            party: (self._assign(plan, session, allocation, party, ends, memberships),)
             for party in range(1, len(plan.actors) + 1)
         }
         return all(self._call(deadline, member.join, assignments))
@@ -142,9 +143,9 @@ class Launcher:
 
     def _given_to(self, group: GroupPlan) -> Any:
         given = None if group.given is None else self._bindings.communicators[group.given]
-        if type(given) is CPUCommunicator and group.spans_hosts:
+        if group.spans_hosts and type(given) is channels.CPUCommunicator:
             actors = given.get_actor_handles()
-            return GlooCommunicator(len(actors), actors, timeout=given._timeout)
+            return channels.GlooCommunicator(len(actors), actors, timeout=given._timeout)
         return given
 
     def has_same_processes(self, timeout: float | None) -> bool:
@@ -207,7 +208,7 @@ class Launcher:
         session: Session,
         allocation: Allocation,
         party: int,
-        channels: dict[int, dict[int, ChannelPlan]],
+        ends: dict[int, dict[int, ChannelPlan]],
         memberships: dict[int, list[Membership]],
     ) -> Assignment:
         voters = [m.plan.members for m in memberships[party] if m.plan.ballots]
@@ -217,7 +218,7 @@ class Launcher:
             kit=allocation.kits[party],
             hosts=plan.hosts,
             plan=plan.actors[party - 1],
-            channels=channels[party],
+            channels=ends[party],
             constants=self._bundles[party],
             environment=self._cluster.environment,
             registration=self._registration,
@@ -228,11 +229,11 @@ class Launcher:
 
 
 def _channels_by_party(plan: Plan) -> dict[int, dict[int, ChannelPlan]]:
-    channels: dict[int, dict[int, ChannelPlan]] = defaultdict(dict)
+    ends: dict[int, dict[int, ChannelPlan]] = defaultdict(dict)
     for channel in plan.channels:
         for party in (channel.route.writer, *channel.route.readers):
-            channels[party][channel.route.id] = channel
-    return channels
+            ends[party][channel.route.id] = channel
+    return ends
 
 
 def _wait_for_groups(plan: Plan, session: Session, deadline: Deadline) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...channels import AcceleratorContext, CPUCommunicator, GlooCommunicator
-from ...channels.accelerator.context import inherit, registered_context
+from ... import channels
+from ...channels import AcceleratorContext
+from ...channels.accelerator.context import inherit, is_plain_cpu, registered_context
 from ...channels.codec import Bundle
 from ...channels.communicators.builtin import BuiltinCommunicator
 from ...channels.control.descriptors import naming_limits
@@ -50,7 +51,7 @@ class Registration:
 def locate(_instance: object, registration: Registration) -> Placement:
     registration.apply()
     placement = current_host().placement()
-    if not registration.is_needed:
+    if not registration.is_needed or is_plain_cpu():
         return placement
     context = AcceleratorContext.get()
     placement = replace(placement, device=context.identify_device())
@@ -64,8 +65,9 @@ def locate(_instance: object, registration: Registration) -> Placement:
 
 
 def communicator_class(group: GroupPlan, context: AcceleratorContext) -> Any:
-    kind = CPUCommunicator if group.on_host else context.communicator_cls
-    return GlooCommunicator if kind is CPUCommunicator and group.spans_hosts else kind
+    kind = channels.CPUCommunicator if group.on_host else context.communicator_cls
+    needs_network = group.spans_hosts and kind is channels.CPUCommunicator
+    return channels.GlooCommunicator if needs_network else kind
 
 
 def prepare_groups(

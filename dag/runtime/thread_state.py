@@ -33,8 +33,14 @@ class _TorchState:
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
         }
-        # Asking for the device of an uninitialised CUDA would initialise it.
-        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        names = ("cuda", "xpu", torch._C._get_privateuse1_backend_name())  # the last is a vendor's
+        # Asking for the stream of an uninitialised device would initialise it.
+        modules: list[Any] = [getattr(torch, name, None) for name in names]
+        self._streams = [
+            (module, module.current_stream())
+            for module in modules
+            if hasattr(module, "set_stream") and getattr(module, "is_initialized", bool)()
+        ]
 
     def enter(self, modes: ExitStack) -> None:
         torch = self._torch
@@ -45,6 +51,6 @@ class _TorchState:
             torch.set_default_device(self._default_device)
         for device, dtype in self._autocast.items():
             modes.enter_context(torch.autocast(device, dtype))
-        if self._stream is not None:
-            torch.cuda.set_device(self._stream.device)
-            torch.cuda.set_stream(self._stream)
+        for module, stream in self._streams:
+            module.set_device(stream.device)
+            module.set_stream(stream)

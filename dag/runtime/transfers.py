@@ -14,7 +14,6 @@ from ...channels.shm._core import RingClosed
 from ...channels.shm.mesh import Mesh
 from ..compiler.plan import Await, ChannelPlan, Collect, GroupPlan
 from .ballot import Ballot
-from .collectives import CollectiveCall, Prepared
 
 Slots: TypeAlias = list[Any]
 Action: TypeAlias = Callable[[Slots], None]
@@ -82,6 +81,8 @@ class Transfers:
         return finish
 
     def collecting(self, operation: Collect) -> Action:
+        from .collectives import CollectiveCall, Prepared  # only now, as it imports NumPy
+
         ballot = self._ballots[operation.group]
         call = CollectiveCall(operation, self.accelerator, ballot, self._names)
         label, uses, inputs = operation.label, operation.uses, operation.args

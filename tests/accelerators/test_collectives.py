@@ -149,6 +149,21 @@ def test_what_has_no_meaning_fails_one_execution(workers, kind, options, value, 
         assert results(graph, torch.ones(2), torch.ones(2))[0].numel()
 
 
+def test_calling_a_collective_uses_a_named_group(ray, workers):
+    def member(rank):
+        from tensorwire.channels import collective
+
+        collective.init_collective_group(2, rank, "nccl", "called")
+        tensor = torch.tensor([rank + 1])
+        tw.allreduce(tensor, "called", op=ReduceOp.MAX)
+        collective.destroy_collective_group("called")
+        return tensor.item()
+
+    assert ray.get([workers[2 * rank].apply.remote(member, rank) for rank in range(2)]) == [2, 2]
+    with pytest.raises(TypeError, match=r"alltoall\.bind"):
+        tw.alltoall(torch.ones(2))
+
+
 def test_bad_binds(workers):
     a, b, c = workers[:3]
     with InputNode() as inp:

@@ -3,6 +3,8 @@ stand-ins are asked what was done, and made to fail."""
 
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,6 +166,31 @@ def summing(actors):
         summed = allreduce.bind([actor.make.bind(size) for actor in actors])
         output = MultiOutputNode([a.total.bind(x) for a, x in zip(actors, summed, strict=True)])
     return output.compile(get_timeout=PATIENCE)
+
+
+def test_compiling_beside_running_and_compiling_graphs_does_not_deadlock_nccl(ray, stages):
+    done = threading.Event()
+
+    def compile_some():
+        for _ in range(8):
+            with summing(stages[:2]) as graph:
+                assert ray.get(graph.execute(1)) == [2, 2]
+
+    def keep_running(graph):
+        while not done.is_set():
+            assert all(total == [4, 4] for total in graph.map([2] * 8))
+
+    with ThreadPoolExecutor(2) as pool:
+        for future in [pool.submit(compile_some) for _ in range(2)]:
+            future.result()
+        with summing(stages[:2]) as busy:
+            running = pool.submit(keep_running, busy)
+            try:
+                compile_some()
+                compile_some()
+            finally:
+                done.set()
+            running.result()
 
 
 def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask):

@@ -6,6 +6,8 @@ import os
 import random
 from pathlib import Path
 
+from tests.support import nodes
+
 from . import local_ray
 from .run import run
 

@@ -79,7 +79,9 @@ def break_method(_instance, kind, name):
 # Deaths
 
 
-def test_survivors_free_the_memory_of_every_actor_that_died(plain):
+def test_survivors_free_the_memory_of_every_actor_that_died(plain, monkeypatch):
+    # The second death counts only while the graph is still stopping.
+    monkeypatch.setattr("tensorwire.dag.runtime.supervisor.STOP_SECONDS", PATIENCE)
     first, writer, keeper = plain(), plain(), plain()
     with InputNode() as n:
         made = writer.bind("apply", filled, n)

@@ -78,6 +78,30 @@ def test_device_tensors_go_to_and_from_the_driver(actors):
     assert (result.device, result.tolist(), device) == (own.device, [0, 1, 2], own.device.type)
 
 
+def leave_the_default_stream(actor):
+    actor.before = torch.cuda.current_stream()
+    actor.before.synchronize()
+    torch.cuda.set_stream(stream := torch.cuda.Stream())
+    return stream.cuda_stream
+
+
+def go_back(actor):
+    torch.cuda.set_stream(actor.before)
+
+
+def stream_in_use():
+    return torch.cuda.current_stream().cuda_stream
+
+
+def test_steps_run_on_the_stream_that_their_actor_chose(actors):
+    chosen = actors[1].run(leave_the_default_stream)
+    try:
+        with InputNode() as inp, compile_plain(actors[1].bind("obey", inp)) as graph:
+            assert graph.execute(stream_in_use).get(PATIENCE) == chosen != 0
+    finally:
+        actors[1].run(go_back)
+
+
 def test_two_actors_on_one_gpu_use_ipc(actors):
     with edge(*actors[:2], "auto") as graph:
         assert "tensors by CUDA IPC" in str(graph.plan)

@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     ["README.md"]
     + [
         f"docs/{name}.md"
-        for name in ("graphs", "channels", "accelerators", "collectives", "testing")
+        for name in ("graphs", "channels", "accelerators", "collectives", "groups", "testing")
     ],
 )
 def test_the_pages_program_runs(page, tmp_path):

@@ -22,9 +22,9 @@ def write(folder, *parts, name="program.py"):
     return path
 
 
-def run(*command, python=sys.executable, **options):
+def run(*command, python=sys.executable, timeout=280, **options):
     """Returns what it printed. It must succeed."""
     words = [str(word) for word in (python, *command)]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=280, **options)
+    done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout

@@ -1,0 +1,80 @@
+"""Edges between two Ray nodes of this machine, beside Ray's graph and a raw socket."""
+
+import socket
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import ray
+
+from . import local_ray
+from .harness import OURS, Effort, Row, compare, compiled, duration, sample, workers
+from .workloads import chain_of, tensor_edge
+
+_NEAR, _FAR = ({"resources": {f"node{node}": 0.001}} for node in range(2))
+_RAW_TRANSFERS = 12
+
+
+def hosts(effort: Effort) -> Iterator[Row]:
+    ray.shutdown()
+    cluster = local_ray.start_nodes(2, log_to_driver=False)
+    try:
+        with workers(1, **_FAR) as far:
+            yield compare("echo, 1 actor on another node", [chain_of(far)], 1, effort)
+        for name, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
+            fitting = {"env_vars": {"RAY_CGRAPH_buffer_size_bytes": str(size + (1 << 20))}}
+            with (
+                workers(1, runtime_env=fitting, **_NEAR) as near,
+                workers(1, runtime_env=fitting, **_FAR) as far,
+            ):
+                ray.get([actor.prepare.remote(size) for actor in near + far])
+                shapes = [partial(tensor_edge, near + far, hinted) for hinted in (False, True)]
+                yield compare(f"tensor to another node, {name}", shapes, 1.0, effort)
+                if size > 1 << 20:
+                    yield _beside_a_socket(near[0], far[0], shapes[-1], size, effort)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+        local_ray.start(log_to_driver=False)
+
+
+def _beside_a_socket(writer: Any, reader: Any, shape: Any, size: int, effort: Effort) -> Row:
+    raw, ours = [], []
+    for _ in range(effort.rounds):
+        port = ray.get(reader.__ray_call__.remote(_listen))
+        received = reader.__ray_call__.remote(_receive, size)
+        raw.append(ray.get([writer.__ray_call__.remote(_send, port), received])[0])
+        with compiled(OURS, shape) as graph:
+            ours.append(statistics.median(sample(graph, 1.0, effort.seconds)))
+    socket_time, our_time = statistics.median(raw), statistics.median(ours)
+    name = "the same; a raw socket in Ray's column"
+    return Row(name, duration(socket_time), duration(our_time), socket_time / our_time)
+
+
+def _listen(actor: Any) -> int:
+    actor.listener = socket.create_server(("127.0.0.1", 0))
+    return int(actor.listener.getsockname()[1])
+
+
+def _receive(actor: Any, size: int) -> None:
+    buffer = bytearray(size)
+    with actor.listener, actor.listener.accept()[0] as sock:
+        for _ in range(_RAW_TRANSFERS):
+            if sock.recv_into(buffer, size, socket.MSG_WAITALL) != size:
+                raise AssertionError("the raw socket delivered too little")
+            sock.sendall(b"!")
+
+
+def _send(actor: Any, port: int) -> float:
+    """The median time from the tensor's memory to a buffer that is reused, and one byte back."""
+    times, elements = [], actor.produce(None).numpy()
+    with socket.create_connection(("127.0.0.1", port)) as sock:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for _ in range(_RAW_TRANSFERS):
+            start = time.perf_counter()
+            sock.sendall(elements)
+            sock.recv(1)
+            times.append(time.perf_counter() - start)
+    return statistics.median(times)
