@@ -18,7 +18,8 @@ from ..types import ChannelType, SharedMemoryType
 from . import _core
 from .async_wait import Lines, wait_async
 from .mesh import Route
-from .seats import WRITER, CreatorSeat, Origin, ReaderSeat, Seat, WriterSeat, ask_creator, take_seat
+from .roles import WRITER, CreatorSeat, Origin, ReaderSeat, Seat, WriterSeat
+from .seats import SharedCreator, ask_creator, take_seat
 
 MAX_READERS = 4096
 #: Joining is given this long whatever the timeout, so that a first `read(timeout=0)` works.
@@ -53,12 +54,23 @@ class Channel:
             raise TypeError(f"typ must be a SharedMemoryType, which carries any value, not {typ!r}")
         route = typ.adjust(Route(0, WRITER, tuple(range(1, readers + 1))))
         try:
-            creator = CreatorSeat(self, route)
+            creator = self._create(route)
         except OSError as error:
             raise explain(error) from None
         self._set_up(creator.origin)
         creator.start()
         self._seats.append(creator)
+
+    # These three are all that depends on what carries the values.
+
+    def _create(self, route: Route) -> CreatorSeat:
+        return SharedCreator(self, route)
+
+    def _take_seat(self, role: str) -> Seat:
+        return take_seat(role, self, self._origin)
+
+    def _ask_creator_to_close(self) -> None:
+        ask_creator(self._origin, "close")
 
     def _set_up(self, origin: Origin) -> None:
         self._origin = origin
@@ -108,9 +120,9 @@ class Channel:
     def _sit_down(self, kind: type[_Seat], attempt: _Attempt) -> None:
         try:
             with self._joining:
-                seat = next((seat for seat in self._seats if isinstance(seat, kind)), None)
+                seat: Seat | None = next((s for s in self._seats if s.role == kind.role), None)
                 if seat is None:
-                    seat = take_seat(kind, self, self._origin)
+                    seat = self._take_seat(kind.role)
                     self._seats.append(seat)
                     setattr(self, "_writer" if kind is WriterSeat else "_reader", seat)
             if self._closed_here:
@@ -234,10 +246,10 @@ class Channel:
         seats = list(self._seats)
         if not seats:
             with suppress(ChannelClosedError, ChannelBrokenError):
-                ask_creator(self._origin, "close")
+                self._ask_creator_to_close()
         for seat in seats:
             seat.close()
-        for seat in seats:
+        for seat in reversed(seats):  # the creator last: the others may leave it work
             seat.wait_until_left()
 
     def __enter__(self) -> "Channel":

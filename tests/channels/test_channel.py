@@ -1,7 +1,6 @@
-"""Channel within one process: queueing, time-outs, closing, threads, memory and arguments."""
+"""Channels within one process: queueing, time-outs, closing, threads, memory and arguments."""
 
 import copy
-import dataclasses
 import gc
 import math
 import os
@@ -17,20 +16,15 @@ import pytest
 from tensorwire.channels import (
     Channel,
     ChannelClosedError,
-    ChannelError,
     ChannelTimeoutError,
     SharedMemoryType,
     TorchTensorType,
     wait_any,
 )
-from tensorwire.channels.control import door
 from tensorwire.channels.shm import memory
+from tests.channels.kinds import once_across, with_room_for
 from tests.support import leaks
 from tests.support.values import LONG, MB, both_sizes, through
-
-
-def with_room_for(count):
-    return Channel(typ=SharedMemoryType(num_shm_buffers=count))
 
 
 def own_bytes():
@@ -44,25 +38,25 @@ def short_idle_time(monkeypatch):
 
 @both_sizes
 @pytest.mark.parametrize("timeout", [0, 0.01])
-def test_a_time_out_uses_nothing_up(size, timeout):
-    with with_room_for(2) as channel:
+def test_a_time_out_uses_nothing_up(kind, size, timeout):
+    with with_room_for(kind, 2) as channel:
         for turn in range(3):
             with pytest.raises(ChannelTimeoutError, match="nothing was written"):
                 channel.read(timeout)
-            channel.write(np.full(size, turn), timeout)
-            channel.write("second", timeout)
+            channel.write(np.full(size, turn), once_across(kind, timeout))
+            channel.write("second", once_across(kind, timeout))
             with pytest.raises(TimeoutError, match="stayed full"):
                 channel.write(np.full(size, -1), timeout)
-            assert (channel.read(timeout) == turn).all()
-            assert channel.read(timeout) == "second"
+            assert (channel.read(once_across(kind, timeout)) == turn).all()
+            assert channel.read(once_across(kind, timeout)) == "second"
 
 
-def test_a_failed_write_keeps_neither_its_value_nor_its_memory():
+def test_a_failed_write_keeps_neither_its_value_nor_its_memory(kind):
     value = np.ones(8 * MB, "u1")
     watched = weakref.ref(value)
     gc.disable()
     try:
-        with with_room_for(1) as channel:
+        with with_room_for(kind, 1) as channel:
             channel.write(0)
             for _ in range(10):
                 with pytest.raises(ChannelTimeoutError):
@@ -74,8 +68,8 @@ def test_a_failed_write_keeps_neither_its_value_nor_its_memory():
         gc.enable()
 
 
-def test_a_full_channel_holds_the_writer_until_there_is_room():
-    with ThreadPoolExecutor() as pool, with_room_for(1) as channel:
+def test_a_full_channel_holds_the_writer_until_there_is_room(kind):
+    with ThreadPoolExecutor() as pool, with_room_for(kind, 1) as channel:
         channel.write(1)
         writing = pool.submit(channel.write, 2)
         with pytest.raises(ChannelTimeoutError):
@@ -84,19 +78,19 @@ def test_a_full_channel_holds_the_writer_until_there_is_room():
         assert [channel.read(LONG), channel.read(LONG)] == [1, 2]
 
 
-def test_queued_bytes_are_limited_too():
+def test_queued_bytes_are_limited_too(kind):
     value = bytes(memory.QUEUED_BYTES // 8)
-    with Channel() as channel:
+    with kind() as channel:
         for _ in range(8):
             channel.write(value, 0)
         with pytest.raises(ChannelTimeoutError):
             channel.write(value, 0)
         channel.read()
-        channel.write(value, 0)
+        channel.write(value, once_across(kind, 0))
 
 
-def test_close_wakes_every_waiter():
-    with ThreadPoolExecutor() as pool, Channel() as empty, with_room_for(1) as full:
+def test_close_wakes_every_waiter(kind):
+    with ThreadPoolExecutor() as pool, kind() as empty, with_room_for(kind, 1) as full:
         full.write(0)
         waiters = [pool.submit(empty.read), pool.submit(empty.read), pool.submit(full.write, 1)]
         assert wait_any([empty], 0.05) == []
@@ -106,8 +100,8 @@ def test_close_wakes_every_waiter():
 
 
 @pytest.mark.parametrize("joined", [True, False])
-def test_values_are_drained_after_close(joined):
-    channel = Channel()
+def test_values_are_drained_after_close(kind, joined):
+    channel = kind()
     if joined:
         channel.ensure_registered_as_reader()
     channel.write("small")
@@ -123,8 +117,8 @@ def test_values_are_drained_after_close(joined):
         channel.read(0)
 
 
-def test_a_channel_that_was_closed_unused_refuses_both_ends():
-    channel = Channel()
+def test_a_channel_that_was_closed_unused_refuses_both_ends(kind):
+    channel = kind()
     channel.close()
     for use in (channel.read, lambda: channel.write(1), channel.ensure_registered_as_writer):
         with pytest.raises(ChannelClosedError):
@@ -132,8 +126,8 @@ def test_a_channel_that_was_closed_unused_refuses_both_ends():
 
 
 @pytest.mark.parametrize("reads", [0, 1])
-def test_a_closed_channel_that_is_dropped_half_read_is_freed(reads):
-    channel = Channel()
+def test_a_closed_channel_that_is_dropped_half_read_is_freed(kind, reads):
+    channel = kind()
     for _ in range(2):
         channel.write(bytes(MB))
     channel.close()
@@ -143,10 +137,10 @@ def test_a_closed_channel_that_is_dropped_half_read_is_freed(reads):
     leaks.eventually(lambda: own_bytes() == 0)
 
 
-def test_closing_while_others_join_ends_them_all():
+def test_closing_while_others_join_ends_them_all(kind):
     with ThreadPoolExecutor() as pool:
         for _ in range(100):
-            channel = Channel()
+            channel = kind()
             reading = pool.submit(list, channel)
             writing = pool.submit(channel.write, 1)
             pool.submit(channel.close).result(LONG)
@@ -154,21 +148,7 @@ def test_closing_while_others_join_ends_them_all():
             assert reading.result(LONG) == ([] if writing.exception() else [1])
 
 
-def test_closing_the_last_channel_turns_away_a_guest_that_is_halfway_in():
-    gc.disable()
-    try:
-        with socket.socket(socket.AF_UNIX) as guest:
-            with Channel() as channel:
-                invitation = channel._origin.invitation
-                guest.connect(f"\0{invitation.name}")
-                door._exchange_proofs(guest, invitation)
-            leaks.eventually(lambda: not any("tensorwire" in t.name for t in threading.enumerate()))
-            assert wait_any([guest], 0) == [guest]
-    finally:
-        gc.enable()
-
-
-def test_threads_share_both_ends():
+def test_threads_share_both_ends(kind):
     def produce(name):
         for number in range(300):
             channel.write((name, number, np.full(20_000 if number % 7 == 0 else 2, number)))
@@ -180,7 +160,7 @@ def test_threads_share_both_ends():
             seen.append((name, number))
         return seen
 
-    with ThreadPoolExecutor(6) as pool, with_room_for(3) as channel:
+    with ThreadPoolExecutor(6) as pool, with_room_for(kind, 3) as channel:
         consumers = [pool.submit(consume) for _ in range(3)]
         list(pool.map(produce, "abc", timeout=LONG))
         channel.close()
@@ -192,19 +172,19 @@ def test_threads_share_both_ends():
         assert numbers == sorted(numbers)
 
 
-def test_held_values_never_block_the_channel_and_outlive_it():
-    with with_room_for(1) as channel:
+def test_held_values_never_block_the_channel_and_outlive_it(kind):
+    with with_room_for(kind, 1) as channel:
         held = []
         for number in range(200):
-            channel.write(np.full(10_000, number), 0)
-            held.append(channel.read(0))
+            channel.write(np.full(10_000, number), once_across(kind, 0))
+            held.append(channel.read(once_across(kind, 0)))
     for number, array in enumerate(held):
         array += 1
         assert (array == number + 1).all()
 
 
-def test_a_held_value_pins_only_its_own_block():
-    with Channel() as channel:
+def test_a_held_value_pins_only_its_own_block(kind):
+    with kind() as channel:
         channel.write([np.full(4 * MB, number, "u1") for number in range(5)])
         channel.write(np.ones(8 * MB, "u1"))
         held = channel.read()[2][:10]
@@ -215,8 +195,8 @@ def test_a_held_value_pins_only_its_own_block():
     leaks.eventually(lambda: own_bytes() == 0)
 
 
-def test_memory_falls_back_after_a_large_message():
-    with Channel() as channel:
+def test_memory_falls_back_after_a_large_message(kind):
+    with kind() as channel:
         channel.write(bytes(64 * MB))
         assert own_bytes() >= 64 * MB
         channel.read()
@@ -224,35 +204,26 @@ def test_memory_falls_back_after_a_large_message():
 
 
 @pytest.mark.usefixtures("short_idle_time")
-def test_buffer_size_is_what_stays_ready_and_not_a_limit():
-    with Channel(typ=SharedMemoryType(buffer_size_bytes=4 * MB)) as channel:
+def test_buffer_size_is_what_stays_ready_and_not_a_limit(kind):
+    with kind(typ=SharedMemoryType(buffer_size_bytes=4 * MB)) as channel:
         for size in (4 * MB, 32 * MB):
             channel.write(bytes(size))
             assert len(channel.read()) == size
-        leaks.eventually(lambda: own_bytes() < 5 * MB)
-        assert own_bytes() >= 4 * MB
+        ends = 1 if kind is Channel else 2
+        leaks.eventually(lambda: own_bytes() < ends * 5 * MB)
+        assert own_bytes() >= ends * 4 * MB
 
 
-def test_a_channel_is_one_object_in_a_process_and_can_be_sent():
-    with Channel(2) as channel:
+def test_a_channel_is_one_object_in_a_process_and_can_be_sent(kind):
+    with kind(2) as channel:
         assert copy.deepcopy(channel) is pickle.loads(pickle.dumps(channel)) is channel
         assert through([channel])[0] is channel
-        assert repr(channel) == "Channel(num_readers=2)"
+        assert repr(channel).startswith(f"{kind.__name__}(num_readers=2")
 
 
-def test_a_channel_from_another_host_says_so_rather_than_seem_empty():
-    with Channel() as channel:
-        arrive, (origin,) = channel.__reduce__()
-        elsewhere = dataclasses.replace(
-            origin, machine="other", invitation=type(origin.invitation)()
-        )
-        with pytest.raises(ChannelError, match="another host"):
-            list(arrive(elsewhere))
-
-
-def test_wait_any_gives_the_ready_sources_in_order_and_consumes_nothing():
+def test_wait_any_gives_the_ready_sources_in_order_and_consumes_nothing(kind):
     ours, theirs = socket.socketpair()
-    with ours, theirs, Channel() as first, Channel() as second:
+    with ours, theirs, kind() as first, kind() as second:
         sources = [first, ours, second, ours.fileno()]
         assert wait_any(sources, 0) == wait_any(iter(sources), 0.01) == []
         second.write(1)
@@ -264,9 +235,9 @@ def test_wait_any_gives_the_ready_sources_in_order_and_consumes_nothing():
 
 
 @pytest.mark.parametrize("event", ["write", "close", "send"])
-def test_wait_any_wakes(event):
+def test_wait_any_wakes(kind, event):
     ours, theirs = socket.socketpair()
-    channels = [Channel() for _ in range(6)]
+    channels = [kind() for _ in range(6)]
     actions = {
         "write": lambda: channels[5].write(1),
         "close": channels[5].close,
@@ -281,14 +252,14 @@ def test_wait_any_wakes(event):
         channel.close()
 
 
-def test_wait_any_counts_a_channel_that_was_closed_before_joining_as_ready():
-    with Channel() as idle, Channel() as closed:
+def test_wait_any_counts_a_channel_that_was_closed_before_joining_as_ready(kind):
+    with kind() as idle, kind() as closed:
         closed.close()
         assert wait_any([idle, closed], LONG) == [closed]
 
 
-def test_wait_any_refuses_bad_sources_without_reading_anything():
-    with Channel() as channel, open(__file__) as file:
+def test_wait_any_refuses_bad_sources_without_reading_anything(kind):
+    with kind() as channel, open(__file__) as file:
         channel.write("kept")
         channel.close()
         for sources in (channel, file, [channel, "text"], [-1], [True], [None], 3):
@@ -300,24 +271,24 @@ def test_wait_any_refuses_bad_sources_without_reading_anything():
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "1", True, None, math.nan, math.inf, 5000])
-def test_bad_reader_counts(count):
+def test_bad_reader_counts(kind, count):
     with pytest.raises(ValueError, match="num_readers"):
-        Channel(count)
+        kind(count)
 
 
 @pytest.mark.parametrize("typ", ["shm", SharedMemoryType, TorchTensorType()], ids=repr)
-def test_bad_types(typ):
+def test_bad_types(kind, typ):
     with pytest.raises(TypeError, match="SharedMemoryType"):
-        Channel(typ=typ)
+        kind(typ=typ)
 
 
-def test_timeouts_good_and_bad():
+def test_timeouts_good_and_bad(kind):
     for timeout in (None, -1, math.inf, 1e300, 0, np.float32(5)):
-        with Channel() as channel:
+        with kind() as channel:
             channel.write(timeout, timeout)
-            assert wait_any([channel], timeout) == [channel]
+            assert wait_any([channel], timeout or once_across(kind, 0)) == [channel]
             assert channel.read(timeout) == timeout
-    with Channel() as channel:
+    with kind() as channel:
         for bad, error in (
             (-2, ValueError),
             (math.nan, ValueError),

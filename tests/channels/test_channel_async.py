@@ -1,31 +1,27 @@
-"""Channel under asyncio."""
+"""Channels under asyncio."""
 
 import asyncio
 import gc
 import random
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from tensorwire.channels import (
-    Channel,
     ChannelBrokenError,
     ChannelClosedError,
     ChannelTimeoutError,
-    SharedMemoryType,
     wait_any_async,
 )
+from tests.channels.kinds import once_across, with_room_for
 from tests.support.values import LONG, both_sizes, join_as_reader, peer, read, write
 
 
 def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, LONG))
-
-
-def one_slot():
-    return Channel(typ=SharedMemoryType(num_shm_buffers=1))
 
 
 async def started(coroutine):
@@ -37,7 +33,7 @@ async def started(coroutine):
 
 
 @both_sizes
-def test_one_loop_may_be_at_both_ends(size):
+def test_one_loop_may_be_at_both_ends(kind, size):
     async def produce():
         for number in range(100):
             await channel.write_async(np.full(size, number))
@@ -49,20 +45,20 @@ def test_one_loop_may_be_at_both_ends(size):
     async def main():
         return await asyncio.gather(produce(), consume())
 
-    with one_slot() as channel:
+    with with_room_for(kind, 1) as channel:
         assert run(main())[1] == [(number, number) for number in range(100)]
 
 
-def test_writes_that_start_before_joining_keep_their_order():
+def test_writes_that_start_before_joining_keep_their_order(kind):
     async def main():
         await asyncio.gather(*map(channel.write_async, range(50)))
-        return [await channel.read_async(0) for _ in range(50)]
+        return [await channel.read_async(once_across(kind, 0)) for _ in range(50)]
 
-    with Channel() as channel:
+    with kind() as channel:
         assert run(main()) == list(range(50))
 
 
-def test_a_write_does_not_overtake_those_that_wait_or_wait_for_those_that_gave_up():
+def test_a_write_does_not_overtake_those_that_wait_or_wait_for_those_that_gave_up(kind):
     async def main():
         await channel.write_async(0)
         first, cancelled, second = [await started(channel.write_async(n)) for n in (1, -1, 2)]
@@ -74,11 +70,11 @@ def test_a_write_does_not_overtake_those_that_wait_or_wait_for_those_that_gave_u
         assert [await channel.read_async() for _ in range(3)] == [1, 2, 3]
         await asyncio.gather(first, second, third)
 
-    with one_slot() as channel:
+    with with_room_for(kind, 1) as channel:
         run(main())
 
 
-def test_another_process_wakes_the_loop():
+def test_another_process_wakes_the_loop(kind):
     async def main():
         reading = await started(inward.read_async())
         sender(write, "hello")
@@ -90,8 +86,8 @@ def test_another_process_wakes_the_loop():
         assert receiver(read) == 2
 
     with (
-        Channel() as inward,
-        one_slot() as outward,
+        kind() as inward,
+        with_room_for(kind, 1) as outward,
         peer(inward) as sender,
         peer(outward) as receiver,
     ):
@@ -99,21 +95,21 @@ def test_another_process_wakes_the_loop():
 
 
 @pytest.mark.parametrize("timeout", [0, 0.01])
-def test_a_time_out_uses_nothing_up(timeout):
+def test_a_time_out_uses_nothing_up(kind, timeout):
     async def main():
         with pytest.raises(ChannelTimeoutError):
             await channel.read_async(timeout)
         await channel.write_async(1, timeout)
         with pytest.raises(ChannelTimeoutError):
             await channel.write_async(2, timeout)
-        assert await channel.read_async(timeout) == 1
+        assert await channel.read_async(once_across(kind, timeout)) == 1
         assert await wait_any_async([channel], timeout) == []
 
-    with one_slot() as channel:
+    with with_room_for(kind, 1) as channel:
         run(main())
 
 
-def test_a_call_that_is_cancelled_at_any_point_has_done_nothing():
+def test_a_call_that_is_cancelled_at_any_point_has_done_nothing(kind):
     chance = random.Random(0)
 
     async def try_briefly(coroutine):
@@ -127,7 +123,7 @@ def test_a_call_that_is_cancelled_at_any_point_has_done_nothing():
     async def produce():
         for number in range(300):
             while not await try_briefly(channel.write_async(number)):
-                pass
+                time.sleep(0)  # a TcpChannel's threads need the GIL
 
     async def consume():
         seen = []
@@ -138,11 +134,11 @@ def test_a_call_that_is_cancelled_at_any_point_has_done_nothing():
     async def main():
         return await asyncio.gather(produce(), consume())
 
-    with one_slot() as channel:
+    with with_room_for(kind, 1) as channel:
         assert run(main())[1] == list(range(300))
 
 
-def test_a_waiting_write_has_taken_its_snapshot():
+def test_a_waiting_write_has_taken_its_snapshot(kind):
     async def main():
         value = np.ones(100_000)
         await channel.write_async(0)
@@ -152,18 +148,18 @@ def test_a_waiting_write_has_taken_its_snapshot():
         await writing
         assert (await channel.read_async()).all()
 
-    with one_slot() as channel:
+    with with_room_for(kind, 1) as channel:
         run(main())
 
 
-def test_tasks_of_several_loops_and_a_thread_get_a_value_each():
+def test_tasks_of_several_loops_and_a_thread_get_a_value_each(kind):
     async def read_ten():
         seen.extend(await asyncio.gather(*(channel.read_async() for _ in range(10))))
 
     seen = []
     threads = [threading.Thread(target=lambda: run(read_ten())) for _ in range(2)]
     threads.append(threading.Thread(target=lambda: seen.append(channel.read(LONG))))
-    with one_slot() as channel:
+    with with_room_for(kind, 1) as channel:
         for thread in threads:
             thread.start()
         for number in range(21):
@@ -173,7 +169,7 @@ def test_tasks_of_several_loops_and_a_thread_get_a_value_each():
     assert sorted(seen) == list(range(21))
 
 
-def test_a_reader_that_always_finds_a_value_lets_other_tasks_run():
+def test_a_reader_that_always_finds_a_value_lets_other_tasks_run(kind):
     async def main():
         await channel.read_async()
         other = asyncio.ensure_future(asyncio.sleep(0))
@@ -181,12 +177,12 @@ def test_a_reader_that_always_finds_a_value_lets_other_tasks_run():
             await channel.read_async()
         assert other.done()
 
-    with Channel() as channel:
+    with kind() as channel:
         write(channel, None, *range(10))
         run(main())
 
 
-def test_close_and_death_wake_tasks():
+def test_close_and_death_wake_tasks(kind):
     async def main():
         await full.write_async(0)
         reading, writing = await started(empty.read_async()), await started(full.write_async(1))
@@ -197,12 +193,12 @@ def test_close_and_death_wake_tasks():
         with pytest.raises(ChannelBrokenError):
             await writing
 
-    with Channel() as empty, one_slot() as full, peer(full) as reader:
+    with kind() as empty, with_room_for(kind, 1) as full, peer(full) as reader:
         reader(join_as_reader)
         run(main())
 
 
-def test_wait_any_async_over_channels_and_sockets():
+def test_wait_any_async_over_channels_and_sockets(kind):
     async def main():
         sources = [first, ours, second]
         waiting = await started(wait_any_async(sources))
@@ -213,14 +209,14 @@ def test_wait_any_async_over_channels_and_sockets():
         waiters.pop().cancel()
         theirs.send(b"x")
         assert await asyncio.gather(*waiters) == [[ours], [ours]]
-        closed = Channel()
+        closed = kind()
         closed.close()
         assert await wait_any_async([first, closed]) == [closed]
         with pytest.raises(TypeError):
             await wait_any_async(first)
 
     ours, theirs = socket.socketpair()
-    with ours, theirs, Channel() as first, Channel() as second:
+    with ours, theirs, kind() as first, kind() as second:
         run(main())
 
 
@@ -237,8 +233,8 @@ def test_wait_any_async_leaves_the_loops_own_use_of_a_socket_alone():
         run(main())
 
 
-def test_a_loop_that_is_closed_on_a_waiting_task_is_freed():
-    with Channel() as channel:
+def test_a_loop_that_is_closed_on_a_waiting_task_is_freed(kind):
+    with kind() as channel:
         channel.ensure_registered_as_reader()
         loop = asyncio.new_event_loop()
         loop.set_exception_handler(lambda *_: None)

@@ -1,14 +1,13 @@
-"""Channel between plain processes: start methods, many readers, closing, deaths and forks."""
+"""Channels between plain processes: start methods, many readers, closing, deaths and forks."""
 
 import asyncio
 import os
 import pickle
-import resource
 import signal
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
@@ -23,13 +22,13 @@ from tensorwire.channels import (
     wait_any,
 )
 from tensorwire.channels.shm import channel as channel_module
-from tensorwire.channels.shm import seats
+from tensorwire.channels.shm import roles
+from tests.channels.kinds import create
 from tests.support import leaks
 from tests.support.values import (
     LONG,
     MB,
     close,
-    create,
     drain,
     join_as_reader,
     peer,
@@ -43,7 +42,7 @@ ONE_SLOT = SharedMemoryType(num_shm_buffers=1)
 SCRIPT = """
 import dataclasses, multiprocessing, sys
 import numpy as np
-from tensorwire.channels import Channel
+from tensorwire import channels
 
 @dataclasses.dataclass
 class Point:
@@ -59,7 +58,7 @@ def serve(requests, replies):
             replies.write(function(point))
 
 if __name__ == "__main__":
-    requests, replies = Channel(), Channel()
+    requests, replies = (getattr(channels, sys.argv[2])() for _ in range(2))
     context = multiprocessing.get_context(sys.argv[1])
     child = context.Process(target=serve, args=(requests, replies))
     child.start()
@@ -74,34 +73,27 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_a_script_keeps_its_classes_and_starts_neither_torch_nor_ray(method, tmp_path):
+def test_a_script_keeps_its_classes_and_starts_neither_torch_nor_ray(kind, method, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)
     done = subprocess.run(
-        [sys.executable, script, method], capture_output=True, text=True, timeout=LONG
+        [sys.executable, script, method, kind.__name__],
+        capture_output=True,
+        text=True,
+        timeout=LONG,
     )
     assert (done.stdout, done.stderr) == ("[(True, 2), (True, 2000000)]\n0 False False\n", "")
 
 
-def test_every_reader_sees_every_value_in_order():
+def test_every_reader_sees_every_value_in_order(kind):
     sent = [bytes([number]) * (number**3 % 90_001) for number in range(200)]
-    with Channel(12, SharedMemoryType(num_shm_buffers=4)) as channel, ExitStack() as stack:
+    with kind(12, SharedMemoryType(num_shm_buffers=4)) as channel, ExitStack() as stack:
         readers = [stack.enter_context(peer(channel)) for _ in range(12)]
         for reader in readers:
             reader.start(drain)
         write(channel, None, *sent)
         channel.close()
         assert all(reader.result() == sent for reader in readers)
-
-
-def test_more_readers_than_descriptors_fit_in_one_message():
-    with Channel(210) as channel, peer(channel) as reader:
-        channel.write("hello")
-        assert reader(read) == "hello"
-        reader.kill()
-        leaks.eventually(lambda: wait_any([channel]) and channel.read() == "hello")
-        with pytest.raises(ChannelBrokenError):
-            channel.read(LONG)
 
 
 def read_and_add(channel, held, amount):
@@ -115,8 +107,8 @@ def contents(channel, held):
 
 
 @pytest.mark.parametrize("size", [100, 10_000, 100_000, 4 * MB])
-def test_readers_do_not_see_each_others_writes_or_later_values(size):
-    with Channel(3, ONE_SLOT) as channel, ExitStack() as stack:
+def test_readers_do_not_see_each_others_writes_or_later_values(kind, size):
+    with kind(3, ONE_SLOT) as channel, ExitStack() as stack:
         readers = {amount: stack.enter_context(peer(channel)) for amount in (1, 2, 3)}
         for value in (10, 20, 30):
             channel.write(np.full(size, value, "u1"), LONG)
@@ -127,8 +119,8 @@ def test_readers_do_not_see_each_others_writes_or_later_values(size):
             assert reader(contents) == [[value, value + amount] for value in (10, 20, 30)]
 
 
-def test_the_slowest_reader_holds_the_writer_back_even_before_it_joins():
-    with Channel(2, ONE_SLOT) as channel, peer(channel) as slow:
+def test_the_slowest_reader_holds_the_writer_back_even_before_it_joins(kind):
+    with kind(2, ONE_SLOT) as channel, peer(channel) as slow:
         channel.write(1)
         assert channel.read() == 1
         with pytest.raises(ChannelTimeoutError):
@@ -138,8 +130,8 @@ def test_the_slowest_reader_holds_the_writer_back_even_before_it_joins():
         assert slow(read) == channel.read() == 2
 
 
-def test_a_second_writer_and_a_spare_reader_are_refused():
-    with Channel() as channel, peer(channel) as other:
+def test_a_second_writer_and_a_spare_reader_are_refused(kind):
+    with kind() as channel, peer(channel) as other:
         channel.write(1)
         assert channel.read() == 1
         with pytest.raises(ChannelError, match="one writer"):
@@ -151,9 +143,9 @@ def test_a_second_writer_and_a_spare_reader_are_refused():
 
 
 @pytest.mark.parametrize("closer", ["creator", "writer", "reader", "bystander"])
-def test_any_process_may_close_and_late_readers_still_drain(closer):
+def test_any_process_may_close_and_late_readers_still_drain(kind, closer):
     with (
-        Channel(2) as channel,
+        kind(2) as channel,
         peer(channel) as writer,
         peer(channel) as reader,
         peer(channel) as late,
@@ -169,6 +161,8 @@ def test_any_process_may_close_and_late_readers_still_drain(closer):
         for process in (writer, bystander):
             with pytest.raises(ChannelClosedError):
                 process(write, "more")
+        if kind is not Channel:
+            writer(close)  # or what it has written may still be on its way
         writer.kill()
         assert reader(drain) == late(drain) == sent
         leaks.eventually(lambda: leaks.shared_bytes() == 0)
@@ -178,18 +172,18 @@ def drain_later(_, held, pickled):
     return list(pickle.loads(pickled))
 
 
-def test_a_late_reader_gets_the_values_of_a_channel_that_was_closed_and_dropped():
+def test_a_late_reader_gets_the_values_of_a_channel_that_was_closed_and_dropped(kind):
     with peer(None) as late:
-        with Channel() as channel:
+        with kind() as channel:
             pickled = pickle.dumps(channel)
             write(channel, None, 1, 2)
         del channel
         assert late(drain_later, pickled) == [1, 2]
 
 
-def test_a_dropped_channel_does_not_wait_for_ever_for_its_readers(monkeypatch, caplog):
-    monkeypatch.setattr(seats, "_LATECOMER_SECONDS", 0.1)
-    with Channel(2) as channel:
+def test_a_dropped_channel_does_not_wait_for_ever_for_its_readers(kind, monkeypatch, caplog):
+    monkeypatch.setattr(roles, "_LATECOMER_SECONDS", 0.1)
+    with kind(2) as channel:
         pickle.dumps(channel)
         channel.write(np.ones(MB, "u1"))
         channel.write(bytes(8 * MB))
@@ -204,8 +198,8 @@ def has_left(process):
     return lambda: leaks.our_kinds(process.process.pid)[leaks.ARENA] == 0
 
 
-def test_a_reader_that_gets_a_finished_channel_again_takes_no_second_seat():
-    with peer(None) as first, peer(None) as second, Channel(2) as channel:
+def test_a_reader_that_gets_a_finished_channel_again_takes_no_second_seat(kind):
+    with peer(None) as first, peer(None) as second, kind(2) as channel:
         channel.write("once")
         channel.close()
         assert first(drain_later, pickle.dumps(channel)) == ["once"]
@@ -218,8 +212,8 @@ def read_later(_, held, pickled):
     return pickle.loads(pickled).read(LONG)
 
 
-def test_a_reader_that_gets_a_broken_channel_again_is_told_why():
-    with peer(None) as reader, Channel() as channel, peer(channel) as writer:
+def test_a_reader_that_gets_a_broken_channel_again_is_told_why(kind):
+    with peer(None) as reader, kind() as channel, peer(channel) as writer:
         writer(write, 1)
         assert reader(read_later, pickle.dumps(channel)) == 1
         writer.kill()
@@ -229,13 +223,15 @@ def test_a_reader_that_gets_a_broken_channel_again_is_told_why():
 
 
 @pytest.mark.parametrize("joined", [True, False])
-def test_a_killed_writers_values_are_read_and_then_its_death_is_raised(joined):
-    with Channel() as channel, peer(channel) as writer:
+def test_a_killed_writers_values_are_read_and_then_its_death_is_raised(kind, joined):
+    with kind() as channel, peer(channel) as writer:
         if joined:
             channel.ensure_registered_as_reader()
         writer(write, "small", np.ones(MB), bytes(16 * MB))
-        writer.kill()
+        if kind is Channel:
+            writer.kill()
         small, held, _ = (channel.read(LONG) for _ in range(3))
+        writer.kill()  # over TCP, only what has crossed survives it
         with pytest.raises(ChannelBrokenError, match="the writer exited"):
             list(channel)
         assert wait_any([channel], 0) == [channel]
@@ -248,8 +244,8 @@ def write_for_ever(channel, held):
         channel.write(np.full(number % 5 * 50_000 + 1, number))
 
 
-def test_a_writer_killed_in_full_flow_leaves_only_whole_values():
-    with Channel() as channel, peer(channel) as writer:
+def test_a_writer_killed_in_full_flow_leaves_only_whole_values(kind):
+    with kind() as channel, peer(channel) as writer:
         writer.start(write_for_ever)
         with pytest.raises(ChannelBrokenError):
             for number, array in enumerate(channel):
@@ -259,8 +255,8 @@ def test_a_writer_killed_in_full_flow_leaves_only_whole_values():
         assert number >= 100
 
 
-def test_a_killed_reader_fails_the_writer_and_the_other_readers():
-    with Channel(2, ONE_SLOT) as channel, peer(channel) as doomed, peer(channel) as other:
+def test_a_killed_reader_fails_the_writer_and_the_other_readers(kind):
+    with kind(2, ONE_SLOT) as channel, peer(channel) as doomed, peer(channel) as other:
         channel.write(np.ones(MB))
         doomed(read_and_add, 1)
         other(read)
@@ -274,8 +270,8 @@ def test_a_killed_reader_fails_the_writer_and_the_other_readers():
         leaks.eventually(lambda: leaks.shared_bytes() == 0)
 
 
-def test_those_who_join_after_a_death_are_told_of_it():
-    with Channel(2) as channel, peer(channel) as doomed, peer(channel) as watcher:
+def test_those_who_join_after_a_death_are_told_of_it(kind):
+    with kind(2) as channel, peer(channel) as doomed, peer(channel) as watcher:
         doomed(join_as_reader)
         watcher.start(read)
         doomed.kill()
@@ -286,8 +282,8 @@ def test_those_who_join_after_a_death_are_told_of_it():
                 use()
 
 
-def test_the_creator_is_not_needed_once_all_have_joined():
-    with peer(None) as creator, creator(create) as channel, peer(channel) as writer:
+def test_the_creator_is_not_needed_once_all_have_joined(kind):
+    with peer(None) as creator, creator(create, kind) as channel, peer(channel) as writer:
         writer(write, 1)
         assert channel.read(LONG) == 1
         creator.kill()
@@ -297,16 +293,16 @@ def test_the_creator_is_not_needed_once_all_have_joined():
 
 
 @pytest.mark.parametrize("end", ["reader", "writer"])
-def test_nobody_waits_for_a_seat_that_a_killed_creator_left_empty(end):
-    with peer(None) as creator, creator(create, 1, ONE_SLOT) as channel:
+def test_nobody_waits_for_a_seat_that_a_killed_creator_left_empty(kind, end):
+    with peer(None) as creator, creator(create, kind, 1, ONE_SLOT) as channel:
         getattr(channel, f"ensure_registered_as_{end}")()
         creator.kill()
         with pytest.raises(ChannelBrokenError, match="had not joined"):
             channel.read(LONG) if end == "reader" else write(channel, None, 1, 2)
 
 
-def test_joining_after_the_creator_was_killed_is_not_taken_for_a_close():
-    with peer(None) as creator, creator(create) as channel:
+def test_joining_after_the_creator_was_killed_is_not_taken_for_a_close(kind):
+    with peer(None) as creator, creator(create, kind) as channel:
         creator.signal(signal.SIGKILL)  # and not reaped
         os.waitid(os.P_PID, creator.process.pid, os.WEXITED | os.WNOWAIT)
         for use in (lambda: list(channel), lambda: channel.write(1)):
@@ -315,16 +311,16 @@ def test_joining_after_the_creator_was_killed_is_not_taken_for_a_close():
         assert wait_any([channel], 0) == [channel]
 
 
-def test_joining_after_the_creator_has_closed_is_a_close():
-    with peer(None) as creator, creator(create) as channel, peer(channel) as closer:
+def test_joining_after_the_creator_has_closed_is_a_close(kind):
+    with peer(None) as creator, creator(create, kind) as channel, peer(channel) as closer:
         closer(close)
         leaks.eventually(has_left(creator))
         assert list(channel) == []
 
 
-def test_a_paused_creator_cannot_hold_up_a_time_out_or_lose_the_seat(monkeypatch):
+def test_a_paused_creator_cannot_hold_up_a_time_out_or_lose_the_seat(kind, monkeypatch):
     monkeypatch.setattr(channel_module, "_JOIN_SECONDS", 0.01)
-    with peer(None) as creator, creator(create) as channel:
+    with peer(None) as creator, creator(create, kind) as channel:
         creator.signal(signal.SIGSTOP)
         os.waitid(os.P_PID, creator.process.pid, os.WSTOPPED)
         for use in (
@@ -349,23 +345,46 @@ def read_until_interrupted(channel, held):
         return "interrupted"
 
 
-def test_ctrl_c_ends_a_wait_and_leaves_the_channel_usable():
-    with Channel() as channel, peer(channel) as reader:
+def test_ctrl_c_ends_a_wait_and_leaves_the_channel_usable(kind):
+    with kind() as channel, peer(channel) as reader:
         assert reader(read_until_interrupted) == "interrupted"
         channel.write(1)
         assert reader(read) == 1
 
 
-def create_with_few_descriptors(_, held):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-    Channel(100)
+def write_under_fire(channel, held, count):
+    """Returns the numbers whose `write` was not interrupted."""
+
+    def interrupt(*_):
+        if held.pop("is_writing", False):
+            raise KeyboardInterrupt
+
+    channel.ensure_registered_as_writer()
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    finished = []
+    for number in range(count):
+        value = np.full(number % 3 * 100_000 + 1, number)
+        with suppress(KeyboardInterrupt):
+            held["is_writing"] = True
+            channel.write(value)
+            held["is_writing"] = False
+            finished.append(number)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    channel.close()
+    return finished
 
 
-def test_running_out_of_descriptors_names_the_limit_and_frees_the_rest():
-    with peer(None) as creator:
-        with pytest.raises(OSError, match="ulimit -n"):
-            creator(create_with_few_descriptors)
-        leaks.eventually(has_left(creator))
+def test_ctrl_c_leaves_each_value_written_wholly_or_not_at_all(kind):
+    with kind(1, ONE_SLOT) as channel, peer(channel) as writer:
+        writer.start(write_under_fire, 300)
+        seen = []
+        for array in channel:
+            seen.append(int(array[0]))
+            assert np.array_equal(array, np.full(seen[-1] % 3 * 100_000 + 1, seen[-1]))
+        finished = writer.result()
+    assert len(finished) < 300
+    assert seen == sorted({*seen, *finished})
 
 
 def add_in_place(arrays, held, amount):
@@ -378,9 +397,9 @@ def values_of(arrays, held):
 
 
 @pytest.mark.parametrize("readers", [1, 2])
-def test_values_held_across_a_fork_stay_right_and_private(readers):
+def test_values_held_across_a_fork_stay_right_and_private(kind, readers):
     sizes = (100, 100_000, 2 * MB)
-    with Channel(readers) as channel:
+    with kind(readers) as channel:
         channel.write([np.full(size, 10, "u1") for size in sizes])
         arrays = channel.read()
         with peer(arrays) as child:
@@ -406,14 +425,14 @@ def fork_a_sleeper(channel, held):
     return pid
 
 
-def test_a_forked_child_neither_hides_its_parents_death_nor_passes_for_it():
-    with Channel() as channel, peer(channel) as writer:
+def test_a_forked_child_neither_hides_its_parents_death_nor_passes_for_it(kind):
+    with kind() as channel, peer(channel) as writer:
         first, second = writer(fork_a_sleeper), writer(fork_a_sleeper)
         try:
             os.kill(first, signal.SIGKILL)
             writer(write, "alive")
-            writer.kill()
             assert [channel.read(LONG) for _ in range(3)] == ["written", "written", "alive"]
+            writer.kill()
             with pytest.raises(ChannelBrokenError):
                 channel.read(LONG / 2)
         finally:

@@ -1,4 +1,4 @@
-"""Channel between Ray actors, and the values that only Ray's pickler can send."""
+"""Channels between Ray actors, and the values that only Ray's pickler can send."""
 
 import gc
 import os
@@ -9,7 +9,13 @@ import threading
 import numpy as np
 import pytest
 
-from tensorwire.channels import Channel, ChannelBrokenError, ChannelTimeoutError, SharedMemoryType
+from tensorwire.channels import (
+    Channel,
+    ChannelBrokenError,
+    ChannelTimeoutError,
+    SharedMemoryType,
+    wait_any,
+)
 from tests.support import leaks
 from tests.support.values import LONG, MB, Box, arrivals, through
 
@@ -64,16 +70,16 @@ def is_counted(ray, object_id):
     return object_id in map(os.fsdecode, counts)
 
 
-def test_an_actor_keeps_its_seat_from_call_to_call(call):
-    with Channel() as channel:
+def test_an_actor_keeps_its_seat_from_call_to_call(kind, call):
+    with kind() as channel:
         for number in range(3):
             call(Channel.write, channel, np.full(MB, number), on=0)
             assert call(lambda c: c.read(LONG).max(), channel, on=1) == number
 
 
-def test_an_actor_may_create_and_an_async_actor_may_relay(ray, call):
+def test_an_actor_may_create_and_an_async_actor_may_relay(kind, ray, call):
     relay = ray.remote(AsyncWorker).remote()
-    with call(Channel) as source, Channel(2) as target:
+    with call(kind) as source, kind(2) as target:
         relaying = relay.relay.remote(source, target)
         for number in range(10):
             source.write(number)
@@ -83,10 +89,12 @@ def test_an_actor_may_create_and_an_async_actor_may_relay(ray, call):
     ray.kill(relay)
 
 
-def test_a_killed_actor_breaks_the_channel_with_rays_error_types(ray):
+def test_a_killed_actor_breaks_the_channel_with_rays_error_types(kind, ray):
     doomed = ray.remote(Worker).remote()
-    with Channel() as channel:
+    with kind() as channel:
         ray.get(doomed.run.remote(Channel.write, channel, "last words"))
+        if kind is not Channel:
+            assert wait_any([channel], LONG)  # only what has crossed survives its writer
         ray.kill(doomed)
         assert channel.read(LONG) == "last words"
         with pytest.raises(ChannelBrokenError) as raised:
@@ -94,12 +102,12 @@ def test_a_killed_actor_breaks_the_channel_with_rays_error_types(ray):
     assert isinstance(raised.value, ray.exceptions.RayChannelError)
 
 
-def test_a_time_out_in_an_actor_reaches_the_driver_as_one(ray, call):
-    with Channel() as channel, pytest.raises(ray.exceptions.RayChannelTimeoutError):
+def test_a_time_out_in_an_actor_reaches_the_driver_as_one(kind, ray, call):
+    with kind() as channel, pytest.raises(ray.exceptions.RayChannelTimeoutError):
         call(Channel.read, channel, 0)
 
 
-def test_lambdas_closures_and_local_classes(call):
+def test_lambdas_closures_and_local_classes(kind, call):
     class Local:
         def triple(self, value):
             return 3 * value
@@ -110,7 +118,7 @@ def test_lambdas_closures_and_local_classes(call):
         return function(1), closure(), instance.triple(2), instance
 
     array = np.ones(MB)
-    with Channel() as channel:
+    with kind() as channel:
         channel.write((lambda x: x + 1, lambda: array.sum(), Local(), array))
         *results, instance = call(use, channel)
     assert results == [2, 2 * MB, 6]
@@ -157,11 +165,11 @@ def test_references_arrive_as_themselves_and_unresolved(ray, workers):
 
 
 @pytest.mark.parametrize("inside", ["a list", "a closure"])
-def test_a_reference_outlives_its_senders_copy_and_is_freed_after_use(ray, call, inside):
+def test_a_reference_outlives_its_senders_copy_and_is_freed_after_use(kind, ray, call, inside):
     def pack(ref):
         return [ref].pop if inside == "a list" else lambda: ref
 
-    with Channel(2) as channel:
+    with kind(2) as channel:
         ref = ray.put(np.ones(MB))
         object_id = ref.hex()
         channel.write(pack(ref))
@@ -172,14 +180,14 @@ def test_a_reference_outlives_its_senders_copy_and_is_freed_after_use(ray, call,
         leaks.eventually(lambda: not is_counted(ray, object_id))
 
 
-def test_an_actor_outlives_its_senders_handle_and_ends_after_use(ray, call):
+def test_an_actor_outlives_its_senders_handle_and_ends_after_use(kind, ray, call):
     def use(channel):
         handle = channel.read(LONG).content
         return ray.get([handle.add.remote(), handle.add.remote()])
 
     handle = ray.remote(Worker).remote()
     pid = ray.get(handle.run.remote(os.getpid))
-    with Channel() as channel:
+    with kind() as channel:
         channel.write(Box(handle))
         del handle
         gc.collect()
@@ -188,8 +196,8 @@ def test_an_actor_outlives_its_senders_handle_and_ends_after_use(ray, call):
         leaks.eventually(lambda: (gc.collect(), pid not in leaks.family())[1])
 
 
-def test_a_reference_that_was_not_sent_is_freed(ray):
-    with Channel(typ=SharedMemoryType(num_shm_buffers=1)) as channel:
+def test_a_reference_that_was_not_sent_is_freed(kind, ray):
+    with kind(typ=SharedMemoryType(num_shm_buffers=1)) as channel:
         channel.write(0)
         ref = ray.put(1)
         object_id = ref.hex()
@@ -200,13 +208,13 @@ def test_a_reference_that_was_not_sent_is_freed(ray):
 
 
 @pytest.mark.usefixtures("short_expiry")
-def test_references_are_kept_while_they_can_be_read_and_no_longer(ray):
+def test_references_are_kept_while_they_can_be_read_and_no_longer(kind, ray):
     refs = [ray.put("read"), ray.put("never read")]
     ids = [ref.hex() for ref in refs]
-    with Channel() as channel:
+    with kind() as channel:
         channel.write(refs.pop(0))
         channel.write(refs.pop(0))
-    with Channel() as other:  # its expiry shows that the time for one has passed
+    with kind() as other:  # its expiry shows that the time for one has passed
         refs.append(ray.put("marker"))
         ids.append(refs[0].hex())
         other.write(refs.pop())

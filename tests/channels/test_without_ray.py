@@ -47,6 +47,8 @@ def test_the_errors_have_look_alikes(python):
 def test_the_channel_tests_pass(python):
     names = ["channel", "channel_async", "channel_processes", "codec_failures", "types"]
     files = [HERE / f"test_{name}.py" for name in names]
-    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files)
+    # Ray has no part in giving back idle memory, which takes seconds to see.
+    chosen = "not memory_falls_back and not stays_ready"
+    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files)
     assert " passed" in output
     assert "skipped" not in output

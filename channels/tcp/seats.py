@@ -1,0 +1,314 @@
+"""The writer and the readers of a TcpChannel. Each has a connection to the creator:
+
+    to it     "write" | "read", address, port | "close"      the first request
+              "shut", state, reason                          before leaving in good order
+    from it   "seat", number, what is known of the other side | "taken" | "shut", ...
+              "reader", number, address, port                to the writer, which dials it
+              "shut", state, reason                          to the writer, which tells the readers
+              "writer"                                       to readers: expect a call
+              "end", state, reason                           to readers: expect none
+
+Values go straight from the writer to each reader, so the creator is not needed once all have
+joined. A reader's ring is shut only after its last value, and so it is the writer that ends them.
+"""
+
+import socket
+import threading
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+from ..codec import Claimable, Encoder, forgo_dropped
+from ..control.connection import Connection
+from ..control.descriptors import Descriptor, explain, naming_limits
+from ..control.door import Door
+from ..errors import ChannelBrokenError
+from ..shm import _core, memory
+from ..shm.roles import (
+    SETTLE_SECONDS,
+    WRITER,
+    Ending,
+    ReaderSeat,
+    Seat,
+    WriterSeat,
+    log_refusal,
+    occupant,
+)
+from . import sockets
+from .intake import Intake
+from .links import Porch, TcpOrigin
+from .outbox import Outbox, new_bell
+from .sockets import Endpoint
+
+
+class NetworkSeat(Seat):
+    """`close` and the waits are for any thread. The rest is for the reactor's."""
+
+    origin: TcpOrigin
+
+    def __init__(self, owner: object, origin: TcpOrigin) -> None:
+        super().__init__(owner, origin)
+        #: Nothing more is to be heard from the other side about a close.
+        self._settled = threading.Event()
+
+    @property
+    def state(self) -> int:
+        return self.ending.state
+
+    def tick(self) -> None:
+        if not self._left.is_set():
+            self._catch_up()
+            if not self._may_leave():
+                return
+            self._remember_ending()
+            self._give_up()
+            self._owner = None
+        self._retire()
+        self._settled.set()
+        self._left.set()
+
+    def _tick_soon(self) -> None:
+        self._reactor.call_soon(self.tick)
+
+    def _catch_up(self) -> None:
+        raise NotImplementedError
+
+    def _give_up(self) -> None:
+        raise NotImplementedError
+
+    def _retire(self) -> None:
+        self._reactor.dismiss(self)
+
+
+class TcpWriter(NetworkSeat, WriterSeat):
+    def __init__(
+        self, owner: object, origin: TcpOrigin, sock: socket.socket, joined: list[list[Any]]
+    ) -> None:
+        super().__init__(owner, origin)
+        self._socket, self._joined = sock, joined
+        self._creator: Connection | None = None
+        self._outbox = Outbox(origin, self._tick_soon)
+        self.ring, self.bell = self._outbox.ring, self._outbox.bell
+        self.encoder = Encoder(len(self._route.readers), origin.invitation.name)
+        self._unserved = set(self._route.readers)
+
+    @property
+    def ending(self) -> Ending:
+        return self._outbox.ending
+
+    def _watch(self) -> None:
+        self._creator = Connection(self._reactor, self._socket)
+        self._creator.on_message, self._creator.on_lost = self._on_message, self._on_creator_lost
+        while self._joined:
+            self._on_message(self._joined.pop())
+
+    def _on_message(self, message: list[Any]) -> None:
+        if message[0] == "shut":
+            self._outbox.shut(Ending(*message[1:]))
+        elif message[1] in self._unserved:
+            self._unserved.remove(message[1])
+            self._outbox.feed(message[1], Endpoint(*message[2:]))
+
+    def _on_creator_lost(self) -> None:
+        if self._unserved:
+            self._outbox.shut(_orphaned(self.origin, min(self._unserved)))
+
+    def _catch_up(self) -> None:
+        self._outbox.trim()
+        if self.state == _core.OPEN or self._creator is None or self._settled.is_set():
+            return
+        self._outbox.shut(self.ending)  # Ctrl-C may have cut `close` short
+        self._creator.send(["shut", *self.ending])
+        if self._unserved and not self._creator.closed:
+            self._outbox.hand_over(sorted(self._unserved))
+        self._unserved.clear()
+        self._settled.set()
+
+    def _may_leave(self) -> bool:
+        return self._settled.is_set() and not self._outbox.sending
+
+    def _give_up(self) -> None:
+        self._outbox.leave()
+        if self._creator is not None:
+            self._creator.close()
+
+    def _retire(self) -> None:
+        if not self._outbox.serving:
+            super()._retire()
+            self.encoder.expire()
+
+    def close(self) -> None:
+        self._owner = None
+        self._outbox.shut(Ending(_core.CLOSED))
+
+    def wait_until_left(self) -> None:
+        """With no limit: the values are nowhere else, and this process may exit next."""
+        if not self._reactor.is_this_thread():
+            self._left.wait()
+            super().wait_until_left()
+
+
+class TcpReader(NetworkSeat, ReaderSeat):
+    def __init__(
+        self,
+        owner: object,
+        origin: TcpOrigin,
+        sock: socket.socket,
+        door: Door,
+        number: int,
+        has_writer: bool,
+    ) -> None:
+        super().__init__(owner, origin)
+        self._socket, self._door, self._has_writer = sock, door, has_writer
+        self._porch = Porch(number, origin.peer_timeout)
+        self._creator: Connection | None = None
+        self._intake: Intake | None = None
+        self._ending: Ending | None = None
+        self._is_closed_here = self._has_told = False
+        self._bells = new_bell(), new_bell()
+        shape = ((self._route.capacity, (1,)),)
+        with closing(Descriptor.opened(_core.create_arena, 2, shape)) as memfd:
+            self._arenas = [
+                _core.Arena(memfd.fileno(), member, self._bells, memory.admit) for member in (0, 1)
+            ]
+        self._landing = _core.RingWriter(self._arenas[0], 0, self._route.queued_bytes)
+        self.ring, self.bell = _core.RingReader(self._arenas[1], 0, Claimable), self._bells[1]
+
+    @property
+    def ending(self) -> Ending:
+        return self._ending or Ending(_core.CLOSED if self._is_closed_here else _core.OPEN)
+
+    def _watch(self) -> None:
+        self._creator = Connection(self._reactor, self._socket)
+        self._creator.on_message, self._creator.on_lost = self._on_message, self._on_creator_lost
+        self._door.open(self._reactor, self._on_request, log_refusal)
+
+    def _on_message(self, message: list[Any]) -> None:
+        if message[0] == "writer":
+            self._has_writer = True
+        else:
+            self._end_if_unlinked(Ending(*message[1:]))
+
+    def _on_creator_lost(self) -> None:
+        if self._intake is None:
+            # A writer that has our address may be about to call.
+            grace = self.origin.peer_timeout if self._has_writer else 0
+            ending = _orphaned(self.origin, WRITER)
+            self._reactor.call_later(grace, partial(self._end_if_unlinked, ending))
+
+    def _end_if_unlinked(self, ending: Ending) -> None:
+        if self._intake is None and self._ending is None:
+            self._close_door()
+            self._end(ending)
+
+    def _on_request(self, guest: Connection, request: list[Any]) -> None:
+        if (link := self._porch.admit(guest, request)) is None:
+            return
+        self._close_door()
+        ring = self.ring
+        try:
+            self._intake = Intake(
+                self.origin, link, self._landing, lambda: ring.received, self._end
+            )
+        except (OSError, RuntimeError) as error:
+            link.close()
+            self._end(cannot_receive(error))
+        self.tick()
+
+    def _close_door(self) -> None:
+        self._door.close()
+        self._porch.close()
+
+    def _end(self, ending: Ending) -> None:
+        """On any thread."""
+        self._ending = self._ending or ending
+        self._arenas[0].shut(0, self.state)
+        self._settled.set()
+        self.review()
+
+    def has_unfinished(self) -> bool:
+        return self._ending is None or self.ring.ticket is not None
+
+    def _catch_up(self) -> None:
+        self._door.tick()
+        self._arenas[0].trim(memory.IDLE_SECONDS, self._route.keep_bytes)
+        forgo_dropped()
+        if self._intake is not None and self._is_closed_here:
+            self._intake.ask_to_close()
+        elif self._intake is not None:
+            self._intake.nudge()
+        if self.state != _core.OPEN and self._creator is not None and not self._has_told:
+            self._has_told = True
+            self._creator.send(["shut", *self.ending])
+
+    def _may_leave(self) -> bool:
+        return self._has_told and super()._may_leave()
+
+    def _give_up(self) -> None:
+        self._close_door()
+        if self._intake is not None:
+            self._intake.stop()
+        if self._creator is not None:
+            self._creator.close()
+        for arena in self._arenas:
+            arena.leave()
+        for bell in self._bells:
+            bell.close()
+
+    def close(self) -> None:
+        self._is_closed_here = True
+        self._owner = None
+        self.review()
+
+    def wait_until_left(self) -> None:
+        self._settled.wait(SETTLE_SECONDS)
+        super().wait_until_left()
+
+
+def _orphaned(origin: TcpOrigin, seat: int) -> Ending:
+    return Ending(
+        _core.BROKEN + seat,
+        f"{occupant(seat, origin.route)} had not joined when the channel's creator exited, or "
+        f"its host ({origin.endpoint.address}) was lost",
+    )
+
+
+def cannot_receive(error: Exception) -> Ending:
+    cause = explain(error) if isinstance(error, OSError) else error
+    return Ending(_core.BROKEN + WRITER, f"the writer's values cannot be received: {cause}")
+
+
+def ask_creator(origin: TcpOrigin, request: list[Any]) -> tuple[socket.socket, list[Any]]:
+    try:
+        return origin.call(origin.endpoint, request)
+    except ConnectionError as error:
+        was_refused = isinstance(error.__context__, ConnectionError)
+        if was_refused and origin.is_visible:
+            raise origin.why_absent() from None
+        # From afar, a creator that has closed and gone looks like one that cannot be reached.
+        raise origin.known_ending() or ChannelBrokenError(
+            f"the process that created the channel has left it, or is out of reach: {error}"
+        ) from None
+
+
+@naming_limits()
+def take_seat(role: str, owner: object, origin: TcpOrigin) -> Seat:
+    origin.check_not_left(role)
+    with ExitStack() as on_error:
+        request: list[Any] = [role]
+        if role == ReaderSeat.role:
+            listener, endpoint = sockets.listen(origin.own_address(), origin.port_range)
+            door = on_error.enter_context(closing(Door(origin.invitation, listener)))
+            request += endpoint
+        sock, reply = ask_creator(origin, request)
+        on_error.enter_context(sock)
+        origin.check_seated(role, reply)
+        sockets.make_lifeline(sock, origin.peer_timeout)
+        seat: Seat
+        if role == ReaderSeat.role:
+            seat = TcpReader(owner, origin, sock, door, *reply[1:])
+        else:
+            seat = TcpWriter(owner, origin, sock, reply[2])
+        seat.start()
+        on_error.pop_all()
+    return seat

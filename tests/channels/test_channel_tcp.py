@@ -1,0 +1,290 @@
+"""What is particular to TcpChannel: addresses, ports, the secret, slow peers and lost hosts."""
+
+import dataclasses
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorwire.channels import Channel, ChannelBrokenError, TcpChannel, wait_any
+from tensorwire.channels.control import door, framing
+from tensorwire.channels.tcp import links, sockets
+from tests.channels.kinds import create
+from tests.support import leaks
+from tests.support.values import LONG, MB, close, drain, join_as_reader, peer, read, write
+
+_LISTENING = "0A"
+
+
+def tcp_sockets(pid="self"):
+    """The state, address and port of each IPv4 TCP socket that a process has."""
+    own, found = set(leaks.descriptors(pid).values()), []
+    for fields in map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:]):
+        if f"socket:[{fields[9]}]" in own:
+            address, port = fields[1].split(":")
+            found.append((fields[3], socket.inet_ntoa(bytes.fromhex(address)[::-1]), int(port, 16)))
+    return found
+
+
+def listeners(pid="self"):
+    return {(address, port) for state, address, port in tcp_sockets(pid) if state == _LISTENING}
+
+
+@pytest.fixture(autouse=True)
+def no_sockets_left(on_loopback):
+    before = len(tcp_sockets())
+    yield
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():  # its own come and go
+        leaks.eventually(lambda: len(tcp_sockets()) <= before)
+
+
+def pause(process):
+    process.signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.process.pid, os.WSTOPPED)
+
+
+def as_seen_from(channel, **changes):
+    """Another process's copy of the channel, with these facts about it changed."""
+    arrive, (origin, kind) = channel.__reduce__()
+    invitation = dataclasses.replace(changes.pop("invitation", origin.invitation), name="a copy")
+    return arrive(dataclasses.replace(origin, invitation=invitation, **changes), kind)
+
+
+def arenas_of(process):
+    held = leaks.descriptors(process.process.pid)
+    return {os.stat(path).st_ino for path, target in held.items() if leaks.ARENA in target}
+
+
+def test_the_ends_share_no_memory():
+    with TcpChannel() as channel, peer(channel) as writer, peer(channel) as reader:
+        writer(write, np.arange(MB))
+        assert (reader(read) == np.arange(MB)).all()
+        assert arenas_of(writer) and arenas_of(reader)
+        assert not arenas_of(writer) & arenas_of(reader)
+
+
+def test_listeners_keep_to_the_address_and_the_range_and_a_readers_closes_once_called():
+    before, ports = listeners(), range(23_410, 23_420)
+    with TcpChannel(address="127.0.0.2", port_range=ports) as channel, peer(channel) as reader:
+        reader(join_as_reader)
+        opened = (listeners() - before) | listeners(reader.process.pid) - before
+        assert [(address, port in ports) for address, port in opened] == [("127.0.0.2", True)] * 2
+        channel.write(1)
+        assert reader(read) == 1
+        assert listeners(reader.process.pid) <= before
+
+
+def test_a_full_range_is_named_and_costs_no_seat(monkeypatch):
+    monkeypatch.setattr(sockets, "_PORT_WAIT_SECONDS", 0.01)
+    with socket.create_server(("127.0.0.1", 23_421)) as squatter:
+        with pytest.raises(OSError, match="from 23421 to 23421 is in use on 127"):
+            TcpChannel(port_range=23_421)
+        with TcpChannel(port_range="23421-23422") as channel:
+            channel.write("kept")
+            with pytest.raises(OSError, match="widen the range"):
+                channel.read(LONG)
+            squatter.close()
+            assert channel.read(LONG) == "kept"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("address", value) for value in ("", "0.0.0.0", "::", "[::]", 7)),
+        *(("port_range", value) for value in ((2, 1), 0, "many", (1, 70_000))),
+        *(("peer_timeout", value) for value in (None, 0, "10")),
+    ],
+)
+def test_bad_settings(name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        TcpChannel(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "junk", [bytes(64), b"GET /" * 999, framing.pack(["close"]) * 9], ids=["0", "text", "request"]
+)
+def test_garbage_at_any_listener_is_turned_away(junk):
+    before = listeners()
+    with TcpChannel() as channel:
+        channel.ensure_registered_as_reader()
+        opened = listeners() - before
+        assert len(opened) == 2
+        for endpoint in opened:
+            with socket.create_connection(endpoint, LONG) as stranger:
+                stranger.recv(door._GREETING.size, socket.MSG_WAITALL)
+                stranger.sendall(junk)
+                with suppress(ConnectionResetError):
+                    assert stranger.recv(1) == b""
+        channel.write("unharmed")
+        assert channel.read(LONG) == "unharmed"
+
+
+def test_a_wrong_secret_gets_no_seat_and_closes_nothing():
+    with TcpChannel() as channel:
+        with as_seen_from(channel, invitation=door.Invitation(), machine="other") as impostor:
+            for use in (impostor.read, lambda: impostor.write(0)):
+                with pytest.raises(ChannelBrokenError, match="cannot reach"):
+                    use()
+        channel.write(1)
+        assert channel.read(LONG) == 1
+
+
+def test_an_unreachable_creator_is_named_and_not_taken_for_a_close():
+    with TcpChannel() as channel, socket.socket() as deaf:
+        deaf.bind(("127.0.0.2", 0))
+        endpoint = sockets.Endpoint(*deaf.getsockname())
+        with pytest.raises(ChannelBrokenError) as raised:
+            list(as_seen_from(channel, endpoint=endpoint, machine="other"))
+    assert f"127.0.0.1 cannot reach 127.0.0.2 on port {endpoint.port}" in str(raised.value)
+
+
+def test_an_unreachable_reader_is_named_at_both_ends(monkeypatch):
+    listen = sockets.listen
+    with TcpChannel() as channel, socket.socket() as deaf:
+        deaf.bind(("127.0.0.2", 0))
+        endpoint = sockets.Endpoint(*deaf.getsockname())
+        monkeypatch.setattr(sockets, "listen", lambda *where: (listen(*where)[0], endpoint))
+        channel.write(1)
+        for use in (channel.read, lambda: channel.write(2)):
+            with pytest.raises(ChannelBrokenError) as raised:
+                use()
+            assert f"127.0.0.1 cannot reach 127.0.0.2 on port {endpoint.port}" in str(raised.value)
+
+
+def test_close_waits_out_a_paused_reader_which_is_not_taken_for_lost():
+    with (
+        TcpChannel(peer_timeout=3) as channel,
+        peer(channel) as writer,
+        peer(channel) as reader,
+        ThreadPoolExecutor() as pool,
+    ):
+        writer(write, 0)
+        assert reader(read) == 0
+        pause(reader)
+        writer(write, bytes(32 * MB), 2)  # more than the kernel will hold
+        closing = pool.submit(writer, close)
+        was_early = bool(wait([closing], 4).done)
+        reader.signal(signal.SIGCONT)
+        closing.result(LONG)
+        writer.kill()
+        assert (was_early, reader(drain) == [bytes(32 * MB), 2]) == (False, True)
+
+
+def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
+    for module in (door, links):
+        monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
+    with TcpChannel() as channel, peer(channel) as reader:
+        reader(join_as_reader)
+        pause(reader)
+        channel.write(1)
+        time.sleep(1.2)
+        reader.signal(signal.SIGCONT)
+        assert reader(read) == 1
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_values_that_a_killed_writer_had_not_sent_do_not_pass_for_a_close(joined):
+    with TcpChannel() as channel, peer(channel) as writer, peer(channel) as reader:
+        if joined:
+            writer(write, 0)
+            reader(read)
+            pause(reader)
+        writer(write, bytes(32 * MB))
+        pause(writer)
+        channel.close()
+        writer.kill()
+        reader.signal(signal.SIGCONT)
+        with pytest.raises(ChannelBrokenError, match="the writer exited"):
+            reader(drain)
+
+
+def test_a_closed_channel_outlives_its_creator_when_that_was_the_writer():
+    with peer(None) as creator, creator(create, TcpChannel) as channel:
+        channel.ensure_registered_as_reader()
+        creator(write_and_close, pickle.dumps(channel))
+        creator.kill()
+        assert [len(value) for value in channel] == [16 * MB] * 4
+
+
+def write_and_close(_, held, pickled):
+    with pickle.loads(pickled) as channel:
+        write(channel, held, *[bytes(16 * MB)] * 4)
+
+
+def test_more_frames_than_one_system_call_takes():
+    sent = [np.full(70_000 if number % 100 == 0 else number % 7, number) for number in range(3000)]
+    with TcpChannel() as channel:
+        channel.write(sent)
+        assert all(map(np.array_equal, sent, received := channel.read(LONG)))
+        assert len(received) == len(sent)
+
+
+def test_wait_any_mixes_both_classes_and_sockets():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, Channel() as near, TcpChannel() as far:
+        sources = [near, far, ours]
+        assert wait_any(sources, 0) == []
+        far.write(1)
+        assert wait_any(sources, LONG) == [far]
+        near.write(2)
+        theirs.send(b"x")
+        assert wait_any(sources, LONG) == sources
+
+
+def cpu_seconds(channel, held):
+    return time.process_time()
+
+
+def test_an_idle_channel_does_not_spin_whether_full_or_empty():
+    with TcpChannel(2) as channel, peer(channel) as behind, peer(channel) as writer:
+        behind(join_as_reader)
+        writer(write, *range(64))
+        assert [channel.read(LONG) for _ in range(64)] == list(range(64))
+        before = time.process_time() + behind(cpu_seconds) + writer(cpu_seconds)
+        time.sleep(1)
+        assert time.process_time() + behind(cpu_seconds) + writer(cpu_seconds) - before < 0.3
+
+
+# In a network namespace of its own, where taking loopback down silences every peer.
+CUT_LINK = """
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from tensorwire.channels import SharedMemoryType, TcpChannel
+
+subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+one_slot = SharedMemoryType(num_shm_buffers=1)
+idle, busy, unwritten = (TcpChannel(1, one_slot, peer_timeout=3) for _ in range(3))
+for channel in (idle, busy):
+    channel.write(0)
+    channel.read()
+unwritten.ensure_registered_as_reader()
+subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
+
+def flood():
+    while True:
+        busy.write(bytes(32 << 20))
+
+with ThreadPoolExecutor(4) as pool:
+    for waiter in [pool.submit(use) for use in (idle.read, busy.read, flood, unwritten.read)]:
+        print(type(waiter.exception()).__name__, "(127.0.0.1) was lost" in str(waiter.exception()))
+for channel in (idle, busy, unwritten):
+    channel.close()
+"""
+
+
+def test_a_cut_link_fails_every_waiter_and_names_the_host():
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run(["env", *isolated, "ip", "link"], capture_output=True).returncode:
+        pytest.skip("this user may not create a network namespace")
+    command = [*isolated, sys.executable, "-c", CUT_LINK]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LONG)
+    assert (done.stdout, done.stderr) == ("ChannelBrokenError True\n" * 4, "")
