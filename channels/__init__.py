@@ -1,6 +1,8 @@
 """Moves Python values and tensors between processes. Works with or without Ray."""
 
 import sys
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 if sys.platform != "linux":
     raise ImportError(f"tensorwire needs Linux (memfd, eventfd and epoll); this is {sys.platform}.")
@@ -12,13 +14,25 @@ from .accelerator.context import (
     unregister_accelerator_context,
 )
 from .communicators.base import Communicator, TorchTensorAllocator
-from .communicators.cpu import CPUCommunicator
-from .communicators.gloo import GlooCommunicator
 from .communicators.nccl import NcclCommunicator
 from .errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
 from .host.reduce_op import ReduceOp
 from .shm.channel import Channel, wait_any, wait_any_async
+from .tcp.channel import TcpChannel
 from .types import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
+
+if TYPE_CHECKING:
+    from .communicators.cpu import CPUCommunicator
+    from .communicators.gloo import GlooCommunicator
+else:
+
+    def __getattr__(name: str) -> type:
+        """These two import NumPy, which an actor that needs neither should not wait for."""
+        module = {"CPUCommunicator": "cpu", "GlooCommunicator": "gloo"}.get(name)
+        if module is None:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".communicators.{module}", __name__), name)
+
 
 __all__ = [
     "AcceleratorContext",
@@ -35,6 +49,7 @@ __all__ = [
     "NcclCommunicator",
     "ReduceOp",
     "SharedMemoryType",
+    "TcpChannel",
     "TorchTensorAllocator",
     "TorchTensorType",
     "is_accelerator_context_registered",
