@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Protocol
 
 from ..shm._core import Bell
@@ -51,9 +52,11 @@ class Reactor:
 
     def __init__(self) -> None:
         eventfd = new_eventfd()
-        self._bell = Bell(eventfd.fileno())
-        eventfd.close()
-        self._listener = self._bell.listen()
+        with closing(eventfd), ExitStack() as on_error:  # a traceback would keep them open
+            self._bell = Bell(eventfd.fileno())
+            on_error.callback(self._bell.close)
+            self._listener = self._bell.listen()
+            on_error.pop_all()
         self._poll = select.poll()
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._calls: deque[Callable[[], None]] = deque()

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from ..control.connection import Connection
-from ..control.descriptors import Descriptor
+from ..control.descriptors import Descriptor, explain
 from ..control.door import Door, Invitation
 from ..control.reactor import Reactor
 from ..host import current_host
@@ -23,7 +23,7 @@ from . import sockets
 from .sockets import Endpoint, PortRange
 from .wiring import LIFELINE, HostWiring, Key
 
-_LEASH = "leash"
+_LEASH, _FAILED = "leash", "failed"
 
 
 @dataclass(frozen=True)
@@ -61,22 +61,30 @@ class Lobby:
         self._descriptors = ExitStack()
         self._connections: list[Connection] = []
         self._waiting = set(wiring.keys)
-        with ExitStack() as on_error:
-            listener, self.endpoint = sockets.listen(self._address, terms.port_range)
-            self._front = Door(terms.invitation, listener)
-            on_error.callback(self._front.close)
-            #: For this host's parties, unless the collector hands them their kits itself.
-            self._side = Door()
-            on_error.callback(self._side.close)
-            on_error.callback(self._descriptors.close)
-            self._memory = provision(wiring.routes, terms.collector, terms.scope, self._descriptors)
-            self.kits = {party: self._kit(party) for party in wiring.keys}
-            self._reactor = Reactor.serving(self)
-            on_error.callback(self.close)
-            self._open[terms.scope] = self
-            self._reactor.call_soon(self._open_doors)
-            on_error.pop_all()
-        self.invitation = self._side.invitation
+        self._doors: list[Door] = []
+        self._leash: Connection | None = None
+        self._reactor: Reactor | None = None
+        #: In the collector's lobby: why some lobby turned its callers away. They cannot tell.
+        self.error: OSError | None = None
+        self._open[terms.scope] = self
+        try:
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self) -> None:
+        terms, wiring = self._terms, self._wiring
+        listener, self.endpoint = sockets.listen(self._address, terms.port_range)
+        self._descriptors.callback(listener.close)
+        self._doors.append(Door(terms.invitation, listener))
+        # For this host's parties, unless the collector hands them their kits itself.
+        self._doors.append(Door())
+        self.invitation = self._doors[1].invitation
+        self._memory = provision(wiring.routes, terms.collector, terms.scope, self._descriptors)
+        self.kits = {party: self._kit(party) for party in wiring.keys}
+        self._reactor = Reactor.serving(self)
+        self._reactor.call_soon(self._open_doors)
 
     @classmethod
     def of(cls, scope: str) -> "Lobby":
@@ -97,6 +105,7 @@ class Lobby:
         """Close when the collector's lobby does, or its host is lost."""
         sock = self._reach(collectors, [_LEASH])
         sockets.make_lifeline(sock, self._terms.peer_timeout)
+        assert self._reactor is not None
         self._reactor.call_soon(partial(self._hold_leash, sock))
 
     def dial(self, endpoints: Mapping[int, Endpoint]) -> None:
@@ -113,12 +122,11 @@ class Lobby:
 
     def _keep(self, key: Key, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if key[0] == LIFELINE:
-            sockets.make_lifeline(sock, self._terms.peer_timeout)
+        keep_alive = sockets.make_lifeline if key[0] == LIFELINE else sockets.keep_open
+        keep_alive(sock, self._terms.peer_timeout)
         with self._lock:
             if not self._is_closed:
                 self._sockets[key] = Descriptor.opened(os.dup, sock.fileno())
-                self._descriptors.callback(self._sockets[key].close)
 
     def take(self, party: int) -> list[Descriptor]:
         """Once every host has dialled. The descriptors close with the lobby."""
@@ -129,59 +137,89 @@ class Lobby:
         return [*own, *relays, *map(self._sockets.__getitem__, self._wiring.keys[party])]
 
     def close(self) -> None:
+        """If Ctrl-C cuts it short, `close_if_open` finishes it."""
         with self._lock:
             self._is_closed = True
+        try:
+            self._reactor = self._reactor or Reactor.serving(self)
+        except (OSError, RuntimeError):  # there is no reactor, so nothing is shared with one
+            self._release()
+        else:
+            self._reactor.call_soon(self._release)
         self._open.pop(self._terms.scope, None)
-        self._reactor.call_soon(self._close_doors)
 
     # On the reactor's thread.
 
     def _open_doors(self) -> None:
+        assert self._reactor is not None
         if not self._is_closed:
-            self._front.open(self._reactor, self._on_host, self._on_error)
-            self._side.open(self._reactor, self._on_party, self._on_error)
+            for door, on_request in zip(self._doors, (self._on_host, self._on_party), strict=True):
+                door.open(self._reactor, on_request, self._on_error)
 
     def tick(self) -> None:
-        self._front.tick()
-        self._side.tick()
+        for door in self._doors:
+            door.tick()
 
-    def _on_error(self, _error: OSError) -> None:
-        self.close()  # and whoever is dialling says that it cannot reach us
+    def _on_error(self, error: OSError) -> None:
+        """The collector hears the cause before any caller is turned away."""
+        if self._leash is not None:
+            self._leash.send([_FAILED, error.errno, f"on {self._address}, {error.strerror}"])
+        else:
+            self.error = self.error or OSError(error.errno, error.strerror)
+            self._close_doors()
 
     def _on_host(self, connection: Connection, request: list[Any]) -> None:
         key: Any = tuple(request)
         if key == (_LEASH,):
             self._connections.append(connection)
+            connection.on_message = lambda failure: self._on_error(OSError(*failure[1:]))
             connection.send(["welcome"])
             return
         try:
             if key in self._wiring.peers:
                 self._keep(key, connection.socket)
                 connection.send(["welcome"])
-        finally:
+        except OSError as error:
+            self._connections.append(connection)
+            self._on_error(explain(error))
+        else:
             connection.close()
 
     def _on_party(self, connection: Connection, request: list[Any]) -> None:
         self._connections.append(connection)
         try:
-            connection.send(["welcome"], self.take(request[1]))
+            descriptors = self.take(request[1])
         except (LookupError, ConnectionError):
             connection.close()
+            return
+        for key in self._wiring.keys[request[1]]:
+            if key[0] != LIFELINE:  # it closes once it is sent, or it would hide the party's death
+                del self._sockets[key]
+        connection.send(["welcome"], descriptors)
 
     def _hold_leash(self, sock: socket.socket) -> None:
-        leash = Connection(self._reactor, sock)
-        leash.on_lost = self.close
-        self._connections.append(leash)
+        assert self._reactor is not None
+        self._leash = Connection(self._reactor, sock)
+        self._leash.on_lost = self.close
+        self._connections.append(self._leash)
+        if self.error is not None:
+            self._on_error(self.error)
         if self._is_closed:
-            self._close_doors()
+            self._release()
 
     def _close_doors(self) -> None:
-        self._front.close()
-        self._side.close()
+        for door in self._doors:
+            door.close()
         while self._connections:
             self._connections.pop().close()
+
+    def _release(self) -> None:
+        self._close_doors()
+        while self._sockets:
+            self._sockets.popitem()[1].close()
         self._descriptors.close()
-        self._reactor.dismiss(self)
+        if self._reactor is not None:
+            self._reactor.dismiss(self)
 
 
 os.register_at_fork(after_in_child=Lobby._open.clear)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..codec import Message
-from ..control.descriptors import Descriptor, not_inherited
+from ..control.descriptors import Descriptor, naming_limits, not_inherited
 from ..control.reactor import Reactor
 from ..shm._core import RingClosed, RingReader, RingWriter
 from ..shm.mesh import Mesh, Route
@@ -65,7 +65,8 @@ class NetworkMesh(Mesh):
             raise
 
     def _adopt(self, kind: str, one: int, other: int, descriptor: Descriptor) -> None:
-        sock = not_inherited(socket.socket(fileno=os.dup(descriptor.fileno())))
+        sock = not_inherited(socket.socket())  # first, as Ctrl-C would leak a bare duplicate
+        os.dup2(descriptor.fileno(), sock.fileno(), inheritable=False)
         peer = other if one == self.party else one
         if kind == CONTROL:
             self.controls[peer] = sock
@@ -148,6 +149,9 @@ class NetworkMesh(Mesh):
             pass
         except (OSError, ValueError, MemoryError) as error:
             self._report(peer, error)
+        finally:
+            for outlet in self._outlets.values():
+                outlet.discard()
 
     def _sockets_out(self) -> dict[int, socket.socket]:
         return {peer: outlet.socket for peer, outlet in self._outlets.items()}
@@ -159,7 +163,8 @@ class NetworkMesh(Mesh):
 
         def run() -> None:
             try:
-                serve()
+                with naming_limits():
+                    serve()
             except BaseException as error:
                 self._report(next(iter(sockets)), RuntimeError(f"its {job} failed: {error!r}"))
             self._has_left.wait()  # or the peer would blame us for a break that we only saw

@@ -48,6 +48,10 @@ class Outlet:
         self._queued += buffers
         self._queued_bytes += length
 
+    def discard(self) -> None:
+        """Let go of what is queued, when the connection has no further use."""
+        self._queued, self._queued_bytes = [], 0
+
     def flush(self) -> None:
         """Returns when the kernel has it all."""
         buffers, left = self._queued, self._queued_bytes

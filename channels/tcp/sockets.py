@@ -20,6 +20,8 @@ DEFAULT_PEER_TIMEOUT = 10.0
 _PEER_TIMEOUTS = 3, 86_400
 #: A port is held only while a graph compiles, so a busy range is worth a short wait.
 _PORT_WAIT_SECONDS = 5.0
+#: Firewalls and NATs forget a connection that is silent for a few minutes.
+_QUIET_SECONDS = 60
 
 
 class Endpoint(NamedTuple):
@@ -99,6 +101,14 @@ def reach(
             "TENSORWIRE_PORT_RANGE to ports that are open"
         ) from None
     return sock, reply
+
+
+def keep_open(sock: socket.socket, peer_timeout: float) -> None:
+    """Probe an idle connection now and then. A lost host is still the lifeline's to report."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _QUIET_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10 + int(peer_timeout) // 8)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 8)
 
 
 def make_lifeline(sock: socket.socket, peer_timeout: float) -> None:

@@ -30,7 +30,8 @@ class Allocation:
 
 
 def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -> Allocation:
-    """Close `leftovers` once the parties have collected their kits, or never will."""
+    """Close `leftovers` once the parties have collected their kits, or never will. If a host
+    has turned them away, that raises the reason."""
     routes, scope = [channel.route for channel in plan.channels], uuid.uuid4().hex
     if not any(plan.hosts):
         shares = provision(routes, DRIVER, scope, leftovers)
@@ -40,6 +41,7 @@ def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -
     home, *others = wire(routes, plan.hosts, DRIVER)
     leftovers.callback(Lobby.close_if_open, scope)
     lobby = Lobby(terms, home)
+    leftovers.callback(_close, lobby)
     keepers = {next(iter(wiring.keys)): wiring for wiring in others}
     opened = call(_open, {party: (terms, w, lobby.endpoint) for party, w in keepers.items()})
     endpoints = dict(enumerate([lobby.endpoint, *(endpoint for endpoint, _, _ in opened)]))
@@ -49,6 +51,12 @@ def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -
         allocation.kits.update(kits)
         allocation.invitations.update(dict.fromkeys(kits, invitation))
     return allocation
+
+
+def _close(lobby: Lobby) -> None:
+    lobby.close()
+    if lobby.error is not None:
+        raise lobby.error from None
 
 
 @naming_limits()

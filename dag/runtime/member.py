@@ -124,6 +124,7 @@ class Member:
             parties = [party for party, theirs in enumerate(self._hosts) if theirs == host]
             self._connection.send([protocol.CUT_OFF, parties, None])
         elif not self._connection.closed:
+            self._connection.send([protocol.CUT_OFF, [DRIVER], None])  # in case the link comes back
             self._stop([])  # first, so that hanging up is not taken for our death
             self._connection.close()
             self._finish_if_done()

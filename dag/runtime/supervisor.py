@@ -95,7 +95,11 @@ class Supervisor:
         self._stalls = StallWatch({party: peer.description for party, peer in peers.items()})
         self._is_retiring = False
         self._alarm = mesh.listen_for_alarm()
-        self._door = Door()
+        try:
+            self._door = Door()
+        except BaseException:
+            self._alarm.close()
+            raise
         self._reactor: Reactor | None = None
         self.invitation = self._door.invitation
         #: Makes the error that ended the graph. Set before any waiter is woken.
@@ -110,10 +114,10 @@ class Supervisor:
     # For any thread.
 
     def start(self) -> None:
+        if self._turns is not None:
+            self._turns.enter()  # before any other thread can stop the graph
         self._reactor = Reactor.serving(self)
         _live.add(self)
-        if self._turns is not None:
-            self._turns.enter()
         self._soon(self._open)
 
     def neighbours(self) -> list["Supervisor"]:

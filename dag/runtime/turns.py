@@ -8,6 +8,7 @@ before. An actor runs an execution once it has begun all of those, or their grap
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgpack
@@ -30,34 +31,37 @@ class Turns:
         self._ledger = ledger
         _, *self._inputs = rings
         self._far_actors = frozenset(far_actors)
-        self._sharing: frozenset[Turns] = frozenset()
+        self._sharing: set[Turns] = set()
 
     def enter(self) -> None:
-        with _lock:
-            _graphs.add(self)
-            _find_sharing()
+        """Before its first commit. Of two that enter at once, one at least sees the other."""
+        _graphs.add(self)
+        for other in tuple(_graphs):
+            if other is not self and not other._far_actors.isdisjoint(self._far_actors):
+                other._sharing.add(self)
+                self._sharing.add(other)
 
     def leave(self) -> None:
-        with _lock:
-            _graphs.discard(self)
-            self._sharing = frozenset()
-            _find_sharing()
+        """Takes no lock, as a signal handler may wait for it on a thread that is committing."""
+        _graphs.discard(self)
+        self._sharing.clear()
+        for other in tuple(_graphs):
+            other._sharing.discard(self)
 
     def commit(self, messages: tuple[Any, ...], timeout: float | None, /) -> Entry | None:
         parcels = list(map(RingWriter.stage, self._inputs, messages[1:]))
-        deadline = Deadline(timeout)
-        while True:
-            with _lock:
-                before = [(other._scope, other._ledger.submitted) for other in self._sharing]
-                entry = self._ledger.commit((msgpack.packb(before) if before else b"", *parcels), 0)
-            if entry is not None or wait((self._ledger,), deadline.left()) is None:
-                return entry
-
-
-def _find_sharing() -> None:
-    for graph in _graphs:
-        others = (other for other in _graphs if other is not graph)
-        graph._sharing = frozenset(o for o in others if o._far_actors & graph._far_actors)
+        deadline, ledger = Deadline(timeout), self._ledger
+        try:
+            while True:
+                with _lock:
+                    before = [(o._scope, o._ledger.submitted) for o in tuple(self._sharing)]
+                    entry = ledger.commit((msgpack.packb(before) if before else b"", *parcels), 0)
+                if entry is not None or wait((ledger,), deadline.left()) is None:
+                    return entry
+        except KeyboardInterrupt:
+            with suppress(RuntimeError):  # it is still held if Ctrl-C came as the block ended
+                _lock.release()
+            raise
 
 
 def executions_before(tick: Any) -> list[tuple[str, int]]:

@@ -5,6 +5,8 @@ proved the secret can send one.
 """
 
 import mmap
+import select
+import socket
 import struct
 from contextlib import suppress
 from types import SimpleNamespace
@@ -14,7 +16,9 @@ import msgpack
 
 from tensorwire.channels.codec import Failure, decode, failures, wire
 from tensorwire.channels.control import framing
-from tests.native.rig import BLOCK, Ring
+from tensorwire.channels.tcp import records
+from tensorwire.channels.tcp.inlet import Inlet, Landing
+from tests.native.rig import BLOCK, MB, Ring
 
 
 def control(data):
@@ -69,6 +73,40 @@ def slot(data):
         assert ring.reader.receive(0) == b"next"
 
 
+def _admit_little(size):
+    if size > MB:
+        raise MemoryError("over the limit")
+
+
+def inlet(data):
+    """The stream of a data connection, in two parts, with enough after it to fill large frames."""
+    parts = [data[: len(data) // 2], data[len(data) // 2 :], *[b"\xff" * (BLOCK // 2)] * 5]
+    writing, reading = socket.socketpair()
+    with writing, reading, Ring(admit=_admit_little) as ring:
+        landing = Landing(0, ring.writer, 4)
+        reader = Inlet(reading, {0: landing})
+        with suppress(ValueError):
+            for part in parts:
+                writing.sendall(part)
+                while select.select([reading], [], [], 0)[0]:
+                    reader.read()
+        while (message := ring.reader.receive(0)) is not None:
+            frames = list(map(bytes, message)) if isinstance(message, list) else [message]
+            if frames[0][:1] != bytes([wire.FAILURE]):
+                assert sum(map(len, frames)) <= sum(map(len, parts))
+                assert all(frame in b"".join(parts) for frame in frames)
+            reader.publish(landing)
+        assert not landing.backlog
+        ring.writer.send(b"next")
+        assert ring.reader.receive(0) == b"next"
+
+
+def _inlet_seed(*messages):
+    """Without the large frames of the last."""
+    buffers = [buffer for message in messages for buffer in records.encode(0, message)[0]]
+    return b"".join(buffer for buffer in buffers if len(buffer) < BLOCK)
+
+
 def _frames_seed(tag, header, body=b""):
     head = bytes([tag]) + msgpack.packb(header)
     return struct.pack("B", len(head)) + head + body
@@ -84,4 +122,8 @@ TARGETS = {
         b"\1Bbytes",
     ],
     slot: [b"", b"\x08\x02"],
+    inlet: [
+        _inlet_seed(b"", b"bytes", [b"head", b"", b"body"], *[b"more"] * 4),
+        _inlet_seed(records.Tracked([b"head", bytes(BLOCK), b"small", bytes(BLOCK + 1)])),
+    ],
 }

@@ -1,0 +1,64 @@
+"""Collectives whose first member counts the votes."""
+
+import numpy as np
+import pytest
+
+import tensorwire.dag as tw
+from tensorwire.dag import InputNode, MultiOutputNode
+from tensorwire.dag.compiler.plan import MAX_OPEN_BALLOT
+from tests.support.actors import PATIENCE
+from tests.support.plain_cluster import compile_plain
+
+from .rig import ONE, TWO, actors_on, move_to
+
+SIZE = MAX_OPEN_BALLOT + 1
+
+
+@pytest.fixture(scope="module")
+def _members():
+    members = actors_on(*[ONE] * SIZE)
+    yield members
+    for member in members:
+        member.end()
+
+
+def bring(orders, rank):
+    order = orders.get(rank, 3)
+    if isinstance(order, Exception):
+        raise order
+    return None if order is None else np.full(order, rank + 1.0)
+
+
+def compile_collective(members, bind):
+    with InputNode() as orders:
+        brought = [member.bind("apply", bring, orders, r) for r, member in enumerate(members)]
+        return compile_plain(MultiOutputNode(bind(brought)))
+
+
+def results(graph, orders):
+    return [ref.get(PATIENCE).tolist() for ref in graph.execute(orders)]
+
+
+@pytest.mark.parametrize("hosts", [[ONE], [ONE, TWO]], ids=["one far host", "two hosts"])
+def test_an_allreduce_with_failures_and_mismatches(plain_driver, _members, hosts):
+    if len(hosts) > 1:
+        pytest.importorskip("torch", reason="Gloo joins members on several hosts")
+    for rank, member in enumerate(_members):
+        member.run(move_to, hosts[rank % len(hosts)])
+    sums = [[SIZE * (SIZE + 1) / 2] * 3] * SIZE
+    with compile_collective(_members, tw.allreduce.bind) as graph:
+        for ranks in ([0], [1], [SIZE - 1], range(SIZE)):
+            assert results(graph, {}) == sums
+            with pytest.raises(KeyError, match="absent"):
+                results(graph, dict.fromkeys(ranks, KeyError("absent")))
+        for rank in (0, 1, SIZE - 1):
+            with pytest.raises(ValueError, match=r"same shapes.*float64\[4\]"):
+                results(graph, {rank: 4})
+            assert results(graph, {}) == sums
+
+
+def test_a_broadcast_to_members_that_bring_nothing(plain_driver, _members):
+    for member in _members:
+        member.run(move_to, ONE)
+    with compile_collective(_members, lambda nodes: tw.broadcast.bind(nodes, root=2)) as graph:
+        assert results(graph, dict.fromkeys(range(SIZE)) | {2: 5}) == [[3.0] * 5] * SIZE

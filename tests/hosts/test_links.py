@@ -1,0 +1,247 @@
+"""Cut and slow links, and peers that only seem lost, between network namespaces."""
+
+import ctypes
+import os
+import re
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tensorwire.channels import ChannelError
+from tensorwire.channels.tcp.sockets import make_lifeline
+from tensorwire.dag import InputNode
+from tests.native.rig import isolated
+from tests.support import leaks
+from tests.support.actors import PATIENCE, Worker
+from tests.support.faults import stopped
+from tests.support.plain_cluster import PlainActor, compile_plain
+
+from .network import ADDRESSES, Network, Unavailable, inside
+from .rig import MB, Footprint, actors_on, bytes_received, fan_out, pattern, pipeline
+
+PEER_TIMEOUT = 3
+LONGER = PEER_TIMEOUT + 1
+
+
+@pytest.fixture(scope="module")
+def _network():
+    try:
+        network = Network()
+    except Unavailable as error:
+        pytest.skip(f"this user cannot create network namespaces here: {error}")
+    yield network
+    network.close()
+
+
+def _take_address(_instance, address):
+    os.environ["TENSORWIRE_ADDRESS"] = address
+
+
+@pytest.fixture(scope="module")
+def _pool(_network):
+    pool, hosts = [], ("one", "one", "two", "driver")
+    try:
+        for host in hosts:
+            with inside(_network.names[host]):
+                pool.append(PlainActor(Worker))
+        for actor, host in zip(pool, hosts, strict=True):
+            actor.run(_take_address, ADDRESSES[host])
+        yield pool
+    finally:
+        for actor in pool:
+            actor.end()
+
+
+@pytest.fixture
+def network(_network, plain_driver, monkeypatch):
+    monkeypatch.setenv("TENSORWIRE_ADDRESS", ADDRESSES["driver"])
+    monkeypatch.setenv("TENSORWIRE_PEER_TIMEOUT", str(PEER_TIMEOUT))
+    with inside(_network.names["driver"]):
+        yield _network
+
+
+@pytest.fixture
+def footprint(network, _pool):
+    before = Footprint(_pool)
+    yield before
+    assert before.is_restored()
+
+
+@pytest.fixture
+def actors(footprint, _pool):
+    """Two on host one, one on host two, and one on the driver's."""
+    return _pool
+
+
+def naming(actor, host):
+    return rf"pid {actor.process.pid} on {re.escape(ADDRESSES[host])}"
+
+
+def errors_of(*waits):
+    """They wait at the same time."""
+    with ThreadPoolExecutor(len(waits)) as threads:
+        errors = [future.exception() for future in [threads.submit(w, PATIENCE) for w in waits]]
+    assert [type(error) for error in errors] == [ChannelError] * len(waits)
+    return [str(error) for error in errors]
+
+
+def wait_for_traffic(actor=None):
+    def received():
+        return sum((bytes_received() if actor is None else actor.run(bytes_received)).values())
+
+    before = received()
+    leaks.eventually(lambda: received() > before + MB // 4)
+
+
+@pytest.mark.parametrize("harm", ["cut", "unplugged"])
+def test_an_idle_graph_notices_a_lost_link_to_the_driver(network, actors, footprint, harm):
+    a, neighbour, b, near = actors
+    with pipeline(a, neighbour, b, near) as graph:
+        assert graph.execute(pattern(MB)).get(PATIENCE).size == MB
+        with getattr(network, harm)("one", "driver"):
+            leaks.eventually(lambda: graph.is_teardown)
+            with pytest.raises(ChannelError, match=naming(a, "one") + ".* cannot be reached"):
+                graph.execute(1)
+            assert footprint.is_restored(*actors)
+
+
+def test_a_cut_in_large_messages_to_and_from_the_driver(network, actors, footprint):
+    a, neighbour, b, _ = actors
+    with InputNode() as size:
+        back = neighbour.bind("apply", pattern, size)
+    with (
+        fan_out(b, a) as sending,
+        compile_plain(back) as receiving,
+        network.slowed("one", "driver", bytes_per_second=2 * MB),
+    ):
+        incoming = receiving.execute(32 * MB)
+        wait_for_traffic()
+        refs = [sending.execute(pattern(32 * MB))[0] for _ in range(2)]
+        wait_for_traffic(a)
+        with network.cut("one", "driver"):
+            *errors, last = errors_of(*(ref.get for ref in refs), sending.drain, incoming.get)
+            assert all(re.search(naming(a, "one") + ".* from the driver", e) for e in errors)
+            assert re.search(naming(neighbour, "one"), last)
+            assert footprint.is_restored()
+
+
+@pytest.mark.parametrize("size", [0, 32 * MB], ids=["idle", "in a large message"])
+def test_a_cut_between_two_actors_only(network, actors, footprint, size):
+    a, _, b, near = actors
+    with pipeline(near, a, b) as graph, network.slowed("one", "two", bytes_per_second=2 * MB):
+        assert graph.execute(1).get(PATIENCE) == 1
+        refs = []
+        if size:
+            refs.append(graph.execute(pattern(size)))
+            wait_for_traffic(b)
+        with network.cut("one", "two"):
+            if size:
+                errors = errors_of(refs[0].get, graph.execute(2).get, graph.drain)
+            else:
+                leaks.eventually(lambda: graph.is_teardown)
+                errors = errors_of(graph.execute)
+            for error in errors:
+                assert re.search(naming(a, "one"), error)
+                assert re.search(naming(b, "two"), error)
+                assert "cannot be reached" in error
+            assert footprint.is_restored(*actors)
+            with pipeline(a, near, b) as detour:
+                assert detour.execute(3).get(PATIENCE) == 3
+
+
+def test_an_actor_that_gives_up_first_is_not_taken_for_dead(network, actors, footprint):
+    """The link comes back after only one end has timed out."""
+    a = actors[0]
+    with pipeline(a) as graph:
+        for lifeline in graph._session.supervisor._mesh._lifelines.values():
+            make_lifeline(lifeline, 600)
+            lifeline.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 600)
+        with network.cut("one", "driver"):
+            assert footprint.is_restored(a)
+        leaks.eventually(lambda: graph.is_teardown)
+        with pytest.raises(ChannelError, match=naming(a, "one") + ".* cannot be reached"):
+            graph.execute(1)
+
+
+def test_a_short_cut_loses_nothing(network, actors):
+    a, _, b, _ = actors
+    with pipeline(a, b, peer_timeout=60) as graph:
+        with network.cut("one", "driver"):
+            ref = graph.execute(pattern(8 * MB))
+            time.sleep(0.5)
+            assert not ref.done()
+        assert np.array_equal(ref.get(PATIENCE), pattern(8 * MB))
+
+
+def test_a_slow_link_does_not_fail(network, actors):
+    with InputNode() as value:
+        output = actors[0].bind("apply", np.sum, value)
+    with compile_plain(output) as graph, network.slowed("one", "driver", bytes_per_second=2 * MB):
+        value, start = pattern(LONGER * 2 * MB), time.monotonic()
+        assert graph.execute(value).get(PATIENCE) == value.sum()
+        assert time.monotonic() - start > PEER_TIMEOUT, "the link was not slow"
+
+
+def hold_the_gil(value):
+    if isinstance(value, str):
+        ctypes.PyDLL(None).sleep(LONGER)
+    return value
+
+
+def test_a_busy_peer_and_a_paused_one_do_not_fail(actors):
+    busy, paused, writer, _ = actors
+    with InputNode() as inp:
+        to_busy = busy.bind("apply", hold_the_gil, inp)
+    values = [pattern(16 * MB, seed) for seed in range(3)]
+    with (
+        compile_plain(to_busy) as first,
+        pipeline(writer, paused) as second,
+        pipeline(paused) as third,
+    ):
+        with stopped(paused.process.pid):
+            held = first.execute("hold")
+            refs = [[g.execute(value) for value in values] for g in (first, second, third)]
+            assert held.get(PATIENCE) == "hold"
+        for own in refs:
+            assert all(map(np.array_equal, [ref.get(PATIENCE) for ref in own], values))
+
+
+def pause_the_driver():
+    """In a process of its own, as a shell would take the tests' pause for Ctrl-Z."""
+    with inside(os.environ["ACTORS_NAMESPACE"]):
+        (actor,) = actors_on(ADDRESSES["one"])
+    with InputNode() as seed:
+        output = actor.bind("apply", _late_pattern, seed)
+    with compile_plain(output) as graph:
+        refs, pid = [graph.execute(seed) for seed in range(3)], os.getpid()
+        pause = f"kill -STOP {pid}; sleep {LONGER}; kill -CONT {pid}"
+        subprocess.run(["sh", "-c", pause], check=True)
+        for seed, ref in enumerate(refs):
+            assert np.array_equal(ref.get(PATIENCE), pattern(16 * MB, seed))
+
+
+def _late_pattern(seed):
+    time.sleep(0.2)
+    return pattern(16 * MB, seed)
+
+
+def test_a_paused_driver_does_not_fail(network):
+    isolated(pause_the_driver, ACTORS_NAMESPACE=network.names["one"])
+
+
+@pytest.mark.parametrize(
+    ("harm", "source", "target"), [("cut", "one", "driver"), ("unplugged", "two", "one")]
+)
+def test_an_unreachable_peer_fails_compilation(network, actors, footprint, harm, source, target):
+    a, _, b, near = actors
+    message = f"{ADDRESSES[source]} cannot reach {ADDRESSES[target]} on port 20123"
+    with getattr(network, harm)(source, target):
+        with pytest.raises(ConnectionError, match=message) as kept:
+            pipeline(near, a, b, port_range=20123)
+        assert footprint.is_restored(), kept
+    with pipeline(near, a, b, port_range=20123) as graph:
+        assert graph.execute(1).get(PATIENCE) == 1
