@@ -5,7 +5,7 @@ them and hands each of the others its `Share`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from ..codec import Claimable, forgo_dropped
 from ..control.descriptors import Descriptor, new_eventfd
 from . import memory
-from ._core import Arena, Bell, Listener, RingReader, RingWriter, create_arena
+from ._core import Arena, Bell, Listener, RingReader, RingWriter, create_arena, wait
 
 #: The bell that writers ring when the collecting party has let their ring fill up.
 _ALARM = -1
@@ -102,6 +102,8 @@ class Mesh:
         self.party = share.party
         self.scope = share.scope
         self._share = share
+        #: Waits for any of some rings and latches, for a thread that has nothing else to do.
+        self.wait: Callable[[tuple[Any, ...]], int | None] = wait
         self._keep_bytes = 0
         self._arenas: dict[int, Arena] = {}
         self._bells: dict[int, Bell] = {}

@@ -11,6 +11,9 @@ from ..codec import Failure
 from ..shm._core import LEASE_MIN_BYTES, Parcel, RingWriter
 from . import records
 
+#: These fit in a ring's slot, so sending them cannot fail for lack of memory.
+_SHORT_BYTES = 400
+
 
 @dataclass
 class Landing:
@@ -66,6 +69,8 @@ class Inlet:
             return
         if not data:
             raise ConnectionResetError("the other process closed the connection")
+        if not self._received:
+            data = self._pass_short(data)
         received = self._received
         received += data
         while len(received) >= records.HEAD.size:
@@ -78,6 +83,23 @@ class Inlet:
             body = bytes(received[records.HEAD.size : end])
             del received[:end]
             self._begin(self._landings[route], kind, body)
+
+    def _pass_short(self, data: bytes) -> bytes:
+        """The short way, for whole small records that fit in their rings. Returns the rest."""
+        at, head = 0, records.HEAD
+        while len(data) - at >= head.size:
+            route, kind, length = head.unpack_from(data, at)
+            landing, end = self._landings.get(route), at + head.size + length
+            if kind != records.BYTES or length > _SHORT_BYTES or end > len(data):
+                break
+            if not landing or landing.backlog or not landing.ring.send(data[end - length : end], 0):
+                break
+            landing.published += 1
+            landing.uncredited += 1
+            landing.uncredited_bytes += end - at
+            self._credit(landing)
+            at = end
+        return data[at:]
 
     def _begin(self, landing: Landing, kind: int, body: bytes) -> None:
         message, lengths = (body, []) if kind == records.BYTES else records.decode(kind, body)
@@ -137,6 +159,9 @@ class Inlet:
             self.blocked[landing.route] = landing
         else:
             self.blocked.pop(landing.route, None)
+        self._credit(landing)
+
+    def _credit(self, landing: Landing) -> None:
         # At half of either limit, so a writer that has reached one is sure to hear.
         is_due = 2 * landing.uncredited_bytes >= records.WINDOW_BYTES
         if is_due or 2 * landing.uncredited >= landing.capacity:

@@ -74,6 +74,7 @@ class Link:
         for sock in (data, lifeline):
             sock.setblocking(False)
         data.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sockets.keep_open(data, peer_timeout)
         sockets.make_lifeline(lifeline, peer_timeout)
 
     @classmethod

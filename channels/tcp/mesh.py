@@ -18,7 +18,7 @@ from . import records
 from .inlet import Inlet, Landing
 from .lobby import Kit
 from .outlet import Outlet
-from .relay import relay
+from .relay import Relay
 from .wiring import CONTROL, DATA, LIFELINE, far_route, near_route
 
 
@@ -93,8 +93,9 @@ class NetworkMesh(Mesh):
             reactor.watch(lifeline, partial(self._on_lifeline, pair, on_host_lost), events=0)
         try:
             if self._incoming:
-                serve = partial(relay, self._inlets(), self._report)
-                self._start_thread("relay", serve, self._incoming)
+                relay = Relay(self._inlets(), self._report)
+                self._start_thread("relay", relay.serve, self._incoming)
+                self.wait = relay.wait
             if self.party == self._share.collector:
                 self._start_forwarder()
         except Exception as error:

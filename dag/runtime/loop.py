@@ -124,10 +124,10 @@ class Loop:
         """A second graph sets the latch before its driver can execute it, so none is overtaken."""
         self._running = tenants[0]
         program = tenants[0].program
-        wait, sources, run_once = _core.wait, (changed, program.gate), program.run_once
+        mesh, sources, run_once = program.mesh, (changed, program.gate), program.run_once
         if program.next_turn is not None:
             run_once()
-        while wait(sources):
+        while mesh.wait(sources):
             run_once()
 
     def _serve_in_turn(self, tenants: list[Tenant], changed: _core.Latch) -> None:

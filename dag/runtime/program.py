@@ -58,7 +58,7 @@ class Program:
         self._instance = instance
         self._loading = f"loading its value in {plan.name}"
         self._channels = channels
-        self._mesh = mesh
+        self.mesh = mesh
         self._environment = assignment.environment
         self._report = report
         if accelerator is not None:
@@ -161,7 +161,7 @@ class Program:
 
     def _prepare_read(self, operation: Read) -> Action:
         channel = self._channels[operation.channel]
-        typ, route, mesh = channel.type, channel.route, self._mesh
+        typ, route, mesh = channel.type, channel.route, self.mesh
         if isinstance(typ, CommunicatorType):
             receiver = typ.open_receiver(route, mesh, self._transfers.accelerator)
             self._readers.append(receiver.ring)
@@ -186,7 +186,7 @@ class Program:
 
     def _prepare_write(self, operation: Write) -> Action:
         channel = self._channels[operation.channel]
-        typ, route, mesh = channel.type, channel.route, self._mesh
+        typ, route, mesh = channel.type, channel.route, self.mesh
         if isinstance(typ, CommunicatorType):
             sender = typ.open_sender(route, mesh, self._transfers.accelerator)
             return self._transfers.sending(self._writing(operation, sender), sender, channel.label)
