@@ -40,6 +40,7 @@ class NetworkMesh(Mesh):
         own = kit.share.descriptor_count
         ends = own + (kit.relay.descriptor_count if kit.relay else 0)
         self._relay: Mesh | None = None
+        self._unstarted: Relay | None = None
         self._lock = threading.Lock()
         self._has_left = threading.Event()
         self._data: set[socket.socket] = set()
@@ -59,6 +60,8 @@ class NetworkMesh(Mesh):
                 self._relay = Mesh(kit.relay, descriptors[own:ends])
             for (kind, one, other), descriptor in zip(kit.keys, descriptors[ends:], strict=True):
                 self._adopt(kind, one, other, descriptor)
+            if self._incoming:  # now, so that a lack of descriptors fails the compile
+                self._unstarted = Relay(self._inlets(), self._report)
         except BaseException:
             self.leave()
             self.close()
@@ -92,10 +95,9 @@ class NetworkMesh(Mesh):
             # With no events asked for, only a break is reported, and not an orderly close.
             reactor.watch(lifeline, partial(self._on_lifeline, pair, on_host_lost), events=0)
         try:
-            if self._incoming:
-                relay = Relay(self._inlets(), self._report)
+            if (relay := self._unstarted) is not None:
                 self._start_thread("relay", relay.serve, self._incoming)
-                self.wait = relay.wait
+                self.wait, self._unstarted = relay.wait, None
             if self.party == self._share.collector:
                 self._start_forwarder()
         except Exception as error:
@@ -217,6 +219,9 @@ class NetworkMesh(Mesh):
                     sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        if self._unstarted is not None:
+            self._unstarted.close()
+            self._unstarted = None
         self._close(self._data - self._threads_own)
         self._on_break = _ignore
         while self.controls:

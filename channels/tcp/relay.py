@@ -8,6 +8,7 @@ import os
 import select
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from typing import Any
 
 from ..control.descriptors import new_eventfd
@@ -31,14 +32,20 @@ class Relay:
         self._lock = threading.Lock()
         self._is_over = False
         self._users = 1
-        self._sockets = select.epoll()
-        for fd in self._open:
-            self._sockets.register(fd, select.EPOLLIN)
-        #: What the thread sleeps on: the sockets, unless a reader has them, and the nudge.
-        self._alarms = select.epoll()
-        self._nudge = new_eventfd()
-        self._alarms.register(self._sockets, select.EPOLLIN)
-        self._alarms.register(self._nudge, select.EPOLLIN | select.EPOLLET)
+        with ExitStack() as on_error:
+            self._sockets = on_error.enter_context(select.epoll())
+            for fd in self._open:
+                self._sockets.register(fd, select.EPOLLIN)
+            #: What the thread sleeps on: the sockets, unless a reader has them, and the nudge.
+            self._alarms = on_error.enter_context(select.epoll())
+            self._nudge = on_error.enter_context(closing(new_eventfd()))
+            self._alarms.register(self._sockets, select.EPOLLIN)
+            self._alarms.register(self._nudge, select.EPOLLIN | select.EPOLLET)
+            on_error.pop_all()
+
+    def close(self) -> None:
+        """In place of `serve`."""
+        self._leave(ends=True)
 
     def serve(self) -> None:
         """Returns once all connections have ended and their messages landed, or the rings close."""
