@@ -12,6 +12,7 @@ Values go straight from the writer to each reader, so the creator is not needed 
 joined. A reader's ring is shut only after its last value, and so it is the writer that ends them.
 """
 
+import logging
 import socket
 import threading
 from contextlib import ExitStack, closing
@@ -39,6 +40,10 @@ from .intake import Intake
 from .links import Porch, TcpOrigin
 from .outbox import Outbox, new_bell
 from .sockets import Endpoint
+
+FIRST_WARNING_SECONDS = 30.0
+
+_logger = logging.getLogger("tensorwire")
 
 
 class NetworkSeat(Seat):
@@ -144,7 +149,15 @@ class TcpWriter(NetworkSeat, WriterSeat):
     def wait_until_left(self) -> None:
         """With no limit: the values are nowhere else, and this process may exit next."""
         if not self._reactor.is_this_thread():
-            self._left.wait()
+            waited, pause = 0.0, FIRST_WARNING_SECONDS
+            while not self._left.wait(pause):
+                waited = pause = waited + pause
+                seats = sorted(self._outbox.sending)
+                _logger.warning(
+                    "Closing a TcpChannel has waited %.0f s for its values to reach %s.",
+                    waited,
+                    ", ".join(occupant(seat, self._route) for seat in seats) or "its creator",
+                )
             super().wait_until_left()
 
 

@@ -179,6 +179,21 @@ def test_close_waits_out_a_paused_reader_which_is_not_taken_for_lost():
         assert (was_early, reader(drain) == [bytes(32 * MB), 2]) == (False, True)
 
 
+def test_a_long_close_says_whom_it_waits_for(monkeypatch, caplog):
+    monkeypatch.setattr("tensorwire.channels.tcp.seats.FIRST_WARNING_SECONDS", 0.05)
+    with TcpChannel() as channel, peer(channel) as reader, ThreadPoolExecutor() as pool:
+        reader(join_as_reader)
+        pause(reader)
+        channel.write(bytes(32 * MB))
+        closing = pool.submit(channel.close)
+        try:
+            leaks.eventually(lambda: "for its values to reach" in caplog.text)
+        finally:
+            reader.signal(signal.SIGCONT)
+        closing.result(LONG)
+    assert "reader" in caplog.text
+
+
 def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
     for module in (door, links):
         monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
