@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = ("channels", "dag")
+PACKAGES = ("channels", "dag", "arrays")
 
 
 def main() -> int:

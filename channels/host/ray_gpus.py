@@ -1,8 +1,8 @@
-"""For the test kit: starts actors that ask for GPUs on a Ray that has none."""
+"""Gives actors GPUs that Ray did not assign: simulated ones, or a real one by its number."""
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,6 +57,18 @@ def _become(prepare: Prepare, name: str, gpu_ids: list[int]) -> None:
         return  # a copy of the actor's object is being made, here or elsewhere
     if worker.actors.get(worker.actor_id) is not None:
         return
+    _assign(gpu_ids)
+    prepare(name, gpu_ids)
+
+
+def take_gpu(position: int) -> None:
+    """In an actor that has not used CUDA yet: use this one of its node's GPUs."""
+    visible = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
+    _assign([visible[position] if visible else position])
+
+
+def _assign(gpu_ids: Sequence[int | str]) -> None:
+    worker = ray._private.worker.global_worker
     original = worker.get_accelerator_ids_for_accelerator_resource
 
     def get_ids(resource_name: str, resource_regex: str) -> Any:
@@ -64,7 +76,6 @@ def _become(prepare: Prepare, name: str, gpu_ids: list[int]) -> None:
 
     worker.get_accelerator_ids_for_accelerator_resource = get_ids
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_ids))
-    prepare(name, gpu_ids)
 
 
 def _prepared(actor_class: Any, prepare: Prepare, gpu_ids: list[int]) -> Any:

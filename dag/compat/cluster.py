@@ -129,13 +129,13 @@ class RayCluster:
 
     def _is_connected(self) -> bool:
         """To the Ray that has our actors. Any call on one that was shut down starts another."""
-        return bool(ray.is_initialized()) and self._connection == _connection()
+        return bool(ray.is_initialized()) and self._connection == current_connection()
 
     def _check_still_wanted(self) -> None:
         if self._is_released:
             raise GraphClosedError("the compiled graph was torn down")
         if self._connection is None and ray.is_initialized():
-            self._connection = _connection()
+            self._connection = current_connection()
         if not self._is_connected():
             raise GraphClosedError("Ray has been shut down, so the graph's actors are gone")
 
@@ -154,7 +154,7 @@ class RayCluster:
         self._function_hosts.clear()
 
 
-def _connection() -> object:
+def current_connection() -> object:
     return ray._private.worker.global_worker.current_cluster_and_job
 
 

@@ -18,6 +18,9 @@ PARENT_CLASS_NODE_KEY = "parent_class_node"
 PREV_CLASS_METHOD_CALL_KEY = "prev_class_method_call"
 BIND_INDEX_KEY = "bind_index"
 IS_CLASS_METHOD_OUTPUT_KEY = "is_class_method_output"
+#: In place of a method's name: the first argument is a function, to call on the actor's step
+#: thread with the other arguments, after one that gives a method of the actor by name.
+VISIT = "<visit>"
 
 _Step = TypeVar("_Step", bound="StepNode")
 

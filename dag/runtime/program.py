@@ -31,6 +31,7 @@ from ..compiler.plan import (
     Write,
 )
 from ..nodes.patterns import assemble
+from ..nodes.steps import VISIT
 from .assignment import Assignment
 from .transfers import Action, Slots, Transfers
 from .turns import executions_before
@@ -216,7 +217,7 @@ class Program:
         return write
 
     def _prepare_compute(self, operation: Compute) -> Action:
-        call = _caller(self._method(operation), operation)
+        call = _caller(self._method(operation.method, operation.concurrency_group), operation)
         uses, fills, results = operation.uses, operation.fills, operation.results
         only_slot = fills[0] if len(fills) == 1 else None
 
@@ -240,11 +241,11 @@ class Program:
 
         return compute
 
-    def _method(self, operation: Compute) -> Callable[..., Any]:
-        method: Callable[..., Any] = getattr(self._instance, operation.method)
-        loop = self._environment.event_loop(
-            self._instance, operation.method, operation.concurrency_group
-        )
+    def _method(self, name: str, concurrency_group: str = "") -> Callable[..., Any]:
+        if name == VISIT:
+            return lambda function, *args: function(self._method, *args)
+        method: Callable[..., Any] = getattr(self._instance, name)
+        loop = self._environment.event_loop(self._instance, name, concurrency_group)
         return method if loop is None else partial(self._call_on_loop, loop, method)
 
     def _call_on_loop(

@@ -38,7 +38,7 @@ def sources(tmp_path_factory):
     """A repository of the working tree's files, with a wheel built from its sdist."""
     clone = tmp_path_factory.mktemp("clone")
     ignored = shutil.ignore_patterns("__pycache__", "*.so")
-    for name in ("channels", "dag"):
+    for name in ("channels", "dag", "arrays"):
         shutil.copytree(ROOT / name, clone / name, ignore=ignored)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, clone)
@@ -55,7 +55,7 @@ def test_the_wheel_has_every_module_and_its_types(sources):
         shipped = set(wheel.namelist())
     expected = {
         f"tensorwire/{path.relative_to(ROOT)}".replace("dag/cli/", "cli/")
-        for folder in ("channels", "dag")
+        for folder in ("channels", "dag", "arrays")
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".py", ".pyi", ".typed")
     }

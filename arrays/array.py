@@ -1,0 +1,339 @@
+"""The array that users hold."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from . import elementwise, operations, placing, reductions
+from .backends import check_dtype
+from .deferred import Deferred
+from .eager import refuse_tracing
+from .index_maps import IndexMap, check_axes, index_map_of, layout_of
+from .kernels import Call
+from .modes import Mode, check_mode
+from .regions import Shape
+from .spread import Spread
+
+_REDUCTIONS = {
+    np.add: "sum",
+    np.multiply: "prod",
+    np.minimum: "min",
+    np.maximum: "max",
+    np.logical_and: "all",
+    np.logical_or: "any",
+}
+
+
+class DistributedArray(NDArrayOperatorsMixin):
+    """An array whose chunks live on actors. Make one with `distributed_array`, `zeros` or the like.
+
+    NumPy's operators, ufuncs and common functions work on it, and return when the actors have
+    finished. Nothing reaches the driver unless asked for, as by `get`.
+    """
+
+    #: What `__array_function__` does for each of NumPy's functions.
+    _functions: ClassVar[dict[Any, Callable[..., Any]]] = {}
+
+    def __init__(self, spread: Spread) -> None:
+        if not isinstance(spread, Spread):
+            raise TypeError("make a DistributedArray with distributed_array(array, index_map)")
+        self._spread = spread
+
+    @property
+    def shape(self) -> Shape:
+        return self._spread.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spread.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """Of the elements, each counted once."""
+        return self.size * self.itemsize
+
+    @property
+    def mode(self) -> Mode:
+        return self._spread.mode
+
+    @property
+    def index_map(self) -> IndexMap:
+        """For each device, the index of each of its chunks: a slice for every axis."""
+        return index_map_of(self._spread.layout)
+
+    @property
+    def devices(self) -> list[Any]:
+        return [device.key for device in self._spread.layout.devices]
+
+    def get(self) -> np.ndarray[Any, Any]:
+        """A NumPy copy, in the driver."""
+        refuse_tracing("get()")
+        values: np.ndarray[Any, Any] = placing.get(self._spread)
+        return values
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError(
+                f"a number must have one element, and this array has shape {self.shape}"
+            )
+        refuse_tracing("making a number")
+        return self.get().item()
+
+    def all_chunks(self) -> dict[Any, list[np.ndarray[Any, Any]]]:
+        """NumPy copies of the chunks as they are stored, listed as in `index_map`."""
+        refuse_tracing("all_chunks()")
+        return placing.all_chunks(self._spread)
+
+    def call_on_chunks(self, reader: Any, /, *args: Any, **kwargs: Any) -> dict[Any, list[Any]]:
+        """Calls `reader(chunk, index, *args, **kwargs)` in each chunk's actor, and returns the
+        results, listed as in `index_map`. `reader` is the name of the actor's method, or a function.
+
+        The chunk has the array's values in any mode. It is lent: do not write to it, and copy it
+        to keep it."""
+        refuse_tracing("call_on_chunks()")
+        return placing.call_on_chunks(self._spread, Call(reader, args, kwargs))
+
+    def change_mode(self, mode: Any) -> "DistributedArray":
+        """The same values in another mode, or this very array if it has that mode."""
+        mode = check_mode(mode, self.dtype)
+        return (
+            self if mode is self.mode else DistributedArray(placing.change_mode(self._spread, mode))
+        )
+
+    def reshard(self, index_map: Mapping[Any, Any]) -> "DistributedArray":
+        """A copy in another layout and the same mode."""
+        return DistributedArray(placing.reshard(self._spread, layout_of(index_map, self.shape)))
+
+    def copy(self, order: Any = None) -> "DistributedArray":
+        return DistributedArray(placing.copy(self._spread))
+
+    def astype(
+        self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True
+    ) -> "DistributedArray":
+        operations.check_cast(self.dtype, dtype, casting)
+        target = check_dtype(np.empty(0, self.dtype).astype(dtype).dtype)
+        if target == self.dtype and not copy:
+            return self
+        return wrap(elementwise.compute(elementwise.ASSIGN, [self._spread], [target]))  # type: ignore[no-any-return]
+
+    def transpose(self, *axes: Any) -> "DistributedArray":
+        """A view."""
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = check_axes(given, self.ndim)[:: -1 if given is None else 1]
+        if len(order) != self.ndim:
+            raise ValueError(f"transpose needs each of the {self.ndim} axes once, not {given!r}")
+        return DistributedArray(self._spread.transpose(order))
+
+    @property
+    def T(self) -> "DistributedArray":
+        return self.transpose()
+
+    def __getitem__(self, key: Any) -> "DistributedArray":
+        """A view."""
+        return DistributedArray(self._spread.select(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        operations.assign(self._spread.select(key), unwrap(value))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def _reduce(self, method: str, axis: Any, dtype: Any, out: Any, keepdims: bool) -> Any:
+        target = unwrap_out(out)
+        if method == "mean":
+            result = reductions.mean(self._spread, axis, keepdims, dtype)
+        else:
+            if dtype is None and target is not None and method in ("sum", "prod"):
+                dtype = np.result_type(self.dtype, target.dtype)  # NumPy's rule
+            result = reductions.reduce(self._spread, method, axis, keepdims, dtype)
+        operations.into(result, target, "unsafe")
+        return DistributedArray(result) if out is None else out
+
+    def sum(
+        self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    ) -> Any:
+        return self._reduce("sum", axis, dtype, out, keepdims)
+
+    def prod(
+        self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    ) -> Any:
+        return self._reduce("prod", axis, dtype, out, keepdims)
+
+    def mean(
+        self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    ) -> Any:
+        return self._reduce("mean", axis, dtype, out, keepdims)
+
+    def min(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce("min", axis, None, out, keepdims)
+
+    def max(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce("max", axis, None, out, keepdims)
+
+    def all(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce("all", axis, None, out, keepdims)
+
+    def any(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce("any", axis, None, out, keepdims)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        outs = options.pop("out", None) or (None,) * ufunc.nout
+        if not all(map(_is_known, inputs)):
+            return NotImplemented
+        if method == "reduce" and ufunc in _REDUCTIONS and inputs[0] is self:
+            axis, dtype = options.pop("axis", 0 if self.ndim else None), options.pop("dtype", None)
+            keepdims = options.pop("keepdims", False)
+            if options:
+                raise unsupported(f"numpy.{ufunc.__name__}.reduce with {min(options)}=")
+            return self._reduce(_REDUCTIONS[ufunc], axis, dtype, outs[0], keepdims)
+        if method != "__call__":
+            raise unsupported(f"numpy.{ufunc.__name__}.{method}")
+        if "where" in options:
+            options["where"] = unwrap(options["where"])
+        targets = list(map(unwrap_out, outs))
+        return wrap(operations.call_ufunc(ufunc, list(map(unwrap, inputs)), targets, options), outs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not all(issubclass(kind, (DistributedArray, np.ndarray, Deferred)) for kind in types):
+            return NotImplemented
+        if function not in self._functions:
+            raise unsupported(f"{function.__module__}.{function.__name__}")
+        return self._functions[function](*args, **kwargs)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """CuPy's ufuncs and ElementwiseKernels call this in place of running."""
+        if not hasattr(kernel, "in_params"):
+            return getattr(np, kernel.name.removeprefix("cupy_"))(*args, **kwargs)
+        if kwargs:
+            raise unsupported(f"an ElementwiseKernel with {min(kwargs)}=")
+        return apply(kernel, *args[: kernel.nin], out=args[kernel.nin :] or None)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array of no dimensions has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["DistributedArray"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"an array of shape {self.shape} has no truth value; use any() or all()"
+            )
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a distributed array is never gathered in silence; call its get()")
+
+    def __copy__(self) -> "DistributedArray":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "DistributedArray":
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a distributed array belongs to the process that made it, and cannot be pickled; "
+            "use get(), or call_on_chunks() to give an actor its chunks"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        """Methods that only stand for one of NumPy's functions."""
+        function = getattr(np, name) if name in _FORWARDED else None
+        if name in ("real", "imag"):
+            return function(self)  # type: ignore[misc]
+        if function is not None:
+            return lambda *args, **kwargs: function(self, *args, **kwargs)
+        if hasattr(np.ndarray, name) and not name.startswith("_"):
+            raise AttributeError(str(unsupported(f"ndarray.{name}")))
+        raise AttributeError(f"a distributed array has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        layout = self._spread.layout
+        return (
+            f"DistributedArray(shape={self.shape}, dtype={self.dtype}, mode={self.mode.name}, "
+            f"chunks={len(layout.cells)}, devices={len(layout.devices)})"
+        )
+
+
+_FORWARDED = {"clip", "conj", "dot", "imag", "real", "round", "squeeze", "std", "swapaxes", "var"}
+
+
+def _is_known(value: Any) -> bool:
+    """Or else it has ufuncs of its own, and may know what to do."""
+    override = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
+    is_cupys = type(value).__module__.partition(".")[0] == "cupy"
+    return (
+        override is np.ndarray.__array_ufunc__
+        or isinstance(value, (DistributedArray, Deferred))
+        or is_cupys
+    )
+
+
+def unsupported(what: str) -> TypeError:
+    return TypeError(f"{what} is not supported for distributed arrays; get() gives a NumPy copy")
+
+
+def unwrap(value: Any) -> Any:
+    return value._spread if isinstance(value, DistributedArray) else operations.as_operand(value)
+
+
+def unwrap_out(out: Any) -> Spread | None:
+    if out is not None and not isinstance(out, DistributedArray):
+        raise TypeError(
+            f"the output must be a distributed array, not {type(out).__name__}: writing there "
+            "would gather the result. Use get() to do that"
+        )
+    return None if out is None else out._spread
+
+
+def wrap(results: Sequence[Spread], outs: Sequence[Any] = ()) -> Any:
+    arrays = [
+        DistributedArray(result) if out is None else out
+        for result, out in zip(results, outs or [None] * len(results), strict=True)
+    ]
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def apply(kernel: Any, /, *operands: Any, out: Any = None, dtype: Any = None) -> Any:
+    """Runs a function that works element by element, or a CuPy ElementwiseKernel, on the chunks.
+
+    It gets pieces of the operands that broadcast together, and returns an array or a tuple of
+    them. It must be pure, since each copy of an element is computed on its own. Unless `dtype` or
+    `out` is given, it is first called once on ones, to learn its result's dtype."""
+    outs = () if out is None else out if isinstance(out, tuple) else (out,)
+    targets = [target for target in map(unwrap_out, outs) if target is not None]
+    if len(targets) < len(outs):
+        raise TypeError("out= must give an array for every result")
+    return wrap(operations.call_kernel(kernel, list(map(unwrap, operands)), targets, dtype), outs)

@@ -1,0 +1,282 @@
+"""Turns a function of distributed arrays into a compiled graph of its own."""
+
+import functools
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..dag import CompiledDAG, InputNode
+from . import eager, graphs, run
+from .array import DistributedArray
+from .backends import as_host_array
+from .deferred import Deferred, Tape, kind_of, replay
+from .devices import Device
+from .script import SCRATCH, Script
+from .spread import Spread, Storage
+
+#: How many different sets of layouts, dtypes and fixed arguments one function keeps graphs for.
+MAX_VERSIONS = 16
+_CHANGING = (float, complex, np.inexact, np.ndarray)
+
+
+class CompiledFunction:
+    """What `compile` returns. Call it as the function; any number of threads may."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"compile() takes a function, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = str(getattr(function, "__name__", type(function).__name__))
+        self._versions: OrderedDict[Hashable, _Version] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if eager.tracing.get() is not None:  # inside another compiled function, and so part of it
+            return self._function(*args, **kwargs)
+        given = _Arguments()
+        key = given.describe((args, dict(sorted(kwargs.items()))) if kwargs else args)
+        with self._lock:
+            version = self._versions.get(key)
+            if version is None:
+                version = self._versions[key] = _Version(self._function, self._name, args, kwargs)
+                self._trim()
+            self._versions.move_to_end(key)
+        return version.call(given)
+
+    def _trim(self) -> None:
+        if len(self._versions) > MAX_VERSIONS:
+            self._versions.popitem(last=False)
+            warnings.warn(
+                f"{self._name} has been compiled more than {MAX_VERSIONS} times, which is slow: "
+                "each layout, dtype and int argument has its own graph. Pass a number that changes "
+                "as a float",
+                stacklevel=3,
+            )
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    @property
+    def graph(self) -> CompiledDAG:
+        """The graph of the latest call."""
+        with self._lock:
+            graph = next(reversed(self._versions.values())).graph if self._versions else None
+        if graph is None:
+            raise RuntimeError(f"{self._name} has no graph until a call has given its actors work")
+        return graph
+
+    def teardown(self) -> None:
+        """Stop its graphs, which garbage collection also does. A later call compiles again."""
+        with self._lock:
+            versions, self._versions = self._versions, OrderedDict()
+        for version in versions.values():
+            if version.graph is not None:
+                version.graph.teardown()
+
+
+def compile(function: Callable[..., Any]) -> CompiledFunction:
+    """For a step that a loop repeats: each call is one execution of one graph, with no planning.
+
+    The function runs once for each set of layouts and dtypes, to record its operations. Floats and
+    NumPy arrays among its arguments may change from call to call; any other value is fixed in the
+    recording, as is all that it closes over except the contents of distributed arrays."""
+    return CompiledFunction(function)
+
+
+def _rebuilt(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([_rebuilt(item, leaf) for item in value])
+    if kind is dict:
+        return {name: _rebuilt(item, leaf) for name, item in value.items()}
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return kind._make(_rebuilt(item, leaf) for item in value)
+    return leaf(value)
+
+
+class _Arguments:
+    def __init__(self) -> None:
+        self.storages: dict[Storage, int] = {}
+        self.arrays: list[DistributedArray] = []
+        self.changing: list[Any] = []
+
+    def describe(self, value: Any) -> Any:
+        """Visits in the order that `_rebuilt` does."""
+        kind = type(value)
+        if kind is DistributedArray:
+            spread = value._spread
+            self.arrays.append(value)
+            position = self.storages.setdefault(spread.storage, len(self.storages))
+            return position, spread.storage.layout, spread.window, spread.dtype, spread.mode
+        if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            return kind, *map(self.describe, value)
+        if kind is dict:
+            return kind, *((name, self.describe(item)) for name, item in value.items())
+        if isinstance(value, _CHANGING):
+            self.changing.append(_as_changing(value))
+            return kind_of(self.changing[-1])
+        if not isinstance(value, Hashable):
+            raise TypeError(
+                f"a compiled function cannot take a {kind.__name__}: an argument is an array, a "
+                "hashable value, or a list, tuple or dict of those"
+            )
+        return kind, value
+
+
+def _as_changing(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return as_host_array(value) if value.ndim else value[()]
+
+
+class _Version:
+    """The function, for arguments of one description."""
+
+    def __init__(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
+        script, self._name = Script(is_traced=True), name
+        self._tape: Tape = []
+        stand_ins: dict[Storage, Storage] = {}
+        seen: list[DistributedArray] = []
+
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, _CHANGING):
+                return Deferred(self._tape, _as_changing(value))
+            if not isinstance(value, DistributedArray):
+                return value
+            real = value._spread.storage
+            if real not in stand_ins:
+                stand_ins[real] = script.create(real.layout, real.dtype, real.mode).storage
+            seen.append(DistributedArray(Spread(stand_ins[real], value._spread.window)))
+            return seen[-1]
+
+        args, kwargs = _rebuilt((args, dict(sorted(kwargs.items()))), stand_in)
+        containers = _shape_of_containers((args, kwargs))
+        token = eager.tracing.set(script)
+        try:
+            self._returned = function(*args, **kwargs)
+        finally:
+            eager.tracing.reset(token)
+        if _shape_of_containers((args, kwargs)) != containers:
+            raise TypeError(
+                f"{name} changes a list or dict that it was given; return the new values"
+            )
+        self._arrays = seen
+        self._given = list(stand_ins.values())
+        self._results = [
+            s for s in dict.fromkeys(self._storages_returned(script)) if s not in self._given
+        ]
+        self._slots = list(script.slots)
+        self._captured = {s for s in self._slots if s is not None and s.number is not None}
+        self._written = script.written
+        kept = {*self._given, *self._results, *self._captured}
+        self._stages = script.finish(
+            {slot for s, slot in script.slots.items() if s not in kept} | {SCRATCH}
+        )
+        self._pairs = [stage.pairs for stage in script.stages]
+        self._devices = sorted({d for stage in self._stages for d in stage}, key=eager.by_number)
+        self._values = [script.values.get(device, []) for device in self._devices]
+        self.graph = self._compile() if self._devices else None
+
+    def _storages_returned(self, script: Script) -> list[Storage]:
+        found = []
+
+        def note(value: Any) -> None:
+            if isinstance(value, DistributedArray):
+                if value._spread.storage in script.made:
+                    found.append(value._spread.storage)
+            elif any(isinstance(one, (DistributedArray, Deferred)) for one in _members(value)):
+                raise TypeError(
+                    f"{self._name} returns arrays in a {type(value).__name__}; "
+                    "use a tuple, list or dict"
+                )
+
+        _rebuilt(self._returned, note)
+        return found
+
+    def _compile(self) -> CompiledDAG:
+        last = {device: n for n, stage in enumerate(self._stages) for device in stage}
+        with InputNode() as given:
+            latest: dict[Device, Any] = {d: given[n] for n, d in enumerate(self._devices)}
+            boxes: dict[Device, dict[int, Any]] = {}
+            for position, (programs, pairs) in enumerate(
+                zip(self._stages, self._pairs, strict=True)
+            ):
+                arrived, boxes = boxes, {}
+                for device, program in programs.items():
+                    receivers = [receiver for sender, receiver in pairs if sender is device]
+                    own = arrived.get(device, {})
+                    numbers = [receiver.number for receiver in receivers]
+                    stage = run.Stage(program, list(own), numbers, last[device] == position)
+                    label = f"{self._name}, stage {position}"
+                    arguments = device.store, stage, latest[device], *own.values()
+                    latest[device], *sent = graphs.step(
+                        device, label, run.compiled_stage, *arguments, boxes=len(receivers)
+                    )
+                    for receiver, box in zip(receivers, sent, strict=True):
+                        box = graphs.carrying(box, (device, receiver))
+                        boxes.setdefault(receiver, {})[device.number] = box
+            return graphs.compile_graph(list(latest.values()))
+
+    def call(self, given: _Arguments) -> Any:
+        real: dict[Storage | None, Storage] = dict(zip(self._given, given.storages, strict=True))
+        self._check(real)
+        for result in self._results:
+            real[result] = Storage(result.layout, result.dtype, result.mode, is_real=True)
+        values = replay(self._tape, given.changing)
+        if self.graph is not None:
+            self._execute(
+                [None if s is None else real.get(s, s).number for s in self._slots], values
+            )
+
+        def made_real(value: Any) -> Any:
+            if isinstance(value, DistributedArray):
+                spread = value._spread
+                for seen, array in zip(self._arrays, given.arrays, strict=True):
+                    if value is seen:
+                        return array
+                storage = real.get(spread.storage)
+                return (
+                    value if storage is None else DistributedArray(Spread(storage, spread.window))
+                )
+            return value.scalar(values) if isinstance(value, Deferred) else value
+
+        return _rebuilt(self._returned, made_real)
+
+    def _check(self, real: dict[Storage | None, Storage]) -> None:
+        for stand_in, storage in real.items():
+            if storage.number is None:
+                raise RuntimeError(f"{self._name} was given an array that existed only in a trace")
+            if storage in self._captured and (
+                storage in self._written or stand_in in self._written
+            ):
+                raise ValueError(
+                    f"{self._name} writes to an array that is both its argument and one that it "
+                    "closes over; pass it as an argument in both places"
+                )
+
+    def _execute(self, numbers: Sequence[int | None], values: Sequence[Any]) -> None:
+        devices = eager.checked(self._devices)
+        assert self.graph is not None
+        if self.graph.is_teardown:
+            self.graph = self._compile()
+        garbage = [device.garbage.copy() for device in devices]
+        taken = [[value_of(values) for value_of in own] for own in self._values]
+        orders = [(tuple(g), numbers, own) for g, own in zip(garbage, taken, strict=True)]
+        refs = self.graph.execute(*orders)
+        eager.forget_garbage(devices, garbage)
+        eager.account(taken, [(d, ref.get()) for d, ref in zip(devices, refs, strict=True)])
+
+
+def _shape_of_containers(value: Any) -> Any:
+    return _rebuilt(value, id)
+
+
+def _members(value: Any) -> Iterator[Any]:
+    yield from getattr(value, "__dict__", {}).values() if not isinstance(value, Deferred) else ()
+    if isinstance(value, (dict, list, tuple)):
+        yield from value.values() if isinstance(value, dict) else value

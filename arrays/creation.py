@@ -1,0 +1,122 @@
+"""The ways to make a distributed array."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import eager, operations, placing
+from .array import DistributedArray, unwrap
+from .backends import as_host_array, check_dtype
+from .deferred import Deferred
+from .elementwise import blank_copies
+from .index_maps import check_shape, layout_of
+from .kernels import Call, OfPosition
+from .layout import Layout
+from .modes import PROD, REPLICA, SUM, Mode, check_mode
+from .regions import ONLY, as_index
+
+
+def distributed_array(
+    array: Any, index_map: Mapping[Any, Any], mode: Any = REPLICA
+) -> DistributedArray:
+    """Copies an array onto devices. `index_map` gives each device an index, or a list of them.
+
+    A device is an actor's handle, or an integer for a worker that the library starts. Chunks may
+    overlap and be strided, but must leave no gap."""
+    if isinstance(array, DistributedArray):
+        return array.change_mode(mode).reshard(index_map)
+    values = array if isinstance(array, Deferred) else as_host_array(array)
+    mode = check_mode(mode, values.dtype)
+    layout = layout_of(index_map, values.shape)
+    owned = layout.firsts if mode in (SUM, PROD) else None
+    return DistributedArray(placing.place(values, layout, mode, owned))
+
+
+def full(
+    shape: Any,
+    fill_value: Any,
+    index_map: Mapping[Any, Any],
+    dtype: Any = None,
+    mode: Any = REPLICA,
+) -> DistributedArray:
+    """Made on the devices, as are the arrays of the functions below."""
+    value, lengths = unwrap(fill_value), check_shape(shape)
+    dtype = check_dtype(np.asarray(operations.sample_of(value)).dtype if dtype is None else dtype)
+    mode = check_mode(mode, dtype)
+    return filled(layout_of(index_map, lengths), value, dtype, mode)
+
+
+def filled(
+    layout: Layout, value: Any, dtype: np.dtype[Any], mode: Mode = REPLICA
+) -> DistributedArray:
+    with eager.planning() as script:
+        result = script.create(layout, dtype, mode)
+        for number, (device, _) in enumerate(layout.cells):
+            chunk = result.piece(number)
+            script.emit(device, "allocate", script.name(chunk), chunk.chunk_shape, dtype)
+    operations.assign(result, value)
+    return DistributedArray(result)
+
+
+def zeros(
+    shape: Any, index_map: Mapping[Any, Any], dtype: Any = float, mode: Any = REPLICA
+) -> DistributedArray:
+    return full(shape, np.zeros((), check_dtype(dtype)), index_map, dtype, mode)
+
+
+def ones(
+    shape: Any, index_map: Mapping[Any, Any], dtype: Any = float, mode: Any = REPLICA
+) -> DistributedArray:
+    return full(shape, np.ones((), check_dtype(dtype)), index_map, dtype, mode)
+
+
+def from_function(
+    function: Callable[..., Any],
+    shape: Any,
+    index_map: Mapping[Any, Any],
+    dtype: Any = None,
+    mode: Any = REPLICA,
+) -> DistributedArray:
+    """Element (i, j) is `function(i, j)`, which gets integer arrays that broadcast together.
+
+    Without a `dtype`, it is first called once for the index 0, to learn it."""
+    if not callable(function):
+        raise TypeError(f"the function must be callable, not {function!r}")
+    layout, kernel = layout_of(index_map, check_shape(shape)), OfPosition(function)
+    if dtype is None:
+        dtype = operations.probe(layout.devices[0], kernel, [ONLY] * len(layout.shape))[0]
+    dtype = check_dtype(dtype)
+    with eager.planning() as script:
+        result = script.create(layout, dtype, check_mode(mode, dtype))
+        for number, (device, region) in enumerate(layout.cells):
+            script.compute(device, [result.piece(number)], kernel, region, [dtype])
+        if result.mode in (SUM, PROD):
+            blank_copies(script, result)
+    return DistributedArray(result)
+
+
+def from_chunks(
+    supplier: Any,
+    shape: Any,
+    index_map: Mapping[Any, Any],
+    dtype: Any = float,
+    mode: Any = REPLICA,
+    *,
+    args: tuple[Any, ...] = (),
+) -> DistributedArray:
+    """Each chunk is a copy of `supplier(index, *args)`, called in its actor. `supplier` is the
+    name of the actor's method, or a function, and `index` has a slice for each axis.
+
+    The chunks are taken as they are: in REPLICA they must agree where they overlap, and in SUM
+    they add up."""
+    call, dtype = Call(supplier, tuple(args), {}), check_dtype(dtype)
+    mode = check_mode(mode, dtype)
+    layout = layout_of(index_map, check_shape(shape))
+    with eager.planning() as script:
+        result = script.create(layout, dtype, mode)
+        for number, (device, region) in enumerate(layout.cells):
+            chunk = result.piece(number)
+            kind = chunk.chunk_shape, dtype
+            script.emit(device, "supply", script.name(chunk), call, as_index(region), kind)
+    return DistributedArray(result)

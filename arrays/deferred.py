@@ -1,0 +1,133 @@
+"""The ordinary numbers and arrays among a compiled function's arguments, whose values change from
+call to call. Arithmetic on them is recorded, and repeated in the driver before each call."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from .backends import as_host_array
+
+#: How each Deferred comes about: a function and its arguments, or None for an argument.
+Tape: TypeAlias = list[tuple[Callable[..., Any] | None, tuple[Any, ...], dict[str, Any], Any]]
+
+
+def kind_of(value: Any) -> tuple[Any, ...]:
+    """All that a plan may depend on."""
+    return type(value), getattr(value, "shape", ()), getattr(value, "dtype", None)
+
+
+class Deferred:
+    def __init__(
+        self, tape: Tape, sample: Any, function: Any = None, args: Any = (), kwargs: Any = None
+    ) -> None:
+        self._tape = tape
+        self._position = len(tape)
+        self.sample = sample
+        self.shape: tuple[int, ...] = np.shape(sample)
+        self.ndim, self.size = len(self.shape), np.size(sample)
+        self.dtype = np.asarray(sample).dtype
+        tape.append((function, args, kwargs or {}, kind_of(sample)))
+
+    def scalar(self, values: Sequence[Any]) -> Any:
+        return values[self._position]
+
+    def part(self, index: Any, values: Sequence[Any]) -> Any:
+        return as_host_array(values[self._position])[index]
+
+    def _derive(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        if any(hasattr(one, "index_map") for one in given):
+            return NotImplemented  # the distributed array takes over
+        if "out" in kwargs:
+            raise TypeError("a compiled function cannot write to an ordinary array")
+        sample = _call(function, args, kwargs, lambda deferred: deferred.sample)
+        if not isinstance(sample, (np.ndarray, np.generic, int, float, complex)):
+            name = getattr(function, "__name__", function)
+            raise TypeError(
+                f"{name} of a compiled function's argument must give one array or number"
+            )
+        kept = tuple(one.copy() if isinstance(one, np.ndarray) else one for one in args)
+        return Deferred(self._tape, sample, function, kept, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if any(hasattr(one, "index_map") for one in kwargs.get("out", ())):
+            return NotImplemented
+        return self._derive(getattr(ufunc, method), *args, **kwargs)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.shape, np.ndim, np.size, np.result_type):
+            return _call(function, args, kwargs, lambda deferred: deferred.sample)
+        return self._derive(function, *args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._derive(operator.getitem, self, key)
+
+    def __len__(self) -> int:
+        return len(self.sample)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("T", "real", "imag"):
+            return self._derive(getattr, self, name)
+        if name not in _METHODS:
+            raise AttributeError(f"an argument of a compiled function has no attribute {name!r}")
+        return lambda *args, **kwargs: self._derive(_call_method, self, name, *args, **kwargs)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "the value of a compiled function's float or array argument changes from call to call, "
+            "so it can be used only with operators and NumPy's functions; to branch on it or "
+            "convert it, pass an int or close over it"
+        )
+
+    __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = __setitem__ = _refuse
+
+    def __repr__(self) -> str:
+        return f"Deferred(shape={self.shape}, dtype={self.dtype})"
+
+
+_METHODS = {"astype", "conj", "copy", "max", "mean", "min", "prod", "reshape", "sum", "transpose"}
+
+
+def _call_method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(value, name)(*args, **kwargs)
+
+
+def _call(function: Any, args: Any, kwargs: Any, value_of: Callable[[Deferred], Any]) -> Any:
+    def filled(one: Any) -> Any:
+        if type(one) in (list, tuple):
+            return type(one)(map(filled, one))
+        return value_of(one) if isinstance(one, Deferred) else one
+
+    return function(*map(filled, args), **{name: filled(one) for name, one in kwargs.items()})
+
+
+def replay(tape: Tape, arguments: Sequence[Any]) -> list[Any]:
+    """The value of every Deferred. The tape begins with the arguments."""
+    values = list(arguments)
+    for function, args, kwargs, kind in tape[len(values) :]:
+        values.append(_call(function, args, kwargs, lambda deferred: deferred.scalar(values)))
+        if kind_of(values[-1]) != kind:
+            raise ValueError(
+                f"{getattr(function, '__name__', function)} gave another shape or type than when "
+                "the function was compiled; compute that outside, and pass it in"
+            )
+    return values
+
+
+def _add_operators() -> None:
+    def forward(function: Any) -> Any:
+        return lambda *args: args[0]._derive(function, *args)
+
+    def reflected(function: Any) -> Any:
+        return lambda right, left: right._derive(function, left, right)
+
+    for name in "neg pos abs invert lt le gt ge eq ne".split():  # noqa: SIM905
+        setattr(Deferred, f"__{name}__", forward(getattr(operator, f"__{name}__")))
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor".split():  # noqa: SIM905
+        setattr(Deferred, f"__{name}__", forward(getattr(operator, f"__{name}__")))
+        setattr(Deferred, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
+
+
+_add_operators()

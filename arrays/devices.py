@@ -1,0 +1,118 @@
+"""The driver's view of the actors that hold chunks.
+
+Each device has a graph of its own, its *anchor*, which keeps its store alive whatever happens to
+other actors. Only layouts hold a Device. When it is collected its graphs go, and with them our
+hold on its actor.
+"""
+
+import operator
+import os
+import threading
+import uuid
+import weakref
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from ..channels.host.error_types import HAS_RAY
+from ..dag import CompiledDAG
+from . import graphs
+from .store import StoreName
+from .sweeper import Sweeper
+
+if HAS_RAY:
+    from ..dag.compat import workers
+
+_numbers = count()
+_lock = threading.RLock()
+_known: "weakref.WeakValueDictionary[Any, Device]" = weakref.WeakValueDictionary()
+
+
+class Device:
+    def __init__(self, key: Any, actor: Any) -> None:
+        self.key = key
+        self.actor = actor
+        self.number = next(_numbers)
+        self.store = StoreName(uuid.uuid4().hex)
+        self.anchor: CompiledDAG
+        self.is_gpu = False
+        self.machine = ""
+        #: The arrays that it has yet to be told to free.
+        self.garbage: set[int] = set()
+        self.is_due_for_sweep = False
+        self._news = Sweeper.watch(self.number)
+
+    def discard(self, number: int) -> None:
+        """Safe in a finalizer."""
+        self.garbage.add(number)
+        if not self.is_due_for_sweep:
+            self.is_due_for_sweep = True
+            self._news.put(self)
+
+    def check(self) -> None:
+        if self.anchor.is_teardown:
+            self.anchor.execute(None)  # raises why
+
+    def __del__(self) -> None:
+        self.is_due_for_sweep = True  # an array in the same garbage cycle must not revive it
+        if hasattr(self, "_news"):
+            self._news.put(self.number)
+
+    def __repr__(self) -> str:
+        return name_of(self.key)
+
+
+def name_of(key: Any) -> str:
+    return f"device {key}" if hasattr(key, "__index__") else repr(key)
+
+
+def devices_for(keys: Sequence[Any]) -> list[Device]:
+    keys = list(map(_check_key, keys))
+    found = {key: _living(key) for key in keys}
+    missing = [key for key, device in found.items() if device is None]
+    new = [Device(key, workers.worker(key) if isinstance(key, int) else key) for key in missing]
+    if len(new) > 1:
+        graphs.graph_for(new, ())  # needed anyway, and it has them all start up at once
+    for device in new:
+        device.anchor = graphs.build([device], ())
+        (ref,) = device.anchor.execute((((), (), ()), [("describe",)], ()))
+        device.is_gpu, device.machine = ref.get()[0][0]
+        with _lock:  # another thread may have been quicker
+            found[device.key] = _known[device.key] = _living(device.key) or device
+    return [device for device in map(found.get, keys) if device is not None]
+
+
+def _living(key: Any) -> Device | None:
+    """An actor that has restarted is a new device."""
+    device = _known.get(key)
+    return None if device is None or device.anchor.is_teardown else device
+
+
+def _check_key(key: Any) -> Any:
+    if hasattr(key, "__index__") and not isinstance(key, bool):
+        if operator.index(key) < 0:
+            raise ValueError(f"a device's number cannot be negative, and this is {key}")
+        if not HAS_RAY:
+            raise ImportError("workers for numbered devices are Ray actors, and Ray is missing")
+        return operator.index(key)
+    if graphs.cluster is None and not (HAS_RAY and workers.is_actor(key)):
+        raise TypeError(f"a device is an actor's handle or an integer, not {key!r}")
+    return key
+
+
+def stop_workers() -> None:
+    """End the workers that were started for numbered devices. Arrays on them are lost."""
+    with _lock:
+        numbered = [device for key, device in _known.items() if isinstance(key, int)]
+    for device in numbered:
+        device.anchor.teardown()
+    if HAS_RAY:
+        workers.dismiss()
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,212 @@
+"""Plans any function that works element by element.
+
+An operand is a Spread, a NumPy array, a Deferred or a scalar.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import eager
+from .deferred import Deferred
+from .devices import Device
+from .kernels import Assign, Kernel
+from .layout import Cell, Layout
+from .regions import Region, Shape, intersect, narrow, shape_of, size_of, subtract, whole, widen
+from .script import Script
+from .sources import Parts, as_one, source_of
+from .spread import Piece, Spread
+
+#: A chunk is computed in pieces that follow its operands', which saves copying them together,
+#: unless there would be more than this.
+_MAX_PIECES = 16
+ASSIGN = Assign()
+
+
+def shape_of_operand(operand: Any) -> Shape:
+    return tuple(getattr(operand, "shape", ()))
+
+
+def result_shape(operands: Sequence[Any], out: Spread | None = None) -> Shape:
+    shapes = [shape_of_operand(operand) for operand in operands]
+    distinct = set(shapes) - {()}
+    try:
+        shape = np.broadcast_shapes(*distinct) if len(distinct) != 1 else distinct.pop()
+        if out is None or shape == out.shape or np.broadcast_shapes(shape, out.shape) == out.shape:
+            return shape if out is None else out.shape
+    except ValueError:
+        pass
+    target = "together" if out is None else f"to {out.shape}"
+    raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast {target}")
+
+
+def compute(kernel: Kernel, operands: Sequence[Any], dtypes: Sequence[Any]) -> list[Spread]:
+    layout = _result_layout(operands, result_shape(operands))
+    with eager.planning() as script:
+        results = [script.create(layout, dtype) for dtype in dtypes]
+        gathered = _gather(script, operands, layout, layout.cells)
+        for number, (cell, inputs) in enumerate(zip(layout.cells, gathered, strict=True)):
+            chunks = [result.piece(number) for result in results]
+            pieces = _pieces(script, cell, operands, inputs)
+            if len(pieces) == 1:
+                script.compute(cell.device, chunks, kernel, pieces[0][1], dtypes)
+                continue
+            for chunk, dtype in zip(chunks, dtypes, strict=True):
+                script.emit(cell.device, "allocate", script.name(chunk), chunk.chunk_shape, dtype)
+            for region, arguments in pieces:
+                outputs = [chunk.part(region, cell.region) for chunk in chunks]
+                script.apply(cell.device, kernel, arguments, outputs)
+    return results
+
+
+def write(kernel: Kernel, operands: Sequence[Any], out: Spread, is_masked: bool = False) -> None:
+    """As if every operand were read before anything is written. `out` keeps its layout and mode."""
+    result_shape(operands, out)
+    layout = out.layout
+    if is_masked and not out.holds_values:
+        write(ASSIGN, [out], out)  # what the mask leaves must be whole in the copy that stays
+    owned = [[cell.region] for cell in layout.cells] if out.holds_values else layout.firsts
+    numbers = [number for number, regions in enumerate(owned) for _ in regions]
+    cells = [
+        Cell(c.device, r) for c, regions in zip(layout.cells, owned, strict=True) for r in regions
+    ]
+    with eager.planning() as script:
+        script.written.add(out.storage)
+        gathered = _gather(script, operands, layout if out.holds_values else None, cells)
+        work = []
+        for cell, inputs in zip(cells, gathered, strict=True):
+            for operand, parts in zip(operands, inputs, strict=True):
+                if isinstance(operand, Spread) and not out.is_same_as(operand):
+                    _snapshot_aliases(script, cell.device, parts, out)
+            work.append(_pieces(script, cell, operands, inputs))
+        for number, pieces in zip(numbers, work, strict=True):
+            device, held = layout.cells[number]
+            for region, arguments in pieces:
+                script.apply(device, kernel, arguments, [out.piece(number).part(region, held)])
+        if not out.holds_values:
+            blank_copies(script, out)
+
+
+def blank_copies(script: Script, array: Spread) -> None:
+    """Leaves the identity in all but the first copy of each element."""
+    identity = array.mode.identity(array.dtype)
+    for number, (device, held) in enumerate(array.layout.cells):
+        for region in subtract([held], array.layout.firsts[number]):
+            script.apply(device, ASSIGN, [identity], [array.piece(number).part(region, held)])
+
+
+def _snapshot_aliases(script: Script, device: Device, parts: Parts, out: Spread) -> None:
+    for position, (piece, region) in enumerate(parts):
+        if piece.storage is out.storage:
+            parts[position] = script.temporary(shape_of(region)), region
+            script.emit(device, "copy", script.name(parts[position][0]), script.view(piece))
+
+
+def _gather(
+    script: Script, operands: Sequence[Any], layout: Layout | None, cells: Sequence[Cell]
+) -> list[list[Any]]:
+    """For each cell and operand, its parts or the scalar. `layout` has these cells, if any has."""
+    sources: dict[int, Any] = {}
+    for operand in operands:
+        if id(operand) not in sources and _is_array(operand) and not _is_aligned(operand, layout):
+            wanted = [Cell(device, narrow(region, operand.shape)) for device, region in cells]
+            sources[id(operand)] = source_of(script, operand, wanted)
+    gathered = []
+    for number, (device, region) in enumerate(cells):
+        inputs = []
+        for operand in operands:
+            if id(operand) in sources:
+                inputs.append(sources[id(operand)].parts(device, narrow(region, operand.shape)))
+            elif isinstance(operand, Spread):
+                inputs.append([(operand.piece(number), region)])
+            elif isinstance(operand, Deferred):
+                inputs.append(script.put(device, operand.scalar, ()))
+            else:
+                inputs.append(operand)
+        gathered.append(inputs)
+    script.exchange()
+    return gathered
+
+
+def _is_array(operand: Any) -> bool:
+    return isinstance(
+        operand.sample if isinstance(operand, Deferred) else operand, (Spread, np.ndarray)
+    )
+
+
+def _is_aligned(operand: Any, layout: Layout | None) -> bool:
+    return isinstance(operand, Spread) and operand.layout == layout and operand.holds_values
+
+
+def _pieces(
+    script: Script, cell: Cell, operands: Sequence[Any], inputs: Sequence[Any]
+) -> list[tuple[Region, list[Any]]]:
+    """Regions of the cell within which each operand is one piece, and those pieces."""
+    pieces: list[tuple[Region, list[tuple[Any, Region | None]]]] = [(cell.region, [])]
+    for operand, parts in zip(operands, inputs, strict=True):
+        if type(parts) is not list:
+            parts = [(parts, None)]
+        elif len(parts) > 1 and len(parts) * len(pieces) > _MAX_PIECES:
+            needed = Cell(cell.device, narrow(cell.region, operand.shape))
+            parts = [(as_one(script, needed, operand.dtype, parts), needed.region)]
+        if len(parts) == 1:
+            for _, chosen in pieces:
+                chosen.append(parts[0])
+            continue
+        pieces = [
+            (common, [*chosen, (piece, part)])
+            for region, chosen in pieces
+            for piece, part in parts
+            if (common := intersect(region, widen(part, operand.shape, cell.region))) is not None
+        ]
+    if len(pieces) == 1:
+        return [(cell.region, [piece for piece, _ in pieces[0][1]])]
+    return [
+        (
+            region,
+            [_within(region, one, *choice) for one, choice in zip(operands, chosen, strict=True)],
+        )
+        for region, chosen in pieces
+    ]
+
+
+def _within(region: Region, operand: Any, piece: Piece, part: Region | None) -> Any:
+    return piece if part is None else piece.part(narrow(region, operand.shape), part)
+
+
+def _result_layout(operands: Sequence[Any], shape: Shape) -> Layout:
+    """That of the first distributed operand which is as large as any."""
+    spreads = [operand for operand in operands if isinstance(operand, Spread)]
+    first = max(spreads, key=lambda spread: math.prod(spread.shape))
+    layout = first.layout
+    if not all(shape):
+        return Layout(shape, (), layout.devices[:1])
+    if first.shape != shape:
+        cells = [
+            Cell(device, widen(held, first.shape, whole(shape))) for device, held in layout.cells
+        ]
+        return Layout(shape, cells)
+    others = [other for other in spreads if other.shape == shape and other.layout != layout]
+    if others and first.window is not None and layout.has_overlaps:
+        return _common_ground(layout, others) or layout
+    return layout
+
+
+def _common_ground(layout: Layout, others: Sequence[Spread]) -> Layout | None:
+    """The cells, cut down to where their devices have all operands, if those still cover the
+    array. Shifted slices of an array with halos do, and so a stencil moves nothing."""
+    cells = []
+    for device, region in layout.cells:
+        for other in others:
+            held = other.layout.cells
+            local = [has for n, has in other.layout.overlapping(region) if held[n].device is device]
+            if not local:
+                break
+            region = max(local, key=size_of)
+        else:
+            cells.append(Cell(device, region))
+    if subtract([whole(layout.shape)], (cell.region for cell in cells)):
+        return None
+    return Layout(layout.shape, cells)

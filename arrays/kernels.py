@@ -1,0 +1,214 @@
+"""The functions that run on chunks. They are made in the driver, and pickled to the actors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from .backends import Backend, check_dtype
+from .regions import Shape
+
+Arrays = tuple[Any, ...]
+Kinds = Sequence[tuple[Shape, Any]]
+
+
+class Kernel:
+    def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
+        raise NotImplementedError
+
+    def make(self, backend: Backend, operands: Arrays, kinds: Kinds) -> Sequence[Any]:
+        """New arrays, which share memory with nothing."""
+        outputs = tuple([backend.xp.empty(shape, dtype) for shape, dtype in kinds])
+        self.write(backend, operands, outputs)
+        return outputs
+
+
+@dataclass(frozen=True)
+class Ufunc(Kernel):
+    ufunc: np.ufunc
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether the last operand is the ufunc's `where`.
+    is_masked: bool = False
+
+    def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
+        if not self.is_masked:
+            self.ufunc(*operands, out=outputs, **self.options)
+        elif not backend.is_gpu:
+            self.ufunc(*operands[:-1], out=outputs, where=operands[-1], **self.options)
+        else:  # CuPy's ufuncs take no mask
+            results = tuple(map(backend.xp.empty_like, outputs))
+            self.ufunc(*operands[:-1], out=results, **self.options)
+            for output, result in zip(outputs, results, strict=True):
+                np.copyto(output, result, where=backend.xp.asarray(operands[-1]))
+
+
+class Assign(Kernel):
+    """Casts as `array[...] = value` does. A second operand is a mask."""
+
+    def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
+        value, *mask = operands
+        if mask:
+            where = backend.xp.asarray(mask[0])
+            np.copyto(outputs[0], backend.xp.asarray(value), casting="unsafe", where=where)
+        else:
+            outputs[0][...] = value
+
+
+@dataclass(frozen=True)
+class Function(Kernel):
+    """A function that returns its results, which is all that a user's has to do."""
+
+    function: Callable[..., Any]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether its results are known to be new, so that they need no copy.
+    is_trusted: bool = False
+
+    def _call(self, backend: Backend, operands: Arrays) -> list[Any]:
+        results = self.function(*map(_read_only, operands), **self.options)
+        results = results if isinstance(results, tuple) else (results,)
+        if any(result is None for result in results):
+            raise TypeError(f"{_name_of(self.function)} must return its result, and returned None")
+        return list(map(backend.adopt, results))
+
+    def dtypes(self, backend: Backend, samples: Arrays) -> list[Any]:
+        return [check_dtype(result.dtype) for result in self._call(backend, samples)]
+
+    def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
+        self._store(self._call(backend, operands), outputs)
+
+    def make(self, backend: Backend, operands: Arrays, kinds: Kinds) -> Sequence[Any]:
+        results = self._call(backend, operands)
+        if self.is_trusted and [(r.shape, r.dtype) for r in results] == list(kinds):
+            owners = [result.base is None and result.flags.writeable for result in results]
+            if all(owners) and not any(r is operand for r in results for operand in operands):
+                return results
+        outputs = tuple(backend.xp.empty(shape, dtype) for shape, dtype in kinds)
+        self._store(results, outputs)
+        return outputs
+
+    def _store(self, results: Sequence[Any], outputs: Arrays) -> None:
+        name = _name_of(self.function)
+        if len(results) != len(outputs):
+            raise ValueError(f"{name} returned {len(results)} result(s), not {len(outputs)}")
+        for result, output in zip(results, outputs, strict=True):
+            if not self._fits(result.shape, output.shape):
+                raise ValueError(
+                    f"{name} returned shape {result.shape} for elements of shape {output.shape}; "
+                    "it must work element by element"
+                )
+            np.copyto(output, result, casting="same_kind")
+
+    def _fits(self, returned: Shape, wanted: Shape) -> bool:
+        return returned == wanted or (self.is_trusted and _broadcasts(returned, wanted))
+
+
+@dataclass(frozen=True)
+class OfPosition(Function):
+    """Its operands are ranges, which its function gets as an open grid of indices."""
+
+    def _call(self, backend: Backend, operands: Arrays) -> list[Any]:
+        axes = [backend.xp.arange(axis.start, axis.stop, axis.step) for axis in operands]
+        grid = [axis.reshape(-1, *[1] * (len(axes) - 1 - n)) for n, axis in enumerate(axes)]
+        padded = [axis.reshape((1,) * (len(axes) - axis.ndim) + axis.shape) for axis in grid]
+        return super()._call(backend, tuple(padded))
+
+    def _fits(self, returned: Shape, wanted: Shape) -> bool:
+        return _broadcasts(returned, wanted)
+
+
+def _broadcasts(shape: Shape, wanted: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(wanted), strict=False)
+    return len(shape) <= len(wanted) and all(length in (1, full) for length, full in pairs)
+
+
+def _read_only(operand: Any) -> Any:
+    """A function that wrote to its operand would change one copy of it, and not the others."""
+    if type(operand) is np.ndarray:
+        operand = operand.view()
+        operand.flags.writeable = False
+    return operand
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", None) or repr(function))
+
+
+@dataclass(frozen=True)
+class Reduce(Kernel):
+    #: Of the arrays' method.
+    method: str
+    axes: tuple[int, ...]
+    options: Mapping[str, Any]
+
+    def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
+        reduced = getattr(operands[0], self.method)(axis=self.axes, keepdims=True, **self.options)
+        outputs[0][...] = reduced.reshape(outputs[0].shape)
+
+
+class Matmul(Kernel):
+    def make(self, backend: Backend, operands: Arrays, kinds: Kinds) -> Sequence[Any]:
+        ((_, dtype),) = kinds
+        return [np.matmul(*(_for_blas(operand.astype(dtype, copy=False)) for operand in operands))]
+
+
+def _for_blas(matrices: Any) -> Any:
+    """NumPy before 2.3 multiplies others in a plain loop, a hundred times slower."""
+    strides = matrices.strides[-2:]
+    return matrices if matrices.itemsize in strides and min(strides) > 0 else matrices.copy()
+
+
+@dataclass(frozen=True)
+class CupyKernel:
+    """An ElementwiseKernel, by its source: one that has been compiled cannot be pickled."""
+
+    arguments: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, kernel: Any) -> "CupyKernel":
+        if any(parameter.raw for parameter in kernel.params):
+            raise TypeError(
+                f"the kernel {kernel.name} has a raw parameter, which could reach only one chunk"
+            )
+        inputs, outputs = (
+            ", ".join(f"{p.ctype if p.dtype is None else p.dtype.name} {p.name}" for p in side)
+            for side in (kernel.in_params, kernel.out_params)
+        )
+        arguments = (inputs, outputs, kernel.operation, kernel.name, kernel.reduce_dims)
+        return cls(arguments, (("preamble", kernel.preamble), *kernel.kwargs.items()))
+
+    def __call__(self, *operands: Any) -> Any:
+        if any(isinstance(operand, np.ndarray) for operand in operands):
+            raise TypeError(f"{self} is an ElementwiseKernel, and this device is not a GPU")
+        return _built(self)(*operands)
+
+    def __repr__(self) -> str:
+        return str(self.arguments[3])
+
+
+@lru_cache(maxsize=256)
+def _built(kernel: CupyKernel) -> Any:
+    return import_module("cupy").ElementwiseKernel(*kernel.arguments, **dict(kernel.options))
+
+
+@dataclass(frozen=True)
+class Call:
+    """Of one of the actor's own methods, by name, or of a function."""
+
+    target: str | Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.target, str) or callable(self.target)):
+            raise TypeError(f"expected a method's name or a function, not {self.target!r}")
+
+    def on(self, find_method: Callable[[str], Callable[..., Any]], *first: Any) -> Any:
+        function = find_method(self.target) if isinstance(self.target, str) else self.target
+        return function(*first, *self.args, **self.kwargs)
+
+    def __str__(self) -> str:
+        return self.target if isinstance(self.target, str) else _name_of(self.target)

@@ -1,0 +1,97 @@
+"""Which device holds which elements."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .regions import Region, Shape, intersect, share_out, subtract
+
+if TYPE_CHECKING:
+    from .devices import Device
+
+#: From this many cells on, a search begins with their bounding boxes.
+_INDEXED_CELLS = 16
+
+
+class Cell(NamedTuple):
+    device: "Device"
+    region: Region
+
+
+class Layout:
+    """Immutable. A cell's position is the number of its chunk."""
+
+    def __init__(self, shape: Shape, cells: Iterable[Cell], spare: Iterable["Device"] = ()) -> None:
+        """An array with no elements has no cells, so it remembers `spare` for its results."""
+        self.shape = shape
+        self.cells = tuple(cells)
+        self.devices = tuple(dict.fromkeys(cell.device for cell in self.cells) or spare)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and (self is other or self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def _key(self) -> tuple[Any, ...]:
+        return self.shape, self.cells, self.devices
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def overlapping(self, region: Region) -> Iterator[tuple[int, Region]]:
+        """The number of each cell that has some of `region`, in order, and what it has."""
+        numbers: Iterable[int] = range(len(self.cells))
+        if len(self.cells) >= _INDEXED_CELLS and region:
+            firsts, lasts = self._bounds
+            starts, ends = [axis.start for axis in region], [axis[-1] for axis in region]
+            numbers = np.flatnonzero(((firsts <= ends) & (lasts >= starts)).all(axis=1)).tolist()
+        for number in numbers:
+            if (common := intersect(self.cells[number].region, region)) is not None:
+                yield number, common
+
+    @cached_property
+    def _bounds(self) -> tuple[Any, Any]:
+        firsts = np.array([[axis.start for axis in cell.region] for cell in self.cells])
+        return firsts, np.array([[axis[-1] for axis in cell.region] for cell in self.cells])
+
+    @cached_property
+    def has_overlaps(self) -> bool:
+        return any(
+            other != number
+            for number, cell in enumerate(self.cells)
+            for other, _ in self.overlapping(cell.region)
+        )
+
+    @cached_property
+    def firsts(self) -> list[list[Region]]:
+        """For each cell, the elements that no earlier one has."""
+        return [self._beyond(number, range(number)) for number in range(len(self.cells))]
+
+    @cached_property
+    def lasts(self) -> list[list[Region]]:
+        count = len(self.cells)
+        return [self._beyond(number, range(number + 1, count)) for number in range(count)]
+
+    def _beyond(self, number: int, others: range) -> list[Region]:
+        region = self.cells[number].region
+        return subtract([region], (has for n, has in self.overlapping(region) if n in others))
+
+    @cached_property
+    def shares(self) -> list[list[Region]]:
+        """As `firsts`, but devices that hold the same region divide it, to divide the work."""
+        twins: dict[Region, dict[Device, int]] = defaultdict(dict)
+        for number, (device, region) in enumerate(self.cells):
+            twins[region].setdefault(device, number)
+        shares: list[list[Region]] = [[] for _ in self.cells]
+        for holders in twins.values():
+            numbers = list(holders.values())
+            for region in self._beyond(numbers[0], range(numbers[0])):
+                for number, share in zip(numbers, share_out(region, len(numbers)), strict=False):
+                    shares[number].append(share)
+        return shares

@@ -1,0 +1,183 @@
+"""NumPy's rules for calls on distributed operands: dtypes, `out=`, masks and user kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import eager, elementwise
+from .backends import as_host_array, check_dtype, is_instance
+from .deferred import Deferred
+from .devices import Device
+from .elementwise import ASSIGN
+from .kernels import CupyKernel, Function, Kernel, Ufunc
+from .products import matmul
+from .script import Script
+from .spread import Spread
+
+_UFUNC_OPTIONS = {"dtype", "casting", "signature"}
+#: They choose a memory order or a subclass, which a distributed array does not show.
+_WITHOUT_EFFECT = {"order", "subok"}
+
+
+def as_operand(value: Any) -> Any:
+    """Python's numbers stay what they are, since NumPy promotes them by other rules."""
+    if isinstance(value, (Spread, Deferred, np.generic)) or type(value) in (
+        bool,
+        int,
+        float,
+        complex,
+    ):
+        return value
+    array = as_host_array(value)
+    return array if array.ndim else array[()]
+
+
+def sample_of(operand: Any, length: int = 0) -> Any:
+    """What NumPy needs to choose a dtype."""
+    if isinstance(operand, Deferred):
+        operand = operand.sample
+    if not isinstance(operand, (Spread, np.ndarray)):
+        return operand
+    return np.ones([length] * max(len(operand.shape), 1 - length), operand.dtype)
+
+
+def call_ufunc(
+    ufunc: np.ufunc,
+    operands: Sequence[Any],
+    outs: Sequence[Spread | None],
+    options: Mapping[str, Any],
+) -> list[Spread]:
+    options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
+    mask = options.pop("where", True)
+    if unknown := options.keys() - _UFUNC_OPTIONS:
+        raise TypeError(f"{ufunc.__name__} of a distributed array does not take {min(unknown)}=")
+    if ufunc is np.matmul:
+        return [_call_matmul(operands, outs[0], options)]
+    if ufunc.signature is not None:
+        raise TypeError(f"{ufunc.__name__} is not supported for distributed arrays")
+    dtypes = _ufunc_dtypes(ufunc, operands, outs, options)
+    masks = [] if mask is True else [check_mask(mask)]
+    if masks and None in outs:
+        raise TypeError("where= needs out=, or the other elements would be undefined")
+    kernel = Ufunc(ufunc, options, bool(masks))
+    if len(outs) == 1 and outs[0] is not None:
+        elementwise.write(kernel, [*operands, *masks], outs[0], bool(masks))
+        return [outs[0]]
+    return _deliver(Ufunc(ufunc, options), operands, dtypes, outs, masks)
+
+
+def _ufunc_dtypes(
+    ufunc: np.ufunc,
+    operands: Sequence[Any],
+    outs: Sequence[Spread | None],
+    options: Mapping[str, Any],
+) -> list[Any]:
+    samples = [
+        sample.reshape(0) if isinstance(sample, np.ndarray) else sample
+        for sample in map(sample_of, operands)
+    ]
+    given = tuple(None if out is None else np.empty(0, out.dtype) for out in outs)
+    results = ufunc(*samples, out=given, **options)
+    return [check_dtype(result.dtype) for result in (results if ufunc.nout > 1 else [results])]
+
+
+def check_mask(mask: Any) -> Any:
+    if np.asarray(sample_of(mask)).dtype != np.bool_:
+        raise TypeError("where= must be boolean")
+    return mask
+
+
+def _deliver(
+    kernel: Kernel,
+    operands: Sequence[Any],
+    dtypes: Sequence[Any],
+    outs: Sequence[Spread | None],
+    masks: Sequence[Any] = (),
+) -> list[Spread]:
+    """Outputs may differ in layout, so those that were given are assigned afterwards."""
+    for given in filter(None, outs):
+        elementwise.result_shape([*operands, *masks], given)
+    if not any(isinstance(operand, Spread) for operand in operands):
+        raise TypeError("with several outputs, one of the inputs must be a distributed array")
+    results = elementwise.compute(kernel, operands, dtypes)
+    for out, result in zip(outs, results, strict=True):
+        if out is not None:
+            elementwise.write(ASSIGN, [result, *masks], out, bool(masks))
+    return [out or result for out, result in zip(outs, results, strict=True)]
+
+
+def _call_matmul(operands: Sequence[Any], out: Spread | None, options: Mapping[str, Any]) -> Spread:
+    if not all(map(elementwise.shape_of_operand, operands)):
+        raise ValueError("matmul needs operands of at least one dimension; for a scalar, use *")
+    if not any(isinstance(operand, Spread) for operand in operands):
+        raise TypeError("one of matmul's operands must be a distributed array")
+    dtype = np.matmul(*(np.empty((0, 0), operand.dtype) for operand in operands), **options).dtype
+    return into(matmul(operands[0], operands[1], dtype), out, options.get("casting", "same_kind"))
+
+
+def into(result: Spread, out: Spread | None, casting: Any = "same_kind") -> Spread:
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
+    check_cast(result.dtype, out.dtype, casting)
+    elementwise.write(ASSIGN, [result], out)
+    return out
+
+
+def check_cast(source: Any, target: Any, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise TypeError(f"cannot cast {source} to {target} by the rule {casting!r}")
+
+
+def assign(target: Spread, value: Any, mask: Any = True) -> None:
+    if target.is_same_as(value):  # as after `array[key] += 1`
+        return
+    while len(shape := elementwise.shape_of_operand(value)) > len(target.shape) and shape[0] == 1:
+        value = value.select(0) if isinstance(value, Spread) else as_operand(value[0])
+    if not isinstance(value, (Spread, Deferred, np.ndarray)):
+        cell = np.empty((), target.dtype)
+        cell[...] = value  # so that one that does not fit fails here
+        value = cell[()]
+    masks = [] if mask is True else [check_mask(mask)]
+    elementwise.write(ASSIGN, [value, *masks], target, bool(masks))
+
+
+def call_numpy(function: Callable[..., Any], operands: Sequence[Any], **options: Any) -> Spread:
+    """One of NumPy's that works element by element, and is no ufunc."""
+    samples = [s.reshape(0) if isinstance(s, np.ndarray) else s for s in map(sample_of, operands)]
+    dtype = check_dtype(function(*samples, **options).dtype)
+    return elementwise.compute(Function(function, options, is_trusted=True), operands, [dtype])[0]
+
+
+def call_kernel(
+    function: Any, operands: Sequence[Any], outs: Sequence[Spread], dtype: Any
+) -> list[Spread]:
+    is_cupys = is_instance(function, "cupy", "ElementwiseKernel")
+    if not callable(function):
+        raise TypeError(f"the kernel must be callable, not {function!r}")
+    spreads = [one for one in (*operands, *outs) if isinstance(one, Spread)]
+    if not spreads:
+        raise TypeError("one of the operands must be a distributed array")
+    kernel = Function(CupyKernel.of(function), is_trusted=True) if is_cupys else Function(function)
+    if len(outs) == 1:
+        elementwise.write(kernel, operands, outs[0])
+        return list(outs)
+    if outs or dtype is not None:
+        given = [out.dtype for out in outs] or (dtype if isinstance(dtype, tuple) else [dtype])
+        dtypes = list(map(check_dtype, given))
+    else:
+        elementwise.result_shape(operands)
+        dtypes = probe(
+            spreads[0].layout.devices[0], kernel, [sample_of(one, 1) for one in operands]
+        )
+    return _deliver(kernel, operands, dtypes, outs or [None] * len(dtypes))
+
+
+def probe(device: Device, kernel: Function, samples: Sequence[Any]) -> list[Any]:
+    """On a device, since the driver may lack what the function needs."""
+    script = Script()
+    script.emit(device, "probe", kernel, samples)
+    dtypes: list[Any] = eager.run(script)[device][0]
+    return dtypes

@@ -1,0 +1,87 @@
+"""Reductions. Each device reduces what it has, and the result's mode says how the parts combine."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from . import eager, elementwise
+from .backends import check_dtype
+from .index_maps import check_axes
+from .kernels import Reduce, Ufunc
+from .layout import Cell, Layout
+from .modes import MAX, MIN, PROD, SUM
+from .regions import ONLY, Region, shape_of, whole
+from .sources import source_of
+from .spread import Piece, Spread
+
+_MODES = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "all": MIN, "any": MAX}
+
+
+def reduce(array: Spread, method: str, axis: Any, keepdims: bool, dtype: Any = None) -> Spread:
+    axes, mode = check_axes(axis, len(array.shape)), _MODES[method]
+    options = {} if dtype is None else {"dtype": check_dtype(dtype)}
+    # NumPy has the last word on the dtype, and on reducing nothing.
+    sample = np.zeros([min(length, 1) for length in array.shape], array.dtype)
+    reduced = np.asarray(getattr(sample, method)(axis=axes, keepdims=True, **options))
+
+    def project(region: Region) -> Region:
+        kept = (ONLY if n in axes else r for n, r in enumerate(region) if keepdims or n not in axes)
+        return tuple(kept)
+
+    shape = shape_of(project(whole(array.shape)))
+    kernel, dtypes = Reduce(method, axes, options), [reduced.dtype]
+    with eager.planning() as script:
+        if not all(array.shape):
+            cells = [Cell(array.layout.devices[0], whole(shape))] if all(shape) else []
+            result = script.create(Layout(shape, cells, array.layout.devices), reduced.dtype, mode)
+            for device, _ in cells:
+                identity = [reduced.flat[0]]
+                script.compute(device, [result.piece(0)], elementwise.ASSIGN, identity, dtypes)
+            return result
+        terms: dict[Cell, list[Piece]] = defaultdict(list)
+        combines_alike = array.mode is mode and reduced.dtype == array.dtype
+        for (device, region), piece in _terms(script, array, combines_alike):
+            terms[Cell(device, project(region))].append(piece)
+        result = script.create(Layout(shape, terms), reduced.dtype, mode)
+        for number, ((device, _), (first, *others)) in enumerate(terms.items()):
+            chunk = result.piece(number)
+            script.compute(device, [chunk], kernel, [first], dtypes)
+            for other in others:
+                term = script.temporary(chunk.chunk_shape)
+                script.compute(device, [term], kernel, [other], dtypes)
+                script.apply(device, Ufunc(mode.combine), [chunk, term], [chunk])
+    return result
+
+
+def _terms(script: Any, array: Spread, combines_alike: bool) -> list[tuple[Cell, Piece]]:
+    """Pieces in which each element counts once."""
+    layout = array.layout
+    if combines_alike:
+        return [(cell, array.piece(number)) for number, cell in enumerate(layout.cells)]
+    shares = [
+        (number, Cell(cell.device, share))
+        for number, cell in enumerate(layout.cells)
+        for share in layout.shares[number]
+    ]
+    if array.holds_values:
+        return [(c, array.piece(n).part(c.region, layout.cells[n].region)) for n, c in shares]
+    source = source_of(script, array, [cell for _, cell in shares])
+    return [(Cell(c.device, part), piece) for _, c in shares for piece, part in source.parts(*c)]
+
+
+def mean(array: Spread, axis: Any, keepdims: bool, dtype: Any = None) -> Spread:
+    axes = check_axes(axis, len(array.shape))
+    count = math.prod(array.shape[each] for each in axes)
+    final = np.zeros(1, array.dtype).mean(dtype=dtype, keepdims=True).dtype
+    summed_as = np.float32 if dtype is None and final == np.float16 else final
+    total = reduce(array, "sum", axes, keepdims, None if final.kind == "m" else summed_as)
+    divide = Ufunc(np.true_divide, {"casting": "unsafe"})
+    if total.dtype != final or final.kind not in "fc":  # the parts would be rounded one by one
+        return elementwise.compute(divide, [total, np.intp(count)], [final])[0]
+    with eager.planning() as script:
+        for number, (device, _) in enumerate(total.layout.cells):
+            chunk = total.piece(number)
+            script.apply(device, divide, [chunk, np.intp(count)], [chunk])
+    return total

@@ -1,0 +1,221 @@
+"""One device's part in a script, as its actor runs it.
+
+An instruction is the name of a method of Run, and its arguments. A *name* is (slot, chunk
+number), and a slot stands for an array. A *view* is a name, an index and a transposition; the
+last two may be None. Among operands, whatever is not a tuple is a scalar.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..channels.host import current_host
+from .modes import Mode
+from .regions import Shape
+from .store import Placeholder, Store
+
+Name: TypeAlias = tuple[int, int]
+View: TypeAlias = tuple[int, int, Any, Any]
+Instruction: TypeAlias = tuple[Any, ...]
+MethodFinder: TypeAlias = Callable[[str], Callable[..., Any]]
+
+#: How `assemble` may treat a part: copy it now, let it wait, or keep that very array.
+BORROWED, WAITS, OWNED = range(3)
+
+
+class Run:
+    def __init__(self, find_method: MethodFinder, store: Store, order: Sequence[Any]) -> None:
+        """The order has the arrays that were collected; the array in each slot, or None for one
+        that lasts only as long as the run; and the values for `take`."""
+        garbage, numbers, self._values = order
+        for number in garbage:
+            store.tables.pop(number, None)
+        self._find_method = find_method
+        self._backend: Any = store.backend
+        self._xp = store.backend.xp
+        self._tables = [{} if number is None else store.tables[number] for number in numbers]
+        self._replies: list[Any] = []
+        self._sent_bytes = 0
+        self._float_errors: list[str] = []
+        self._outbox: dict[int, Any] = {}
+        self._inbox: dict[int, Any] = {}
+
+    def stage(
+        self,
+        instructions: Sequence[Instruction],
+        senders: Sequence[int],
+        boxes: Sequence[Any],
+        receivers: Sequence[int],
+    ) -> list[Any]:
+        """Takes a box from each sender, and returns one for each receiver."""
+        self._inbox = dict(zip(senders, boxes, strict=True))
+        self._backend.enter()
+        with np.errstate(all="call", call=self._note):
+            for method, *arguments in instructions:
+                getattr(self, method)(*arguments)
+        self._inbox = {}
+        return [self._outbox.pop(receiver, None) for receiver in receivers]
+
+    def report(self) -> tuple[list[Any], int, list[str]]:
+        return self._replies, self._sent_bytes, self._float_errors
+
+    def _note(self, error: str, _flags: int) -> None:
+        if error not in self._float_errors:
+            self._float_errors.append(error)
+
+    def _read(self, view: Any) -> Any:
+        if type(view) is not tuple:
+            return view
+        slot, number, index, order = view
+        try:
+            array = self._tables[slot][number]
+        except KeyError:
+            raise LookupError("a chunk is missing, as it is after its actor restarts") from None
+        if type(array) is Placeholder:
+            array = self._tables[slot][number] = array.settle()
+        if index is not None:
+            array = array[index]
+        return array if order is None else array.transpose(order)
+
+    def _read_all(self, views: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(map(self._read, views))
+
+    def _keep(self, name: Name, array: Any) -> None:
+        self._tables[name[0]][name[1]] = array
+
+    # The instructions.
+
+    def drop(self, names: Sequence[Name]) -> None:
+        for slot, number in names:
+            self._tables[slot].pop(number, None)
+
+    def put(self, name: Name, value: Any) -> None:
+        self._keep(name, self._backend.from_host(value) if type(value) is np.ndarray else value)
+
+    def take(self, name: Name, position: int) -> None:
+        self.put(name, self._values[position])
+
+    def allocate(self, name: Name, shape: Shape, dtype: Any) -> None:
+        self._keep(name, self._xp.empty(shape, dtype))
+
+    def copy(self, name: Name, source: View) -> None:
+        self._keep(name, self._read(source).copy())
+
+    def assemble(
+        self,
+        name: Name,
+        kind: tuple[Shape, Any, Mode, bool],
+        parts: Sequence[tuple[Any, View, int]],
+    ) -> None:
+        if len(parts) == 1 and parts[0][0] is None and parts[0][2] == OWNED:
+            return self._keep(name, self._read(parts[0][1]))
+        chunk = Placeholder(self._xp, *kind)
+        for index, view, claim in parts:
+            if claim == BORROWED:
+                chunk.apply(index, self._read(view))
+            else:
+                chunk.updates.append((index, self._read(view)))
+        self._keep(name, chunk)
+
+    def apply(self, kernel: Any, operands: Sequence[Any], outputs: Sequence[View]) -> None:
+        kernel.write(self._backend, self._read_all(operands), self._read_all(outputs))
+
+    def compute(
+        self, names: Sequence[Name], kernel: Any, operands: Sequence[Any], kinds: Sequence[Any]
+    ) -> None:
+        """`kinds` has the shape and dtype of each result."""
+        results = kernel.make(self._backend, self._read_all(operands), kinds)
+        for name, result in zip(names, results, strict=True):
+            self._keep(name, result)
+
+    def send(self, receiver: int, views: Sequence[View], stays_on_gpu: bool) -> None:
+        arrays = self._read_all(views)
+        self._sent_bytes += sum(array.nbytes for array in arrays)
+        if stays_on_gpu:
+            self._outbox[receiver] = self._backend.pack(arrays)
+        else:
+            self._outbox[receiver] = list(map(self._for_sending, arrays))
+
+    def _for_sending(self, array: Any) -> Any:
+        # A view of its own, since pickle would deliver one array, sent twice, as one.
+        return self._backend.to_host(array)[...]
+
+    def receive(self, sender: int, names: Sequence[Name], stays_on_gpu: bool) -> None:
+        box = self._inbox.pop(sender)
+        arrays = self._backend.unpack(box) if stays_on_gpu else map(self._backend.from_host, box)
+        for name, array in zip(names, arrays, strict=True):
+            self._keep(name, array)
+
+    def reply(self, view: View) -> None:
+        self._replies.append(self._for_sending(self._read(view)))
+
+    def probe(self, kernel: Any, operands: Sequence[Any]) -> None:
+        samples = [self._backend.from_host(x) if type(x) is np.ndarray else x for x in operands]
+        with np.errstate(all="ignore"):
+            self._replies.append(kernel.dtypes(self._backend, samples))
+
+    def describe(self) -> None:
+        self._replies.append((self._backend.is_gpu, current_host().placement().machine))
+
+    def show(self, view: View, call: Any, index: Any) -> None:
+        chunk = self._read(view).view()
+        if isinstance(chunk, np.ndarray):
+            chunk.flags.writeable = False
+        self._replies.append(call.on(self._find_method, chunk, index))
+
+    def supply(self, name: Name, call: Any, index: Any, kind: tuple[Shape, Any]) -> None:
+        given = self._backend.adopt(call.on(self._find_method, index))
+        if given.shape != kind[0]:
+            raise ValueError(f"{call} returned shape {given.shape} for a chunk of shape {kind[0]}")
+        chunk = self._xp.empty(*kind)
+        np.copyto(chunk, given, casting="same_kind")
+        self._keep(name, chunk)
+
+
+# The steps of the graphs. Each takes what `VISIT` gives first.
+
+
+def alone(find_method: MethodFinder, store: Store, message: Sequence[Any]) -> Any:
+    order, instructions, _ = message
+    run = Run(find_method, store, order)
+    run.stage(instructions, (), (), ())
+    return run.report()
+
+
+def before_exchange(
+    find_method: MethodFinder, store: Store, message: Sequence[Any], receivers: Sequence[int]
+) -> Any:
+    order, instructions, rest = message
+    run = Run(find_method, store, order)
+    boxes = run.stage(instructions, (), (), receivers)
+    return ((run, rest), *boxes) if boxes else (run, rest)
+
+
+def after_exchange(
+    _: MethodFinder, begun: tuple[Run, Any], senders: Sequence[int], *boxes: Any
+) -> Any:
+    run, instructions = begun
+    run.stage(instructions, senders, boxes, ())
+    return run.report()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a compiled function on one device."""
+
+    instructions: Sequence[Instruction]
+    senders: Sequence[int]
+    receivers: Sequence[int]
+    is_last: bool
+
+
+def compiled_stage(
+    find_method: MethodFinder, store: Store, stage: Stage, begun: Any, *boxes: Any
+) -> Any:
+    """`begun` is the order for a device's first stage, and the run for the others."""
+    run = begun if type(begun) is Run else Run(find_method, store, begun)
+    sent = run.stage(stage.instructions, stage.senders, boxes, stage.receivers)
+    result = run.report() if stage.is_last else run
+    return (result, *sent) if sent else result

@@ -1,0 +1,151 @@
+"""What operations are planned into: instructions for each device, in stages.
+
+Within a stage devices work alone. What one fetches from another in a stage, it has in the next.
+The same script either runs once, on the shared graphs, or becomes a graph of its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .devices import Device
+from .graphs import Pair, stays_on_gpu
+from .layout import Layout
+from .modes import REPLICA, Mode
+from .regions import Shape
+from .run import Instruction, Name, View
+from .spread import Piece, Spread, Storage
+
+#: The slot of the temporaries.
+SCRATCH = 0
+
+
+@dataclass
+class Stage:
+    #: Each instruction comes with the names that it uses.
+    work: dict[Device, list[tuple[Instruction, list[Name]]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    #: Who sends to whom at its end.
+    pairs: list[Pair] = field(default_factory=list)
+
+
+class Script:
+    def __init__(self, is_traced: bool = False) -> None:
+        self.is_traced = is_traced
+        #: The slot of each array that it touches.
+        self.slots: dict[Storage | None, int] = {None: SCRATCH}
+        self.made: set[Storage] = set()
+        self.written: set[Storage] = set()
+        self.stages = [Stage()]
+        #: What the driver sends with each run.
+        self.values: dict[Device, list[Any]] = defaultdict(list)
+        self._fetched: dict[Pair, list[tuple[Piece, Piece]]] = defaultdict(list)
+        self._temporaries = 0
+        self._used: list[Name] = []
+
+    def create(self, layout: Layout, dtype: np.dtype[Any], mode: Mode = REPLICA) -> Spread:
+        """The caller gives each of its chunks a value."""
+        storage = Storage(layout, dtype, mode, is_real=not self.is_traced)
+        self.made.add(storage)
+        return Spread(storage)
+
+    def temporary(self, shape: Shape) -> Piece:
+        self._temporaries += 1
+        return Piece(None, self._temporaries, shape)
+
+    def name(self, piece: Piece) -> Name:
+        """For the arguments of the next `emit`, as are `view` and `views`."""
+        storage = piece.storage
+        slot = self.slots.get(storage)
+        if slot is None:
+            assert storage is not None
+            if storage.number is None and storage not in self.made:
+                raise RuntimeError(
+                    "this array exists only while arrays.compile() traces its function; "
+                    "return it from that function to keep it"
+                )
+            slot = self.slots[storage] = len(self.slots)
+        self._used.append((slot, piece.number))
+        return slot, piece.number
+
+    def view(self, piece: Piece) -> View:
+        if piece.window is None:
+            return (*self.name(piece), None, None)
+        return (*self.name(piece), *piece.window.as_steps(piece.chunk_shape))
+
+    def views(self, operands: Sequence[Any]) -> list[Any]:
+        return [self.view(one) if type(one) is Piece else one for one in operands]
+
+    def emit(self, device: Device, *instruction: Any) -> None:
+        self.stages[-1].work[device].append((instruction, self._used))
+        self._used = []
+
+    def compute(
+        self,
+        device: Device,
+        results: Sequence[Piece],
+        kernel: Any,
+        operands: Sequence[Any],
+        dtypes: Sequence[Any],
+    ) -> None:
+        """Makes whole chunks."""
+        kinds = [(result.chunk_shape, dtype) for result, dtype in zip(results, dtypes, strict=True)]
+        self.emit(
+            device, "compute", list(map(self.name, results)), kernel, self.views(operands), kinds
+        )
+
+    def apply(
+        self, device: Device, kernel: Any, operands: Sequence[Any], outputs: Sequence[Piece]
+    ) -> None:
+        """Writes into chunks that exist."""
+        self.emit(device, "apply", kernel, self.views(operands), self.views(outputs))
+
+    def put(self, device: Device, value: Any, shape: Shape) -> Piece:
+        """From the driver. A callable gives the value anew for each run."""
+        piece = self.temporary(shape)
+        if self.is_traced and not callable(value):
+            self.emit(device, "put", self.name(piece), value.copy())
+        else:
+            self.values[device].append(value)
+            self.emit(device, "take", self.name(piece), len(self.values[device]) - 1)
+        return piece
+
+    def fetch(self, holder: Device, piece: Piece, shape: Shape, device: Device) -> Piece:
+        """It is there after `exchange`."""
+        arrival = self.temporary(shape)
+        self._fetched[holder, device].append((piece, arrival))
+        return arrival
+
+    def exchange(self) -> None:
+        fetched, self._fetched = self._fetched, defaultdict(list)
+        if not fetched:
+            return
+        for pair, moves in fetched.items():
+            views = [self.view(piece) for piece, _ in moves]
+            self.emit(pair[0], "send", pair[1].number, views, stays_on_gpu(pair))
+        self.stages[-1].pairs = list(fetched)
+        self.stages.append(Stage())
+        for pair, moves in fetched.items():
+            names = [self.name(arrival) for _, arrival in moves]
+            self.emit(pair[1], "receive", pair[0].number, names, stays_on_gpu(pair))
+
+    def finish(self, passing: set[int]) -> list[dict[Device, list[Instruction]]]:
+        """Each stage's instructions, which drop a chunk of a `passing` slot after its last use."""
+        finished, later = [], defaultdict[Device, set[Name]](set)
+        for stage in reversed(self.stages):
+            programs: dict[Device, list[Instruction]] = {}
+            for device, work in stage.work.items():
+                program, needed = programs.setdefault(device, []), later[device]
+                for instruction, used in reversed(work):
+                    last = {name for name in used if name[0] in passing and name not in needed}
+                    if last:
+                        program.append(("drop", list(last)))
+                        needed |= last
+                    program.append(instruction)
+                program.reverse()
+            finished.append(programs)
+        return finished[::-1]
