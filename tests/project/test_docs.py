@@ -16,7 +16,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     ["README.md"]
     + [
         f"docs/{name}.md"
-        for name in ("graphs", "channels", "accelerators", "collectives", "groups", "testing")
+        for name in (
+            "graphs",
+            "channels",
+            "accelerators",
+            "collectives",
+            "groups",
+            "testing",
+            "arrays",
+        )
     ],
 )
 def test_the_pages_program_runs(page, tmp_path):
