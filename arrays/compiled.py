@@ -3,8 +3,10 @@
 import functools
 import threading
 import warnings
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from .array import DistributedArray
 from .backends import as_host_array
 from .deferred import Deferred, Tape, kind_of, replay
 from .devices import Device
-from .script import SCRATCH, Script
+from .script import SCRATCH, Script, real_storage
 from .spread import Spread, Storage
 
 #: How many different sets of layouts, dtypes and fixed arguments one function keeps graphs for.
@@ -34,12 +36,14 @@ class CompiledFunction:
         self._name = str(getattr(function, "__name__", type(function).__name__))
         self._versions: OrderedDict[Hashable, _Version] = OrderedDict()
         self._lock = threading.RLock()
+        #: For a method: the versions of each living instance, by its id.
+        self._of_instances: dict[int, OrderedDict[Hashable, _Version]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if eager.tracing.get() is not None:  # inside another compiled function, and so part of it
             return self._function(*args, **kwargs)
         given = _Arguments()
-        key = given.describe((args, dict(sorted(kwargs.items()))) if kwargs else args)
+        key = given.describe(args), given.describe(dict(sorted(kwargs.items()))) if kwargs else None
         with self._lock:
             version = self._versions.get(key)
             if version is None:
@@ -59,7 +63,18 @@ class CompiledFunction:
             )
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        """Each instance has graphs of its own, which go when it does."""
+        if instance is None:
+            return self
+        if id(instance) not in self._of_instances:
+            try:
+                weakref.finalize(instance, self._of_instances.pop, id(instance), None)
+            except TypeError:  # it has slots, so it can only be an argument like any other
+                return functools.partial(self, instance)
+        bound = CompiledFunction(MethodType(self._function, instance))
+        bound._versions = self._of_instances.setdefault(id(instance), bound._versions)
+        bound._lock = self._lock
+        return bound
 
     @property
     def graph(self) -> CompiledDAG:
@@ -73,8 +88,11 @@ class CompiledFunction:
     def teardown(self) -> None:
         """Stop its graphs, which garbage collection also does. A later call compiles again."""
         with self._lock:
-            versions, self._versions = self._versions, OrderedDict()
-        for version in versions.values():
+            stopping = []
+            for versions in [self._versions, *self._of_instances.copy().values()]:
+                stopping += versions.values()
+                versions.clear()
+        for version in stopping:
             if version.graph is not None:
                 version.graph.teardown()
 
@@ -120,6 +138,8 @@ class _Arguments:
         if isinstance(value, _CHANGING):
             self.changing.append(_as_changing(value))
             return kind_of(self.changing[-1])
+        if kind is slice:
+            return kind, value.start, value.stop, value.step
         if not isinstance(value, Hashable):
             raise TypeError(
                 f"a compiled function cannot take a {kind.__name__}: an argument is an array, a "
@@ -139,7 +159,7 @@ class _Version:
 
     def __init__(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
         script, self._name = Script(is_traced=True), name
-        self._tape: Tape = []
+        self._tape = Tape()
         stand_ins: dict[Storage, Storage] = {}
         seen: list[DistributedArray] = []
 
@@ -155,16 +175,7 @@ class _Version:
             return seen[-1]
 
         args, kwargs = _rebuilt((args, dict(sorted(kwargs.items()))), stand_in)
-        containers = _shape_of_containers((args, kwargs))
-        token = eager.tracing.set(script)
-        try:
-            self._returned = function(*args, **kwargs)
-        finally:
-            eager.tracing.reset(token)
-        if _shape_of_containers((args, kwargs)) != containers:
-            raise TypeError(
-                f"{name} changes a list or dict that it was given; return the new values"
-            )
+        self._returned = self._trace(script, function, args, kwargs)
         self._arrays = seen
         self._given = list(stand_ins.values())
         self._results = [
@@ -181,6 +192,23 @@ class _Version:
         self._devices = sorted({d for stage in self._stages for d in stage}, key=eager.by_number)
         self._values = [script.values.get(device, []) for device in self._devices]
         self.graph = self._compile() if self._devices else None
+
+    def _trace(self, script: Script, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        containers = _shape_of_containers((args, kwargs))
+        try:
+            returned = eager.trace(script, functools.partial(function, *args, **kwargs))
+        finally:
+            self._tape.is_finished = True
+        if script.spoiled_by is not None:
+            raise RuntimeError(
+                f"{self._name} cannot be compiled, since it caught an error that came of being "
+                f"traced: {script.spoiled_by}"
+            ) from script.spoiled_by
+        if _shape_of_containers((args, kwargs)) != containers:
+            raise TypeError(
+                f"{self._name} changes a list or dict that it was given; return the new values"
+            )
+        return _rebuilt(returned, _private)
 
     def _storages_returned(self, script: Script) -> list[Storage]:
         found = []
@@ -226,7 +254,7 @@ class _Version:
         real: dict[Storage | None, Storage] = dict(zip(self._given, given.storages, strict=True))
         self._check(real)
         for result in self._results:
-            real[result] = Storage(result.layout, result.dtype, result.mode, is_real=True)
+            real[result] = real_storage(result.layout, result.dtype, result.mode)
         values = replay(self._tape, given.changing)
         if self.graph is not None:
             self._execute(
@@ -243,7 +271,7 @@ class _Version:
                 return (
                     value if storage is None else DistributedArray(Spread(storage, spread.window))
                 )
-            return value.scalar(values) if isinstance(value, Deferred) else value
+            return value.scalar(values) if isinstance(value, Deferred) else _private(value)
 
         return _rebuilt(self._returned, made_real)
 
@@ -259,7 +287,7 @@ class _Version:
                     "closes over; pass it as an argument in both places"
                 )
 
-    def _execute(self, numbers: Sequence[int | None], values: Sequence[Any]) -> None:
+    def _execute(self, numbers: Sequence[int | None], values: Mapping[int, Any]) -> None:
         devices = eager.checked(self._devices)
         assert self.graph is not None
         if self.graph.is_teardown:
@@ -267,9 +295,13 @@ class _Version:
         garbage = [device.garbage.copy() for device in devices]
         taken = [[value_of(values) for value_of in own] for own in self._values]
         orders = [(tuple(g), numbers, own) for g, own in zip(garbage, taken, strict=True)]
-        refs = self.graph.execute(*orders)
+        reports = [ref.get() for ref in self.graph.execute(*orders)]
         eager.forget_garbage(devices, garbage)
-        eager.account(taken, [(d, ref.get()) for d, ref in zip(devices, refs, strict=True)])
+        eager.account(taken, list(zip(devices, reports, strict=True)))
+
+
+def _private(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _shape_of_containers(value: Any) -> Any:

@@ -2,15 +2,28 @@
 call to call. Arithmetic on them is recorded, and repeated in the driver before each call."""
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .backends import as_host_array
 
-#: How each Deferred comes about: a function and its arguments, or None for an argument.
-Tape: TypeAlias = list[tuple[Callable[..., Any] | None, tuple[Any, ...], dict[str, Any], Any]]
+LEAKED = (
+    "this stands for an argument only while arrays.compile() traces its function; return it from "
+    "that function to keep its value"
+)
+
+_numbers = count()
+
+
+class Tape:
+    def __init__(self) -> None:
+        #: How each Deferred comes about: its number, a function or None for an argument, that
+        #: function's arguments, and the kind of its value.
+        self.entries: list[tuple[int, Callable[..., Any] | None, Any, Any, Any]] = []
+        self.is_finished = False
 
 
 def kind_of(value: Any) -> tuple[Any, ...]:
@@ -23,37 +36,43 @@ class Deferred:
         self, tape: Tape, sample: Any, function: Any = None, args: Any = (), kwargs: Any = None
     ) -> None:
         self._tape = tape
-        self._position = len(tape)
+        self._number = next(_numbers)
         self.sample = sample
         self.shape: tuple[int, ...] = np.shape(sample)
         self.ndim, self.size = len(self.shape), np.size(sample)
         self.dtype = np.asarray(sample).dtype
-        tape.append((function, args, kwargs or {}, kind_of(sample)))
+        tape.entries.append((self._number, function, args, kwargs or {}, kind_of(sample)))
 
-    def scalar(self, values: Sequence[Any]) -> Any:
-        return values[self._position]
+    def scalar(self, values: Mapping[int, Any]) -> Any:
+        if self._number not in values:
+            raise RuntimeError(LEAKED)
+        return values[self._number]
 
-    def part(self, index: Any, values: Sequence[Any]) -> Any:
-        return as_host_array(values[self._position])[index]
+    def part(self, index: Any, values: Mapping[int, Any]) -> Any:
+        return as_host_array(self.scalar(values))[index]
 
     def _derive(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
         if any(hasattr(one, "index_map") for one in given):
             return NotImplemented  # the distributed array takes over
-        if "out" in kwargs:
-            raise TypeError("a compiled function cannot write to an ordinary array")
+        if self._tape.is_finished:
+            raise RuntimeError(LEAKED)
+        if kwargs.get("out") is not None:
+            _refuse_writing()
         sample = _call(function, args, kwargs, lambda deferred: deferred.sample)
         if not isinstance(sample, (np.ndarray, np.generic, int, float, complex)):
             name = getattr(function, "__name__", function)
             raise TypeError(
                 f"{name} of a compiled function's argument must give one array or number"
             )
-        kept = tuple(one.copy() if isinstance(one, np.ndarray) else one for one in args)
-        return Deferred(self._tape, sample, function, kept, kwargs)
+        named = {name: _snapshot(one) for name, one in kwargs.items()}
+        return Deferred(self._tape, sample, function, _snapshot(args), named)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(hasattr(one, "index_map") for one in kwargs.get("out", ())):
             return NotImplemented
+        if method == "at":
+            _refuse_writing()
         return self._derive(getattr(ufunc, method), *args, **kwargs)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -81,13 +100,28 @@ class Deferred:
             "convert it, pass an int or close over it"
         )
 
-    __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = __setitem__ = _refuse
+    __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = _refuse
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        _refuse_writing()
 
     def __repr__(self) -> str:
         return f"Deferred(shape={self.shape}, dtype={self.dtype})"
 
 
 _METHODS = {"astype", "conj", "copy", "max", "mean", "min", "prod", "reshape", "sum", "transpose"}
+
+
+def _refuse_writing() -> NoReturn:
+    raise TypeError(
+        "a compiled function cannot write to an ordinary array; make a new one, as `a = a + b` does"
+    )
+
+
+def _snapshot(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _call_method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,12 +137,12 @@ def _call(function: Any, args: Any, kwargs: Any, value_of: Callable[[Deferred], 
     return function(*map(filled, args), **{name: filled(one) for name, one in kwargs.items()})
 
 
-def replay(tape: Tape, arguments: Sequence[Any]) -> list[Any]:
-    """The value of every Deferred. The tape begins with the arguments."""
-    values = list(arguments)
-    for function, args, kwargs, kind in tape[len(values) :]:
-        values.append(_call(function, args, kwargs, lambda deferred: deferred.scalar(values)))
-        if kind_of(values[-1]) != kind:
+def replay(tape: Tape, arguments: Sequence[Any]) -> dict[int, Any]:
+    """The value of every Deferred, by its number. The tape begins with the arguments."""
+    values = {entry[0]: value for entry, value in zip(tape.entries, arguments, strict=False)}
+    for number, function, args, kwargs, kind in tape.entries[len(values) :]:
+        values[number] = _call(function, args, kwargs, lambda deferred: deferred.scalar(values))
+        if kind_of(values[number]) != kind:
             raise ValueError(
                 f"{getattr(function, '__name__', function)} gave another shape or type than when "
                 "the function was compiled; compute that outside, and pass it in"
@@ -123,11 +157,16 @@ def _add_operators() -> None:
     def reflected(function: Any) -> Any:
         return lambda right, left: right._derive(function, left, right)
 
+    def in_place(deferred: Deferred, _: Any) -> Any:
+        """The plain operator replaces a number. An array's other names would miss that."""
+        return _refuse_writing() if isinstance(deferred.sample, np.ndarray) else NotImplemented
+
     for name in "neg pos abs invert lt le gt ge eq ne".split():  # noqa: SIM905
         setattr(Deferred, f"__{name}__", forward(getattr(operator, f"__{name}__")))
     for name in "add sub mul truediv floordiv mod pow matmul and or xor".split():  # noqa: SIM905
         setattr(Deferred, f"__{name}__", forward(getattr(operator, f"__{name}__")))
         setattr(Deferred, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
+        setattr(Deferred, f"__i{name}__", in_place)
 
 
 _add_operators()

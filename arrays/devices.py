@@ -1,8 +1,8 @@
 """The driver's view of the actors that hold chunks.
 
 Each device has a graph of its own, its *anchor*, which keeps its store alive whatever happens to
-other actors. Only layouts hold a Device. When it is collected its graphs go, and with them our
-hold on its actor.
+other actors. Only arrays and compiled functions keep a Device for long. When it is collected its
+graphs go, and with them our hold on its actor.
 """
 
 import operator
@@ -16,9 +16,9 @@ from typing import Any
 
 from ..channels.host.error_types import HAS_RAY
 from ..dag import CompiledDAG
-from . import graphs
+from ..dag.errors import GraphClosedError
+from . import graphs, sweeper
 from .store import StoreName
-from .sweeper import Sweeper
 
 if HAS_RAY:
     from ..dag.compat import workers
@@ -39,24 +39,17 @@ class Device:
         self.machine = ""
         #: The arrays that it has yet to be told to free.
         self.garbage: set[int] = set()
-        self.is_due_for_sweep = False
-        self._news = Sweeper.watch(self.number)
+        self.was_dismissed = False
+        sweeper.watch(self)
 
     def discard(self, number: int) -> None:
-        """Safe in a finalizer."""
         self.garbage.add(number)
-        if not self.is_due_for_sweep:
-            self.is_due_for_sweep = True
-            self._news.put(self)
 
     def check(self) -> None:
+        if self.was_dismissed:
+            raise GraphClosedError(f"this array was on {self}, which stop_workers() has ended")
         if self.anchor.is_teardown:
-            self.anchor.execute(None)  # raises why
-
-    def __del__(self) -> None:
-        self.is_due_for_sweep = True  # an array in the same garbage cycle must not revive it
-        if hasattr(self, "_news"):
-            self._news.put(self.number)
+            raise self.anchor._session.ending()
 
     def __repr__(self) -> str:
         return name_of(self.key)
@@ -85,7 +78,7 @@ def devices_for(keys: Sequence[Any]) -> list[Device]:
 def _living(key: Any) -> Device | None:
     """An actor that has restarted is a new device."""
     device = _known.get(key)
-    return None if device is None or device.anchor.is_teardown else device
+    return None if device is None or device.was_dismissed or device.anchor.is_teardown else device
 
 
 def _check_key(key: Any) -> Any:
@@ -105,6 +98,7 @@ def stop_workers() -> None:
     with _lock:
         numbered = [device for key, device in _known.items() if isinstance(key, int)]
     for device in numbered:
+        device.was_dismissed = True
         device.anchor.teardown()
     if HAS_RAY:
         workers.dismiss()

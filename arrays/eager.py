@@ -2,16 +2,18 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from . import sweeper
 from .devices import Device
 from .graphs import graph_for
+from .run import FloatError
 from .script import SCRATCH, Script
 from .spread import next_number
 from .traffic import counters
@@ -34,16 +36,48 @@ def planning() -> Iterator[Script]:
     if script is None:
         yield (script := Script())
         run(script)
-    else:
+        return
+    now = dict(np.geterr())
+    script.treatments = {e: now[kind] for e, kind in _FLOAT_ERRORS.items() if now[kind] != "call"}
+    try:
         yield script
+    except BaseException as error:  # half of the operation has been recorded
+        script.spoiled_by = script.spoiled_by or error
+        raise
+
+
+def trace(script: Script, function: Callable[[], Any]) -> Any:
+    """Records the operations that it calls. "call" marks a floating-point error that it has set
+    no treatment for, which is left to each caller's."""
+    outside = dict(np.geterr())
+
+    def in_driver(error: str, _flags: int) -> None:
+        _treat_float_error(error, outside[_FLOAT_ERRORS[error]], "a compiled function")
+
+    def traced() -> Any:
+        tracing.set(script)
+        with np.errstate(all="call", call=in_driver):
+            return function()
+
+    return copy_context().run(traced)  # so that Ctrl-C cannot leave this thread tracing
 
 
 def refuse_tracing(what: str) -> None:
-    if tracing.get() is not None:
-        raise RuntimeError(
+    if (script := tracing.get()) is not None:
+        error = RuntimeError(
             f"{what} needs an array's values, which do not exist while arrays.compile() traces a "
             "function; return the array, and do this outside"
         )
+        script.spoiled_by = script.spoiled_by or error
+        raise error
+
+
+class _Temporaries:
+    """Those that must last from one execution to the next are an array like any other."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self.number = next_number()
+        sweeper.free_with(self, self.number, devices)
 
 
 def run(script: Script) -> dict[Device, list[Any]]:
@@ -53,8 +87,8 @@ def run(script: Script) -> dict[Device, list[Any]]:
     devices = sorted({device for stage in stages for device in stage}, key=by_number)
     if not devices:
         return {}
-    # Temporaries that must last from one execution to the next are an array like any other.
-    scratch = next_number() if len(stages) > 2 else None
+    temporaries = _Temporaries(devices) if len(stages) > 2 else None
+    scratch = None if temporaries is None else temporaries.number
     numbers = [scratch if storage is None else storage.number for storage in script.slots]
     reports: list[tuple[Device, Any]] = []
     try:
@@ -69,13 +103,10 @@ def run(script: Script) -> dict[Device, list[Any]]:
                     after, stages[position + 1][device] = _split_after_arrivals(after)
                 values = _values_taken(script.values.get(device, ()), [*before, *after])
                 messages.append(((tuple(collected), numbers, values), before, after))
-            refs = graph.execute(*messages)
+            reports += zip(devices, [ref.get() for ref in graph.execute(*messages)], strict=True)
             forget_garbage(devices, garbage)
-            reports += zip(devices, [ref.get() for ref in refs], strict=True)
     finally:
-        if scratch is not None:
-            for device in devices:
-                device.discard(scratch)
+        del temporaries  # or a traceback would keep them
     return account(script.values.values(), reports)
 
 
@@ -86,6 +117,7 @@ def checked(devices: Sequence[Device]) -> Sequence[Device]:
 
 
 def forget_garbage(devices: Sequence[Device], sent: Sequence[set[int]]) -> None:
+    """Once the execution has succeeded: one that fails may not have begun on every device."""
     for device, collected in zip(devices, sent, strict=True):
         device.garbage -= collected
 
@@ -104,7 +136,7 @@ def account(
 ) -> dict[Device, list[Any]]:
     """Counts the traffic, and treats floating-point errors as our `numpy.errstate` says."""
     replies: dict[Device, list[Any]] = {}
-    errors: list[str] = []
+    errors: list[FloatError] = []
     for device, (answers, _, noted) in reports:
         replies.setdefault(device, []).extend(answers)
         errors += noted
@@ -112,8 +144,9 @@ def account(
         traffic.from_driver += sum(map(_bytes_in, values))
         traffic.between_devices += sum(report[1] for _, report in reports)
         traffic.to_driver += sum(map(_bytes_in, replies.values()))
-    for error in dict.fromkeys(errors):
-        _treat_float_error(error)
+    for error, treatment in dict.fromkeys(errors):
+        treatment = treatment or dict(np.geterr())[_FLOAT_ERRORS[error]]
+        _treat_float_error(error, treatment, "a distributed array")
     return replies
 
 
@@ -121,9 +154,8 @@ def _bytes_in(values: Sequence[Any]) -> int:
     return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
 
 
-def _treat_float_error(error: str) -> None:
-    treatment = dict(np.geterr())[_FLOAT_ERRORS[error]]
-    message = f"{error} encountered in a distributed array"
+def _treat_float_error(error: str, treatment: str, where: str) -> None:
+    message = f"{error} encountered in {where}"
     if treatment == "raise":
         raise FloatingPointError(message)
     if treatment != "ignore":

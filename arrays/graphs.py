@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 MAX_FULLY_JOINED = 8
 MAX_SHARED_GRAPHS = 32
 _LABEL = "a distributed array's operation"
+#: What the user has set for graphs of their own does not limit an operation.
+_UNLIMITED = {"submit_timeout": -1, "get_timeout": -1, "max_buffered_results": 1_000_000}
 
 Pair: TypeAlias = tuple["Device", "Device"]
 
@@ -53,7 +55,9 @@ def carrying(node: Any, pair: Pair) -> Any:
 
 def compile_graph(outputs: Sequence[Any]) -> CompiledDAG:
     node = MultiOutputNode(list(outputs))
-    return CompiledDAG(node) if cluster is None else CompiledDAG._on_cluster(cluster, node)
+    if cluster is None:
+        return CompiledDAG(node, **_UNLIMITED)
+    return CompiledDAG._on_cluster(cluster, node, **_UNLIMITED)
 
 
 def build(devices: Sequence["Device"], pairs: Sequence[Pair]) -> CompiledDAG:

@@ -5,7 +5,7 @@ number), and a slot stands for an array. A *view* is a name, an index and a tran
 last two may be None. Among operands, whatever is not a tuple is a scalar.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -20,6 +20,8 @@ Name: TypeAlias = tuple[int, int]
 View: TypeAlias = tuple[int, int, Any, Any]
 Instruction: TypeAlias = tuple[Any, ...]
 MethodFinder: TypeAlias = Callable[[str], Callable[..., Any]]
+#: NumPy's words for it, and its treatment if a compiled function has set one.
+FloatError: TypeAlias = tuple[str, str | None]
 
 #: How `assemble` may treat a part: copy it now, let it wait, or keep that very array.
 BORROWED, WAITS, OWNED = range(3)
@@ -35,10 +37,12 @@ class Run:
         self._find_method = find_method
         self._backend: Any = store.backend
         self._xp = store.backend.xp
-        self._tables = [{} if number is None else store.tables[number] for number in numbers]
+        self._store, self._numbers = store, numbers
+        self._tables = [store.tables.get(number, {}) for number in numbers]
         self._replies: list[Any] = []
         self._sent_bytes = 0
-        self._float_errors: list[str] = []
+        self._float_errors: list[FloatError] = []
+        self._treatments: Mapping[str, str] = {}
         self._outbox: dict[int, Any] = {}
         self._inbox: dict[int, Any] = {}
 
@@ -58,12 +62,13 @@ class Run:
         self._inbox = {}
         return [self._outbox.pop(receiver, None) for receiver in receivers]
 
-    def report(self) -> tuple[list[Any], int, list[str]]:
+    def report(self) -> tuple[list[Any], int, list[FloatError]]:
         return self._replies, self._sent_bytes, self._float_errors
 
     def _note(self, error: str, _flags: int) -> None:
-        if error not in self._float_errors:
-            self._float_errors.append(error)
+        noted = error, self._treatments.get(error)
+        if noted not in self._float_errors:
+            self._float_errors.append(noted)
 
     def _read(self, view: Any) -> Any:
         if type(view) is not tuple:
@@ -83,9 +88,15 @@ class Run:
         return tuple(map(self._read, views))
 
     def _keep(self, name: Name, array: Any) -> None:
-        self._tables[name[0]][name[1]] = array
+        table, number = self._tables[name[0]], self._numbers[name[0]]
+        table[name[1]] = array
+        if number is not None:  # only here, since a device is told to free only what it holds
+            self._store.tables[number] = table
 
     # The instructions.
+
+    def treat(self, treatments: Mapping[str, str]) -> None:
+        self._treatments = treatments
 
     def drop(self, names: Sequence[Name]) -> None:
         for slot, number in names:

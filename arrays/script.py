@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from . import sweeper
+from .deferred import LEAKED
 from .devices import Device
 from .graphs import Pair, stays_on_gpu
 from .layout import Layout
@@ -21,6 +23,14 @@ from .spread import Piece, Spread, Storage
 
 #: The slot of the temporaries.
 SCRATCH = 0
+
+
+def real_storage(layout: Layout, dtype: np.dtype[Any], mode: Mode) -> Storage:
+    """Its chunks are freed when it is collected."""
+    storage = Storage(layout, dtype, mode, is_real=True)
+    assert storage.number is not None
+    sweeper.free_with(storage, storage.number, layout.devices)
+    return storage
 
 
 @dataclass
@@ -44,12 +54,20 @@ class Script:
         #: What the driver sends with each run.
         self.values: dict[Device, list[Any]] = defaultdict(list)
         self._fetched: dict[Pair, list[tuple[Piece, Piece]]] = defaultdict(list)
+        #: For a trace: an error after which it would not do what its function does.
+        self.spoiled_by: BaseException | None = None
+        #: For a trace: what its function has set with `numpy.errstate`, by NumPy's words.
+        self.treatments: dict[str, str] = {}
+        self._treatments_told: dict[Device, dict[str, str]] = {}
         self._temporaries = 0
         self._used: list[Name] = []
 
     def create(self, layout: Layout, dtype: np.dtype[Any], mode: Mode = REPLICA) -> Spread:
         """The caller gives each of its chunks a value."""
-        storage = Storage(layout, dtype, mode, is_real=not self.is_traced)
+        if self.is_traced:
+            storage = Storage(layout, dtype, mode, is_real=False)
+        else:
+            storage = real_storage(layout, dtype, mode)
         self.made.add(storage)
         return Spread(storage)
 
@@ -81,7 +99,11 @@ class Script:
         return [self.view(one) if type(one) is Piece else one for one in operands]
 
     def emit(self, device: Device, *instruction: Any) -> None:
-        self.stages[-1].work[device].append((instruction, self._used))
+        work = self.stages[-1].work[device]
+        if self.is_traced and self._treatments_told.get(device, {}) != self.treatments:
+            self._treatments_told[device] = self.treatments
+            work.append((("treat", self.treatments), []))
+        work.append((instruction, self._used))
         self._used = []
 
     def compute(
@@ -106,6 +128,8 @@ class Script:
 
     def put(self, device: Device, value: Any, shape: Shape) -> Piece:
         """From the driver. A callable gives the value anew for each run."""
+        if callable(value) and not self.is_traced:
+            raise RuntimeError(LEAKED)
         piece = self.temporary(shape)
         if self.is_traced and not callable(value):
             self.emit(device, "put", self.name(piece), value.copy())

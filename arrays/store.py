@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -55,7 +54,7 @@ class Store:
     def __init__(self) -> None:
         self.backend = backends.choose()
         #: By the number of the array.
-        self.tables: dict[int, Table] = defaultdict(dict)
+        self.tables: dict[int, Table] = {}
 
 
 @dataclass(frozen=True)

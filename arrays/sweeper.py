@@ -1,11 +1,15 @@
-"""The thread that acts on what the garbage collector finds. It runs while there are devices,
-sleeps while nothing is collected, and never waits for an actor."""
+"""Frees what the garbage collector finds. Its thread runs while there are devices, sleeps while
+nothing is collected, and never waits for an actor."""
 
 import os
 import threading
 import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from . import graphs
 
@@ -16,86 +20,104 @@ if TYPE_CHECKING:
 LINGER_SECONDS = 2.0
 #: Collected arrays ride on the next operation, or are sent by themselves after this long.
 _SWEEP_SECONDS = 0.05
+_ARRAY, _DEVICE = range(2)
+
+_lock = threading.RLock()
+_running: "_Sweeper | None" = None
+#: The kind and number of each thing that has been collected.
+_news: SimpleQueue[tuple[int, int]] = SimpleQueue()
+_arrays: dict[int, tuple[weakref.ref[Any], Sequence["Device"]]] = {}
+_devices: dict[int, weakref.ref[Any]] = {}
 
 
-class Sweeper:
-    _lock = threading.RLock()
-    _running: ClassVar["Sweeper | None"] = None
+def watch(device: "Device") -> None:
+    """Its shared graphs go when it is collected."""
+    global _running
+    with _lock:
+        _devices[device.number] = _on_collection(device, (_news.put, (_DEVICE, device.number)))
+        if _running is None:
+            sweeper = _Sweeper()  # whose thread ends at once if Ctrl-C keeps it from being named
+            threading.Thread(target=sweeper.main, name="tensorwire-arrays", daemon=True).start()
+            _running = sweeper
 
-    @classmethod
-    def watch(cls, device_number: int) -> "SimpleQueue[Device | int]":
-        """Put the device there when it has garbage, and its number when it is collected."""
-        with cls._lock:
-            sweeper = cls._running
-            if sweeper is None:
-                sweeper = cls()
-                threading.Thread(
-                    target=sweeper._main, name="tensorwire-arrays", daemon=True
-                ).start()
-            sweeper._watched.add(device_number)
-            cls._running = sweeper
-            return sweeper._news
 
+def free_with(owner: object, number: int, devices: Sequence["Device"]) -> None:
+    """The devices free the array of this number when `owner` is collected."""
+    marks = [(device.garbage.add, number) for device in devices]
+    _arrays[number] = _on_collection(owner, *marks, (_news.put, (_ARRAY, number))), devices
+
+
+def _on_collection(owner: object, *calls: tuple[Callable[[Any], None], Any]) -> weakref.ref[Any]:
+    """The callback runs no Python code, where Ctrl-C would be lost and would cut it short: one
+    `next` makes all the calls, and takes the dead reference for its default."""
+    lazy_calls = [map(function, (argument,)) for function, argument in calls]
+    return weakref.ref(owner, partial(next, zip(*lazy_calls, strict=False)))
+
+
+class _Sweeper:
     def __init__(self) -> None:
-        self._news: SimpleQueue[Device | int] = SimpleQueue()
-        self._watched: set[int] = set()
         self._lingering: dict[Device, float] = {}
         #: The devices to sweep, each with its last sweep's ref.
         self._due: dict[Device, Any] = {}
-        self._next_sweep = 0.0
 
-    def _main(self) -> None:
-        while self._turn():  # whose variables must not outlast it
-            pass
+    def main(self) -> None:
+        while self._is_needed():
+            self._hear(self._wait())
+            self._sweep(time.monotonic())
 
-    def _turn(self) -> bool:
-        times = [*self._lingering.values(), *([self._next_sweep] if self._due else [])]
-        try:
-            news = self._news.get(timeout=max(min(times) - time.monotonic(), 0) if times else None)
-        except Empty:
-            self._on_time(time.monotonic())
-            return True
-        if isinstance(news, int):
-            return self._forget(news)
-        if not self._due:
-            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
-        self._due.setdefault(news, None)
-        return True
+    def _is_needed(self) -> bool:
+        global _running
+        with _lock:
+            if _running is self and not _devices:
+                _running = None
+            return _running is self
 
-    def _on_time(self, now: float) -> None:
-        if now >= self._next_sweep:
-            self._next_sweep = now + _SWEEP_SECONDS
-            for device, ref in list(self._due.items()):
-                if ref is None or ref.done():
-                    self._lingering[device] = now + LINGER_SECONDS
-                    self._due[device] = _send_garbage(device)
-            self._due = {device: ref for device, ref in self._due.items() if ref is not None}
+    def _wait(self) -> list[tuple[int, int]]:
+        news, first_end = [], min(self._lingering.values(), default=None)
+        with suppress(Empty):
+            if not self._due:
+                timeout = None if first_end is None else max(first_end - time.monotonic(), 0)
+                news.append(_news.get(timeout=timeout))
+            time.sleep(_SWEEP_SECONDS)  # not on the queue, or every collected array would wake us
+            for _ in range(_news.qsize()):
+                news.append(_news.get_nowait())
+        return news
+
+    def _hear(self, news: Sequence[tuple[int, int]]) -> None:
+        for kind, number in news:
+            if kind == _DEVICE:
+                graphs.forget(number)
+                _devices.pop(number, None)
+            else:
+                for device in _arrays.pop(number, (None, ()))[1]:
+                    self._due.setdefault(device, None)
+
+    def _sweep(self, now: float) -> None:
+        for device, ref in list(self._due.items()):
+            if ref is not None and not ref.done():
+                continue
+            self._lingering[device] = now + LINGER_SECONDS
+            if device.garbage and not device.anchor.is_teardown:
+                self._due[device] = _send_garbage(device)
+            else:
+                del self._due[device]
         self._lingering = {device: end for device, end in self._lingering.items() if end > now}
-
-    def _forget(self, device_number: int) -> bool:
-        graphs.forget(device_number)
-        with self._lock:
-            self._watched.discard(device_number)
-            if not self._watched:
-                Sweeper._running = None
-            return bool(self._watched)
 
 
 def _send_garbage(device: "Device") -> Any:
-    device.is_due_for_sweep = False
     garbage = device.garbage.copy()
-    if not garbage:
-        return None
     try:
         (ref,) = device.anchor.execute(((tuple(garbage), (), ()), (), ()))
-    except Exception:  # if the graph has stopped, its store has gone with it
+    except Exception:  # it is tried again, unless the graph has stopped and its store has gone
         return None
     device.garbage -= garbage
     return ref
 
 
 def _forget_parent() -> None:
-    Sweeper._lock, Sweeper._running = threading.RLock(), None
+    global _lock, _running, _news
+    _lock, _running, _news = threading.RLock(), None, SimpleQueue()
+    _devices.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -1,5 +1,6 @@
 """Actors that only hold data, started on demand and known by number."""
 
+import os
 import threading
 from typing import Any
 
@@ -26,11 +27,15 @@ def is_actor(value: object) -> bool:
 
 def worker(number: int) -> Any:
     """It lives until Ray shuts down or it is dismissed, and reserves none of Ray's resources."""
+    if not ray.is_initialized():  # any other call would start one
+        raise RuntimeError(
+            f"device {number} is a Ray actor, and Ray is not running; call ray.init()"
+        )
     with _lock:
         connection, actor = _started.get(number, (None, None))
-        if actor is None or not ray.is_initialized() or connection != current_connection():
+        if actor is None or connection != _connection():
             actor = _start(number)
-            _started[number] = current_connection(), actor
+            _started[number] = _connection(), actor
         return actor
 
 
@@ -57,5 +62,18 @@ def dismiss() -> None:
     with _lock:
         while _started:
             _, (connection, actor) = _started.popitem()
-            if ray.is_initialized() and connection == current_connection():
+            if ray.is_initialized() and connection == _connection():
                 ray.kill(actor)
+
+
+def _connection() -> object:
+    """A forked child's workers are its parent's."""
+    return os.getpid(), current_connection()
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
