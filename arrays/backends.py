@@ -1,11 +1,12 @@
 """The array library of one device.
 
 Chunks are computed on by calling NumPy's functions, which CuPy's arrays take over. So a back end
-only allocates, and moves data in and out.
+only allocates, moves data in and out, and makes up for where CuPy differs.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -39,18 +40,41 @@ class Backend:
         """Whatever a user's function has returned, as one of this library's arrays."""
         return as_host_array(value)
 
+    def assign(self, array: Any, value: Any) -> None:
+        """Casts as `array[...] = value` does."""
+        array[...] = value
+
+    def call(self, function: Any, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        return function(*operands, **options)
+
+    def call_ufunc(
+        self,
+        ufunc: np.ufunc,
+        operands: Sequence[Any],
+        outputs: tuple[Any, ...],
+        options: Mapping[str, Any],
+    ) -> None:
+        """The caller has had NumPy check the dtypes and the options."""
+        ufunc(*operands, out=outputs, **options)
+
 
 class CupyBackend(Backend):
+    """CuPy works on its own current stream and pool of memory, and edges on torch's."""
+
     is_gpu = True
 
-    def __init__(self, index: int) -> None:
-        self.xp = import_module("cupy")
-        self._index = index
+    def __init__(self, device: Any, xp: Any) -> None:
+        """The device is torch's, and `xp` is CuPy."""
+        self.xp = xp
+        self._device = device
+        self._torch: Any = import_module("torch")
 
     def enter(self) -> None:
-        self.xp.cuda.Device(self._index).use()
+        self.xp.cuda.Device(self._device.index).use()
 
     def from_host(self, array: Any) -> Any:
+        if not array.ndim:  # CuPy would fill it, as in `assign`
+            return self.xp.asarray(array.reshape(1)).reshape(())
         return self.xp.asarray(array)
 
     def to_host(self, array: Any) -> Any:
@@ -58,29 +82,91 @@ class CupyBackend(Backend):
 
     def adopt(self, value: Any) -> Any:
         if isinstance(value, self.xp.ndarray):
-            return value
-        if getattr(value, "is_cuda", False):
-            return self.xp.from_dlpack(value.detach())
+            return self.xp.asarray(value)  # which copies from another GPU
+        if isinstance(value, self._torch.Tensor) and value.is_cuda:
+            return self._copy_of(value.detach().resolve_conj().resolve_neg().to(self._device))
         return self.from_host(as_host_array(value))
 
-    def as_tensor(self, buffer: Any) -> Any:
-        """Edges keep torch's tensors on the device. DLPack orders the two libraries' streams."""
-        return import_module("torch").from_dlpack(buffer)
+    def assign(self, array: Any, value: Any) -> None:
+        if isinstance(value, self.xp.ndarray):
+            array[...] = value
+        else:  # CuPy's assignment clears the bytes for any zero, and so loses the sign of -0.0
+            np.copyto(array, np.asarray(value, array.dtype)[()])
 
-    def from_tensor(self, tensor: Any) -> Any:
-        # CuPy's copy, since torch's allocator may reuse the tensor while another stream reads it.
-        return self.xp.from_dlpack(tensor).copy()
+    def call(self, function: Any, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        if function in (np.where, np.clip):  # CuPy's take no scalar in the first place
+            operands = [self.adopt(operands[0]), *operands[1:]]
+        return function(*operands, **options)
+
+    def call_ufunc(
+        self,
+        ufunc: np.ufunc,
+        operands: Sequence[Any],
+        outputs: tuple[Any, ...],
+        options: Mapping[str, Any],
+    ) -> None:
+        # Called directly, since CuPy's dispatch refuses two outputs.
+        own = getattr(self.xp, ufunc.__name__, None)
+        if own is None:  # it may be one of SciPy's
+            own = getattr(import_module("cupyx.scipy.special"), ufunc.__name__, None)
+        if own is None:
+            raise TypeError(f"CuPy has no {ufunc.__name__}, so it cannot run on a GPU's chunks")
+        if options.get("dtype") is not None or options.get("signature") is not None:
+            operands = _cast_for_loop(ufunc, operands, options)
+        if "where" not in options:
+            own(*operands, *outputs, casting="unsafe")
+            return
+        results = tuple(map(self.xp.empty_like, outputs))
+        own(*operands, *results, casting="unsafe")
+        for output, result in zip(outputs, results, strict=True):
+            np.copyto(output, result, where=self.adopt(options["where"]))
 
     def pack(self, arrays: Sequence[Any]) -> tuple[Any, list[tuple[Shape, Any]]]:
-        """One snapshot of bytes, so any dtype can take NCCL, and in one call."""
+        """One snapshot of bytes, so any dtype can take NCCL, and in one call. It is a tensor, which
+        edges keep on the device, in torch's own memory, which they can keep from early reuse."""
         kinds = [(array.shape, array.dtype) for array in arrays]
-        buffer = self.xp.empty(sum(_padded(array.nbytes) for array in arrays), np.uint8)
-        for place, array in zip(_carve(buffer, kinds), arrays, strict=True):
-            place[...] = array
-        return self.as_tensor(buffer), kinds
+        size = sum(_padded(array.nbytes) for array in arrays)
+        tensor = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        with self._lent(tensor) as buffer:
+            for place, array in zip(_carve(buffer, kinds), arrays, strict=True):
+                place[...] = array
+        return tensor, kinds
 
     def unpack(self, packed: tuple[Any, list[tuple[Shape, Any]]]) -> list[Any]:
-        return _carve(self.from_tensor(packed[0]), packed[1])
+        return _carve(self._copy_of(packed[0]), packed[1])
+
+    def _copy_of(self, tensor: Any) -> Any:
+        with self._lent(tensor) as array:
+            return array.copy()
+
+    @contextmanager
+    def _lent(self, tensor: Any) -> Iterator[Any]:
+        """CuPy's view of a tensor. In DLPack the taker's stream waits for the giver's, so giving it
+        back keeps torch from reading or reusing the memory before CuPy has finished."""
+        array = self.xp.from_dlpack(tensor)
+        try:
+            yield array
+        finally:
+            self._torch.from_dlpack(array)
+
+
+def _cast_for_loop(
+    ufunc: np.ufunc, operands: Sequence[Any], options: Mapping[str, Any]
+) -> list[Any]:
+    """To the dtypes in which NumPy would compute. CuPy takes no `signature`, and for a `dtype` the
+    first loop with that result: `less(x, y, dtype=bool)` would compare x and y as booleans."""
+    signature = options.get("signature") or (None,) * ufunc.nin + (options["dtype"],) * ufunc.nout
+    given = [
+        np.dtype(bool) if type(one) is bool else getattr(one, "dtype", type(one))
+        for one in operands
+    ]
+    loop = ufunc.resolve_dtypes(
+        (*given, *[None] * ufunc.nout), signature=signature, casting="unsafe"
+    )
+    return [
+        one.astype(dtype, copy=False) if hasattr(one, "astype") else dtype.type(one)
+        for one, dtype in zip(operands, loop, strict=False)
+    ]
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -129,7 +215,7 @@ def choose() -> Backend:
     if context.module_name != "cuda" or not context.accelerator_count:
         return Backend()
     try:
-        return CupyBackend(context.default_device().index)
+        return CupyBackend(context.default_device(), import_module("cupy"))
     except ImportError as error:
         raise ImportError(
             "this actor has a GPU, where chunks are CuPy arrays, but CuPy cannot be imported; "

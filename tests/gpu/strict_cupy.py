@@ -1,0 +1,278 @@
+"""Stands in for CuPy's arrays on the simulated GPU, and refuses what CuPy 14 refuses.
+
+NumPy computes, in simulated memory and on the default stream, so a race with torch's stream is a
+violation. As much as needs no device is CuPy's own: the dispatch of ufuncs, their choice of a loop,
+`where`, `clip`, the flags, and an ElementwiseKernel's parameters and types.
+"""
+
+import math
+import sys
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import torch
+from cupy._core.core import _ndarray_base
+from cupy._core.flags import Flags
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from tensorwire.arrays import backends
+from tensorwire.channels import AcceleratorContext
+from tensorwire.channels.testing import memory
+from tensorwire.channels.testing.tensor import _access, _host_view
+
+_dispatcher = _ndarray_base.__new__(_ndarray_base)
+_WEAK = (int, float, complex)
+cuda = SimpleNamespace(
+    Device=lambda index: SimpleNamespace(use=lambda: torch.cuda.set_device(index))
+)
+
+
+def install(_actor):
+    """For good, in an actor that simulates a GPU."""
+    device = AcceleratorContext.get().default_device()
+    backends.choose = lambda: backends.CupyBackend(device, sys.modules[__name__])
+    torch.from_dlpack = _to_torch
+
+
+def __getattr__(name):
+    found = getattr(cupy, name, None)
+    if not isinstance(found, cupy.ufunc):
+        raise AttributeError(name)
+    return found
+
+
+def _launch(name, reads=(), writes=()):
+    accesses = [_access(one._owner, False) for one in reads if isinstance(one, ndarray)]
+    accesses += [_access(one._owner, True) for one in writes]
+    memory.enqueue(torch.cuda.default_stream(), f"CuPy's {name}", accesses)
+
+
+def _values(operand):
+    if isinstance(operand, ndarray):
+        return operand._host
+    if not isinstance(operand, (*_WEAK, np.generic)):
+        raise TypeError(f"a kernel cannot take {type(operand)}")
+    return operand
+
+
+def _new(values, name, reads=()):
+    values = np.asarray(values)
+    result = empty(values.shape, values.dtype)
+    _launch(name, reads, [result])
+    result._host[...] = values
+    return result
+
+
+def _computed(function, *operands, **options):
+    with np.errstate(all="ignore"):  # a GPU reports none
+        return _new(function(*map(_values, operands), **options), function.__name__, operands)
+
+
+def empty(shape, dtype=float):
+    dtype, shape = np.dtype(dtype), shape if isinstance(shape, tuple) else (shape,)
+    if dtype.char not in "?bhilqBHILQefdFDV":
+        cupy.empty(0, dtype)  # raises before it needs a device
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        owner = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cuda")
+    return ndarray(_host_view(owner).numpy().view(dtype).reshape(shape), owner)
+
+
+def empty_like(array):
+    return empty(array.shape, array.dtype)
+
+
+def arange(start, stop, step):
+    return _new(np.arange(start, stop, step), "arange")
+
+
+def asarray(value):
+    if isinstance(value, ndarray):
+        return value
+    value = np.asarray(value)
+    if value.ndim:
+        return _new(value, "copy from the host")
+    result = empty((), value.dtype)
+    result[...] = value
+    return result
+
+
+def from_dlpack(tensor):
+    if not tensor.is_cuda or tensor.requires_grad or tensor.is_conj():
+        raise BufferError("DLPack cannot take this tensor to CuPy")
+    torch.cuda.default_stream().wait_stream(torch.cuda.current_stream())
+    return ndarray(_host_view(tensor).numpy(), tensor)
+
+
+def _to_torch(array):
+    torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+    if _host_view(array._owner).numpy().__array_interface__ != array._host.__array_interface__:
+        raise NotImplementedError("the stand-in gives torch only whole buffers")
+    return array._owner
+
+
+def _copyto(dst, src, casting="same_kind", where=None):
+    if not isinstance(dst, ndarray):
+        raise TypeError("only get() copies to the host")
+    _launch("copyto", [src, where], [dst])
+    np.copyto(dst._host, _values(src), casting, True if where is None else _values(where))
+
+
+def _isclose(a, b, rtol=1e-5, atol=1e-8, equal_nan=False):
+    return _computed(np.isclose, asarray(a), asarray(b), rtol, atol, equal_nan)
+
+
+_FUNCTIONS = {
+    np.copyto: _copyto,
+    np.where: cupy.where,
+    np.clip: cupy.clip,
+    np.isclose: _isclose,
+    np.round: lambda a, decimals=0: _computed(np.round, a, decimals),
+    np.real: lambda a: a._view(a._host.real) if a.dtype.kind == "c" else a,
+    np.imag: lambda a: a._view(a._host.imag) if a.dtype.kind == "c" else _computed(np.imag, a),
+}
+
+
+def _loop_of(ufunc, inputs, dtype):
+    if dtype is not None:
+        loop = ufunc._ops._guess_routine_from_dtype(np.dtype(dtype))
+    else:
+        kinds = tuple(np.result_type(_values(one)) for one in inputs)
+        weak = tuple(type(one) in _WEAK and type(one) for one in inputs)
+        loop = ufunc._ops._guess_routine_from_in_types(kinds, weak)
+    if loop is None:
+        raise TypeError(f"{ufunc.name} has no loop for these dtypes")
+    return loop.in_types
+
+
+def _run_ufunc(ufunc, *args, out=None, dtype=None, casting="same_kind"):
+    inputs, outputs = args[: ufunc.nin], args[ufunc.nin :] if out is None else (out,)
+    if not all(isinstance(one, ndarray) for one in outputs):
+        raise TypeError("an output must be on the device")
+    kinds = _loop_of(ufunc, inputs, dtype)
+    values = [np.asarray(_values(one), kind) for one, kind in zip(inputs, kinds, strict=True)]
+    with np.errstate(all="ignore"):
+        results = getattr(np, ufunc.name.removeprefix("cupy_"))(*values)
+    return _deliver(results if ufunc.nout > 1 else [results], ufunc.name, inputs, outputs, casting)
+
+
+def _run_kernel(kernel, *args):
+    """Its operation must be Python too, such as `z = x * y; w += z`."""
+    inputs, outputs = args[: kernel.nin], args[kernel.nin :]
+    given = tuple(one.dtype if isinstance(one, ndarray) else None for one in inputs)
+    kinds, out_kinds, _ = kernel._decide_params_type(given, tuple(one.dtype for one in outputs))
+    shape = np.broadcast_shapes(*(np.shape(_values(one)) for one in args))
+    outputs = outputs or [empty(shape, kind) for kind in out_kinds]
+    arguments = zip(kernel.params, (*inputs, *outputs), kinds + out_kinds, strict=False)
+    names = {parameter.name: np.array(_values(one), kind) for parameter, one, kind in arguments}
+    exec(kernel.operation, {}, names)
+    results = [names[parameter.name] for parameter in kernel.out_params]
+    return _deliver(results, kernel.name, inputs, outputs, "unsafe")
+
+
+def _deliver(results, name, inputs, outputs, casting):
+    outputs = outputs or [empty(np.shape(result), result.dtype) for result in results]
+    _launch(name, inputs, outputs)
+    for output, result in zip(outputs, results, strict=True):
+        np.copyto(output._host, result, casting)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class ndarray(NDArrayOperatorsMixin):
+    #: CuPy's dispatch lets a foreign operand pass if it has this.
+    __cupy_get_ndarray__ = None
+
+    def __init__(self, host, owner, base=None):
+        self._host, self._owner, self.base = host, owner, base
+        self.shape, self.strides, self.dtype = host.shape, host.strides, host.dtype
+        self.ndim, self.size = host.ndim, host.size
+        self.itemsize, self.nbytes = host.itemsize, host.nbytes
+        self.flags = Flags(host.flags.c_contiguous, host.flags.f_contiguous, base is None)
+
+    def __array__(self, *_, **__):
+        raise TypeError("a device array becomes NumPy's only by get()")
+
+    def __reduce__(self):
+        raise TypeError("pickling would take a device array through the host")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        if ufunc is np.matmul and not options:
+            return _computed(np.matmul, *inputs)
+        return _dispatcher.__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function, _types, args, kwargs):
+        return _FUNCTIONS[function](*args, **kwargs) if function in _FUNCTIONS else NotImplemented
+
+    def __cupy_override_elementwise_kernel__(self, kernel, *args, **options):
+        run = _run_ufunc if isinstance(kernel, cupy.ufunc) else _run_kernel
+        return run(kernel, *args, **options)
+
+    def _view(self, host):
+        return ndarray(host, self._owner, self if self.base is None else self.base)
+
+    def __getitem__(self, key):
+        key = key if isinstance(key, tuple) else (key,)
+        return self._view(self._host[key if ... in key else (*key, ...)])  # never a scalar
+
+    def __setitem__(self, key, value):
+        place = self[key]
+        if not isinstance(value, ndarray):
+            value = np.asarray(value, self.dtype)
+            if value.ndim:
+                raise ValueError("a host array cannot be assigned to a device array")
+            is_cleared = value == 0 and place.flags.c_contiguous
+            value = self.dtype.type(0) if is_cleared else value[()]
+        _copyto(place, value, "unsafe")
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def get(self):
+        _launch("copy to the host", [self])
+        torch.cuda.default_stream().synchronize()
+        return self._host.copy()
+
+    def view(self, dtype=None):
+        view = self._view(self._host.view(self.dtype if dtype is None else dtype))
+        if view._host.ctypes.data % view.itemsize:
+            raise RuntimeError("a GPU would fault at this misaligned address")
+        return view
+
+    def reshape(self, *shape):
+        host = self._host.reshape(*shape)
+        is_view = np.may_share_memory(host, self._host)
+        return self._view(host) if is_view else _new(host, "reshape", [self])
+
+    def transpose(self, order):
+        return self._view(self._host.transpose(order))
+
+    def copy(self):
+        return _computed(np.copy, self)
+
+    def astype(self, dtype, *, copy=True):
+        if not copy and dtype == self.dtype:
+            return self
+        return _new(self._host.astype(dtype), "astype", [self])
+
+    def clip(self, a_min=None, a_max=None, out=None):
+        assert out is None
+        bounds = [None if bound is None else _values(bound) for bound in (a_min, a_max)]
+        return _new(self._host.clip(*bounds), "clip", [self, a_min, a_max])
+
+    def sum(self, axis=None, dtype=None, keepdims=False):
+        return _computed(np.sum, self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self, axis=None, dtype=None, keepdims=False):
+        return _computed(np.prod, self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def min(self, axis=None, keepdims=False):
+        return _computed(np.min, self, axis=axis, keepdims=keepdims)
+
+    def max(self, axis=None, keepdims=False):
+        return _computed(np.max, self, axis=axis, keepdims=keepdims)
+
+    def all(self, axis=None, keepdims=False):
+        return _computed(np.all, self, axis=axis, keepdims=keepdims)
+
+    def any(self, axis=None, keepdims=False):
+        return _computed(np.any, self, axis=axis, keepdims=keepdims)
