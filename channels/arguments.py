@@ -4,6 +4,9 @@ import math
 import numbers
 import time
 
+#: A count above this, such as `sys.maxsize`, means the same.
+_BOUNDLESS = 2**62
+
 
 def check_timeout(timeout: object, name: str = "timeout") -> float | None:
     """Seconds to wait, or None for no limit. Ray's -1 and infinity also mean no limit."""
@@ -19,13 +22,13 @@ def check_timeout(timeout: object, name: str = "timeout") -> float | None:
     return seconds
 
 
-def check_count(value: object, name: str, most: int = 2**62) -> int:
+def check_count(value: object, name: str, most: int = _BOUNDLESS) -> int:
     """A whole number from 1 to `most`. Floats such as 1e6 count."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         number = float(value)
-        if number.is_integer() and 1 <= number <= most:
-            return int(number)
-    bound = f" of at most {most:,}" if most < 2**62 else ""
+        if number.is_integer() and number >= 1 and (number <= most or most == _BOUNDLESS):
+            return min(int(number), most)
+    bound = f" of at most {most:,}" if most < _BOUNDLESS else ""
     raise ValueError(f"{name} must be a positive integer{bound}, not {value!r}")
 
 

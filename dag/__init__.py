@@ -23,6 +23,8 @@ from .nodes import (
     MultiOutputNode,
 )
 from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
+from .observe.stats import ActorStats, EdgeStats, GraphStats, StepStats
+from .observe.status import ActorStatus, EdgeStatus, GraphStatus
 from .runtime.refs import CompiledDAGRef, as_completed, wait
 from .settings import DAGContext
 
@@ -33,6 +35,8 @@ if HAS_RAY:
     hook_ray()
 
 __all__ = [
+    "ActorStats",
+    "ActorStatus",
     "ActorUnusableError",
     "CapacityExceededError",
     "ClassMethodNode",
@@ -44,11 +48,16 @@ __all__ = [
     "DAGContext",
     "DAGInputData",
     "DAGNode",
+    "EdgeStats",
+    "EdgeStatus",
     "FunctionNode",
+    "GraphStats",
+    "GraphStatus",
     "InputAttributeNode",
     "InputNode",
     "MultiOutputNode",
     "Plan",
+    "StepStats",
     "allgather",
     "allreduce",
     "alltoall",

@@ -6,7 +6,7 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 from ..channels import ChannelClosedError, ChannelTimeoutError
 from ..channels.arguments import Deadline, check_count, check_timeout
@@ -14,11 +14,14 @@ from .compiler import Plan, trace
 from .nodes import DAGNode
 from .nodes.base import as_node
 from .nodes.steps import calls_of
+from .observe.explain import explain
+from .observe.stats import GraphStats
+from .observe.status import GraphStatus
 from .runtime.cluster import Cluster
 from .runtime.launch import Launcher
 from .runtime.pause import Pause
+from .runtime.profiling import DEFAULT_MAX_EVENTS, Profile
 from .runtime.refs import CompiledDAGRef
-from .runtime.session import timed_out
 from .runtime.supervisor import FORKED
 from .settings import Settings, name_options
 
@@ -88,6 +91,28 @@ class CompiledDAG:
         """The channels, and each actor's schedule. Print it."""
         return self._plan
 
+    def explain(self, file: IO[str] | None = None) -> None:
+        """Print the plan: each edge's transport and why, and each actor's schedule."""
+        print(explain(self._plan, self._session.observer.places), file=file)
+
+    def status(self) -> GraphStatus:
+        """What every actor and edge is doing now, even one that is stuck or paused. Print it."""
+        return self._session.observer.status()
+
+    def stats(self, reset: bool = False) -> GraphStats:
+        """Counts, bytes, busy shares and queue depths, and the bottleneck. Print it.
+
+        They are since the graph began, or since the last call with `reset`."""
+        return self._session.observer.stats(reset)
+
+    def profile(
+        self, path: str | os.PathLike[str] = "trace.json", *, max_events: int = DEFAULT_MAX_EVENTS
+    ) -> Profile:
+        """For `with`: record what happens in the block, and write a trace for Perfetto.
+
+        Each process records at most `max_events` operations."""
+        return Profile(lambda: self._session, path, max_events)
+
     def get_id(self) -> str:
         return self._id
 
@@ -144,7 +169,7 @@ class CompiledDAG:
         session = self._session
         marker, seconds = session.ledger.marker(), session.seconds(timeout)
         if marker is not None and not marker.wait(seconds):
-            raise timed_out(marker, seconds)
+            raise session.timed_out(marker, seconds)
         if marker is not None and not marker.complete:
             raise session.ending()
 

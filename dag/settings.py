@@ -34,12 +34,13 @@ _COMPILE_OPTIONS = (
     "port_range",
     "peer_timeout",
 )
-_UNSUPPORTED_SWITCHES = (
-    "ENABLE_PROFILING",
-    "ENABLE_NVTX_PROFILING",
-    "ENABLE_TORCH_PROFILING",
-    "VISUALIZE_SCHEDULE",
-)
+NVTX = "ENABLE_NVTX_PROFILING"
+TORCH_PROFILER = "ENABLE_TORCH_PROFILING"
+#: Ray's, each with what takes its place.
+_REPLACED_SWITCHES = {
+    "ENABLE_PROFILING": "graph.profile()",
+    "VISUALIZE_SCHEDULE": "graph.explain()",
+}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -92,6 +93,13 @@ def _from_environment(name: str, check: Callable[[Any, str], Any]) -> Any:
                 raise ValueError(str(error)) from None
             return value
     return None
+
+
+def profiler_in_environment() -> str | None:
+    chosen = [name for name in (NVTX, TORCH_PROFILER) if _from_environment(name, check_switch)]
+    if len(chosen) > 1:
+        raise ValueError(f"{NVTX} and {TORCH_PROFILER} are both set, and exclude each other")
+    return chosen[0] if chosen else None
 
 
 def _number(text: str) -> int | float | str:
@@ -165,6 +173,8 @@ class Settings:
     overlap_gpu_communication: bool = False
     port_range: PortRange | None = None
     peer_timeout: float = DEFAULT_PEER_TIMEOUT
+    #: NVTX or TORCH_PROFILER.
+    profiler: str | None = None
 
     @classmethod
     def resolve(cls, options: Mapping[str, Any], inherited: Mapping[str, Any]) -> "Settings":
@@ -186,7 +196,7 @@ class Settings:
             if value is not None:
                 chosen[name] = check(value, name)
         chosen.pop("read_iteration_timeout", None)  # bounds a polling delay, and ours is none
-        for switch in _UNSUPPORTED_SWITCHES:
+        for switch, replacement in _REPLACED_SWITCHES.items():
             if _from_environment(switch, check_switch):
-                warnings.warn(f"tensorwire does not support {switch}", stacklevel=5)
-        return cls(**chosen)
+                warnings.warn(f"{switch} has no effect here; use {replacement}", stacklevel=5)
+        return cls(**chosen, profiler=profiler_in_environment())

@@ -163,6 +163,7 @@ class TensorReceiver:
                         f"shape {shape}, and returned {_outline(tensor)}"
                     )
             arrival.tensors.append(tensor)
+            self.ring.received_bytes += tensor.nbytes
         if self._device != "cpu":
             arrival.stream = self._accelerator.context.current_stream()
 

@@ -221,6 +221,8 @@ class IpcReader(EdgeReader, IpcEnd):
                 tensors = [self._allocate(*entry) for entry in parts.layout or ()]
                 if parts.note:
                     self._drain(parts.note, [] if parts.frames else tensors)
+                if not parts.frames:
+                    self.ring.received_bytes += sum(tensor.nbytes for tensor in tensors)
             finally:
                 if parts.note:
                     self._drained = parts.note[0]

@@ -127,6 +127,29 @@ class RingReader:
         """The next message's place among all commits of its process; None if there is none."""
     @property
     def received(self) -> int: ...
+    #: A transport adds what comes beside the ring.
+    received_bytes: int
+    @property
+    def queued_sum(self) -> int:
+        """Over all receives, of the messages that were there, that one included."""
+    @property
+    def queued_peak(self) -> int: ...
+
+@final
+class Meter:
+    """Runs actions, and keeps count in an empty memfd. `readers` has each action's, or None."""
+
+    def __new__(cls, memfd: int, token: int, readers: list[RingReader | None], /) -> Meter: ...
+    def run(self, actions: tuple[Callable[[Any], Any], ...], argument: Any, /) -> None:
+        """Call each with the argument, until one raises. Not atomic."""
+    @property
+    def current(self) -> int | None:
+        """The action in progress, or the one that raised."""
+    def read(self) -> bytes: ...
+    def record(self, limit: int, /) -> bytes:
+        """Return the events so far, and record up to this many from now on."""
+    def close(self) -> None:
+        """Let go of the file and the readers. It can still be read."""
 
 @final
 class Ledger:

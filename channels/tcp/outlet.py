@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..codec import Message
+from ..shm._core import wait
 from . import records
 
 #: The kernel takes 1,024.
@@ -68,6 +69,7 @@ class Outlet:
                 sent = max(sent - len(view), 0)
 
     def _read_credits(self) -> None:
+        wait((self.socket,))  # which a meter counts as waiting, and not as writing
         data = self.socket.recv(1 << 16)
         if not data:
             raise ConnectionResetError("the other process closed the connection")

@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, AsyncioActorExit
+from ray.exceptions import ActorUnavailableError, AsyncioActorExit, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...channels import ChannelTimeoutError
 from ...channels.arguments import Deadline
+from ...channels.host import Placement
 from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
 from ..runtime.cluster import ActorEnvironment
@@ -23,6 +25,8 @@ from .uncompiled import evaluate
 FIRST_WARNING_SECONDS = 10.0
 #: Ray's own waits take up to a second to notice Ctrl-C.
 _SLICE_SECONDS = 0.1
+#: Ray may have to start a worker first.
+_BESIDE_SECONDS = 10.0
 #: Options that say how a task is retried or run, which a step is not.
 _TASK_ONLY_OPTIONS = ("max_retries", "retry_exceptions", "max_calls")
 
@@ -125,6 +129,25 @@ class RayCluster:
                     pending[actor.__ray_call__.remote(function, *args)] = index
                     time.sleep(_SLICE_SECONDS)
             patience.spend([calls[index][1] for index in pending.values()])
+        return results
+
+    def call_beside(
+        self, function: Callable[..., Any], calls: Sequence[tuple[Placement, tuple[Any, ...]]]
+    ) -> list[Any]:
+        if not self._is_connected():
+            return [None] * len(calls)
+        deadline, refs, results = Deadline(_BESIDE_SECONDS), [], []
+        for placement, args in calls:
+            on_node = NodeAffinitySchedulingStrategy(placement.machine.rpartition("/")[2], False)
+            task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=on_node)(function)
+            refs.append(task.remote(*args))
+        for ref in refs:
+            try:
+                results.append(
+                    ray.get(ref, timeout=deadline.left()) if self._is_connected() else None
+                )
+            except RayError:
+                results.append(None)
         return results
 
     def _is_connected(self) -> bool:

@@ -1,12 +1,14 @@
 """The compiler's result: printable data that says what each party does in one execution."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ...channels import ChannelType, ReduceOp
+from ...channels.accelerator.types import CommunicatorType, IpcType
 from ...channels.shm.mesh import Route
 from ..nodes.patterns import Pattern, leaves, render
+from ..text import printable
 from .flow import DRIVER
 
 #: The channel on which the driver tells every actor that an execution has been committed.
@@ -22,6 +24,8 @@ class ChannelPlan:
     type: ChannelType
     #: It serves another channel or a group, and no operation names it.
     is_aside: bool = False
+    #: Why each reader's tensors take this way, for a value with a hint.
+    reasons: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -181,6 +185,20 @@ class Plan:
     def party_name(self, party: int) -> str:
         return "driver" if party == DRIVER else f"{self.actors[party - 1].name}#{party}"
 
+    def edges(self) -> list[ChannelPlan]:
+        """The channels that carry the graph's values."""
+        return [channel for channel in self.channels[CLOCK + 1 :] if not channel.is_aside]
+
+    def transport(self, channel: ChannelPlan, reader: int) -> str:
+        """By name, what takes a value's tensors to this reader."""
+        if isinstance(channel.type, CommunicatorType):
+            name = self.groups[channel.type.group].name
+            return {"NcclCommunicator": "NCCL", "GlooCommunicator": "Gloo"}.get(name, name)
+        if isinstance(channel.type, IpcType):
+            return "CUDA IPC"
+        is_near = not self.hosts or self.hosts[reader] == self.hosts[channel.route.writer]
+        return "shared memory" if is_near else "TCP"
+
     def __str__(self) -> str:
         lines = ["channels"]
         for channel in self.channels:
@@ -201,7 +219,7 @@ class Plan:
             if actor.constants:
                 lines.append(f"  CONSTANT {_slots(tuple(actor.constants))}")
             lines.extend(f"  {operation}" for operation in actor.operations)
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(printable, lines))
 
 
 def _text(pattern: Pattern) -> str:
@@ -210,10 +228,3 @@ def _text(pattern: Pattern) -> str:
 
 def _slots(slots: tuple[int, ...]) -> str:
     return ", ".join(map("%{}".format, slots))
-
-
-def _printable(line: str) -> str:
-    """A user's label must not add lines or steer a terminal."""
-    if line.isprintable():
-        return line
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

@@ -76,12 +76,13 @@ class _Router:
         flow, routing = self._flow, self._routing
         clock = self._shape(DRIVER, range(1, len(flow.actors) + 1), 0, tolerates_loss=False)
         routing.channels.append(self._resolved("clock", clock, _PLAIN))
-        transports = {
+        choices = {
             (value, reader): choose(flow, value, hint, reader, self._placements)
             for value, hint in flow.hints.items()
             if isinstance(hint, TensorHint)
             for reader in self._readers.get(value, ())
         }
+        transports = {edge: choice.transport for edge, choice in choices.items()}
         grouper = Grouper(flow, self._placements)
         for index, step in enumerate(flow.steps):
             if step.collective is not None and step.collective.first == index:
@@ -100,11 +101,14 @@ class _Router:
                 group = groups.get((way, (flow.producer(value), reader)))
                 ways[way if group is None else group.id].append(reader)
             for way, parties in ways.items():
-                self._add_edge(value, way, tuple(parties))
+                reasons = {p: choices[value, p].reason for p in parties if (value, p) in choices}
+                self._add_edge(value, way, tuple(parties), reasons)
         routing.groups += [self._plan_group(group, grouper) for group in grouper.groups]
         return routing
 
-    def _add_edge(self, value: Value, way: Transport, readers: tuple[int, ...]) -> None:
+    def _add_edge(
+        self, value: Value, way: Transport, readers: tuple[int, ...], reasons: dict[int, str]
+    ) -> None:
         """A number is a group's."""
         channels, label = self._routing.channels, self._flow.describe(value)
         writer, keep = self._flow.producer(value), self._sizing.buffer_size_bytes or 0
@@ -127,6 +131,8 @@ class _Router:
                     back = Route(number + 1, reader, (writer,), _RECEIPTS_CAPACITY)
                     added.append(ChannelPlan(label, there, IpcType(back, options)))
                     added.append(ChannelPlan(f"receipts for {label}", back, _PLAIN, is_aside=True))
+        if reasons:
+            added = [one if one.is_aside else replace(one, reasons=reasons) for one in added]
         channels += added
         self._routing.by_value[value] += [channel for channel in added if not channel.is_aside]
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from enum import Enum
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ...channels import TorchTensorType
 from ...channels.host import Placement
@@ -24,40 +24,56 @@ class Way(Enum):
 Transport: TypeAlias = Way | int
 
 
+class Choice(NamedTuple):
+    transport: Transport
+    reason: str
+
+
 def choose(
     flow: Flow, value: Value, hint: TensorHint, reader: int, placements: Sequence[Placement]
-) -> Transport:
+) -> Choice:
     writer = flow.producer(value)
     named = getattr(hint, "transport", TorchTensorType.AUTO)
-    if DRIVER in (writer, reader) or named == TorchTensorType.CPU:
-        return Way.HOST
+    if DRIVER in (writer, reader):
+        return Choice(Way.HOST, "the driver is in no communicator")
+    if named == TorchTensorType.CPU:
+        return Choice(Way.HOST, "the hint asks for host memory")
     if value in flow.given:
-        return flow.given[value]
+        return Choice(flow.given[value], "the hint gives this communicator")
     ends = placements[writer], placements[reader]
-    way = _by_placement(*ends) if hint.device != "cpu" else Way.HOST
-    if named == TorchTensorType.ACCELERATOR:
-        if flow.default_communicator is not None:
-            return flow.default_communicator
-        # One that was asked for by name is used even without devices.
-        if all(end.communicator for end in ends) or not any(end.device for end in ends):
-            return Way.CONTEXT
-    if way is Way.CONTEXT and flow.default_communicator is not None:
-        return flow.default_communicator
-    if way is Way.CONTEXT and named == TorchTensorType.AUTO:
-        obstacle = ends[0].obstacle or ends[1].obstacle
-        if obstacle:
+    placed = (
+        Choice(Way.HOST, "the hint has device='cpu'")
+        if hint.device == "cpu"
+        else _by_placement(*ends)
+    )
+    is_asked_for = named == TorchTensorType.ACCELERATOR
+    if flow.default_communicator is not None and (is_asked_for or placed.transport is Way.CONTEXT):
+        return Choice(flow.default_communicator, "it is the graph's default_communicator")
+    # One that was asked for by name is used even without devices.
+    if is_asked_for and all(end.communicator for end in ends):
+        return Choice(Way.CONTEXT, "the hint asks for a communicator, and this one is registered")
+    if is_asked_for and not any(end.device for end in ends):
+        return Choice(Way.CONTEXT, "the hint asks for a communicator, and neither actor has a GPU")
+    if placed.transport is Way.CONTEXT and not is_asked_for:
+        if obstacle := ends[0].obstacle or ends[1].obstacle:
             warnings.warn(f"tensors between GPUs go through host memory: {obstacle}", stacklevel=1)
-        if obstacle or not flow.creates_communicators:
-            return Way.HOST
-    return way
+            return Choice(Way.HOST, f"the communicator cannot be used: {obstacle}")
+        if not flow.creates_communicators:
+            return Choice(Way.HOST, "default_communicator=None forbids creating one")
+    return placed
 
 
-def _by_placement(writer: Placement, reader: Placement) -> Way:
-    if not (writer.device and reader.device and writer.device.type == reader.device.type):
-        return Way.HOST
+def _by_placement(writer: Placement, reader: Placement) -> Choice:
+    if not (writer.device and reader.device):
+        having = "only one" if writer.device or reader.device else "neither"
+        return Choice(Way.HOST, f"{having} actor has an accelerator")
+    if writer.device.type != reader.device.type:
+        return Choice(Way.HOST, "the actors have different kinds of accelerator")
     if (writer.kernel, writer.device) != (reader.kernel, reader.device):
-        return Way.CONTEXT
-    return Way.IPC if writer.device.has_ipc and writer.machine == reader.machine else Way.HOST
+        return Choice(Way.CONTEXT, "the actors have an accelerator each")
+    if writer.device.has_ipc and writer.machine == reader.machine:
+        return Choice(Way.IPC, "the actors share one GPU")
+    return Choice(Way.HOST, "the actors share one accelerator, but cannot share its memory")
 
 
 def choose_for_collective(named: str, members: Sequence[Placement]) -> Way:

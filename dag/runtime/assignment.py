@@ -28,3 +28,4 @@ class Assignment:
     #: Of the parties in its groups.
     names: dict[int, str]
     overlap_gpu_communication: bool
+    profiler: str | None

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from ...channels.host import Placement
+
 
 class ActorEnvironment:
     """The actor's side. It is sent to each actor, and suits a plain process as it is."""
@@ -39,6 +41,12 @@ class Cluster(Protocol):
         timeout: float | None,
     ) -> list[Any]:
         """Run `function(instance, *args)` for each (actor, its name, args), concurrently."""
+
+    def call_beside(
+        self, function: Callable[..., Any], calls: Sequence[tuple[Placement, tuple[Any, ...]]]
+    ) -> list[Any]:
+        """Run `function(*args)` in another process of each host. None where that fails, or takes
+        more than a few seconds."""
 
     def let_exit(self, actor: Any) -> None:
         """End an actor whose step has asked for that."""

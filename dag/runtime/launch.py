@@ -25,7 +25,7 @@ from ..compiler.plan import ChannelPlan, GroupPlan
 from ..errors import CompileError
 from ..nodes import ClassNode
 from ..nodes.base import refusing_nodes
-from ..settings import Settings
+from ..settings import TORCH_PROFILER, Settings
 from . import member, survey
 from .assignment import Assignment
 from .cluster import Cluster
@@ -35,6 +35,8 @@ from .session import Session
 from .supervisor import Peer, Supervisor
 
 FIRST_WARNING_SECONDS = 30.0
+#: How long teardown waits for torch's profiler to write its trace.
+_TORCH_TRACE_SECONDS = 120.0
 
 _PROCESS = uuid.uuid4().hex
 _logger = logging.getLogger("tensorwire")
@@ -67,7 +69,8 @@ class Launcher:
         self._actors = [self._cluster.actor_for(target) for target in self._bindings.actors]
         self._placements = self._locate(timeout)
         sizing = Sizing(self._settings.max_inflight_executions, self._settings.buffer_size_bytes)
-        plan = make_plan(self._flow, [current_host().placement(), *self._placements], sizing)
+        placements = [current_host().placement(), *self._placements]
+        plan = make_plan(self._flow, placements, sizing)
         if not self._bundles:
             wanted = [plan.driver.constants, *(actor.constants.values() for actor in plan.actors)]
             self._bundles = [self._bundle(indexes) for indexes in wanted]
@@ -75,7 +78,7 @@ class Launcher:
         leftovers = ExitStack()
         try:
             allocation = allocate(plan, self._settings, partial(self._call, deadline), leftovers)
-            session = self._open_session(plan, allocation)
+            session = self._open_session(plan, allocation, placements)
             session.supervisor.start()
             neighbours = session.supervisor.neighbours()
             if neighbours:  # their executions and a warm-up would have no common order
@@ -108,7 +111,13 @@ class Launcher:
             party: (self._assign(plan, session, allocation, party, ends, memberships),)
             for party in range(1, len(plan.actors) + 1)
         }
-        return all(self._call(deadline, member.join, assignments))
+        answers = self._call(deadline, member.join, assignments)
+        for party, joined in zip(assignments, answers, strict=True):
+            if joined is not None:
+                session.observer.meters[party] = joined.meter
+                if joined.profiler == TORCH_PROFILER:
+                    session.supervisor.extra_stop_seconds = _TORCH_TRACE_SECONDS
+        return None not in answers
 
     def _call(
         self, deadline: Deadline, function: Callable[..., Any], arguments: Mapping[int, Any]
@@ -189,14 +198,25 @@ class Launcher:
             peers[party] = Peer(actor_id, description, let_exit, plan.hosts[party])
         return peers
 
-    def _open_session(self, plan: Plan, allocation: Allocation) -> Session:
+    def _open_session(
+        self, plan: Plan, allocation: Allocation, placements: list[Placement]
+    ) -> Session:
         peers, descriptors = self._peers(plan), allocation.descriptors
         routes = [channel.route for channel in plan.channels]
         with ExitStack() as on_error:
             mesh = attach(allocation.kits[DRIVER], descriptors.pop(DRIVER), routes)
             on_error.callback(mesh.close)
             on_error.callback(mesh.leave)
-            session = Session(plan, self._settings, self._bundles[0], mesh, peers, descriptors)
+            session = Session(
+                plan,
+                self._settings,
+                self._bundles[0],
+                mesh,
+                peers,
+                descriptors,
+                placements,
+                self._cluster.call_beside,
+            )
             # From here on, `stop` cleans up.
             self._session = session
             on_error.pop_all()
@@ -225,6 +245,7 @@ class Launcher:
             memberships=memberships[party],
             names={voter: plan.party_name(voter) for voter in {party}.union(*voters)},
             overlap_gpu_communication=self._settings.overlap_gpu_communication,
+            profiler=self._settings.profiler,
         )
 
 

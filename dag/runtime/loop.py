@@ -34,7 +34,9 @@ class Loop:
             if loop is None:
                 loop = cls(driver)
                 args, name = (ThreadState(),), "tensorwire-steps"
-                threading.Thread(target=loop._main, args=args, name=name, daemon=True).start()
+                thread = threading.Thread(target=loop._main, args=args, name=name, daemon=True)
+                thread.start()
+                loop._thread = thread.ident
                 cls._by_driver[driver] = loop
             if loop._stuck is not None:
                 raise copy.copy(loop._stuck)
@@ -44,6 +46,7 @@ class Loop:
 
     def __init__(self, driver: str) -> None:
         self._driver = driver
+        self._thread: int | None = None
         self._tenants: list[Tenant] = []
         self._changed = _core.Latch()
         self._running: Tenant | None = None
@@ -75,11 +78,14 @@ class Loop:
         for other in others:
             other.on_crash(error)
 
-    def activity(self, tenant: Tenant) -> str:
+    def activity_elsewhere(self, tenant: Tenant) -> tuple[str, float] | None:
         running = self._running
-        if running is None or running is tenant:
-            return tenant.program.activity()
-        return f"{running.program.activity()} for another graph"
+        return None if running is None or running is tenant else running.program.activity()
+
+    def stack(self) -> str | None:
+        running = self._running
+        is_at_work = running is not None and running.program.meter.current is not None
+        return running.program.stack(self._thread) if running and is_at_work else None
 
     def _main(self, state: ThreadState) -> None:
         try:

@@ -4,11 +4,12 @@ import logging
 import os
 import socket
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...channels import AcceleratorContext
 from ...channels.accelerator.link import Accelerator
@@ -22,6 +23,7 @@ from ...channels.shm.mesh import Mesh
 from ...channels.tcp.mesh import NetworkMesh, attach
 from ..compiler.flow import DRIVER
 from ..errors import ActorUnusableError
+from ..observe.readings import MeterFile
 from . import protocol
 from .assignment import Assignment
 from .devices import Devices
@@ -35,23 +37,29 @@ STUCK_SECONDS = 10.0
 _logger = logging.getLogger("tensorwire")
 
 
+class Joined(NamedTuple):
+    meter: MeterFile
+    profiler: str | None
+
+
 @naming_limits()
-def join(instance: object, assignment: Assignment) -> bool:
-    """Runs on the actor's own thread. False if the driver has given up meanwhile."""
+def join(instance: object, assignment: Assignment) -> Joined | None:
+    """Runs on the actor's own thread. None if the driver has given up meanwhile."""
     assignment.environment.prepare()
     constants = assignment.constants.open()
     kit = assignment.kit
     try:
         sock, _, descriptors = dial(assignment.invitation, [protocol.JOIN, kit.share.party])
     except ConnectionError:
-        return False
+        return None
     mesh = None
     try:
         mesh = attach(kit, descriptors, [channel.route for channel in assignment.channels.values()])
         if isinstance(mesh, NetworkMesh) and DRIVER in mesh.controls:
             sock.close()
             sock = mesh.controls.pop(DRIVER)
-        Member(instance, assignment, constants, mesh).start(sock, assignment.driver)
+        member = Member(instance, assignment, constants, mesh)
+        member.start(sock, assignment.driver)
     except BaseException:
         if mesh is not None:
             mesh.leave()
@@ -61,7 +69,7 @@ def join(instance: object, assignment: Assignment) -> bool:
     finally:
         for descriptor in descriptors:
             descriptor.close()
-    return True
+    return Joined(member.program.meter_file, member.program.annotations.profiler)
 
 
 class Member:
@@ -75,6 +83,7 @@ class Member:
         self._starting = threading.Lock()
         self._is_removed = False
         self._is_stopping = False
+        self._has_said_farewell = False
         self._devices = self._find_devices(assignment)
         self._has_groups = bool(assignment.memberships)
         #: Whether it has communicators, or IPC mappings, that it has not given up.
@@ -131,9 +140,22 @@ class Member:
 
     def _on_message(self, message: list[Any]) -> None:
         if message[0] == protocol.STOP:
+            if not self._has_said_farewell:
+                self._has_said_farewell = True
+                self._connection.send([protocol.FAREWELL, self._answer(protocol.RECORD, 0)])
             self._stop(message[1])
         elif message[0] == protocol.ASK:
-            self._connection.send([protocol.ACTIVITY, self._loop.activity(self)])
+            self._connection.send([protocol.ANSWER, message[1], self._answer(*message[2:])])
+
+    def _answer(self, question: str, detail: Any = None) -> list[Any]:
+        now, meter = time.monotonic_ns(), self.program.meter
+        if question == protocol.TIME:
+            return [now]
+        if question == protocol.RECORD:
+            events, reading = meter.record(detail), meter.read()
+            return [time.monotonic_ns(), reading, events]
+        reading, stack = meter.read(), self._loop.stack() if detail else None
+        return [now, reading, stack, self._loop.activity_elsewhere(self)]
 
     def _on_lost(self) -> None:
         self._stop([DRIVER])
@@ -154,11 +176,12 @@ class Member:
         self._say_if_stopped()
 
     def _check_released(self) -> None:
-        if self._is_removed or not self.program.is_communicating:
+        activity = self.program.activity()
+        if self._is_removed or activity is None or not self.program.is_communicating:
             return
         reason = (
             f"process {os.getpid()} is stuck inside a communicator of a graph that has stopped: "
-            f"it {self.program.activity()}, and destroying the communicator did not release it. "
+            f"it {activity[0]}, and destroying the communicator did not release it. "
             "The actor is unusable for this driver's graphs until it is restarted"
         )
         _logger.error("%s. It has not been killed.", reason[0].upper() + reason[1:])

@@ -6,6 +6,9 @@ one becomes a Failure in its slots, so every channel gets one message for each e
 
 import asyncio
 import inspect
+import os
+import secrets
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -15,8 +18,9 @@ from typing import Any
 from ...channels.accelerator.link import Accelerator
 from ...channels.accelerator.types import CommunicatorType, IpcType
 from ...channels.codec import Failure
+from ...channels.control.descriptors import Descriptor
 from ...channels.edge import EdgeWriter
-from ...channels.shm._core import RingClosed, RingReader
+from ...channels.shm._core import Meter, RingClosed, RingReader
 from ...channels.shm.mesh import Mesh
 from ..compiler.plan import (
     CLOCK,
@@ -32,6 +36,9 @@ from ..compiler.plan import (
 )
 from ..nodes.patterns import assemble
 from ..nodes.steps import VISIT
+from ..observe.readings import METER_NAME, MeterFile, Reading
+from . import stacks
+from .annotations import Annotations
 from .assignment import Assignment
 from .transfers import Action, Slots, Transfers
 from .turns import executions_before
@@ -72,8 +79,12 @@ class Program:
         self._blank: Slots = [None] * plan.slots
         for slot, constant in zip(plan.constants, constants, strict=True):
             self._blank[slot] = constant
-        self._actions = [(op, self._prepare(op)) for op in plan.operations]
-        self._current: Operation | None = None
+        self._operations = plan.operations
+        self.annotations = Annotations(assignment.profiler)
+        actions = list(map(self._prepare, plan.operations))
+        self._actions = self.annotations.around(actions, list(map(self._name, plan.operations)))
+        #: The event loop of the async step in progress, and its task once that has begun.
+        self._async_step: list[Any] = []
         self._async_outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self.stopped = False
         self.scope = mesh.scope
@@ -86,6 +97,14 @@ class Program:
         #: Ready when there is something to do. Waiting here, and not on the clock, spares an
         #: actor deep in a pipeline from being woken before its input exists.
         self.gate = self._readers[0] if starts_by_reading else self.clock
+        self._open_meter()
+
+    def _open_meter(self) -> None:
+        self._meter_fd = Descriptor.opened(os.memfd_create, METER_NAME, os.MFD_CLOEXEC)
+        self.meter_file = MeterFile(os.getpid(), self._meter_fd.fileno(), secrets.randbits(63))
+        readers = iter(self._readers)
+        own = [next(readers) if isinstance(op, Read) else None for op in self._operations]
+        self.meter = Meter(self.meter_file.fd, self.meter_file.token, own)
 
     def run_once(self) -> None:
         """Raises RingClosed if the graph has stopped."""
@@ -93,10 +112,7 @@ class Program:
             self.clock.receive()
         else:
             self.next_turn = None
-        slots = self._blank.copy()
-        for self._current, action in self._actions:  # noqa: B020
-            action(slots)
-        self._current = None
+        self.meter.run(self._actions, self._blank.copy())
 
     def look_ahead(self) -> list[tuple[str, int]] | None:
         if self.next_turn is None and (tick := self.clock.receive(0)) is not None:
@@ -113,20 +129,30 @@ class Program:
         self.stopped = True
         self._async_outcomes.put((None, RingClosed()))
 
-    def activity(self) -> str:
-        """What the program is doing, for another thread to report."""
-        operation = self._current
-        if isinstance(operation, Collect):
-            return f"waits for the other members of {operation.label}"
+    @property
+    def _current(self) -> Operation | None:
+        position = self.meter.current
+        return None if position is None or not self._actions else self._operations[position]
+
+    def _name(self, operation: Operation) -> str:
         if isinstance(operation, Compute):
-            return f"is running {operation.label}"
-        if isinstance(operation, Send):
-            return f"waits to send {self._channels[operation.channel].label} by a communicator"
-        if isinstance(operation, (Read, Await)):
-            return f"waits for {self._channels[operation.channel].label}"
-        if isinstance(operation, Write):
-            return f"waits for room to send {self._channels[operation.channel].label}"
-        return "is idle"
+            return operation.label
+        if isinstance(operation, Free):
+            return "freeing values"
+        verb = "writing" if isinstance(operation, Write) else "reading"
+        return f"{verb} {self._channels[operation.channel].label}"
+
+    def activity(self) -> tuple[str, float] | None:
+        """What the program is doing, and for how many seconds, for another thread to report."""
+        operation, reading = self._current, Reading.parse(time.monotonic_ns(), self.meter.read())
+        if operation is None:
+            return None
+        words = f"is {'running ' * isinstance(operation, Compute)}{self._name(operation)}"
+        return words, (reading.now_ns - reading.since_ns) / 1e9
+
+    def stack(self, thread: int | None) -> str | None:
+        step = self._async_step
+        return stacks.of_async_step(*step) if step else stacks.of_thread(thread)
 
     @property
     def is_communicating(self) -> bool:
@@ -136,10 +162,12 @@ class Program:
         """Once no execution is running."""
         for writer in self._writers:
             writer.close()
-        self._current = None
-        self._actions.clear()
+        self._actions = ()
+        self.meter.close()
+        self._meter_fd.close()
         self._blank.clear()
         self._async_outcomes = SimpleQueue()  # drops a late result
+        self.annotations.close()
 
     def _fail(self, error: BaseException, step: str, doing: str = "") -> Failure:
         failure = Failure.of(error, step, doing)
@@ -260,6 +288,7 @@ class Program:
             if self.stopped:  # while the loop was busy
                 return
             _tasks.add(task := asyncio.current_task())
+            step[1] = task
             try:
                 result = method(*args, **kwargs)
                 outcomes.put((await result if inspect.iscoroutine(result) else result, None))
@@ -267,10 +296,13 @@ class Program:
                 outcomes.put((None, error))
             finally:
                 _tasks.discard(task)
+                step[1] = None
 
         outcomes = self._async_outcomes
+        step = self._async_step = [loop, None]
         asyncio.run_coroutine_threadsafe(run(), loop)
         result, error = outcomes.get()
+        self._async_step = []
         if error is not None:
             try:
                 raise error

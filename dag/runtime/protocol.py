@@ -7,8 +7,14 @@ actor -> driver   [CUT_OFF, parties, why]      it has lost its connection with t
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [CRASHED, traceback]         the actor's loop cannot serve this graph
-driver -> actor   [ASK]                        answered by [ACTIVITY, text]
-driver -> actor   [STOP, dead parties]         answered by [STOPPED], once no step is running
+driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
+driver -> actor   [STOP, dead parties]         answered by [FAREWELL, body as for RECORD] at once,
+                                               and by [STOPPED] once no step is running
+
+    question                 body
+    [TIME]                   [monotonic ns]
+    [STATUS, with a stack]   [monotonic ns, its meter, stack, [another graph's activity, seconds]]
+    [RECORD, most events]    [monotonic ns, its meter, the events until now]
 
 The driver repeats STOP with any later deaths, and then closes the connection. An actor that has
 joined never closes first, so a connection that the driver loses is a death. An actor on
@@ -24,6 +30,10 @@ FAILED = "failed"
 EXITING = "exiting"
 CRASHED = "crashed"
 ASK = "ask"
-ACTIVITY = "activity"
+ANSWER = "answer"
+TIME = "time"
+STATUS = "status"
+RECORD = "record"
+FAREWELL = "farewell"
 STOP = "stop"
 STOPPED = "stopped"

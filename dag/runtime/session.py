@@ -7,12 +7,14 @@ threads may be here at once, and Ctrl-C may come between any two instructions.
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ...channels import ChannelClosedError, ChannelTimeoutError
 from ...channels.arguments import Deadline, check_timeout
 from ...channels.codec import Bundle, Claimable, Failure, Message
 from ...channels.control.descriptors import Descriptor
+from ...channels.host import Placement
 from ...channels.shm._core import Entry, Ledger, LedgerFull, RingClosed
 from ...channels.shm.async_wait import Lines, wait_async
 from ...channels.shm.mesh import Mesh
@@ -21,6 +23,7 @@ from ..errors import CapacityExceededError
 from ..nodes.patterns import assemble
 from ..settings import Settings
 from .inputs import InputSignature
+from .observer import CallBeside, Observer
 from .refs import CompiledDAGRef
 from .supervisor import Peer, Supervisor
 from .turns import Turns
@@ -44,6 +47,8 @@ class Session:
         mesh: Mesh,
         peers: dict[int, Peer],
         descriptors: dict[int, list[Descriptor]],
+        placements: Sequence[Placement],
+        call_beside: CallBeside,
     ) -> None:
         driver = plan.driver
         self._settings = settings
@@ -70,8 +75,12 @@ class Session:
         turns = Turns(mesh.scope, self.ledger, self._rings, far_actors) if far_actors else None
         self._commit = (turns or self.ledger).commit
         in_groups = (party for group in plan.groups for party in group.members)
+        rings = {
+            channel: reader.ring for channel, reader in zip(driver.results, readers, strict=True)
+        }
+        self.observer = Observer(plan, placements, self.ledger, rings, call_beside)
         self.supervisor = Supervisor(
-            mesh, self.ledger, self._writers, peers, descriptors, in_groups, turns
+            mesh, self.ledger, self._writers, peers, descriptors, in_groups, turns, self.observer
         )
         #: Whether anyone has been told why the graph ended.
         self.ending_was_raised = False
@@ -92,7 +101,8 @@ class Session:
             self._withdraw(messages)
             raise
         if entry is None:
-            raise self._refuse(messages, None)
+            self._withdraw(messages)
+            raise self._no_room()
         if self._outputs is None:
             return CompiledDAGRef(self, entry, 0, echoes)
         return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
@@ -111,7 +121,8 @@ class Session:
             self._withdraw(messages)
             raise
         if entry is None:
-            raise self._refuse(messages, None)
+            self._withdraw(messages)
+            raise await _in_thread(self._submit_timeout, self._no_room)
         refs = [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs or (0,)]
         return refs[0] if self._outputs is None else refs[: len(self._outputs)]
 
@@ -155,18 +166,26 @@ class Session:
         for writer, message in zip(self._writers, messages[1:], strict=False):
             writer.withdraw(message)
 
-    def _refuse(self, messages: tuple[Message, ...], why: Exception | None) -> BaseException:
+    def _refuse(self, messages: tuple[Message, ...], why: Exception) -> BaseException:
         self._withdraw(messages)
         if isinstance(why, RingClosed):
             return self.ending()
-        if why is None:
-            return ChannelTimeoutError(
-                f"the graph had no room for another execution within {self._submit_timeout} s "
-                "(submit_timeout), and this one was not submitted"
-            )
         return CapacityExceededError(
             f"{self._settings.max_inflight_executions} executions are in flight, which is this "
             "graph's max_inflight_executions; get a result first, or raise the limit"
+        )
+
+    def _no_room(self) -> ChannelTimeoutError:
+        cause = self.observer.blame(None, self._submit_timeout)
+        return ChannelTimeoutError(
+            f"the graph had no room for another execution within {self._submit_timeout} s "
+            f"(submit_timeout), and this one was not submitted.{cause}"
+        )
+
+    def timed_out(self, entry: Entry, seconds: float | None) -> ChannelTimeoutError:
+        return ChannelTimeoutError(
+            f"execution {entry.number} did not finish within {seconds} s, and can be waited for "
+            f"again.{self.observer.blame(entry.number, seconds)}"
         )
 
     def ending(self) -> BaseException:
@@ -181,7 +200,7 @@ class Session:
         """Wait for the outcome: a list of the outputs, or something whose `error()` to raise."""
         seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
         if not entry.wait(seconds):
-            raise timed_out(entry, seconds)
+            raise self.timed_out(entry, seconds)
         if self._settings.max_buffered_results is not None:
             self._check_buffered(entry, self._settings.max_buffered_results)
         replies = entry.replies
@@ -220,7 +239,7 @@ class Session:
             if entry.wait(0):
                 return
             if deadline.passed:
-                raise timed_out(entry, seconds)
+                raise await _in_thread(seconds, partial(self.timed_out, entry, seconds))
 
     def _arrange(self, results: list[Any], echoes: Bundle | None) -> list[Any]:
         values = results + (echoes.open() if echoes else [])
@@ -236,8 +255,6 @@ class Session:
             )
 
 
-def timed_out(entry: Entry, seconds: float | None) -> ChannelTimeoutError:
-    return ChannelTimeoutError(
-        f"execution {entry.number} did not finish within {seconds} s. "
-        "It is still running, and can be waited for again"
-    )
+async def _in_thread(waited: float | None, make: Callable[[], BaseException]) -> BaseException:
+    """Finding a time-out's culprit blocks."""
+    return await asyncio.to_thread(make) if waited else make()

@@ -1,50 +1,49 @@
-"""Says who is doing what when a graph has work and makes no progress."""
+"""Logs who holds up a graph that has work and makes no progress."""
 
 import logging
+import threading
 import time
-from collections.abc import Mapping
+
+from ..observe.status import blame
+from .observer import Observer
 
 FIRST_REPORT_SECONDS = 30.0
-_LISTED_ACTORS = 20
 
 _logger = logging.getLogger("tensorwire")
 
 
 class StallWatch:
-    """Asks the actors on one tick and reports on the next, at doubling intervals."""
+    """Reports at doubling intervals, from a thread, since the reactor's must hear the answers."""
 
-    def __init__(self, actors: Mapping[int, str]) -> None:
-        self._actors = actors
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
         self._completed = 0
         self._since = time.monotonic()
         self._reports = 0
-        self._answers: dict[int, str] | None = None
+        self._is_reporting = False
 
-    def tick(self, submitted: int, completed: int) -> bool:
-        """Returns whether to ask the actors now."""
+    def tick(self, submitted: int, completed: int) -> None:
         now = time.monotonic()
         if completed != self._completed or completed == submitted:
-            self._completed, self._since, self._reports, self._answers = completed, now, 0, None
-        elif self._answers is not None:
-            self._report(self._answers, now - self._since)
-            self._reports, self._answers = self._reports + 1, None
-        elif now - self._since >= FIRST_REPORT_SECONDS * 2**self._reports:
-            self._answers = {}
-            return True
-        return False
+            self._completed, self._since, self._reports = completed, now, 0
+        elif (
+            now - self._since >= FIRST_REPORT_SECONDS * 2**self._reports and not self._is_reporting
+        ):
+            self._reports += 1
+            self._is_reporting = True
+            arguments = completed, now - self._since
+            try:
+                threading.Thread(
+                    target=self._report, args=arguments, name="tensorwire-report", daemon=True
+                ).start()
+            except RuntimeError:  # no thread can be had, for now
+                self._is_reporting = False
 
-    def hear(self, party: int, activity: str) -> None:
-        if self._answers is not None:
-            self._answers[party] = activity
-
-    def _report(self, answers: Mapping[int, str], seconds: float) -> None:
-        silent = "does not answer: it is paused, or holds the GIL"
-        doing = [(answers.get(party, silent), name) for party, name in self._actors.items()]
-        doing.sort(key=lambda item: item[0].startswith(("waits", "is idle")))  # culprits first
-        lines = "".join(f"\n  {name} {activity}" for activity, name in doing[:_LISTED_ACTORS])
-        _logger.warning(
-            "Execution %d of a compiled graph has not finished after %.0f s:%s",
-            self._completed,
-            seconds,
-            lines,
-        )
+    def _report(self, execution: int, seconds: float) -> None:
+        try:
+            status = self._observer.status()
+            if status.completed == execution and status.ending is None:
+                message = "Execution %d of a compiled graph has not finished after %.0f s.%s"
+                _logger.warning(message, execution, seconds, blame(status))
+        finally:
+            self._is_reporting = False

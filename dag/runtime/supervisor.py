@@ -8,7 +8,6 @@ takes the graph apart. No step, however stuck, can hold it up for more than STOP
 
 import logging
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +27,9 @@ from ...channels.tcp.mesh import NetworkMesh
 from ..compiler.flow import DRIVER
 from ..errors import GraphClosedError
 from . import protocol
+from .flag import Flag
+from .inquiries import Inquiries
+from .observer import Observer
 from .stalls import StallWatch
 from .turns import Turns
 
@@ -39,26 +41,6 @@ FORKED = "a compiled graph cannot be used in a forked child; compile one there i
 
 _logger = logging.getLogger("tensorwire")
 _live: set["Supervisor"] = set()
-
-
-class _Flag:
-    """As threading.Event, whose lock Ctrl-C can leave held, so that `set` blocks for ever."""
-
-    def __init__(self) -> None:
-        self.is_set = False
-        self._waiters: list[threading.Lock] = []
-
-    def set(self) -> None:
-        self.is_set = True
-        while self._waiters:
-            self._waiters.pop().release()
-
-    def wait(self, timeout: float) -> bool:
-        waiter = threading.Lock()
-        waiter.acquire()
-        if not self.is_set:
-            self._waiters.append(waiter)
-        return self.is_set or waiter.acquire(timeout=timeout)
 
 
 @dataclass(frozen=True)
@@ -80,6 +62,7 @@ class Supervisor:
         descriptors: dict[int, list[Descriptor]],
         in_groups: Iterable[int],
         turns: Turns | None,
+        observer: Observer,
     ) -> None:
         self._mesh = mesh
         self._ledger = ledger
@@ -92,7 +75,11 @@ class Supervisor:
         #: The connected actors that have not said that they have stopped.
         self._running: set[int] = set()
         self._dead: list[int] = []
-        self._stalls = StallWatch({party: peer.description for party, peer in peers.items()})
+        self._observer = observer
+        self._inquiries = observer.inquiries = Inquiries(self._connections)
+        self._stalls = StallWatch(observer)
+        #: How much longer than usual the actors get to stop.
+        self.extra_stop_seconds = 0.0
         self._is_retiring = False
         self._alarm = mesh.listen_for_alarm()
         try:
@@ -104,11 +91,11 @@ class Supervisor:
         self.invitation = self._door.invitation
         #: Makes the error that ended the graph. Set before any waiter is woken.
         self.ending: Callable[[], BaseException] | None = None
-        self.stopped = _Flag()
+        self.stopped = Flag()
         #: The actors whose communicators are not built yet.
         self.unready = frozenset(in_groups)
         #: Set once there are none, or the graph has ended.
-        self.settled = _Flag()
+        self.settled = Flag()
         self.warms_up = bool(self.unready)
 
     # For any thread.
@@ -116,7 +103,7 @@ class Supervisor:
     def start(self) -> None:
         if self._turns is not None:
             self._turns.enter()  # before any other thread can stop the graph
-        self._reactor = Reactor.serving(self)
+        self._reactor = self._inquiries.reactor = Reactor.serving(self)
         _live.add(self)
         self._soon(self._open)
 
@@ -142,7 +129,7 @@ class Supervisor:
     def wait_until_stopped(self, deadline: Deadline | None = None) -> None:
         """After `request_stop`. The deadline only matters if the reactor itself is held up."""
         if self._reactor is not None and not self._reactor.is_this_thread():
-            deadline = deadline or Deadline(2 * STOP_SECONDS)
+            deadline = deadline or Deadline(2 * STOP_SECONDS + self.extra_stop_seconds)
             self.stopped.wait(deadline.left() or 0)
             self._reactor.wait_if_idle(deadline.left() or 0)
 
@@ -235,8 +222,10 @@ class Supervisor:
             self._on_cut_off(party, message[1], message[2])
         elif message[0] == protocol.STOPPED:
             self._on_gone(party, "stopped unasked")
-        elif message[0] == protocol.ACTIVITY:
-            self._stalls.hear(party, message[1])
+        elif message[0] == protocol.ANSWER:
+            self._inquiries.hear(party, message[1], message[2])
+        elif message[0] == protocol.FAREWELL:
+            self._observer.farewells[party] = message[1]
         elif message[0] == protocol.CRASHED:
             self._end_with_death(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:
@@ -250,6 +239,7 @@ class Supervisor:
             self._on_gone(party, "died, or its connection was reset")
             return
         self._dead.append(party)
+        self._observer.dead |= {party}
         self._mesh.mark_dead(party)
         self._on_gone(party, "died")
 
@@ -276,8 +266,8 @@ class Supervisor:
         submitted, completed = self._ledger.submitted, self._ledger.completed
         if self._is_retiring and completed == submitted:
             self._end(partial(GraphClosedError, "the compiled graph was garbage collected"))
-        elif self._stalls.tick(submitted, completed):
-            self._tell_all([protocol.ASK])
+        else:
+            self._stalls.tick(submitted, completed)
 
     def _tell_all(self, message: list[Any]) -> None:
         for connection in self._connections.values():
@@ -286,10 +276,10 @@ class Supervisor:
     def _end(self, ending: Callable[[], BaseException]) -> None:
         if self.ending is not None:
             return
-        self.ending = ending
+        self.ending = self._observer.ending = ending
         self.settled.set()
         if self._running and self._reactor is not None:
-            self._reactor.call_later(STOP_SECONDS, self._finish)
+            self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
         self._ledger.close()
         self._door.close()
         self._descriptors.clear()
@@ -318,6 +308,7 @@ class Supervisor:
         for connection in self._connections.values():
             connection.close()
         self._connections.clear()
+        self._inquiries.close()
         if self._reactor is not None:
             self._reactor.unwatch(self._alarm)
             self._reactor.dismiss(self)
@@ -339,7 +330,8 @@ def stop_all(reason: str) -> None:
     supervisors = list(_live)
     for supervisor in supervisors:
         supervisor.request_stop(reason)
-    deadline = Deadline(2 * STOP_SECONDS)
+    extra = max((supervisor.extra_stop_seconds for supervisor in supervisors), default=0)
+    deadline = Deadline(2 * STOP_SECONDS + extra)
     for supervisor in supervisors:
         supervisor.wait_until_stopped(deadline)
 
@@ -347,7 +339,8 @@ def stop_all(reason: str) -> None:
 def _forget_parent() -> None:
     """In a forked child, the graphs are the parent's."""
     for supervisor in list(_live):
-        supervisor.ending = partial(GraphClosedError, FORKED)
+        supervisor.ending = supervisor._observer.ending = partial(GraphClosedError, FORKED)
+        supervisor._inquiries.reactor = None
         supervisor.stopped.is_set = True
         supervisor._reactor = None
     _live.clear()

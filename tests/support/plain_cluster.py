@@ -73,6 +73,9 @@ class PlainCluster:
     def call(self, function, calls, timeout):
         return [actor.run(function, *args) for actor, _, args in calls]
 
+    def call_beside(self, function, calls):
+        return [None] * len(calls)
+
     def let_exit(self, actor):
         actor.process.terminate()
 

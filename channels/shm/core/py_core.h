@@ -107,7 +107,12 @@ typedef struct {
     Arena *arena;
     tw_end end;
     PyTypeObject *tracked_type;
+    uint64_t received_bytes;
+    uint64_t arrived; /* no message before this one is still to come */
+    uint64_t queued_sum, queued_peak;
 } RingReader;
+
+typedef struct Meter Meter;
 
 /* What a source that is not ready is waiting for. */
 typedef struct {
@@ -186,6 +191,13 @@ int ledger_probe(PyObject *ledger, Watch *watch);
 
 /* py_entry.c */
 int entry_probe(PyObject *entry, Watch *watch);
+
+/* py_meter.c */
+extern PyTypeObject Meter_Type;
+extern _Thread_local Meter *running_meter;
+void meter_blocks(Meter *meter);
+void meter_wakes(Meter *meter);
+void meters_detach_after_fork(void);
 
 /* py_wait.c */
 #define WAIT_TIMED_OUT (-1)

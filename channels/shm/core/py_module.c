@@ -20,6 +20,7 @@ static PyObject *after_fork_in_child(PyObject *Py_UNUSED(module), PyObject *Py_U
     arenas_drop_after_fork();
     bells_drop_after_fork();
     descriptors_drop_after_fork();
+    meters_detach_after_fork();
     Py_RETURN_NONE;
 }
 
@@ -59,7 +60,8 @@ static int populate(PyObject *module) {
     if (pthread_atfork(NULL, NULL, arenas_count_fork)) return PyErr_NoMemory(), -1;
     PyTypeObject *types[] = {&Arena_Type,      &Bell_Type,       &Entry_Type,    &Latch_Type,
                              &Lease_Type,      &Ledger_Type,     &Listener_Type, &Parcel_Type,
-                             &RingReader_Type, &RingWriter_Type, &Span_Type,     &Descriptor_Type};
+                             &RingReader_Type, &RingWriter_Type, &Span_Type,     &Descriptor_Type,
+                             &Meter_Type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) return -1;
     RingClosed = PyErr_NewException("tensorwire.channels.shm._core.RingClosed", NULL, NULL);

@@ -38,7 +38,8 @@ static void release_if_queued(Arena *arena, uint64_t number) {
 }
 
 /* Ends or leases this member's hold on each frame's block, even when it fails. */
-static PyObject *unpack_frames(Arena *arena, const tw_label *label, const char *payload) {
+static PyObject *unpack_frames(RingReader *self, const tw_label *label, const char *payload) {
+    Arena *arena = self->arena;
     uint32_t count = label->frames;
     if (count * sizeof(FrameEntry) > label->bytes) return raise_corrupt();
     PyObject *frames = PyList_New(count);
@@ -49,6 +50,7 @@ static PyObject *unpack_frames(Arena *arena, const tw_label *label, const char *
         PyObject *frame = frames ? unpack_frame(arena, entry, &next, payload + label->bytes) : NULL;
         if (frame) {
             PyList_SET_ITEM(frames, i, frame);
+            self->received_bytes += entry.bytes;
         } else {
             Py_CLEAR(frames);
             release_if_queued(arena, entry.block);
@@ -65,8 +67,11 @@ static PyObject *as_subclass(PyTypeObject *type, PyObject *frames) {
 }
 
 static PyObject *unpack(RingReader *self, const tw_label *label, const char *payload) {
-    if (!label->frames) return PyBytes_FromStringAndSize(payload, (Py_ssize_t)label->bytes);
-    PyObject *frames = unpack_frames(self->arena, label, payload);
+    if (!label->frames) {
+        self->received_bytes += label->bytes;
+        return PyBytes_FromStringAndSize(payload, (Py_ssize_t)label->bytes);
+    }
+    PyObject *frames = unpack_frames(self, label, payload);
     if (frames && label->flags & LABEL_TRACKED)
         Py_SETREF(frames, as_subclass(self->tracked_type, frames));
     return frames;
@@ -95,9 +100,23 @@ static PyObject *unpack_block(RingReader *self, const tw_label *label) {
     return message;
 }
 
+/* Looks at each slot once or twice, and last at the one that the reader would watch next. */
+static void count_queued(RingReader *self) {
+    uint64_t position = self->end.position, most = position + self->end.ring->capacity;
+    if (self->arrived <= position) self->arrived = position + 1;
+    /* Relaxed: nothing is read from a slot on the strength of this. */
+    for (; self->arrived < most; self->arrived++) {
+        const tw_slot *slot = tw_slot_at(&self->end, self->arrived);
+        if (atomic_load_explicit(&slot->sequence, memory_order_relaxed) <= self->arrived) break;
+    }
+    self->queued_sum += self->arrived - position;
+    if (self->arrived - position > self->queued_peak) self->queued_peak = self->arrived - position;
+}
+
 /* Consumes the message even when it fails, so that the next one is not stuck behind it. */
 PyObject *reader_take(RingReader *self, tw_slot *slot) {
     const tw_label label = slot->label;
+    count_queued(self);
     /* Making a list, or an exception, may start a collection, which would run Python code. */
     int collecting = PyGC_Disable();
     PyObject *message = label.block                     ? unpack_block(self, &label)
@@ -167,6 +186,9 @@ static PyGetSetDef RingReader_properties[] = {
 
 static PyMemberDef RingReader_members[] = {
     {"received", T_ULONGLONG, offsetof(RingReader, end.position), READONLY, NULL},
+    {"received_bytes", T_ULONGLONG, offsetof(RingReader, received_bytes), 0, NULL},
+    {"queued_sum", T_ULONGLONG, offsetof(RingReader, queued_sum), READONLY, NULL},
+    {"queued_peak", T_ULONGLONG, offsetof(RingReader, queued_peak), READONLY, NULL},
     {0},
 };
 

@@ -138,9 +138,12 @@ Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadl
             if (now >= deadline) break;
             if (takes_signals && deadline - now > SIGNAL_CHECK_NS) stop = now + SIGNAL_CHECK_NS;
         }
+        Meter *meter = running_meter;
+        if (meter) meter_blocks(meter);
         Py_BEGIN_ALLOW_THREADS
         woken = (woken ? tw_wait : tw_sleep)(&waiting.set, stop);
         Py_END_ALLOW_THREADS
+        if (meter) meter_wakes(meter);
         waiting_reset(&waiting);
         if (takes_signals && PyErr_CheckSignals()) {
             found = WAIT_FAILED;

@@ -1,0 +1,209 @@
+/* A Meter calls a fixed list of actions, and keeps count of them in a file that another process
+ * can read even while this one is paused or holds the GIL. The file is an array of uint64:
+ *
+ *   | Header | Tally of action 0 | Tally of action 1 | ...
+ *
+ * Only the running thread writes it. A reader may see one action's update half made.
+ * While it records, each action also leaves an Event in private memory.
+ */
+#include "py_core.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+typedef struct {
+    uint64_t token;         /* tells this file from another with the same path */
+    uint64_t finished;      /* whole runs */
+    uint64_t first_ns;      /* when the first began */
+    uint64_t current;       /* 1 + the action in progress, or 0 between runs */
+    uint64_t since_ns;      /* when that began */
+    uint64_t waiting_since; /* not 0 while it is blocked in a wait of the core */
+    uint64_t waited_ns;     /* in its waits that have ended */
+} Header;
+
+typedef struct {
+    uint64_t count, ns, waited_ns;
+    uint64_t bytes, queued_sum, queued_peak; /* of its reader, if it has one */
+} Tally;
+
+typedef struct {
+    uint64_t run, action, start_ns, end_ns, waited_ns, woken_ns;
+} Event;
+
+struct Meter {
+    PyObject_HEAD
+    Link link;
+    Header *header;
+    size_t bytes;
+    PyObject *readers; /* by action: a RingReader, or None */
+    uint64_t woken_ns;
+    Event *events;
+    size_t event_count, event_room, event_limit;
+};
+
+_Thread_local Meter *running_meter;
+static Link mapped = {&mapped, &mapped};
+
+void meter_blocks(Meter *self) { self->header->waiting_since = tw_now_ns(); }
+
+void meter_wakes(Meter *self) {
+    self->woken_ns = tw_now_ns();
+    self->header->waited_ns += self->woken_ns - self->header->waiting_since;
+    self->header->waiting_since = 0;
+}
+
+static void add_event(Meter *self, Event event) {
+    if (self->event_count == self->event_room) {
+        size_t room = self->event_room ? 2 * self->event_room : 1024;
+        Event *events = PyMem_Realloc(self->events, room * sizeof(Event));
+        if (!events) {
+            self->event_limit = self->event_count;
+            return;
+        }
+        self->events = events;
+        self->event_room = room;
+    }
+    self->events[self->event_count++] = event;
+}
+
+static void count_action(Meter *self, Py_ssize_t action, uint64_t now) {
+    Header *header = self->header;
+    Tally *tally = (Tally *)(header + 1) + action;
+    tally->count++;
+    tally->ns += now - header->since_ns;
+    tally->waited_ns += header->waited_ns;
+    PyObject *source = PyList_GET_ITEM(self->readers, action);
+    if (source != Py_None) {
+        const RingReader *reader = (RingReader *)source;
+        tally->bytes = reader->received_bytes;
+        tally->queued_sum = reader->queued_sum;
+        tally->queued_peak = reader->queued_peak;
+    }
+    if (self->event_count < self->event_limit)
+        add_event(self, (Event){header->finished, (uint64_t)action, header->since_ns, now,
+                                header->waited_ns, self->woken_ns});
+    header->since_ns = now;
+    header->waited_ns = 0;
+}
+
+static PyObject *Meter_run(Meter *self, PyObject *const *args, Py_ssize_t count) {
+    if (check_arity("run", count, 2, 2)) return NULL;
+    if (!PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) != PyList_GET_SIZE(self->readers))
+        return PyErr_Format(PyExc_ValueError, "run() takes a tuple of the actions");
+    Meter *outer = running_meter;
+    running_meter = self;
+    self->header->since_ns = tw_now_ns();
+    if (!self->header->first_ns) self->header->first_ns = self->header->since_ns;
+    for (Py_ssize_t action = 0; action < PyTuple_GET_SIZE(args[0]); action++) {
+        self->header->current = (uint64_t)action + 1;
+        PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(args[0], action), args[1]);
+        if (!result) return running_meter = outer, NULL;
+        Py_DECREF(result);
+        count_action(self, action, tw_now_ns());
+    }
+    self->header->finished++;
+    self->header->current = 0;
+    running_meter = outer;
+    Py_RETURN_NONE;
+}
+
+static PyObject *Meter_read(Meter *self, PyObject *Py_UNUSED(none)) {
+    return PyBytes_FromStringAndSize((char *)self->header, (Py_ssize_t)self->bytes);
+}
+
+static PyObject *Meter_record(Meter *self, PyObject *argument) {
+    size_t limit = PyLong_AsSize_t(argument);
+    if (PyErr_Occurred()) return NULL;
+    Py_ssize_t bytes = (Py_ssize_t)(self->event_count * sizeof(Event));
+    PyObject *recorded = PyBytes_FromStringAndSize((char *)self->events, bytes);
+    PyMem_Free(self->events);
+    self->events = NULL;
+    self->event_count = self->event_room = 0;
+    self->event_limit = limit;
+    return recorded;
+}
+
+/* Puts private memory with the same contents in the file's place. */
+static void detach(Meter *self) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    Header *copy = mmap(NULL, self->bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (copy == MAP_FAILED) return;
+    memcpy(copy, self->header, self->bytes);
+    munmap(self->header, self->bytes);
+    self->header = copy;
+    link_remove(&self->link);
+}
+
+void meters_detach_after_fork(void) {
+    for (Link *link = mapped.next, *next; link != &mapped; link = next) {
+        next = link->next;
+        detach(LINK_OWNER(link, Meter));
+    }
+}
+
+static PyObject *Meter_close(Meter *self, PyObject *Py_UNUSED(none)) {
+    if (self->link.next) detach(self);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->readers); i++)
+        PyList_SetItem(self->readers, i, Py_NewRef(Py_None));
+    Py_RETURN_NONE;
+}
+
+static PyObject *Meter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    int fd;
+    unsigned long long token;
+    PyObject *readers;
+    if (!PyArg_ParseTuple(args, "iKO!:Meter", &fd, &token, &PyList_Type, &readers)) return NULL;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(readers); i++)
+        if (PyList_GET_ITEM(readers, i) != Py_None &&
+            !Py_IS_TYPE(PyList_GET_ITEM(readers, i), &RingReader_Type))
+            return PyErr_Format(PyExc_TypeError, "a reader must be a RingReader or None");
+    size_t bytes = sizeof(Header) + (size_t)PyList_GET_SIZE(readers) * sizeof(Tally);
+    /* Reserved now, so that running out of memory is an error and not SIGBUS. */
+    if ((errno = posix_fallocate(fd, 0, (off_t)bytes))) return PyErr_SetFromErrno(PyExc_OSError);
+    Meter *self = (Meter *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    if (!(self->readers = PySequence_List(readers))) return Py_DECREF(self), NULL;
+    Header *header = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (header == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError), Py_DECREF(self), NULL;
+    self->header = header;
+    self->bytes = bytes;
+    header->token = token;
+    link_insert(&mapped, &self->link);
+    return (PyObject *)self;
+}
+
+static void Meter_dealloc(Meter *self) {
+    link_remove(&self->link);
+    if (self->header) munmap(self->header, self->bytes);
+    PyMem_Free(self->events);
+    Py_XDECREF(self->readers);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *Meter_current(Meter *self, void *Py_UNUSED(closure)) {
+    uint64_t current = self->header->current;
+    return current ? PyLong_FromUnsignedLongLong(current - 1) : Py_NewRef(Py_None);
+}
+
+static PyMethodDef Meter_methods[] = {
+    {"run", METHOD(Meter_run), METH_FASTCALL, NULL},
+    {"read", METHOD(Meter_read), METH_NOARGS, NULL},
+    {"record", METHOD(Meter_record), METH_O, NULL},
+    {"close", METHOD(Meter_close), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyGetSetDef Meter_properties[] = {
+    {"current", (getter)Meter_current, NULL, NULL, NULL},
+    {0},
+};
+
+PyTypeObject Meter_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels.shm._core.Meter",
+    .tp_basicsize = sizeof(Meter),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = Meter_new,
+    .tp_dealloc = (destructor)Meter_dealloc,
+    .tp_methods = Meter_methods,
+    .tp_getset = Meter_properties,
+};

@@ -1,0 +1,116 @@
+"""What an actor's Meter says. channels/shm/core/py_meter.c has the layout."""
+
+import os
+import shutil
+import struct
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+METER_NAME = "tensorwire-meter"
+_HEADER = struct.Struct("7Q")
+_SIX_WORDS = struct.Struct("6Q")
+_SPY_SECONDS = 3
+
+
+class Tally(NamedTuple):
+    """Of one operation, over all executions."""
+
+    times: int = 0
+    ns: int = 0
+    waited_ns: int = 0
+    bytes: int = 0
+    #: Of the messages that were queued whenever one was read.
+    queued_sum: int = 0
+    queued_peak: int = 0
+
+
+class Event(NamedTuple):
+    execution: int
+    operation: int
+    start_ns: int
+    end_ns: int
+    waited_ns: int
+    #: When its last wait ended.
+    woken_ns: int
+
+
+def events_in(recorded: bytes) -> Iterator[Event]:
+    return map(Event._make, _SIX_WORDS.iter_unpack(recorded))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Times are on the actor's clock."""
+
+    now_ns: int
+    finished: int
+    first_ns: int
+    #: The operation in progress, by its position in the actor's plan.
+    current: int | None
+    since_ns: int
+    is_blocked: bool
+    #: By the operation in progress, so far.
+    waited_ns: int
+    tallies: tuple[Tally, ...]
+
+    @classmethod
+    def parse(cls, now_ns: int, data: bytes) -> "Reading":
+        _, finished, first_ns, current, since_ns, blocked_ns, waited_ns = _HEADER.unpack_from(data)
+        now_ns = max(now_ns, since_ns, blocked_ns)
+        tallies = tuple(map(Tally._make, _SIX_WORDS.iter_unpack(data[_HEADER.size :])))
+        waited_ns += now_ns - blocked_ns if blocked_ns else 0
+        position = current - 1 if current else None
+        return cls(
+            now_ns, finished, first_ns, position, since_ns, bool(blocked_ns), waited_ns, tallies
+        )
+
+
+class MeterFile(NamedTuple):
+    """Where a meter can be read from outside, on its own host."""
+
+    pid: int
+    fd: int
+    token: int
+
+
+def peek(files: list[MeterFile], spies: bool) -> list[Any]:
+    """For each: the time, the meter's bytes, whether its process is paused, and its stack; or None.
+
+    It asks nothing of those processes."""
+    return [_peek(MeterFile(*file), spies) for file in files]
+
+
+def _peek(file: MeterFile, spies: bool) -> Any:
+    path = Path(f"/proc/{file.pid}/fd/{file.fd}")
+    try:
+        if METER_NAME not in os.readlink(path):  # in a container, the pid may be another process's
+            return None
+        data = path.read_bytes()
+        state = Path(f"/proc/{file.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+    except OSError:
+        return None
+    if len(data) < _HEADER.size or _HEADER.unpack_from(data)[0] != file.token:
+        return None
+    return time.monotonic_ns(), data, state in (b"T", b"t"), _spy_on(file.pid) if spies else None
+
+
+def _spy_on(pid: int) -> str | None:
+    """The stacks of a process that cannot tell them, if py-spy is installed and allowed."""
+    program = shutil.which("py-spy")
+    if program is None:
+        return None
+    command = [program, "dump", "--nonblocking", "--pid", str(pid)]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_SPY_SECONDS, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    threads = done.stdout.decode(errors="replace").split("\nThread ")[1:]
+    telling = [one for one in threads if any(mark in one.partition("\n")[0] for mark in _TELLING)]
+    return "\n".join(f"Thread {one.rstrip()}" for one in telling) or None
+
+
+_TELLING = ("tensorwire-steps", "gil", "MainThread")

@@ -1,0 +1,247 @@
+"""Where a graph's time has gone."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from .. import text
+from ..compiler.plan import Await, Compute, Operation, Plan, Read, Write
+from .readings import Reading, Tally
+from .survey import Edge, Survey, edges_of
+
+#: If no actor is busy for this share of the time, the actors are not what limits the graph.
+_BUSY_ENOUGH = 0.5
+
+
+@dataclass(frozen=True)
+class StepStats:
+    label: str
+    actor: str
+    count: int
+    #: Spent computing. A collective's wait for its other members is left out.
+    seconds: float
+    busy_share: float
+    #: Read from other processes for this step, and written for them.
+    bytes_in: int
+    bytes_out: int
+    #: The longest mean queue among the edges that it reads.
+    mean_queued: float
+
+
+@dataclass(frozen=True)
+class EdgeStats:
+    label: str
+    writer: str
+    reader: str
+    transport: str
+    count: int
+    bytes: int
+    #: Spent by the actors at its ends, without their waits. Readers share one writing.
+    write_seconds: float
+    read_seconds: float
+    busy_share: float
+    #: The writer's wait for room.
+    blocked_seconds: float
+    #: Messages in the queue whenever one was read, that one included: their mean, and their peak
+    #: since the graph began.
+    mean_queued: float
+    peak_queued: int
+    queued: int | None
+    capacity: int
+
+
+@dataclass(frozen=True)
+class ActorStats:
+    name: str
+    #: Computing, reading and writing. None if the actor could not be read.
+    busy_share: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class GraphStats(text.Report):
+    executions: int
+    #: From the first execution, or the last reset, to the latest work. Shares are of this.
+    seconds: float
+    actors: tuple[ActorStats, ...]
+    steps: tuple[StepStats, ...]
+    edges: tuple[EdgeStats, ...]
+    #: What takes the most time on the busiest actor. None until something has run.
+    bottleneck: StepStats | EdgeStats | None
+
+    def __str__(self) -> str:
+        steps = [("step", "actor", "count", "mean", "busy", "in", "out", "queue")]
+        for step in self.steps:
+            mean = text.duration(step.seconds / step.count) if step.count else "-"
+            moved = text.size(step.bytes_in), text.size(step.bytes_out), f"{step.mean_queued:.1f}"
+            steps.append(
+                (step.label, step.actor, f"{step.count:,}", mean, f"{step.busy_share:.0%}", *moved)
+            )
+        edges = [("edge", "from", "to", "transport", "count", "bytes", "busy", "queue", "peak")]
+        for edge in self.edges:
+            ends = edge.label, edge.writer, edge.reader, edge.transport
+            load = f"{edge.count:,}", text.size(edge.bytes), f"{edge.busy_share:.0%}"
+            edges.append((*ends, *load, f"{edge.mean_queued:.1f}", f"{edge.peak_queued}"))
+        return "\n".join(
+            [
+                f"{self.executions:,} executions in {text.duration(self.seconds)}",
+                *map(text.printable, self._verdict()),
+                "",
+                *text.table(steps, numeric=range(2, 8)),
+                "",
+                *text.table(edges, numeric=range(4, 9)),
+            ]
+        )
+
+    def _verdict(self) -> Iterator[str]:
+        if unseen := [actor.name for actor in self.actors if actor.busy_share is None]:
+            yield f"no figures could be had from {', '.join(unseen)}"
+        if (worst := self.bottleneck) is None:
+            return
+        actor = max(self.actors, key=lambda actor: actor.busy_share or 0)
+        what = worst.label if isinstance(worst, StepStats) else f"moving {worst.label}"
+        yield f"bottleneck: {what} on {actor.name}, which is {actor.busy_share:.0%} busy"
+        if (actor.busy_share or 0) < _BUSY_ENOUGH:
+            yield "no actor is busy half of the time: keep more executions in flight, as map() does"
+
+
+def stats_of(survey: Survey, baseline: Survey | None) -> GraphStats:
+    plan, spans, sightings = survey.plan, [0], dict(survey.sightings)
+    for party, sighting in survey.sightings.items():
+        if (reading := sighting.reading) is not None:
+            before = None if baseline is None else baseline.sightings[party].reading
+            spans.append(_span(reading, before))
+            sightings[party] = replace(sighting, reading=_between(before, reading))
+    results = {
+        c: _minus(t, baseline.results[c] if baseline else None) for c, t in survey.results.items()
+    }
+    queued = [edge.queued for edge in edges_of(survey)]
+    span = max(spans) or 1
+    change = replace(survey, sightings=sightings, results=results)
+    found = list(edges_of(change))
+    edges = {
+        (edge.channel.route.id, edge.reader): _edge_stats(plan, edge, waiting, span)
+        for edge, waiting in zip(found, queued, strict=True)
+    }
+    steps: list[StepStats] = []
+    actors, costs = [], []
+    for party, actor in enumerate(plan.actors, start=1):
+        reading = sightings[party].reading
+        work = list(zip(actor.operations, reading.tallies, strict=True)) if reading else []
+        own = dict(_step_stats(plan, party, work, edges, span))
+        busy = [_busy_ns(operation, tally) for operation, tally in work]
+        actors.append(
+            ActorStats(plan.party_name(party), min(sum(busy) / span, 1.0) if reading else None)
+        )
+        steps += own.values()
+        candidates = [
+            (ns, own.get(n) or _edge_of(plan, party, work[n][0], edges))
+            for n, ns in enumerate(busy)
+        ]
+        costs.append([(ns, candidate) for ns, candidate in candidates if ns and candidate])
+    busiest = max(range(len(actors)), key=lambda n: actors[n].busy_share or 0)
+    _, bottleneck = max(costs[busiest], key=lambda cost: cost[0], default=(0, None))
+    executions = survey.completed - (baseline.completed if baseline else 0)
+    return GraphStats(
+        executions, max(spans) / 1e9, tuple(actors), tuple(steps), tuple(edges.values()), bottleneck
+    )
+
+
+def _span(reading: Reading, before: Reading | None) -> int:
+    start = max(reading.first_ns, before.now_ns if before else 0)
+    end = reading.since_ns if reading.current is None else reading.now_ns
+    return max(end - start, 0) if reading.first_ns else 0
+
+
+def _between(before: Reading | None, reading: Reading) -> Reading:
+    tallies = _including_now(reading)
+    if before is not None:
+        tallies = list(map(_minus, tallies, _including_now(before)))
+    return replace(reading, tallies=tuple(tallies))
+
+
+def _including_now(reading: Reading) -> list[Tally]:
+    """A step that is stuck has taken time too."""
+    tallies = list(reading.tallies)
+    if reading.current is not None:
+        tally = tallies[reading.current]
+        ns, waited_ns = reading.now_ns - reading.since_ns, reading.waited_ns
+        tallies[reading.current] = tally._replace(
+            ns=tally.ns + ns, waited_ns=tally.waited_ns + waited_ns
+        )
+    return tallies
+
+
+def _minus(tally: Tally, before: Tally | None) -> Tally:
+    if before is None:
+        return tally
+    differences = (max(now - then, 0) for now, then in zip(tally, before, strict=True))
+    return Tally._make(differences)._replace(queued_peak=tally.queued_peak)
+
+
+def _busy_ns(operation: Operation | None, tally: Tally) -> int:
+    """Whatever a user's method waits for, the graph sees it as work."""
+    return tally.ns if type(operation) is Compute else max(tally.ns - tally.waited_ns, 0)
+
+
+def _edge_stats(plan: Plan, edge: Edge, queued: int | None, span: int) -> EdgeStats:
+    writing, reading, route = edge.writing or Tally(), edge.reading or Tally(), edge.channel.route
+    write_ns, read_ns = _busy_ns(None, writing), _busy_ns(None, reading)
+    return EdgeStats(
+        label=edge.channel.label,
+        writer=plan.party_name(route.writer),
+        reader=plan.party_name(edge.reader),
+        transport=plan.transport(edge.channel, edge.reader),
+        count=reading.times,
+        bytes=reading.bytes,
+        write_seconds=write_ns / 1e9,
+        read_seconds=read_ns / 1e9,
+        busy_share=min(max(write_ns, read_ns) / span, 1.0),
+        blocked_seconds=writing.waited_ns / 1e9,
+        mean_queued=reading.queued_sum / (reading.times or 1),
+        peak_queued=reading.queued_peak,
+        queued=queued,
+        capacity=route.capacity,
+    )
+
+
+def _edge_of(
+    plan: Plan, party: int, operation: Operation, edges: dict[tuple[int, int], EdgeStats]
+) -> EdgeStats | None:
+    if isinstance(operation, Write):
+        return edges[operation.channel, plan.channels[operation.channel].route.readers[0]]
+    return edges[operation.channel, party] if isinstance(operation, (Read, Await)) else None
+
+
+def _step_stats(
+    plan: Plan,
+    party: int,
+    work: list[tuple[Operation, Tally]],
+    edges: dict[tuple[int, int], EdgeStats],
+    span: int,
+) -> Iterator[tuple[int, StepStats]]:
+    """Each with its operation's position."""
+    inputs: dict[int, EdgeStats] = {}
+    written: dict[int, int] = defaultdict(int)
+    for operation, _ in work:
+        if isinstance(operation, Read):
+            inputs[operation.slot] = edges[operation.channel, party]
+        elif isinstance(operation, Write):
+            readers = plan.channels[operation.channel].route.readers
+            written[operation.slot] += max(edges[operation.channel, one].bytes for one in readers)
+    for position, (operation, tally) in enumerate(work):
+        if isinstance(operation, Compute):
+            read, ns = (
+                [inputs[s] for s in operation.uses if s in inputs],
+                _busy_ns(operation, tally),
+            )
+            step = StepStats(
+                label=operation.label,
+                actor=plan.party_name(party),
+                count=tally.times,
+                seconds=ns / 1e9,
+                busy_share=min(ns / span, 1.0),
+                bytes_in=sum(edge.bytes for edge in read),
+                bytes_out=sum(written[slot] for slot in operation.fills),
+                mean_queued=max((edge.mean_queued for edge in read), default=0.0),
+            )
+            yield position, step

@@ -1,0 +1,72 @@
+"""All that the driver has learned of a graph at one moment, and its edges' two ends."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..compiler.flow import DRIVER
+from ..compiler.plan import ChannelPlan, Plan, Read, Write
+from .readings import Reading, Tally
+
+
+class Place(NamedTuple):
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Of one actor."""
+
+    reading: Reading | None = None
+    answers: bool = False
+    is_paused: bool = False
+    stack: str | None = None
+    #: What its thread is doing for another graph, and for how many seconds.
+    elsewhere: tuple[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    plan: Plan
+    #: By party.
+    places: Mapping[int, Place]
+    sightings: Mapping[int, Sighting]
+    submitted: int
+    completed: int
+    #: The driver's end of each result's channel.
+    results: Mapping[int, Tally] = field(default_factory=dict)
+    ending: str | None = None
+    dead: frozenset[int] = frozenset()
+
+
+class Edge(NamedTuple):
+    """A channel, for one of its readers. An end is None if its actor could not be read."""
+
+    channel: ChannelPlan
+    reader: int
+    writing: Tally | None
+    reading: Tally | None
+
+    @property
+    def queued(self) -> int | None:
+        """The two ends are read at slightly different times."""
+        if self.writing is None or self.reading is None:
+            return None
+        return max(self.writing.times - self.reading.times, 0)
+
+
+def edges_of(survey: Survey) -> Iterator[Edge]:
+    ends = {(channel, DRIVER): tally for channel, tally in survey.results.items()}
+    for channel in survey.plan.driver.inputs.values():
+        ends[channel, DRIVER] = Tally(survey.submitted)
+    for party, actor in enumerate(survey.plan.actors, start=1):
+        if (reading := survey.sightings[party].reading) is not None:
+            for operation, tally in zip(actor.operations, reading.tallies, strict=True):
+                if isinstance(operation, (Read, Write)):
+                    ends[operation.channel, party] = tally
+    for channel_plan in survey.plan.edges():
+        route = channel_plan.route
+        for reader in route.readers:
+            writing = ends.get((route.id, route.writer))
+            yield Edge(channel_plan, reader, writing, ends.get((route.id, reader)))
