@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -101,7 +102,7 @@ class DistributedArray(NDArrayOperatorsMixin):
 
     def call_on_chunks(self, reader: Any, /, *args: Any, **kwargs: Any) -> dict[Any, list[Any]]:
         """Calls `reader(chunk, index, *args, **kwargs)` in each chunk's actor, and returns the
-        results, listed as in `index_map`. `reader` is the name of the actor's method, or a function.
+        results, listed as in `index_map`. `reader` is a function, or names the actor's method.
 
         The chunk has the array's values in any mode. It is lent: do not write to it, and copy it
         to keep it."""
@@ -129,7 +130,8 @@ class DistributedArray(NDArrayOperatorsMixin):
         target = check_dtype(np.empty(0, self.dtype).astype(dtype).dtype)
         if target == self.dtype and not copy:
             return self
-        return wrap(elementwise.compute(elementwise.ASSIGN, [self._spread], [target]))  # type: ignore[no-any-return]
+        (result,) = elementwise.compute(elementwise.ASSIGN, [self._spread], [target])
+        return DistributedArray(result)
 
     def transpose(self, *axes: Any) -> "DistributedArray":
         """A view."""
@@ -143,6 +145,15 @@ class DistributedArray(NDArrayOperatorsMixin):
     def T(self) -> "DistributedArray":
         return self.transpose()
 
+    @property
+    def real(self) -> Any:
+        """A copy, as is `imag`."""
+        return np.real(self)
+
+    @property
+    def imag(self) -> Any:
+        return np.imag(self)
+
     def __getitem__(self, key: Any) -> "DistributedArray":
         """A view."""
         return DistributedArray(self._spread.select(key))
@@ -151,6 +162,8 @@ class DistributedArray(NDArrayOperatorsMixin):
         operations.assign(self._spread.select(key), unwrap(value))
 
     def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise ValueError(f"fill() takes one value, not an array of shape {np.shape(value)}")
         self[...] = value
 
     def _reduce(self, method: str, axis: Any, dtype: Any, out: Any, keepdims: bool) -> Any:
@@ -270,11 +283,8 @@ class DistributedArray(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         """Methods that only stand for one of NumPy's functions."""
-        function = getattr(np, name) if name in _FORWARDED else None
-        if name in ("real", "imag"):
-            return function(self)  # type: ignore[misc]
-        if function is not None:
-            return lambda *args, **kwargs: function(self, *args, **kwargs)
+        if name in _FORWARDED:
+            return partial(getattr(np, name), self)
         if hasattr(np.ndarray, name) and not name.startswith("_"):
             raise AttributeError(str(unsupported(f"ndarray.{name}")))
         raise AttributeError(f"a distributed array has no attribute {name!r}")
@@ -287,7 +297,7 @@ class DistributedArray(NDArrayOperatorsMixin):
         )
 
 
-_FORWARDED = {"clip", "conj", "dot", "imag", "real", "round", "squeeze", "std", "swapaxes", "var"}
+_FORWARDED = {"clip", "conj", "conjugate", "dot", "round", "squeeze", "std", "swapaxes", "var"}
 
 
 def _is_known(value: Any) -> bool:

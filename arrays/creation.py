@@ -24,10 +24,11 @@ def distributed_array(
 
     A device is an actor's handle, or an integer for a worker that the library starts. Chunks may
     overlap and be strided, but must leave no gap."""
-    if isinstance(array, DistributedArray):
-        return array.change_mode(mode).reshard(index_map)
-    values = array if isinstance(array, Deferred) else as_host_array(array)
+    is_ours = isinstance(array, (DistributedArray, Deferred))
+    values = unwrap(array) if is_ours else as_host_array(array)
     mode = check_mode(mode, values.dtype)
+    if isinstance(array, DistributedArray) and array.mode is mode:
+        return array.reshard(index_map)
     layout = layout_of(index_map, values.shape)
     owned = layout.firsts if mode in (SUM, PROD) else None
     return DistributedArray(placing.place(values, layout, mode, owned))

@@ -42,8 +42,10 @@ def result_shape(operands: Sequence[Any], out: Spread | None = None) -> Shape:
     raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast {target}")
 
 
-def compute(kernel: Kernel, operands: Sequence[Any], dtypes: Sequence[Any]) -> list[Spread]:
-    layout = _result_layout(operands, result_shape(operands))
+def compute(
+    kernel: Kernel, operands: Sequence[Any], dtypes: Sequence[Any], layout: Layout | None = None
+) -> list[Spread]:
+    layout = layout or _result_layout(operands, result_shape(operands))
     with eager.planning() as script:
         results = [script.create(layout, dtype) for dtype in dtypes]
         gathered = _gather(script, operands, layout, layout.cells)

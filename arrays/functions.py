@@ -1,6 +1,7 @@
 """NumPy's functions for distributed arrays, with NumPy's argument names."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from .array import DistributedArray, unsupported, unwrap, unwrap_out
 from .backends import check_dtype
 from .creation import filled
 from .index_maps import check_axes
+from .reductions import divided
 
 _functions = DistributedArray._functions
 
@@ -48,7 +50,9 @@ def _of_description(function: Any) -> Callable[..., Any]:
         is_ours = isinstance(one, DistributedArray)
         return np.broadcast_to(np.zeros((), one.dtype), one.shape) if is_ours else one
 
-    return lambda *args, **kwargs: function(*map(blank, args), **kwargs)
+    return lambda *args, **kwargs: function(
+        *map(blank, args), **{name: blank(one) for name, one in kwargs.items()}
+    )
 
 
 for _function in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
@@ -95,10 +99,8 @@ _functions[np.imag] = lambda val: _elementwise(np.imag, val)
 
 
 @_implements(np.isclose)
-def _isclose(
-    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Any:
-    return _elementwise(np.isclose, a, b, rtol=rtol, atol=atol, equal_nan=equal_nan)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return _elementwise(np.isclose, a, b, rtol, atol, equal_nan=equal_nan)
 
 
 @_implements(np.allclose)
@@ -141,7 +143,9 @@ def _var(
 ) -> Any:
     count = math.prod(a.shape[each] for each in check_axes(axis, _distributed(a).ndim))
     squares = np.square(np.abs(a - a.mean(axis, dtype, keepdims=True)))
-    return np.divide(squares.sum(axis, dtype, keepdims=keepdims), max(count - ddof, 0), out=out)
+    total = unwrap(squares.sum(axis, dtype, keepdims=keepdims))
+    result = operations.into(divided(total, max(count - ddof, 0), total.dtype), unwrap_out(out))
+    return DistributedArray(result) if out is None else out
 
 
 @_implements(np.std)
@@ -163,19 +167,20 @@ def _transpose(a: DistributedArray, axes: Any = None) -> DistributedArray:
 
 @_implements(np.swapaxes)
 def _swapaxes(a: DistributedArray, axis1: int, axis2: int) -> DistributedArray:
-    order, (first,), (second,) = (
-        list(range(a.ndim)),
-        *(check_axes(n, a.ndim) for n in (axis1, axis2)),
-    )
+    first, second = (check_axes(operator.index(axis), a.ndim)[0] for axis in (axis1, axis2))
+    order = list(range(a.ndim))
     order[first], order[second] = second, first
     return a.transpose(order)
 
 
 @_implements(np.moveaxis)
 def _moveaxis(a: DistributedArray, source: Any, destination: Any) -> DistributedArray:
-    # NumPy moves the axes of an array of nothing, whose strides tell which went where.
-    tagged = np.lib.stride_tricks.as_strided(np.empty(0), [0] * a.ndim, range(1, a.ndim + 1))
-    return a.transpose([tag - 1 for tag in np.moveaxis(tagged, source, destination).strides])
+    moved, places = check_axes(source, a.ndim), check_axes(destination, a.ndim)
+    if len(moved) != len(places):
+        raise ValueError(f"moveaxis cannot move {len(moved)} axes to {len(places)} places")
+    chosen = dict(zip(places, moved, strict=True))
+    others = (axis for axis in range(a.ndim) if axis not in moved)
+    return a.transpose([chosen[n] if n in chosen else next(others) for n in range(a.ndim)])
 
 
 @_implements(np.flip)

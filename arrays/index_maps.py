@@ -6,6 +6,7 @@ from itertools import pairwise, product
 from math import prod
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.exceptions import AxisError
 
 from .devices import devices_for, name_of
@@ -31,7 +32,7 @@ def check_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(ndim))
     try:
-        given = tuple(map(operator.index, axes if isinstance(axes, (tuple, list)) else (axes,)))
+        given = tuple(map(operator.index, axes if np.iterable(axes) else (axes,)))
     except TypeError:
         raise TypeError(f"an axis is an integer, and several are a tuple, not {axes!r}") from None
     for axis in given:
@@ -78,7 +79,8 @@ def listing_order(layout: Layout) -> list[int]:
 
 
 def _order(region: Region) -> list[tuple[int, int, int]]:
-    return [(axis.start, axis.stop, axis.step) for axis in region]
+    # Equal ranges can differ in their stop and step.
+    return [(axis.start, axis[-1], len(axis)) for axis in region]
 
 
 def _regions_by_key(index_map: Any, shape: Shape) -> dict[Any, list[Region]]:

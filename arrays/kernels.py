@@ -110,10 +110,13 @@ class OfPosition(Function):
     """Its operands are ranges, which its function gets as an open grid of indices."""
 
     def _call(self, backend: Backend, operands: Arrays) -> list[Any]:
-        axes = [backend.xp.arange(axis.start, axis.stop, axis.step) for axis in operands]
-        grid = [axis.reshape(-1, *[1] * (len(axes) - 1 - n)) for n, axis in enumerate(axes)]
-        padded = [axis.reshape((1,) * (len(axes) - axis.ndim) + axis.shape) for axis in grid]
-        return super()._call(backend, tuple(padded))
+        grid = [
+            backend.xp.arange(axis.start, axis.stop, axis.step).reshape(
+                [-1 if other == number else 1 for other in range(len(operands))]
+            )
+            for number, axis in enumerate(operands)
+        ]
+        return super()._call(backend, tuple(grid))
 
     def _fits(self, returned: Shape, wanted: Shape) -> bool:
         return _broadcasts(returned, wanted)

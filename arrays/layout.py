@@ -5,15 +5,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from .regions import Region, Shape, intersect, share_out, subtract
+from .regions import Catalog, Region, Shape, share_out, subtract
 
 if TYPE_CHECKING:
     from .devices import Device
-
-#: From this many cells on, a search begins with their bounding boxes.
-_INDEXED_CELLS = 16
 
 
 class Cell(NamedTuple):
@@ -46,19 +41,11 @@ class Layout:
 
     def overlapping(self, region: Region) -> Iterator[tuple[int, Region]]:
         """The number of each cell that has some of `region`, in order, and what it has."""
-        numbers: Iterable[int] = range(len(self.cells))
-        if len(self.cells) >= _INDEXED_CELLS and region:
-            firsts, lasts = self._bounds
-            starts, ends = [axis.start for axis in region], [axis[-1] for axis in region]
-            numbers = np.flatnonzero(((firsts <= ends) & (lasts >= starts)).all(axis=1)).tolist()
-        for number in numbers:
-            if (common := intersect(self.cells[number].region, region)) is not None:
-                yield number, common
+        return self._catalog.overlapping(region)
 
     @cached_property
-    def _bounds(self) -> tuple[Any, Any]:
-        firsts = np.array([[axis.start for axis in cell.region] for cell in self.cells])
-        return firsts, np.array([[axis[-1] for axis in cell.region] for cell in self.cells])
+    def _catalog(self) -> Catalog:
+        return Catalog([cell.region for cell in self.cells])
 
     @cached_property
     def has_overlaps(self) -> bool:

@@ -18,16 +18,13 @@ from .spread import Spread
 _UFUNC_OPTIONS = {"dtype", "casting", "signature"}
 #: They choose a memory order or a subclass, which a distributed array does not show.
 _WITHOUT_EFFECT = {"order", "subok"}
+_TEXT_OR_RECORD = set("SUV")
+_PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 def as_operand(value: Any) -> Any:
     """Python's numbers stay what they are, since NumPy promotes them by other rules."""
-    if isinstance(value, (Spread, Deferred, np.generic)) or type(value) in (
-        bool,
-        int,
-        float,
-        complex,
-    ):
+    if isinstance(value, (Spread, Deferred, np.generic)) or type(value) in _PYTHON_NUMBERS:
         return value
     array = as_host_array(value)
     return array if array.ndim else array[()]
@@ -40,6 +37,11 @@ def sample_of(operand: Any, length: int = 0) -> Any:
     if not isinstance(operand, (Spread, np.ndarray)):
         return operand
     return np.ones([length] * max(len(operand.shape), 1 - length), operand.dtype)
+
+
+def _empty_samples(operands: Sequence[Any]) -> list[Any]:
+    samples = map(sample_of, operands)
+    return [one.reshape(0) if isinstance(one, np.ndarray) else one for one in samples]
 
 
 def call_ufunc(
@@ -57,11 +59,12 @@ def call_ufunc(
     if ufunc.signature is not None:
         raise TypeError(f"{ufunc.__name__} is not supported for distributed arrays")
     dtypes = _ufunc_dtypes(ufunc, operands, outs, options)
-    masks = [] if mask is True else [check_mask(mask)]
+    masks = _masks(mask)
     if masks and None in outs:
         raise TypeError("where= needs out=, or the other elements would be undefined")
-    kernel = Ufunc(ufunc, options, bool(masks))
-    if len(outs) == 1 and outs[0] is not None:
+    can_fail = ufunc is np.power and not masks and dtypes[0].kind == "i"  # on a negative exponent
+    if len(outs) == 1 and outs[0] is not None and not can_fail:
+        kernel = Ufunc(ufunc, options, bool(masks))
         elementwise.write(kernel, [*operands, *masks], outs[0], bool(masks))
         return [outs[0]]
     return _deliver(Ufunc(ufunc, options), operands, dtypes, outs, masks)
@@ -73,19 +76,19 @@ def _ufunc_dtypes(
     outs: Sequence[Spread | None],
     options: Mapping[str, Any],
 ) -> list[Any]:
-    samples = [
-        sample.reshape(0) if isinstance(sample, np.ndarray) else sample
-        for sample in map(sample_of, operands)
-    ]
+    samples = _empty_samples(operands)
     given = tuple(None if out is None else np.empty(0, out.dtype) for out in outs)
     results = ufunc(*samples, out=given, **options)
     return [check_dtype(result.dtype) for result in (results if ufunc.nout > 1 else [results])]
 
 
-def check_mask(mask: Any) -> Any:
+def _masks(mask: Any) -> list[Any]:
+    """The operand that `where=` adds, if any."""
+    if mask is True or mask is np.True_:
+        return []
     if np.asarray(sample_of(mask)).dtype != np.bool_:
         raise TypeError("where= must be boolean")
-    return mask
+    return [mask]
 
 
 def _deliver(
@@ -95,12 +98,14 @@ def _deliver(
     outs: Sequence[Spread | None],
     masks: Sequence[Any] = (),
 ) -> list[Spread]:
-    """Outputs may differ in layout, so those that were given are assigned afterwards."""
-    for given in filter(None, outs):
-        elementwise.result_shape([*operands, *masks], given)
-    if not any(isinstance(operand, Spread) for operand in operands):
-        raise TypeError("with several outputs, one of the inputs must be a distributed array")
-    results = elementwise.compute(kernel, operands, dtypes)
+    """The outputs that were given are assigned once every device has its results. They may differ
+    in layout, and a kernel that fails on one device must leave them as they were."""
+    given = [out for out in outs if out is not None]
+    if len({out.shape for out in given}) > 1:
+        raise ValueError(f"the outputs differ in shape: {[out.shape for out in given]}")
+    if given:
+        elementwise.result_shape([*operands, *masks], given[0])
+    results = elementwise.compute(kernel, operands, dtypes, given[0].layout if given else None)
     for out, result in zip(outs, results, strict=True):
         if out is not None:
             elementwise.write(ASSIGN, [result, *masks], out, bool(masks))
@@ -140,14 +145,17 @@ def assign(target: Spread, value: Any, mask: Any = True) -> None:
         cell = np.empty((), target.dtype)
         cell[...] = value  # so that one that does not fit fails here
         value = cell[()]
-    masks = [] if mask is True else [check_mask(mask)]
+    masks = _masks(mask)
+    if value.dtype != target.dtype and {value.dtype.kind, target.dtype.kind} & _TEXT_OR_RECORD:
+        # Only some of the elements may fail to convert, so none is written until all have.
+        _deliver(ASSIGN, [value], [target.dtype], [target], masks)
+        return
     elementwise.write(ASSIGN, [value, *masks], target, bool(masks))
 
 
 def call_numpy(function: Callable[..., Any], operands: Sequence[Any], **options: Any) -> Spread:
     """One of NumPy's that works element by element, and is no ufunc."""
-    samples = [s.reshape(0) if isinstance(s, np.ndarray) else s for s in map(sample_of, operands)]
-    dtype = check_dtype(function(*samples, **options).dtype)
+    dtype = check_dtype(function(*_empty_samples(operands), **options).dtype)
     return elementwise.compute(Function(function, options, is_trusted=True), operands, [dtype])[0]
 
 
@@ -161,9 +169,8 @@ def call_kernel(
     if not spreads:
         raise TypeError("one of the operands must be a distributed array")
     kernel = Function(CupyKernel.of(function), is_trusted=True) if is_cupys else Function(function)
-    if len(outs) == 1:
-        elementwise.write(kernel, operands, outs[0])
-        return list(outs)
+    if outs and dtype is not None:
+        raise TypeError("give out= or dtype=, not both")
     if outs or dtype is not None:
         given = [out.dtype for out in outs] or (dtype if isinstance(dtype, tuple) else [dtype])
         dtypes = list(map(check_dtype, given))

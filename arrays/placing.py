@@ -93,14 +93,12 @@ def get(array: Spread) -> Any:
             asked.append((device, (*as_index(region), ...)))
     replies = {device: values[::-1] for device, values in eager.run(script).items()}
     if len(asked) == 1:
-        result = replies[asked[0][0]].pop()
-    else:
-        mode = REPLICA if array.holds_values else array.mode
-        whole = Placeholder(np, array.shape, array.dtype, mode, combines=mode is not REPLICA)
-        for device, index in asked:
-            whole.apply(index, replies[device].pop())
-        result = whole.settle()
-    return result
+        return replies[asked[0][0]].pop()
+    mode = REPLICA if array.holds_values else array.mode
+    whole = Placeholder(np, array.shape, array.dtype, mode, combines=mode is not REPLICA)
+    for device, index in asked:
+        whole.apply(index, replies[device].pop())
+    return whole.settle()
 
 
 def all_chunks(array: Spread) -> dict[Any, list[Any]]:

@@ -17,7 +17,18 @@ from .elementwise import ASSIGN
 from .kernels import Matmul, Ufunc
 from .layout import Cell, Layout
 from .modes import SUM
-from .regions import Region, Shape, narrow, shape_of, size_of, subtract, whole, widen
+from .regions import (
+    Catalog,
+    Region,
+    Shape,
+    narrow,
+    shape_of,
+    size_of,
+    subtract,
+    take_from,
+    whole,
+    widen,
+)
 from .sources import as_one, source_of
 from .spread import Spread
 
@@ -31,6 +42,10 @@ class _Side(NamedTuple):
     operand: Any
     is_left: bool
 
+    @property
+    def cells(self) -> Sequence[Cell]:
+        return self.operand.layout.cells if isinstance(self.operand, Spread) else ()
+
     def block(self, task: Region) -> Region:
         *batch, i, j, k = task
         return (
@@ -41,20 +56,20 @@ class _Side(NamedTuple):
     def reach(self, work: Region) -> Layout:
         """The work in which each of its chunks has a part."""
         cells = []
-        for device, held in self.operand.layout.cells if isinstance(self.operand, Spread) else ():
+        for device, held in self.cells:
             batch = widen(held[:-2], self.operand.shape[:-2], work[:-3])
             own = (held[-2], work[-2], held[-1]) if self.is_left else (work[-3], held[-1], held[-2])
             cells.append(Cell(device, (*batch, *own)))
         return Layout(shape_of(work), cells)
 
     def bytes_to_fetch(self, tasks: Sequence[Cell]) -> int:
-        held: dict[Device, list[Region]] = defaultdict(list)
-        for device, region in self.operand.layout.cells if isinstance(self.operand, Spread) else ():
-            held[device].append(region)
+        held: dict[Device, Catalog] = defaultdict(Catalog)
+        for device, region in self.cells:
+            held[device].regions.append(region)
         count = 0
         for device, task in tasks:
-            missing = subtract([self.block(task)], held[device])
-            held[device] += missing
+            missing = take_from(held[device], [self.block(task)])[1]
+            held[device].regions += missing
             count += sum(map(size_of, missing))
         return int(count * self.operand.dtype.itemsize)
 
@@ -77,12 +92,10 @@ def matmul(left: Any, right: Any, dtype: np.dtype[Any]) -> Spread:
     if batch is None or left.shape[-1] != right.shape[-2]:
         raise ValueError(f"matmul cannot multiply the shapes {shapes[0]} and {shapes[1]}")
     shape = (*batch, left.shape[-2], right.shape[-1])
-    sides = _Side(left, True), _Side(right, False)
-    if not all((*shape, left.shape[-1])):
+    sides, work = (_Side(left, True), _Side(right, False)), whole((*shape, left.shape[-1]))
+    if not all(work):
         return _zeros(shape, dtype, left if isinstance(left, Spread) else right).select(key)
-    return _multiply(sides, _tasks(sides, whole((*shape, left.shape[-1]))), shape, dtype).select(
-        key
-    )
+    return _multiply(sides, _tasks(sides, work), shape, dtype).select(key)
 
 
 def _select(operand: Any, key: Any) -> Any:
@@ -108,6 +121,8 @@ def _tasks(sides: Sequence[_Side], work: Region) -> list[Cell]:
         if right.cells[number].device is device
     ]
     done = Layout(left.shape, _shared_out(Layout(left.shape, local)))
+    if sum(size_of(cell.region) for cell in done.cells) == size_of(work):
+        return list(done.cells)
     choices = [
         [
             Cell(device, rest)

@@ -13,10 +13,12 @@ from .kernels import Reduce, Ufunc
 from .layout import Cell, Layout
 from .modes import MAX, MIN, PROD, SUM
 from .regions import ONLY, Region, shape_of, whole
+from .script import Script
 from .sources import source_of
 from .spread import Piece, Spread
 
 _MODES = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "all": MIN, "any": MAX}
+_DIVIDE = Ufunc(np.true_divide, {"casting": "unsafe"})
 
 
 def reduce(array: Spread, method: str, axis: Any, keepdims: bool, dtype: Any = None) -> Spread:
@@ -55,7 +57,7 @@ def reduce(array: Spread, method: str, axis: Any, keepdims: bool, dtype: Any = N
     return result
 
 
-def _terms(script: Any, array: Spread, combines_alike: bool) -> list[tuple[Cell, Piece]]:
+def _terms(script: Script, array: Spread, combines_alike: bool) -> list[tuple[Cell, Piece]]:
     """Pieces in which each element counts once."""
     layout = array.layout
     if combines_alike:
@@ -77,11 +79,15 @@ def mean(array: Spread, axis: Any, keepdims: bool, dtype: Any = None) -> Spread:
     final = np.zeros(1, array.dtype).mean(dtype=dtype, keepdims=True).dtype
     summed_as = np.float32 if dtype is None and final == np.float16 else final
     total = reduce(array, "sum", axes, keepdims, None if final.kind == "m" else summed_as)
-    divide = Ufunc(np.true_divide, {"casting": "unsafe"})
     if total.dtype != final or final.kind not in "fc":  # the parts would be rounded one by one
-        return elementwise.compute(divide, [total, np.intp(count)], [final])[0]
+        return divided(total, count, final)
     with eager.planning() as script:
         for number, (device, _) in enumerate(total.layout.cells):
             chunk = total.piece(number)
-            script.apply(device, divide, [chunk, np.intp(count)], [chunk])
+            script.apply(device, _DIVIDE, [chunk, np.intp(count)], [chunk])
     return total
+
+
+def divided(total: Spread, count: Any, dtype: np.dtype[Any]) -> Spread:
+    """The count is a NumPy scalar in the division, since it may not fit the total's dtype."""
+    return elementwise.compute(_DIVIDE, [total, np.array(count)[()]], [dtype])[0]

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from itertools import chain
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 Shape: TypeAlias = tuple[int, ...]
 Region: TypeAlias = tuple[range, ...]
@@ -11,6 +14,8 @@ Index: TypeAlias = tuple[slice, ...]
 _Holder = TypeVar("_Holder")
 _NOTHING = range(0)
 ONLY = range(1)
+#: Fewer regions than this are quicker to try one by one.
+_WORTH_A_TABLE = 16
 
 
 def whole(shape: Shape) -> Region:
@@ -90,28 +95,76 @@ def without(region: Region, part: Region) -> list[Region]:
     ]
 
 
-def cover(
-    wanted: Iterable[Region], offers: Iterable[tuple[_Holder, Region]]
-) -> tuple[list[tuple[_Holder, Region]], list[Region]]:
+class Catalog:
+    """Regions, numbered in the order added, which can be searched without trying each."""
+
+    def __init__(self, regions: Iterable[Region] = ()) -> None:
+        self.regions = list(regions)
+        #: By axis, for the first so many regions: the first number, the last, and the step.
+        self._table: Any = None
+
+    def overlapping(self, region: Region) -> Iterator[tuple[int, Region]]:
+        """The number of each that has some of `region`, in order, and what it has."""
+        regions = self.regions
+        is_short = len(regions) < _WORTH_A_TABLE or not region
+        for number in range(len(regions)) if is_short else self._candidates(region):
+            if (common := intersect(regions[number], region)) is not None:
+                yield number, common
+
+    def _candidates(self, region: Region) -> Iterable[int]:
+        table = self._table
+        listed = 0 if table is None else table.shape[-1]
+        if len(self.regions) - listed >= _WORTH_A_TABLE:
+            rows = [list(map(_outline, one)) for one in self.regions[listed:]]
+            added = np.array(rows, np.int64).transpose(1, 2, 0)
+            table = added.copy() if table is None else np.concatenate([table, added], axis=-1)
+            self._table, listed = table, len(self.regions)
+        near = np.ones(listed, bool)
+        for (firsts, lasts, _), axis in zip(table, region, strict=True):
+            near &= (firsts <= axis[-1]) & (lasts >= axis.start)
+        numbers = np.flatnonzero(near)
+        for (firsts, _, steps), axis in zip(table, region, strict=True):
+            if len(numbers) >= _WORTH_A_TABLE:  # strided regions interleave
+                numbers = numbers[_in_phase(firsts[numbers], steps[numbers], axis)]
+        return chain(numbers.tolist(), range(listed, len(self.regions)))
+
+
+def _outline(numbers: range) -> tuple[int, int, int]:
+    return numbers.start, numbers[-1], numbers.step if len(numbers) > 1 else 1
+
+
+def _in_phase(firsts: Any, steps: Any, numbers: range) -> Any:
+    """Which of these progressions, if they had no ends, could have one of `numbers`."""
+    if len(numbers) <= _WORTH_A_TABLE:
+        return ((np.array(numbers)[:, None] - firsts) % steps == 0).any(axis=0)
+    return (numbers.start - firsts) % np.gcd(steps, numbers.step) == 0
+
+
+def take_from(
+    offers: Catalog, wanted: Iterable[Region]
+) -> tuple[list[tuple[int, Region]], list[Region]]:
     """Takes each wanted element from the first offer that has it. Also returns what none has."""
-    taken, missing = [], list(wanted)
-    for holder, offered in offers:
-        still_missing = []
-        for region in missing:
-            common = intersect(region, offered)
-            if common is None:
-                still_missing.append(region)
-            else:
-                taken.append((holder, common))
-                still_missing += without(region, common)
-        missing = still_missing
-        if not missing:
-            break
+    taken, missing, pending = [], [], list(wanted)
+    for region in pending:  # which grows meanwhile
+        found = next(offers.overlapping(region), None)
+        if found is None:
+            missing.append(region)
+        else:
+            taken.append(found)
+            pending += without(region, found[1])
     return taken, missing
 
 
+def cover(
+    wanted: Iterable[Region], offers: Sequence[tuple[_Holder, Region]]
+) -> tuple[list[tuple[_Holder, Region]], list[Region]]:
+    """As `take_from`, for offers that come with their holders."""
+    taken, missing = take_from(Catalog([offered for _, offered in offers]), wanted)
+    return [(offers[number][0], part) for number, part in taken], missing
+
+
 def subtract(regions: Iterable[Region], others: Iterable[Region]) -> list[Region]:
-    return cover(regions, enumerate(others))[1]
+    return take_from(Catalog(others), regions)[1]
 
 
 def divide(numbers: range, parts: int) -> list[range]:

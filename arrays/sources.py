@@ -1,7 +1,6 @@
 """Brings a device the parts of an operand that it needs, moving as little as it can."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,7 +8,7 @@ from .deferred import Deferred
 from .devices import Device
 from .layout import Cell, Layout
 from .modes import REPLICA, Mode
-from .regions import Region, Shape, as_index, cover, relative, shape_of, size_of
+from .regions import Catalog, Region, Shape, as_index, cover, relative, shape_of, size_of, take_from
 from .run import BORROWED, OWNED, WAITS
 from .script import Script
 from .spread import Piece, Spread
@@ -24,23 +23,25 @@ class Source:
     def __init__(self, script: Script, shape: Shape) -> None:
         self.shape = shape
         self._script = script
-        self._arrived: dict[Device, Parts] = defaultdict(list)
+        self._arrived: dict[Device, tuple[Parts, Catalog]] = {}
         #: The numbers of the arrivals that have been given out once only.
         self.unshared: set[int] = set()
 
     def parts(self, device: Device, region: Region) -> Parts:
         """They cover the region, and do not overlap."""
         parts, missing = self._own(device, region)
-        if missing and device in self._arrived:
-            offers = [(held, held[1]) for held in self._arrived[device]]
-            taken, missing = cover(missing, offers)
-            parts += [(piece.part(part, held), part) for (piece, held), part in taken]
-            self.unshared -= {piece.number for (piece, _), _ in taken}
-        if missing:
-            brought = self._bring(device, region, missing)
-            self._arrived[device] += brought
-            parts += brought
-        return parts
+        if not missing:
+            return parts
+        arrived, catalog = self._arrived.setdefault(device, ([], Catalog()))
+        taken, missing = take_from(catalog, missing)
+        for number, part in taken:
+            piece, held = arrived[number]
+            parts.append((piece.part(part, held), part))
+            self.unshared.discard(piece.number)
+        brought = self._bring(device, region, missing) if missing else []
+        arrived += brought
+        catalog.regions += [part for _, part in brought]
+        return parts + brought
 
     def _own(self, device: Device, region: Region) -> tuple[Parts, list[Region]]:
         return [], [region]
@@ -68,7 +69,7 @@ class FromDriver(Source):
 
 
 class FromDevices(Source):
-    def __init__(self, script: Script, layout: Layout, pieces: Any) -> None:
+    def __init__(self, script: Script, layout: Layout, pieces: Callable[[int], Piece]) -> None:
         """`pieces` gives each cell's, by its number. They hold values."""
         super().__init__(script, layout.shape)
         self._layout = layout
@@ -88,8 +89,7 @@ class FromDevices(Source):
         return offers
 
     def _part(self, number: int, part: Region) -> Piece:
-        piece: Piece = self._piece(number).part(part, self._layout.cells[number].region)
-        return piece
+        return self._piece(number).part(part, self._layout.cells[number].region)
 
     def _own(self, device: Device, region: Region) -> tuple[Parts, list[Region]]:
         taken, missing = cover([region], self._offers(device, region, is_local=True))

@@ -15,7 +15,7 @@ next_number = count().__next__
 
 
 class Storage:
-    """The chunks themselves, which are freed when this is collected."""
+    """The chunks themselves. Those of a `real_storage` are freed when it is collected."""
 
     #: None for an array that exists only inside a compiled function.
     number: int | None = None
@@ -26,11 +26,6 @@ class Storage:
         self.mode = mode
         if is_real:
             self.number = next_number()
-
-    def __del__(self) -> None:
-        if self.number is not None:
-            for device in self.layout.devices:
-                device.discard(self.number)
 
 
 class Piece(NamedTuple):
