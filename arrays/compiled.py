@@ -88,7 +88,7 @@ class CompiledFunction:
     def teardown(self) -> None:
         """Stop its graphs, which garbage collection also does. A later call compiles again."""
         with self._lock:
-            stopping = []
+            stopping: list[_Version] = []
             for versions in [self._versions, *self._of_instances.copy().values()]:
                 stopping += versions.values()
                 versions.clear()

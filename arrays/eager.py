@@ -37,7 +37,7 @@ def planning() -> Iterator[Script]:
         yield (script := Script())
         run(script)
         return
-    now = dict(np.geterr())
+    now = _errstate()
     script.treatments = {e: now[kind] for e, kind in _FLOAT_ERRORS.items() if now[kind] != "call"}
     try:
         yield script
@@ -49,7 +49,7 @@ def planning() -> Iterator[Script]:
 def trace(script: Script, function: Callable[[], Any]) -> Any:
     """Records the operations that it calls. "call" marks a floating-point error that it has set
     no treatment for, which is left to each caller's."""
-    outside = dict(np.geterr())
+    outside = _errstate()
 
     def in_driver(error: str, _flags: int) -> None:
         _treat_float_error(error, outside[_FLOAT_ERRORS[error]], "a compiled function")
@@ -145,13 +145,17 @@ def account(
         traffic.between_devices += sum(report[1] for _, report in reports)
         traffic.to_driver += sum(map(_bytes_in, replies.values()))
     for error, treatment in dict.fromkeys(errors):
-        treatment = treatment or dict(np.geterr())[_FLOAT_ERRORS[error]]
+        treatment = treatment or _errstate()[_FLOAT_ERRORS[error]]
         _treat_float_error(error, treatment, "a distributed array")
     return replies
 
 
 def _bytes_in(values: Sequence[Any]) -> int:
     return sum(value.nbytes for value in values if isinstance(value, np.ndarray))
+
+
+def _errstate() -> dict[str, str]:
+    return {kind: str(treatment) for kind, treatment in np.geterr().items()}
 
 
 def _treat_float_error(error: str, treatment: str, where: str) -> None:
