@@ -42,9 +42,6 @@ class Device:
         self.was_dismissed = False
         sweeper.watch(self)
 
-    def discard(self, number: int) -> None:
-        self.garbage.add(number)
-
     def check(self) -> None:
         if self.was_dismissed:
             raise GraphClosedError(f"this array was on {self}, which stop_workers() has ended")
