@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,11 +34,33 @@ class Placement:
     communicator: str | None = None
     #: Why the default communicator cannot be used there, if it cannot.
     obstacle: str | None = None
+    #: The namespace in which `pid` means this process.
+    pid_space: int = 0
 
     @property
     def kernel(self) -> str:
         """Containers and Ray nodes that count as different machines may share this, and GPUs."""
         return self.machine.partition("/")[0]
+
+
+def pid_space() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def has_exited(pid: int, space: int, seconds: float) -> bool:
+    """Whether a process of this machine is known to end within this time."""
+    if space != pid_space():
+        return False
+    try:
+        process = os.pidfd_open(pid)
+    except (OSError, AttributeError) as error:
+        return isinstance(error, ProcessLookupError)
+    try:
+        poll = select.poll()
+        poll.register(process, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
+    finally:
+        os.close(process)
 
 
 class Cloakroom(Protocol):
@@ -72,7 +95,7 @@ class Host:
         # Descriptors are handed over abstract sockets, which belong to a network namespace.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         network = os.stat("/proc/self/ns/net").st_ino
-        return Placement(f"{boot}/{network}", self.address(), os.getpid())
+        return Placement(f"{boot}/{network}", self.address(), os.getpid(), pid_space=pid_space())
 
     def address(self) -> str:
         return os.environ.get("TENSORWIRE_ADDRESS", "").strip() or socket.gethostname()

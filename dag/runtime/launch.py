@@ -195,7 +195,9 @@ class Launcher:
             actor_id = self._cluster.identify(actor)
             description = f"{name} (pid {place.pid} on {place.address}, actor id {actor_id})"
             party, let_exit = len(peers) + 1, partial(self._cluster.let_exit, actor)
-            peers[party] = Peer(actor_id, description, let_exit, plan.hosts[party])
+            peers[party] = Peer(
+                actor_id, description, let_exit, plan.hosts[party], (place.pid, place.pid_space)
+            )
         return peers
 
     def _open_session(

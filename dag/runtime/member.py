@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 from ...channels import AcceleratorContext
 from ...channels.accelerator.link import Accelerator
 from ...channels.accelerator.types import IpcType
+from ...channels.arguments import Deadline
 from ...channels.codec import Failure
 from ...channels.control.connection import Connection
 from ...channels.control.descriptors import naming_limits
 from ...channels.control.door import dial
 from ...channels.control.reactor import Reactor
+from ...channels.host.plain import has_exited
 from ...channels.shm.mesh import Mesh
 from ...channels.tcp.mesh import NetworkMesh, attach
 from ..compiler.flow import DRIVER
@@ -33,6 +35,7 @@ from .transfers import CommunicatorFailed
 
 #: A thread that is still inside a communicator this long after its graph stopped is stuck there.
 STUCK_SECONDS = 10.0
+_EXIT_SECONDS = 0.5
 
 _logger = logging.getLogger("tensorwire")
 
@@ -143,9 +146,15 @@ class Member:
             if not self._has_said_farewell:
                 self._has_said_farewell = True
                 self._connection.send([protocol.FAREWELL, self._answer(protocol.RECORD, 0)])
-            self._stop(message[1])
+            self._stop([*message[1], *self._found_dead(message[2])])
         elif message[0] == protocol.ASK:
             self._connection.send([protocol.ANSWER, message[1], self._answer(*message[2:])])
+
+    def _found_dead(self, doubted: Sequence[Sequence[int]]) -> list[int]:
+        """A process resets its connections a moment before it has ended."""
+        deadline, here = Deadline(_EXIT_SECONDS), self._hosts[self._mesh.party]
+        near = [each for each in doubted if self._hosts[each[0]] == here]
+        return [party for party, pid, space in near if has_exited(pid, space, deadline.left() or 0)]
 
     def _answer(self, question: str, detail: Any = None) -> list[Any]:
         now, meter = time.monotonic_ns(), self.program.meter

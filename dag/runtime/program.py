@@ -128,6 +128,8 @@ class Program:
         call on its actor would, but the actor's other graphs no longer wait for it."""
         self.stopped = True
         self._async_outcomes.put((None, RingClosed()))
+        self.meter.close()
+        self._meter_fd.close()
 
     @property
     def _current(self) -> Operation | None:
@@ -163,8 +165,6 @@ class Program:
         for writer in self._writers:
             writer.close()
         self._actions = ()
-        self.meter.close()
-        self._meter_fd.close()
         self._blank.clear()
         self._async_outcomes = SimpleQueue()  # drops a late result
         self.annotations.close()

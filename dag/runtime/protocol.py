@@ -8,7 +8,7 @@ actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [CRASHED, traceback]         the actor's loop cannot serve this graph
 driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
-driver -> actor   [STOP, dead parties]         answered by [FAREWELL, body as for RECORD] at once,
+driver -> actor   [STOP, dead, doubted]        answered by [FAREWELL, body as for RECORD] at once,
                                                and by [STOPPED] once no step is running
 
     question                 body
@@ -16,6 +16,8 @@ driver -> actor   [STOP, dead parties]         answered by [FAREWELL, body as fo
     [STATUS, with a stack]   [monotonic ns, its meter, stack, [another graph's activity, seconds]]
     [RECORD, most events]    [monotonic ns, its meter, the events until now]
 
+A doubted actor is a party, a pid and its namespace: its connection from another host was reset, as
+it also is when a process dies with messages unread, and only its neighbours can tell which.
 The driver repeats STOP with any later deaths, and then closes the connection. An actor that has
 joined never closes first, so a connection that the driver loses is a death. An actor on
 another host collects its descriptors from that host's lobby, and its connection is among them.

@@ -50,6 +50,8 @@ class Peer:
     #: Holds the actor's handle, and so keeps it alive for as long as the graph runs.
     let_exit: Callable[[], None]
     host: int
+    #: Its pid, and the namespace of that.
+    process: tuple[int, int]
 
 
 class Supervisor:
@@ -75,6 +77,8 @@ class Supervisor:
         #: The connected actors that have not said that they have stopped.
         self._running: set[int] = set()
         self._dead: list[int] = []
+        #: Those that only their own host can tell to be dead, with their processes.
+        self._doubted: list[tuple[int, int, int]] = []
         self._observer = observer
         self._inquiries = observer.inquiries = Inquiries(self._connections)
         self._stalls = StallWatch(observer)
@@ -236,6 +240,7 @@ class Supervisor:
     def _on_lost(self, party: int) -> None:
         if self._connections.pop(party).was_reset and self._peers[party].host:
             # If it lives, its neighbours must not free the values that it holds.
+            self._doubted.append((party, *self._peers[party].process))
             self._on_gone(party, "died, or its connection was reset")
             return
         self._dead.append(party)
@@ -284,8 +289,8 @@ class Supervisor:
         self._door.close()
         self._descriptors.clear()
         self._claim_references()
-        self._tell_all([protocol.STOP, self._dead])
-        self._dead = []
+        self._tell_all([protocol.STOP, self._dead, self._doubted])
+        self._dead, self._doubted = [], []
         if not self._running:
             self._finish()
 
@@ -303,8 +308,8 @@ class Supervisor:
         if self.stopped.is_set:
             return
         self._mesh.leave()  # before closing, or the actors would take our leases for dead
-        if self._dead:
-            self._tell_all([protocol.STOP, self._dead])
+        if self._dead or self._doubted:
+            self._tell_all([protocol.STOP, self._dead, self._doubted])
         for connection in self._connections.values():
             connection.close()
         self._connections.clear()

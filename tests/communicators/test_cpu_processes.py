@@ -15,4 +15,4 @@ def test_the_benchmark_times_both_engines():
     command = ("-m", "benchmarks", "collectives", "--rounds=1", "--seconds=0.01")
     printed = scripts.run(*command, cwd=Path(__file__).parents[2])
     assert "Gloo |" in printed
-    assert len(re.findall(r"allreduce.*\| +[\d.]+ [µm]?s \| +[\d.]+ [µm]?s \|", printed)) == 3
+    assert len(re.findall(r"allreduce.*\| +[\d.]+ [µm]?s \| +[\d.]+ [µm]?s \|", printed)) == 6

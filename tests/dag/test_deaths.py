@@ -108,7 +108,7 @@ def test_a_paused_actor_is_not_taken_for_dead(ray, spawn, workers, caplog, monke
             ref = graph.execute("late")
             with pytest.raises(TimeoutError):
                 ref.get(0.1)
-            eventually(lambda: "paused, or holds the GIL" in caplog.text)
+            eventually(lambda: "Its process is paused" in caplog.text)
             assert not graph.is_teardown
         assert ref.get(PATIENCE) == "late"
 
@@ -128,8 +128,9 @@ def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkey
     with output.compile() as graph:
         graph.execute(gate)
         eventually(lambda: "is running" in caplog.text)
-        _, culprit, victim = caplog.records[-1].getMessage().splitlines()
-        assert culprit.endswith("is running Worker.obey") and "waits for Worker.obey" in victim
+        _, culprit, *stack = caplog.records[-1].getMessage().splitlines()
+        assert "is running Worker.obey" in culprit and "in obey" in stack[0]
+        assert not any("waits for" in line for line in stack)
         gate.open()
 
 

@@ -17,6 +17,7 @@ from tensorwire.channels.edge import EdgeWriter
 from tensorwire.channels.shm import _core
 from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.runtime import loop, protocol, supervisor, thread_state
+from tests.hosts import rig
 from tests.support import faults, leaks
 from tests.support.actors import PATIENCE, Worker, chain
 from tests.support.faults import MB
@@ -79,10 +80,14 @@ def break_method(_instance, kind, name):
 # Deaths
 
 
-def test_survivors_free_the_memory_of_every_actor_that_died(plain, monkeypatch):
+@pytest.mark.parametrize("address", [rig.DRIVER, "127.0.0.2"], ids=["near", "far"])
+def test_survivors_free_the_memory_of_every_actor_that_died(plain, monkeypatch, address):
     # The second death counts only while the graph is still stopping.
     monkeypatch.setattr("tensorwire.dag.runtime.supervisor.STOP_SECONDS", PATIENCE)
+    monkeypatch.setenv("TENSORWIRE_ADDRESS", rig.DRIVER)
     first, writer, keeper = plain(), plain(), plain()
+    for actor in (first, writer, keeper):
+        actor.run(rig.move_to, address)
     with InputNode() as n:
         made = writer.bind("apply", filled, n)
         kept = keeper.bind("apply", len, keeper.bind("record", made))
