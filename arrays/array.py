@@ -171,7 +171,8 @@ class DistributedArray(NDArrayOperatorsMixin):
         if method == "mean":
             result = reductions.mean(self._spread, axis, keepdims, dtype)
         else:
-            if dtype is None and target is not None and method in ("sum", "prod"):
+            widens = method in ("sum", "prod") and self.dtype.kind in "biufc"
+            if dtype is None and target is not None and widens:
                 dtype = np.result_type(self.dtype, target.dtype)  # NumPy's rule
             result = reductions.reduce(self._spread, method, axis, keepdims, dtype)
         operations.into(result, target, "unsafe")

@@ -121,6 +121,7 @@ def test_methods_operators_and_conversions(index_map):
             lambda a: a.astype(str) == "0.25",
             lambda a: a.astype(str).astype(float),
             lambda a: (a * 4).astype(int).astype("m8[s]").mean(0),
+            lambda a: a.astype("m8[s]").sum(0, out=a[0].astype("m8[s]")),
             lambda a: a.astype("i1").sum(0, out=a[0].astype("i1")),
             written(lambda a: a.fill(3)),
             written(lambda a: a.__setitem__(0, OTHER[None, None, 1])),
