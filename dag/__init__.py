@@ -23,6 +23,7 @@ from .nodes import (
     MultiOutputNode,
 )
 from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
+from .observe.pictures import plot
 from .observe.stats import ActorStats, EdgeStats, GraphStats, StepStats
 from .observe.status import ActorStatus, EdgeStatus, GraphStatus
 from .runtime.refs import CompiledDAGRef, as_completed, wait
@@ -65,6 +66,7 @@ __all__ = [
     "bind",
     "broadcast",
     "install",
+    "plot",
     "reduce",
     "reducescatter",
     "wait",

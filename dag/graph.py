@@ -5,7 +5,7 @@ import threading
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
 from ..channels import ChannelClosedError, ChannelTimeoutError
@@ -14,7 +14,9 @@ from .compiler import Plan, trace
 from .nodes import DAGNode
 from .nodes.base import as_node
 from .nodes.steps import calls_of
+from .observe import pictures
 from .observe.explain import explain
+from .observe.sketch import Sketch, sketch_plan
 from .observe.stats import GraphStats
 from .observe.status import GraphStatus
 from .runtime.cluster import Cluster
@@ -71,6 +73,7 @@ class CompiledDAG:
 
             cluster = RayCluster()
         self._settings = Settings.resolve(options, cluster.inherited_settings())
+        self._flow = flow
         self._id = uuid.uuid4().hex
         self._pauses: set[Pause] = set()
         self._pid = os.getpid()
@@ -94,6 +97,31 @@ class CompiledDAG:
     def explain(self, file: IO[str] | None = None) -> None:
         """Print the plan: each edge's transport and why, and each actor's schedule."""
         print(explain(self._plan, self._session.observer.places), file=file)
+
+    def visualize(
+        self,
+        filename: str | os.PathLike[str] = "compiled_graph",
+        format: str = "png",
+        view: bool = False,
+        channel_details: bool = False,
+    ) -> str:
+        """Draw the graph to `filename.format` with Graphviz, and return its DOT source.
+
+        A `filename` that ends in .svg, .pdf or .dot needs no `format`. With format="ascii" it
+        writes no file, needs nothing installed, and returns a text drawing. `view` opens the
+        file, or prints the text. `channel_details` adds each edge's depth, and the reason for
+        its transport.
+        """
+        return pictures.visualize(self._sketch(channel_details), filename, format, view)
+
+    def _sketch(self, has_details: bool = False) -> Sketch:
+        observer = self._session.observer
+        return sketch_plan(self._flow, observer.plan, observer.places, has_details)
+
+    def _repr_mimebundle_(
+        self, include: Collection[str] | None = None, exclude: Collection[str] | None = None
+    ) -> dict[str, str]:
+        return pictures.mime_bundle(repr(self), self._sketch, include, exclude)
 
     def status(self) -> GraphStatus:
         """What every actor and edge is doing now, even one that is stuck or paused. Print it."""

@@ -7,6 +7,7 @@ from ... import channels
 from .. import nodes
 from ..graph import CompiledDAG
 from ..nodes import steps
+from ..observe.pictures import plot
 from ..runtime.refs import CompiledDAGRef
 from ..settings import DAGContext
 from .hooks import Policy, ray_module
@@ -39,6 +40,7 @@ _DAG_MODULES = {
     "function_node": _named(nodes.FunctionNode),
     "context": _named(DAGContext),
     "compiled_dag_node": _named(CompiledDAG),
+    "vis_utils": _named(plot),
     "constants": {key: getattr(steps, key) for key in _KEYS},
 }
 _NAMES = {

@@ -3,7 +3,7 @@
 import itertools
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -240,6 +240,14 @@ class DAGNode:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._label})"
+
+    def _repr_mimebundle_(
+        self, include: Collection[str] | None = None, exclude: Collection[str] | None = None
+    ) -> dict[str, str]:
+        from ..observe.node_sketch import sketch_nodes
+        from ..observe.pictures import mime_bundle
+
+        return mime_bundle(repr(self), lambda: sketch_nodes(self), include, exclude)
 
     if not TYPE_CHECKING:
 
