@@ -232,7 +232,10 @@ class DistributedArray(NDArrayOperatorsMixin):
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         """CuPy's ufuncs and ElementwiseKernels call this in place of running."""
         if not hasattr(kernel, "in_params"):
-            return getattr(np, kernel.name.removeprefix("cupy_"))(*args, **kwargs)
+            function = getattr(np, kernel.name.removeprefix("cupy_"), None)
+            if function is None:
+                raise unsupported(kernel.name)
+            return function(*args, **kwargs)
         if kwargs:
             raise unsupported(f"an ElementwiseKernel with {min(kwargs)}=")
         return apply(kernel, *args[: kernel.nin], out=args[kernel.nin :] or None)

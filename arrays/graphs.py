@@ -25,7 +25,9 @@ MAX_FULLY_JOINED = 8
 MAX_SHARED_GRAPHS = 32
 _LABEL = "a distributed array's operation"
 #: What the user has set for graphs of their own does not limit an operation.
-_UNLIMITED = {"submit_timeout": -1, "get_timeout": -1, "max_buffered_results": 1_000_000}
+_UNLIMITED = dict.fromkeys(
+    ["submit_timeout", "get_timeout", "max_inflight_executions", "max_buffered_results"], -1
+)
 
 Pair: TypeAlias = tuple["Device", "Device"]
 

@@ -34,15 +34,10 @@ class Ufunc(Kernel):
     is_masked: bool = False
 
     def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
-        if not self.is_masked:
-            self.ufunc(*operands, out=outputs, **self.options)
-        elif not backend.is_gpu:
-            self.ufunc(*operands[:-1], out=outputs, where=operands[-1], **self.options)
-        else:  # CuPy's ufuncs take no mask
-            results = tuple(map(backend.xp.empty_like, outputs))
-            self.ufunc(*operands[:-1], out=results, **self.options)
-            for output, result in zip(outputs, results, strict=True):
-                np.copyto(output, result, where=backend.xp.asarray(operands[-1]))
+        options = self.options
+        if self.is_masked:
+            operands, options = operands[:-1], {**options, "where": operands[-1]}
+        backend.call_ufunc(self.ufunc, operands, outputs, options)
 
 
 class Assign(Kernel):
@@ -51,10 +46,10 @@ class Assign(Kernel):
     def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
         value, *mask = operands
         if mask:
-            where = backend.xp.asarray(mask[0])
-            np.copyto(outputs[0], backend.xp.asarray(value), casting="unsafe", where=where)
+            where = backend.adopt(mask[0])
+            np.copyto(outputs[0], backend.adopt(value), casting="unsafe", where=where)
         else:
-            outputs[0][...] = value
+            backend.assign(outputs[0], value)
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ class Function(Kernel):
     is_trusted: bool = False
 
     def _call(self, backend: Backend, operands: Arrays) -> list[Any]:
-        results = self.function(*map(_read_only, operands), **self.options)
+        results = backend.call(self.function, list(map(_read_only, operands)), self.options)
         results = results if isinstance(results, tuple) else (results,)
         if any(result is None for result in results):
             raise TypeError(f"{_name_of(self.function)} must return its result, and returned None")
@@ -82,7 +77,7 @@ class Function(Kernel):
     def make(self, backend: Backend, operands: Arrays, kinds: Kinds) -> Sequence[Any]:
         results = self._call(backend, operands)
         if self.is_trusted and [(r.shape, r.dtype) for r in results] == list(kinds):
-            owners = [result.base is None and result.flags.writeable for result in results]
+            owners = [r.base is None and (backend.is_gpu or r.flags.writeable) for r in results]
             if all(owners) and not any(r is operand for r in results for operand in operands):
                 return results
         outputs = tuple(backend.xp.empty(shape, dtype) for shape, dtype in kinds)
@@ -186,7 +181,9 @@ class CupyKernel:
     def __call__(self, *operands: Any) -> Any:
         if any(isinstance(operand, np.ndarray) for operand in operands):
             raise TypeError(f"{self} is an ElementwiseKernel, and this device is not a GPU")
-        return _built(self)(*operands)
+        kernel = _built(self)
+        # Outputs that were given come last. The kernel may read them, and take its types from them.
+        return kernel(*operands[: kernel.nin], *(out.copy() for out in operands[kernel.nin :]))
 
     def __repr__(self) -> str:
         return str(self.arguments[3])

@@ -169,6 +169,7 @@ def call_kernel(
     if not spreads:
         raise TypeError("one of the operands must be a distributed array")
     kernel = Function(CupyKernel.of(function), is_trusted=True) if is_cupys else Function(function)
+    operands = [*operands, *outs] if is_cupys else operands
     if outs and dtype is not None:
         raise TypeError("give out= or dtype=, not both")
     if outs or dtype is not None:

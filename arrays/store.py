@@ -5,6 +5,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from . import backends
 from .modes import REPLICA, Mode
 from .regions import Shape
@@ -37,7 +39,7 @@ class Placeholder:
     def _allocate(self, is_filled: bool) -> None:
         self._data = self._xp.empty(self._shape, self._dtype)
         if is_filled and self._mode is not REPLICA:
-            self._data[...] = self._mode.identity(self._dtype)
+            np.copyto(self._data, self._mode.identity(self._dtype))  # keeps -0.0 on a GPU
 
     def settle(self) -> Any:
         while self.updates:

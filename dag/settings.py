@@ -66,14 +66,18 @@ def check_switch(value: object, name: str) -> bool:
     raise ValueError(f"{name} must be true or false, not {value!r}")
 
 
+def _check_limit(value: object, name: str) -> int | None:
+    return None if value == -1 else check_count(value, name)
+
+
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "submit_timeout": check_timeout,
     "get_timeout": check_timeout,
     "teardown_timeout": check_timeout,
     "read_iteration_timeout": check_timeout,
     "buffer_size_bytes": check_count,
-    "max_inflight_executions": check_count,
-    "max_buffered_results": check_count,
+    "max_inflight_executions": _check_limit,
+    "max_buffered_results": _check_limit,
     "overlap_gpu_communication": check_switch,
     "port_range": check_port_range,
     "peer_timeout": check_peer_timeout,

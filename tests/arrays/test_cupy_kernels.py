@@ -64,3 +64,10 @@ def test_a_raw_parameter_is_refused(actors):
     x = spread(actors)
     with pytest.raises(TypeError, match="flip has a raw parameter"):
         cupy.ElementwiseKernel("T x, raw T y", "T z", "z = y[7 - i]", "flip")(x, x)
+
+
+def test_a_ufunc_that_numpy_lacks_is_named(actors):
+    from cupyx.scipy.special import erf
+
+    with pytest.raises(TypeError, match="erf is not supported"):
+        erf(spread(actors))

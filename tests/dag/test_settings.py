@@ -1,5 +1,7 @@
 """Options, the DAGContext and the environment."""
 
+import sys
+
 import pytest
 
 from tensorwire.dag import DAGContext
@@ -133,3 +135,10 @@ def test_max_buffered_results(ray, workers):
         with pytest.raises(ray.exceptions.RayCgraphCapacityExceeded, match="max_buffered"):
             refs[2].get(PATIENCE)
         assert [refs[n].get(PATIENCE) for n in (1, 2, 0)] == [1, 2, 0]
+
+
+def test_minus_one_and_maxsize_lift_a_limit(context):
+    context.max_inflight_executions = context.max_buffered_results = 1
+    options = {"max_inflight_executions": -1, "max_buffered_results": sys.maxsize}
+    settings = Settings.resolve(options, {})
+    assert (settings.max_inflight_executions, settings.max_buffered_results) == (None, 2**62)

@@ -244,3 +244,72 @@ def test_a_dtype_that_cupy_lacks_is_named(rows, dtype):
             make()
         assert str(np.dtype(dtype)) in str(caught.value)
     check(x, GRID)
+
+
+def test_writing_in_place(rows, columns):
+    def change(x, y):
+        x += y
+        x[1:] = x[:-1]
+        x[::2, 1] = 7
+        np.multiply(x, 2, out=x, where=y > 0)
+        np.copyto(x, -1.5, where=GRID < -3)
+        np.add(1, 2, out=x[0])
+        return x
+
+    for mode in ("replica", "sum"):
+        changed = change(distributed_array(GRID, rows, mode), distributed_array(GRID, columns))
+        check(changed, change(GRID.copy(), GRID))
+
+
+def test_numpys_functions(rows, columns):
+    x, y = distributed_array(GRID, rows), distributed_array(GRID[::-1], columns)
+    for formula in [
+        lambda x, y: np.where(x > 0, y, 0.5),
+        lambda x, y: np.where(True, x, y),
+        lambda x, y: np.clip(x, -1, None),
+        lambda x, y: np.clip(0.5, x, x + 1),
+        lambda x, y: np.round(x, 1),
+        lambda x, y: np.isclose(x, y),
+        lambda x, y: np.real(x) + np.imag(x) + np.imag(x * 1j),
+    ]:
+        check(formula(x, y), formula(GRID, GRID[::-1]))
+
+
+def test_ufuncs_take_numpys_options_and_give_two_results(rows):
+    x = distributed_array(GRID, rows)
+    for formula in [
+        lambda x: np.less(x, 1.5, dtype=bool),
+        lambda x: np.abs(x * 1j, dtype=np.float64),
+        lambda x: np.multiply(x, 3, signature="ff->f"),
+        lambda x: np.add(x, np.float64(1.5), dtype=np.int16, casting="unsafe"),
+        lambda x: np.divmod(x, 2)[1],
+        lambda x: np.frexp(x)[1],
+    ]:
+        check(formula(x), formula(GRID))
+    with pytest.raises(TypeError, match="CuPy has no spacing"):
+        np.spacing(x)
+
+
+def test_a_negative_zero_keeps_its_sign(rows):
+    x = arrays.full(7, -0.0, rows)
+    assert np.signbit(x.get()).all() and np.signbit(x.change_mode("sum").get()).all()
+    np.copyto(masked := arrays.ones(7, rows), -0.0, where=np.ones(7, bool))
+    assert np.signbit(masked.get()).all()
+
+
+def test_an_elementwise_kernel(rows, columns):
+    x, y = distributed_array(GRID, rows), distributed_array(GRID[::-1], columns)
+    kernel = cupy.ElementwiseKernel("T x, T y, T a", "T z, bool w", "z = a * x + y; w = x > y")
+    total, is_larger = kernel(x, y, 2)
+    check(total, 2 * GRID + GRID[::-1])
+    check(is_larger, GRID[::-1] < GRID)
+    check(kernel(x, x, 2)[0], 3 * GRID)
+    check(cupy.sin(x), np.sin(GRID))
+
+
+def test_an_elementwise_kernel_reads_the_output_that_it_is_given(rows, columns):
+    accumulate = cupy.ElementwiseKernel("T x", "U z", "z += x")
+    for mode in ("replica", "sum"):
+        total = distributed_array(np.float32(GRID), columns, mode)
+        assert accumulate(distributed_array(GRID, rows), total) is total
+        check(total, np.float32(GRID * 2))
