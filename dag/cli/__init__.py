@@ -1,18 +1,19 @@
 """The `tensorwire` command.
 
-It is installed as `tensorwire.cli`, outside `tensorwire.dag`, so that starting it does not import
-Ray: a program may set Ray's variables before it imports Ray itself.
+It is installed as `tensorwire.cli`, outside `tensorwire.dag`, so that starting it imports neither
+Ray nor the C core: a program may set Ray's variables before it imports Ray itself, and the doctor
+must work where either is broken. So these files reach the rest only inside functions.
 """
 
 import argparse
 import os
-import runpy
+import signal
 import sys
-from collections.abc import Sequence
-from importlib.metadata import version
-from importlib.util import find_spec
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from .on_import import install_when_ray_is_imported
+from . import doctor, run
+from .software import installed_version
 
 __all__ = ["main"]
 
@@ -20,36 +21,35 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser("tensorwire", description="Compiled graphs for Ray actors.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tensorwire')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    summary = "run an unchanged ray.dag program on tensorwire"
-    run = commands.add_parser(
-        "run", help=summary, description=summary, usage="%(prog)s (script.py | -m module) [args]"
-    )
-    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
-    run.add_argument("target", help="the script or module")
-    # All that follows the target is the program's, even --help and --.
-    end = next((i + 1 for i in range(1, len(words)) if not words[i].startswith("-")), len(words))
-    arguments = parser.parse_args(words[:end])
+    version = f"%(prog)s {installed_version('tensorwire')}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="command")
+    doctor_parser = commands.add_parser("doctor", help=doctor.SUMMARY)
+    doctor.declare(doctor_parser)
+    run_parser = commands.add_parser("run", help=run.SUMMARY)
+    run.declare(run_parser)
 
-    sys.argv = [arguments.target, *words[end:]]
-    install_when_ray_is_imported()
-    if arguments.is_module:
-        sys.path[0] = os.getcwd()
-        if not _module_exists(arguments.target):
-            run.error(f"there is no module {arguments.target!r}")
-        runpy.run_module(arguments.target, run_name="__main__", alter_sys=True)
-    else:
-        if not os.path.exists(arguments.target):
-            run.error(f"there is no file {arguments.target!r}")
-        sys.path[0] = os.path.dirname(os.path.realpath(arguments.target))
-        runpy.run_path(arguments.target, run_name="__main__")
+    ours = run.count_own_words(words) if words[:1] == ["run"] else len(words)
+    with _ending_quietly():
+        arguments = parser.parse_args(words[:ours])
+        if arguments.command is None:
+            parser.exit(2, parser.format_help())
+        if arguments.command == "doctor":
+            sys.exit(doctor.main(doctor_parser, arguments))
+    run.main(run_parser, arguments, words[ours:])
 
 
-def _module_exists(name: str) -> bool:
+@contextmanager
+def _ending_quietly() -> Iterator[None]:
+    """Ctrl-C and a closed pipe end the process by their signals, which is what a shell expects."""
     try:
-        return find_spec(name) is not None
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # its package exists, and failed to import something else
-        return False
+        try:
+            yield
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        number = signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        os._exit(128 + number)  # a container's first process is immune to its own signals
