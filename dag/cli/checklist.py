@@ -26,6 +26,7 @@ ESSENTIALS = ("tensorwire", "Ray", "NumPy", "C core", "memfd")
 DRIVER_CHECKS = (*ESSENTIALS, "Python", "descriptors", "variables")
 
 _SANDBOX = "Let this process read /proc and /sys, and make Linux's usual system calls."
+_MEMFD = "Allow memfd_create and mmap in this container or sandbox, and see ulimit -f."
 _DRIVER = "Repair the NVIDIA driver, until `nvidia-smi` works here."
 _SELF_TEST = "Fix the findings above. On a busy machine, raise --timeout."
 
@@ -55,20 +56,21 @@ def _checks(wanted_version: str | None, found: Callable[[str], Finding]) -> list
         Check("tensorwire", partial(software.tensorwire, wanted_version), software.INSTALL),
         Check("Python", software.python, "Reinstall Python."),
         Check("kernel", limits.kernel, _SANDBOX),
-        Check("NumPy", software.numpy, reinstall("numpy")),
-        Check("Ray", software.ray, reinstall("ray")),
         Check("C core", software.core, software.REBUILD, ("tensorwire",)),
-        Check("memfd", limits.memfd, "Allow memfd_create and mmap in this container or sandbox."),
+        Check("memfd", limits.memfd, _MEMFD),
         Check("memory", limits.memory, _SANDBOX, ("tensorwire",)),
         Check("file size", limits.file_size, _SANDBOX),
         Check("address space", limits.address_space, _SANDBOX),
         Check("mappings", limits.mappings, _SANDBOX),
         Check("descriptors", limits.descriptors, _SANDBOX),
+        Check("Graphviz", software.graphviz, "Reinstall Graphviz, until `dot -V` works."),
+        # Large imports come last, as they may use up a limit that is too low.
+        Check("NumPy", software.numpy, reinstall("numpy")),
+        Check("Ray", software.ray, reinstall("ray")),
         Check("GPUs", gpus.devices, _DRIVER),
         Check("torch", given_gpus(gpus.torch), reinstall("torch")),
         Check("CuPy", given_gpus(gpus.cupy), gpus.INSTALL_CUPY),
         Check("NCCL", given_gpus(gpus.nccl), gpus.INSTALL_NCCL, ("CuPy",)),
-        Check("Graphviz", software.graphviz, "Reinstall Graphviz, until `dot -V` works."),
         Check("variables", variables.examine, software.INSTALL, ("tensorwire", "Ray", "C core")),
         Check("self-test", _self_test, _SELF_TEST, ESSENTIALS),
     ]

@@ -54,7 +54,9 @@ def _connect(probe: Probe, address: str) -> "Visit | None":
         if not probe.found[HERE, need].is_usable:
             probe.run(CLUSTER, "connection", partial(skipped, f"{need} on {HERE}"), _CONNECT)
             return None
-    probe.begin(CLUSTER, "connection", _CONNECT, probe.timeout)
+    probe.begin(
+        CLUSTER, "connection", f"Check that Ray runs at {address}. {_CONNECT}", probe.timeout
+    )
     variables.set_aside(keep=("port_range", "peer_timeout"))
     os.environ.pop("RAY_ADDRESS", None)  # `address` has taken account of it
     try:
@@ -166,6 +168,8 @@ def _measure(visit: "Visit", first: "Node", second: "Node") -> Finding:
 def _coverage(nodes: int, fit: int, tested: int, most: int) -> Finding:
     possible = nodes * (nodes - 1) // 2
     summary = f"tested {tested:,} of {counted(possible, 'pair')} of nodes"
+    if not possible:
+        summary = "one node, so there are no pairs to test"
     if fit < nodes:
         summary += f"; left out {counted(nodes - fit, 'node')} that cannot run a graph"
     if most < fit * (fit - 1) // 2:

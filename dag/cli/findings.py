@@ -50,6 +50,8 @@ def describe(error: BaseException) -> str:
 
 
 def size(count: float) -> str:
+    if count < 2**20:
+        return f"{count / 2**10:,.0f} KB"
     return f"{count / 2**30:,.1f} GB" if count >= 2**30 else f"{count / 2**20:,.0f} MB"
 
 

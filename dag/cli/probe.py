@@ -28,6 +28,10 @@ class Probe:
             self.begin(place, check, advice, self.timeout)
             try:
                 finding = examine()
+            except MemoryError as error:
+                finding = failed(
+                    describe(error), "Free memory, or raise the limit that is too low."
+                )
             except Exception as error:
                 finding = failed(describe(error), advice)
             self.report(replace(finding, place=place, check=check))
