@@ -110,6 +110,12 @@ def _bind(kind: str, input_nodes: Any, op: ReduceOp | None, root: Any, transport
     return results if len(rows) > 1 else [only for (only,) in results]
 
 
+def _has_nodes(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_has_nodes, value))
+    return as_node(value) is not None
+
+
 class _Collective:
     """`input_nodes` has one node from each member, in rank order, whose value is a torch tensor
     or a NumPy or CuPy array. `bind` gives a node for each, on the same actor.
@@ -124,6 +130,8 @@ class _Collective:
         """As in Ray, calling it is the operation of that name on a named group."""
         from ...channels import collective
 
+        if args and _has_nodes(args[0]):
+            raise TypeError(f"{self._kind}() was given nodes; write {self._kind}.bind(nodes)")
         if not hasattr(collective, self._kind):
             raise TypeError(f"named groups have no {self._kind}; write {self._kind}.bind(nodes)")
         getattr(collective, self._kind)(*args, **kwargs)

@@ -14,6 +14,7 @@ from tensorwire.dag import (
     FunctionNode,
     InputNode,
     MultiOutputNode,
+    allreduce,
 )
 from tests.support.actors import PATIENCE, Worker, chain
 
@@ -237,3 +238,11 @@ def test_several_returns_of_a_class_node_are_one_node_that_unpacks(ray):
 def test_a_mistake_with_a_class_or_function_node_is_named(ray, mistake, error, text):
     with InputNode() as x, pytest.raises(error, match=text):
         mistake(ray.remote(Model).bind(), ray.remote, x)
+
+
+def test_a_collective_that_is_called_on_nodes_points_to_bind(workers):
+    with InputNode() as x:
+        nodes = [worker.collect.bind(x) for worker in workers]
+    for given in (nodes, [nodes, nodes], nodes[0]):
+        with pytest.raises(TypeError, match=r"write allreduce\.bind\(nodes\)"):
+            allreduce(given)
