@@ -5,6 +5,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -17,6 +18,8 @@ from ...channels.host import Placement
 from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
 from ..runtime.cluster import ActorEnvironment
+from ..runtime.observer import BESIDE_SECONDS
+from ..runtime.stacks import loop_threads
 from .adopt import assigned_on_rays_context
 from .hooks import Policy
 from .install import install
@@ -25,8 +28,6 @@ from .uncompiled import evaluate
 FIRST_WARNING_SECONDS = 10.0
 #: Ray's own waits take up to a second to notice Ctrl-C.
 _SLICE_SECONDS = 0.1
-#: Ray may have to start a worker first.
-_BESIDE_SECONDS = 10.0
 #: Options that say how a task is retried or run, which a step is not.
 _TASK_ONLY_OPTIONS = ("max_retries", "retry_exceptions", "max_calls")
 
@@ -58,7 +59,8 @@ class RayEnvironment(ActorEnvironment):
         descriptor = ray._raylet.PythonFunctionDescriptor(kind.__module__, method, kind.__name__)
         declared = getattr(getattr(kind, method), "__ray_concurrency_group__", None)
         loop: asyncio.AbstractEventLoop
-        loop, _ = core_worker.get_event_loop(descriptor, concurrency_group or declared or "")
+        loop, thread = core_worker.get_event_loop(descriptor, concurrency_group or declared or "")
+        loop_threads[loop] = thread.ident
         return loop
 
     def is_exit(self, error: BaseException) -> bool:
@@ -134,20 +136,20 @@ class RayCluster:
     def call_beside(
         self, function: Callable[..., Any], calls: Sequence[tuple[Placement, tuple[Any, ...]]]
     ) -> list[Any]:
-        if not self._is_connected():
-            return [None] * len(calls)
-        deadline, refs, results = Deadline(_BESIDE_SECONDS), [], []
-        for placement, args in calls:
-            on_node = NodeAffinitySchedulingStrategy(placement.machine.rpartition("/")[2], False)
-            task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=on_node)(function)
-            refs.append(task.remote(*args))
-        for ref in refs:
-            try:
-                results.append(
-                    ray.get(ref, timeout=deadline.left()) if self._is_connected() else None
-                )
-            except RayError:
-                results.append(None)
+        deadline, pending = Deadline(BESIDE_SECONDS), {}
+        results: list[Any] = [None] * len(calls)
+        task = ray.remote(num_cpus=0, max_retries=0)(function)
+        for index, (placement, args) in enumerate(calls):
+            if self._is_connected():
+                node = NodeAffinitySchedulingStrategy(placement.machine.rpartition("/")[2], False)
+                pending[task.options(scheduling_strategy=node).remote(*args)] = index
+        # In slices, since another thread may be about to shut Ray down.
+        while pending and self._is_connected() and not (deadline.passed or self._is_released):
+            ready, _ = ray.wait(list(pending), timeout=_SLICE_SECONDS)
+            for ref in ready:
+                index = pending.pop(ref)
+                with suppress(RayError):
+                    results[index] = ray.get(ref)
         return results
 
     def _is_connected(self) -> bool:

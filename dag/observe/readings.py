@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...channels.arguments import Deadline
+
 METER_NAME = "tensorwire-meter"
 _HEADER = struct.Struct("7Q")
 _SIX_WORDS = struct.Struct("6Q")
-_SPY_SECONDS = 3
 
 
 class Tally(NamedTuple):
@@ -77,14 +78,15 @@ class MeterFile(NamedTuple):
     token: int
 
 
-def peek(files: list[MeterFile], spies: bool) -> list[Any]:
+def peek(files: list[MeterFile], spy_seconds: float) -> list[Any]:
     """For each: the time, the meter's bytes, whether its process is paused, and its stack; or None.
 
     It asks nothing of those processes."""
-    return [_peek(MeterFile(*file), spies) for file in files]
+    deadline = Deadline(spy_seconds)
+    return [_peek(MeterFile(*file), deadline) for file in files]
 
 
-def _peek(file: MeterFile, spies: bool) -> Any:
+def _peek(file: MeterFile, deadline: Deadline) -> Any:
     path = Path(f"/proc/{file.pid}/fd/{file.fd}")
     try:
         if METER_NAME not in os.readlink(path):  # in a container, the pid may be another process's
@@ -95,17 +97,17 @@ def _peek(file: MeterFile, spies: bool) -> Any:
         return None
     if len(data) < _HEADER.size or _HEADER.unpack_from(data)[0] != file.token:
         return None
-    return time.monotonic_ns(), data, state in (b"T", b"t"), _spy_on(file.pid) if spies else None
+    return time.monotonic_ns(), data, state in (b"T", b"t"), _spy_on(file.pid, deadline.left())
 
 
-def _spy_on(pid: int) -> str | None:
+def _spy_on(pid: int, seconds: float | None) -> str | None:
     """The stacks of a process that cannot tell them, if py-spy is installed and allowed."""
-    program = shutil.which("py-spy")
+    program = shutil.which("py-spy") if seconds else None
     if program is None:
         return None
     command = [program, "dump", "--nonblocking", "--pid", str(pid)]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=_SPY_SECONDS, check=True)
+        done = subprocess.run(command, capture_output=True, timeout=seconds, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
     threads = done.stdout.decode(errors="replace").split("\nThread ")[1:]

@@ -105,17 +105,16 @@ class GraphStats(text.Report):
 
 
 def stats_of(survey: Survey, baseline: Survey | None) -> GraphStats:
-    plan, spans, sightings = survey.plan, [0], dict(survey.sightings)
+    plan, sightings, elapsed = survey.plan, dict(survey.sightings), _elapsed_ns(survey, baseline)
     for party, sighting in survey.sightings.items():
         if (reading := sighting.reading) is not None:
             before = None if baseline is None else baseline.sightings[party].reading
-            spans.append(_span(reading, before))
             sightings[party] = replace(sighting, reading=_between(before, reading))
     results = {
         c: _minus(t, baseline.results[c] if baseline else None) for c, t in survey.results.items()
     }
     queued = [edge.queued for edge in edges_of(survey)]
-    span = max(spans) or 1
+    span = elapsed or 1
     change = replace(survey, sightings=sightings, results=results)
     found = list(edges_of(change))
     edges = {
@@ -142,14 +141,22 @@ def stats_of(survey: Survey, baseline: Survey | None) -> GraphStats:
     _, bottleneck = max(costs[busiest], key=lambda cost: cost[0], default=(0, None))
     executions = survey.completed - (baseline.completed if baseline else 0)
     return GraphStats(
-        executions, max(spans) / 1e9, tuple(actors), tuple(steps), tuple(edges.values()), bottleneck
+        executions, elapsed / 1e9, tuple(actors), tuple(steps), tuple(edges.values()), bottleneck
     )
 
 
-def _span(reading: Reading, before: Reading | None) -> int:
-    start = max(reading.first_ns, before.now_ns if before else 0)
-    end = reading.since_ns if reading.current is None else reading.now_ns
-    return max(end - start, 0) if reading.first_ns else 0
+def _elapsed_ns(survey: Survey, baseline: Survey | None) -> int:
+    """From the first work of any actor to the last."""
+    starts, ends = [], []
+    for party, sighting in survey.sightings.items():
+        if (reading := sighting.reading) is not None and reading.first_ns:
+            before = None if baseline is None else baseline.sightings[party].reading
+            start = max(reading.first_ns, before.now_ns if before else 0)
+            end = reading.since_ns if reading.current is None else reading.now_ns
+            if end > start:
+                starts.append(start + sighting.offset_ns)
+                ends.append(end + sighting.offset_ns)
+    return max(ends, default=0) - min(starts, default=0)
 
 
 def _between(before: Reading | None, reading: Reading) -> Reading:

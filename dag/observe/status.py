@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from .. import text
+from ..compiler.flow import DRIVER
 from ..compiler.plan import Await, Collect, Compute, Operation, Plan, Read, Receive, Send, Write
 from .readings import Reading
-from .survey import Sighting, Survey, edges_of
+from .survey import Survey, edges_of
 
 #: A report of a stall describes this many culprits, and counts the rest.
 _LISTED_CULPRITS = 5
+
+#: Each is a channel and a party.
+_Ends: TypeAlias = set[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -106,13 +111,17 @@ def blame(status: GraphStatus) -> str:
     lines = [line for actor in status.culprits[:_LISTED_CULPRITS] for line in actor._with_stack()]
     if unlisted := len(status.culprits[_LISTED_CULPRITS:]):
         lines.append(f"  and {unlisted} more, which graph.status() lists")
+    if any(actor.state == "unknown" for actor in status.culprits):
+        lines.append("  graph.status() also looks at a silent actor from its own host")
     return "".join([" It is held up by:", *(f"\n{line}" for line in lines)])
 
 
 def status_of(survey: Survey, execution: int | None = None) -> GraphStatus:
     """The culprits are those of this execution."""
     plan = survey.plan
-    actors = tuple(_actor_status(survey, party) for party in range(1, len(plan.actors) + 1))
+    found = list(edges_of(survey))
+    fed = {(edge.channel.route.id, edge.reader) for edge in found if edge.queued}
+    actors = tuple(_actor_status(survey, party, fed) for party in range(1, len(plan.actors) + 1))
     edges = tuple(
         EdgeStatus(
             label=edge.channel.label,
@@ -124,7 +133,7 @@ def status_of(survey: Survey, execution: int | None = None) -> GraphStatus:
             queued=edge.queued,
             capacity=edge.channel.route.capacity,
         )
-        for edge in edges_of(survey)
+        for edge in found
     )
     execution = survey.completed if execution is None else execution
     is_unfinished = survey.ending is None and survey.completed <= execution < survey.submitted
@@ -147,13 +156,14 @@ def _culprits(actors: Sequence[ActorStatus], execution: int) -> tuple[ActorStatu
     return tuple(sorted(found, key=lambda actor: -(actor.seconds or 0)))
 
 
-def _actor_status(survey: Survey, party: int) -> ActorStatus:
+def _actor_status(survey: Survey, party: int, fed: _Ends) -> ActorStatus:
+    """`fed` has the readers for which a message is queued."""
     sighting, plan = survey.sightings[party], survey.plan
     reading = sighting.reading
     operation = None
     if reading is not None and reading.current is not None:
         operation = plan.actors[party - 1].operations[reading.current]
-    state, activity, seconds = _state(survey, party, sighting, operation)
+    state, activity, seconds = _state(survey, party, operation, fed)
     if isinstance(operation, Compute) and state == "running":
         method = operation.method
         if method.isidentifier() and not operation.label.endswith(f".{method}"):
@@ -175,26 +185,37 @@ def _actor_status(survey: Survey, party: int) -> ActorStatus:
 
 
 def _state(
-    survey: Survey, party: int, sighting: Sighting, operation: Operation | None
+    survey: Survey, party: int, operation: Operation | None, fed: _Ends
 ) -> tuple[str, str, float | None]:
+    sighting = survey.sightings[party]
     reading, plan = sighting.reading, survey.plan
     if party in survey.dead:
         return "dead", "has died", None
-    if survey.ending is not None:
-        return "stopped", "has left the graph", None
     if reading is None:
         return "unknown", "cannot be seen from here", None
+    if survey.ending is not None:
+        return "stopped", "has left the graph", None
     seconds = _seconds(reading)
     if operation is not None:
-        return (*doing(plan, operation, reading.is_blocked), seconds)
+        is_blocked = reading.is_blocked or _is_sending_to_the_silent(survey, party, operation)
+        return (*doing(plan, operation, is_blocked), seconds)
     if reading.finished >= survey.submitted:
         return "idle", "is idle", seconds
     if sighting.elsewhere is not None:
         return "busy", f"{sighting.elsewhere[0]} in another graph", sighting.elsewhere[1]
     first = next(iter(plan.actors[party - 1].operations), None)
-    if isinstance(first, Read):
+    if isinstance(first, Read) and (first.channel, party) not in fed:
         return (*doing(plan, first, is_blocked=True), seconds)
-    return "waiting", "waits for its turn", seconds
+    return "waiting", f"has yet to begin execution {reading.finished}", None
+
+
+def _is_sending_to_the_silent(survey: Survey, party: int, operation: Operation) -> bool:
+    """A socket that nobody reads holds its writer in the kernel, which looks like work."""
+    if not isinstance(operation, Write):
+        return False
+    plan, channel = survey.plan, survey.plan.channels[operation.channel]
+    far = (r for r in channel.route.readers if r != DRIVER and plan.hosts[r] != plan.hosts[party])
+    return any(not survey.sightings[reader].answers for reader in far)
 
 
 def _seconds(reading: Reading) -> float | None:

@@ -24,6 +24,8 @@ class Sighting:
     stack: str | None = None
     #: What its thread is doing for another graph, and for how many seconds.
     elsewhere: tuple[str, float] | None = None
+    #: Turns a time of the reading into the driver's, roughly.
+    offset_ns: int = 0
 
 
 @dataclass(frozen=True)

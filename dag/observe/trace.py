@@ -1,6 +1,7 @@
 """Writes recorded events in Chrome's trace format, which Perfetto opens."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -34,17 +35,12 @@ class Clock:
     @classmethod
     def fit(cls, *rounds: Sequence[Probe]) -> "Clock":
         """From the probes at the start and at the end. Each bounds the offset on both sides."""
-        bounds = [
-            (
-                probes[0].theirs,
-                max(p.sent - p.theirs for p in probes),
-                min(p.received - p.theirs for p in probes),
-            )
-            for probes in rounds
-            if probes
-        ]
+        bounds = [(probes[0].theirs, *_bounds(probes)) for probes in rounds if probes]
         if all(low <= 0 <= high for _, low, high in bounds):  # the very same clock, as on one host
             return cls()
+        low, high = _bounds([probe for probes in rounds for probe in probes])
+        if low <= high:  # no drift can be seen
+            return cls(offset=(low + high) // 2)
         # A round in which the actor was slow to answer says little.
         tightest = min(high - low for _, low, high in bounds)
         points = [
@@ -55,6 +51,26 @@ class Clock:
 
     def __call__(self, theirs: int) -> int:
         return theirs + self.offset + round(self.drift * (theirs - self.origin))
+
+
+def _bounds(probes: Sequence[Probe]) -> tuple[int, int]:
+    """On what to add to their time. They cross if no one offset fits."""
+    return max(p.sent - p.theirs for p in probes), min(p.received - p.theirs for p in probes)
+
+
+def fit_clocks(
+    hosts: Sequence[int], *rounds: Mapping[int, Sequence[Probe]]
+) -> Iterator[tuple[int, Clock]]:
+    """By party. Neighbours get one clock, or its error would dwarf a hop between them."""
+    by_host: dict[int, list[int]] = defaultdict(list)
+    for party in {party for probes in rounds for party in probes}:
+        by_host[hosts[party]].append(party)
+    for parties in by_host.values():
+        pooled = [[one for party in parties for one in probes.get(party, ())] for probes in rounds]
+        if all(low <= high for low, high in map(_bounds, filter(None, pooled))):
+            yield from dict.fromkeys(parties, Clock.fit(*pooled)).items()
+        else:  # time namespaces
+            yield from ((p, Clock.fit(*(probes.get(p, ()) for probes in rounds))) for p in parties)
 
 
 class DriverEvent(NamedTuple):
@@ -120,7 +136,9 @@ def _trace_events(recording: Recording) -> Iterator[dict[str, Any]]:
         elif span.category == "reading":
             readings += [(channel, span) for channel in span.channels]
     for number, (channel, reading) in enumerate(readings, start=1):
-        if (writing := writings.get((channel, reading.execution))) is not None:
+        writing = writings.get((channel, reading.execution))
+        # A viewer takes an arrow that points back, as a clock's error may make it, for damage.
+        if writing is not None and writing.start_ns + _GAP_NS < reading.end_ns - _GAP_NS:
             arrow = {"name": plan.channels[channel].label, "cat": "edge", "id": number}
             yield {**_at(writing, writing.start_ns + _GAP_NS - origin, "s"), **arrow}
             yield {**_at(reading, reading.end_ns - _GAP_NS - origin, "f"), **arrow, "bp": "e"}
@@ -147,7 +165,10 @@ def _spans(recording: Recording) -> Iterator[_Span]:
     driver = recording.plan.driver
     names = {"writing": "execute", "waiting": "get: waiting", "reading": "get: reading"}
     channels = {"writing": list(driver.inputs.values()), "reading": list(driver.results)}
+    ends: dict[int, int] = {}
     for kind, thread, execution, start, end in recording.driver:
+        # Other tasks may run while one waits to submit, and a thread's spans cannot overlap.
+        start, ends[thread] = max(start, ends.get(thread, 0)), end
         yield _Span(
             DRIVER, thread, names[kind], kind, start, end, execution, channels.get(kind, ())
         )

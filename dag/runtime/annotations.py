@@ -26,7 +26,13 @@ class Annotations:
 
     def __init__(self, drivers_choice: str | None) -> None:
         """Ray reads the settings in the actor, where they may come from its runtime_env."""
-        self.profiler = drivers_choice or profiler_in_environment()
+        own_choice = profiler_in_environment()
+        self.profiler = drivers_choice or own_choice
+        if own_choice not in (None, self.profiler):
+            raise ValueError(
+                f"{drivers_choice} is set in the driver and {own_choice} in this actor, "
+                "and they exclude each other"
+            )
         self._has_begun = self._uses_torch = False
         self._range: Callable[[str], AbstractContextManager[Any]]
         if self.profiler == NVTX:
@@ -57,12 +63,11 @@ class Annotations:
             if Annotations._torch_profile is None:
                 profiler = import_module("torch.profiler")
                 handler = profiler.tensorboard_trace_handler(TORCH_FOLDER)
-                profile = profiler.profile(with_stack=True, on_trace_ready=handler)
+                # Not with_stack, which can put freed code's names in the file, and spoil its JSON.
+                profile = profiler.profile(on_trace_ready=handler)
                 profile.start()
-                Annotations._torch_profile, Annotations._torch_thread = (
-                    profile,
-                    threading.get_ident(),
-                )
+                Annotations._torch_profile = profile
+                Annotations._torch_thread = threading.get_ident()
             self._uses_torch = Annotations._torch_thread == threading.get_ident()
             Annotations._torch_users += self._uses_torch
         if not self._uses_torch:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...channels.control.connection import Connection
 from ...channels.control.reactor import Reactor
+from ..observe.trace import Probe
 from . import protocol
 from .flag import Flag
 
@@ -19,6 +20,11 @@ class Answer(NamedTuple):
     sent_ns: int
     received_ns: int
     body: list[Any]
+
+    @property
+    def probe(self) -> Probe:
+        """Every body starts with the actor's time."""
+        return Probe(self.sent_ns, self.body[0], self.received_ns)
 
 
 class _Inquiry:

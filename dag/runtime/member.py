@@ -55,7 +55,7 @@ def join(instance: object, assignment: Assignment) -> Joined | None:
         sock, _, descriptors = dial(assignment.invitation, [protocol.JOIN, kit.share.party])
     except ConnectionError:
         return None
-    mesh = None
+    mesh = member = None
     try:
         mesh = attach(kit, descriptors, [channel.route for channel in assignment.channels.values()])
         if isinstance(mesh, NetworkMesh) and DRIVER in mesh.controls:
@@ -64,6 +64,8 @@ def join(instance: object, assignment: Assignment) -> Joined | None:
         member = Member(instance, assignment, constants, mesh)
         member.start(sock, assignment.driver)
     except BaseException:
+        if member is not None:
+            member.program.stop()
         if mesh is not None:
             mesh.leave()
             mesh.close()

@@ -1,7 +1,7 @@
 """Surveys a running graph: it asks each actor, and looks from outside at those that are silent."""
 
 import logging
-import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,14 +14,17 @@ from ..observe.readings import MeterFile, Reading, Tally, peek
 from ..observe.stats import GraphStats, stats_of
 from ..observe.status import GraphStatus, blame, status_of
 from ..observe.survey import Place, Sighting, Survey
+from ..observe.trace import Clock, Probe
 from . import protocol
-from .inquiries import Inquiries
+from .inquiries import Answer, Inquiries
 
 #: How long an actor gets to answer.
 ANSWER_SECONDS = 0.5
-#: A time-out is raised this much late at least, if an actor is silent, and a quarter late at most.
+#: How long a call on another host may take. Ray may have to start a worker first.
+BESIDE_SECONDS = 10.0
+#: If an actor is silent, a time-out is raised this much late, or up to a quarter late.
 _HASTY_SECONDS = 0.05
-_MOST_SPIED = 5
+_SPY_SECONDS = 3.0
 
 #: Runs a function on each of these actors' hosts, with its arguments. None where that fails.
 CallBeside = Callable[[Callable[..., Any], Sequence[tuple[Placement, tuple[Any, ...]]]], list[Any]]
@@ -46,21 +49,26 @@ class Observer:
         self._placements = placements
         self._ledger = ledger
         self._results = results
-        self._call_beside = call_beside
+        self._call_beside: CallBeside | None = call_beside
         self._baseline: Survey | None = None
         # The supervisor and the launcher fill these in.
         self.inquiries = Inquiries({})
         self.meters: dict[int, MeterFile] = {}
         #: Each actor's last words: the time, its meter, and what it had recorded.
-        self.farewells: dict[int, list[Any]] = {}
+        self.farewells: dict[int, Answer] = {}
         self.ending: Callable[[], BaseException] | None = None
         self.dead: frozenset[int] = frozenset()
+        self.is_forked = False
+
+    def close(self) -> None:
+        """A ref may outlive its graph, and must not hold the actors that the cluster made."""
+        self._call_beside = None
 
     def status(self) -> GraphStatus:
-        return status_of(self._survey(ANSWER_SECONDS, has_stacks=True, goes_far=True))
+        return status_of(self._survey(ANSWER_SECONDS, _SPY_SECONDS, goes_far=True))
 
     def stats(self, reset: bool) -> GraphStats:
-        survey = self._survey(ANSWER_SECONDS, has_stacks=False, goes_far=True)
+        survey = self._survey(ANSWER_SECONDS, None, goes_far=True)
         stats = stats_of(survey, self._baseline)
         if reset:
             self._baseline = survey
@@ -68,27 +76,35 @@ class Observer:
 
     def blame(self, execution: int | None, waited: float | None) -> str:
         """For a time-out's message. A caller who only polls does not pay for it."""
-        if not waited or os.getpid() != self.places[DRIVER].pid:
+        if not waited or self.is_forked:
             return ""
         try:
             seconds = min(max(waited / 4, _HASTY_SECONDS), ANSWER_SECONDS)
-            return blame(status_of(self._survey(seconds, True, goes_far=False), execution))
+            spare = max(waited / 4 - seconds, 0)
+            survey = self._survey(seconds, min(spare, _SPY_SECONDS), spare >= BESIDE_SECONDS)
+            return blame(status_of(survey, execution))
         except Exception:  # the time-out itself must still be raised
             _logger.exception("could not find what holds up a compiled graph")
             return ""
 
-    def _survey(self, seconds: float, has_stacks: bool, goes_far: bool) -> Survey:
+    def _survey(self, seconds: float, spy_seconds: float | None, goes_far: bool) -> Survey:
+        """With no `spy_seconds` it takes no stacks at all."""
+        if self.is_forked and self.ending is not None:
+            raise self.ending()
         parties = range(1, len(self.plan.actors) + 1)
         submitted, sightings = self._ledger.submitted, {}
-        for party, answer in self.inquiries.ask([protocol.STATUS, has_stacks], seconds).items():
+        question = [protocol.STATUS, spy_seconds is not None]
+        for party, answer in self.inquiries.ask(question, seconds).items():
             now, meter, stack, elsewhere = answer.body
             other = None if elsewhere is None else (elsewhere[0], elsewhere[1])
-            sightings[party] = Sighting(Reading.parse(now, meter), True, False, stack, other)
-        for party, (now, meter, _) in self.farewells.copy().items():
-            sightings[party] = Sighting(Reading.parse(now, meter))
+            reading, offset = Reading.parse(now, meter), _offset(answer.probe)
+            sightings[party] = Sighting(reading, True, False, stack, other, offset)
+        for party, answer in self.farewells.copy().items():
+            reading = Reading.parse(*answer.body[:2])
+            sightings[party] = Sighting(reading, offset_ns=_offset(answer.probe))
         silent = [party for party in parties if party not in sightings]
-        sightings |= self._peek(silent, goes_far and self.ending is None, has_stacks and goes_far)
-        if os.getpid() == self.places[DRIVER].pid:
+        sightings |= self._peek(silent, goes_far and self.ending is None, spy_seconds or 0)
+        if self.ending is None:
             self._ledger.collect()
         results = {
             channel: Tally(
@@ -108,24 +124,30 @@ class Observer:
             dead=self.dead,
         )
 
-    def _peek(self, silent: Sequence[int], goes_far: bool, spies: bool) -> dict[int, Sighting]:
+    def _peek(
+        self, silent: Sequence[int], goes_far: bool, spy_seconds: float
+    ) -> dict[int, Sighting]:
         by_host: dict[int, list[int]] = defaultdict(list)
         for party in silent:
             if party in self.meters:
                 by_host[self.plan.hosts[party]].append(party)
-        spies = spies and len(silent) <= _MOST_SPIED
-        near = by_host.pop(self.plan.hosts[DRIVER], [])
-        groups, found = [near], [peek([self.meters[party] for party in near], spies)]
-        if goes_far and by_host:
+        near, call_beside = by_host.pop(self.plan.hosts[DRIVER], []), self._call_beside
+        groups, found = [near], [peek([self.meters[party] for party in near], spy_seconds)]
+        if goes_far and by_host and call_beside is not None:
             groups += by_host.values()
             calls = [
-                (self._placements[own[0]], ([self.meters[p] for p in own], spies))
+                (self._placements[own[0]], ([self.meters[p] for p in own], spy_seconds))
                 for own in groups[1:]
             ]
-            found += self._call_beside(peek, calls)
-        return {
-            party: Sighting(Reading.parse(seen[0], seen[1]), False, seen[2], seen[3])
-            for own, peeked in zip(groups, found, strict=True)
-            for party, seen in zip(own, peeked or (), strict=False)
-            if seen is not None
-        }
+            found += call_beside(peek, calls)
+        sightings, now = {}, time.monotonic_ns()
+        for own, peeked in zip(groups, found, strict=True):
+            for party, seen in zip(own, peeked or (), strict=False):
+                if seen is not None:
+                    reading, offset = Reading.parse(*seen[:2]), 0 if own is near else now - seen[0]
+                    sightings[party] = Sighting(reading, False, seen[2], seen[3], None, offset)
+        return sightings
+
+
+def _offset(probe: Probe) -> int:
+    return Clock.fit([probe]).offset

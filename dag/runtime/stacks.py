@@ -4,13 +4,21 @@ import asyncio
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator
 from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
+from ..text import printable
+
 _INNERMOST_FRAMES = 30
-_RUNTIME = os.path.dirname(__file__)
+_RUNTIME = os.path.dirname(__file__) + os.sep
+
+#: The thread of each event loop that runs steps. uvloop's do not tell.
+loop_threads: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, int] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def of_thread(ident: int | None) -> str | None:
@@ -21,11 +29,15 @@ def of_thread(ident: int | None) -> str | None:
 
 
 def of_async_step(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[Any] | None") -> str | None:
-    """What it awaits; or what its loop runs, if that is the step or keeps it from starting."""
-    coroutine = None if task is None else task.get_coro()
-    if coroutine is None or getattr(coroutine, "cr_running", False):
-        return of_thread(getattr(loop, "_thread_id", None))
-    return _format(list(dropwhile(_is_ours, _awaiting(coroutine))))
+    """Where it runs or what it awaits, and any other call that has its loop meanwhile."""
+    running, thread = asyncio.current_task(loop), loop_threads.get(loop)
+    if task is not None and running is task:
+        return of_thread(thread)
+    own = None if task is None else _format(list(dropwhile(_is_ours, _awaiting(task.get_coro()))))
+    if task is not None and running is None:
+        return own
+    other = of_thread(thread)
+    return "\n".join(filter(None, [own, other and "Its event loop is busy in:", other])) or None
 
 
 def _awaiting(coroutine: Any) -> Iterator[FrameType]:
@@ -35,12 +47,16 @@ def _awaiting(coroutine: Any) -> Iterator[FrameType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_RUNTIME) or _is_wrapper(frame)
+
+
+def _is_wrapper(frame: FrameType) -> bool:
     """Ray wraps each method of an actor, for its own tracing."""
-    path = frame.f_code.co_filename
-    return path.startswith(_RUNTIME) or path.endswith("tracing_helper.py")
+    return frame.f_code.co_filename.endswith("tracing_helper.py")
 
 
 def _format(frames: list[FrameType]) -> str | None:
+    frames = [frame for frame in frames if not _is_wrapper(frame)]
     places = ((frame, frame.f_lineno or 0) for frame in frames[-_INNERMOST_FRAMES:])
     lines = "".join(traceback.StackSummary.extract(places).format()).splitlines()
-    return "\n".join(line.removeprefix("  ") for line in lines) or None
+    return "\n".join(printable(line.removeprefix("  ")) for line in lines) or None

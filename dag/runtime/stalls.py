@@ -19,19 +19,20 @@ class StallWatch:
         self._observer = observer
         self._completed = 0
         self._since = time.monotonic()
-        self._reports = 0
+        #: How long this stall had lasted at its last report.
+        self._reported = 0.0
         self._is_reporting = False
 
     def tick(self, submitted: int, completed: int) -> None:
         now = time.monotonic()
         if completed != self._completed or completed == submitted:
-            self._completed, self._since, self._reports = completed, now, 0
-        elif (
-            now - self._since >= FIRST_REPORT_SECONDS * 2**self._reports and not self._is_reporting
-        ):
-            self._reports += 1
+            self._completed, self._since, self._reported = completed, now, 0.0
+        elif now - self._since >= max(FIRST_REPORT_SECONDS, 2 * self._reported):
+            if self._is_reporting:
+                return
+            self._reported = now - self._since
             self._is_reporting = True
-            arguments = completed, now - self._since
+            arguments = completed, self._reported
             try:
                 threading.Thread(
                     target=self._report, args=arguments, name="tensorwire-report", daemon=True
@@ -45,5 +46,7 @@ class StallWatch:
             if status.completed == execution and status.ending is None:
                 message = "Execution %d of a compiled graph has not finished after %.0f s.%s"
                 _logger.warning(message, execution, seconds, blame(status))
+        except Exception:
+            _logger.exception("could not find what holds up a compiled graph")
         finally:
             self._is_reporting = False

@@ -8,6 +8,7 @@ takes the graph apart. No step, however stuck, can hold it up for more than STOP
 
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +29,7 @@ from ..compiler.flow import DRIVER
 from ..errors import GraphClosedError
 from . import protocol
 from .flag import Flag
-from .inquiries import Inquiries
+from .inquiries import Answer, Inquiries
 from .observer import Observer
 from .stalls import StallWatch
 from .turns import Turns
@@ -85,6 +86,7 @@ class Supervisor:
         #: How much longer than usual the actors get to stop.
         self.extra_stop_seconds = 0.0
         self._is_retiring = False
+        self._end_ns = 0
         self._alarm = mesh.listen_for_alarm()
         try:
             self._door = Door()
@@ -229,7 +231,7 @@ class Supervisor:
         elif message[0] == protocol.ANSWER:
             self._inquiries.hear(party, message[1], message[2])
         elif message[0] == protocol.FAREWELL:
-            self._observer.farewells[party] = message[1]
+            self._observer.farewells[party] = Answer(self._end_ns, time.monotonic_ns(), message[1])
         elif message[0] == protocol.CRASHED:
             self._end_with_death(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:
@@ -282,6 +284,7 @@ class Supervisor:
         if self.ending is not None:
             return
         self.ending = self._observer.ending = ending
+        self._end_ns = time.monotonic_ns()
         self.settled.set()
         if self._running and self._reactor is not None:
             self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
@@ -314,6 +317,7 @@ class Supervisor:
             connection.close()
         self._connections.clear()
         self._inquiries.close()
+        self._observer.close()
         if self._reactor is not None:
             self._reactor.unwatch(self._alarm)
             self._reactor.dismiss(self)
@@ -345,6 +349,7 @@ def _forget_parent() -> None:
     """In a forked child, the graphs are the parent's."""
     for supervisor in list(_live):
         supervisor.ending = supervisor._observer.ending = partial(GraphClosedError, FORKED)
+        supervisor._observer.is_forked = True
         supervisor._inquiries.reactor = None
         supervisor.stopped.is_set = True
         supervisor._reactor = None

@@ -1,0 +1,28 @@
+import sys
+from functools import partial
+
+import pytest
+
+from tensorwire.channels.shm.mesh import Route
+from tests.dag.conftest import _worker_pool, gate, new_gate, ray, spawn, workers
+from tests.hosts.conftest import _loopback_pool, actors, footprint, plain_driver
+
+__all__ = [
+    "_loopback_pool",
+    "_worker_pool",
+    "actors",
+    "footprint",
+    "gate",
+    "new_gate",
+    "plain_driver",
+    "ray",
+    "spawn",
+    "workers",
+]
+
+
+@pytest.fixture
+def tight(monkeypatch):
+    """A few values of 100 KB fill an edge, so that its writer waits before the driver does."""
+    router = sys.modules["tensorwire.dag.compiler.route"]
+    monkeypatch.setattr(router, "Route", partial(Route, queued_bytes=250_000))
