@@ -112,7 +112,9 @@ def check_slow_stage(graph, slow):
     assert stats.bottleneck.seconds >= 40 * 0.02
     if slow:
         feeding = stats.edges[slow]
-        assert feeding.blocked_seconds > feeding.write_seconds and feeding.mean_queued > 1
+        assert feeding.mean_queued > 1
+        if feeding.transport != "TCP":  # whose buffers may take all of this
+            assert feeding.blocked_seconds > feeding.write_seconds
 
 
 @pytest.mark.parametrize("slow", range(3))

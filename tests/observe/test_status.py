@@ -10,7 +10,7 @@ import re
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -368,7 +368,8 @@ def test_reports_and_refs_keep_neither_a_graph_nor_its_own_actors(ray, tmp_path,
         with graph.profile(tmp_path / "trace.json"):
             ref = graph.execute(gate)
             gate.wait_until_reached()
-            timeout_of(ref.get, 0.01)
+            with suppress(TimeoutError):  # pytest.raises would keep its frames, in a cycle
+                ref.get(0.01)
             status, stats = graph.status(), graph.stats(reset=True)
             gate.open()
         alive = weakref.ref(graph)
