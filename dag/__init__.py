@@ -26,6 +26,7 @@ from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce
 from .observe.pictures import plot
 from .observe.stats import ActorStats, EdgeStats, GraphStats, StepStats
 from .observe.status import ActorStatus, EdgeStatus, GraphStatus
+from .observe.timeline import draw_timeline
 from .runtime.refs import CompiledDAGRef, as_completed, wait
 from .settings import DAGContext
 
@@ -65,6 +66,7 @@ __all__ = [
     "as_completed",
     "bind",
     "broadcast",
+    "draw_timeline",
     "install",
     "plot",
     "reduce",
