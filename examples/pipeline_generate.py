@@ -1,7 +1,8 @@
 """Pipeline-parallel text generation: a language model split over two Ray actors.
 
-Each actor holds half of the layers and their KV caches. Two prompts are in flight, so that the
-first actor works on one while the second works on the other. Decoding is greedy.
+Each actor holds about half of the parameters, and the KV caches of its layers. Two prompts are in
+flight, so that the first actor works on one while the second works on the other. Decoding is
+greedy.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import unicodedata
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import local_ray  # before ray; in your own program, ray.init() is enough
@@ -31,6 +33,23 @@ FAMILIES = {"gpt2": ("h", "ln_f"), "llama": ("layers", "norm")}
 Message = tuple[int, Any]
 
 
+def cost(module: torch.nn.Module) -> int:
+    """Making a token reads every parameter once."""
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def share(layer_costs: list[int], head_cost: int, rank: int, stages: int) -> slice:
+    """The layers of stage `rank`. The last stage also has the head, so it gets fewer, or none."""
+    before = [0, *accumulate(layer_costs)]
+
+    def cut(stage: int) -> int:
+        ideal = (before[-1] + head_cost) * stage / stages
+        # The first stage keeps a layer, whose cache tells it the position.
+        return stage and min(range(1, len(before)), key=lambda layer: abs(before[layer] - ideal))
+
+    return slice(cut(rank), cut(rank + 1))
+
+
 class Stage:
     """Part `rank` of a model cut into `stages` parts, with a KV cache for each sequence."""
 
@@ -39,38 +58,44 @@ class Stage:
         model = AutoModelForCausalLM.from_pretrained(name)
         layers_name, norm_name = FAMILIES[model.config.model_type]
         self.first, self.last = rank == 0, rank == stages - 1
-        self.body = model.base_model
-        self.head = model.get_output_embeddings() if self.last else None
         self.eos = model.generation_config.eos_token_id
         self.caches: defaultdict[int, DynamicCache] = defaultdict(DynamicCache)
 
-        layers = getattr(self.body, layers_name)
-        layers = layers[len(layers) * rank // stages : len(layers) * (rank + 1) // stages]
-        setattr(self.body, layers_name, layers)
+        body = model.base_model
+        head = torch.nn.Sequential(getattr(body, norm_name), model.get_output_embeddings())
+        setattr(body, norm_name, torch.nn.Identity())
+        layers = getattr(body, layers_name)
+        layers = layers[share([cost(layer) for layer in layers], cost(head), rank, stages)]
+        setattr(body, layers_name, layers)
         # The model takes its position from layer 0 of the cache, so each stage counts from 0.
         for index, layer in enumerate(layers):
             for module in layer.modules():
                 if hasattr(module, "layer_idx"):
                     module.layer_idx = index
         if not self.first:
-            self.body.set_input_embeddings(None)
-            if hasattr(self.body, "wpe"):  # GPT-2 would add its position embeddings again
+            body.set_input_embeddings(None)
+            if hasattr(body, "wpe"):  # GPT-2 would add its position embeddings again
                 zeros = torch.zeros(model.config.n_positions, 1, dtype=model.dtype)
-                self.body.wpe = torch.nn.Embedding.from_pretrained(zeros)
-        if not self.last:
-            setattr(self.body, norm_name, torch.nn.Identity())
+                body.wpe = torch.nn.Embedding.from_pretrained(zeros)
+        self.body = body if layers else None
+        self.head = head if self.last else None
 
     def forward(self, message: Message) -> Message:
         sequence, data = message
         if data is None:
-            del self.caches[sequence]
+            self.caches.pop(sequence, None)
             return message
         with torch.inference_mode():
-            inputs = {"input_ids": torch.tensor([data])} if self.first else {"inputs_embeds": data}
-            output = self.body(**inputs, cache=self.caches[sequence], use_cache=True)
+            if self.body is not None:
+                given = (
+                    {"input_ids": torch.tensor([data])} if self.first else {"inputs_embeds": data}
+                )
+                output = self.body(**given, cache=self.caches[sequence], use_cache=True)
+                data = output.last_hidden_state
             if self.head is None:
-                return sequence, output.last_hidden_state
-            return sequence, int(self.head(output.last_hidden_state[:, -1]).argmax())
+                return sequence, data
+            # NumPy's argmax is several times as fast as torch's.
+            return sequence, int(self.head(data[:, -1]).float().numpy().argmax())
 
 
 def compile_pipeline(first: Any, second: Any) -> CompiledDAG:

@@ -110,9 +110,46 @@ def test_sequences_stop_at_eos_and_free_their_caches(demo, tiny_model):
 
 def test_each_stage_holds_only_its_part(demo, distilgpt2):
     first, second = (demo.Stage(distilgpt2, rank, 2) for rank in (0, 1))
-    assert len(first.body.h) == len(second.body.h) == 3
+    assert len(first.body.h) == 6
     assert first.head is None
-    assert second.body.get_input_embeddings() is None
+    assert second.body is None
+    assert demo.cost(second.head) / demo.cost(first.body.h) == pytest.approx(0.91, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("layers", "head", "counts"),
+    [
+        ([10] * 6, 54, [6, 0]),
+        ([10] * 12, 54, [9, 3]),
+        ([10] * 12, 54, [6, 6, 0]),
+        ([10] * 4, 1, [2, 2]),
+        ([10] * 2, 500, [2, 0, 0]),
+        ([30, 10, 10], 10, [1, 2]),
+        ([90, 1], 1, [1, 0, 1]),
+        ([10] * 3, 54, [3]),
+    ],
+)
+def test_layers_are_shared_by_cost(demo, layers, head, counts):
+    numbers = range(len(layers))
+    parts = [numbers[demo.share(layers, head, rank, len(counts))] for rank in range(len(counts))]
+    assert [len(part) for part in parts] == counts
+    assert [number for part in parts for number in part] == list(numbers)
+
+
+@pytest.mark.parametrize("stages", [1, 3, 5])
+def test_any_number_of_stages_gives_the_same_tokens(demo, tiny_model, stages):
+    job = demo.Job([[3, 4, 5], [6]], 8, [])
+    parts = [demo.Stage(tiny_model, rank, stages) for rank in range(stages)]
+
+    def submit(message):
+        for part in parts:
+            message = part.forward(message)
+        return message
+
+    tokens = demo.collect(demo.generate(job, submit, lambda result: result))
+    assert tokens == reference(tiny_model, job)
+    later = [name for part in parts[1:] if part.body for name, _ in part.body.named_parameters()]
+    assert not {"wte.weight", "embed_tokens.weight"} & set(later)
 
 
 def show(demo, tokenizer, capsys, *texts):
