@@ -23,8 +23,16 @@ bench-gpu: $(STAGE)
 $(STAGE):
 	$(PYTHON) setup.py --quiet build --force --build-lib $@
 
-bench: $(VENV)/.dev $(VENV)/.core
+bench: $(VENV)/.bench $(VENV)/.core $(if $(ARGS),,build/monarch)
 	$(BIN)/python -m benchmarks $(ARGS)
+ifeq ($(ARGS),)
+	$(BIN)/python -m benchmarks.arrays
+	$(BIN)/python -m benchmarks.chart
+endif
+
+# Apart, because it brings many packages that Ray's workers would import. It is optional.
+build/monarch:
+	$(PYTHON) -m venv $@ && $@/bin/python -m pip install --quiet torchmonarch || rm -rf $@
 
 chaos: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -43,7 +51,7 @@ lint: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.bench $(VENV)/.demo $(VENV)/.dev $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@ $(VENV)/.core
 

@@ -1,44 +1,76 @@
-"""Times tensorwire beside Ray Compiled Graph and Gloo, and prints Markdown tables."""
+"""Times tensorwire beside Ray Compiled Graph and other peers, and prints Markdown tables."""
 
 import argparse
 import os
 import platform
+import time
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
 
 import ray
 
-from . import local_ray
-from .collectives import collectives
+from . import local_ray, rows
 from .harness import Effort
-from .hosts import hosts
-from .workloads import WORKLOADS as GRAPH_WORKLOADS
 
-WORKLOADS = {**GRAPH_WORKLOADS, "hosts": hosts, "collectives": collectives}
-#: What a workload is compared with, where that is not Ray. Each rival gets a table.
-RIVALS = {"collectives": "Gloo"}
+#: The module of each workload. It is imported when its turn comes, as some are slow to import.
+WORKLOADS = {
+    **dict.fromkeys(("small", "tails", "pipelined", "lifecycle", "crowds"), "messages"),
+    **dict.fromkeys(("tensors", "shared"), "tensors"),
+    **dict.fromkeys(("channels", "monarch"), "peers"),
+    "scaling": "scaling",
+    **dict.fromkeys(("idle", "requests", "compiling", "memory", "failures"), "workloads"),
+    "collectives": "collectives",
+    "demo": "language_model",
+    "hosts": "hosts",
+}
+#: A run with shorter turns only shows that the workloads work, so it must not replace figures.
+SHORTEST_SAVED_TURN = 0.25
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="workload", help=", ".join(WORKLOADS))
+    add("--rounds", type=int, default=3, help="turns for each engine (3)")
+    add("--seconds", type=float, default=1.0, help="length of a turn (1)")
+    usual = f"build/{rows.RESULTS.name}, for turns of at least {SHORTEST_SAVED_TURN} s"
+    add("--results", type=Path, help=f"a JSON file to merge the rows into ({usual})")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.names if name not in WORKLOADS]:
+        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if arguments.rounds < 1 or not 0 < arguments.seconds < float("inf"):
+        parser.error("--rounds and --seconds must be positive")
+    if arguments.seconds >= SHORTEST_SAVED_TURN:
+        arguments.results = arguments.results or rows.RESULTS
+    try:
+        if arguments.results:
+            rows.load(arguments.results)
+    except ValueError as error:
+        parser.error(str(error))
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="workload", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each engine (3)")
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a turn (1)")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in WORKLOADS]:
-        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    if arguments.rounds < 1 or not arguments.seconds > 0:
-        parser.error("--rounds and --seconds must be positive")
-
+    arguments = parse_arguments()
+    effort = Effort(arguments.rounds, arguments.seconds)
     local_ray.start(log_to_driver=False)
     cores = len(os.sched_getaffinity(0))
-    print(f"Ray {ray.__version__}, Python {platform.python_version()}, {cores} cores")
-    rival = None
+    machine = f"Ray {ray.__version__}, Python {platform.python_version()}, {cores} cores"
+    print(machine)
+    columns, took = None, []
     for name in arguments.names or WORKLOADS:
-        if rival != (rival := RIVALS.get(name, "Ray")):
-            print(f"\n| {'workload':44} | {rival:>10} | {'tensorwire':>10} | ratio |")
-            print(f"|{'-' * 46}|{'-' * 11}:|{'-' * 11}:|------:|")
-        for row in WORKLOADS[name](Effort(arguments.rounds, arguments.seconds)):
-            ratio = "" if row.ratio is None else f"{row.ratio:.{1 + (row.ratio < 1)}f}x"
-            print(f"| {row.name:44} | {row.rays:>10} | {row.ours:>10} | {ratio:>5} |", flush=True)
+        start = time.monotonic()
+        for row in getattr(import_module(f".{WORKLOADS[name]}", __package__), name)(effort):
+            if columns != row.COLUMNS:
+                print(rows.heading(columns := row.COLUMNS))
+            print(rows.line(row.cells), flush=True)
+            if arguments.results:
+                taken = time.strftime("%Y-%m-%d %H:%M")
+                rows.save(arguments.results, row, machine=machine, taken=taken, **asdict(effort))
+        took.append(f"{name} {time.monotonic() - start:.0f} s")
+    print(f"\nTook: {', '.join(took)}")
+    print(f"Saved in {arguments.results}" if arguments.results else "Too short a run to save.")
 
 
 if __name__ == "__main__":

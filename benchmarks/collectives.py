@@ -12,7 +12,8 @@ import ray
 from tensorwire.channels import CPUCommunicator, ReduceOp
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 
-from .harness import Effort, Row, duration, sample
+from .harness import Effort, sample
+from .rows import Row
 
 SIZES = {"4 KB": 4 << 10, "1 MB": 1 << 20, "64 MB": 64 << 20}
 _LOOPBACK = "127.0.0.1"
@@ -121,7 +122,7 @@ def collectives(effort: Effort) -> Iterator[Row]:
             gloo, ours = map(statistics.median, medians.values())
             for where, time_ in (("", ours), (", in a graph", statistics.median(in_graph))):
                 label = f"allreduce, 2 actors, {name}{where}"
-                yield Row(label, duration(gloo), duration(time_), gloo / time_)
+                yield Row.of_times(label, gloo, time_, "Gloo")
     finally:
         for member in members:
             ray.kill(member)

@@ -1,12 +1,14 @@
 """Runs one graph on both engines, on the same actors, in turn."""
 
+import math
 import os
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -14,13 +16,19 @@ from unittest.mock import patch
 import ray
 import ray.dag
 
+import tensorwire.channels
 import tensorwire.dag
+
+from .rows import Row
+from .rows import duration as duration
 
 RAY: ModuleType = ray.dag
 OURS: ModuleType = tensorwire.dag
 
 #: Given an engine and its InputNode, binds a graph and returns its output.
 Shape = Callable[[ModuleType, Any], Any]
+#: Takes a turn of about so many seconds, and returns its samples.
+Entrant = Callable[[float], list[float]]
 
 
 @dataclass(frozen=True)
@@ -30,13 +38,20 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Row:
-    """`ratio` is above 1 when tensorwire is better."""
+class Turns:
+    """The samples of each turn that one entrant took."""
 
-    name: str
-    rays: str
-    ours: str
-    ratio: float | None = None
+    samples: list[list[float]]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(map(statistics.median, self.samples))
+
+    @property
+    def tail(self) -> float:
+        """The 99th percentile of all turns together."""
+        ordered = sorted(chain.from_iterable(self.samples))
+        return ordered[math.ceil(0.99 * len(ordered)) - 1]
 
 
 @ray.remote(num_cpus=0)
@@ -52,9 +67,16 @@ class Worker:
 
         torch.set_num_threads(1)
         self._tensor = torch.ones(size // 4)
+        # Ray sizes an edge's buffers from the settings of the actor that writes it.
+        ray.dag.DAGContext.get_current().buffer_size_bytes = size + (1 << 20)
 
     def produce(self, _: Any) -> Any:
         return self._tensor
+
+    def produce_shared(self, elements: int, last: float) -> Any:
+        tensor = tensorwire.channels.shared_empty((elements,), self._tensor.dtype)
+        tensor[-1] = last
+        return tensor
 
     def consume(self, tensor: Any) -> float:
         return float(tensor[-1].item())
@@ -74,8 +96,10 @@ class Worker:
 
 @contextmanager
 def workers(count: int, **options: Any) -> Iterator[list[Any]]:
-    actors = [Worker.options(**options).remote() for _ in range(count)]
-    ray.get([actor.echo.remote(0) for actor in actors])
+    actors: list[Any] = []
+    while len(actors) < count:  # a few at a time, or Ray warns in the middle of the table
+        actors += [Worker.options(**options).remote() for _ in range(min(4, count - len(actors)))]
+        ray.get([actor.echo.remote(0) for actor in actors])
     time.sleep(1)  # Ray is still starting spare workers
     try:
         yield actors
@@ -101,34 +125,73 @@ def compiled(engine: ModuleType, shape: Shape, **options: Any) -> Iterator[Any]:
         graph.teardown()
 
 
-def sample(graph: Any, expected: Any, seconds: float) -> list[float]:
-    """The time of each `execute` and `ray.get`, after warming up for a fifth as long."""
-    clock, get, execute = time.perf_counter, ray.get, graph.execute
+def repeat(call: Callable[[], Any], expected: Any, seconds: float) -> list[float]:
+    """The time of each call, after warming up for a fifth as long."""
+    clock = time.perf_counter
     times: list[float] = []
-    for duration in (seconds / 5, seconds):
-        times, end = [], clock() + duration
+    for length in (seconds / 5, seconds):
+        times, end = [], clock() + length
         # At least 12, so that each of Ray's 10 buffers has been used once.
         while (start := clock()) < end or len(times) < 12:
-            result = get(execute(1))
+            result = call()
             times.append(clock() - start)
-            if result != expected:
-                raise AssertionError(f"expected {expected!r}, got {result!r}")
+            check(result, expected)
     return times
 
 
-def compare(name: str, shapes: Sequence[Shape], expected: Any, effort: Effort) -> Row:
-    """Ray gets the best of `shapes`, and tensorwire the last."""
-    entrants = [*((RAY, shape) for shape in shapes), (OURS, shapes[-1])]
-    medians: list[list[float]] = [[] for _ in entrants]
+def check(result: Any, expected: Any) -> None:
+    if result != expected:
+        raise AssertionError(f"expected {expected!r}, got {result!r}")
+
+
+def sample(graph: Any, expected: Any, seconds: float) -> list[float]:
+    """The time of each `execute` and `ray.get`."""
+    get, execute = ray.get, graph.execute
+    return repeat(lambda: get(execute(1)), expected, seconds)
+
+
+def latency(engine: ModuleType, shape: Shape, expected: Any) -> Entrant:
+    def turn(seconds: float) -> list[float]:
+        with compiled(engine, shape) as graph:
+            return sample(graph, expected, seconds)
+
+    return turn
+
+
+def race(entrants: Mapping[str, Entrant], effort: Effort) -> dict[str, Turns]:
+    """They take turns, so that a slow spell of the machine falls on all of them."""
+    found = {name: Turns([]) for name in entrants}
     for _ in range(effort.rounds):
-        for (engine, shape), found in zip(entrants, medians, strict=True):
-            with compiled(engine, shape) as graph:
-                found.append(statistics.median(sample(graph, expected, effort.seconds)))
-    *rays, ours = map(statistics.median, medians)
-    return Row(name, duration(min(rays)), duration(ours), min(rays) / ours)
+        for name, entrant in entrants.items():
+            found[name].samples.append(entrant(effort.seconds))
+    return found
 
 
-def duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 2e-3 else f"{seconds * 1e6:.1f} µs"
+def medians(name: str, found: Mapping[str, Turns]) -> Iterator[Row]:
+    """A row for each rival of the entrant "tensorwire"."""
+    for rival, turns in found.items():
+        if rival != "tensorwire":
+            yield Row.of_times(name, turns.median, found["tensorwire"].median, rival)
+
+
+def race_graphs(
+    shapes: Sequence[Shape], expected: Any, effort: Effort, others: Mapping[str, Entrant] = {}
+) -> dict[str, Turns]:
+    """Ray gets the best of `shapes`, and tensorwire the last."""
+    rays = {f"Ray {i}": latency(RAY, shape, expected) for i, shape in enumerate(shapes)}
+    found = race({**rays, "tensorwire": latency(OURS, shapes[-1], expected), **others}, effort)
+    best = min([found.pop(name) for name in rays], key=lambda turns: turns.median)
+    return {"Ray": best, **found}
+
+
+def compare(name: str, shapes: Sequence[Shape], expected: Any, effort: Effort) -> Row:
+    return next(medians(name, race_graphs(shapes, expected, effort)))
+
+
+def chain_of(actors: list[Any]) -> Shape:
+    def shape(_: ModuleType, value: Any) -> Any:
+        for actor in actors:
+            value = actor.echo.bind(value)
+        return value
+
+    return shape

@@ -10,8 +10,9 @@ from typing import Any
 import ray
 
 from . import local_ray
-from .harness import OURS, Effort, Row, compare, compiled, duration, sample, workers
-from .workloads import chain_of, tensor_edge
+from .harness import OURS, Effort, chain_of, compare, compiled, sample, workers
+from .rows import Row
+from .tensors import tensor_edge
 
 _NEAR, _FAR = ({"resources": {f"node{node}": 0.001}} for node in range(2))
 _RAW_TRANSFERS = 12
@@ -21,19 +22,13 @@ def hosts(effort: Effort) -> Iterator[Row]:
     ray.shutdown()
     cluster = local_ray.start_nodes(2, log_to_driver=False)
     try:
-        with workers(1, **_FAR) as far:
+        with workers(1, **_NEAR) as near, workers(1, **_FAR) as far:
             yield compare("echo, 1 actor on another node", [chain_of(far)], 1, effort)
-        for name, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
-            fitting = {"env_vars": {"RAY_CGRAPH_buffer_size_bytes": str(size + (1 << 20))}}
-            with (
-                workers(1, runtime_env=fitting, **_NEAR) as near,
-                workers(1, runtime_env=fitting, **_FAR) as far,
-            ):
+            shapes = [partial(tensor_edge, near + far, hinted) for hinted in (False, True)]
+            for name, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
                 ray.get([actor.prepare.remote(size) for actor in near + far])
-                shapes = [partial(tensor_edge, near + far, hinted) for hinted in (False, True)]
                 yield compare(f"tensor to another node, {name}", shapes, 1.0, effort)
-                if size > 1 << 20:
-                    yield _beside_a_socket(near[0], far[0], shapes[-1], size, effort)
+            yield _beside_a_socket(near[0], far[0], shapes[-1], size, effort)
     finally:
         ray.shutdown()
         cluster.shutdown()
@@ -48,9 +43,8 @@ def _beside_a_socket(writer: Any, reader: Any, shape: Any, size: int, effort: Ef
         raw.append(ray.get([writer.__ray_call__.remote(_send, port), received])[0])
         with compiled(OURS, shape) as graph:
             ours.append(statistics.median(sample(graph, 1.0, effort.seconds)))
-    socket_time, our_time = statistics.median(raw), statistics.median(ours)
-    name = "the same; a raw socket in Ray's column"
-    return Row(name, duration(socket_time), duration(our_time), socket_time / our_time)
+    name = "tensor to another node, 64 MB"
+    return Row.of_times(name, statistics.median(raw), statistics.median(ours), "raw socket")
 
 
 def _listen(actor: Any) -> int:

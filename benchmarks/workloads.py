@@ -1,4 +1,4 @@
-"""Each workload yields rows of the table."""
+"""What a graph costs beside its latency: idle CPU, asyncio, compiling, memory and failures."""
 
 import asyncio
 import os
@@ -13,42 +13,8 @@ from typing import Any
 
 import ray
 
-from .harness import OURS, RAY, Effort, Row, Shape, compare, compiled, duration, workers
-
-
-def chain_of(actors: list[Any]) -> Shape:
-    def shape(_: ModuleType, value: Any) -> Any:
-        for actor in actors:
-            value = actor.echo.bind(value)
-        return value
-
-    return shape
-
-
-def small(effort: Effort) -> Iterator[Row]:
-    with workers(4) as actors:
-
-        def fan_out(engine: ModuleType, value: Any) -> Any:
-            return engine.MultiOutputNode([actor.echo.bind(value) for actor in actors])
-
-        yield compare("echo, 1 actor", [chain_of(actors[:1])], 1, effort)
-        yield compare("chain of 4", [chain_of(actors)], 1, effort)
-        yield compare("fan-out to 4", [fan_out], [1] * 4, effort)
-
-
-def tensor_edge(actors: list[Any], hinted: bool, _: ModuleType, value: Any) -> Any:
-    tensor = actors[0].produce.bind(value)
-    return actors[1].consume.bind(tensor.with_tensor_transport() if hinted else tensor)
-
-
-def tensors(effort: Effort) -> Iterator[Row]:
-    for name, size in (("4 KB", 4 << 10), ("1 MB", 1 << 20), ("64 MB", 64 << 20)):
-        # Ray sizes an edge's buffers from the environment of the actor that writes it.
-        fitting = {"env_vars": {"RAY_CGRAPH_buffer_size_bytes": str(size + (1 << 20))}}
-        with workers(2, runtime_env=fitting) as actors:
-            ray.get([actor.prepare.remote(size) for actor in actors])
-            shapes = [partial(tensor_edge, actors, hinted) for hinted in (False, True)]
-            yield compare(f"tensor, actor to actor, {name}", shapes, 1.0, effort)
+from .harness import OURS, RAY, Effort, Shape, chain_of, compiled, workers
+from .rows import Row, duration
 
 
 def idle(effort: Effort) -> Iterator[Row]:
@@ -114,9 +80,10 @@ def compiling(effort: Effort) -> Iterator[Row]:
         return statistics.median(seconds_to_compile(engine, steps) for _ in range(effort.rounds))
 
     with workers(4) as actors:
-        seconds_to_compile(OURS, 4)  # the actors import tensorwire
-        rays, ours = median(RAY, 200), median(OURS, 200)
-        yield Row("compile 200 steps on 4 actors", duration(rays), duration(ours), rays / ours)
+        for engine in (RAY, OURS):
+            seconds_to_compile(engine, 4)  # the actors import what it needs
+        rays, ours = seconds_to_compile(RAY, 200), median(OURS, 200)  # Ray's takes many seconds
+        yield Row.of_times("compile 200 steps on 4 actors", rays, ours)
         for steps in (2_000, 20_000):
             yield Row(f"compile {steps:,} steps", "not run", duration(median(OURS, steps)))
 
@@ -181,9 +148,3 @@ def failures(effort: Effort) -> Iterator[Row]:
 
 def _napping(actor: Any, _: ModuleType, seconds: Any) -> Any:
     return actor.nap.bind(seconds)
-
-
-WORKLOADS: dict[str, Callable[[Effort], Iterator[Row]]] = {
-    workload.__name__: workload
-    for workload in (small, tensors, idle, requests, compiling, memory, failures)
-}
