@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tensorwire.channels.tcp import records
 from tensorwire.dag import EdgeStats, InputNode, MultiOutputNode, allreduce, text
 from tensorwire.dag.runtime import observer
 from tests.hosts.rig import MB
@@ -112,9 +113,7 @@ def check_slow_stage(graph, slow):
     assert stats.bottleneck.seconds >= 40 * 0.02
     if slow:
         feeding = stats.edges[slow]
-        assert feeding.mean_queued > 1
-        if feeding.transport != "TCP":  # whose buffers may take all of this
-            assert feeding.blocked_seconds > feeding.write_seconds
+        assert feeding.blocked_seconds > feeding.write_seconds and feeding.mean_queued > 1
 
 
 @pytest.mark.parametrize("slow", range(3))
@@ -126,7 +125,15 @@ def test_a_stage_made_slow_is_the_bottleneck(workers, tight, slow):
         check_slow_stage(graph, slow)
 
 
-def test_a_slow_stage_on_another_host_is_the_bottleneck(actors, tight):
+def set_window(_instance, size):
+    records.WINDOW_BYTES = size
+
+
+def test_a_slow_stage_on_another_host_is_the_bottleneck(actors, tight, request, monkeypatch):
+    for actor in actors:  # both ends of each edge must agree on it
+        request.addfinalizer(partial(actor.run, set_window, records.WINDOW_BYTES))
+        actor.run(set_window, 250_000)
+    monkeypatch.setattr(records, "WINDOW_BYTES", 250_000)
     with InputNode() as value:
         for n, actor in enumerate((actors[0], actors[2], actors[3])):
             value = actor.bind("apply", partial(stage, n == 1), value)
