@@ -18,6 +18,7 @@ from .communicators.nccl import NcclCommunicator
 from .errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
 from .host.reduce_op import ReduceOp
 from .shm.channel import Channel, wait_any, wait_any_async
+from .shm.loans import shared_empty
 from .tcp.channel import TcpChannel
 from .types import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
 
@@ -54,6 +55,7 @@ __all__ = [
     "TorchTensorType",
     "is_accelerator_context_registered",
     "register_accelerator_context",
+    "shared_empty",
     "unregister_accelerator_context",
     "wait_any",
     "wait_any_async",

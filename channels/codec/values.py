@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..host import current_host
-from ..shm._core import LEASE_MIN_BYTES
+from ..shm._core import LEASE_MIN_BYTES, dump_plain
 from . import wire
 from .delivery import AS_THEY_ARE, Delivery
 from .failures import Failure
@@ -33,6 +33,8 @@ class Encoder:
         self.deposited = False
 
     def encode(self, value: Any) -> Message:
+        if (plain := dump_plain(value)) is not None:
+            return plain
         kind = type(value)
         if kind in _ATOMS:
             if kind is bytes and len(value) >= LEASE_MIN_BYTES:

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-VERSION = 2
+VERSION = 3
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")

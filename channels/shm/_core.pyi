@@ -81,6 +81,8 @@ class Arena:
         It must really be dead: the values that it holds are zeroed.
         """
     def trim(self, idle_seconds: float, keep_bytes: int, /) -> None: ...
+    def lend(self, size: int, /) -> Lease | None:
+        """A block for the writer's own use, or None if this process can lease no more."""
     def shut(self, ring: int, state: int, /) -> None: ...
     def state(self, ring: int, /) -> int: ...
 
@@ -113,6 +115,8 @@ class RingWriter:
     def __new__(
         cls, arena: Arena, ring: int, byte_budget: int, alarm: Bell = ..., alarm_reader: int = 0, /
     ) -> RingWriter: ...
+    #: Whether a frame that is a lent block is sent itself, in place of a copy.
+    takes_loans: bool
     def stage(self, message: _Message, /) -> Parcel | bytes: ...
     def send(self, message: _Message | Parcel, timeout: float | None = None, /) -> bool: ...
 
@@ -142,6 +146,16 @@ class Meter:
     def __new__(cls, memfd: int, token: int, readers: list[RingReader | None], /) -> Meter: ...
     def run(self, actions: tuple[Callable[[Any], Any], ...], argument: Any, /) -> None:
         """Call each with the argument, until one raises. Not atomic."""
+    def serve(
+        self,
+        stop: Latch,
+        gate: RingReader,
+        clock: RingReader,
+        actions: tuple[Callable[[Any], Any], ...],
+        blank: list[Any],
+        /,
+    ) -> None:
+        """Until `stop`: wait for the gate, take a tick, and run on a copy of `blank`."""
     @property
     def current(self) -> int | None:
         """The action in progress, or the one that raised."""
@@ -166,6 +180,8 @@ class Ledger:
         self, messages: tuple[_Message | Parcel, ...], timeout: float | None, /
     ) -> Entry | None:
         """Send one message on each writer, or on none."""
+    def commit_plain(self, value: object, /) -> Entry | None:
+        """Commit an empty message and `dump_plain(value)`; or None if that cannot be done now."""
     def collect(self) -> None:
         """Move the replies that have arrived into their entries."""
     def fail(self, number: int, failure: object, /) -> None:
@@ -188,6 +204,8 @@ class Entry:
     def wait(self, timeout: float | None, /) -> bool: ...
     def settle(self, outcome: Any, /) -> Any:
         """Replace the replies by an outcome. The first call wins; all return its outcome."""
+    def settle_plain(self) -> Any:
+        """Wait. If all replies are pickled numbers or None, settle with their list; else None."""
     @property
     def number(self) -> int: ...
     @property
@@ -214,6 +232,35 @@ def linger(sources: tuple[_Source, ...], seconds: float, /) -> bool:
 
 def arm(sources: tuple[_Source, ...], /) -> bool:
     """Ask for the sources' bells to be rung, and return whether one is ready already."""
+
+def dump_plain(value: object, /) -> bytes | None:
+    """A pickle that fits in a slot, for a small value of built-in types; otherwise None."""
+
+_Slots: TypeAlias = list[Any]
+_Action: TypeAlias = Callable[[_Slots], Any]
+_Otherwise: TypeAlias = Callable[[_Slots, Any], None]
+
+def reading(
+    ring: RingReader, unpack: Callable[[Any], Any], slot: int, otherwise: _Otherwise, /
+) -> _Action:
+    """`unpack` is skipped for a pickled number or None."""
+
+def writing(
+    ring: RingWriter, pack: Callable[[Any], Any], slot: int, otherwise: _Otherwise, /
+) -> _Action:
+    """`pack` is skipped where `dump_plain` serves."""
+
+def calling(
+    function: Callable[..., Any],
+    arguments: tuple[int, ...],
+    slot: int,
+    refused: type,
+    stopped: Latch,
+    otherwise: _Otherwise,
+    /,
+) -> _Action | None:
+    """Once stopped, or for an argument of the refused type, it calls `otherwise` with None for the
+    exception. There is no action for more than 8 arguments."""
 
 def span_of(contiguous: object, /) -> Span: ...
 def span_at(address: int, size: int, owner: object, /) -> Span: ...

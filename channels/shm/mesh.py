@@ -122,6 +122,10 @@ class Mesh:
             bells = tuple(map(self._bells.get, members))
             self._arenas[writer] = Arena(fd, members.index(self.party), bells, memory.admit)
 
+    @property
+    def own_arena(self) -> Arena | None:
+        return self._arenas.get(self.party)
+
     def ring_writer(self, route: Route) -> RingWriter:
         arena, ring = self._arenas[self.party], self._share.rings[route.id]
         self._keep_bytes += route.keep_bytes

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from types import MethodType
 from typing import Any
 
 import ray
@@ -41,6 +42,16 @@ class RayEnvironment(ActorEnvironment):
     def prepare(self) -> None:
         if self._is_installed_in_driver:
             install()
+
+    def method(self, instance: object, name: str) -> Callable[..., Any]:
+        """Without Ray's wrapper for tracing, which does nothing for a call that is not Ray's."""
+        method = super().method(instance, name)
+        if isinstance(method, MethodType):
+            wrapper: Any = method.__func__
+            is_rays = getattr(getattr(wrapper, "__code__", None), "co_name", "") == "_resume_span"
+            if is_rays and hasattr(wrapper, "__wrapped__"):
+                return MethodType(wrapper.__wrapped__, method.__self__)
+        return method
 
     def event_loop(
         self, instance: object, method: str, concurrency_group: str

@@ -13,6 +13,10 @@ class ActorEnvironment:
     def prepare(self) -> None:
         """Called in the actor before it joins a graph."""
 
+    def method(self, instance: object, name: str) -> Callable[..., Any]:
+        method: Callable[..., Any] = getattr(instance, name)
+        return method
+
     def event_loop(
         self, instance: object, method: str, concurrency_group: str
     ) -> asyncio.AbstractEventLoop | None:

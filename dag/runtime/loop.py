@@ -129,12 +129,7 @@ class Loop:
     def _serve_one(self, tenants: list[Tenant], changed: _core.Latch) -> None:
         """A second graph sets the latch before its driver can execute it, so none is overtaken."""
         self._running = tenants[0]
-        program = tenants[0].program
-        mesh, sources, run_once = program.mesh, (changed, program.gate), program.run_once
-        if program.next_turn is not None:
-            run_once()
-        while mesh.wait(sources):
-            run_once()
+        tenants[0].program.run_until(changed)
 
     def _serve_in_turn(self, tenants: list[Tenant], changed: _core.Latch) -> None:
         """For a driver on another host; see turns.py."""

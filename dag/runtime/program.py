@@ -17,10 +17,12 @@ from typing import Any
 
 from ...channels.accelerator.link import Accelerator
 from ...channels.accelerator.types import CommunicatorType, IpcType
-from ...channels.codec import Failure
+from ...channels.codec import Failure, decode
 from ...channels.control.descriptors import Descriptor
 from ...channels.edge import EdgeWriter
-from ...channels.shm._core import Meter, RingClosed, RingReader
+from ...channels.shm import _core
+from ...channels.shm._core import Latch, Meter, RingClosed, RingReader, RingWriter
+from ...channels.shm.loans import lender
 from ...channels.shm.mesh import Mesh
 from ..compiler.plan import (
     CLOCK,
@@ -80,6 +82,9 @@ class Program:
         for slot, constant in zip(plan.constants, constants, strict=True):
             self._blank[slot] = constant
         self._operations = plan.operations
+        self._last_uses = _last_uses(plan.operations)
+        self._stopping = Latch()
+        self._arena = mesh.own_arena
         self.annotations = Annotations(assignment.profiler)
         actions = list(map(self._prepare, plan.operations))
         self._actions = self.annotations.around(actions, list(map(self._name, plan.operations)))
@@ -112,7 +117,17 @@ class Program:
             self.clock.receive()
         else:
             self.next_turn = None
+        lender.set(self._arena)
         self.meter.run(self._actions, self._blank.copy())
+
+    def run_until(self, changed: Latch) -> None:
+        if self.next_turn is not None:
+            self.run_once()
+        if self.mesh.wait is _core.wait:
+            lender.set(self._arena)
+            self.meter.serve(changed, self.gate, self.clock, self._actions, self._blank)
+        while self.mesh.wait((changed, self.gate)):
+            self.run_once()
 
     def look_ahead(self) -> list[tuple[str, int]] | None:
         if self.next_turn is None and (tick := self.clock.receive(0)) is not None:
@@ -127,6 +142,7 @@ class Program:
         """For any thread. No further step begins. An async step that has begun goes on, as any
         call on its actor would, but the actor's other graphs no longer wait for it."""
         self.stopped = True
+        self._stopping.set()
         self._async_outcomes.put((None, RingClosed()))
         self.meter.close()
         self._meter_fd.close()
@@ -203,15 +219,18 @@ class Program:
         receive: Any = reader.ring.receive
         unpack, slot = reader.unpack, operation.slot
 
+        def fail(slots: Slots, error: BaseException) -> None:
+            slots[slot] = self._fail(error, channel.label, self._loading)
+
         def read(slots: Slots) -> None:
             try:
                 slots[slot] = unpack(receive())
             except RingClosed:
                 raise
             except BaseException as error:
-                slots[slot] = self._fail(error, channel.label, self._loading)
+                fail(slots, error)
 
-        return read
+        return _core.reading(reader.ring, unpack, slot, fail) if unpack is decode else read
 
     def _prepare_write(self, operation: Write) -> Action:
         channel = self._channels[operation.channel]
@@ -229,25 +248,40 @@ class Program:
         self._writers.append(writer)
         send, pack, slot = writer.ring.send, writer.pack, operation.slot
 
+        def fail(slots: Slots, error: BaseException) -> None:
+            if type(slots[slot]) is not Failure:
+                slots[slot] = self._fail(error, operation.label, "sending its result")
+            try:
+                send(pack(slots[slot]))
+            except MemoryError:
+                send(pack(Failure.brief(operation.label)))
+
         def write(slots: Slots) -> None:
             try:
                 send(pack(slots[slot]))
             except RingClosed:
                 raise
             except BaseException as error:
-                if type(slots[slot]) is not Failure:
-                    slots[slot] = self._fail(error, operation.label, "sending its result")
-                try:
-                    send(pack(slots[slot]))
-                except MemoryError:
-                    send(pack(Failure.brief(operation.label)))
+                fail(slots, error)
 
-        return write
+        if type(writer) is not EdgeWriter or type(writer.ring) is not RingWriter:
+            return write
+        # A reader may write to a buffer that it is handed, so nothing here may need it afterwards.
+        writer.ring.takes_loans = self._last_uses[slot] is operation
+        return _core.writing(writer.ring, pack, slot, fail)
 
     def _prepare_compute(self, operation: Compute) -> Action:
-        call = _caller(self._method(operation.method, operation.concurrency_group), operation)
+        method = self._method(operation.method, operation.concurrency_group)
+        call = _caller(method, operation)
         uses, fills, results = operation.uses, operation.fills, operation.results
         only_slot = fills[0] if len(fills) == 1 else None
+
+        def fail(slots: Slots, error: BaseException) -> None:
+            if self._environment.is_exit(error):
+                raise ActorExit(operation.label) from None
+            if self.stopped:
+                raise RingClosed from None
+            _fill(slots, fills, self._fail(_without_our_frames(error), operation.label))
 
         def compute(slots: Slots) -> None:
             if self.stopped:
@@ -261,18 +295,20 @@ class Program:
                 else:
                     slots[only_slot] = call(slots)
             except BaseException as error:
-                if self._environment.is_exit(error):
-                    raise ActorExit(operation.label) from None
-                if self.stopped:
-                    raise RingClosed from None
-                _fill(slots, fills, self._fail(_without_our_frames(error), operation.label))
+                fail(slots, error)
 
-        return compute
+        def otherwise(slots: Slots, error: BaseException | None) -> None:
+            return compute(slots) if error is None else fail(slots, error)
+
+        args: Any = operation.args
+        if only_slot is None or operation.kwargs or operation.after or not _are_slots(args):
+            return compute
+        return _core.calling(method, args, only_slot, Failure, self._stopping, otherwise) or compute
 
     def _method(self, name: str, concurrency_group: str = "") -> Callable[..., Any]:
         if name == VISIT:
             return lambda function, *args: function(self._method, *args)
-        method: Callable[..., Any] = getattr(self._instance, name)
+        method = self._environment.method(self._instance, name)
         loop = self._environment.event_loop(self._instance, name, concurrency_group)
         return method if loop is None else partial(self._call_on_loop, loop, method)
 
@@ -311,9 +347,22 @@ class Program:
         return result
 
 
+def _are_slots(patterns: Sequence[Any]) -> bool:
+    return all(type(pattern) is int for pattern in patterns)
+
+
+def _last_uses(operations: Sequence[Operation]) -> dict[int, Operation]:
+    last: dict[int, Operation] = {}
+    for operation in operations:
+        if isinstance(operation, (Compute, Write)):
+            slots = operation.uses if isinstance(operation, Compute) else (operation.slot,)
+            last.update(dict.fromkeys(slots, operation))
+    return last
+
+
 def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[Slots], Any]:
     args, kwargs = operation.args, operation.kwargs
-    if kwargs or not all(type(arg) is int for arg in args):
+    if kwargs or not _are_slots(args):
 
         def call(slots: Slots) -> Any:
             value_of = slots.__getitem__

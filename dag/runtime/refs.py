@@ -1,5 +1,7 @@
 """What `execute` returns, and waiting for several of them."""
 
+import time
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,6 +13,9 @@ from ..compat.ref_base import RefBase
 if TYPE_CHECKING:
     from ...channels.codec import Bundle
     from .session import Session
+
+#: Searching for early failures takes about one part in this many of the time.
+_SEARCH_RARITY = 20
 
 
 class CompiledDAGRef(RefBase):
@@ -79,17 +84,36 @@ def _listed(refs: Iterable[CompiledDAGRef], caller: str) -> list[CompiledDAGRef]
 
 
 def _finishing(pending: list[CompiledDAGRef], deadline: Deadline) -> Iterator[list[CompiledDAGRef]]:
-    """Batches of refs as they finish, until all have or time is up."""
-    while pending:
+    """Batches of refs as they finish, until all have or time is up.
+
+    A graph finishes its executions in order, so only its oldest is looked at. One that fails may
+    do so out of turn, and is found by a look at them all, which is made no more often than pays."""
+    queues: dict[Session, deque[CompiledDAGRef]] = defaultdict(deque)
+    for ref in sorted(pending, key=lambda ref: ref._entry.number):
+        queues[ref._session].append(ref)
+    order, next_search = {ref: position for position, ref in enumerate(pending)}, 0.0
+    while queues:
         done: list[CompiledDAGRef] = []
-        waiting: list[CompiledDAGRef] = []
-        for ref in pending:
-            (done if ref.done() else waiting).append(ref)
-        pending = waiting
+        searches = (start := time.monotonic()) >= next_search
+        for session, queue in list(queues.items()):
+            while queue and queue[0].done():
+                done.append(queue.popleft())
+            for _ in range(len(queue) if searches else 0):
+                (done if queue[0].done() else queue).append(queue[0])
+                queue.popleft()
+            if not queue:
+                del queues[session]
+        if searches:
+            next_search = start + _SEARCH_RARITY * (time.monotonic() - start)
         if done:
-            yield done
-        elif _core.wait(tuple(ref._entry for ref in pending), deadline.left()) is None:
-            return
+            yield sorted(done, key=order.__getitem__)
+            continue
+        heads = tuple(queue[0]._entry for queue in queues.values())
+        if _core.wait(heads, deadline.left_up_to(max(next_search - time.monotonic(), 0))) is None:
+            entries = tuple(ref._entry for queue in queues.values() for ref in queue)
+            if _core.wait(entries, deadline.left()) is None:
+                return
+            next_search = 0.0
 
 
 def wait(

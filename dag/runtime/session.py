@@ -12,8 +12,9 @@ from typing import Any
 
 from ...channels import ChannelClosedError, ChannelTimeoutError
 from ...channels.arguments import Deadline, check_timeout
-from ...channels.codec import Bundle, Claimable, Failure, Message
+from ...channels.codec import Bundle, Claimable, Failure, Message, decode
 from ...channels.control.descriptors import Descriptor
+from ...channels.edge import EdgeWriter
 from ...channels.host import Placement
 from ...channels.shm._core import Entry, Ledger, LedgerFull, RingClosed
 from ...channels.shm.async_wait import Lines, wait_async
@@ -90,8 +91,27 @@ class Session:
         self._submit_timeout = settings.submit_timeout
         self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
         self._outputs_are_results = driver.outputs == tuple(range(len(results)))
+        self._may_commit_plain = (
+            takes_one and turns is None and type(self._writers[0]) is EdgeWriter
+        )
+        self._may_settle_plain = (
+            self._outputs_are_results
+            and all(unpack is decode for unpack in self._unpackers)
+            and settings.get_timeout is None
+            and settings.max_buffered_results is None
+        )
 
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry = echoes = None
+        if self._may_commit_plain and len(args) == 1 and not kwargs:
+            entry = self.ledger.commit_plain(args[0])
+        if entry is None:
+            entry, echoes = self._submit(args, kwargs)
+        if self._outputs is None:
+            return CompiledDAGRef(self, entry, 0, echoes)
+        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
+
+    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Entry, Bundle | None]:
         messages, echoes = self._pack(args, kwargs)
         try:
             entry = self._commit(messages, self._submit_timeout)
@@ -103,9 +123,7 @@ class Session:
         if entry is None:
             self._withdraw(messages)
             raise self._no_room()
-        if self._outputs is None:
-            return CompiledDAGRef(self, entry, 0, echoes)
-        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
+        return entry, echoes
 
     async def submit_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         messages, echoes = self._pack(args, kwargs)
@@ -198,6 +216,8 @@ class Session:
 
     def resolve(self, entry: Entry, echoes: Bundle | None, timeout: float | None) -> Any:
         """Wait for the outcome: a list of the outputs, or something whose `error()` to raise."""
+        if timeout is None and self._may_settle_plain and (outcome := entry.settle_plain()):
+            return outcome
         seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
         if not entry.wait(seconds):
             raise self.timed_out(entry, seconds)

@@ -7,6 +7,10 @@
  *   the core is shared          spinning only delays the peer, so go straight to yielding
  *   the neighbour is CPU-bound  a yield loses a whole time slice, whereas a sleeper is
  *                               woken ahead of it, so stop yielding for a while
+ *
+ * Ray's workers run at nice 15. A driver that shares a core with one yields in vain: the scheduler
+ * owes it 28 times the worker's time. So a worker that keeps finding itself there, while neither
+ * sleeps, moves to another core.
  */
 #ifndef TW_PATIENCE_H
 #define TW_PATIENCE_H
@@ -21,11 +25,15 @@
 #define TW_SLICE_NS 1000000u
 #define TW_MAX_SHY_NS 1000000000u
 #define TW_FORGIVING_WAITS 32u
+#define TW_MOVE_AFTER_TURNS 3u
+#define TW_MOVE_EVERY_NS 2000000u
 
 typedef struct {
     uint64_t yield_ns;
     uint64_t shy_ns, shy_until;
     uint32_t clean_waits; /* since a slice was last lost */
+    uint32_t shared_turns; /* in a row, on the driver's core */
+    uint64_t moved_at;
     bool crowded;
 } tw_patience;
 
@@ -59,6 +67,15 @@ static inline void tw_patience_ended(tw_patience *patience, uint64_t slept_ns) {
         patience->yield_ns = TW_MAX_YIELD_NS;
     else
         patience->yield_ns = patience->yield_ns < TW_MIN_YIELD_NS ? 0 : patience->yield_ns / 2;
+}
+
+static inline bool tw_patience_should_move(tw_patience *patience, bool is_sharing, uint64_t now) {
+    patience->shared_turns = is_sharing ? patience->shared_turns + 1 : 0;
+    if (patience->shared_turns < TW_MOVE_AFTER_TURNS || !tw_patience_yield_ns(patience, now) ||
+        now - patience->moved_at < TW_MOVE_EVERY_NS)
+        return false;
+    patience->moved_at = now;
+    return true;
 }
 
 #endif

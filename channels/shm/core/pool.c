@@ -31,6 +31,8 @@ void tw_pool_discard(tw_pool *pool, uint32_t number) {
     tw_block *block = tw_block_at(pool->arena, number);
     uint32_t *list = &pool->idle[size_class(block->bytes, NULL)];
     block->idle_since = tw_now_ns();
+    /* Relaxed: only the writer changes its own hold. */
+    if (atomic_load_explicit(&block->holds[TW_WRITER], memory_order_relaxed)) return; /* P4 */
     block->next = *list; /* last in, first out: warm blocks stay warm, the rest expire */
     *list = number;
 }
@@ -188,6 +190,25 @@ void tw_block_release(tw_arena *arena, uint32_t number) {
                                                         memory_order_relaxed));
     }
     if (writer_is_gone(arena)) punch_unless_needed(arena, block);
+}
+
+void tw_pool_lend(tw_pool *pool, uint32_t number) {
+    tw_block_at(pool->arena, number)->idle_since = 0;
+    tw_block_lease(pool->arena, number);
+}
+
+void tw_pool_hand_on(tw_pool *pool, uint32_t number) {
+    tw_block_at(pool->arena, number)->idle_since = TW_FOREVER;
+}
+
+void tw_pool_end_loan(tw_pool *pool, uint32_t number) {
+    tw_block *block = tw_block_at(pool->arena, number);
+    /* Sequentially consistent, against a reader's release: one of us sees both holds gone. */
+    block->holds[TW_WRITER] = TW_NONE;
+    if (writer_is_gone(pool->arena))
+        punch_unless_needed(pool->arena, block);
+    else if (block->idle_since != TW_FOREVER)
+        tw_pool_discard(pool, number);
 }
 
 void tw_arena_sweep(tw_arena *arena) {

@@ -13,6 +13,8 @@
  *     mapping can never show another block.
  * P3  Holds live in the arena. Once the writer is gone, any member can free the blocks that
  *     no living member needs.
+ * P4  A block that the writer has lent to its own process is not reused or freed until the loan
+ *     ends, whether or not it has been sent. The writer's hold says so; `holders` leaves it out.
  */
 #ifndef TW_POOL_H
 #define TW_POOL_H
@@ -25,7 +27,7 @@ enum tw_hold { TW_NONE, TW_QUEUED, TW_LEASED };
 
 typedef struct {
     _Atomic uint64_t offset, bytes; /* bytes is 0 while the record is spare */
-    uint64_t idle_since;            /* the writer's alone */
+    uint64_t idle_since;            /* the writer's alone; TW_FOREVER while a loan is handed on */
     _Atomic uint32_t holders;
     uint32_t next; /* link in the one list that has the block */
     _Atomic uint8_t holds[];
@@ -55,6 +57,10 @@ int64_t tw_pool_grow(tw_pool *pool, uint64_t wanted);
 void tw_pool_abandon(tw_pool *pool, uint32_t number);
 /* Takes back a block that was never shared. */
 void tw_pool_discard(tw_pool *pool, uint32_t number);
+/* Lends a block that was just allocated. Once handed on, it is also discarded or shared as ever. */
+void tw_pool_lend(tw_pool *pool, uint32_t number);
+void tw_pool_hand_on(tw_pool *pool, uint32_t number);
+void tw_pool_end_loan(tw_pool *pool, uint32_t number);
 /* Trimming has three steps so that the slow one, punch, may overlap other calls. Expire
  * returns a chain of the blocks idle for `age_ns`, sparing up to `keep` bytes of them. */
 uint32_t tw_pool_expire(tw_pool *pool, uint64_t age_ns, uint64_t keep);

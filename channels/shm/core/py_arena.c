@@ -300,6 +300,7 @@ static PyObject *Arena_state(Arena *self, PyObject *argument) {
 static PyMethodDef Arena_methods[] = {
     {"leave", METHOD(Arena_leave), METH_NOARGS, NULL},
     {"mark_dead", METHOD(Arena_mark_dead), METH_O, NULL},
+    {"lend", METHOD(lend_block), METH_O, NULL},
     {"trim", METHOD(Arena_trim), METH_VARARGS, NULL},
     {"shut", METHOD(Arena_shut), METH_VARARGS, NULL},
     {"state", METHOD(Arena_state), METH_O, NULL},

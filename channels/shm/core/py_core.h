@@ -100,6 +100,7 @@ typedef struct {
     uint64_t sent_bytes;
     uint64_t *sent_before; /* by slot: sent_bytes before that message */
     uint64_t budget_floor;
+    char takes_loans; /* whether it sends a lent block itself, in place of a copy */
 } RingWriter;
 
 typedef struct {
@@ -126,6 +127,16 @@ typedef int (*Probe)(PyObject *source, Watch *watch);
 extern PyTypeObject Arena_Type, Bell_Type, Entry_Type, Latch_Type, Lease_Type, Ledger_Type,
     Listener_Type, Parcel_Type, RingReader_Type, RingWriter_Type, Span_Type;
 extern PyObject *RingClosed, *LedgerFull;
+
+/* py_action.c */
+extern PyTypeObject Action_Type;
+PyObject *reading(PyObject *module, PyObject *args);
+PyObject *writing(PyObject *module, PyObject *args);
+PyObject *calling(PyObject *module, PyObject *args);
+
+/* py_plain.c */
+PyObject *dump_plain(PyObject *module, PyObject *value);
+PyObject *load_atom(PyObject *message);
 
 /* py_bell.c */
 void bell_ring(PyObject *bell_or_none);
@@ -163,6 +174,8 @@ void mappings_clear(Arena *arena);
 
 /* py_lease.c */
 PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes);
+PyObject *lend_block(Arena *arena, PyObject *size);
+uint32_t take_loan(Arena *arena, const Py_buffer *frame);
 void leases_before_fork(void);
 void leases_after_fork(bool in_child);
 
@@ -181,12 +194,15 @@ bool writer_is_closed(const RingWriter *writer);
 int writer_probe(PyObject *writer, Watch *watch);
 void writer_publish(RingWriter *writer, PyObject *staged, uint64_t ticket);
 void writer_wake_readers(RingWriter *writer);
+PyObject *writer_send(RingWriter *writer, PyObject *message, uint64_t deadline);
 
 /* py_reader.c */
 int reader_probe(PyObject *reader, Watch *watch);
+PyObject *reader_receive(RingReader *reader, uint64_t deadline);
 PyObject *reader_take(RingReader *reader, tw_slot *slot);
 
 /* py_ledger.c */
+PyObject *take_exception(bool with_traceback);
 int ledger_probe(PyObject *ledger, Watch *watch);
 
 /* py_entry.c */

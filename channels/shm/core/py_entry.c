@@ -80,6 +80,24 @@ static PyObject *Entry_wait(Entry *self, PyObject *timeout) {
     return ready == WAIT_FAILED ? NULL : PyBool_FromLong(ready != WAIT_TIMED_OUT);
 }
 
+static PyObject *Entry_settle_plain(Entry *self, PyObject *Py_UNUSED(none)) {
+    if (wait_until((PyObject **)&self, 1, TW_FOREVER) == WAIT_FAILED) return NULL;
+    if (self->failure || !self->replies || self->number >= self->ledger->completed) Py_RETURN_NONE;
+    PyObject *replies = Py_NewRef(self->replies); /* making a list may let another thread settle */
+    PyObject *values = PyList_New(PyList_GET_SIZE(replies));
+    for (Py_ssize_t i = 0; values && i < PyList_GET_SIZE(values); i++) {
+        PyObject *value = load_atom(PyList_GET_ITEM(replies, i));
+        if (value)
+            PyList_SET_ITEM(values, i, value);
+        else
+            Py_CLEAR(values);
+    }
+    Py_DECREF(replies);
+    if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    Py_SETREF(values, Entry_settle(self, values));
+    return values;
+}
+
 static PyObject *Entry_complete(Entry *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(self->number < self->ledger->completed);
 }
@@ -129,6 +147,7 @@ static void Entry_dealloc(Entry *self) {
 
 static PyMethodDef Entry_methods[] = {
     {"wait", METHOD(Entry_wait), METH_O, NULL},
+    {"settle_plain", METHOD(Entry_settle_plain), METH_NOARGS, NULL},
     {"settle", METHOD(Entry_settle), METH_O, NULL},
     {0},
 };

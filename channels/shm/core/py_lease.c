@@ -4,6 +4,9 @@
  *   others hold it, large     lease a private mapping: pages are copied when written. The hold
  *                             stays, because unwritten pages would show the block's next use
  *   otherwise                 copy, and release the block at once
+ *
+ * A writer can also lease a block of its own arena, as a loan. A frame that begins where a loan
+ * does is then sent without a copy, once.
  */
 #include "py_core.h"
 
@@ -15,6 +18,7 @@
 typedef struct {
     PyObject_HEAD
     Link link;
+    Link unsent; /* of a loan that no frame has taken */
     Arena *arena; /* NULL once the memory is this process's own */
     uint32_t number;
     bool is_private;
@@ -22,7 +26,7 @@ typedef struct {
     Py_ssize_t bytes;
 } Lease;
 
-static Link leases = {&leases, &leases};
+static Link leases = {&leases, &leases}, loans = {&loans, &loans};
 static size_t lease_count, forks_under_way;
 
 /* In two steps: when PyByteArray_FromStringAndSize runs out of memory, some versions of Python
@@ -48,6 +52,7 @@ static PyObject *lease_block(Arena *arena, uint32_t number, uint64_t bytes, bool
     Lease *self = PyObject_New(Lease, &Lease_Type);
     if (!self) return mapping_drop(mapping), NULL;
     self->arena = (Arena *)Py_NewRef(arena);
+    self->unsent = (Link){NULL, NULL};
     self->number = number;
     self->is_private = is_private;
     self->mapping = mapping;
@@ -70,11 +75,54 @@ PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes) {
     return frame;
 }
 
+PyObject *lend_block(Arena *arena, PyObject *size) {
+    Py_ssize_t bytes = PyNumber_AsSsize_t(size, PyExc_MemoryError);
+    if (bytes == -1 && PyErr_Occurred()) return NULL;
+    if (bytes <= 0 || arena->view.member != TW_WRITER)
+        return PyErr_Format(PyExc_ValueError, "this member cannot lend %zd bytes", bytes);
+    if (bytes > PY_SSIZE_T_MAX / 2) return PyErr_NoMemory();
+    if (lease_count >= MAX_LEASES || forks_under_way) Py_RETURN_NONE;
+    arena_pin(arena);
+    uint32_t number = arena_allocate(arena, (uint64_t)bytes);
+    /* Allocating lets other threads run, and one may have begun to fork. */
+    PyObject *loan = !number           ? NULL
+                     : forks_under_way ? Py_NewRef(Py_None)
+                                       : lease_block(arena, number, (uint64_t)bytes, false);
+    if (loan && loan != Py_None) {
+        tw_pool_lend(&arena->pool, number);
+        link_insert(&loans, &((Lease *)loan)->unsent);
+    } else if (number) {
+        tw_pool_discard(&arena->pool, number);
+    }
+    arena_unpin(arena);
+    return loan;
+}
+
+/* The block of the loan that this frame is, which the caller then owns as any other; or 0. A
+ * small part of a loan would pin all of it. */
+uint32_t take_loan(Arena *arena, const Py_buffer *frame) {
+    for (Link *link = loans.previous; link != &loans && !arena->left; link = link->previous) {
+        Lease *loan = (Lease *)((char *)link - offsetof(Lease, unsent));
+        if (loan->mapping.address != frame->buf || loan->arena != arena) continue;
+        if (frame->len > loan->bytes || frame->len < loan->bytes / 2) return 0;
+        link_remove(link);
+        tw_pool_hand_on(&arena->pool, loan->number);
+        return loan->number;
+    }
+    return 0;
+}
+
 static void end_lease(Lease *self, bool release) {
     Arena *arena = self->arena;
     self->arena = NULL;
     link_remove(&self->link);
-    if (release && !arena_is_inherited(arena)) tw_block_release(&arena->view, self->number);
+    link_remove(&self->unsent);
+    if (release && !arena_is_inherited(arena)) {
+        if (arena->view.member == TW_WRITER)
+            tw_pool_end_loan(&arena->pool, self->number);
+        else
+            tw_block_release(&arena->view, self->number);
+    }
     arena->leases--;
     arena_finish(arena);
     Py_DECREF(arena);

@@ -5,10 +5,11 @@
 
 static uint64_t last_ticket;
 
-static PyObject *take_exception(void) {
+PyObject *take_exception(bool with_traceback) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyErr_NormalizeException(&type, &value, &traceback);
+    if (with_traceback && traceback) PyException_SetTraceback(value, traceback);
     Py_XDECREF(type);
     Py_XDECREF(traceback);
     return value;
@@ -30,7 +31,7 @@ static bool record_next_reply(Ledger *self, Py_ssize_t i) {
     PyObject *reply = reader_take(reader, slot);
     if (!reply) {
         int collecting = PyGC_Disable();
-        reply = take_exception();
+        reply = take_exception(false);
         if (collecting) PyGC_Enable();
     }
     Entry *entry = self->awaited[i];
@@ -83,6 +84,7 @@ static PyObject *commit_staged(Ledger *self, PyObject **staged, Entry *entry, ui
     /* The commit point. Nothing below can fail, block or run Python code (L1, L3). */
     entry_enroll(entry, self);
     last_ticket++;
+    tw_ring_note_cpu(writer_at(self, 0)->end.ring);
     for (Py_ssize_t i = 0; i < count; i++)
         writer_publish(writer_at(self, i), staged[i], last_ticket);
     for (Py_ssize_t i = 0; i < count; i++) writer_wake_readers(writer_at(self, i));
@@ -108,6 +110,25 @@ static PyObject *Ledger_commit(Ledger *self, PyObject *const *args, Py_ssize_t a
     while (done) Py_DECREF(staged[--done]);
     if (staged != few) PyMem_Free(staged);
     return result;
+}
+
+static PyObject *Ledger_commit_plain(Ledger *self, PyObject *value) {
+    if (PyTuple_GET_SIZE(self->writers) != 2) Py_RETURN_NONE;
+    PyObject *staged[] = {PyBytes_FromStringAndSize(NULL, 0), dump_plain(NULL, value)};
+    PyObject *result = NULL;
+    if (staged[0] && staged[1] == Py_None) {
+        result = Py_NewRef(Py_None);
+    } else if (staged[0] && staged[1]) {
+        Entry *entry = entry_new(self);
+        if (entry) result = commit_staged(self, staged, entry, 0);
+        Py_XDECREF(entry);
+    }
+    Py_XDECREF(staged[0]);
+    Py_XDECREF(staged[1]);
+    if (result || !(PyErr_ExceptionMatches(RingClosed) || PyErr_ExceptionMatches(LedgerFull)))
+        return result;
+    PyErr_Clear();
+    Py_RETURN_NONE;
 }
 
 static PyObject *Ledger_collect(Ledger *self, PyObject *Py_UNUSED(none)) {
@@ -208,6 +229,7 @@ static PyMethodDef Ledger_methods[] = {
     {"commit", METHOD(Ledger_commit), METH_FASTCALL, NULL},
     {"collect", METHOD(Ledger_collect), METH_NOARGS, NULL},
     {"fail", METHOD(Ledger_fail), METH_VARARGS, NULL},
+    {"commit_plain", METHOD(Ledger_commit_plain), METH_O, NULL},
     {"marker", METHOD(Ledger_marker), METH_NOARGS, NULL},
     {"unsettled", METHOD(Ledger_unsettled), METH_NOARGS, NULL},
     {"hold", METHOD(Ledger_hold), METH_O, NULL},

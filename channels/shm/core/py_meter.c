@@ -11,6 +11,9 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+/* After a longer one the driver will have gone to sleep, and left its core to us. */
+#define SHORT_RUN_NS 200000u
+
 typedef struct {
     uint64_t token;         /* tells this file from another with the same path */
     uint64_t finished;      /* whole runs */
@@ -36,7 +39,7 @@ struct Meter {
     Header *header;
     size_t bytes;
     PyObject *readers; /* by action: a RingReader, or None */
-    uint64_t woken_ns;
+    uint64_t began_ns, woken_ns;
     Event *events;
     size_t event_count, event_room, event_limit;
 };
@@ -86,17 +89,16 @@ static void count_action(Meter *self, Py_ssize_t action, uint64_t now) {
     header->waited_ns = 0;
 }
 
-static PyObject *Meter_run(Meter *self, PyObject *const *args, Py_ssize_t count) {
-    if (check_arity("run", count, 2, 2)) return NULL;
-    if (!PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) != PyList_GET_SIZE(self->readers))
+static PyObject *run(Meter *self, PyObject *actions, PyObject *argument) {
+    if (!PyTuple_Check(actions) || PyTuple_GET_SIZE(actions) != PyList_GET_SIZE(self->readers))
         return PyErr_Format(PyExc_ValueError, "run() takes a tuple of the actions");
     Meter *outer = running_meter;
     running_meter = self;
-    self->header->since_ns = tw_now_ns();
+    self->header->since_ns = self->began_ns = tw_now_ns();
     if (!self->header->first_ns) self->header->first_ns = self->header->since_ns;
-    for (Py_ssize_t action = 0; action < PyTuple_GET_SIZE(args[0]); action++) {
+    for (Py_ssize_t action = 0; action < PyTuple_GET_SIZE(actions); action++) {
         self->header->current = (uint64_t)action + 1;
-        PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(args[0], action), args[1]);
+        PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(actions, action), argument);
         if (!result) return running_meter = outer, NULL;
         Py_DECREF(result);
         count_action(self, action, tw_now_ns());
@@ -105,6 +107,33 @@ static PyObject *Meter_run(Meter *self, PyObject *const *args, Py_ssize_t count)
     self->header->current = 0;
     running_meter = outer;
     Py_RETURN_NONE;
+}
+
+static PyObject *Meter_run(Meter *self, PyObject *const *args, Py_ssize_t count) {
+    return check_arity("run", count, 2, 2) ? NULL : run(self, args[0], args[1]);
+}
+
+static PyObject *Meter_serve(Meter *self, PyObject *args) {
+    PyObject *sources[2], *actions, *blank;
+    RingReader *clock;
+    if (!PyArg_ParseTuple(args, "O!O!O!OO!:serve", &Latch_Type, &sources[0], &RingReader_Type,
+                          &sources[1], &RingReader_Type, &clock, &actions, &PyList_Type, &blank))
+        return NULL;
+    Py_ssize_t ready;
+    while ((ready = wait_until(sources, 2, TW_FOREVER)) == 1) {
+        PyObject *tick = reader_receive(clock, TW_FOREVER);
+        if (!tick) return NULL;
+        Py_DECREF(tick);
+        int drivers_cpu = atomic_load_explicit(&clock->end.ring->writer_cpu, memory_order_relaxed);
+        PyObject *slots = PyList_GetSlice(blank, 0, PY_SSIZE_T_MAX);
+        PyObject *result = slots ? run(self, actions, slots) : NULL;
+        Py_XDECREF(slots);
+        if (!result) return NULL;
+        Py_DECREF(result);
+        bool is_short = self->header->since_ns - self->began_ns < SHORT_RUN_NS;
+        tw_step_aside(is_short ? drivers_cpu : -1, self->header->since_ns);
+    }
+    return ready == WAIT_FAILED ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *Meter_read(Meter *self, PyObject *Py_UNUSED(none)) {
@@ -187,6 +216,7 @@ static PyObject *Meter_current(Meter *self, void *Py_UNUSED(closure)) {
 
 static PyMethodDef Meter_methods[] = {
     {"run", METHOD(Meter_run), METH_FASTCALL, NULL},
+    {"serve", METHOD(Meter_serve), METH_VARARGS, NULL},
     {"read", METHOD(Meter_read), METH_NOARGS, NULL},
     {"record", METHOD(Meter_record), METH_O, NULL},
     {"close", METHOD(Meter_close), METH_NOARGS, NULL},

@@ -29,6 +29,10 @@ static PyMethodDef functions[] = {
     {"wait", METHOD(wait_for_any), METH_FASTCALL, NULL},
     {"linger", METHOD(linger), METH_FASTCALL, NULL},
     {"arm", arm, METH_O, NULL},
+    {"dump_plain", dump_plain, METH_O, NULL},
+    {"reading", reading, METH_VARARGS, NULL},
+    {"writing", writing, METH_VARARGS, NULL},
+    {"calling", calling, METH_VARARGS, NULL},
     {"span_of", span_of, METH_O, NULL},
     {"span_at", METHOD(span_at), METH_FASTCALL, NULL},
     {"copy_to", METHOD(copy_to), METH_FASTCALL, NULL},
@@ -61,7 +65,7 @@ static int populate(PyObject *module) {
     PyTypeObject *types[] = {&Arena_Type,      &Bell_Type,       &Entry_Type,    &Latch_Type,
                              &Lease_Type,      &Ledger_Type,     &Listener_Type, &Parcel_Type,
                              &RingReader_Type, &RingWriter_Type, &Span_Type,     &Descriptor_Type,
-                             &Meter_Type};
+                             &Meter_Type,      &Action_Type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) return -1;
     RingClosed = PyErr_NewException("tensorwire.channels.shm._core.RingClosed", NULL, NULL);

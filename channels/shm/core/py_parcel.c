@@ -32,8 +32,10 @@ static uint32_t add_block(Parcel *self, uint64_t bytes, Mapping *mapping) {
 }
 
 static uint32_t copy_into_block(Parcel *self, const Py_buffer *frame) {
+    uint32_t number = self->writer->takes_loans ? take_loan(self->writer->arena, frame) : 0;
+    if (number) return self->blocks[self->block_count++] = number;
     Mapping mapping;
-    uint32_t number = add_block(self, (uint64_t)frame->len, &mapping);
+    number = add_block(self, (uint64_t)frame->len, &mapping);
     if (!number) return 0;
     if (frame->buf) {
         PyThreadState *thread = frame->len >= UNLOCKED_COPY_BYTES ? PyEval_SaveThread() : NULL;

@@ -127,16 +127,20 @@ PyObject *reader_take(RingReader *self, tw_slot *slot) {
     return message;
 }
 
-static PyObject *RingReader_receive(RingReader *self, PyObject *const *args, Py_ssize_t count) {
-    uint64_t deadline;
-    if (check_arity("receive", count, 0, 1) || parse_deadline(count ? args[0] : NULL, &deadline))
-        return NULL;
+PyObject *reader_receive(RingReader *self, uint64_t deadline) {
     Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
     if (ready == WAIT_FAILED) return NULL;
     if (ready == WAIT_TIMED_OUT) Py_RETURN_NONE;
     /* Looks again: the last message may have come between the probe's two loads. */
     tw_slot *slot = self->arena->left ? NULL : tw_ring_peek(&self->end);
     return slot ? reader_take(self, slot) : raise_closed();
+}
+
+static PyObject *RingReader_receive(RingReader *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t deadline;
+    if (check_arity("receive", count, 0, 1) || parse_deadline(count ? args[0] : NULL, &deadline))
+        return NULL;
+    return reader_receive(self, deadline);
 }
 
 static PyObject *RingReader_ticket(RingReader *self, void *Py_UNUSED(closure)) {

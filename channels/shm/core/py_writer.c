@@ -57,15 +57,19 @@ static PyObject *send_staged(RingWriter *self, PyObject *staged, uint64_t deadli
     Py_RETURN_TRUE;
 }
 
-static PyObject *RingWriter_send(RingWriter *self, PyObject *const *args, Py_ssize_t count) {
-    uint64_t deadline;
-    if (check_arity("send", count, 1, 2) || parse_deadline(count > 1 ? args[1] : NULL, &deadline))
-        return NULL;
-    PyObject *staged = parcel_stage(self, args[0]);
+PyObject *writer_send(RingWriter *self, PyObject *message, uint64_t deadline) {
+    PyObject *staged = parcel_stage(self, message);
     if (!staged) return NULL;
     PyObject *sent = send_staged(self, staged, deadline);
     Py_DECREF(staged);
     return sent;
+}
+
+static PyObject *RingWriter_send(RingWriter *self, PyObject *const *args, Py_ssize_t count) {
+    uint64_t deadline;
+    if (check_arity("send", count, 1, 2) || parse_deadline(count > 1 ? args[1] : NULL, &deadline))
+        return NULL;
+    return writer_send(self, args[0], deadline);
 }
 
 static PyObject *RingWriter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -108,6 +112,11 @@ static PyMethodDef RingWriter_methods[] = {
     {0},
 };
 
+static PyMemberDef RingWriter_members[] = {
+    {"takes_loans", T_BOOL, offsetof(RingWriter, takes_loans), 0, NULL},
+    {0},
+};
+
 PyTypeObject RingWriter_Type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels.shm._core.RingWriter",
     .tp_basicsize = sizeof(RingWriter),
@@ -115,4 +124,5 @@ PyTypeObject RingWriter_Type = {
     .tp_new = RingWriter_new,
     .tp_dealloc = (destructor)RingWriter_dealloc,
     .tp_methods = RingWriter_methods,
+    .tp_members = RingWriter_members,
 };

@@ -1,4 +1,7 @@
+#define _GNU_SOURCE
 #include "ring.h"
+
+#include <sched.h>
 
 _Static_assert(sizeof(tw_slot) == TW_SLOT_BYTES, "slots must keep to cache lines");
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work between processes");
@@ -64,6 +67,12 @@ void tw_ring_publish(tw_end *end) {
      * look at the sleepers' flags cannot come first (R3). */
     atomic_store(&tw_slot_at(end, end->position)->sequence, end->position + 1);
     end->position++;
+}
+
+void tw_ring_note_cpu(tw_ring *ring) {
+    int cpu = sched_getcpu();
+    if (atomic_load_explicit(&ring->writer_cpu, memory_order_relaxed) != cpu)
+        atomic_store_explicit(&ring->writer_cpu, cpu, memory_order_relaxed);
 }
 
 tw_slot *tw_ring_peek(const tw_end *end) {

@@ -1,7 +1,7 @@
 /* A ring carries numbered messages from one writer to every one of its readers.
  *
  *   +-----------------------------------------------------+
- *   | capacity, readers, state, writer_asleep             |  rarely written, so the lines
+ *   | capacity, readers, state, writer_asleep, writer_cpu |  rarely written, so the lines
  *   | member[readers], reader_asleep[readers]             |  stay in everyone's cache
  *   +-----------------------------------------------------+
  *   | cursor of reader 0 | cursor of reader 1 | ...       |  a cache line each
@@ -57,6 +57,7 @@ typedef struct {
 typedef struct tw_ring {
     uint32_t capacity, readers;
     _Atomic uint32_t state, writer_asleep;
+    _Atomic int32_t writer_cpu; /* only a hint, for tw_step_aside */
     uint32_t members[];
 } tw_ring;
 
@@ -87,6 +88,8 @@ bool tw_ring_reached(tw_end *end, uint64_t floor, tw_condition *condition);
 uint64_t tw_ring_floor(const tw_end *end);
 /* Publishes the filled slot. Then ring each reader for which tw_take_sleeper is true. */
 void tw_ring_publish(tw_end *end);
+
+void tw_ring_note_cpu(tw_ring *ring);
 
 /* The next message, or NULL. */
 tw_slot *tw_ring_peek(const tw_end *end);

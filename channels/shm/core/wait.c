@@ -125,3 +125,14 @@ bool tw_wait(tw_wait_set *set, uint64_t deadline) {
     tw_patience_ended(&patience, ready ? tw_now_ns() - start : TW_FOREVER);
     return ready;
 }
+
+void tw_step_aside(int cpu, uint64_t now) {
+    if (!tw_patience_should_move(&patience, cpu == sched_getcpu(), now)) return;
+    cpu_set_t allowed, others;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR((size_t)cpu, &others);
+    /* Narrowing the mask moves the thread at once, and widening it again does not move it back. */
+    if (CPU_COUNT(&others) && !sched_setaffinity(0, sizeof others, &others))
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}

@@ -1,0 +1,98 @@
+/* A short way to pickle the commonest small values: None, bools, numbers, ASCII text, bytes, and
+ * tuples, lists and dicts of those. It writes an ordinary pickle, so any reader can load it, and
+ * gives up on anything else. No Python code runs here. */
+#include "py_core.h"
+
+#define MAX_DEPTH 8
+
+typedef struct {
+    unsigned char *next, *end;
+} Output;
+
+static bool put(Output *output, int opcode, const void *data, size_t bytes) {
+    if ((size_t)(output->end - output->next) <= bytes) return false;
+    *output->next++ = (unsigned char)opcode;
+    if (bytes) memcpy(output->next, data, bytes);
+    output->next += bytes;
+    return true;
+}
+
+static bool put_integer(Output *output, PyObject *value) {
+    int overflow;
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    unsigned char data[9] = {8};
+    for (int i = 0; i < 8; i++) data[1 + i] = (unsigned char)((unsigned long long)number >> 8 * i);
+    if (overflow) return false;
+    return number == (int32_t)number ? put(output, 'J', data + 1, 4) : put(output, 0x8a, data, 9);
+}
+
+static bool put_float(Output *output, double number) {
+    uint64_t bits;
+    unsigned char data[8];
+    memcpy(&bits, &number, sizeof bits);
+    for (int i = 0; i < 8; i++) data[i] = (unsigned char)(bits >> 8 * (7 - i));
+    return put(output, 'G', data, 8);
+}
+
+/* The length takes an opcode's place before the data. */
+static bool put_short(Output *output, int opcode, const void *data, Py_ssize_t bytes) {
+    return bytes < 256 && put(output, opcode, NULL, 0) &&
+           put(output, (int)bytes, data, (size_t)bytes);
+}
+
+/* There is no memo, so a list or dict must be one that cannot turn up twice. */
+static bool put_value(Output *output, PyObject *value, int depth, bool may_repeat) {
+    if (value == Py_None) return put(output, 'N', NULL, 0);
+    if (PyBool_Check(value)) return put(output, value == Py_True ? 0x88 : 0x89, NULL, 0);
+    if (PyLong_CheckExact(value)) return put_integer(output, value);
+    if (PyFloat_CheckExact(value)) return put_float(output, PyFloat_AS_DOUBLE(value));
+    if (PyBytes_CheckExact(value))
+        return put_short(output, 'C', PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
+    if (PyUnicode_CheckExact(value))
+        return PyUnicode_IS_COMPACT_ASCII(value) &&
+               put_short(output, 0x8c, PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value));
+    bool is_tuple = PyTuple_CheckExact(value), is_dict = PyDict_CheckExact(value);
+    may_repeat |= depth && Py_REFCNT(value) > 1;
+    if (!(is_tuple || (!may_repeat && (is_dict || PyList_CheckExact(value))))) return false;
+    if (depth == MAX_DEPTH || !put(output, '(', NULL, 0)) return false;
+    PyObject *key, *item;
+    for (Py_ssize_t position = 0; is_dict && PyDict_Next(value, &position, &key, &item);)
+        if (!put_value(output, key, depth + 1, may_repeat) ||
+            !put_value(output, item, depth + 1, may_repeat))
+            return false;
+    for (Py_ssize_t i = 0; !is_dict && i < PySequence_Fast_GET_SIZE(value); i++)
+        if (!put_value(output, PySequence_Fast_GET_ITEM(value, i), depth + 1, may_repeat))
+            return false;
+    return put(output, is_tuple ? 't' : is_dict ? 'd' : 'l', NULL, 0);
+}
+
+PyObject *dump_plain(PyObject *Py_UNUSED(module), PyObject *value) {
+    unsigned char pickle[TW_INLINE_BYTES];
+    Output output = {pickle, pickle + sizeof pickle};
+    if (!put(&output, 0x80, "\5", 1) || !put_value(&output, value, 0, false) ||
+        !put(&output, '.', NULL, 0))
+        Py_RETURN_NONE;
+    return PyBytes_FromStringAndSize((char *)pickle, output.next - pickle);
+}
+
+/* Only a lone None, bool, float or small int. NULL with no error set means something else. */
+PyObject *load_atom(PyObject *message) {
+    if (!PyBytes_CheckExact(message)) return NULL;
+    const unsigned char *pickle = (unsigned char *)PyBytes_AS_STRING(message), *data = pickle + 3;
+    Py_ssize_t bytes = PyBytes_GET_SIZE(message) - 4;
+    if (bytes < 0 || pickle[0] != 0x80 || pickle[1] != 5 || data[bytes] != '.') return NULL;
+    uint64_t bits = 0;
+    if (pickle[2] == 'J' && bytes == 4) {
+        for (int i = 0; i < 4; i++) bits |= (uint64_t)data[i] << 8 * i;
+        return PyLong_FromLong((int32_t)(uint32_t)bits);
+    }
+    if (pickle[2] == 'G' && bytes == 8) {
+        double number;
+        for (int i = 0; i < 8; i++) bits = bits << 8 | data[i];
+        memcpy(&number, &bits, sizeof number);
+        return PyFloat_FromDouble(number);
+    }
+    if (bytes) return NULL;
+    if (pickle[2] == 0x88 || pickle[2] == 0x89) return PyBool_FromLong(pickle[2] == 0x88);
+    return pickle[2] == 'N' ? Py_NewRef(Py_None) : NULL;
+}

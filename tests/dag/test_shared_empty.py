@@ -1,0 +1,186 @@
+"""Buffers that are handed over without a copy."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from tensorwire.channels import shared_empty
+from tensorwire.dag import InputNode, MultiOutputNode
+from tests.support import leaks
+from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.faults import MB
+from tests.support.leaks import eventually
+
+
+class Maker(Worker):
+    def make(self, value, dtype=np.uint8, shape=(4, MB)):
+        buffer = shared_empty(shape, dtype)
+        buffer[...] = value
+        return buffer
+
+    def make_and_keep(self, value):
+        self.log.append(self.make(value))
+        return self.log[-1]
+
+    def overwrite(self, value):
+        for buffer in self.log:
+            buffer[...] = value
+
+    def forget(self):
+        self.log.clear()
+
+    def spoil(self, buffer):
+        buffer[...] = 255
+
+    def extremes(self, buffer, *_):
+        return int(buffer.min()), int(buffer.max())
+
+    def resend(self, _):
+        return self.log[0]
+
+    def fork_and_write(self, value):
+        buffer = self.make(value)
+        if not (child := os.fork()):
+            buffer[...] = 255
+            os._exit(0)
+        os.waitpid(child, 0)
+        return buffer
+
+
+class AsyncMaker(Maker):
+    async def make_later(self, value):
+        return self.make_and_keep(value)
+
+
+def is_all(buffer, value):
+    return bool((buffer == value).all())
+
+
+@pytest.mark.parametrize("dtype", ["int16", float, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(), (0, 3), [np.int64(300), 400], MB])
+def test_in_a_step_or_not_it_has_the_shape_and_dtype(workers, shape, dtype):
+    def make(_):
+        buffer = shared_empty(shape, dtype)
+        buffer[...] = 3
+        return {"nested": buffer}
+
+    is_torch = isinstance(dtype, torch.dtype)
+    expected = (
+        torch.full(np.empty(shape).shape, 3, dtype=dtype) if is_torch else np.full(shape, 3, dtype)
+    )
+    with InputNode() as x, workers[0].apply.bind(make, x).compile() as graph:
+        for found in (make(0)["nested"], graph.execute(0).get(PATIENCE)["nested"]):
+            assert (type(found), found.shape, found.dtype) == (
+                type(expected),
+                expected.shape,
+                expected.dtype,
+            )
+            assert is_all(found, 3)
+
+
+def test_torch_computes_into_it_in_place(workers):
+    def add(n):
+        buffer = shared_empty((512, 512), torch.float32)
+        address = buffer.data_ptr()
+        return torch.add(torch.ones(512, 512), n, out=buffer), buffer.data_ptr() == address
+
+    with InputNode() as x, workers[0].apply.bind(add, x).compile() as graph:
+        result, stayed = graph.execute(2).get(PATIENCE)
+    assert stayed and is_all(result, 3)
+
+
+@pytest.mark.parametrize(("kind", "method"), [(Maker, "make_and_keep"), (AsyncMaker, "make_later")])
+def test_the_reader_gets_the_very_memory(ray, spawn, kind, method):
+    maker = spawn(kind)
+    with chain(getattr(maker, method)) as graph:
+        received = graph.execute(1).get(PATIENCE)
+        assert is_all(received, 1) and leaks.shared_bytes() < 5 * MB
+        ray.get(maker.overwrite.remote(2))
+        assert is_all(received, 2)
+
+
+def test_a_later_write_reaches_no_other_value(ray, spawn):
+    maker = spawn(Maker)
+    with InputNode() as n:
+        kept, other = maker.make_and_keep.bind(n), maker.apply.bind(np.full, 4 * MB, n, np.uint8)
+    with MultiOutputNode([kept, other]).compile() as graph:
+        others = [graph.execute(n)[1].get(PATIENCE) for n in range(6)]  # `kept` is dropped here
+        ray.get(maker.overwrite.remote(99))
+        assert [is_all(other, n) for n, other in enumerate(others)] == [True] * 6
+
+
+def test_blocks_are_reused_and_held_values_stay(spawn):
+    with chain(spawn(Maker).make) as graph:
+        held = [graph.execute(n).get(PATIENCE) for n in range(3)]
+        assert all(is_all(graph.execute(n).get(PATIENCE), n) for n in range(3, 60))
+        assert leaks.shared_bytes() < 10 * 4 * MB
+    assert [is_all(buffer, n) for n, buffer in enumerate(held)] == [True] * 3
+
+
+def test_a_value_that_its_actor_still_needs_is_copied(spawn):
+    maker, spoiler = spawn(Maker), spawn(Maker)
+    with InputNode() as n:
+        made = maker.make.bind(n)
+        output = maker.extremes.bind(made, spoiler.spoil.bind(made))
+    with output.compile() as graph:
+        assert graph.execute(7).get(PATIENCE) == (7, 7)
+
+
+def test_several_readers_do_not_see_each_others_writes(spawn):
+    maker, spoiler, looker = spawn(Maker), spawn(Maker), spawn(Maker)
+    with InputNode() as n:
+        made = maker.make.bind(n)
+        output = looker.extremes.bind(made, spoiler.spoil.bind(made))
+    with output.compile() as graph:
+        assert list(graph.map(range(10))) == [(n, n) for n in range(10)]
+
+
+def test_a_second_send_and_a_part_are_copies(ray, spawn):
+    maker = spawn(Maker)
+    with chain(maker.make_and_keep) as making, chain(maker.resend) as resending:
+        making.execute(1).get(PATIENCE)
+        again = resending.execute(0).get(PATIENCE)
+        ray.get(maker.overwrite.remote(2))
+        assert is_all(again, 1)
+    with InputNode() as n:
+        parts = maker.apply.bind(lambda made: (made, made[:3], made[1:]), maker.make.bind(n))
+    with parts.compile() as graph:
+        whole, head, tail = graph.execute(5).get(PATIENCE)
+    whole[...] = 0
+    assert is_all(head, 5) and is_all(tail, 5)
+
+
+def test_it_outlives_its_graph_and_is_then_freed(ray, spawn):
+    maker = spawn(Maker)
+    with chain(maker.make_and_keep) as graph:
+        for n in range(3):
+            graph.execute(n).get(PATIENCE)
+    assert [is_all(kept, n) for n, kept in enumerate(ray.get(maker.history.remote()))] == [True] * 3
+    ray.get(maker.forget.remote())
+    eventually(lambda: leaks.shared_bytes() == 0)
+
+
+def test_one_that_is_never_sent_is_reused(spawn):
+    maker = spawn(Maker)
+    with InputNode() as n, maker.extremes.bind(maker.make.bind(n)).compile() as graph:
+        assert list(graph.map(range(40))) == [(n, n) for n in range(40)]
+        assert leaks.shared_bytes() < 3 * 4 * MB
+
+
+def test_a_forked_child_cannot_write_to_it(spawn):
+    with chain(spawn(Maker).fork_and_write) as graph:
+        assert [is_all(graph.execute(n).get(PATIENCE), n) for n in range(3)] == [True] * 3
+
+
+def test_bad_arguments(workers):
+    with pytest.raises(ValueError, match="negative"):
+        shared_empty((2, -1))
+    with pytest.raises(TypeError, match="shape must be"):
+        shared_empty(2.5)
+    assert shared_empty(MB, object).dtype == object
+    with InputNode() as n, workers[0].apply.bind(shared_empty, n).compile() as graph:
+        with pytest.raises(MemoryError):
+            graph.execute(1 << 45).get(PATIENCE)
+        assert graph.execute(MB).get(PATIENCE).shape == (MB,)
