@@ -236,5 +236,5 @@ def test_another_user_cannot_open_a_graphs_memory(workers):
                     os.open(path, os.O_RDONLY)
             return True
 
-        assert len(arenas) == 4 and in_a_child(check)()
+        assert len(arenas) == 5 and in_a_child(check)()
         assert graph.execute(1).get(PATIENCE) == 1
