@@ -5,8 +5,14 @@ from .host.error_types import ChannelError, TimeoutBase
 __all__ = ["ChannelBrokenError", "ChannelClosedError", "ChannelError", "ChannelTimeoutError"]
 
 
+def _without_rays_prefix(error: BaseException) -> str:
+    return ChannelError.__str__(error).removeprefix("System error: ")
+
+
 class ChannelTimeoutError(TimeoutBase):
     """A wait ran out of time. Nothing was used up, so it can be tried again."""
+
+    __str__ = _without_rays_prefix
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
@@ -16,6 +22,10 @@ class ChannelTimeoutError(TimeoutBase):
 class ChannelClosedError(ChannelError):
     """The channel was closed, or its graph torn down, on purpose."""
 
+    __str__ = _without_rays_prefix
+
 
 class ChannelBrokenError(ChannelError):
     """A process at another end went away without closing the channel."""
+
+    __str__ = _without_rays_prefix

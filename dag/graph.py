@@ -303,7 +303,8 @@ class CompiledDAG:
 
     def __repr__(self) -> str:
         state = "stopped" if self.is_teardown else "running"
-        return f"CompiledDAG({self._id[:8]}, {len(self._plan.actors)} actors, {state})"
+        count = len(self._plan.actors)
+        return f"CompiledDAG({self._id[:8]}, {count} actor{'s' * (count != 1)}, {state})"
 
 
 def _is_done(submitted: CompiledDAGRef | list[CompiledDAGRef]) -> bool:

@@ -166,6 +166,9 @@ class Program:
         if operation is None:
             return None
         words = f"is {'running ' * isinstance(operation, Compute)}{self._name(operation)}"
+        if reading.is_blocked and isinstance(operation, (Read, Write)):
+            label = self._channels[operation.channel].label
+            words = f"waits for {'room to send ' * isinstance(operation, Write)}{label}"
         return words, (reading.now_ns - reading.since_ns) / 1e9
 
     def stack(self, thread: int | None) -> str | None:
