@@ -21,6 +21,12 @@ class EdgeWriter:
         #: Makes the message for a value or a Failure.
         self.pack: Callable[[Any], Message] = encoder.encode
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a small value's pickle can go straight on the ring, without `pack`."""
+        is_stock = getattr(self.pack, "__func__", None) is Encoder.encode
+        return is_stock and type(self) is EdgeWriter and type(self.ring) is RingWriter
+
     def withdraw(self, message: Message) -> None:
         """Undo `pack` for a message that will not be sent."""
         self._encoder.withdraw(message)

@@ -17,6 +17,8 @@ from .wire import PICKLE, Message
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _BYTES_FRAME = bytes([wire.BYTES])
+_TUPLE_FRAME = bytes([wire.TUPLE])
+_LONGEST_SHORT_TUPLE = 32
 
 
 class Encoder:
@@ -42,8 +44,12 @@ class Encoder:
             return pickle.dumps(value, 5)
         if kind is Failure:
             return value.message  # type: ignore[no-any-return]
-        if kind.__name__ == "Tensor" and self._has_short_way and "torch" in sys.modules:
-            frames = tensor_codec().encode_plain(value)
+        if self._has_short_way and "torch" in sys.modules:
+            frames = None
+            if kind is tuple:
+                frames = _encode_tuple(value)
+            elif kind.__name__ == "Tensor":
+                frames = tensor_codec().encode_plain(value)
             if frames is not None:
                 return frames
         try:
@@ -71,6 +77,33 @@ class Encoder:
             self._host.cloakroom.expire(self._scope)
 
 
+def _encode_tuple(value: tuple[Any, ...]) -> list[Any] | None:
+    """The short way for what steps often return: a few plain tensors among small values."""
+    if len(value) > _LONGEST_SHORT_TUPLE:
+        return None
+    head, rest, frames, seen = bytearray(_TUPLE_FRAME), list(value), [], set()
+    for position, item in enumerate(value):
+        if type(item).__name__ == "Tensor":
+            if id(item) in seen or (own := tensor_codec().encode_plain(item)) is None:
+                return None
+            seen.add(id(item))
+            head.append(position)
+            frames += own
+            rest[position] = None
+    pickled = dump_plain(rest) if frames else None
+    return None if pickled is None else [head, pickled, *frames]
+
+
+def _decode_tuple(message: list[Any]) -> tuple[Any, ...]:
+    positions, items = bytes(message[0])[1:], pickle.loads(message[1])
+    fits = type(items) is list and max(positions, default=len(items)) < len(items)
+    if not fits or len(message) != 2 + 2 * len(positions):
+        raise ValueError("malformed message: its tensors do not fit its tuple")
+    for number, position in enumerate(positions, start=1):
+        items[position] = tensor_codec().decode_plain(message[2 * number], message[2 * number + 1])
+    return tuple(items)
+
+
 def decode(message: Message) -> Any:
     """The value takes over the message's memory. A failure is returned, not raised.
 
@@ -86,6 +119,8 @@ def decode(message: Message) -> Any:
         return Failure.parse(bytes(head))
     if tag == wire.TENSOR:
         return tensor_codec().decode_plain(head, message[1])
+    if tag == wire.TUPLE:
+        return _decode_tuple(message)
     if tag == wire.BYTES:
         return bytes(message[1])
     if tag == wire.TICKET and isinstance(message, Claimable):

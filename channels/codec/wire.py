@@ -5,6 +5,7 @@ A message is a list of frames, or bytes when there is one frame. Its first byte 
     tag      frame 0                          further frames
     PICKLE   a protocol 5 pickle              its out-of-band buffers
     TENSOR   tag, msgpack [dtype, shape]      the elements, in row-major order
+    TUPLE    tag, the tensors' positions      a pickle with None for them; a TENSOR message for each
     BYTES    tag                              the bytes
     TICKET   tag, msgpack cloakroom ticket    a PICKLE message that refers to the references
     FAILURE  tag, msgpack report (failures.py)
@@ -24,6 +25,7 @@ VERSION = 3
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")
+TUPLE = ord("U")
 BYTES = ord("B")
 TICKET = ord("R")
 FAILURE = ord("F")

@@ -154,8 +154,10 @@ class Meter:
         actions: tuple[Callable[[Any], Any], ...],
         blank: list[Any],
         /,
-    ) -> None:
-        """Until `stop`: wait for the gate, take a tick, and run on a copy of `blank`."""
+    ) -> bool:
+        """A few times: wait for the gate, take a tick, and run on a copy of `blank`.
+
+        False once `stop` is set."""
     @property
     def current(self) -> int | None:
         """The action in progress, or the one that raised."""
@@ -205,7 +207,7 @@ class Entry:
     def settle(self, outcome: Any, /) -> Any:
         """Replace the replies by an outcome. The first call wins; all return its outcome."""
     def settle_plain(self) -> Any:
-        """Wait. If all replies are pickled numbers or None, settle with their list; else None."""
+        """Wait. If all replies are as from `dump_plain`, settle with their list; else None."""
     @property
     def number(self) -> int: ...
     @property
@@ -243,7 +245,7 @@ _Otherwise: TypeAlias = Callable[[_Slots, Any], None]
 def reading(
     ring: RingReader, unpack: Callable[[Any], Any], slot: int, otherwise: _Otherwise, /
 ) -> _Action:
-    """`unpack` is skipped for a pickled number or None."""
+    """`unpack` is skipped for what `dump_plain` has made."""
 
 def writing(
     ring: RingWriter, pack: Callable[[Any], Any], slot: int, otherwise: _Otherwise, /

@@ -104,6 +104,8 @@ class Mesh:
         self._share = share
         #: Waits for any of some rings and latches, for a thread that has nothing else to do.
         self.wait: Callable[[tuple[Any, ...]], int | None] = wait
+        #: Whether `wait` is the core's own, and will stay so.
+        self.waits_in_core = True
         self._keep_bytes = 0
         self._arenas: dict[int, Arena] = {}
         self._bells: dict[int, Bell] = {}

@@ -62,6 +62,7 @@ class NetworkMesh(Mesh):
                 self._adopt(kind, one, other, descriptor)
             if self._incoming:  # now, so that a lack of descriptors fails the compile
                 self._unstarted = Relay(self._inlets(), self._report)
+                self.waits_in_core = False
         except BaseException:
             self.leave()
             self.close()

@@ -21,9 +21,10 @@ from ...channels.codec import Failure, decode
 from ...channels.control.descriptors import Descriptor
 from ...channels.edge import EdgeWriter
 from ...channels.shm import _core
-from ...channels.shm._core import Latch, Meter, RingClosed, RingReader, RingWriter
+from ...channels.shm._core import Latch, Meter, RingClosed, RingReader
 from ...channels.shm.loans import lender
 from ...channels.shm.mesh import Mesh
+from ..compiler.hand_overs import hand_overs
 from ..compiler.plan import (
     CLOCK,
     Await,
@@ -82,7 +83,7 @@ class Program:
         for slot, constant in zip(plan.constants, constants, strict=True):
             self._blank[slot] = constant
         self._operations = plan.operations
-        self._last_uses = _last_uses(plan.operations)
+        self._hand_overs = hand_overs(plan.operations)
         self._stopping = Latch()
         self._arena = mesh.own_arena
         self.annotations = Annotations(assignment.profiler)
@@ -123,9 +124,10 @@ class Program:
     def run_until(self, changed: Latch) -> None:
         if self.next_turn is not None:
             self.run_once()
-        if self.mesh.wait is _core.wait:
-            lender.set(self._arena)
-            self.meter.serve(changed, self.gate, self.clock, self._actions, self._blank)
+        lender.set(self._arena)
+        serving = changed, self.gate, self.clock, self._actions, self._blank
+        while self.mesh.waits_in_core and self.meter.serve(*serving):
+            pass
         while self.mesh.wait((changed, self.gate)):
             self.run_once()
 
@@ -267,10 +269,9 @@ class Program:
             except BaseException as error:
                 fail(slots, error)
 
-        if type(writer) is not EdgeWriter or type(writer.ring) is not RingWriter:
+        if not writer.is_plain:
             return write
-        # A reader may write to a buffer that it is handed, so nothing here may need it afterwards.
-        writer.ring.takes_loans = self._last_uses[slot] is operation
+        writer.ring.takes_loans = operation in self._hand_overs
         return _core.writing(writer.ring, pack, slot, fail)
 
     def _prepare_compute(self, operation: Compute) -> Action:
@@ -352,15 +353,6 @@ class Program:
 
 def _are_slots(patterns: Sequence[Any]) -> bool:
     return all(type(pattern) is int for pattern in patterns)
-
-
-def _last_uses(operations: Sequence[Operation]) -> dict[int, Operation]:
-    last: dict[int, Operation] = {}
-    for operation in operations:
-        if isinstance(operation, (Compute, Write)):
-            slots = operation.uses if isinstance(operation, Compute) else (operation.slot,)
-            last.update(dict.fromkeys(slots, operation))
-    return last
 
 
 def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[Slots], Any]:

@@ -3,6 +3,8 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...channels import ChannelTimeoutError
@@ -83,18 +85,24 @@ def _listed(refs: Iterable[CompiledDAGRef], caller: str) -> list[CompiledDAGRef]
     return listed
 
 
+def _by_graph(refs: list[CompiledDAGRef]) -> "dict[Session, deque[CompiledDAGRef]]":
+    queues: dict[Session, deque[CompiledDAGRef]] = defaultdict(deque)
+    for ref in sorted(refs, key=attrgetter("_entry.number")):
+        queues[ref._session].append(ref)
+    return queues
+
+
 def _finishing(pending: list[CompiledDAGRef], deadline: Deadline) -> Iterator[list[CompiledDAGRef]]:
     """Batches of refs as they finish, until all have or time is up.
 
     A graph finishes its executions in order, so only its oldest is looked at. One that fails may
     do so out of turn, and is found by a look at them all, which is made no more often than pays."""
-    queues: dict[Session, deque[CompiledDAGRef]] = defaultdict(deque)
-    for ref in sorted(pending, key=lambda ref: ref._entry.number):
-        queues[ref._session].append(ref)
+    queues = _by_graph(pending)
     order, next_search = {ref: position for position, ref in enumerate(pending)}, 0.0
+    pending.clear()  # nothing here may keep a result that has been yielded
     while queues:
         done: list[CompiledDAGRef] = []
-        searches = (start := time.monotonic()) >= next_search
+        searches, start = time.monotonic() >= next_search, time.thread_time()
         for session, queue in list(queues.items()):
             while queue and queue[0].done():
                 done.append(queue.popleft())
@@ -104,16 +112,20 @@ def _finishing(pending: list[CompiledDAGRef], deadline: Deadline) -> Iterator[li
             if not queue:
                 del queues[session]
         if searches:
-            next_search = start + _SEARCH_RARITY * (time.monotonic() - start)
+            next_search = time.monotonic() + _SEARCH_RARITY * (time.thread_time() - start)
         if done:
-            yield sorted(done, key=order.__getitem__)
+            done.sort(key=order.pop)
+            yield done
             continue
-        heads = tuple(queue[0]._entry for queue in queues.values())
-        if _core.wait(heads, deadline.left_up_to(max(next_search - time.monotonic(), 0))) is None:
-            entries = tuple(ref._entry for queue in queues.values() for ref in queue)
-            if _core.wait(entries, deadline.left()) is None:
+        patience = deadline.left_up_to(max(next_search - time.monotonic(), 0))
+        if not _wait_for_any((queue[0] for queue in queues.values()), patience):
+            if not _wait_for_any(chain.from_iterable(queues.values()), deadline.left()):
                 return
             next_search = 0.0
+
+
+def _wait_for_any(refs: Iterable[CompiledDAGRef], timeout: float | None) -> bool:
+    return _core.wait(tuple(ref._entry for ref in refs), timeout) is not None
 
 
 def wait(
@@ -129,7 +141,7 @@ def wait(
         return [], []
     num_returns = check_count(num_returns, "num_returns", len(listed))
     ready: set[CompiledDAGRef] = set()
-    for batch in _finishing(listed, deadline):
+    for batch in _finishing(listed.copy(), deadline):
         ready.update(batch[: num_returns - len(ready)])
         if len(ready) == num_returns:
             break
@@ -146,7 +158,9 @@ def as_completed(
     def generate(left: int) -> Iterator[CompiledDAGRef]:
         for batch in batches:
             left -= len(batch)
-            yield from batch
+            batch.reverse()
+            while batch:
+                yield batch.pop()
         if left:
             raise ChannelTimeoutError(f"{left} result(s) were not finished within {timeout} s")
 

@@ -14,7 +14,6 @@ from ...channels import ChannelClosedError, ChannelTimeoutError
 from ...channels.arguments import Deadline, check_timeout
 from ...channels.codec import Bundle, Claimable, Failure, Message, decode
 from ...channels.control.descriptors import Descriptor
-from ...channels.edge import EdgeWriter
 from ...channels.host import Placement
 from ...channels.shm._core import Entry, Ledger, LedgerFull, RingClosed
 from ...channels.shm.async_wait import Lines, wait_async
@@ -91,9 +90,7 @@ class Session:
         self._submit_timeout = settings.submit_timeout
         self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
         self._outputs_are_results = driver.outputs == tuple(range(len(results)))
-        self._may_commit_plain = (
-            takes_one and turns is None and type(self._writers[0]) is EdgeWriter
-        )
+        self._may_commit_plain = takes_one and turns is None and self._writers[0].is_plain
         self._may_settle_plain = (
             self._outputs_are_results
             and all(unpack is decode for unpack in self._unpackers)

@@ -372,3 +372,10 @@ def test_sending_and_receiving_leak_no_references():
             exercise()
         after = list(map(sys.getrefcount, watched))
         assert after == before
+
+
+@pytest.mark.parametrize("size", [32 * MB, 33 * MB + 1, 70 * MB - 1])
+def test_a_copy_that_threads_share_is_whole(size):
+    data = os.urandom(251) * (size // 251 + 1)
+    with Ring() as ring:
+        assert bytes(ring.pass_on([memoryview(data)[:size]])[0]) == data[:size]

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tensorwire.channels import Channel
 from tensorwire.channels.shm import _core
 from tests.native.rig import Ring
 
@@ -22,13 +23,32 @@ VALUES = st.recursive(
 )
 
 
+def read_in_c(message):
+    slots = [None]
+    with Ring() as ring:
+        ring.writer.send(message)
+        _core.reading(ring.reader, lambda _: NotImplemented, 0, pytest.fail)(slots)
+    return slots[0]
+
+
 @settings(max_examples=1000)
 @given(VALUES)
 @example((2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63 - 1, -(2**63), -0.0))
 @example(["x" * 255, b"y" * 200])
 def test_pickle_loads_what_it_writes(value):
     if (message := _core.dump_plain(value)) is not None:
-        assert repr(pickle.loads(message)) == repr(value)
+        assert repr(pickle.loads(message)) == repr(value) == repr(read_in_c(message))
+
+
+@settings(max_examples=1000)
+@given(st.data())
+def test_a_damaged_pickle_is_left_to_pickle_or_read_as_it_would(data):
+    message = bytearray(_core.dump_plain((1, [2.5, None, 2**40], {"key": (b"x", True)})))
+    for _ in range(data.draw(st.integers(1, 3))):
+        at = data.draw(st.integers(0, len(message) - 1))
+        message[at : at + 1] = data.draw(st.sampled_from([b"", b"(", b"t", b"d", b"\xff", b"\0"]))
+    if (found := read_in_c(bytes(message))) is not NotImplemented:
+        assert repr(found) == repr(pickle.loads(message))
 
 
 def test_it_takes_common_values():
@@ -61,3 +81,20 @@ def test_an_action_refuses_a_list_without_its_slots():
     slots = [1, 0, 0, 4]
     action(slots)
     assert slots == [1, 4, 0, 4]
+
+
+def test_tensors_in_a_tuple_arrive_as_they_would_by_the_pickler():
+    torch = pytest.importorskip("torch")
+    one, grid, items = torch.ones(3), torch.arange(6).reshape(2, 3), []
+    with Channel() as channel:
+
+        def sent(value):
+            channel.write(value)
+            return channel.read()
+
+        for value in ((7, one, "x", grid), (one, grid.T), (one, [items]), (torch.ones(0), None)):
+            assert repr(sent(value)) == repr(value)
+        first, second = sent((one, one))
+        assert first is second
+        _, first, second = sent((one, items, items))
+        assert first is second

@@ -5,9 +5,11 @@ import itertools
 import pickle
 import random
 import threading
+import weakref
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from tensorwire.dag import InputNode, MultiOutputNode, as_completed, wait
@@ -164,3 +166,12 @@ def test_paused_drains_and_holds_other_callers(ray, workers):
                 graph.execute("would hang")
         assert held.result().get(PATIENCE) == "after"
     assert ray.get(a.history.remote()) == [*range(100), "swap", "after"]
+
+
+def test_as_completed_keeps_no_result_that_it_has_yielded(workers):
+    with chain(workers[0].echo) as graph:
+        seen = []
+        for ref in as_completed(graph.execute(np.ones(3)) for _ in range(30)):
+            seen.append(weakref.ref(ref.get(PATIENCE)))
+            assert [value() for value in seen[:-1]] == [None] * (len(seen) - 1)
+        assert len(seen) == 30

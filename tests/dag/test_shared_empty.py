@@ -128,6 +128,15 @@ def test_a_value_that_its_actor_still_needs_is_copied(spawn):
         assert graph.execute(7).get(PATIENCE) == (7, 7)
 
 
+def test_so_is_one_that_another_value_may_be_a_view_of(spawn):
+    maker, spoiler = spawn(Maker), spawn(Maker)
+    with InputNode() as n:
+        made = maker.make.bind(n)
+        output = maker.extremes.bind(made, spoiler.spoil.bind(maker.echo.bind(made)))
+    with output.compile() as graph:
+        assert graph.execute(7).get(PATIENCE) == (7, 7)
+
+
 def test_several_readers_do_not_see_each_others_writes(spawn):
     maker, spoiler, looker = spawn(Maker), spawn(Maker), spawn(Maker)
     with InputNode() as n:

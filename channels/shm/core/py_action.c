@@ -38,7 +38,7 @@ static PyObject *read_value(PyObject *action, PyObject *const *args, size_t flag
     PyObject *slots = slots_of(self, args, flags, keys);
     if (!slots) return NULL;
     PyObject *message = reader_receive((RingReader *)self->target, TW_FOREVER), *value = NULL;
-    if (message && !(value = load_atom(message)) && !PyErr_Occurred())
+    if (message && !(value = load_plain(message)))
         value = PyObject_CallOneArg(self->helper, message);
     Py_XDECREF(message);
     if (value) return store(self, slots, value);

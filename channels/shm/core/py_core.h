@@ -136,7 +136,7 @@ PyObject *calling(PyObject *module, PyObject *args);
 
 /* py_plain.c */
 PyObject *dump_plain(PyObject *module, PyObject *value);
-PyObject *load_atom(PyObject *message);
+PyObject *load_plain(PyObject *message);
 
 /* py_bell.c */
 void bell_ring(PyObject *bell_or_none);

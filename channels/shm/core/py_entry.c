@@ -86,7 +86,8 @@ static PyObject *Entry_settle_plain(Entry *self, PyObject *Py_UNUSED(none)) {
     PyObject *replies = Py_NewRef(self->replies); /* making a list may let another thread settle */
     PyObject *values = PyList_New(PyList_GET_SIZE(replies));
     for (Py_ssize_t i = 0; values && i < PyList_GET_SIZE(values); i++) {
-        PyObject *value = load_atom(PyList_GET_ITEM(replies, i));
+        PyObject *reply = Py_NewRef(PyList_GET_ITEM(replies, i)), *value = load_plain(reply);
+        Py_DECREF(reply);
         if (value)
             PyList_SET_ITEM(values, i, value);
         else

@@ -13,6 +13,8 @@
 
 /* After a longer one the driver will have gone to sleep, and left its core to us. */
 #define SHORT_RUN_NS 200000u
+/* A step may run no Python code, and only that passes the GIL to a thread that waits for it. */
+#define TURNS_PER_CALL 32
 
 typedef struct {
     uint64_t token;         /* tells this file from another with the same path */
@@ -119,21 +121,28 @@ static PyObject *Meter_serve(Meter *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O!O!OO!:serve", &Latch_Type, &sources[0], &RingReader_Type,
                           &sources[1], &RingReader_Type, &clock, &actions, &PyList_Type, &blank))
         return NULL;
-    Py_ssize_t ready;
-    while ((ready = wait_until(sources, 2, TW_FOREVER)) == 1) {
+    for (int turn = 0; turn < TURNS_PER_CALL; turn++) {
+        Py_ssize_t ready = wait_until(sources, 2, TW_FOREVER);
+        if (ready != 1) return ready == WAIT_FAILED ? NULL : Py_NewRef(Py_False);
         PyObject *tick = reader_receive(clock, TW_FOREVER);
         if (!tick) return NULL;
         Py_DECREF(tick);
-        int drivers_cpu = atomic_load_explicit(&clock->end.ring->writer_cpu, memory_order_relaxed);
+        int cpu = atomic_load_explicit(&clock->end.ring->writer_cpu, memory_order_relaxed) - 1;
         PyObject *slots = PyList_GetSlice(blank, 0, PY_SSIZE_T_MAX);
         PyObject *result = slots ? run(self, actions, slots) : NULL;
         Py_XDECREF(slots);
         if (!result) return NULL;
         Py_DECREF(result);
-        bool is_short = self->header->since_ns - self->began_ns < SHORT_RUN_NS;
-        tw_step_aside(is_short ? drivers_cpu : -1, self->header->since_ns);
+        uint64_t now = self->header->since_ns;
+        bool is_short = now - self->began_ns < SHORT_RUN_NS;
+        if (tw_should_step_aside(is_short ? cpu : -1, now)) {
+            Py_BEGIN_ALLOW_THREADS
+            tw_step_aside(cpu);
+            Py_END_ALLOW_THREADS
+        }
+        if (!is_short) break;
     }
-    return ready == WAIT_FAILED ? NULL : Py_NewRef(Py_None);
+    Py_RETURN_TRUE;
 }
 
 static PyObject *Meter_read(Meter *self, PyObject *Py_UNUSED(none)) {

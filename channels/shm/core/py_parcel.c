@@ -8,6 +8,8 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include "copy.h"
+
 #define UNLOCKED_COPY_BYTES (256 << 10)
 #define FEW_FRAMES 8
 /* One call reads a socket for this long at most, so that other connections get their turn. */
@@ -39,7 +41,7 @@ static uint32_t copy_into_block(Parcel *self, const Py_buffer *frame) {
     if (!number) return 0;
     if (frame->buf) {
         PyThreadState *thread = frame->len >= UNLOCKED_COPY_BYTES ? PyEval_SaveThread() : NULL;
-        memcpy(mapping.address, frame->buf, (size_t)frame->len);
+        tw_copy(mapping.address, frame->buf, (size_t)frame->len);
         if (thread) PyEval_RestoreThread(thread);
     }
     mapping_return(self->writer->arena, number, mapping);

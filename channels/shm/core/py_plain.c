@@ -1,6 +1,6 @@
-/* A short way to pickle the commonest small values: None, bools, numbers, ASCII text, bytes, and
+/* A short way to pickle and load the commonest small values: None, bools, numbers, ASCII text, bytes, and
  * tuples, lists and dicts of those. It writes an ordinary pickle, so any reader can load it, and
- * gives up on anything else. No Python code runs here. */
+ * gives up on anything else. No Python code runs while it writes. */
 #include "py_core.h"
 
 #define MAX_DEPTH 8
@@ -75,24 +75,68 @@ PyObject *dump_plain(PyObject *Py_UNUSED(module), PyObject *value) {
     return PyBytes_FromStringAndSize((char *)pickle, output.next - pickle);
 }
 
-/* Only a lone None, bool, float or small int. NULL with no error set means something else. */
-PyObject *load_atom(PyObject *message) {
-    if (!PyBytes_CheckExact(message)) return NULL;
-    const unsigned char *pickle = (unsigned char *)PyBytes_AS_STRING(message), *data = pickle + 3;
-    Py_ssize_t bytes = PyBytes_GET_SIZE(message) - 4;
-    if (bytes < 0 || pickle[0] != 0x80 || pickle[1] != 5 || data[bytes] != '.') return NULL;
+typedef struct {
+    const unsigned char *next, *end;
+} Input;
+
+/* Each of these gives NULL, with no error set, for what `dump_plain` would not have written. */
+static const unsigned char *take(Input *input, size_t bytes) {
+    return (size_t)(input->end - input->next) < bytes ? NULL : (input->next += bytes) - bytes;
+}
+
+static PyObject *take_number(Input *input, int opcode) {
+    size_t bytes = opcode == 'J' ? 4 : 8;
+    const unsigned char *data = opcode == 0x8a ? take(input, 1) : (const unsigned char *)"\10";
+    if (!data || *data != 8 || !(data = take(input, bytes))) return NULL;
     uint64_t bits = 0;
-    if (pickle[2] == 'J' && bytes == 4) {
-        for (int i = 0; i < 4; i++) bits |= (uint64_t)data[i] << 8 * i;
-        return PyLong_FromLong((int32_t)(uint32_t)bits);
+    for (size_t i = 0; i < bytes; i++) bits = bits << 8 | data[opcode == 'G' ? i : bytes - 1 - i];
+    if (opcode != 'G') return PyLong_FromLongLong(bytes == 4 ? (int32_t)bits : (int64_t)bits);
+    double number;
+    memcpy(&number, &bits, sizeof number);
+    return PyFloat_FromDouble(number);
+}
+
+static PyObject *take_short(Input *input, bool is_text) {
+    const unsigned char *length = take(input, 1), *data = length ? take(input, *length) : NULL;
+    if (!data) return NULL;
+    return is_text ? PyUnicode_DecodeUTF8((const char *)data, *length, "surrogatepass")
+                   : PyBytes_FromStringAndSize((const char *)data, *length);
+}
+
+static PyObject *as_dict(PyObject *items) {
+    PyObject *dict = PyList_GET_SIZE(items) % 2 ? NULL : PyDict_New();
+    for (Py_ssize_t i = 0; dict && i < PyList_GET_SIZE(items); i += 2)
+        if (PyDict_SetItem(dict, PyList_GET_ITEM(items, i), PyList_GET_ITEM(items, i + 1)))
+            Py_CLEAR(dict);
+    return dict;
+}
+
+static PyObject *take_value(Input *input, int depth) {
+    const unsigned char *opcode = take(input, 1);
+    if (!opcode) return NULL;
+    if (*opcode == 'N') return Py_NewRef(Py_None);
+    if (*opcode == 0x88 || *opcode == 0x89) return PyBool_FromLong(*opcode == 0x88);
+    if (*opcode == 'J' || *opcode == 'G' || *opcode == 0x8a) return take_number(input, *opcode);
+    if (*opcode == 'C' || *opcode == 0x8c) return take_short(input, *opcode != 'C');
+    PyObject *items = *opcode == '(' && depth < MAX_DEPTH ? PyList_New(0) : NULL;
+    while (items && input->next < input->end && !memchr("tld", *input->next, 3)) {
+        PyObject *item = take_value(input, depth + 1);
+        if (!item || PyList_Append(items, item)) Py_CLEAR(items);
+        Py_XDECREF(item);
     }
-    if (pickle[2] == 'G' && bytes == 8) {
-        double number;
-        for (int i = 0; i < 8; i++) bits = bits << 8 | data[i];
-        memcpy(&number, &bits, sizeof number);
-        return PyFloat_FromDouble(number);
-    }
-    if (bytes) return NULL;
-    if (pickle[2] == 0x88 || pickle[2] == 0x89) return PyBool_FromLong(pickle[2] == 0x88);
-    return pickle[2] == 'N' ? Py_NewRef(Py_None) : NULL;
+    if (items && !(opcode = take(input, 1))) Py_CLEAR(items);
+    if (items && *opcode != 'l')
+        Py_SETREF(items, *opcode == 't' ? PyList_AsTuple(items) : as_dict(items));
+    return items;
+}
+
+PyObject *load_plain(PyObject *message) {
+    if (!PyBytes_CheckExact(message)) return NULL;
+    const unsigned char *pickle = (unsigned char *)PyBytes_AS_STRING(message);
+    Input input = {pickle, pickle + PyBytes_GET_SIZE(message)};
+    if (!take(&input, 2) || pickle[0] != 0x80 || pickle[1] != 5) return NULL;
+    PyObject *value = take_value(&input, 0);
+    if (value && (input.end - input.next != 1 || *input.next != '.')) Py_CLEAR(value);
+    if (!value) PyErr_Clear(); /* pickle will meet the same error, and have it reported */
+    return value;
 }

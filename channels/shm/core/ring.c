@@ -70,7 +70,7 @@ void tw_ring_publish(tw_end *end) {
 }
 
 void tw_ring_note_cpu(tw_ring *ring) {
-    int cpu = sched_getcpu();
+    int cpu = 1 + sched_getcpu();
     if (atomic_load_explicit(&ring->writer_cpu, memory_order_relaxed) != cpu)
         atomic_store_explicit(&ring->writer_cpu, cpu, memory_order_relaxed);
 }

@@ -57,7 +57,7 @@ typedef struct {
 typedef struct tw_ring {
     uint32_t capacity, readers;
     _Atomic uint32_t state, writer_asleep;
-    _Atomic int32_t writer_cpu; /* only a hint, for tw_step_aside */
+    _Atomic int32_t writer_cpu; /* 1 + its CPU, or 0: only a hint, for tw_step_aside */
     uint32_t members[];
 } tw_ring;
 

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <sched.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -126,13 +127,20 @@ bool tw_wait(tw_wait_set *set, uint64_t deadline) {
     return ready;
 }
 
-void tw_step_aside(int cpu, uint64_t now) {
-    if (!tw_patience_should_move(&patience, cpu == sched_getcpu(), now)) return;
-    cpu_set_t allowed, others;
+bool tw_should_step_aside(int cpu, uint64_t now) {
+    return tw_patience_should_move(&patience, cpu >= 0 && cpu == sched_getcpu(), now);
+}
+
+void tw_step_aside(int cpu) {
+    cpu_set_t allowed, mask;
     if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
-    others = allowed;
-    CPU_CLR((size_t)cpu, &others);
+    mask = allowed;
+    CPU_CLR((size_t)cpu, &mask);
     /* Narrowing the mask moves the thread at once, and widening it again does not move it back. */
-    if (CPU_COUNT(&others) && !sched_setaffinity(0, sizeof others, &others))
+    if (!CPU_COUNT(&mask) || sched_setaffinity(0, sizeof mask, &mask)) return;
+    /* The kernel remembers what was asked for. A thread that was free must follow its cpuset. */
+    memset(&mask, 0xff, sizeof mask);
+    if (sched_setaffinity(0, sizeof mask, &mask) || sched_getaffinity(0, sizeof mask, &mask) ||
+        !CPU_EQUAL(&mask, &allowed))
         sched_setaffinity(0, sizeof allowed, &allowed);
 }

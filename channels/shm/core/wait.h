@@ -47,6 +47,7 @@ bool tw_sleep(tw_wait_set *set, uint64_t deadline);
 /* Linger, then sleep. */
 bool tw_wait(tw_wait_set *set, uint64_t deadline);
 /* After a short piece of work for a thread that was last seen on this CPU. See patience.h. */
-void tw_step_aside(int cpu, uint64_t now);
+bool tw_should_step_aside(int cpu, uint64_t now);
+void tw_step_aside(int cpu);
 
 #endif
