@@ -75,7 +75,9 @@ def _times(case: Case, size: int, seconds: float) -> list[float]:
     with case(size) as work:
         work()
         end = time.perf_counter() + seconds / 4
-        while (start := time.perf_counter()) < end or not times:
+        while (start := time.perf_counter()) < end or len(
+            times
+        ) < 7:  # one may have a full collection
             work()
             times.append(time.perf_counter() - start)
     return times

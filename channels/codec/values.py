@@ -94,7 +94,7 @@ def _encode_tuple(value: tuple[Any, ...]) -> list[Any] | None:
     return None if pickled is None else [head, pickled, *frames]
 
 
-def _decode_tuple(message: list[Any]) -> tuple[Any, ...]:
+def _decode_tuple(message: Any) -> tuple[Any, ...]:
     positions, items = bytes(message[0])[1:], pickle.loads(message[1])
     fits = type(items) is list and max(positions, default=len(items)) < len(items)
     if not fits or len(message) != 2 + 2 * len(positions):

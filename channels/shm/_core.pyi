@@ -146,6 +146,10 @@ class Meter:
     def __new__(cls, memfd: int, token: int, readers: list[RingReader | None], /) -> Meter: ...
     def run(self, actions: tuple[Callable[[Any], Any], ...], argument: Any, /) -> None:
         """Call each with the argument, until one raises. Not atomic."""
+    def take_turn(
+        self, clock: RingReader, actions: tuple[Callable[[Any], Any], ...], blank: list[Any], /
+    ) -> None:
+        """Take a tick, and run on a copy of `blank`. It may move this thread to another core."""
     def serve(
         self,
         stop: Latch,
@@ -155,9 +159,7 @@ class Meter:
         blank: list[Any],
         /,
     ) -> bool:
-        """A few times: wait for the gate, take a tick, and run on a copy of `blank`.
-
-        False once `stop` is set."""
+        """A few times, wait for the gate and take a turn. False once `stop` is set."""
     @property
     def current(self) -> int | None:
         """The action in progress, or the one that raised."""

@@ -114,12 +114,12 @@ class Program:
 
     def run_once(self) -> None:
         """Raises RingClosed if the graph has stopped."""
+        lender.set(self._arena)
         if self.next_turn is None:
-            self.clock.receive()
+            self.meter.take_turn(self.clock, self._actions, self._blank)
         else:
             self.next_turn = None
-        lender.set(self._arena)
-        self.meter.run(self._actions, self._blank.copy())
+            self.meter.run(self._actions, self._blank.copy())
 
     def run_until(self, changed: Latch) -> None:
         if self.next_turn is not None:

@@ -115,32 +115,46 @@ static PyObject *Meter_run(Meter *self, PyObject *const *args, Py_ssize_t count)
     return check_arity("run", count, 2, 2) ? NULL : run(self, args[0], args[1]);
 }
 
+/* Returns whether the run was short, or -1. */
+static int take_turn(Meter *self, RingReader *clock, PyObject *actions, PyObject *blank) {
+    PyObject *tick = reader_receive(clock, TW_FOREVER);
+    if (!tick) return -1;
+    Py_DECREF(tick);
+    int cpu = atomic_load_explicit(&clock->end.ring->writer_cpu, memory_order_relaxed) - 1;
+    PyObject *slots = PyList_GetSlice(blank, 0, PY_SSIZE_T_MAX);
+    PyObject *result = slots ? run(self, actions, slots) : NULL;
+    Py_XDECREF(slots);
+    if (!result) return -1;
+    Py_DECREF(result);
+    uint64_t now = self->header->since_ns;
+    bool is_short = now - self->began_ns < SHORT_RUN_NS;
+    if (tw_should_step_aside(is_short ? cpu : -1, now)) {
+        Py_BEGIN_ALLOW_THREADS
+        tw_step_aside(cpu);
+        Py_END_ALLOW_THREADS
+    }
+    return is_short;
+}
+
+static PyObject *Meter_take_turn(Meter *self, PyObject *args) {
+    PyObject *actions, *blank;
+    RingReader *clock;
+    if (!PyArg_ParseTuple(args, "O!OO!:take_turn", &RingReader_Type, &clock, &actions, &PyList_Type,
+                          &blank))
+        return NULL;
+    return take_turn(self, clock, actions, blank) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *Meter_serve(Meter *self, PyObject *args) {
     PyObject *sources[2], *actions, *blank;
     RingReader *clock;
     if (!PyArg_ParseTuple(args, "O!O!O!OO!:serve", &Latch_Type, &sources[0], &RingReader_Type,
                           &sources[1], &RingReader_Type, &clock, &actions, &PyList_Type, &blank))
         return NULL;
-    for (int turn = 0; turn < TURNS_PER_CALL; turn++) {
+    for (int turn = 0, was_short = 1; turn < TURNS_PER_CALL && was_short; turn++) {
         Py_ssize_t ready = wait_until(sources, 2, TW_FOREVER);
         if (ready != 1) return ready == WAIT_FAILED ? NULL : Py_NewRef(Py_False);
-        PyObject *tick = reader_receive(clock, TW_FOREVER);
-        if (!tick) return NULL;
-        Py_DECREF(tick);
-        int cpu = atomic_load_explicit(&clock->end.ring->writer_cpu, memory_order_relaxed) - 1;
-        PyObject *slots = PyList_GetSlice(blank, 0, PY_SSIZE_T_MAX);
-        PyObject *result = slots ? run(self, actions, slots) : NULL;
-        Py_XDECREF(slots);
-        if (!result) return NULL;
-        Py_DECREF(result);
-        uint64_t now = self->header->since_ns;
-        bool is_short = now - self->began_ns < SHORT_RUN_NS;
-        if (tw_should_step_aside(is_short ? cpu : -1, now)) {
-            Py_BEGIN_ALLOW_THREADS
-            tw_step_aside(cpu);
-            Py_END_ALLOW_THREADS
-        }
-        if (!is_short) break;
+        if ((was_short = take_turn(self, clock, actions, blank)) < 0) return NULL;
     }
     Py_RETURN_TRUE;
 }
@@ -225,6 +239,7 @@ static PyObject *Meter_current(Meter *self, void *Py_UNUSED(closure)) {
 
 static PyMethodDef Meter_methods[] = {
     {"run", METHOD(Meter_run), METH_FASTCALL, NULL},
+    {"take_turn", METHOD(Meter_take_turn), METH_VARARGS, NULL},
     {"serve", METHOD(Meter_serve), METH_VARARGS, NULL},
     {"read", METHOD(Meter_read), METH_NOARGS, NULL},
     {"record", METHOD(Meter_record), METH_O, NULL},
