@@ -48,6 +48,10 @@ class GroupPlan:
     #: By member, the channel on which it tells the others what it brings to a collective.
     ballots: tuple[int, ...]
 
+    @property
+    def short_name(self) -> str:
+        return {"NcclCommunicator": "NCCL", "GlooCommunicator": "Gloo"}.get(self.name, self.name)
+
 
 @dataclass(frozen=True)
 class Read:
@@ -192,8 +196,7 @@ class Plan:
     def transport(self, channel: ChannelPlan, reader: int) -> str:
         """By name, what takes a value's tensors to this reader."""
         if isinstance(channel.type, CommunicatorType):
-            name = self.groups[channel.type.group].name
-            return {"NcclCommunicator": "NCCL", "GlooCommunicator": "Gloo"}.get(name, name)
+            return self.groups[channel.type.group].short_name
         if isinstance(channel.type, IpcType):
             return "CUDA IPC"
         is_near = not self.hosts or self.hosts[reader] == self.hosts[channel.route.writer]

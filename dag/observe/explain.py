@@ -15,7 +15,7 @@ def explain(plan: Plan, places: Mapping[int, Place]) -> str:
         for reader in route.readers:
             ends = channel.label, plan.party_name(route.writer), plan.party_name(reader)
             way = plan.transport(channel, reader), str(route.capacity)
-            rows.append((*ends, *way, _reason(plan, channel, reader)))
+            rows.append((*ends, *way, reason_for(plan, channel, reader)))
     lines = [f"driver (pid {places[DRIVER].pid} on {places[DRIVER].host})", ""]
     lines += text.table(rows, numeric=(4,))
     if plan.groups:
@@ -30,7 +30,7 @@ def explain(plan: Plan, places: Mapping[int, Place]) -> str:
     return "\n".join(map(text.printable, lines))
 
 
-def _reason(plan: Plan, channel: ChannelPlan, reader: int) -> str:
+def reason_for(plan: Plan, channel: ChannelPlan, reader: int) -> str:
     writer, transport = channel.route.writer, plan.transport(channel, reader)
     reasons = [channel.reasons[reader]] if reader in channel.reasons else []
     if not reasons and DRIVER not in (writer, reader):

@@ -9,13 +9,12 @@ from .. import text
 from ..compiler.flow import DONE, DRIVER, INPUT, Flow, Step, Value
 from ..compiler.plan import ChannelPlan, Collect, Compute, Plan, Read
 from ..nodes.patterns import leaves
-from .explain import _reason
+from .explain import reason_for
 from .survey import Place
 
 #: In place of a transport, for a value that stays in its process.
 LOCAL = "same actor"
 _LONGEST_NAME = 120
-_SHORT_NAMES = {"NcclCommunicator": "NCCL", "GlooCommunicator": "Gloo"}
 
 
 class Kind(Enum):
@@ -143,8 +142,8 @@ class _PlanSketcher:
         elif step.collective.first == index:
             assert isinstance(call, Collect)
             label = collective_label(step.label, step.method, self._actors[call.root])
-            name = self._plan.groups[call.group].name
-            box = self._sketch.add(Box(Kind.COLLECTIVE, label, None, _SHORT_NAMES.get(name, name)))
+            name = self._plan.groups[call.group].short_name
+            box = self._sketch.add(Box(Kind.COLLECTIVE, label, None, name))
         else:
             box = self._step_boxes[step.collective.first]
         self._step_boxes.append(box)
@@ -182,7 +181,7 @@ class _PlanSketcher:
         if channel is not None:
             arrow = arrow._replace(transport=self._plan.transport(channel, reader))
             if self._has_details:
-                depth, why = f"depth {channel.route.capacity}", _reason(self._plan, channel, reader)
+                depth, why = f"depth {channel.route.capacity}", reason_for(self._plan, channel, reader)
                 arrow = arrow._replace(details=(depth, *filter(None, why.split("; "))))
         elif not is_after and reader != DRIVER:
             boxes = self._sketch.boxes
