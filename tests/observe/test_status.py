@@ -36,9 +36,12 @@ def patient(monkeypatch):
 
 
 def timeout_of(wait, *args, **kwargs):
-    with pytest.raises(TimeoutError) as caught:
+    """Not by pytest.raises, whose result would form a cycle that keeps the ref and its value."""
+    try:
         wait(*args, **kwargs)
-    return str(caught.value)
+    except TimeoutError as error:
+        return str(error)
+    pytest.fail("it did not time out")
 
 
 def blamed(message):
