@@ -41,7 +41,7 @@ class SharedMemoryType(ChannelType):
     num_shm_buffers: int | None = None
 
     def __post_init__(self) -> None:
-        for name, most in (("buffer_size_bytes", 2**62), ("num_shm_buffers", MAX_CAPACITY)):
+        for name, most in (("buffer_size_bytes", 2**60), ("num_shm_buffers", MAX_CAPACITY)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_count(getattr(self, name), name, most))
 
