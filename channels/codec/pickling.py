@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Container
 from functools import cache
+from importlib import import_module
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -41,6 +42,14 @@ def tensor_codec() -> "TensorCodec":
     from .tensors import TensorCodec
 
     return TensorCodec()
+
+
+def load_codecs() -> None:
+    """For the libraries that are in use: later, there may be no descriptor to import with."""
+    if "numpy" in sys.modules:
+        import_module(".arrays", __package__)
+    if "torch" in sys.modules:
+        tensor_codec()
 
 
 class _Dumper(pickle.Pickler):

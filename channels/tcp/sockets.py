@@ -91,7 +91,12 @@ def reach(
     try:
         sock = not_inherited(socket.create_connection(endpoint, timeout))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A listener that closes just then may drop the connection with no reset. The door speaks
+        # first, so only a probe would find that out.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         reply, _ = enter(sock, invitation, request)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise

@@ -181,7 +181,10 @@ class _PlanSketcher:
         if channel is not None:
             arrow = arrow._replace(transport=self._plan.transport(channel, reader))
             if self._has_details:
-                depth, why = f"depth {channel.route.capacity}", reason_for(self._plan, channel, reader)
+                depth, why = (
+                    f"depth {channel.route.capacity}",
+                    reason_for(self._plan, channel, reader),
+                )
                 arrow = arrow._replace(details=(depth, *filter(None, why.split("; "))))
         elif not is_after and reader != DRIVER:
             boxes = self._sketch.boxes

@@ -15,6 +15,7 @@ from ... import channels
 from ...channels import ChannelTimeoutError
 from ...channels.arguments import Deadline
 from ...channels.codec import Bundle
+from ...channels.codec.pickling import load_codecs
 from ...channels.communicators.builtin import BuiltinCommunicator
 from ...channels.control.descriptors import naming_limits
 from ...channels.host import Placement, current_host
@@ -66,6 +67,7 @@ class Launcher:
     def launch(self, timeout: float | None = None) -> tuple[Plan, Session]:
         """If it raises, nothing stays allocated, apart from the actors that `release` ends."""
         deadline = Deadline(timeout)
+        load_codecs()
         self._actors = [self._cluster.actor_for(target) for target in self._bindings.actors]
         self._placements = self._locate(timeout)
         sizing = Sizing(self._settings.max_inflight_executions, self._settings.buffer_size_bytes)

@@ -16,6 +16,7 @@ from ...channels.accelerator.link import Accelerator
 from ...channels.accelerator.types import IpcType
 from ...channels.arguments import Deadline
 from ...channels.codec import Failure
+from ...channels.codec.pickling import load_codecs
 from ...channels.control.connection import Connection
 from ...channels.control.descriptors import naming_limits
 from ...channels.control.door import dial
@@ -50,6 +51,7 @@ def join(instance: object, assignment: Assignment) -> Joined | None:
     """Runs on the actor's own thread. None if the driver has given up meanwhile."""
     assignment.environment.prepare()
     constants = assignment.constants.open()
+    load_codecs()
     kit = assignment.kit
     try:
         sock, _, descriptors = dial(assignment.invitation, [protocol.JOIN, kit.share.party])

@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -123,6 +124,15 @@ def test_compiling_with_too_few_descriptors_names_the_limit(plain_workers, who):
             assert "ulimit -n" in str(error), f"with {spare} to spare"
     with graph:
         assert graph.execute(1).get(PATIENCE) == 1 and spare > 3
+
+
+def test_an_actors_first_array_needs_no_descriptor(ray, spawn):
+    actor = spawn()
+    pid = ray.get(actor.pid.remote())
+    with chain(actor.obey) as graph:
+        assert graph.execute(1).get(PATIENCE) == 1
+        with out_of_descriptors(pid):
+            assert graph.execute(partial(np.ones, 3)).get(PATIENCE).sum() == 3
 
 
 def test_a_forked_driver_keeps_its_values_and_harms_nothing(workers):
