@@ -128,7 +128,7 @@ def test_compiling_with_too_few_descriptors_names_the_limit(plain_workers, who):
 
 def test_an_actors_first_array_needs_no_descriptor(ray, spawn):
     actor = spawn()
-    pid = ray.get(actor.pid.remote())
+    pid, _ = ray.get([actor.pid.remote(), actor.apply.remote(np.ones, 1)])  # it has NumPy
     with chain(actor.obey) as graph:
         assert graph.execute(1).get(PATIENCE) == 1
         with out_of_descriptors(pid):
