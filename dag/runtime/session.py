@@ -6,6 +6,7 @@ threads may be here at once, and Ctrl-C may come between any two instructions.
 
 import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -273,5 +274,11 @@ class Session:
 
 
 async def _in_thread(waited: float | None, make: Callable[[], BaseException]) -> BaseException:
-    """Finding a time-out's culprit blocks."""
-    return await asyncio.to_thread(make) if waited else make()
+    """Finding a time-out's culprit blocks. The loop's own executor may be full of slower work."""
+    if not waited:
+        return make()
+    pool = ThreadPoolExecutor(1, "tensorwire-report")
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, make)
+    finally:
+        pool.shutdown(wait=False)

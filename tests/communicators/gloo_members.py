@@ -2,16 +2,15 @@
 
 import subprocess
 import sys
-from concurrent.futures import wait
 from contextlib import contextmanager
 
-import numpy as np
 import pytest
 
-from tensorwire.channels import GlooCommunicator, ReduceOp
+from tensorwire.channels import GlooCommunicator
 from tensorwire.channels.host.store import FileStore
 
-from .cpu_members import begin, on_each
+from .calls import total
+from .cpu_members import on_each
 
 #: Of float64: too many for a frame, and for one step among three members.
 LARGE = 300_000
@@ -78,23 +77,6 @@ def group_with_process(size, rank, code=""):
         for member in filter(None, members):
             member.destroy()
         FileStore(comm_id).delete(f"gloo/{comm_id}/{rank}/{size}")  # if it was killed at once
-
-
-def total(member, value=1.0, count=2, dtype="f8", op=ReduceOp.SUM):
-    array = np.full(count, value, dtype)
-    member.allreduce(array, array, op)
-    assert (array == array[0]).all()
-    return array[0]
-
-
-def receive(member, peer):
-    return member.recv((1,), "f8", peer)
-
-
-def blocked(function, *arguments):
-    future = begin(function, *arguments)
-    assert not wait([future], 0.1).done
-    return future
 
 
 def assert_usable(members):

@@ -23,26 +23,10 @@ from tensorwire.channels.communicators.cpu import CPUCommunicator
 from tensorwire.channels.host.reduce_op import ReduceOp
 from tests.support import leaks
 
+from .calls import blocked, receive, total
 from .cpu_members import PATIENCE, begin, copies, errors_of, group, group_with_process, on_each
 
 LARGE = 300_000
-
-
-def total(member, value=1.0, count=2, dtype="f8", op=ReduceOp.SUM):
-    array = np.full(count, value, dtype)
-    member.allreduce(array, array, op)
-    assert (array == array[0]).all()
-    return array[0]
-
-
-def receive(member, peer):
-    return member.recv((1,), "f8", peer)
-
-
-def blocked(function, *arguments):
-    future = begin(function, *arguments)
-    assert not wait([future], 0.1).done
-    return future
 
 
 def assert_usable(members):

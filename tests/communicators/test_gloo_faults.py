@@ -20,17 +20,15 @@ from tensorwire.channels import (
 from tensorwire.channels.communicators import cpu_group, gloo_group
 from tests.support import leaks
 
+from .calls import blocked, receive, total
 from .cpu_members import PATIENCE, begin, errors_of, on_each
 from .gloo_members import (
     LARGE,
     assert_raised,
     assert_usable,
-    blocked,
     group,
     group_with_process,
     on_loopback,  # noqa: F401
-    receive,
-    total,
     unjoined,
 )
 

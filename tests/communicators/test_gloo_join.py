@@ -21,16 +21,15 @@ from tensorwire.channels.communicators.builtin import abandoned
 from tensorwire.channels.host.store import FileStore, open_store
 from tests.support import leaks, scripts
 
+from .calls import blocked, total
 from .cpu_members import PATIENCE, begin, errors_of, on_each
 from .gloo_members import (
     LARGE,
     assert_raised,
     assert_usable,
-    blocked,
     group,
     on_loopback,  # noqa: F401
     process,
-    total,
     unjoined,
 )
 

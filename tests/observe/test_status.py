@@ -8,6 +8,7 @@ import os
 import pickle
 import re
 import shutil
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -382,3 +383,23 @@ def test_reports_and_refs_keep_neither_a_graph_nor_its_own_actors(ray, tmp_path,
         gc.enable()
     eventually(lambda: not os.path.exists(f"/proc/{status.actors[0].pid}"))
     assert ref.get(0) == "passed" and stats.bottleneck.label == "Worker.obey"
+
+
+def test_an_await_times_out_while_the_loops_executor_is_full(workers, gate):
+    async def main(graph):
+        loop, release = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        hog = loop.run_in_executor(None, release.wait, PATIENCE)
+        try:
+            with pytest.raises(TimeoutError, match="did not finish"):
+                await (await graph.execute_async(gate))
+            assert not hog.done()
+        finally:
+            release.set()
+
+    graph = chain(workers[0].obey, get_timeout=0.2)
+    try:
+        asyncio.run(main(graph))
+    finally:
+        gate.open()
+        graph.teardown()
