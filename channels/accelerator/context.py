@@ -1,7 +1,6 @@
 """Which accelerator this process has, and which communicator goes with it."""
 
 import os
-import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
@@ -10,6 +9,7 @@ from typing import Any
 
 from ..communicators.base import Communicator, missing_methods
 from ..host import Device, current_host, ray_registration
+from ..imported import imported
 
 #: A machine that has none of these has no GPU, and torch need not be imported to ask.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/nvhost-gpu")
@@ -172,7 +172,7 @@ class _Contexts:
 
 
 def _has_gpus() -> bool:
-    if "torch" not in sys.modules and not any(map(os.path.exists, _GPU_DRIVERS)):
+    if not imported("torch") and not any(map(os.path.exists, _GPU_DRIVERS)):
         return False
     if current_host().assigned_devices("cuda") == {}:
         return False

@@ -14,6 +14,7 @@ from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..host import Host, current_host
+from ..imported import imported
 from .delivery import AS_THEY_ARE, Delivery
 
 if TYPE_CHECKING:
@@ -46,9 +47,9 @@ def tensor_codec() -> "TensorCodec":
 
 def load_codecs() -> None:
     """For the libraries that are in use: later, there may be no descriptor to import with."""
-    if "numpy" in sys.modules:
+    if imported("numpy"):
         import_module(".arrays", __package__)
-    if "torch" in sys.modules:
+    if imported("torch"):
         tensor_codec()
 
 

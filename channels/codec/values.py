@@ -2,11 +2,11 @@
 
 import io
 import pickle
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from ..host import current_host
+from ..imported import imported
 from ..shm._core import LEASE_MIN_BYTES, dump_plain
 from . import wire
 from .delivery import AS_THEY_ARE, Delivery
@@ -44,7 +44,7 @@ class Encoder:
             return pickle.dumps(value, 5)
         if kind is Failure:
             return value.message  # type: ignore[no-any-return]
-        if self._has_short_way and "torch" in sys.modules:
+        if self._has_short_way and imported("torch"):
             frames = None
             if kind is tuple:
                 frames = _encode_tuple(value)

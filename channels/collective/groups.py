@@ -3,7 +3,6 @@
 import logging
 import operator
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..accelerator.context import inherit
 from ..arguments import check_timeout
+from ..imported import imported
 from . import declarations
 from .backends import GLOO, NCCL, Choice, check_available, resolve
 from .declarations import Place, Terms
@@ -265,7 +265,7 @@ def _integer(value: Any, name: str) -> int:
 
 
 def _is_ray_running() -> bool:
-    ray = sys.modules.get("ray")
+    ray = imported("ray")
     return ray is not None and bool(ray.is_initialized())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..imported import imported
 from ..shm._core import Lease, Span, copy_to, span_at
 from . import ndarrays
 from .ndarrays import NUMPY, TORCH
@@ -107,7 +108,7 @@ def in_place(array: Any, to_write: bool = False) -> tuple[Any, str] | None:
         if flags.c_contiguous and dtype.isnative and (flags.writeable or not to_write):
             return array.ravel(), ndarrays.dtype_name(dtype)
         return None
-    torch = sys.modules.get(TORCH)
+    torch = imported(TORCH)
     if torch is None or (kind is not torch.Tensor and kind is not torch.nn.Parameter):
         return None
     seen_as, name, is_complex = _TORCH_DTYPES.get(array.dtype) or _learn(array.dtype)

@@ -1,6 +1,5 @@
 """Combines arrays in this process's memory, in the order given, as `reduction_for` prescribes."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from functools import lru_cache, partial
@@ -9,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..host.reduce_op import ReduceOp
+from ..imported import imported
 from . import ndarrays
 from .host_buffers import Output, read
 
@@ -128,7 +128,7 @@ def _in_float32(dtype: str, reducer: Reducer, out: Any, parts: Sequence[Any]) ->
 
 def _convert(target: Any, target_dtype: str, source: Any, source_dtype: str) -> None:
     """With torch where it is loaded: NumPy lacks most narrow floats, and is slow at float16."""
-    torch = sys.modules.get(ndarrays.TORCH)
+    torch = imported(ndarrays.TORCH)
     if torch is None:
         with np.errstate(all="ignore"):
             target.view(target_dtype)[...] = source.view(source_dtype)

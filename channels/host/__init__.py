@@ -1,7 +1,6 @@
 """The little we need from around us: from Ray where it runs, else from plain processes."""
 
-import sys
-
+from ..imported import imported
 from .plain import Device, Host, Placement
 
 __all__ = ["Device", "Host", "Placement", "current_host"]
@@ -11,7 +10,7 @@ _PLAIN = Host()
 
 def current_host() -> Host:
     """Never starts Ray."""
-    ray = sys.modules.get("ray")
+    ray = imported("ray")
     if ray is None or not ray.is_initialized():
         return _PLAIN
     from .ray_host import RAY_HOST

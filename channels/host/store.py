@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 import tempfile
 import time
 import uuid
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from ..arguments import Deadline, check_timeout
+from ..imported import imported
 
 __all__ = ["FileStore", "Store", "current_job", "open_store", "pauses"]
 
@@ -60,7 +60,7 @@ class Store(ABC):
 
 def current_job() -> str | None:
     """None without Ray, which it never starts."""
-    ray = sys.modules.get("ray")
+    ray = imported("ray")
     if ray is None or not ray.is_initialized():
         return None
     return str(ray.get_runtime_context().get_job_id())

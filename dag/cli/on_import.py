@@ -46,7 +46,7 @@ def _install() -> None:
 
 
 def install_when_ray_is_imported() -> None:
-    if "ray" in sys.modules:
+    if sys.modules.get("ray") is not None:
         _install()
     else:
         sys.meta_path.insert(0, _Watcher())

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -30,7 +31,7 @@ class _Finder:
 
 
 def after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        hook(sys.modules[name])
+    if sys.modules.get(name) is not None:
+        hook(import_module(name))  # which waits for another thread that is importing it
     else:
         sys.meta_path.insert(0, _Finder(name, hook))

@@ -1,10 +1,11 @@
 """Carries what an actor set for its own thread over to the thread that runs its steps."""
 
 import contextvars
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+from ...channels.imported import imported
 
 
 class ThreadState:
@@ -12,7 +13,7 @@ class ThreadState:
 
     def __init__(self) -> None:
         self._context = contextvars.copy_context()
-        torch = sys.modules.get("torch")
+        torch = imported("torch")
         self._torch = None if torch is None else _TorchState(torch)
 
     def run(self, function: Callable[[], None]) -> None:
