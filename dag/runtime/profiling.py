@@ -35,12 +35,21 @@ _PROBES = 8
 class Profile:
     """What `graph.profile` returns, for a `with` block."""
 
+    _is_unused = False
+
     def __init__(self, session_of: Callable[[], "Session"], path: Any, max_events: int) -> None:
         self.path = os.fsdecode(path)
         self._session_of = session_of
         self._limit = min(check_count(max_events, "max_events"), _MOST_EVENTS)
+        self._is_unused = True
+
+    def __del__(self) -> None:
+        if self._is_unused:
+            advice = f"write `with graph.profile({self.path!r}):` around the executions"
+            warnings.warn(f"a profile recorded nothing; {advice}", stacklevel=2)
 
     def __enter__(self) -> "Profile":
+        self._is_unused = False
         session, claim = self._session_of(), object()
         if session.supervisor.ending is not None:
             raise session.ending()

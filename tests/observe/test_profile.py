@@ -221,6 +221,12 @@ def test_max_events(workers, path):
                 graph.profile(path, max_events=bad)
 
 
+def test_forgetting_the_with_gives_a_warning(workers, path):
+    with chain(workers[0].echo) as graph, pytest.warns(UserWarning, match="`with graph.profile"):
+        graph.profile(path)
+    assert not path.exists()
+
+
 def test_a_bad_path_fails_before_the_run(workers, tmp_path, path):
     with chain(workers[0].echo) as graph:
         for bad in (tmp_path / "missing" / "trace.json", tmp_path):
@@ -250,6 +256,7 @@ def test_an_earlier_file_is_replaced_only_by_a_whole_trace(workers, tmp_path, pa
     assert sorted(os.listdir(tmp_path)) == ["link.json", "trace.json"]
 
 
+@pytest.mark.filterwarnings("ignore:a profile recorded nothing")
 def test_ctrl_c_on_the_way_in_leaves_profiling_off(workers, path):
     with chain(workers[0].echo) as graph:
         for at in itertools.count():
