@@ -52,7 +52,8 @@ def interrupted(action, at, anywhere=True):
 
     sys.settrace(on_call)
     try:
-        action()
+        # A cut into a handler leaves its exception "being handled". A generator takes that with it.
+        next(action() for _ in range(1))
     except KeyboardInterrupt:
         return True
     finally:

@@ -208,6 +208,7 @@ def test_the_readmes_pictures_can_be_drawn_again(tmp_path):
         pytest.skip("Graphviz is not installed")
     scripts.run(ROOT / "examples" / "draw_demo.py", "--to", tmp_path)
     shown = re.findall(r"!\[[^\]]+\]\(docs/images/(\S+)\)", PAGES[0].read_text())
+    shown.remove("speed.svg")  # the benchmarks draw it
     assert sorted(shown) == sorted(path.name for path in tmp_path.iterdir())
     for name in shown:
         assert {"Stage#1", "Stage#2"} <= set(
