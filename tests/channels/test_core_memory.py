@@ -69,6 +69,15 @@ def test_no_reader_sees_anothers_writes_or_the_next_message(size):
         assert [bytes(m[0]) for m in held] == [bytes([v]) + b"\1" * (size - 1) for v in (2, 3, 4)]
 
 
+def test_a_block_that_was_mapped_twice_leaves_one_mapping():
+    with Ring() as ring:
+        ring.writer.takes_loans, before = True, mappings_of(ring)
+        loan = ring.arenas[0].lend(MB)
+        ring.writer.stage([loan]).put(0, 0, b"x")
+        del loan
+        assert mappings_of(ring) == before + 1
+
+
 def test_a_dropped_parcel_gives_its_blocks_back():
     with Ring() as ring:
         for value in range(10):

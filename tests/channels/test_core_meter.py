@@ -108,6 +108,35 @@ def test_a_forked_child_does_not_write_its_parents_file(fd):
     assert reading_of(meter).finished == 0
 
 
+def test_it_keeps_the_readers_that_it_checked(fd):
+    class Shifty(list):
+        def __iter__(self):
+            return iter([])
+
+    _core.Meter(fd, TOKEN, Shifty([None])).run((id,), None)
+
+
+def test_it_serves_each_tick_with_fresh_slots_until_the_latch_is_set(fd):
+    changed, seen = _core.Latch(), []
+
+    def note(slots):
+        seen.append(slots.pop())
+        if len(seen) == 3:
+            changed.set()
+
+    with Ring() as ring:
+        meter = _core.Meter(fd, TOKEN, [None])
+        for _ in range(4):
+            ring.writer.send(b"")
+        while meter.serve(changed, ring.reader, ring.reader, (note,), ["blank"]):
+            pass
+        assert seen == ["blank"] * 3
+        meter.take_turn(ring.reader, (note,), ["last"])
+    with pytest.raises(_core.RingClosed):
+        meter.take_turn(ring.reader, (note,), [])
+    assert (seen[3:], reading_of(meter).finished) == (["last"], 4)
+
+
 def test_bad_arguments(fd):
     with pytest.raises(TypeError, match="RingReader or None"):
         _core.Meter(fd, TOKEN, [1])

@@ -1,7 +1,10 @@
 """The C core's short way for small values agrees with pickle."""
 
 import enum
+import gc
+import math
 import pickle
+import tracemalloc
 from collections import OrderedDict, namedtuple
 
 import pytest
@@ -10,7 +13,7 @@ from hypothesis import strategies as st
 
 from tensorwire.channels import Channel
 from tensorwire.channels.shm import _core
-from tests.native.rig import Ring
+from tests.native.rig import Ring, read_in_c
 
 ATOMS = st.one_of(
     st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary(max_size=300)
@@ -21,14 +24,6 @@ VALUES = st.recursive(
         st.lists(inner), st.lists(inner).map(tuple), st.dictionaries(ATOMS, inner)
     ),
 )
-
-
-def read_in_c(message):
-    slots = [None]
-    with Ring() as ring:
-        ring.writer.send(message)
-        _core.reading(ring.reader, lambda _: NotImplemented, 0, pytest.fail)(slots)
-    return slots[0]
 
 
 @settings(max_examples=1000)
@@ -63,6 +58,58 @@ def test_it_leaves_whatever_would_lose_its_type_or_identity():
     too_large = 2**63, "x" * 256, [0] * 100, eval("(" * 9 + ")," * 8 + ")")
     for value in ([shared, shared], ring, (holder, holder), *subclasses, *too_large, "\ud800"):
         assert _core.dump_plain(value) is None
+
+
+def test_a_repeated_tuple_that_holds_nan_still_equals_itself():
+    key = (math.nan,)
+    with Channel() as channel:
+        channel.write(({key: "found"}, key))
+        table, key = channel.read()
+    assert table.get(key) == "found"
+
+
+def test_values_of_every_length_around_a_slots_room():
+    messages = [_core.dump_plain([bytes(255), "x" * length, 2**40]) for length in range(256)]
+    fitting = list(filter(None, messages))
+    assert [len(read_in_c(message)[1]) for message in fitting] == list(range(len(fitting)))
+    assert len(fitting[-1]) == 472
+
+
+def test_a_pickle_that_is_cut_short_is_left_to_pickle():
+    message = _core.dump_plain((2**40, 2.5, {"key": [b"x" * 100, 1]}))
+    assert all(read_in_c(message[:end]) is NotImplemented for end in range(len(message)))
+
+
+def test_no_way_through_an_action_leaks():
+    def halve(value):
+        return [len(value) / 2]
+
+    def otherwise(slots, error):
+        slots[1] = error
+
+    def growth():
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        for _ in range(300):
+            write = _core.writing(ring.writer, pickle.dumps, 0, otherwise)
+            read = _core.reading(ring.reader, pickle.loads, 1, otherwise)
+            call = _core.calling(halve, (1,), 0, set, _core.Latch(), otherwise)
+            for slots in ([{"key": (2.5, [b"bytes", 2**40])}, None], [{1}, None], [2.5, None]):
+                for action in (write, read, call):
+                    action(slots)
+            write([(item for item in ()), None])
+            for damaged in (b"(C\2ab", b"(C\2abd.", b"((lC\2abd.", b"C\2ab"):
+                ring.writer.send(b"\x80\5" + damaged)
+                read([None, None])
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] - before
+
+    with Ring() as ring:
+        tracemalloc.start()
+        try:
+            assert min(growth(), growth()) < 300 * 16
+        finally:
+            tracemalloc.stop()
 
 
 @pytest.mark.parametrize("value", [None, True, False, 0, -1, 2**31 - 1, -(2**31), -0.0, 1e300])

@@ -66,6 +66,15 @@ class Ring:
         self.file.close()
 
 
+def read_in_c(message):
+    """What the core's own loader makes of a pickle, or NotImplemented if it declines."""
+    slots = [None]
+    with Ring() as ring:
+        ring.writer.send(message)
+        _core.reading(ring.reader, lambda _: NotImplemented, 0, None)(slots)
+    return slots[0]
+
+
 def start(function, *args):
     """Run in a thread. The future has that thread as `thread`."""
     future = Future()

@@ -8,7 +8,9 @@
 #include <string.h>
 
 /* A share this large takes twenty times as long as starting its thread. */
+#ifndef MIN_SHARE_BYTES
 #define MIN_SHARE_BYTES (16u << 20)
+#endif
 #define MAX_THREADS 4
 
 typedef struct {
@@ -31,9 +33,13 @@ static void start_helpers(Share *shares, size_t count, cpu_set_t *allowed) {
     int cpu = sched_getcpu();
     if (cpu >= 0) CPU_CLR((size_t)cpu, allowed);
     pthread_attr_setaffinity_np(&attributes, sizeof *allowed, allowed);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before); /* signals are for the program's own threads */
+    /* Signals are for the program's own threads. But a fault that is blocked skips its handler,
+     * and ends the process with no traceback. */
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
     for (Share *share = shares; share < shares + count; share++)
         share->has_thread = !pthread_create(&share->thread, &attributes, copy_share, share);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

@@ -55,7 +55,7 @@ static bool make_slot(Arena *arena, uint32_t number) {
 void mapping_return(Arena *arena, uint32_t number, Mapping mapping) {
     /* Of every arena, or an idle one could keep the cache for good. Those in use come back. */
     if (cached >= MAX_CACHED) arenas_uncache_mappings();
-    if (arena->left || !make_slot(arena, number)) {
+    if (arena->left || !make_slot(arena, number) || arena->mappings[number].address) {
         mapping_drop(mapping);
         return;
     }

@@ -214,7 +214,8 @@ static PyObject *Meter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     if ((errno = posix_fallocate(fd, 0, (off_t)bytes))) return PyErr_SetFromErrno(PyExc_OSError);
     Meter *self = (Meter *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    if (!(self->readers = PySequence_List(readers))) return Py_DECREF(self), NULL;
+    if (!(self->readers = PyList_GetSlice(readers, 0, PY_SSIZE_T_MAX)))
+        return Py_DECREF(self), NULL;
     Header *header = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (header == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError), Py_DECREF(self), NULL;
     self->header = header;

@@ -1,7 +1,9 @@
-/* A short way to pickle and load the commonest small values: None, bools, numbers, ASCII text, bytes, and
- * tuples, lists and dicts of those. It writes an ordinary pickle, so any reader can load it, and
- * gives up on anything else. No Python code runs while it writes. */
+/* A short way to pickle and load the commonest small values: None, bools, numbers, ASCII text,
+ * bytes, and tuples, lists and dicts of those. It writes an ordinary pickle, so any reader can load
+ * it, and gives up on anything else. No Python code runs while it writes. */
 #include "py_core.h"
+
+#include <math.h>
 
 #define MAX_DEPTH 8
 
@@ -40,12 +42,15 @@ static bool put_short(Output *output, int opcode, const void *data, Py_ssize_t b
            put(output, (int)bytes, data, (size_t)bytes);
 }
 
-/* There is no memo, so a list or dict must be one that cannot turn up twice. */
+/* There is no memo, so what turns up twice arrives as two objects. That must not happen to a list
+ * or dict, nor to a tuple with a NaN in it, which equals only itself. */
 static bool put_value(Output *output, PyObject *value, int depth, bool may_repeat) {
     if (value == Py_None) return put(output, 'N', NULL, 0);
     if (PyBool_Check(value)) return put(output, value == Py_True ? 0x88 : 0x89, NULL, 0);
     if (PyLong_CheckExact(value)) return put_integer(output, value);
-    if (PyFloat_CheckExact(value)) return put_float(output, PyFloat_AS_DOUBLE(value));
+    if (PyFloat_CheckExact(value))
+        return !(may_repeat && isnan(PyFloat_AS_DOUBLE(value))) &&
+               put_float(output, PyFloat_AS_DOUBLE(value));
     if (PyBytes_CheckExact(value))
         return put_short(output, 'C', PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
     if (PyUnicode_CheckExact(value))
