@@ -3,12 +3,14 @@
 import random
 from collections import Counter
 
+import numpy as np
 import ray
 
 from tests.support import leaks
+from tests.support.actors import PATIENCE, chain
 
 from .faults import FAULTS
-from .trial import ACTORS, Trial, new_actor
+from .trial import ACTORS, Trial, ask, new_actor
 
 
 def run(seed, numbers, log=print, faults=None):
@@ -23,7 +25,8 @@ def run(seed, numbers, log=print, faults=None):
             fault = faults[number] if faults else fault
             log(f"trial {number}: {fault.__name__}")
             tally[fault.__name__] += 1
-            tally["results checked"] += _one_trial(actors, rng, fault)
+            tally["results checked"] += _one_trial(actors, rng, fault, number % 2)
+            tally["shared buffers made"] += sum(ask(actor, "take_lent") for actor in actors)
             leaked = leaks.wait_for_release(before)
             assert not leaked, f"leaked {leaked}"
     finally:
@@ -32,9 +35,15 @@ def run(seed, numbers, log=print, faults=None):
     return tally
 
 
-def _one_trial(actors, rng, fault):
+def _one_trial(actors, rng, fault, holds_a_buffer):
+    """A `shared_empty` buffer that is held must outlast whatever happens to its maker."""
     trial = Trial(actors, rng)
+    held = sent = np.arange(100_000)
+    if holds_a_buffer:
+        with chain(trial.victim.share) as making:
+            held = making.execute(sent).get(PATIENCE)
     trial.submit()
     fault(trial)
     trial.finish()
+    assert (held == sent).all(), "a held buffer has changed"
     return trial.checked

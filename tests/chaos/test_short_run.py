@@ -10,7 +10,8 @@ def test_each_fault_once(local_cluster):
     from .run import run
 
     tally = run(0, range(len(FAULTS)), faults=list(FAULTS))
-    assert len(tally) == len(FAULTS) + 1 and tally["results checked"] > 100
+    assert len(tally) == len(FAULTS) + 2 and tally["results checked"] > 100
+    assert tally["shared buffers made"] > 20
 
 
 def test_the_run_notices_a_step_that_is_repeated(local_cluster):

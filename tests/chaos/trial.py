@@ -2,8 +2,11 @@
 
 import os
 
+import numpy as np
 import ray
 
+from tensorwire.channels import shared_empty
+from tensorwire.channels.shm._core import Lease
 from tests.support import random_graphs
 from tests.support.actors import PATIENCE, Worker, chain
 from tests.support.nodes import next_place
@@ -16,6 +19,26 @@ class Subject(Mixer, Worker):
     def __init__(self):
         Mixer.__init__(self)
         Worker.__init__(self)
+        self.lent = 0
+
+    def mix(self, traits, /, *args, **kwargs):
+        """Half of the arrays that it returns are made by `shared_empty`."""
+        result = super().mix(traits, *args, **kwargs)
+        if self.state % 2:
+            return result
+        return tuple(map(self.share, result)) if type(result) is tuple else self.share(result)
+
+    def share(self, value):
+        if not isinstance(value, np.ndarray):
+            return value
+        buffer = shared_empty(value.shape, value.dtype)
+        buffer[...] = value
+        self.lent += type(buffer.base) is Lease
+        return buffer
+
+    def take_lent(self):
+        lent, self.lent = self.lent, 0
+        return lent
 
     def drive(self, first, second):
         """Be the driver of a graph, and leave it busy."""

@@ -1,10 +1,12 @@
 """The decoders under fuzz. Given any bytes, each must give a sound value or raise ValueError.
 
 Pickle streams are left out: loading one runs code by design, which is why only a peer that has
-proved the secret can send one.
+proved the secret can send one. The C core's loader of plain pickles runs none, and is fuzzed.
 """
 
+import io
 import mmap
+import pickle
 import select
 import socket
 import struct
@@ -16,9 +18,10 @@ import msgpack
 
 from tensorwire.channels.codec import Failure, decode, failures, wire
 from tensorwire.channels.control import framing
+from tensorwire.channels.shm._core import dump_plain
 from tensorwire.channels.tcp import records
 from tensorwire.channels.tcp.inlet import Inlet, Landing
-from tests.native.rig import BLOCK, MB, Ring
+from tests.native.rig import BLOCK, MB, Ring, read_in_c
 
 
 def control(data):
@@ -31,6 +34,20 @@ def control(data):
                 assert isinstance(message[0], str)
 
 
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module, name):
+        raise AssertionError("the plain loader took a pickle that names code")
+
+
+def plain(data):
+    """A pickle, which the C core must decline, or load as pickle does and write back the same."""
+    if (value := read_in_c(data)) is NotImplemented:
+        return
+    assert repr(value) == repr(_DataUnpickler(io.BytesIO(data)).load())
+    if (again := dump_plain(value)) is not None:
+        assert repr(pickle.loads(again)) == repr(value)
+
+
 _NO_UNPICKLING = SimpleNamespace(loads=lambda _: KeyError())
 
 
@@ -39,6 +56,7 @@ def frames(data):
     cut = 1 + (data[0] if data else 0)
     head, body = data[1:cut], data[cut:]
     if head[:1] == bytes([wire.PICKLE]):
+        plain(head)
         return
     try:
         value = decode([bytearray(head), bytearray(body)] if body else head)
@@ -112,6 +130,12 @@ def _frames_seed(tag, header, body=b""):
     return struct.pack("B", len(head)) + head + body
 
 
+_PLAIN_SEEDS = [
+    dump_plain((None, True, -1, 2**40, 2.5, "text", b"bytes")),
+    dump_plain({"key": [1, {}], (2, ()): False}),
+    dump_plain([[[[[[[[0]]]]]]]]),
+]
+
 #: Each target, with well-formed inputs to start from.
 TARGETS = {
     control: [framing.pack(["stop", [1, 2]]) + framing.pack(["failed", 7, b"report"])],
@@ -120,7 +144,9 @@ TARGETS = {
         _frames_seed(wire.TENSOR, ["bool", []], b"\1"),
         _frames_seed(wire.FAILURE, ["step", "Traceback \n", 1, "here", "KeyError", b"pickle"]),
         b"\1Bbytes",
+        *(bytes([len(seed)]) + seed for seed in _PLAIN_SEEDS[:2]),
     ],
+    plain: _PLAIN_SEEDS,
     slot: [b"", b"\x08\x02"],
     inlet: [
         _inlet_seed(b"", b"bytes", [b"head", b"", b"body"], *[b"more"] * 4),

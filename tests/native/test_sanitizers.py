@@ -1,23 +1,14 @@
-"""The ring, pool and waiting under sanitizers, and proof that the check can fail."""
+"""The ring, pool, waiting and copying under sanitizers, and proof that the check can fail."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 
-from .tools import lacking, require, run
+from .tools import CORE, OPTIONS, REPORTED, altered_core, launcher, run, sanitizer_flags
 
 HERE = Path(__file__).parent
-CORE = HERE.parents[1] / "channels" / "shm" / "core"
 MESSAGES = 20_000
-REPORTED = 66
-OPTIONS = {
-    # Otherwise ringing a bell counts as ordering, and hides what the atomics lack.
-    "TSAN_OPTIONS": f"io_sync=0 halt_on_error=1 exitcode={REPORTED} atexit_sleep_ms=0",
-    # The program allocates nothing, and the leak check fails where ptrace is forbidden.
-    "ASAN_OPTIONS": "detect_leaks=0",
-}
 
 # The file, its ordering, and a weaker one.
 WEAKENINGS = {
@@ -38,21 +29,16 @@ WEAKENINGS = {
     "exclusive": ("pool.c", "holders, memory_order_acquire", "holders, memory_order_relaxed"),
 }
 
-
-def launcher():
-    """Older sanitizers cannot start when a kernel randomises many bits of each address."""
-    command = ("setarch", os.uname().machine, "-R")
-    return command if shutil.which("setarch") and not run(*command, "true").returncode else ()
+# The sanitizers, a line of copy.c, a faulty one, and the report.
+COPYING_FAULTS = {
+    "overlap": ("thread", "? each :", "? each + 1 :", "ThreadSanitizer: data race"),
+    "overrun": ("address,undefined", "bytes - at,", "bytes - at + 1,", "heap-buffer-overflow"),
+    "no fallback": ("thread", "copy_share(&shares[i]);", "copy_share(shares);", "!memcmp"),
+}
 
 
 def build(folder, sanitizers, core=CORE):
-    require("gcc")
-    flags = ["-std=c11", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread"]
-    flags += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-    program = folder / "stress"
-    empty = run("gcc", *flags, "-xc", "-", "-o", program, input="int main(void) { return 0; }")
-    if empty.returncode or run(*launcher(), program, env=os.environ | OPTIONS).returncode:
-        lacking(f"a gcc whose -fsanitize={sanitizers} works here")
+    flags, program = sanitizer_flags(folder, sanitizers), folder / "stress"
     sources = [path for path in core.glob("*.c") if not path.name.startswith("py_")]
     run("gcc", *flags, f"-I{core}", HERE / "stress.c", *sources, "-o", program, check=True)
     return lambda seed: run(*launcher(), program, MESSAGES, seed, env=os.environ | OPTIONS)
@@ -68,13 +54,29 @@ def test_the_core_is_clean_under_stress(tmp_path, sanitizers):
 
 @pytest.mark.parametrize("weakening", WEAKENINGS)
 def test_a_weakened_ordering_is_reported(tmp_path, weakening):
-    name, strong, weak = WEAKENINGS[weakening]
-    core = shutil.copytree(CORE, tmp_path / "core")
-    source = (core / name).read_text()
-    assert source.count(strong) == 1, "the core has changed: update WEAKENINGS"
-    (core / name).write_text(source.replace(strong, weak))
-    stress = build(tmp_path, "thread", core)
+    stress = build(tmp_path, "thread", altered_core(tmp_path, *WEAKENINGS[weakening]))
     # A race is seen only in a schedule that has it. The first nearly always does.
     done = next((done for done in map(stress, range(20)) if done.returncode), None)
     assert done is not None, "no race was reported"
     assert done.returncode == REPORTED and "ThreadSanitizer: data race" in done.stderr, done.stderr
+
+
+def run_copies(folder, sanitizers, core=CORE):
+    flags, program = sanitizer_flags(folder, sanitizers), folder / "copying"
+    flags += ["-DMIN_SHARE_BYTES=8192u", "-Wl,--wrap=pthread_create,--wrap=sched_getaffinity"]
+    run("gcc", *flags, f"-I{core}", HERE / "copying.c", core / "copy.c", "-o", program, check=True)
+    return run(*launcher(), program, env=os.environ | OPTIONS)
+
+
+@pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
+def test_shared_copies_are_clean_whichever_threads_start(tmp_path, sanitizers):
+    done = run_copies(tmp_path, sanitizers)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(map(int, done.stdout.split()[1::2])), f"a path was never taken: {done.stdout}"
+
+
+@pytest.mark.parametrize("fault", COPYING_FAULTS)
+def test_a_fault_in_copying_is_reported(tmp_path, fault):
+    sanitizers, right, wrong, report = COPYING_FAULTS[fault]
+    done = run_copies(tmp_path, sanitizers, altered_core(tmp_path, "copy.c", right, wrong))
+    assert done.returncode and report in done.stderr, done.stderr
