@@ -6,9 +6,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from . import graphs
@@ -73,15 +72,10 @@ class _Sweeper:
             return _running is self
 
     def _wait(self) -> list[tuple[int, int]]:
-        news, first_end = [], min(self._lingering.values(), default=None)
-        with suppress(Empty):
-            if not self._due:
-                timeout = None if first_end is None else max(first_end - time.monotonic(), 0)
-                news.append(_news.get(timeout=timeout))
-            time.sleep(_SWEEP_SECONDS)  # not on the queue, or every collected array would wake us
-            for _ in range(_news.qsize()):
-                news.append(_news.get_nowait())
-        return news
+        """With no timed `get`, which can block for ever if its time runs out as it begins."""
+        news = [] if self._due or self._lingering else [_news.get()]
+        time.sleep(_SWEEP_SECONDS)  # not on the queue, or every collected array would wake us
+        return news + [_news.get_nowait() for _ in range(_news.qsize())]
 
     def _hear(self, news: Sequence[tuple[int, int]]) -> None:
         for kind, number in news:

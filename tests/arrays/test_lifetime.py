@@ -190,6 +190,24 @@ def test_nothing_wakes_while_arrays_are_idle(pair):
     np.testing.assert_array_equal(x.get(), DATA + 1)
 
 
+ALMOST_DUE = """
+    from types import SimpleNamespace
+    from tensorwire.arrays import sweeper
+
+    sweeper.time = SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None)
+    waiting = sweeper._Sweeper()
+    waiting._lingering = {"device": 1e-9}
+    for _ in range(200_000):
+        sweeper._news.put("heard")
+        assert waiting._wait() == ["heard"]
+        assert waiting._wait() == []
+"""
+
+
+def test_the_sweeper_does_not_oversleep_a_device_whose_time_is_almost_up(tmp_path):
+    scripts.run(scripts.write(tmp_path, ALMOST_DUE), timeout=PATIENCE)
+
+
 DOOMED_DRIVER = """
     import sys
     from tensorwire import arrays
