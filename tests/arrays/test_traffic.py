@@ -7,6 +7,7 @@ import pytest
 
 from tensorwire import arrays
 from tensorwire.arrays import MAX, REPLICA, SUM, Traffic, distributed_array, replicate, split
+from tests.support import scripts
 
 from .chains import assert_same
 from .random_arrays import random_index_map, random_shape, random_values
@@ -164,3 +165,30 @@ def test_arrays_are_made_on_their_devices(actors):
         array, count = moved(make)
         assert count == 0
         assert_same(array, expected)
+
+
+LARGER_THAN_THE_DRIVER = """
+    from pathlib import Path
+    import numpy as np
+    from tensorwire import arrays
+
+    def work(rows, columns):
+        shape, devices = (rows, columns), [0, 1]
+        x = arrays.from_function(lambda i, j: i + 0.5 * j, shape, arrays.split(shape, devices))
+        x *= 2
+        x = x.reshard(arrays.split(shape, devices, axis=1))
+        expected = rows * (rows - 1 + np.arange(columns))
+        np.testing.assert_array_equal(x.sum(axis=0).get(), expected)
+        assert x.max().item() == 2 * (rows - 1) + columns - 1
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+    before = work(4, 4)
+    print(work(8192, 6144) - before)
+    arrays.stop_workers()
+"""
+
+
+def test_an_array_need_not_fit_in_the_driver(local_cluster, tmp_path):
+    program = scripts.write(tmp_path, scripts.joining(local_cluster), LARGER_THAN_THE_DRIVER)
+    growth, array_bytes = int(scripts.run(program).split()[-1]), 384 << 20
+    assert growth < array_bytes / 16
