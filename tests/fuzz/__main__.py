@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["tensorwire"]):
+with atheris.instrument_imports(include=["tensorwire", "tests.fuzz.targets"]):
     import tensorwire.channels.codec.tensors  # noqa: F401
 
     from .targets import TARGETS
@@ -26,7 +26,8 @@ def main():
         for index, seed in enumerate(TARGETS[target]):
             Path(corpus, str(index)).write_bytes(seed)
         options = [f"-artifact_prefix={FOUND}/{arguments.target}-", "-max_len=512"]
-        options.append(f"-max_total_time={arguments.seconds}")
+        # Seeds that differ only in the C that they reach would otherwise be dropped.
+        options += ["-keep_seed=1", f"-max_total_time={arguments.seconds}"]
         atheris.Setup([sys.argv[0], corpus, *options], target)
         atheris.Fuzz()
 

@@ -39,13 +39,26 @@ class _DataUnpickler(pickle.Unpickler):
         raise AssertionError("the plain loader took a pickle that names code")
 
 
+def _outline(value):
+    """Branches as the loader did, which guides a fuzzer that cannot see into C."""
+    if type(value) is dict:
+        return "dict", [(_outline(key), _outline(item)) for key, item in value.items()]
+    if type(value) is list:
+        return "list", [_outline(item) for item in value]
+    if type(value) is tuple:
+        return "tuple", [_outline(item) for item in value]
+    if type(value) is float:
+        return "float", struct.pack("d", value)
+    return repr(value)
+
+
 def plain(data):
     """A pickle, which the C core must decline, or load as pickle does and write back the same."""
     if (value := read_in_c(data)) is NotImplemented:
         return
-    assert repr(value) == repr(_DataUnpickler(io.BytesIO(data)).load())
+    assert _outline(value) == _outline(_DataUnpickler(io.BytesIO(data)).load())
     if (again := dump_plain(value)) is not None:
-        assert repr(pickle.loads(again)) == repr(value)
+        assert _outline(pickle.loads(again)) == _outline(value)
 
 
 _NO_UNPICKLING = SimpleNamespace(loads=lambda _: KeyError())
