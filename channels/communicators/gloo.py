@@ -1,22 +1,50 @@
 """A communicator for processes on any hosts, over torch's Gloo."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from ..host.store import Store
 from . import gloo_algorithms as algorithms
+from .base import TorchTensorAllocator
 from .gloo_group import Group
 from .gloo_join import distributed, join, new_id
 from .gloo_link import NOTHING
 from .gloo_messages import Messenger
-from .host_buffers import Output
+from .host_buffers import Output, read
 from .host_communicator import HostCommunicator
 
 __all__ = ["GlooCommunicator"]
 
 #: A member has a socket and a thread for each peer.
 MAX_WORLD_SIZE = 1024
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def _repeatable(collective: _Method) -> _Method:
+    """If Ctrl-C comes as the result overwrites `send_buf`, its elements are put back. A repeat
+    would otherwise count as a new call, and be paired with the peers' next."""
+
+    @wraps(collective)
+    def call(self: "GlooCommunicator", send_buf: Any, *args: Any, **kwargs: Any) -> None:
+        if (peers := self._peers) is not None:
+            peers.unspoiled = None
+        try:
+            collective(self, send_buf, *args, **kwargs)
+        except BaseException:
+            if peers is not None and peers.unspoiled is not None:
+                before, peers.unspoiled = peers.unspoiled, None
+                if not np.array_equal(before, read(send_buf)[0].view(np.uint8)):
+                    with suppress(ValueError):  # a read-only view of recv_buf
+                        Output(send_buf, "send_buf").fill(before)
+            raise
+
+    return cast(_Method, call)
 
 
 class GlooCommunicator(HostCommunicator):
@@ -26,9 +54,10 @@ class GlooCommunicator(HostCommunicator):
     `send` takes a snapshot, and waits only when the peer is far behind. Every collective waits
     for all members, and reduces in rank order.
 
-    A call that times out leaves its buffers alone, and can be repeated. If a member follows a
-    timed-out collective with a different one, or with different elements, the first counts as
-    made, and fails with ChannelError on those who have not finished it.
+    A call that times out leaves its buffers alone, and can be repeated. So can a collective or a
+    `recv` that is interrupted, though its result may have been written. If a member follows such
+    a collective with a different one, or with different elements, the first counts as made, and
+    fails with ChannelError on those who have not finished it.
 
     Outside a graph, pickle one `GlooCommunicator(world_size)` to each process and `initialize` it.
     The members meet in `store`: by default Ray's, or without Ray one that serves this machine.
@@ -71,6 +100,27 @@ class GlooCommunicator(HostCommunicator):
         if self._group is not None:
             self._group.leave()
 
+    def has_left(self, rank: int) -> bool:
+        """Whether that peer has said that it makes no more calls."""
+        return self._group is not None and self._group.peers[rank].cause is not None
+
+    def recv(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        peer_rank: int,
+        allocator: TorchTensorAllocator | None = None,
+    ) -> Any:
+        array = super().recv(shape, dtype, peer_rank, allocator)
+        self._peers.use_up(self._check_peer(peer_rank))
+        return array
+
+    allreduce = _repeatable(HostCommunicator.allreduce)
+    reduce = _repeatable(HostCommunicator.reduce)
+    reducescatter = _repeatable(HostCommunicator.reducescatter)
+    allgather = _repeatable(HostCommunicator.allgather)
+    alltoall = _repeatable(HostCommunicator.alltoall)
+
     def _run(
         self,
         words: bytes,
@@ -81,6 +131,10 @@ class GlooCommunicator(HostCommunicator):
     ) -> None:
         peers, target = self._messenger(), None if output is None else output.elements
         source = NOTHING.view(target.dtype) if source is None and target is not None else source
-        peers.run(words, source, lambda snapshot: algorithm(peers, snapshot, target, *options))
-        if output is not None:
-            output.finish()
+
+        def compute(snapshot: Any) -> None:
+            algorithm(peers, snapshot, target, *options)
+            if output is not None:
+                output.finish()
+
+        peers.run(words, source, compute)

@@ -1,7 +1,7 @@
 """One member's connections to a Gloo group: what has come over them, and who has gone.
 
 A wait inside Gloo cannot be interrupted, and breaks the group if it times out. So a thread for
-each peer waits there without limit, and callers wait on a condition. One more thread, the keeper,
+each peer waits there without limit, and callers wait on a monitor. One more thread, the keeper,
 makes Gloo's group and takes it apart.
 """
 
@@ -16,10 +16,10 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from ..arguments import Deadline
 from ..errors import ChannelBrokenError, ChannelClosedError, ChannelError
 from ..shm import memory
 from .gloo_link import Kind, Link, Message
+from .gloo_monitor import Monitor
 from .host_pool import HostPool
 
 __all__ = ["Cause", "Group", "Peer"]
@@ -45,7 +45,7 @@ class Cause(NamedTuple):
 
 
 class Peer:
-    """Changed under the group's condition."""
+    """Changed under the group's monitor."""
 
     def __init__(self, link: Link) -> None:
         self.link, self.rank = link, link.rank
@@ -65,7 +65,7 @@ class Group:
         self.pool = HostPool()
         #: Starting with the next rank, so that members do not all turn to the same one.
         self.peers: dict[int, Peer] = {}
-        self.changed = threading.Condition()
+        self.changed = Monitor()
         #: The number of the last collective that has ended here.
         self.finished = 0
         #: Why calls fail now, if another member is the reason.
@@ -91,8 +91,8 @@ class Group:
         def silent() -> list[int]:
             return [rank for rank, peer in self.peers.items() if not peer.link.has_heard]
 
-        with self.changed:
-            self.changed.wait_for(lambda: self.failure or not silent(), seconds)
+        self.changed.wait_for(lambda: self.failure or not silent(), seconds)
+        with self.changed.lock:
             if ranks := silent():
                 self.check_open()
             return ranks
@@ -103,7 +103,7 @@ class Group:
 
     def fail(self, cause: Cause) -> ChannelError:
         """For a call that needs a member who has gone. Nobody is left waiting for this one."""
-        with self.changed:
+        with self.changed.lock:
             is_news = self.failure is None and self.departure is None
             if self.failure is None or cause.is_death > self.failure.is_death:
                 self.failure = cause
@@ -157,24 +157,21 @@ class Group:
             self.pool.trim()
 
     def _see_off(self, cause: Cause) -> None:
-        with self.changed:
-            self.changed.notify_all()
+        self.changed.notify_all()
         self._say_farewell(self.failure or cause)
         serials = {peer.link: peer.link.serial for peer in self.peers.values()}
         in_flight = sum(link.bytes_in_flight() for link in serials)
-        deadline = Deadline(_LINGER_SECONDS + in_flight / _SLOWEST_BYTES_PER_SECOND)
-        with self.changed:
-            self.changed.wait_for(
-                lambda: all(link.has_delivered(serial) for link, serial in serials.items()),
-                deadline.left(),
-            )
+        self.changed.wait_for(
+            lambda: all(link.has_delivered(serial) for link, serial in serials.items()),
+            _LINGER_SECONDS + in_flight / _SLOWEST_BYTES_PER_SECOND,
+        )
 
     def _detach(self) -> None:
         for peer in self.peers.values():
             peer.link.sever()
         for thread in self._listeners:
             thread.join()
-        with self.changed:
+        with self.changed.lock:
             for peer in self.peers.values():
                 peer.link.release()
                 peer.inbox.clear()
@@ -189,7 +186,7 @@ class Group:
         words = f"the process of rank {peer.rank} has ended, or the connection to it is lost"
         try:
             for message in peer.link.listen():
-                with self.changed:
+                with self.changed.lock:
                     _file(peer, message)
                     self.changed.notify_all()
                 if message.kind == Kind.FAREWELL:
@@ -202,8 +199,7 @@ class Group:
             self.fail(Cause(words, True))
             peer.link.sever()
         peer.link.release()
-        with self.changed:
-            self.changed.notify_all()
+        self.changed.notify_all()
         if peer.cause is None and self.departure is None:
             self.on_death(self.fail(Cause(words, True)))
 
@@ -244,7 +240,7 @@ def _disown_all() -> None:
         group.departure = Cause(
             f"the communicator of rank {group.rank} belongs to the process that joined"
         )
-        group._keeper, group.changed = None, threading.Condition()
+        group._keeper, group.changed = None, Monitor()
         # Never freed: Gloo would wait for threads that a forked child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
     _alive.clear()

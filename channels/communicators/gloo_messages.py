@@ -7,6 +7,8 @@ M1  If any two members disagree, all find out in the first step, and none takes 
 M2  A collective that times out or is interrupted stays open, and keeps its pieces. The member's
     next one resumes it if it is the same call with the same elements, and otherwise gives it up.
 M3  A member that comes while a peer has paused waits to hear which of the two it will be.
+M4  A collective ends, and a message is used up, only once the result is in place, and no call
+    follows. So a call that Ctrl-C cuts short can be repeated.
 """
 
 from collections.abc import Callable
@@ -33,6 +35,8 @@ class _Call:
     step: int = 0
     #: Steps and ranks.
     sent: set[tuple[int, int]] = field(default_factory=set)
+    #: The pieces of the steps that are complete, by step and rank.
+    heard: dict[int, dict[int, Message]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"collective {self.number} ({self.words.decode()})"
@@ -44,52 +48,71 @@ class Messenger:
         self.timeout = timeout
         self._group = group
         self._call = _Call(0, b"", NOTHING)
+        #: The source of a collective that was cut short when it may have written its result.
+        self.unspoiled: Any = None
 
     def send(self, rank: int, words: bytes, elements: Any) -> None:
-        group, peer, vigil = self._group, self._group.peers[rank], None
-        with group.changed:
-            while not (peer.link.has_room or peer.cause or group.failure or group.departure):
-                vigil = self._wait(vigil, f"rank {rank} to receive what it was sent earlier")
+        group, peer = self._group, self._group.peers[rank]
+        self._wait(
+            lambda: peer.link.has_room or peer.cause or group.failure or group.departure,
+            lambda: f"rank {rank} to receive what it was sent earlier",
+        )
         self._check_present(peer)
         payload = _bytes_of(elements)
         peer.link.send(words, payload if len(payload) <= INLINE_BYTES else self._copy(payload))
 
     def receive(self, rank: int, words: bytes) -> Any:
-        """A message that is not as `words` say is used up too, so later calls still pair off."""
-        group, peer, vigil = self._group, self._group.peers[rank], None
-        with group.changed:
-            while not (peer.inbox or peer.cause or group.failure or group.departure):
-                vigil = self._wait(vigil, f"rank {rank} to send")
-            message = peer.inbox.popleft() if peer.inbox and not group.departure else None
+        """The caller then calls `use_up`. A message that is not as `words` say is used up here,
+        so later calls still pair off."""
+        group, peer = self._group, self._group.peers[rank]
+        self._wait(
+            lambda: peer.inbox or peer.cause or group.failure or group.departure,
+            lambda: f"rank {rank} to send",
+        )
+        with group.changed.lock:
+            message = peer.inbox[0] if peer.inbox and not group.departure else None
         if message is None:
             self._check_present(peer)
         assert message is not None
-        peer.link.note_consumed(message)
         if message.words != words:
             sent, message = message.words.decode(), None  # the traceback would hold its memory
+            self.use_up(rank)
             raise ValueError(
                 f"rank {rank} sent {sent}, and rank {self.rank} expected {words.decode()}"
             )
         return message.payload
 
+    def use_up(self, rank: int) -> None:
+        peer = self._group.peers[rank]
+        try:
+            peer.link.note_consumed(peer.inbox[0])
+            del peer.inbox[0]
+        except IndexError:  # leaving empties the inbox
+            pass
+
     def run(self, words: bytes, source: Any, algorithm: Callable[[Any], None]) -> None:
         """Make a collective. `algorithm` gets a snapshot of `source`, and calls `swap`."""
         group, call, given = self._group, self._call, _bytes_of(source)
         group.check_open()
-        is_open = call.number > group.finished
+        is_open, is_begun = call.number > group.finished, False
         try:
             if is_open and call.words == words and np.array_equal(call.source, given):
                 call.is_repeat, call.step = True, 0
                 self._tell_all(Kind.RESUME)
             else:
+                call.words = b""  # even if this is cut short, it is not resumed without its pieces
                 self._end(call)
                 call = self._call = _Call(call.number + 1, words, self._copy(given))
+            is_begun = True
             algorithm(call.source.view(source.dtype))
+            self._end(call)
         except BaseException:
-            if call.number > group.finished and all(step == 0 for step, _ in call.sent):
-                self._tell_all(Kind.PAUSE)
+            if call.number > group.finished:
+                if is_begun and call.heard:
+                    self.unspoiled = call.source
+                elif not call.heard:
+                    self._tell_all(Kind.PAUSE)
             raise
-        self._end(call)
 
     def swap(self, pieces: list[Any], dtype: Any) -> list[Any]:
         """One step. Each peer is sent the piece with its rank, which its own then replaces.
@@ -100,7 +123,9 @@ class Messenger:
                 piece = _bytes_of(pieces[peer.rank])
                 peer.link.post(Kind.PIECE, call.number, call.step, call.words, piece)
                 call.sent.add((call.step, peer.rank))
-        for rank, message in self._await_step(call).items():
+        if call.step not in call.heard:
+            call.heard[call.step] = self._await_step(call)
+        for rank, message in call.heard[call.step].items():
             if message.words != call.words:
                 self._end(call)
                 raise ValueError(
@@ -115,34 +140,43 @@ class Messenger:
         return np.frombuffer(new_bytes(self._group.pool, count * dtype.itemsize), dtype)
 
     def _await_step(self, call: _Call) -> dict[int, Message]:
-        group, key, vigil = self._group, (call.number, call.step), None
+        group, key, peers = self._group, (call.number, call.step), self._group.peers.values()
         heeds_pauses = not (call.step or call.is_repeat)  # or two who take turns would never meet
-        with group.changed:
-            while True:
-                peers = group.peers.values()
-                absent = [
-                    peer
-                    for peer in peers
-                    if key not in peer.pieces or (heeds_pauses and peer.paused == call.number)
-                ]
-                if not absent:
-                    return {peer.rank: peer.pieces[key] for peer in peers}
-                group.check_open()
-                if quitters := [peer.rank for peer in absent if peer.latest > call.number]:
-                    self._end(call)
-                    raise ChannelError(
-                        f"{call} has failed: {name_ranks(quitters)} gave it up, after a time-out "
-                        f"or an interruption, and went on to another"
-                    )
-                for peer in peers:
-                    if peer.cause and (peer in absent or peer.finished < call.number):
-                        raise group.fail(peer.cause)
-                vigil = self._wait(vigil, f"{name_ranks([it.rank for it in absent])} in {call}")
+        absent: list[Peer] = []
+        pieces: dict[int, Message] = {}
 
-    def _wait(self, vigil: Vigil | None, awaited: str) -> Vigil:
-        vigil = vigil or Vigil(self.rank, self.timeout)
-        self._group.changed.wait(min(vigil.seconds_left(awaited), 3600.0))
-        return vigil
+        def is_complete() -> bool:
+            absent[:] = [
+                peer
+                for peer in peers
+                if key not in peer.pieces or (heeds_pauses and peer.paused == call.number)
+            ]
+            if not absent:
+                pieces.update({peer.rank: peer.pieces[key] for peer in peers})
+                return True
+            group.check_open()
+            if quitters := [peer.rank for peer in absent if peer.latest > call.number]:
+                self._end(call)
+                raise ChannelError(
+                    f"{call} has failed: {name_ranks(quitters)} gave it up, after a time-out "
+                    f"or an interruption, and went on to another"
+                )
+            for peer in peers:
+                if peer.cause and (peer in absent or peer.finished < call.number):
+                    raise group.fail(peer.cause)
+            return False
+
+        self._wait(is_complete, lambda: f"{name_ranks([it.rank for it in absent])} in {call}")
+        return pieces
+
+    def _wait(self, is_over: Callable[[], object], awaited: Callable[[], str]) -> None:
+        changed = self._group.changed
+        with changed.lock:
+            if is_over():
+                return
+        vigil = Vigil(self.rank, self.timeout)
+        while not changed.wait_for(is_over, vigil.seconds_left(awaited())):
+            pass
 
     def _check_present(self, peer: Peer) -> None:
         self._group.check_open()
@@ -156,11 +190,11 @@ class Messenger:
     def _end(self, call: _Call) -> None:
         group = self._group
         if call.number > group.finished:
-            with group.changed:
-                group.finished, call.source = call.number, NOTHING
+            with group.changed.lock:
                 for peer in group.peers.values():
                     for key in [key for key in peer.pieces if key[0] <= call.number]:
                         del peer.pieces[key]
+            group.finished, call.source, call.heard = call.number, NOTHING, {}
 
     def _copy(self, payload: Any) -> Any:
         snapshot = self.scratch(len(payload), payload.dtype)
