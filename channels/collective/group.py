@@ -10,6 +10,7 @@ import numpy as np
 from ..communicators import ndarrays
 from ..communicators.base import method_of
 from ..communicators.builtin import BuiltinCommunicator
+from ..communicators.host_buffers import check_carried
 from ..host.reduce_op import ReduceOp
 from .backends import GLOO, SHM
 from .errors import MismatchError
@@ -114,7 +115,12 @@ class Group:
         self._run(f"recv from rank {peer}", buffer, receive)
 
     def barrier(self) -> None:
-        token, communicator = self._reachable(np.zeros(1, np.float32)), self.communicator
+        communicator = self.communicator
+        if self._membership.transport in (SHM, GLOO):
+            token = np.zeros(0)  # so that a peer's allreduce of one number is a disagreement
+            self._run("barrier", token, lambda: communicator.allreduce(token, token, ReduceOp.SUM))
+            return
+        token = self._reachable(np.zeros(1, np.float32))
 
         def meet() -> None:
             communicator.allreduce(token, token, ReduceOp.SUM)
@@ -139,6 +145,7 @@ class Group:
         communicator, membership = self.communicator, self._membership
         if membership.transport in (SHM, GLOO):
             return array
+        check_carried(array)
         if isinstance(communicator, BuiltinCommunicator):
             try:
                 communicator.check_array(array)
@@ -179,6 +186,7 @@ class Group:
                 f"and has {len(tensor_list)}"
             )
         for index, part in enumerate(tensor_list):
+            check_carried(part)
             if _contents(part) != _contents(tensor):
                 raise MismatchError(
                     f"tensor has {_contents(tensor)}, and tensor_list[{index}] {_contents(part)}"

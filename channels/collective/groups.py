@@ -16,6 +16,7 @@ from .backends import GLOO, NCCL, Choice, check_available, resolve
 from .declarations import Place, Terms
 from .errors import RankError
 from .group import Group
+from .meeting import clear_seats
 from .membership import Membership
 from .notes import Notes
 
@@ -79,11 +80,16 @@ def create_collective_group(
     _check_roster(actors, _integer(world_size, "world_size"), ranks)
     if not _is_ray_running():
         raise RuntimeError("create_collective_group needs actors, and Ray is not running")
-    from ..host.ray_members import call_each, id_of
+    from ..host.ray_members import call_each, id_of, is_of_this_job
 
     actor_ids = [id_of(actor) for actor in actors]
     if len(set(actor_ids)) < len(actor_ids):
         raise RuntimeError("an actor can have only one rank in a group")
+    if strangers := [actor for actor in actors if not is_of_this_job(actor)]:
+        raise RuntimeError(
+            f"{strangers[0]} belongs to another Ray job, which has group names of its own; "
+            f"have that job's actors call init_collective_group"
+        )
     try:
         choice = resolve(backend)
     except ValueError as error:
@@ -154,9 +160,10 @@ def _find_working(name: str) -> Membership | None:
 
 
 def _find(name: str) -> Membership | None:
-    membership = _memberships.get(name)
-    if membership is not None and membership.failure is None:
-        return membership
+    if (membership := _memberships.get(name)) is not None and membership.failure is None:
+        membership.refresh()
+        if membership.failure is None:
+            return membership
     worker = _require_worker()
     with _lock:
         membership, place = _memberships.get(name), _own_place(name, worker)
@@ -231,6 +238,8 @@ def _dissolve(name: str, held: list[Place], candidates: list[Any]) -> None:
         _dismiss(None, name)
     reachable = [actor for actor_id, actor in actors.items() if actor_id in others]
     call_each(reachable, _dismiss, name, patience=_CONFIRM_SECONDS)
+    for token in {place.token for place in held}:
+        clear_seats(notes, token)
 
 
 def _terms(choice: Choice, gloo_timeout: float | None) -> Terms:

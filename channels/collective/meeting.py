@@ -32,7 +32,7 @@ from .notes import Notes
 if TYPE_CHECKING:
     from ..host.ray_members import Worker
 
-__all__ = ["Agreement", "Card", "Meeting"]
+__all__ = ["Agreement", "Card", "Meeting", "clear_seats"]
 
 #: A process that has just been killed may still answer, so a disagreement must last this long.
 _GRACE_SECONDS = 1.0
@@ -231,6 +231,12 @@ class Meeting:
         except Exception as error:
             return RuntimeError(f"the group cannot form: {error}")
         return Agreement(transport, comm_id, [card.worker for card in cards])
+
+
+def clear_seats(notes: Notes, token: str) -> None:
+    """For a meeting that is over, whose members may have been killed."""
+    notes.clear(f"card/{token}/")
+    notes.clear(f"inbox/{token}/")
 
 
 def _conflict(cards: Sequence[Card]) -> str | None:

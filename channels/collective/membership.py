@@ -59,8 +59,13 @@ class Membership:
         self._call: tuple[str, float] | None = None
         self._used_at, self._is_dozing = time.monotonic(), False
         self._warned: tuple[float, float] = (0.0, 0.0)
-        self._meeting.enter()
-        self._steward = _start(self._serve)
+        try:
+            self._meeting.enter()
+            self._steward = _start(self._serve)
+        except BaseException:  # the card of a living process would block every later meeting
+            self.end(self._closed())
+            self._meeting.leave()
+            raise
 
     def communicator(self) -> Any:
         """Waits for the group to form. The time-out counts from the first such wait."""
@@ -76,6 +81,15 @@ class Membership:
         if self.failure is not None:
             raise _fresh(self.failure)
 
+    def refresh(self) -> None:
+        """A steward that dozes has not heard if the creator has ended the group meanwhile."""
+        if self.place is not None:
+            self._used_at = time.monotonic()
+            if self._is_dozing:
+                if news := self._bad_news(()):
+                    self.end(news)
+                self._wake.set()
+
     def run(self, name: str, work: Callable[[], None]) -> None:
         """One call at a time, whatever its thread."""
         with self._turn:
@@ -87,7 +101,7 @@ class Membership:
                 work()
             except Exception as error:
                 self.check()  # the cause, if that is why the communicator was destroyed
-                if isinstance(error, ChannelBrokenError):
+                if isinstance(error, (ChannelBrokenError, ChannelClosedError)):
                     self.end(_fresh(error))
                 raise
             finally:
@@ -240,7 +254,14 @@ class Membership:
 
     def _look(self) -> BaseException | None:
         count = min(len(self._peers), _PEERS_PER_LOOK)
-        return self._bad_news(list(islice(self._next_peers, count)))
+        peers = list(islice(self._next_peers, count))
+        return self._bad_news([peer for peer in peers if self._may_end_unseen(peer[0])])
+
+    def _may_end_unseen(self, rank: int) -> bool:
+        """Where the communicator knows, its word stands: a peer may leave, and then end."""
+        if (communicator := self._communicator) is None:
+            return True
+        return not communicator.has_left(rank) if self.transport == GLOO else self.transport != SHM
 
     def _bad_news(self, peers: Sequence[tuple[int, Any]]) -> BaseException | None:
         try:

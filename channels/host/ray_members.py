@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.core.generated.gcs_pb2 import WorkerTableData
 
-__all__ = ["Worker", "call_each", "id_of", "is_actor_dead", "this_worker"]
+__all__ = ["Worker", "call_each", "id_of", "is_actor_dead", "is_of_this_job", "this_worker"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ def id_of(actor: object) -> str:
     if not isinstance(actor, ray.actor.ActorHandle):
         raise TypeError(f"a group's members must be actor handles, not {actor!r}")
     return str(actor._actor_id.hex())
+
+
+def is_of_this_job(actor: Any) -> bool:
+    return bool(actor._actor_id.job_id.hex() == ray.get_runtime_context().get_job_id())
 
 
 def is_actor_dead(actor_id: str) -> bool:

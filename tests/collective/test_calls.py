@@ -94,6 +94,33 @@ def test_arrays_that_differ_across_members_fail_that_call_only(workers, name):
     assert on(workers[:2], add, name) == [3, 3]
 
 
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_a_barrier_is_not_taken_for_an_allreduce(workers, name, backend):
+    def differ(rank):
+        col.allreduce(np.ones(1, np.float32), name) if rank else col.barrier(name)
+
+    on(workers[:2], join, 2, name, backend)
+    all_fail(start(workers[:2], differ), ValueError, "disagree")
+
+
+def test_a_list_of_arrays_with_no_plain_elements_is_refused(spawn, name):
+    def blunder(_rank):
+        import torch
+
+        freed, masked = torch.ones(1000), np.ma.array([1.0, 2.0], mask=[0, 1])
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(TypeError, match="mask"):
+            col.reducescatter(np.ones(2), [masked], name)
+        with pytest.raises(ValueError, match="freed"):
+            col.allgather([freed], torch.ones(1000), name)
+        with pytest.raises(ValueError, match="freed"):
+            col.reducescatter(torch.ones(1000), [freed], name)
+
+    actors = [spawn()]
+    on(actors, join, 1, name)
+    on(actors, blunder)
+
+
 def test_a_driver_is_no_member(ray):
     assert not col.is_group_initialized("default")
     for call in (col.get_rank, col.barrier, lambda: col.init_collective_group(1, 0)):
