@@ -2,6 +2,7 @@
 death, and stands in for a writer that has finished before some of its readers joined."""
 
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,13 +20,32 @@ from ..shm.roles import (
     ReaderSeat,
     WriterSeat,
     log_refusal,
+    occupant,
 )
 from . import sockets
 from .intake import Intake
 from .links import CREATOR, LINK_REQUESTS, Link, Porch, TcpOrigin
 from .outbox import Outbox
-from .seats import NetworkSeat, cannot_receive
+from .seats import NetworkSeat, cannot_receive, warning_if_long
 from .sockets import Endpoint, PortRange
+
+
+class _Estate(Outbox):
+    """What the writer has left with the creator. Its ending is settled and its values may still be
+    arriving, so a reader that closes or is lost must not shut it for the others."""
+
+    def __init__(
+        self, origin: TcpOrigin, on_change: Callable[[], None], on_loss: Callable[[Ending], None]
+    ) -> None:
+        super().__init__(origin, on_change)
+        self._on_loss = on_loss
+
+    def shut(self, ending: Ending) -> None:
+        if ending.state >= _core.BROKEN:
+            self._on_loss(ending)
+
+    def complete(self, ending: Ending) -> None:
+        super().shut(ending)
 
 
 class TcpCreator(NetworkSeat, CreatorSeat):
@@ -48,7 +68,7 @@ class TcpCreator(NetworkSeat, CreatorSeat):
         #: Processes without a seat, whose close has not reached the writer yet.
         self._closers: list[Connection] = []
         #: What the writer has left here, and for which readers.
-        self._outbox: Outbox | None = None
+        self._outbox: _Estate | None = None
         self._intake: Intake | None = None
         self._heirs: set[int] = set()
 
@@ -98,6 +118,7 @@ class TcpCreator(NetworkSeat, CreatorSeat):
         del self._empty[seat]
         if WRITER in self._members:
             self._members[WRITER].send(["reader", seat, *endpoint])
+        self._feed_heirs()  # first: once it has its seat, a close here must wait for it
         self._seat(guest, seat, self._has_writer)
 
     def _seat(self, guest: Connection, seat: int, news: Any) -> None:
@@ -118,20 +139,32 @@ class TcpCreator(NetworkSeat, CreatorSeat):
 
     def _stand_in(self, link: Link, heirs: list[int]) -> None:
         try:
-            self._outbox = outbox = Outbox(self.origin, self._tick_soon)
-            self._intake = Intake(self.origin, link, outbox.ring, lambda: 0, outbox.shut)
+            self._outbox = outbox = _Estate(self.origin, self._tick_soon, self._on_heir_lost)
+            self._intake = Intake(self.origin, link, outbox.ring, lambda: 0, outbox.complete)
             self._heirs = set(heirs)
         except (OSError, RuntimeError) as error:
             link.close()
             self._endings.insert(0, cannot_receive(error))
+        self._feed_heirs()
+
+    def _feed_heirs(self) -> None:
+        if self._outbox is not None:
+            for seat in self._heirs.intersection(self._waiting):
+                self._outbox.feed(seat, self._waiting.pop(seat))
+
+    def _on_heir_lost(self, ending: Ending) -> None:
+        """On any thread. A reader that could not be called would wait for ever."""
+
+        def tell() -> None:
+            if (reader := self._members.get(ending.state - _core.BROKEN)) is not None:
+                reader.send(["end", *ending])
+
+        self._reactor.call_soon(tell)
 
     def _catch_up(self) -> None:
         self._door.tick()
         if self.state == _core.OPEN:
             return
-        if self._outbox is not None:
-            for seat in self._heirs.intersection(self._waiting):
-                self._outbox.feed(seat, self._waiting.pop(seat))
         if WRITER in self._members:
             if not self._has_told:
                 self._has_told = True
@@ -182,10 +215,18 @@ class TcpCreator(NetworkSeat, CreatorSeat):
         self._shut(Ending(_core.CLOSED))
 
     def wait_until_left(self) -> None:
+        if not self._can_wait():
+            return
         self._settled.wait(SETTLE_SECONDS)
-        if self._outbox is not None and not self._reactor.is_this_thread():
-            self._outbox.wait_until_sent()
+        if self._outbox is not None and self._outbox.sending:
+            with warning_if_long("Closing", partial(self._name_awaited, self._outbox)):
+                self._outbox.wait_until_sent()
         super().wait_until_left()
+
+    def _name_awaited(self, outbox: Outbox) -> str:
+        names = [occupant(seat, self._route) for seat in sorted(outbox.sending)]
+        has_arrived = outbox.ending.state != _core.OPEN
+        return f"its values to reach {', '.join(names)}" if has_arrived else "the writer's values"
 
 
 _VALUES_LOST = Ending(

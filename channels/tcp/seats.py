@@ -14,8 +14,10 @@ joined. A reader's ring is shut only after its last value, and so it is the writ
 
 import logging
 import socket
+import sys
 import threading
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -42,8 +44,37 @@ from .outbox import Outbox, new_bell
 from .sockets import Endpoint
 
 FIRST_WARNING_SECONDS = 30.0
+#: The threads of an Outbox and an Intake.
+_CARRIERS = ("tensorwire-send", "tensorwire-receive")
 
 _logger = logging.getLogger("tensorwire")
+
+
+@contextmanager
+def warning_if_long(waiter: str, awaited: Callable[[], str]) -> Iterator[None]:
+    """For a wait with no limit. The warning comes again whenever its length has doubled."""
+    done = threading.Event()
+
+    def warn() -> None:
+        waited, pause = 0.0, FIRST_WARNING_SECONDS
+        while not done.wait(pause):
+            waited = pause = waited + pause
+            _logger.warning("%s a TcpChannel has waited %.0f s for %s.", waiter, waited, awaited())
+
+    thread = threading.Thread(target=warn, name="tensorwire-warn", daemon=True)
+    try:
+        if not sys.is_finalizing():  # it would never start
+            with suppress(RuntimeError):
+                thread.start()
+        yield
+    finally:
+        done.set()
+        if thread.is_alive():
+            thread.join()
+
+
+def _name_creator(origin: TcpOrigin) -> str:
+    return f"its creator at {origin.endpoint}"
 
 
 class NetworkSeat(Seat):
@@ -72,6 +103,11 @@ class NetworkSeat(Seat):
         self._settled.set()
         self._left.set()
 
+    def _can_wait(self) -> bool:
+        """A finalizer may close on a thread that does the work, or after all of those stopped."""
+        is_carrier = threading.current_thread().name in _CARRIERS
+        return not (is_carrier or self._reactor.is_this_thread() or sys.is_finalizing())
+
     def _tick_soon(self) -> None:
         self._reactor.call_soon(self.tick)
 
@@ -96,6 +132,8 @@ class TcpWriter(NetworkSeat, WriterSeat):
         self.ring, self.bell = self._outbox.ring, self._outbox.bell
         self.encoder = Encoder(len(self._route.readers), origin.invitation.name)
         self._unserved = set(self._route.readers)
+        #: The seat under which the outbox lists the values that it leaves with the creator.
+        self._heir: int | None = None
 
     @property
     def ending(self) -> Ending:
@@ -104,27 +142,37 @@ class TcpWriter(NetworkSeat, WriterSeat):
     def _watch(self) -> None:
         self._creator = Connection(self._reactor, self._socket)
         self._creator.on_message, self._creator.on_lost = self._on_message, self._on_creator_lost
-        while self._joined:
-            self._on_message(self._joined.pop())
+        self.tick()
 
     def _on_message(self, message: list[Any]) -> None:
         if message[0] == "shut":
             self._outbox.shut(Ending(*message[1:]))
-        elif message[1] in self._unserved:
-            self._unserved.remove(message[1])
-            self._outbox.feed(message[1], Endpoint(*message[2:]))
+        else:
+            # Not called yet: the next message may say that it has closed, and so need not answer.
+            self._joined.append(message)
+            self._tick_soon()
+
+    def _call_readers(self) -> None:
+        while self._joined:
+            _, seat, *endpoint = self._joined.pop()
+            if seat in self._unserved:
+                self._unserved.remove(seat)
+                self._outbox.feed(seat, Endpoint(*endpoint))
 
     def _on_creator_lost(self) -> None:
+        self._call_readers()
         if self._unserved:
             self._outbox.shut(_orphaned(self.origin, min(self._unserved)))
 
     def _catch_up(self) -> None:
+        self._call_readers()
         self._outbox.trim()
         if self.state == _core.OPEN or self._creator is None or self._settled.is_set():
             return
         self._outbox.shut(self.ending)  # Ctrl-C may have cut `close` short
         self._creator.send(["shut", *self.ending])
         if self._unserved and not self._creator.closed:
+            self._heir = min(self._unserved)
             self._outbox.hand_over(sorted(self._unserved))
         self._unserved.clear()
         self._settled.set()
@@ -148,17 +196,16 @@ class TcpWriter(NetworkSeat, WriterSeat):
 
     def wait_until_left(self) -> None:
         """With no limit: the values are nowhere else, and this process may exit next."""
-        if not self._reactor.is_this_thread():
-            waited, pause = 0.0, FIRST_WARNING_SECONDS
-            while not self._left.wait(pause):
-                waited = pause = waited + pause
-                seats = sorted(self._outbox.sending)
-                _logger.warning(
-                    "Closing a TcpChannel has waited %.0f s for its values to reach %s.",
-                    waited,
-                    ", ".join(occupant(seat, self._route) for seat in seats) or "its creator",
-                )
+        if self._can_wait():
+            with warning_if_long("Closing", self._name_awaited):
+                self._left.wait()
             super().wait_until_left()
+
+    def _name_awaited(self) -> str:
+        creator = _name_creator(self.origin)
+        seats = sorted(self._outbox.sending)
+        names = [creator if seat == self._heir else occupant(seat, self._route) for seat in seats]
+        return f"its values to reach {', '.join(names) or creator}"
 
 
 class TcpReader(NetworkSeat, ReaderSeat):
@@ -274,8 +321,9 @@ class TcpReader(NetworkSeat, ReaderSeat):
         self.review()
 
     def wait_until_left(self) -> None:
-        self._settled.wait(SETTLE_SECONDS)
-        super().wait_until_left()
+        if self._can_wait():
+            self._settled.wait(SETTLE_SECONDS)
+            super().wait_until_left()
 
 
 def _orphaned(origin: TcpOrigin, seat: int) -> Ending:
@@ -292,8 +340,10 @@ def cannot_receive(error: Exception) -> Ending:
 
 
 def ask_creator(origin: TcpOrigin, request: list[Any]) -> tuple[socket.socket, list[Any]]:
+    waiter = "Closing" if request[0] == "close" else "Joining"
     try:
-        return origin.call(origin.endpoint, request)
+        with warning_if_long(waiter, partial(_name_creator, origin)):
+            return origin.call(origin.endpoint, request)
     except ConnectionError as error:
         was_refused = isinstance(error.__context__, ConnectionError)
         if was_refused and origin.is_visible:

@@ -17,9 +17,9 @@ import pytest
 
 from tensorwire.channels import Channel, ChannelBrokenError, TcpChannel, wait_any
 from tensorwire.channels.control import door, framing
-from tensorwire.channels.tcp import links, sockets
+from tensorwire.channels.tcp import links, outbox, records, seats, sockets
 from tests.channels.kinds import create
-from tests.support import leaks
+from tests.support import leaks, scripts
 from tests.support.values import LONG, MB, close, drain, join_as_reader, peer, read, write
 
 _LISTENING = "0A"
@@ -49,7 +49,22 @@ def no_sockets_left(on_loopback):
 
 def pause(process):
     process.signal(signal.SIGSTOP)
+    wait_until_paused(process)
+
+
+def wait_until_paused(process):
     os.waitid(os.P_PID, process.process.pid, os.WSTOPPED)
+
+
+def pause_after(_, held, kind, name):
+    """Has this process stop itself, once, when that method returns."""
+    method = getattr(kind, name)
+
+    def pausing(*args):
+        setattr(kind, name, method)
+        return (method(*args), signal.raise_signal(signal.SIGSTOP))[0]
+
+    setattr(kind, name, pausing)
 
 
 def as_seen_from(channel, **changes):
@@ -179,19 +194,148 @@ def test_close_waits_out_a_paused_reader_which_is_not_taken_for_lost():
         assert (was_early, reader(drain) == [bytes(32 * MB), 2]) == (False, True)
 
 
-def test_a_long_close_says_whom_it_waits_for(monkeypatch, caplog):
-    monkeypatch.setattr("tensorwire.channels.tcp.seats.FIRST_WARNING_SECONDS", 0.05)
-    with TcpChannel() as channel, peer(channel) as reader, ThreadPoolExecutor() as pool:
+@pytest.fixture
+def close_in_spite_of(monkeypatch, caplog):
+    """Closes a channel, and resumes the paused process once a warning has those words."""
+    monkeypatch.setattr(seats, "FIRST_WARNING_SECONDS", 0.05)
+
+    def run(channel, paused, words):
+        with ThreadPoolExecutor() as pool:
+            closing = pool.submit(channel.close)
+            try:
+                leaks.eventually(lambda: words in caplog.text)
+            finally:
+                paused.signal(signal.SIGCONT)
+            closing.result(LONG)
+
+    return run
+
+
+def test_a_long_close_says_whom_it_waits_for(close_in_spite_of):
+    with TcpChannel() as channel, peer(channel) as reader:
         reader(join_as_reader)
         pause(reader)
         channel.write(bytes(32 * MB))
-        closing = pool.submit(channel.close)
-        try:
-            leaks.eventually(lambda: "for its values to reach" in caplog.text)
-        finally:
-            reader.signal(signal.SIGCONT)
-        closing.result(LONG)
-    assert "reader" in caplog.text
+        close_in_spite_of(channel, reader, "for its values to reach reader 1 of 1")
+
+
+@pytest.mark.parametrize("writes", [True, False], ids=["writer", "bystander"])
+def test_a_long_close_names_a_paused_creator(close_in_spite_of, writes):
+    with peer(None) as creator, creator(create, TcpChannel) as channel:
+        if writes:
+            channel.write(1)
+        pause(creator)
+        close_in_spite_of(channel, creator, f"its creator at {channel._origin.endpoint}")
+
+
+def test_a_creators_long_close_names_a_paused_late_reader(close_in_spite_of):
+    with TcpChannel() as channel, peer(channel) as writer, peer(channel) as late:
+        writer(write, 1)
+        writer(close)
+        late(pause_after, links.Porch, "admit")
+        late.start(drain)
+        wait_until_paused(late)
+        close_in_spite_of(channel, late, "for its values to reach reader 1 of 1")
+        assert late.result() == [1]
+
+
+CLOSED_BY_A_FINALIZER = """
+    from tensorwire.channels import TcpChannel
+
+    def produce(channel):
+        with channel:
+            yield channel.write(1)
+
+    next(suspended := produce(TcpChannel()))
+"""
+
+
+def test_a_close_while_python_exits_does_not_wait_for_threads_that_have_stopped(tmp_path):
+    scripts.run(scripts.write(tmp_path, CLOSED_BY_A_FINALIZER), timeout=LONG)
+
+
+def close_inside(channel, held, name):
+    """As a finalizer may, on whichever thread the collector runs."""
+    function = getattr(records, name)
+
+    def closing(*args):
+        channel.close()
+        return function(*args)
+
+    setattr(records, name, closing)
+    channel.ensure_registered_as_reader()
+    channel.write(np.ones(MB))
+    return [len(array) for array in channel]
+
+
+@pytest.mark.parametrize("name", ["encode", "decode"], ids=["sending", "receiving"])
+def test_a_close_on_a_thread_that_carries_the_values_does_not_wait_for_itself(name):
+    with TcpChannel() as channel, peer(channel) as both:
+        assert both(close_inside, name) == [MB]
+
+
+def test_one_late_readers_close_does_not_cut_short_anothers_values(monkeypatch):
+    monkeypatch.setattr(seats, "SETTLE_SECONDS", 0.2)
+    sent = [bytes(MB), bytes(2 * MB)]
+    with TcpChannel(2) as channel, peer(channel) as writer, peer(channel) as hasty:
+        writer(write, *sent)
+        writer(pause_after, links.Link, "send")  # halfway through leaving them with the creator
+        writer.start(close)
+        wait_until_paused(writer)
+        hasty(join_as_reader)
+        hasty(close)
+        writer.signal(signal.SIGCONT)
+        writer.result()
+        assert [len(value) for value in channel] == [MB, 2 * MB]
+
+
+def test_a_late_reader_that_the_creator_cannot_reach_is_told_so(monkeypatch):
+    listen = sockets.listen
+    with TcpChannel(2) as channel, peer(channel) as writer, socket.socket() as deaf:
+        writer(write, 1)
+        writer(close)
+        deaf.bind(("127.0.0.2", 0))
+        endpoint = sockets.Endpoint(*deaf.getsockname())
+        monkeypatch.setattr(sockets, "listen", lambda *where: (listen(*where)[0], endpoint))
+        with pytest.raises(ChannelBrokenError, match=f"127.0.0.2 on port {endpoint.port}"):
+            channel.read(LONG)
+        monkeypatch.setattr(sockets, "listen", listen)
+        assert writer(drain) == [1]
+
+
+def dawdle_around_calling(_, held):
+    feed = outbox.Outbox.feed
+    outbox.Outbox.feed = lambda *args: (time.sleep(0.3), feed(*args), time.sleep(0.3))
+
+
+def close_own(_, held):
+    held["channel"].close()
+
+
+def test_a_creator_may_close_and_exit_as_soon_as_a_late_reader_has_joined():
+    with peer(None) as creator, creator(create, TcpChannel, 2) as channel, peer(channel) as writer:
+        writer(write, 1)
+        writer(close)
+        creator(close_own)
+        creator(dawdle_around_calling)
+        channel.ensure_registered_as_reader()
+        creator(close_own)
+        creator.kill()
+        assert list(channel) == [1]
+
+
+def test_a_reader_that_closed_and_exited_before_the_writer_called_breaks_nothing(monkeypatch):
+    monkeypatch.setattr(seats, "SETTLE_SECONDS", 0.2)
+    with TcpChannel(2) as channel, peer(channel) as writer, peer(channel) as hasty:
+        writer(write, 1)
+        writer(dawdle_around_calling)
+        pause(writer)
+        hasty(join_as_reader)
+        hasty(close)
+        leaks.eventually(lambda: channel._seats[0]._has_told)
+        hasty.kill()
+        writer.signal(signal.SIGCONT)
+        assert list(channel) == [1]
 
 
 def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
