@@ -71,6 +71,8 @@ def frames(data):
     if head[:1] == bytes([wire.PICKLE]):
         plain(head)
         return
+    if head[:1] == bytes([wire.TUPLE]) and body and read_in_c(body) is NotImplemented:
+        return  # its second frame is a pickle, and only a plain one is safe to load
     try:
         value = decode([bytearray(head), bytearray(body)] if body else head)
     except ValueError:
@@ -157,6 +159,7 @@ TARGETS = {
         _frames_seed(wire.TENSOR, ["bool", []], b"\1"),
         _frames_seed(wire.FAILURE, ["step", "Traceback \n", 1, "here", "KeyError", b"pickle"]),
         b"\1Bbytes",
+        bytes([2, wire.TUPLE, 0]) + dump_plain([None, 1]),
         *(bytes([len(seed)]) + seed for seed in _PLAIN_SEEDS[:2]),
     ],
     plain: _PLAIN_SEEDS,
