@@ -12,11 +12,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from ..errors import ChannelBrokenError, ChannelClosedError, ChannelError
+from ..mailbox import Mailbox
 from ..shm import memory
 from .gloo_link import Kind, Link, Message
 from .gloo_monitor import Monitor
@@ -73,7 +72,7 @@ class Group:
         #: Why they fail, if this member is.
         self.departure: Cause | None = None
         self.on_death: Callable[[ChannelError], None] = lambda _: None
-        self._orders: SimpleQueue[Cause] = SimpleQueue()
+        self._orders: Mailbox[Cause] = Mailbox()
         self._keeper: threading.Thread | None = None
         self._listeners: list[threading.Thread] = []
 
@@ -151,10 +150,9 @@ class Group:
             peer.link.post(Kind.RECEIPT)
 
     def _await_order(self) -> Cause:
-        while True:
-            with suppress(Empty):
-                return self._orders.get(timeout=memory.IDLE_SECONDS)
+        while (cause := self._orders.get(memory.IDLE_SECONDS)) is None:
             self.pool.trim()
+        return cause
 
     def _see_off(self, cause: Cause) -> None:
         self.changed.notify_all()

@@ -15,17 +15,17 @@ keeper, creates it and frees it, and everyone else borrows it.
 import atexit
 import logging
 import os
-import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..arguments import Deadline
 from ..errors import ChannelBrokenError, ChannelClosedError, ChannelError
+from ..mailbox import Mailbox
 from .nccl_events import Reaper
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Handle:
     ) -> None:
         self._label, self._timeout, self._get_on_failure = label, timeout, get_on_failure
         self._lock = threading.RLock()  # a signal handler may close
-        self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._alarms: Mailbox[None] = Mailbox()
         self._raw: Any = None
         self._verdict: _Verdict | None = None
         self._inside: Work | None = None
@@ -283,8 +283,7 @@ class Handle:
             if not is_idle:
                 self._look(reaper)
             # After work it takes one more nap, so that a busy caller need not wake it each time.
-            with suppress(queue.Empty):
-                self._alarms.get(timeout=None if is_idle else POLL_SECONDS)
+            self._alarms.get(None if is_idle else POLL_SECONDS)
 
     def _look(self, reaper: Reaper) -> None:
         self._poll()

@@ -1,6 +1,5 @@
 """What the conformance suite keeps in each member's process."""
 
-import queue
 import threading
 import traceback
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any
 from ..accelerator.context import AcceleratorContext, device_module, inherit, registered_context
 from ..communicators.base import method_of
 from ..communicators.builtin import BuiltinCommunicator
+from ..mailbox import Mailbox
 
 _DESTROY_SECONDS = 10.0
 _TOLERANCES = {"float8": 0.13, "bfloat16": 2e-2, "float16": 2e-3, "float32": 1e-6}
@@ -120,8 +120,8 @@ class Station:
         self._earlier_context = registered_context()
         self._communicator: Any = None
         self._thread: threading.Thread | None = None
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._tasks: Mailbox[Any] = Mailbox()
+        self._outcomes: Mailbox[tuple[bool, Any]] = Mailbox()
 
     def begin(self, task: str, *arguments: Any) -> None:
         if self._thread is None:
@@ -136,16 +136,14 @@ class Station:
 
     def outcome(self, seconds: float) -> tuple[bool, Any] | None:
         """Whether the task succeeded, with its result or complaint. None while it runs."""
-        with suppress(queue.Empty):
-            return self._outcomes.get(timeout=seconds)  # type: ignore[no-any-return]
-        return None
+        return self._outcomes.get(seconds)
 
     def reset(self) -> None:
         """Leaves no communicator, and a new thread for the next task."""
         communicator, self._communicator = self._communicator, None
         self._tasks.put(None)
         threads = [self._thread] if self._thread else []
-        self._thread, self._tasks, self._outcomes = None, queue.SimpleQueue(), queue.SimpleQueue()
+        self._thread, self._tasks, self._outcomes = None, Mailbox(), Mailbox()
         if communicator is not None:
             destroyer = threading.Thread(target=_destroy, args=(communicator,), daemon=True)
             destroyer.start()
@@ -159,8 +157,8 @@ class Station:
         if registered_context() is not self._earlier_context:
             inherit(self._earlier_context)
 
-    def _serve(self, tasks: "queue.SimpleQueue[Any]", outcomes: "queue.SimpleQueue[Any]") -> None:
-        while (item := tasks.get()) is not None:
+    def _serve(self, tasks: Mailbox[Any], outcomes: Mailbox[tuple[bool, Any]]) -> None:
+        while (item := tasks.get(None)) is not None:
             task, arguments = item
             try:
                 self._select_device()
