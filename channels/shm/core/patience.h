@@ -9,8 +9,8 @@
  *                               woken ahead of it, so stop yielding for a while
  *
  * Ray's workers run at nice 15. A driver that shares a core with one yields in vain: the scheduler
- * owes it 28 times the worker's time. So a worker that keeps finding itself there, while neither
- * sleeps, moves to another core.
+ * owes it 28 times the worker's time. So a worker with brief steps that keeps finding itself there,
+ * while neither sleeps, moves to another core.
  */
 #ifndef TW_PATIENCE_H
 #define TW_PATIENCE_H

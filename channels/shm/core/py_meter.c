@@ -11,10 +11,12 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-/* After a longer one the driver will have gone to sleep, and left its core to us. */
-#define SHORT_RUN_NS 200000u
-/* A step may run no Python code, and only that passes the GIL to a thread that waits for it. */
+/* A longer run gains little by leaving the driver's core, and would crowd those on the others. */
+#define BRIEF_RUN_NS 25000u
+/* A step may run no Python code, and only that passes the GIL to a thread that waits for it. So
+ * `serve` returns after so many turns, or after one that is not short. */
 #define TURNS_PER_CALL 32
+#define SHORT_RUN_NS 200000u
 
 typedef struct {
     uint64_t token;         /* tells this file from another with the same path */
@@ -126,14 +128,13 @@ static int take_turn(Meter *self, RingReader *clock, PyObject *actions, PyObject
     Py_XDECREF(slots);
     if (!result) return -1;
     Py_DECREF(result);
-    uint64_t now = self->header->since_ns;
-    bool is_short = now - self->began_ns < SHORT_RUN_NS;
-    if (tw_should_step_aside(is_short ? cpu : -1, now)) {
+    uint64_t now = self->header->since_ns, took = now - self->began_ns;
+    if (tw_should_step_aside(took < BRIEF_RUN_NS ? cpu : -1, now)) {
         Py_BEGIN_ALLOW_THREADS
         tw_step_aside(cpu);
         Py_END_ALLOW_THREADS
     }
-    return is_short;
+    return took < SHORT_RUN_NS;
 }
 
 static PyObject *Meter_take_turn(Meter *self, PyObject *args) {
