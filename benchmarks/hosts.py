@@ -15,7 +15,8 @@ from .rows import Row
 from .tensors import tensor_edge
 
 _NEAR, _FAR = ({"resources": {f"node{node}": 0.001}} for node in range(2))
-_RAW_TRANSFERS = 12
+#: In each turn of the raw socket.
+_RAW_BYTES = 768 << 20
 
 
 def hosts(effort: Effort) -> Iterator[Row]:
@@ -25,17 +26,21 @@ def hosts(effort: Effort) -> Iterator[Row]:
         with workers(1, **_NEAR) as near, workers(1, **_FAR) as far:
             yield compare("echo, 1 actor on another node", [chain_of(far)], 1, effort)
             shapes = [partial(tensor_edge, near + far, hinted) for hinted in (False, True)]
-            for name, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
+            for label, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
                 ray.get([actor.prepare.remote(size) for actor in near + far])
-                yield compare(f"tensor to another node, {name}", shapes, 1.0, effort)
-            yield _beside_a_socket(near[0], far[0], shapes[-1], size, effort)
+                name = f"tensor to another node, {label}"
+                yield compare(name, shapes, 1.0, effort)
+                raw, ours = _beside_a_socket(near[0], far[0], shapes[-1], size, effort)
+                yield Row.of_times(name, raw, ours, "raw socket")
     finally:
         ray.shutdown()
         cluster.shutdown()
         local_ray.start(log_to_driver=False)
 
 
-def _beside_a_socket(writer: Any, reader: Any, shape: Any, size: int, effort: Effort) -> Row:
+def _beside_a_socket(
+    writer: Any, reader: Any, shape: Any, size: int, effort: Effort
+) -> tuple[float, float]:
     raw, ours = [], []
     for _ in range(effort.rounds):
         port = ray.get(reader.__ray_call__.remote(_listen))
@@ -43,8 +48,7 @@ def _beside_a_socket(writer: Any, reader: Any, shape: Any, size: int, effort: Ef
         raw.append(ray.get([writer.__ray_call__.remote(_send, port), received])[0])
         with compiled(OURS, shape) as graph:
             ours.append(statistics.median(sample(graph, 1.0, effort.seconds)))
-    name = "tensor to another node, 64 MB"
-    return Row.of_times(name, statistics.median(raw), statistics.median(ours), "raw socket")
+    return statistics.median(raw), statistics.median(ours)
 
 
 def _listen(actor: Any) -> int:
@@ -55,7 +59,7 @@ def _listen(actor: Any) -> int:
 def _receive(actor: Any, size: int) -> None:
     buffer = bytearray(size)
     with actor.listener, actor.listener.accept()[0] as sock:
-        for _ in range(_RAW_TRANSFERS):
+        for _ in range(_RAW_BYTES // size):
             if sock.recv_into(buffer, size, socket.MSG_WAITALL) != size:
                 raise AssertionError("the raw socket delivered too little")
             sock.sendall(b"!")
@@ -66,7 +70,7 @@ def _send(actor: Any, port: int) -> float:
     times, elements = [], actor.produce(None).numpy()
     with socket.create_connection(("127.0.0.1", port)) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for _ in range(_RAW_TRANSFERS):
+        for _ in range(_RAW_BYTES // elements.nbytes):
             start = time.perf_counter()
             sock.sendall(elements)
             sock.recv(1)

@@ -13,13 +13,14 @@ from typing import Any
 import ray
 
 from . import local_ray
+from .bare_pipes import piped
 from .harness import OURS, RAY, Effort, check, compiled, race
 from .rows import Row
 
 sys.modules.setdefault("local_ray", local_ray)  # a script imports it by this name
 from examples import pipeline_generate as example  # noqa: E402
 
-MODEL = "distilbert/distilgpt2"
+MODEL, WIDTH = "distilbert/distilgpt2", 768
 #: For each prompt, in a turn of one second. No turn has more than the model has room for.
 NEW_TOKENS, MOST_TOKENS = 32, 1000
 
@@ -60,6 +61,9 @@ class Contest:
             yield self._whole.forward, lambda result: result
         elif way == ".remote()":
             yield lambda message: second.forward.remote(first.forward.remote(message)), ray.get
+        elif way == "bare pipes":
+            with piped(self._stages, WIDTH) as calls:
+                yield calls
         else:
             shape = partial(self._shape, way != "Ray, unhinted")
             with compiled(OURS if way == "tensorwire" else RAY, shape) as graph:
@@ -102,10 +106,11 @@ def demo(effort: Effort) -> Iterator[Row]:
 
         ray.get([stage.times.remote(1) for stage in stages])
         hints = ("Ray, hinted", "Ray, unhinted")
-        times = medians(contest.outside, *hints, ".remote()", "tensorwire")
+        others = (".remote()", "bare pipes")
+        times = medians(contest.outside, *hints, *others, "tensorwire")
         best = min(hints, key=times.__getitem__)
         name = "distilgpt2, time per token outside the model"
-        for rival, way in (("Ray", best), (".remote()", ".remote()")):
+        for rival, way in (("Ray", best), *zip(others, others, strict=True)):
             yield Row.of_times(name, times[way], times["tensorwire"], rival)
 
         rates = medians(contest.rate, best, ".remote()", "one process", "tensorwire")
