@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import random_graphs
+from tests.support import nodes, random_graphs
 
 
 def test_each_fault_once(local_cluster):
@@ -11,7 +11,9 @@ def test_each_fault_once(local_cluster):
 
     tally = run(0, range(len(FAULTS)), faults=list(FAULTS))
     assert len(tally) == len(FAULTS) + 2 and tally["results checked"] > 100
-    assert tally["shared buffers made"] > 20
+    # Across nodes the count depends on placement: with only far readers, a buffer is ordinary.
+    if nodes.COUNT == 1:
+        assert tally["shared buffers made"] > 100
 
 
 def test_the_run_notices_a_step_that_is_repeated(local_cluster):
