@@ -103,14 +103,18 @@ class Inlet:
 
     def _begin(self, landing: Landing, kind: int, body: bytes) -> None:
         message, lengths = (body, []) if kind == records.BYTES else records.decode(kind, body)
+        total = records.HEAD.size + len(body) + sum(lengths)
+        answer = records.ACCEPTED
         try:
             staged = landing.ring.stage(message)
         except MemoryError as error:
             if not landing.tolerates_loss:
                 raise
-            staged = _failure_for(landing.ring, error)
-            lengths = [-length for length in lengths]
-        total = records.HEAD.size + len(body) + sum(map(abs, lengths))
+            staged, answer = _failure_for(landing.ring, error), records.REFUSED
+            lengths = [] if kind & records.OFFERED else [-length for length in lengths]
+        if kind & records.OFFERED:
+            self.owed += records.CREDIT.pack(landing.route, answer)
+            self.pay()
         if not lengths:
             self._land(landing, staged, total)
             return

@@ -32,6 +32,9 @@ class Outlet:
         self._queued: list[Any] = []
         self._queued_bytes = 0
         self._credits = b""
+        #: The route whose offer has no answer yet.
+        self._offering: int | None = None
+        self._was_accepted = False
 
     def add_route(self, route: int, capacity: int) -> None:
         self._windows[route] = _Window(capacity)
@@ -46,8 +49,23 @@ class Outlet:
         buffers, length = records.encode(route, message)
         window.lengths.append(length)
         window.total += length
+        if length >= records.OFFER_BYTES:
+            offer, buffers = records.as_offer(buffers)
+            length = _length_of(buffers)
+            if not self._offer(route, offer):
+                return
         self._queued += buffers
         self._queued_bytes += length
+
+    def _offer(self, route: int, buffers: list[Any]) -> bool:
+        """Whether the reader has memory for the rest. If not, it has landed a Failure."""
+        self._queued += buffers
+        self._queued_bytes += _length_of(buffers)
+        self.flush()
+        self._offering = route
+        while self._offering is not None:
+            self._read_credits()
+        return self._was_accepted
 
     def discard(self) -> None:
         """Let go of what is queued, when the connection has no further use."""
@@ -77,9 +95,16 @@ class Outlet:
         whole = len(data) - len(data) % records.CREDIT.size
         self._credits = data[whole:]
         for route, count in records.CREDIT.iter_unpack(data[:whole]):
+            if route == self._offering and count in (records.ACCEPTED, records.REFUSED):
+                self._offering, self._was_accepted = None, count == records.ACCEPTED
+                continue
             window = self._windows.get(route)
             if window is None or not 0 < count - window.credited <= len(window.lengths):
                 raise ConnectionAbortedError("the other process sent a malformed credit")
             while window.credited < count:
                 window.total -= window.lengths.popleft()
                 window.credited += 1
+
+
+def _length_of(buffers: list[Any]) -> int:
+    return sum(memoryview(buffer).nbytes for buffer in buffers)

@@ -35,6 +35,7 @@ def record(kind, *numbers, tail=b"", route=0):
 MALFORMED = {
     "unknown route": record(records.BYTES, route=1),
     "unknown kind": record(9, 1, 0),
+    "offer of bytes": record(records.BYTES | records.OFFERED, 1, 0),
     "no table": record(records.FRAMES),
     "no frames": record(records.FRAMES, 0),
     "more frames than lengths": record(records.FRAMES, 2**64 - 1, 0),
@@ -87,7 +88,7 @@ def test_a_route_that_cannot_lose_a_message_reports_having_no_memory(pair):
         assert ring.reader.receive(0) is None
 
 
-@pytest.mark.parametrize(("route", "count"), [(1, 1), (0, 0), (0, 2)])
+@pytest.mark.parametrize(("route", "count"), [(1, 1), (0, 0), (0, 2), (0, records.ACCEPTED)])
 def test_a_malformed_credit_ends_the_connection(pair, route, count):
     outlet = Outlet(pair[0])
     outlet.add_route(0, 1)

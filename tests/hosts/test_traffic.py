@@ -10,12 +10,12 @@ import pytest
 from tensorwire.channels import ChannelClosedError, ChannelTimeoutError
 from tensorwire.channels.shm import memory
 from tensorwire.channels.shm._core import LEASE_MIN_BYTES
-from tensorwire.channels.tcp.records import WINDOW_BYTES
+from tensorwire.channels.tcp.records import OFFER_BYTES, WINDOW_BYTES
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.dag.test_random_graphs import exercise
 from tests.support import leaks
 from tests.support.actors import PATIENCE
-from tests.support.faults import stopped
+from tests.support.faults import larger_than_any_machine, stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 from tests.support.random_graphs import Mixer
 
@@ -156,6 +156,10 @@ def test_values_of_many_frames(actors, kind):
             assert described(ref.get(PATIENCE)) == described(value)
 
 
+def checksums_of_list(arrays):
+    return checksums(*arrays)
+
+
 def set_headroom(_instance, size):
     vars(memory).setdefault("_real_headrooms", memory._headrooms)
     memory._headrooms = (lambda: [(size, "the test's limit")]) if size else memory._real_headrooms
@@ -176,6 +180,41 @@ def test_no_memory_on_the_receiving_host_fails_one_execution(actors, from_an_act
         finally:
             poor.run(set_headroom, None)
         assert all(map(np.array_equal, graph.execute(large).get(PATIENCE), large))
+
+
+@pytest.mark.parametrize("from_an_actor", [False, True])
+def test_a_huge_value_crosses_only_to_a_host_with_memory_for_it(actors, from_an_actor):
+    poor, _, rich, _ = actors
+    with InputNode() as value:
+        value = actors[3].bind("echo", value) if from_an_actor else value
+        output = MultiOutputNode([a.bind("apply", checksums_of_list, value) for a in (poor, rich)])
+    small, huge = [pattern(MB)], [pattern(100), pattern(OFFER_BYTES), pattern(MB, 1)]
+    with compile_plain(output) as graph:
+
+        def send_and_be_refused():
+            before, (refused, _), after = map(graph.execute, [small, huge, small])
+            with pytest.raises(MemoryError, match="the test's limit"):
+                refused.get(PATIENCE)
+            assert [ref.get(PATIENCE) for ref in before + after] == [checksums(*small)] * 4
+
+        poor.run(set_headroom, 4 * MB)
+        try:
+            assert received_during(send_and_be_refused, [poor]) < 3 * MB
+        finally:
+            poor.run(set_headroom, None)
+        assert [ref.get(PATIENCE) for ref in graph.execute(huge)] == [checksums(*huge)] * 2
+
+
+@pytest.mark.parametrize("to_an_actor", [False, True])
+def test_a_result_too_large_for_any_host_fails_at_once(actors, to_an_actor):
+    with InputNode() as order:
+        result = actors[0].bind("obey", order)
+        result = actors[2].bind("echo", result) if to_an_actor else result
+    with compile_plain(result) as graph:
+        for _ in range(3):  # more than the window holds
+            with pytest.raises(MemoryError, match="are left under"):
+                graph.execute(larger_than_any_machine).get(PATIENCE)
+        assert graph.execute(1).get(PATIENCE) == 1
 
 
 def test_random_graphs(plain_driver):
