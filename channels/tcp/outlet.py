@@ -50,22 +50,24 @@ class Outlet:
         window.lengths.append(length)
         window.total += length
         if length >= records.OFFER_BYTES:
-            offer, buffers = records.as_offer(buffers)
-            length = _length_of(buffers)
-            if not self._offer(route, offer):
-                return
+            self._offer(route, *records.as_offer(buffers))
+            return
         self._queued += buffers
         self._queued_bytes += length
 
-    def _offer(self, route: int, buffers: list[Any]) -> bool:
-        """Whether the reader has memory for the rest. If not, it has landed a Failure."""
-        self._queued += buffers
-        self._queued_bytes += _length_of(buffers)
-        self.flush()
+    def _offer(self, route: int, offer: list[Any], rest: list[Any]) -> None:
+        """A reader that refuses lands a Failure in the message's place."""
+        self._send_now(offer)
         self._offering = route
         while self._offering is not None:
             self._read_credits()
-        return self._was_accepted
+        if self._was_accepted:
+            self._send_now(rest)  # or it would wait for the answers of other hosts
+
+    def _send_now(self, buffers: list[Any]) -> None:
+        self._queued += buffers
+        self._queued_bytes += sum(memoryview(buffer).nbytes for buffer in buffers)
+        self.flush()
 
     def discard(self) -> None:
         """Let go of what is queued, when the connection has no further use."""
@@ -104,7 +106,3 @@ class Outlet:
             while window.credited < count:
                 window.total -= window.lengths.popleft()
                 window.credited += 1
-
-
-def _length_of(buffers: list[Any]) -> int:
-    return sum(memoryview(buffer).nbytes for buffer in buffers)

@@ -205,6 +205,15 @@ def test_a_huge_value_crosses_only_to_a_host_with_memory_for_it(actors, from_an_
         assert [ref.get(PATIENCE) for ref in graph.execute(huge)] == [checksums(*huge)] * 2
 
 
+def test_a_huge_value_reaches_one_host_while_the_next_is_paused(actors):
+    first, _, paused, _ = actors
+    with fan_out(first, paused) as graph:
+        with stopped(paused.process.pid):
+            refs = graph.execute(pattern(OFFER_BYTES))
+            leaks.eventually(lambda: sum(first.run(bytes_received).values()) > OFFER_BYTES)
+        assert [ref.get(PATIENCE) for ref in refs] == [OFFER_BYTES] * 2
+
+
 @pytest.mark.parametrize("to_an_actor", [False, True])
 def test_a_result_too_large_for_any_host_fails_at_once(actors, to_an_actor):
     with InputNode() as order:
