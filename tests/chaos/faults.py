@@ -39,7 +39,8 @@ def _after_death(trial, old_pid, is_for_good=False):
     with contextlib.suppress(ActorDiedError):
         trial.submit()
     trial.check(or_fails_with=ActorDiedError)
-    leaks.eventually(lambda: trial.graph.is_teardown and old_pid not in leaks.family())
+    leaks.eventually(lambda: trial.graph.is_teardown)
+    leaks.eventually(lambda: old_pid not in leaks.family())
     with pytest.raises(ActorDiedError, match=f"pid {old_pid}"):
         trial.submit()
     if is_for_good:
@@ -63,14 +64,21 @@ def actor_is_killed(trial):
     _after_death(trial, pid)
 
 
+def _node_of(actor):
+    return ray.get(actor.obey.remote(lambda: ray.get_runtime_context().get_node_id()))
+
+
 @fault(4)
 def actor_dies_in_a_step_or_a_write(trial):
     order = trial.rng.choice([faults.crash, faults.fatal_to_copy, faults.exit_actor])
     pid, side = ask(trial.victim, "pid"), trial.side_graph()
     trial.submit()
-    with pytest.raises(ActorDiedError):
+    # The kernel copies to a socket, and fails the call at a page that it cannot read.
+    survives = order is faults.fatal_to_copy and _node_of(trial.victim) != _node_of(trial.bystander)
+    with pytest.raises(ActorDiedError, match="Bad address" if survives else f"pid {pid}"):
         side.execute(order).get(PATIENCE)
-    _after_death(trial, pid, is_for_good=order is faults.exit_actor)
+    if not survives:
+        _after_death(trial, pid, is_for_good=order is faults.exit_actor)
 
 
 @fault(2)

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tensorwire.channels import ChannelClosedError, ChannelTimeoutError
+from tensorwire.channels import ChannelClosedError, ChannelError, ChannelTimeoutError
 from tensorwire.channels.shm import memory
 from tensorwire.channels.shm._core import LEASE_MIN_BYTES
 from tensorwire.channels.tcp.records import OFFER_BYTES, WINDOW_BYTES
@@ -15,7 +15,7 @@ from tensorwire.dag import InputNode, MultiOutputNode
 from tests.dag.test_random_graphs import exercise
 from tests.support import leaks
 from tests.support.actors import PATIENCE
-from tests.support.faults import larger_than_any_machine, stopped
+from tests.support.faults import fatal_to_copy, larger_than_any_machine, stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 from tests.support.random_graphs import Mixer
 
@@ -224,6 +224,16 @@ def test_a_result_too_large_for_any_host_fails_at_once(actors, to_an_actor):
             with pytest.raises(MemoryError, match="are left under"):
                 graph.execute(larger_than_any_machine).get(PATIENCE)
         assert graph.execute(1).get(PATIENCE) == 1
+
+
+def test_a_send_that_fails_half_way_tears_no_message_and_gives_the_cause(actors):
+    writer, _, reader, _ = actors
+    with InputNode() as order:
+        output = reader.bind("record", writer.bind("obey", order))
+    with compile_plain(output) as graph, pytest.raises(ChannelError, match="Bad address"):
+        graph.execute(fatal_to_copy).get(PATIENCE)
+    assert reader.call("history") == []
+    assert writer.call("echo", 1) == 1
 
 
 def test_random_graphs(plain_driver):
