@@ -19,7 +19,7 @@ from tests.support.faults import fatal_to_copy, larger_than_any_machine, stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 from tests.support.random_graphs import Mixer
 
-from .rig import MB, ONE, TWO, bytes_received, fan_out, move_to, pattern, pipeline
+from .rig import MB, ONE, TWO, actors_on, bytes_received, fan_out, move_to, pattern, pipeline
 
 
 def received_during(action, actors):
@@ -212,6 +212,25 @@ def test_a_huge_value_reaches_one_host_while_the_next_is_paused(actors):
             refs = graph.execute(pattern(OFFER_BYTES))
             leaks.eventually(lambda: sum(first.run(bytes_received).values()) > OFFER_BYTES)
         assert [ref.get(PATIENCE) for ref in refs] == [OFFER_BYTES] * 2
+
+
+@pytest.mark.parametrize("from_an_actor", [False, True])
+def test_a_reader_that_dies_before_it_answers_an_offer_fails_the_waiter(actors, from_an_actor):
+    (doomed,) = actors_on(TWO)
+    try:
+        with InputNode() as value:
+            source = actors[0].bind("echo", value) if from_an_actor else value
+            output = doomed.bind("apply", len, source)
+        with compile_plain(output) as graph:
+            with stopped(doomed.process.pid):
+                ref = graph.execute(pattern(OFFER_BYTES))
+                with pytest.raises(ChannelTimeoutError):
+                    ref.get(3)
+                doomed.process.kill()
+            with pytest.raises(ChannelError, match=f"pid {doomed.process.pid}.* died"):
+                ref.get(PATIENCE)
+    finally:
+        doomed.end()
 
 
 @pytest.mark.parametrize("to_an_actor", [False, True])
