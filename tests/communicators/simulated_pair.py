@@ -4,9 +4,7 @@ import gc
 import inspect
 import logging
 import os
-import threading
 import time
-from concurrent.futures import Future
 from contextlib import ExitStack
 from importlib import import_module
 
@@ -116,16 +114,3 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
-
-
-def in_thread(function, *arguments):
-    future = Future()
-
-    def run():
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

@@ -13,7 +13,8 @@ from tensorwire.channels.communicators import cupy_binding
 from tensorwire.channels.communicators.nccl import NcclCommunicator
 from tensorwire.channels.host.reduce_op import ReduceOp
 
-from .simulated_pair import PATIENCE, in_thread, on_both, pair, until  # noqa: F401
+from .cpu_members import begin
+from .simulated_pair import PATIENCE, on_both, pair, until  # noqa: F401
 
 TRANSFERS = ("send", "recv", "allReduce", "allGather", "reduceScatter", "reduce", "broadcast")
 
@@ -166,7 +167,7 @@ def test_recv_waits_for_the_device_and_enqueue_recv_does_not(me):
     me.faults.hold_streams = True
     first = communicator.enqueue_recv((1,), float32, 0)
     assert not me.sim.current_stream().query()
-    second = in_thread(communicator.recv, (1,), float32, 0)
+    second = begin(communicator.recv, (1,), float32, 0)
     until(lambda: len(me.calls("recv")) == 2)
     with pytest.raises(futures.TimeoutError):
         second.result(0.2)

@@ -16,11 +16,12 @@ from tensorwire.channels.communicators.builtin import abandoned
 from tensorwire.channels.communicators.nccl import NcclCommunicator
 from tensorwire.channels.host.reduce_op import ReduceOp
 
-from .simulated_pair import PATIENCE, in_thread, on_both, pair, until  # noqa: F401
+from .cpu_members import begin
+from .simulated_pair import PATIENCE, on_both, pair, until  # noqa: F401
 
 
 def receive(me, communicator):
-    return in_thread(communicator.recv, (1,), me.torch.float32, me.peer)
+    return begin(communicator.recv, (1,), me.torch.float32, me.peer)
 
 
 def leave_unfinished(me, communicator):
@@ -158,7 +159,7 @@ def test_destroy_lets_enqueued_work_finish(me):
     communicator = me.join(size=1)
     leave_unfinished(me, communicator)
     with mock.patch.multiple(nccl_handle, DRAIN_SECONDS=PATIENCE, CLOSE_SECONDS=PATIENCE):
-        destroyed = in_thread(communicator.destroy)
+        destroyed = begin(communicator.destroy)
         with pytest.raises(futures.TimeoutError):
             destroyed.result(0.3)
         assert not frees(me)
@@ -181,10 +182,10 @@ def test_destroy_does_not_wait_for_ever_and_warns(me):
 def test_destroy_gives_a_thread_inside_nccl_time_to_leave(me):
     communicator = me.join(size=1)
     me.faults.stick()
-    call = in_thread(leave_unfinished, me, communicator)
+    call = begin(leave_unfinished, me, communicator)
     until(lambda: me.faults.stuck)
     with mock.patch.multiple(nccl_handle, LEAVE_POLLS=10**6, CLOSE_SECONDS=PATIENCE):
-        destroyed = in_thread(communicator.destroy)
+        destroyed = begin(communicator.destroy)
         until(lambda: communicator._handle._verdict)
         time.sleep(0.2)
         assert not frees(me)
@@ -198,7 +199,7 @@ def test_destroy_gives_a_thread_inside_nccl_time_to_leave(me):
 def test_a_thread_stuck_inside_nccl_is_reported_and_left_alone(me):
     communicator, other = me.join(size=1), me.join(size=1)
     me.faults.stick()
-    call = in_thread(leave_unfinished, me, communicator)
+    call = begin(leave_unfinished, me, communicator)
     until(lambda: me.faults.stuck)
     with mock.patch.multiple(nccl_handle, LEAVE_POLLS=1, CLOSE_SECONDS=0.3):
         communicator.destroy()
@@ -240,9 +241,9 @@ def test_destroy_races_with_calls_and_with_itself(me):
     with mock.patch.object(nccl_handle, "LINGER_SECONDS", 0):
         for _ in range(30):
             communicator = me.join(size=1)
-            caller = in_thread(keep_calling, communicator)
+            caller = begin(keep_calling, communicator)
             time.sleep(pauses.random() / 100)
-            for destroyed in [in_thread(communicator.destroy) for _ in range(3)]:
+            for destroyed in [begin(communicator.destroy) for _ in range(3)]:
                 destroyed.result(PATIENCE)
             with pytest.raises(ChannelClosedError):
                 caller.result(PATIENCE)
@@ -279,7 +280,7 @@ def test_the_abort_waits_for_a_poll_in_progress(me):
     communicator = me.join(size=1)
     handle, entered, resume = communicator._handle, threading.Event(), threading.Event()
     handle._raw.check_async_error = lambda: (entered.set(), resume.wait(PATIENCE))
-    poll = in_thread(handle._poll)
+    poll = begin(handle._poll)
     assert entered.wait(PATIENCE)
     handle.close_later()
     time.sleep(0.3)
@@ -295,7 +296,7 @@ def test_joining_can_be_given_up(me, ending):
     comm_id, unwanted = me.next_id()[:-1] + bytes([me.rank + 1]), threading.Event()
     communicator = NcclCommunicator(1, comm_id, timeout=0.1 if ending == "timeout" else None)
     me.faults.stick("init")
-    joined = in_thread(lambda: (abandoned.set(unwanted), communicator.initialize(0)))
+    joined = begin(lambda: (abandoned.set(unwanted), communicator.initialize(0)))
     until(lambda: me.faults.stuck)
     {"abandoned": unwanted.set, "destroy": communicator.destroy, "timeout": int}[ending]()
     with pytest.raises(ChannelBrokenError if ending == "timeout" else ChannelClosedError):
