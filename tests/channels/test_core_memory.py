@@ -214,16 +214,53 @@ def test_admit_may_leave_the_arena():
 
 
 def test_a_refused_block_is_tried_again_after_freeing_idle_ones():
-    def admit(size):
-        if ring.megabytes + size / MB > 8:
-            raise MemoryError("over the limit")
-
-    with Ring(admit=admit) as ring:
+    with admitting(8, []) as ring:
         ring.pass_on([bytes(MB)] * 6)
         held = ring.pass_on(filled(1, 6 * MB))
         with pytest.raises(MemoryError, match="over the limit"):
             ring.writer.send([bytes(MB), bytes(4 * MB)])
         assert is_filled(ring.pass_on(filled(2)), 2) and is_filled(held, 1, 6 * MB)
+
+
+def admitting(megabytes, asked):
+    """A ring with that much memory."""
+
+    def admit(size):
+        asked.append(size)
+        if ring.megabytes + size / MB > megabytes:
+            raise MemoryError("over the limit")
+
+    ring = Ring(admit=admit)
+    return ring
+
+
+@pytest.mark.parametrize("size", [BLOCK, 2 * MB])
+@pytest.mark.parametrize("frame", [bytes, int], ids=["whole", "blank"])
+def test_frames_that_fit_one_by_one_but_not_together_take_no_memory(frame, size):
+    asked = []
+    with admitting(8, asked) as ring:
+        with pytest.raises(MemoryError, match="over the limit"):
+            ring.writer.stage([frame(size)] * (10 * MB // size))
+        assert ring.megabytes == 0 and 10 * MB <= asked[0] < 10 * MB + BLOCK
+
+
+def test_a_message_is_not_refused_for_memory_that_it_has_or_can_reuse():
+    asked = []
+    with admitting(13, asked) as ring:
+        ring.writer.takes_loans = True
+        ring.pass_on([bytes(MB)] * 6)
+        loan = ring.arenas[0].lend(4 * MB)
+        assert len(ring.pass_on([bytes(2 * MB), *[bytes(MB)] * 6, loan])) == 8
+        asked.clear()
+        ring.pass_on([bytes(2 * MB), *[bytes(MB)] * 6])
+        assert asked == []
+
+
+def test_absurd_lengths_do_not_add_up_to_a_small_one():
+    with admitting(8, []) as ring:
+        with pytest.raises(MemoryError, match="over the limit"):
+            ring.writer.stage([2 * MB, *[2**62] * 4])
+        assert ring.megabytes == 0
 
 
 def pass_the_file_size_limit():

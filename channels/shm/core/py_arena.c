@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-/* Smaller blocks are not worth asking `admit` about. */
+/* Smaller messages are not worth asking `admit` about. */
 #define ADMIT_MIN_BYTES (1 << 20)
 
 /* Far above any use. Rings are reserved without asking `admit`. */
@@ -120,12 +120,13 @@ static uint32_t allocation_failed(int error, uint64_t bytes) {
     return 0;
 }
 
-static uint32_t allocate_new(Arena *self, uint64_t bytes) {
-    if (bytes >= ADMIT_MIN_BYTES) {
-        unsigned long long rounded = tw_block_bytes(bytes);
-        PyObject *verdict = PyObject_CallFunction(self->admit, "K", rounded);
+static uint32_t allocate_new(Arena *self, uint64_t bytes, uint64_t *to_follow) {
+    if (bytes + *to_follow >= ADMIT_MIN_BYTES) {
+        unsigned long long wanted = tw_block_bytes(bytes) + *to_follow;
+        PyObject *verdict = PyObject_CallFunction(self->admit, "K", wanted);
         if (!verdict) return 0;
         Py_DECREF(verdict);
+        *to_follow = 0;
     }
     if (self->left) return raise_closed(), 0;
     int64_t grown = tw_pool_grow(&self->pool, bytes);
@@ -143,15 +144,18 @@ static uint32_t allocate_new(Arena *self, uint64_t bytes) {
     return allocation_failed(-error, bytes);
 }
 
-/* The caller has pinned the arena. Returns 0 with an exception set on failure. */
-uint32_t arena_allocate(Arena *self, uint64_t bytes) {
+/* The caller has pinned the arena. Returns 0 with an exception set on failure.
+ *
+ * A message's first new block is admitted together with the bytes `to_follow`, which are then
+ * zeroed. Block by block, a message that cannot fit would fill the machine before it failed. */
+uint32_t arena_allocate(Arena *self, uint64_t bytes, uint64_t *to_follow) {
     if (self->left) return raise_closed(), 0;
     uint32_t number = tw_pool_reuse(&self->pool, bytes);
-    if (!number) number = allocate_new(self, bytes);
+    if (!number) number = allocate_new(self, bytes, to_follow);
     if (number || self->left || !PyErr_ExceptionMatches(PyExc_MemoryError)) return number;
     if (!trim(self, 0, 0)) return 0;
     PyErr_Clear();
-    return allocate_new(self, bytes);
+    return allocate_new(self, bytes, to_follow);
 }
 
 static bool lists_members_once(PyObject *readers, Py_ssize_t members, uint32_t *list) {

@@ -158,7 +158,7 @@ bool arena_is_inherited(const Arena *arena);
 void arena_pin(Arena *arena);
 void arena_unpin(Arena *arena);
 void arena_finish(Arena *arena);
-uint32_t arena_allocate(Arena *arena, uint64_t bytes);
+uint32_t arena_allocate(Arena *arena, uint64_t bytes, uint64_t *to_follow);
 PyObject *raise_closed(void);
 PyObject *create_arena(PyObject *module, PyObject *args);
 void arenas_uncache_mappings(void);
@@ -175,6 +175,7 @@ void mappings_clear(Arena *arena);
 /* py_lease.c */
 PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes);
 PyObject *lend_block(Arena *arena, PyObject *size);
+bool is_loan(const Arena *arena, const Py_buffer *frame);
 uint32_t take_loan(Arena *arena, const Py_buffer *frame);
 void leases_before_fork(void);
 void leases_after_fork(bool in_child);

@@ -83,7 +83,7 @@ PyObject *lend_block(Arena *arena, PyObject *size) {
     if (bytes > PY_SSIZE_T_MAX / 2) return PyErr_NoMemory();
     if (lease_count >= MAX_LEASES || forks_under_way) Py_RETURN_NONE;
     arena_pin(arena);
-    uint32_t number = arena_allocate(arena, (uint64_t)bytes);
+    uint32_t number = arena_allocate(arena, (uint64_t)bytes, &(uint64_t){0});
     /* Allocating lets other threads run, and one may have begun to fork. */
     PyObject *loan = !number           ? NULL
                      : forks_under_way ? Py_NewRef(Py_None)
@@ -98,18 +98,25 @@ PyObject *lend_block(Arena *arena, PyObject *size) {
     return loan;
 }
 
-/* The block of the loan that this frame is, which the caller then owns as any other; or 0. A
- * small part of a loan would pin all of it. */
-uint32_t take_loan(Arena *arena, const Py_buffer *frame) {
+/* The loan that this frame is, or NULL. A small part of a loan would pin all of it. */
+static Lease *find_loan(const Arena *arena, const Py_buffer *frame) {
     for (Link *link = loans.previous; link != &loans && !arena->left; link = link->previous) {
         Lease *loan = (Lease *)((char *)link - offsetof(Lease, unsent));
         if (loan->mapping.address != frame->buf || loan->arena != arena) continue;
-        if (frame->len > loan->bytes || frame->len < loan->bytes / 2) return 0;
-        link_remove(link);
-        tw_pool_hand_on(&arena->pool, loan->number);
-        return loan->number;
+        return frame->len > loan->bytes || frame->len < loan->bytes / 2 ? NULL : loan;
     }
-    return 0;
+    return NULL;
+}
+
+bool is_loan(const Arena *arena, const Py_buffer *frame) { return find_loan(arena, frame); }
+
+/* The block of the loan that this frame is, which the caller then owns as any other; or 0. */
+uint32_t take_loan(Arena *arena, const Py_buffer *frame) {
+    Lease *loan = find_loan(arena, frame);
+    if (!loan) return 0;
+    link_remove(&loan->unsent);
+    tw_pool_hand_on(&arena->pool, loan->number);
+    return loan->number;
 }
 
 static void end_lease(Lease *self, bool release) {

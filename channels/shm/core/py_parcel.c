@@ -12,6 +12,8 @@
 
 #define UNLOCKED_COPY_BYTES (256 << 10)
 #define FEW_FRAMES 8
+/* More than any machine has. Sums stop here, so that they cannot wrap. */
+#define ABSURD_BYTES (UINT64_C(1) << 62)
 /* One call reads a socket for this long at most, so that other connections get their turn. */
 #define RECEIVE_NS 5000000u
 
@@ -20,6 +22,7 @@ typedef struct {
     RingWriter *writer; /* NULL once published */
     tw_label label;
     uint64_t total_bytes;
+    uint64_t unadmitted_bytes; /* of the blocks that staging has yet to add */
     char payload[TW_INLINE_BYTES];
     uint32_t block_count;
     uint32_t blocks[];
@@ -27,7 +30,8 @@ typedef struct {
 
 static uint32_t add_block(Parcel *self, uint64_t bytes, Mapping *mapping) {
     Arena *arena = self->writer->arena;
-    uint32_t number = arena_allocate(arena, bytes);
+    self->unadmitted_bytes -= Py_MIN(self->unadmitted_bytes, tw_block_bytes(bytes));
+    uint32_t number = arena_allocate(arena, bytes, &self->unadmitted_bytes);
     if (!number) return 0;
     self->blocks[self->block_count++] = number;
     return mapping_take(arena, number, mapping) ? 0 : number;
@@ -63,15 +67,23 @@ static int fill_payload(Parcel *self, char *payload, const Py_buffer *frames, Py
     return 0;
 }
 
+static void expect_block(Parcel *self, uint64_t bytes) {
+    self->unadmitted_bytes = Py_MIN(self->unadmitted_bytes + tw_block_bytes(bytes), ABSURD_BYTES);
+}
+
 static int fill(Parcel *self, const Py_buffer *frames, Py_ssize_t count) {
     tw_label *label = &self->label;
     label->bytes = label->frames * sizeof(FrameEntry);
     for (Py_ssize_t i = 0; i < count; i++) {
         self->total_bytes += (uint64_t)frames[i].len;
-        if (frames[i].len < LEASE_MIN_BYTES) label->bytes += (uint64_t)frames[i].len;
+        if (frames[i].len < LEASE_MIN_BYTES)
+            label->bytes += (uint64_t)frames[i].len;
+        else if (!self->writer->takes_loans || !is_loan(self->writer->arena, &frames[i]))
+            expect_block(self, (uint64_t)frames[i].len);
     }
     if (label->bytes <= TW_INLINE_BYTES) return fill_payload(self, self->payload, frames, count);
     Mapping mapping;
+    expect_block(self, label->bytes);
     if (!(label->block = add_block(self, label->bytes, &mapping))) return -1;
     int result = fill_payload(self, mapping.address, frames, count);
     mapping_return(self->writer->arena, label->block, mapping);
@@ -106,7 +118,7 @@ static PyObject *stage_frames(RingWriter *writer, PyObject *message, Py_ssize_t 
     if (self) {
         self->writer = (RingWriter *)Py_NewRef(writer);
         self->label = label;
-        self->total_bytes = self->block_count = 0;
+        self->total_bytes = self->unadmitted_bytes = self->block_count = 0;
         arena_pin(writer->arena);
         if (fill(self, frames, count)) Py_CLEAR(self);
         arena_unpin(writer->arena);
