@@ -2,6 +2,7 @@
 death, and stands in for a writer that has finished before some of its readers joined."""
 
 import socket
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -71,6 +72,8 @@ class TcpCreator(NetworkSeat, CreatorSeat):
         self._outbox: _Estate | None = None
         self._intake: Intake | None = None
         self._heirs: set[int] = set()
+        #: Endings that name an heir, which has yet to be told.
+        self._lost_heirs: deque[Ending] = deque()
 
     @property
     def ending(self) -> Ending:
@@ -154,15 +157,19 @@ class TcpCreator(NetworkSeat, CreatorSeat):
 
     def _on_heir_lost(self, ending: Ending) -> None:
         """On any thread. A reader that could not be called would wait for ever."""
+        self._lost_heirs.append(ending)
+        self._tick_soon()
 
-        def tell() -> None:
+    def _tell_lost_heirs(self) -> None:
+        while self._lost_heirs:
+            ending = self._lost_heirs[0]
             if (reader := self._members.get(ending.state - _core.BROKEN)) is not None:
                 reader.send(["end", *ending])
-
-        self._reactor.call_soon(tell)
+            self._lost_heirs.popleft()
 
     def _catch_up(self) -> None:
         self._door.tick()
+        self._tell_lost_heirs()
         if self.state == _core.OPEN:
             return
         if WRITER in self._members:
@@ -184,7 +191,8 @@ class TcpCreator(NetworkSeat, CreatorSeat):
 
     def _is_busy(self) -> bool:
         is_sending = self._outbox is not None and bool(self._outbox.sending)
-        return is_sending or WRITER in self._members or bool(self._waiting)
+        # In this order, as an heir is listed as lost before its sending ends.
+        return is_sending or WRITER in self._members or bool(self._lost_heirs or self._waiting)
 
     def has_unfinished(self) -> bool:
         """One who starts late must still get what was written, or learn of a death."""

@@ -18,6 +18,7 @@ import pytest
 from tensorwire.channels import Channel, ChannelBrokenError, TcpChannel, wait_any
 from tensorwire.channels.control import door, framing
 from tensorwire.channels.tcp import links, outbox, records, seats, sockets
+from tensorwire.channels.tcp.creator import TcpCreator
 from tests.channels.kinds import create
 from tests.support import leaks, scripts
 from tests.support.values import LONG, MB, close, drain, join_as_reader, peer, read, write
@@ -301,6 +302,29 @@ def test_a_late_reader_that_the_creator_cannot_reach_is_told_so(monkeypatch):
             channel.read(LONG)
         monkeypatch.setattr(sockets, "listen", listen)
         assert writer(drain) == [1]
+
+
+def test_the_last_late_reader_is_told_so_before_the_creator_leaves(monkeypatch):
+    def feed_to_the_end(estate, *args):
+        """So the call fails between the creator's decision to look, and its look."""
+        feed(estate, *args)
+        estate.wait_until_sent()
+
+    def review_first(self, *args):
+        self.review()
+        seat_reader(self, *args)
+
+    listen, feed, seat_reader = sockets.listen, outbox.Outbox.feed, TcpCreator._seat_reader
+    with TcpChannel() as channel, peer(channel) as writer, socket.socket() as deaf:
+        writer(write, 1)
+        writer(close)
+        deaf.bind(("127.0.0.2", 0))
+        endpoint = sockets.Endpoint(*deaf.getsockname())
+        monkeypatch.setattr(sockets, "listen", lambda *where: (listen(*where)[0], endpoint))
+        monkeypatch.setattr(outbox.Outbox, "feed", feed_to_the_end)
+        monkeypatch.setattr(TcpCreator, "_seat_reader", review_first)
+        with pytest.raises(ChannelBrokenError, match=f"127.0.0.2 on port {endpoint.port}"):
+            channel.read(LONG)
 
 
 def dawdle_around_calling(_, held):
