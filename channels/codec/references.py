@@ -43,6 +43,11 @@ class Claimable(list[Any]):
             _dropped.append(self[0])  # a destructor must not call Ray
 
 
+def drop_claims(message: list[Any], readers: int) -> None:
+    """For a message that this many readers will never see. Raises ValueError without a ticket."""
+    _dropped.extend([ticket_frame(read_ticket(message))] * readers)
+
+
 def forgo_dropped() -> None:
     """Give up the claims of messages that were dropped unread."""
     while _dropped:

@@ -250,9 +250,10 @@ def reading(
     """`unpack` is skipped for what `dump_plain` has made."""
 
 def writing(
-    ring: RingWriter, pack: Callable[[Any], Any], slot: int, otherwise: _Otherwise, /
+    ring: RingWriter, pack: Callable[[Any], Any], slot: int, otherwise: Callable[..., None], /
 ) -> _Action:
-    """`pack` is skipped where `dump_plain` serves."""
+    """`pack` is skipped where `dump_plain` serves. `otherwise` also gets a message that was
+    packed and could not be sent."""
 
 def calling(
     function: Callable[..., Any],

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..codec import Failure
+from ..codec.references import drop_claims
 from ..shm._core import LEASE_MIN_BYTES, Parcel, RingWriter
 from . import records
 
@@ -24,6 +25,7 @@ class Landing:
     capacity: int
     #: Whether a Failure can stand in for a message that there is no memory for.
     tolerates_loss: bool = True
+    readers: int = 1
     #: Staged messages that the ring has no room for yet, with their lengths.
     backlog: deque[tuple[Any, int]] = field(default_factory=deque)
     published: int = 0
@@ -110,6 +112,8 @@ class Inlet:
         except MemoryError as error:
             if not landing.tolerates_loss:
                 raise
+            if type(message) is records.Tracked:
+                drop_claims(message, landing.readers)
             staged, answer = _failure_for(landing.ring, error), records.REFUSED
             lengths = [] if kind & records.OFFERED else [-length for length in lengths]
         if kind & records.OFFERED:

@@ -123,8 +123,9 @@ class NetworkMesh(Mesh):
             for readers in route.far:
                 if readers[0] == self.party:
                     ring = self._relay.ring_writer(far_route(route, readers))
-                    landing = Landing(route.id, ring, route.capacity, route.tolerates_loss)
-                    landings[route.writer][route.id] = landing
+                    landings[route.writer][route.id] = Landing(
+                        route.id, ring, route.capacity, route.tolerates_loss, len(readers)
+                    )
         return {peer: Inlet(sock, landings[peer]) for peer, sock in self._incoming.items()}
 
     def _start_forwarder(self) -> None:

@@ -85,4 +85,6 @@ def decode(kind: int, body: bytes) -> tuple[list[Any], list[int]]:
             at += length
     if at != len(body):
         raise ValueError("malformed record: its frames do not add up to its body")
+    if kind == TRACKED and type(frames[0]) is int:
+        raise ValueError("malformed record: its first frame is too long for a ticket")
     return frames, large

@@ -17,7 +17,7 @@ from typing import Any
 
 from ...channels.accelerator.link import Accelerator
 from ...channels.accelerator.types import CommunicatorType, IpcType
-from ...channels.codec import Failure, decode
+from ...channels.codec import Failure, Message, decode
 from ...channels.control.descriptors import Descriptor
 from ...channels.edge import EdgeWriter
 from ...channels.shm import _core
@@ -253,7 +253,8 @@ class Program:
         self._writers.append(writer)
         send, pack, slot = writer.ring.send, writer.pack, operation.slot
 
-        def fail(slots: Slots, error: BaseException) -> None:
+        def fail(slots: Slots, error: BaseException, unsent: Message = b"") -> None:
+            writer.withdraw(unsent)
             if type(slots[slot]) is not Failure:
                 slots[slot] = self._fail(error, operation.label, "sending its result")
             try:
@@ -262,12 +263,13 @@ class Program:
                 send(pack(Failure.brief(operation.label)))
 
         def write(slots: Slots) -> None:
+            message: Message = b""
             try:
-                send(pack(slots[slot]))
+                send(message := pack(slots[slot]))
             except RingClosed:
                 raise
             except BaseException as error:
-                fail(slots, error)
+                fail(slots, error, message)
 
         if not writer.is_plain:
             return write

@@ -84,7 +84,7 @@ def test_no_way_through_an_action_leaks():
     def halve(value):
         return [len(value) / 2]
 
-    def otherwise(slots, error):
+    def otherwise(slots, error, unsent=None):
         slots[1] = error
 
     def growth():
@@ -98,6 +98,7 @@ def test_no_way_through_an_action_leaks():
                 for action in (write, read, call):
                     action(slots)
             write([(item for item in ()), None])
+            _core.writing(ring.writer, lambda _: [None] * 100, 0, otherwise)([{1}, None])
             for damaged in (b"(C\2ab", b"(C\2abd.", b"((lC\2abd.", b"C\2ab"):
                 ring.writer.send(b"\x80\5" + damaged)
                 read([None, None])

@@ -10,6 +10,7 @@ import torch
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
 from tests.support.actors import PATIENCE, chain
+from tests.support.faults import larger_than_any_machine
 from tests.support.leaks import eventually
 
 MB = 1 << 20
@@ -169,6 +170,22 @@ def test_references_arrive_as_themselves(ray, workers):
     (sent, made, bound), _ = unread.get()
     assert ray.get([sent["ref"], made, bound]) == ["sent", "made", "constant"]
     assert ray.get(sent["actor"].echo.remote(1)) == 1
+
+
+@pytest.mark.parametrize("read_by", [(), (0, 2, 3)], ids=["driver", "actors"])
+def test_object_refs_in_a_result_that_finds_no_memory_are_freed(ray, workers, read_by):
+    """On several nodes it is the readers' hosts that refuse it, and one has two readers."""
+    with InputNode() as refs:
+        result = workers[1].apply.bind(lambda refs: [refs, larger_than_any_machine()], refs)
+        outputs = [workers[index].apply.bind(len, result) for index in read_by]
+    with MultiOutputNode(outputs or [result]).compile() as graph:
+        payload = ray.put(np.ones(MB))
+        object_id = payload.hex()
+        with pytest.raises(MemoryError, match="are left under"):
+            graph.execute([payload])[0].get(PATIENCE)
+        assert is_stored(ray, object_id)
+        del payload
+        eventually(lambda: gc.collect() >= 0 and not is_stored(ray, object_id))
 
 
 @pytest.mark.parametrize("fate", ["read", "dropped", "refused"])

@@ -40,6 +40,7 @@ MALFORMED = {
     "no frames": record(records.FRAMES, 0),
     "more frames than lengths": record(records.FRAMES, 2**64 - 1, 0),
     "short body": record(records.FRAMES, 1, 5, tail=b"1234"),
+    "huge ticket": record(records.TRACKED, 1, 2**50),
     "long body": record(records.TRACKED, 1, 5, tail=b"123456"),
 }
 

@@ -22,9 +22,10 @@ static PyObject *slots_of(Action *self, PyObject *const *args, size_t flags, PyO
     return NULL;
 }
 
-static PyObject *hand_over(Action *self, PyObject *slots) {
+/* `unsent` is passed too, if there is one. */
+static PyObject *hand_over(Action *self, PyObject *slots, PyObject *unsent) {
     PyObject *error = PyErr_Occurred() ? take_exception(true) : Py_NewRef(Py_None);
-    PyObject *result = PyObject_CallFunctionObjArgs(self->otherwise, slots, error, NULL);
+    PyObject *result = PyObject_CallFunctionObjArgs(self->otherwise, slots, error, unsent, NULL);
     Py_DECREF(error);
     return result;
 }
@@ -42,7 +43,7 @@ static PyObject *read_value(PyObject *action, PyObject *const *args, size_t flag
         value = PyObject_CallOneArg(self->helper, message);
     Py_XDECREF(message);
     if (value) return store(self, slots, value);
-    return PyErr_ExceptionMatches(RingClosed) ? NULL : hand_over(self, slots);
+    return PyErr_ExceptionMatches(RingClosed) ? NULL : hand_over(self, slots, NULL);
 }
 
 static PyObject *write_value(PyObject *action, PyObject *const *args, size_t flags,
@@ -54,9 +55,10 @@ static PyObject *write_value(PyObject *action, PyObject *const *args, size_t fla
     PyObject *message = dump_plain(NULL, value);
     if (message == Py_None) Py_SETREF(message, PyObject_CallOneArg(self->helper, value));
     PyObject *sent = message ? writer_send((RingWriter *)self->target, message, TW_FOREVER) : NULL;
-    Py_XDECREF(message);
     Py_DECREF(value);
-    return sent || PyErr_ExceptionMatches(RingClosed) ? sent : hand_over(self, slots);
+    if (!sent && !PyErr_ExceptionMatches(RingClosed)) sent = hand_over(self, slots, message);
+    Py_XDECREF(message);
+    return sent;
 }
 
 static PyObject *call(PyObject *action, PyObject *const *args, size_t flags, PyObject *keys) {
@@ -72,7 +74,7 @@ static PyObject *call(PyObject *action, PyObject *const *args, size_t flags, PyO
     size_t count = (size_t)self->argument_count | PY_VECTORCALL_ARGUMENTS_OFFSET;
     PyObject *result = may_call ? PyObject_Vectorcall(self->target, given, count, NULL) : NULL;
     for (Py_ssize_t i = 0; i < self->argument_count; i++) Py_DECREF(given[i]);
-    return result ? store(self, slots, result) : hand_over(self, slots);
+    return result ? store(self, slots, result) : hand_over(self, slots, NULL);
 }
 
 static Action *new_action(vectorcallfunc run, PyObject *target, PyObject *helper, Py_ssize_t slot,
