@@ -221,8 +221,8 @@ class Handle:
 
     def _rouse(self) -> None:
         if self._is_idle:
-            self._is_idle = False
             self._alarms.put(None)
+            self._is_idle = False  # last, so that after Ctrl-C the next call rings again
 
     def _has_ended(self, work: Work) -> bool:
         try:

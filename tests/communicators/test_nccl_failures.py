@@ -2,10 +2,12 @@
 which fails the test."""
 
 import gc
+import itertools
 import random
 import threading
 import time
 from concurrent import futures
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,6 +19,7 @@ from tensorwire.channels.communicators.nccl import NcclCommunicator
 from tensorwire.channels.host.reduce_op import ReduceOp
 
 from .cpu_members import begin
+from .interrupts import interrupted
 from .simulated_pair import PATIENCE, on_both, pair, until  # noqa: F401
 
 
@@ -47,6 +50,24 @@ def test_an_error_between_calls_aborts_and_fails_later_calls(me):
         communicator.allreduce(x, x, ReduceOp.SUM)
     assert caught.value.__cause__.status == 6
     assert frees(me) == ["abort"]
+
+
+def fails_between_calls_after_ctrl_c(me, at):
+    communicator, freed = me.join(size=1), len(frees(me))
+    handle = communicator._handle
+    until(lambda: handle._is_idle and handle._alarms._bell.locked())
+    was_interrupted = interrupted(handle.borrowed("a call").__enter__, at, within="_rouse")
+    leave_unfinished(me, communicator)
+    me.faults.async_error = 6
+    until(lambda: len(frees(me)) > freed)
+    me.faults.async_error = None
+    return was_interrupted
+
+
+@on_both
+def test_errors_are_still_polled_wherever_ctrl_c_has_cut_the_watchers_waking_short(me):
+    points = itertools.takewhile(partial(fails_between_calls_after_ctrl_c, me), itertools.count())
+    assert list(points)
 
 
 @on_both
