@@ -107,6 +107,7 @@ class CPUCommunicator(HostCommunicator):
         self,
         words: bytes,
         algorithm: Callable[..., None],
+        send_buf: Any,
         source: Any,
         output: Output | None,
         *options: Any,

@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import wraps
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -22,29 +22,6 @@ __all__ = ["GlooCommunicator"]
 
 #: A member has a socket and a thread for each peer.
 MAX_WORLD_SIZE = 1024
-
-_Method = TypeVar("_Method", bound=Callable[..., None])
-
-
-def _repeatable(collective: _Method) -> _Method:
-    """If Ctrl-C comes as the result overwrites `send_buf`, its elements are put back. A repeat
-    would otherwise count as a new call, and be paired with the peers' next."""
-
-    @wraps(collective)
-    def call(self: "GlooCommunicator", send_buf: Any, *args: Any, **kwargs: Any) -> None:
-        if (peers := self._peers) is not None:
-            peers.unspoiled = None
-        try:
-            collective(self, send_buf, *args, **kwargs)
-        except BaseException:
-            if peers is not None and peers.unspoiled is not None:
-                before, peers.unspoiled = peers.unspoiled, None
-                if not np.array_equal(before, read(send_buf)[0].view(np.uint8)):
-                    with suppress(ValueError):  # a read-only view of recv_buf
-                        Output(send_buf, "send_buf").fill(before)
-            raise
-
-    return cast(_Method, call)
 
 
 class GlooCommunicator(HostCommunicator):
@@ -115,16 +92,11 @@ class GlooCommunicator(HostCommunicator):
         self._peers.use_up(self._check_peer(peer_rank))
         return array
 
-    allreduce = _repeatable(HostCommunicator.allreduce)
-    reduce = _repeatable(HostCommunicator.reduce)
-    reducescatter = _repeatable(HostCommunicator.reducescatter)
-    allgather = _repeatable(HostCommunicator.allgather)
-    alltoall = _repeatable(HostCommunicator.alltoall)
-
     def _run(
         self,
         words: bytes,
         algorithm: Callable[..., None],
+        send_buf: Any,
         source: Any,
         output: Output | None,
         *options: Any,
@@ -137,4 +109,15 @@ class GlooCommunicator(HostCommunicator):
             if output is not None:
                 output.finish()
 
-        peers.run(words, source, compute)
+        peers.run(words, source, compute, partial(_restore, send_buf))
+
+
+def _restore(send_buf: Any, before: Any) -> None:
+    """Put back elements that a result has overwritten. A repeat of the call would otherwise count
+    as a new one, and be paired with the peers' next."""
+    if len(before) and not np.array_equal(before, read(send_buf)[0].view(np.uint8)):
+        with suppress(ValueError):  # NumPy may refuse
+            if isinstance(send_buf, np.ndarray) and not send_buf.flags.writeable:
+                send_buf = send_buf.view()
+                send_buf.flags.writeable = True
+            Output(send_buf, "send_buf").fill(before)

@@ -102,13 +102,12 @@ class Group:
 
     def fail(self, cause: Cause) -> ChannelError:
         """For a call that needs a member who has gone. Nobody is left waiting for this one."""
+        if self.failure is None and self.departure is None:
+            self._say_farewell(cause)  # first, so that a call which Ctrl-C cuts short says it again
         with self.changed.lock:
-            is_news = self.failure is None and self.departure is None
             if self.failure is None or cause.is_death > self.failure.is_death:
                 self.failure = cause
             self.changed.notify_all()
-        if is_news:
-            self._say_farewell(cause)
         return (self.departure or self.failure).error()
 
     def begin_to_leave(self, cause: Cause | None = None) -> None:

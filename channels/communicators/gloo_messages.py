@@ -48,8 +48,6 @@ class Messenger:
         self.timeout = timeout
         self._group = group
         self._call = _Call(0, b"", NOTHING)
-        #: The source of a collective that was cut short when it may have written its result.
-        self.unspoiled: Any = None
 
     def send(self, rank: int, words: bytes, elements: Any) -> None:
         group, peer = self._group, self._group.peers[rank]
@@ -90,8 +88,15 @@ class Messenger:
         except IndexError:  # leaving empties the inbox
             pass
 
-    def run(self, words: bytes, source: Any, algorithm: Callable[[Any], None]) -> None:
-        """Make a collective. `algorithm` gets a snapshot of `source`, and calls `swap`."""
+    def run(
+        self,
+        words: bytes,
+        source: Any,
+        algorithm: Callable[[Any], None],
+        restore: Callable[[Any], None],
+    ) -> None:
+        """Make a collective. `algorithm` gets a snapshot of `source`, and calls `swap`. `restore`
+        gets its bytes if the call is cut short when it may have written its result."""
         group, call, given = self._group, self._call, _bytes_of(source)
         group.check_open()
         is_open, is_begun = call.number > group.finished, False
@@ -109,7 +114,7 @@ class Messenger:
         except BaseException:
             if call.number > group.finished:
                 if is_begun and call.heard:
-                    self.unspoiled = call.source
+                    restore(call.source)
                 elif not call.heard:
                     self._tell_all(Kind.PAUSE)
             raise

@@ -106,14 +106,14 @@ class HostCommunicator(BuiltinCommunicator):
         source, dtype = read(send_buf)
         words, reducer = reduction_call("allreduce", dtype, len(source), ndarrays.as_reduce_op(op))
         output = _output(recv_buf, dtype, len(source))
-        self._run(words, self._algorithms.reduce, source, output, reducer, None)
+        self._run(words, self._algorithms.reduce, send_buf, source, output, reducer, None)
 
     def reduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp, root: int) -> None:
         root, op = self._check_rank(root, "root"), ndarrays.as_reduce_op(op)
         source, dtype = read(send_buf)
         words, reducer = reduction_call(f"reduce to rank {root}", dtype, len(source), op)
         output = _output(recv_buf, dtype, len(source)) if root == self._joined_rank() else None
-        self._run(words, self._algorithms.reduce, source, output, reducer, root)
+        self._run(words, self._algorithms.reduce, send_buf, source, output, reducer, root)
 
     def reducescatter(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         source, dtype = read(send_buf)
@@ -121,19 +121,19 @@ class HostCommunicator(BuiltinCommunicator):
             "reducescatter", dtype, len(source), ndarrays.as_reduce_op(op)
         )
         output = _output(recv_buf, dtype, self._share_of(len(source)))
-        self._run(words, self._algorithms.reducescatter, source, output, reducer)
+        self._run(words, self._algorithms.reducescatter, send_buf, source, output, reducer)
 
     def allgather(self, send_buf: Any, recv_buf: Any) -> None:
         source, dtype = read(send_buf)
         output = _output(recv_buf, dtype, len(source) * self._world_size)
         words = b"allgather of " + _contents(dtype, len(source))
-        self._run(words, self._algorithms.allgather, source, output)
+        self._run(words, self._algorithms.allgather, send_buf, source, output)
 
     def alltoall(self, send_buf: Any, recv_buf: Any) -> None:
         source, dtype = read(send_buf)
         output = _output(recv_buf, dtype, self._share_of(len(source)) * self._world_size)
         words = b"alltoall of " + _contents(dtype, len(source))
-        self._run(words, self._algorithms.alltoall, source, output)
+        self._run(words, self._algorithms.alltoall, send_buf, source, output)
 
     def broadcast(self, send_buf: Any, recv_buf: Any, root: int) -> None:
         root = self._check_rank(root, "root")
@@ -143,18 +143,19 @@ class HostCommunicator(BuiltinCommunicator):
             output.expect(dtype, len(source))
         contents = _contents(output.dtype, len(output.elements))
         words = b"broadcast from rank %d of %s" % (root, contents)
-        self._run(words, self._algorithms.broadcast, source, output, root)
+        self._run(words, self._algorithms.broadcast, send_buf, source, output, root)
 
     @abstractmethod
     def _run(
         self,
         words: bytes,
         algorithm: Callable[..., None],
+        send_buf: Any,
         source: Any,
         output: Output | None,
         *options: Any,
     ) -> None:
-        """One collective. `source` is None for a member that contributes nothing."""
+        """One collective. `source` has `send_buf`'s elements, or is None if none are sent."""
 
     def _messenger(self) -> Any:
         if self._peers is None:

@@ -1,41 +1,18 @@
 """Ctrl-C at every point of a Gloo member's calls."""
 
-import gc
 import itertools
-import sys
 
 import numpy as np
 import pytest
 
-from tensorwire.channels import ChannelTimeoutError
+from tensorwire.channels import ChannelClosedError, ChannelTimeoutError
 
 from .calls import receive, total
 from .cpu_members import PATIENCE, begin
 from .gloo_members import LARGE, assert_usable, group, on_loopback  # noqa: F401
+from .interrupts import interrupted
 
 pytest.importorskip("torch")
-
-
-def interrupted(action, at):
-    """Raises KeyboardInterrupt where a signal's handler could: as the `at`-th function is
-    entered, or a built-in one returns. Gives whether it got that far."""
-    counter = itertools.count()
-
-    def on_event(frame, event, _arg):
-        is_finalizer = frame.f_code.co_name == "__del__"
-        if event in ("call", "c_return") and not is_finalizer and next(counter) == at:
-            raise KeyboardInterrupt
-
-    gc.disable()  # finalizers would swallow it
-    try:
-        sys.setprofile(on_event)
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-        gc.enable()
-    return False
 
 
 def until(member, has_come):
@@ -75,6 +52,50 @@ def test_an_allreduce_in_place_can_be_repeated_wherever_it_is_interrupted(size, 
             if not was_interrupted:
                 break
         assert_usable([first, *others])
+
+
+def read_only(array):
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+OVERLAPS = {
+    "read-only": (lambda member, x: member.allreduce(read_only(x), x), [2, 4, 6, 8]),
+    "broadcast": (lambda member, x: member.broadcast(x[:3], x[1:], 0), [1, 1, 2, 3]),
+    "allgather": (lambda member, x: member.allgather(x[2:], x), [3, 4, 3, 4]),
+}
+
+
+@pytest.mark.parametrize(("call", "result"), OVERLAPS.values(), ids=OVERLAPS)
+def test_any_collective_that_overwrites_its_source_can_be_repeated(call, result):
+    with group(2, {0: PATIENCE}) as (first, second):
+        for at in itertools.count():
+            array, theirs = np.arange(1.0, 5), begin(call, second, np.arange(1.0, 5))
+            until(first, lambda peer: peer.pieces)
+            if was_interrupted := interrupted(lambda a=array: call(first, a), at):
+                call(first, array)
+            theirs.result(PATIENCE)
+            assert array.tolist() == result
+            if not was_interrupted:
+                break
+
+
+def test_a_member_that_is_interrupted_as_it_fails_leaves_nobody_waiting():
+    def fail():
+        with pytest.raises(ChannelClosedError):
+            first.send(value, 2)
+
+    value = np.ones(1)
+    for at in itertools.count():
+        with group(3, {1: PATIENCE}) as (first, second, third):
+            third.destroy()
+            until(first, lambda peer: peer.rank == 1 or peer.cause)
+            if not interrupted(fail, at, within="_check_present"):
+                break
+            fail()
+            with pytest.raises(ChannelClosedError, match="rank 2"):
+                receive(second, 0)
 
 
 @pytest.mark.parametrize("allocator", [None, lambda *_: np.zeros(1)])
