@@ -2,6 +2,7 @@
 
 Each is a key, `place/<actor>/<token>/<rank>/<world size>`, and the token tells one creation from
 the next. A member's group lasts as long as its key, and it removes the key when it leaves.
+While they are being written, there is also a key `declaring/<token>`.
 """
 
 import uuid
@@ -11,7 +12,16 @@ from dataclasses import dataclass
 from .backends import Choice
 from .notes import Notes
 
-__all__ = ["Place", "Terms", "dead_ranks", "declare", "is_standing", "places"]
+__all__ = [
+    "Place",
+    "Terms",
+    "dead_ranks",
+    "declare",
+    "finish",
+    "is_complete",
+    "is_standing",
+    "places",
+]
 
 
 @dataclass(frozen=True)
@@ -37,12 +47,24 @@ def declare(notes: Notes, actor_ids: Sequence[str], ranks: Sequence[int], terms:
     token = uuid.uuid4().hex
     held = [Place(id_, token, rank, len(ranks)) for id_, rank in zip(actor_ids, ranks, strict=True)]
     try:
+        notes.put(f"declaring/{token}", True)
         for place in held:
             notes.put(place.key, terms)
     except BaseException:
         for place in held:
             notes.store.delete(place.key)
         raise
+    finally:
+        finish(notes, token)
+
+
+def finish(notes: Notes, token: str) -> None:
+    notes.store.delete(f"declaring/{token}")
+
+
+def is_complete(notes: Notes, token: str) -> bool:
+    """Whether all its places have been written, so that a missing one has been given up."""
+    return notes.get(f"declaring/{token}") is None
 
 
 def places(notes: Notes, actor_id: str | None = None) -> list[Place]:

@@ -68,6 +68,7 @@ class Group:
     def broadcast(self, tensor: Any, src_rank: int = 0) -> None:
         root = self._check_rank(src_rank, "src_rank")
         if root == self.rank:
+            check_carried(tensor)
             buffer = self._reachable(tensor if _is_writable(tensor) else ndarrays.snapshot(tensor))
             self._call("broadcast", buffer, buffer, root)
             return

@@ -240,6 +240,7 @@ def _dissolve(name: str, held: list[Place], candidates: list[Any]) -> None:
     call_each(reachable, _dismiss, name, patience=_CONFIRM_SECONDS)
     for token in {place.token for place in held}:
         clear_seats(notes, token)
+        declarations.finish(notes, token)  # its creator may have been killed
 
 
 def _terms(choice: Choice, gloo_timeout: float | None) -> Terms:

@@ -7,6 +7,7 @@ has destroyed the group while this member is stuck in a call. It sleeps while th
 
 import copy
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ __all__ = ["Membership"]
 _WATCH_SECONDS = 0.5
 #: Work on a device outlasts its call, so such a group is watched for good, ever more rarely.
 _IDLE_WATCH_SECONDS = 10.0
+#: A call waits this long for a steward that it has woken to ask Ray whether the group still stands.
+_NEWS_SECONDS = 1.0
 _PEERS_PER_LOOK = 16
 _CLOSE_SECONDS = 10.0
 
@@ -58,6 +61,7 @@ class Membership:
         #: The name of the call in progress, and when it began.
         self._call: tuple[str, float] | None = None
         self._used_at, self._is_dozing = time.monotonic(), False
+        self._has_news, self._pid = threading.Event(), os.getpid()
         self._warned: tuple[float, float] = (0.0, 0.0)
         try:
             self._meeting.enter()
@@ -83,21 +87,19 @@ class Membership:
 
     def refresh(self) -> None:
         """A steward that dozes has not heard if the creator has ended the group meanwhile."""
-        if self.place is not None:
-            self._used_at = time.monotonic()
-            if self._is_dozing:
-                if news := self._bad_news(()):
-                    self.end(news)
-                self._wake.set()
+        self._used_at = time.monotonic()
+        if self._is_dozing and self._pid == os.getpid():  # a forked child has no steward
+            self._wake.set()
+            if self.place is not None:
+                self._has_news.wait(_NEWS_SECONDS)
 
     def run(self, name: str, work: Callable[[], None]) -> None:
         """One call at a time, whatever its thread."""
         with self._turn:
-            self.check()
-            self._call = name, time.monotonic()
-            if self._is_dozing:
-                self._wake.set()
             try:
+                self._call = name, time.monotonic()
+                self.refresh()
+                self.check()
                 work()
             except Exception as error:
                 self.check()  # the cause, if that is why the communicator was destroyed
@@ -197,12 +199,16 @@ class Membership:
     def _check_places(self) -> None:
         if self.place is None:
             return
+        is_declared = declarations.is_complete(self._notes, self.place.token)  # before listing
         held = [each for each in declarations.places(self._notes) if each.token == self.place.token]
         if self.place not in held:
             raise self._closed()
         held.sort(key=lambda each: (each.rank - self.rank) % self.world_size)
         if dead := declarations.dead_ranks(held[1 : 1 + _PEERS_PER_LOOK]):
             self._meeting.call_off(self._death_of(dead))
+        elif is_declared and (gone := set(range(self.world_size)) - {each.rank for each in held}):
+            words = f"{name_ranks(gone)} left the group {self.name!r}, or it was destroyed"
+            self._meeting.call_off(ChannelClosedError(f"{words}, before it had formed"))
 
     def _build(self, agreement: Agreement) -> None:
         """On a thread that can be left behind, as a constructor may wait for a dead peer."""
@@ -238,11 +244,15 @@ class Membership:
     def _watch(self) -> None:
         is_on_host = self.transport in (SHM, GLOO)
         while self.failure is None:
+            self._has_news.clear()
             self._is_dozing = True  # before looking, so that no call begins unseen
             idle = 0.0 if self._call else time.monotonic() - self._used_at
-            if idle > 4 * _WATCH_SECONDS:
+            if is_idle := idle > 4 * _WATCH_SECONDS:
                 self._nap(None if is_on_host else min(idle / 4, _IDLE_WATCH_SECONDS))
             self._is_dozing = False
+            if is_idle and (news := self.failure or self._bad_news(())):
+                self.end(news)
+            self._has_news.set()
             self._ended.wait(_WATCH_SECONDS)
             call = self._call
             is_waiting = call is not None and time.monotonic() - call[1] >= _WATCH_SECONDS

@@ -103,12 +103,18 @@ def test_a_barrier_is_not_taken_for_an_allreduce(workers, name, backend):
     all_fail(start(workers[:2], differ), ValueError, "disagree")
 
 
-def test_a_list_of_arrays_with_no_plain_elements_is_refused(spawn, name):
+def test_arrays_with_no_plain_elements_is_refused(spawn, name):
     def blunder(_rank):
         import torch
 
         freed, masked = torch.ones(1000), np.ma.array([1.0, 2.0], mask=[0, 1])
+        expanded = freed.expand(2, 1000)
         freed.untyped_storage().resize_(0)
+        masked.flags.writeable = False
+        with pytest.raises(TypeError, match="mask"):
+            col.broadcast(masked, 0, name)
+        with pytest.raises(ValueError, match="freed"):
+            col.broadcast(expanded, 0, name)
         with pytest.raises(TypeError, match="mask"):
             col.reducescatter(np.ones(2), [masked], name)
         with pytest.raises(ValueError, match="freed"):
