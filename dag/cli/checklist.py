@@ -1,5 +1,7 @@
 """The checks of one machine, in order, and what each needs."""
 
+import os
+import sys
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -78,6 +80,9 @@ def _checks(wanted_version: str | None, found: Callable[[str], Finding]) -> list
 
 def _self_test() -> Finding:
     variables.set_aside()
+    # A spawned Python imports from the current folder first, so leave it. This check is the last.
+    sys.path[:] = [os.path.abspath(p) if os.path.exists(p or ".") else p for p in sys.path]
+    os.chdir("/")
     from .self_test import examine
 
     return examine()

@@ -87,7 +87,8 @@ def test_a_good_machine_passes_with_no_ray_started(tmp_path):
         sys.addaudithook(watch)
     """
     (tmp_path / "work").mkdir()
-    work = modules(tmp_path / "work", numpy="raise SystemExit('the current folder was imported')")
+    decoy = "raise SystemExit('the current folder was imported')"
+    work = modules(tmp_path / "work", numpy=decoy, signal=decoy, multiprocessing=decoy)
     env = environment(modules(tmp_path, sitecustomize=tripwire), TENSORWIRE_GET_TIMEOUT="0")
     found = local(env=env, cwd=work)
     assert "failed" not in troubles(found).values(), found
