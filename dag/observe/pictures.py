@@ -120,7 +120,7 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _render(sketch: Sketch, format: str, timeout: float | None = None) -> bytes:
-    if format == "txt":
+    if format in ("txt", "text", "ascii"):
         return f"{to_text(sketch)}\n".encode()
     source = to_dot(sketch).encode()
     if format in ("dot", "gv"):
@@ -138,9 +138,7 @@ def _render(sketch: Sketch, format: str, timeout: float | None = None) -> bytes:
     )
     complaint = done.stderr.decode(errors="replace").strip()
     if done.returncode and "not recognized" in complaint:
-        raise ValueError(
-            f"format must be 'ascii' or one of Graphviz's, not {format!r}. {complaint}"
-        )
+        raise ValueError(f"format must be 'txt' or one of Graphviz's, not {format!r}. {complaint}")
     if done.returncode or not done.stdout:
         raise RuntimeError(
             f"Graphviz's `dot` failed with status {done.returncode}: {complaint or 'no message'}. "

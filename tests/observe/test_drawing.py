@@ -410,9 +410,12 @@ def test_plot_takes_its_format_from_the_name(tmp_path, monkeypatch, capsys):
     for name, start in ("bare", b"\x89PNG"), ("g.SVG", b"<?xml"), ("g.dot", b"digraph"):
         assert plot(node, tmp_path / name) is None
         assert (tmp_path / name).read_bytes().startswith(start)
-    plot(node, to_file=str(tmp_path / "g.txt"))
-    plot(node)
-    assert capsys.readouterr().out == (tmp_path / "g.txt").read_text() != ""
+    for name in "g.txt", "g.text", "g.ascii":
+        plot(node, to_file=str(tmp_path / name))
+        plot(node)
+        assert capsys.readouterr().out == (tmp_path / name).read_text() != ""
+    with pytest.raises(ValueError, match="must be 'txt' or one of Graphviz's, not 'v1'"):
+        plot(node, tmp_path / "model.v1")
     display = types.SimpleNamespace(Image=lambda data: data[:4], SVG=lambda data: data[:5])
     monkeypatch.setitem(sys.modules, "IPython.display", display)
     assert (plot(node), plot(node, tmp_path / "g.svg")) == (b"\x89PNG", b"<?xml")
