@@ -234,6 +234,11 @@ class _Run:
             self._collect(self._members, self._timeout)
         except _Failed as failure:
             self.failures[name], self._overlaps = str(failure), None
+            try:
+                self._ask(self._members, "reset")
+            except MemberLost as lost:  # a peer may complain of a crash before we see it
+                self.failures[name] = f"{lost}; {failure}"
+                raise
             return failure
         self.passed.append(name)
         if is_final:

@@ -223,13 +223,46 @@ def test_a_missing_stream_wait_fails(actors, local_cluster, kind):
 
 
 class Crashes(CPUCommunicator):
+    """In one member only: of two that crash at once, either may be noticed first."""
+
+    crashing_rank = 0
+
     def allgather(self, send_buf, recv_buf):
-        os._exit(9)
+        if self.get_self_rank() == self.crashing_rank:
+            os._exit(9)
+        super().allgather(send_buf, recv_buf)
 
 
-def test_a_crash_is_reported_with_what_was_not_run():
-    with pytest.raises(AssertionError, match=r"allgather: member 0 died.*9\nNot run: reduce$"):
-        check_communicator(Crashes, libraries="numpy", only=["allreduce", "allgather", "reduce"])
+class CrashesInItsLastMember(Crashes):
+    crashing_rank = 1
+
+
+class CrashesAfterItsPeerComplains(CrashesInItsLastMember):
+    """The suite's clean-up, which follows the complaint, is what ends it."""
+
+    is_dying = False
+
+    def allgather(self, send_buf, recv_buf):
+        if self.get_self_rank() != self.crashing_rank:
+            raise ChannelError("the peer has gone quiet")
+        self.is_dying = True
+        threading.Event().wait()
+
+    def destroy(self):
+        if self.is_dying:
+            os._exit(9)
+        super().destroy()
+
+
+@pytest.mark.parametrize("kind", [Crashes, CrashesInItsLastMember, CrashesAfterItsPeerComplains])
+@pytest.mark.parametrize("later", [["reduce"], []], ids=["with a later check", "as the last check"])
+def test_a_crash_is_reported_under_its_check_with_what_was_not_run(kind, later):
+    with pytest.raises(AssertionError) as caught:
+        check_communicator(kind, libraries="numpy", only=["allreduce", "allgather", *later])
+    found = caught.value.failures
+    assert list(found) == ["allgather"]
+    assert found["allgather"].startswith(f"member {kind.crashing_rank} died with exit code 9")
+    assert str(caught.value).endswith("\nNot run: reduce") == bool(later)
     assert not active_children()
 
 
