@@ -200,8 +200,13 @@ class _Run:
                 hangs += isinstance(self._try(name), _Hung)
                 if hangs == _MOST_HANGS:
                     return
-        except (_Failed, MemberLost) as failure:
-            self.failures.setdefault(stage, str(failure))
+            stage = "clean-up"
+            self._ask(self._members, "reset")
+        except _Failed as failure:
+            with suppress(MemberLost):
+                self._fail(stage, failure)
+        except MemberLost as lost:
+            self.failures.setdefault(stage, str(lost))
 
     def close(self) -> None:
         try:
@@ -233,17 +238,21 @@ class _Run:
         try:
             self._collect(self._members, self._timeout)
         except _Failed as failure:
-            self.failures[name], self._overlaps = str(failure), None
-            try:
-                self._ask(self._members, "reset")
-            except MemberLost as lost:  # a peer may complain of a crash before we see it
-                self.failures[name] = f"{lost}; {failure}"
-                raise
+            self._fail(name, failure)
             return failure
         self.passed.append(name)
         if is_final:
             self._overlaps = None
         return None
+
+    def _fail(self, stage: str, failure: _Failed) -> None:
+        """Ends the group at once, since a member may complain of a crash before we see it."""
+        self.failures[stage], self._overlaps = str(failure), None
+        try:
+            self._ask(self._members, "reset")
+        except MemberLost as lost:
+            self.failures[stage] = f"{lost}; {failure}"
+            raise
 
     def _ask(self, members: list[int], *request: Any) -> list[Any]:
         replies = [self._crew.submit(index, serve, self._token, *request) for index in members]

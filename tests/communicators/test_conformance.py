@@ -240,16 +240,13 @@ class CrashesInItsLastMember(Crashes):
 class CrashesAfterItsPeerComplains(CrashesInItsLastMember):
     """The suite's clean-up, which follows the complaint, is what ends it."""
 
-    is_dying = False
-
     def allgather(self, send_buf, recv_buf):
         if self.get_self_rank() != self.crashing_rank:
             raise ChannelError("the peer has gone quiet")
-        self.is_dying = True
         threading.Event().wait()
 
     def destroy(self):
-        if self.is_dying:
+        if self.get_self_rank() == self.crashing_rank:
             os._exit(9)
         super().destroy()
 
@@ -264,6 +261,18 @@ def test_a_crash_is_reported_under_its_check_with_what_was_not_run(kind, later):
     assert found["allgather"].startswith(f"member {kind.crashing_rank} died with exit code 9")
     assert str(caught.value).endswith("\nNot run: reduce") == bool(later)
     assert not active_children()
+
+
+class CrashesInDestroy(CPUCommunicator):
+    def destroy(self):
+        if self.get_self_rank() == 1:
+            os._exit(9)
+        super().destroy()
+
+
+def test_a_crash_after_the_last_check_is_a_failure():
+    found = failures(CrashesInDestroy, libraries="numpy", only="ranks")
+    assert found == {"clean-up": "member 1 died with exit code 9"}
 
 
 def test_a_constructor_that_fails_is_reported(actors):
