@@ -134,6 +134,8 @@ class Group:
         self._lifeline: Descriptor | None = None
         self._reactor: Reactor | None = None
         self._dead: int | None = None
+        #: A peer may pass on a death before the control thread sees it.
+        self._heard_dead: int | None = None
 
     def attach(self, common: Sequence[Descriptor], lifeline: Descriptor) -> None:
         """Keeps duplicates of the descriptors. After a failure, `leave`."""
@@ -165,9 +167,12 @@ class Group:
             return ChannelClosedError(f"the communicator of rank {self.rank} {cause}")
         self._shut(state)
         rank, has_left = divmod(state - _core.BROKEN, 2)
-        if has_left and self._dead is None:
+        if not has_left:
+            self._heard_dead = rank
+        dead = self._heard_dead if self._dead is None else self._dead
+        if dead is None:
             return ChannelClosedError(f"rank {rank} has destroyed its communicator")
-        return _death_of(rank if self._dead is None else self._dead)
+        return _death_of(dead)
 
     def leave(self) -> None:
         """Waits for nothing, so it is safe on any thread and in a finalizer."""

@@ -128,6 +128,9 @@ class Channel:
             if self._closed_here:
                 seat.close()
             attempt.set_result(seat)
+        except ChannelClosedError as error:  # which is also what a creator that has left looks like
+            broken = (seat.why_shut() for seat in self._seats if seat.state >= _core.BROKEN)
+            attempt.set_result(next(broken, copy.copy(error)))
         except ChannelError as error:
             attempt.set_result(copy.copy(error))  # without the traceback, which holds the channel
         except BaseException as error:

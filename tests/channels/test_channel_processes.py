@@ -19,6 +19,7 @@ from tensorwire.channels import (
     ChannelError,
     ChannelTimeoutError,
     SharedMemoryType,
+    TcpChannel,
     wait_any,
 )
 from tensorwire.channels.shm import channel as channel_module
@@ -280,6 +281,26 @@ def test_those_who_join_after_a_death_are_told_of_it(kind):
         for use in (lambda: channel.write(1), lambda: watcher(write, 1)):
             with pytest.raises(ChannelBrokenError, match="reader 1 of 2 exited"):
                 use()
+
+
+def stay_seated(channel, held):
+    """As if the control thread were held up, and had not yet noted how the channel ended."""
+    roles.Seat._may_leave = lambda self: False
+
+
+@pytest.mark.parametrize("kind", [TcpChannel], indirect=True)
+def test_a_reader_that_saw_a_death_is_told_of_it_when_it_writes(kind):
+    """A shared-memory channel's creator stays to tell the writer itself."""
+    with kind(2) as channel, peer(channel) as doomed, peer(channel) as watcher:
+        doomed(join_as_reader)
+        watcher(stay_seated)
+        watcher(join_as_reader)
+        doomed.kill()
+        with pytest.raises(ChannelBrokenError):
+            watcher(read)
+        leaks.eventually(channel._seats[0]._left.is_set)
+        with pytest.raises(ChannelBrokenError, match="reader 1 of 2 exited"):
+            watcher(write, 1)
 
 
 def test_the_creator_is_not_needed_once_all_have_joined(kind):

@@ -19,6 +19,7 @@ from tensorwire.channels import (
 )
 from tensorwire.channels.communicators.builtin import abandoned
 from tensorwire.channels.communicators.cpu import CPUCommunicator
+from tensorwire.channels.communicators.cpu_group import Group
 from tests.support import leaks
 
 from .calls import blocked, receive, total
@@ -155,6 +156,20 @@ def test_a_death_fails_even_those_who_wait_on_the_living(victim):
             assert_raised(error, ChannelBrokenError, f"rank {victim}")
         assert receive(members[1], victim) == 5
     assert (held == 4).all()
+
+
+def test_a_death_heard_from_a_peer_is_not_replaced_by_an_earlier_departure(monkeypatch):
+    def never_reaches_rank_2(self, reactor, peer):
+        (Group._forget if self.rank == 2 else on_hang_up)(self, reactor, peer)
+
+    on_hang_up = Group._on_hang_up
+    monkeypatch.setattr(Group, "_on_hang_up", never_reaches_rank_2)
+    with group_with_process(4, 0, "") as (members, child):
+        assert child.stdout.readline() == "done\n"
+        members[3].destroy()
+        child.kill()
+        for call in (lambda: receive(members[2], 1), lambda: total(members[2])):
+            assert_raised(begin(call).exception(PATIENCE), ChannelBrokenError, "rank 0")
 
 
 def test_a_forked_child_is_no_member_and_does_not_hide_a_death():
