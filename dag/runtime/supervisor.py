@@ -203,9 +203,10 @@ class Supervisor:
             connection.close()
             return
         self._admit(party, connection)
-        connection.send([protocol.WELCOME], self._descriptors.pop(party))
+        descriptors = self._descriptors.pop(party)
         if not self._descriptors:
-            self._door.close()  # so a running graph has no socket to connect to
+            self._door.close()  # first, so that a running graph has no socket to connect to
+        connection.send([protocol.WELCOME], descriptors)
 
     def _admit(self, party: int, connection: Connection) -> None:
         self._connections[party] = connection
