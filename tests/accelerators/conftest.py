@@ -1,9 +1,9 @@
 import pytest
 
 from tensorwire.channels import unregister_accelerator_context
-from tests.dag.conftest import _worker_pool, gate, new_gate, ray, spawn, workers
+from tests.dag.conftest import _worker_pool, gate, new_gate, patient_teardown, ray, spawn, workers
 
-__all__ = ["_worker_pool", "gate", "new_gate", "ray", "spawn", "workers"]
+__all__ = ["_worker_pool", "gate", "new_gate", "patient_teardown", "ray", "spawn", "workers"]
 
 
 @pytest.fixture(autouse=True)

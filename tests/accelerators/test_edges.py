@@ -15,6 +15,7 @@ from tensorwire.channels.codec import Failure
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import rays_communicator
 from tests.support.actors import PATIENCE
+from tests.support.leaks import eventually
 from tests.support.rays_communicator import Rendezvous, take_calls
 
 
@@ -72,6 +73,7 @@ def test_any_value_arrives_whole(through):
     assert type(got.hidden["w"]) is torch.nn.Parameter and got.hidden["w"].requires_grad
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_only_the_tensors_take_the_communicator(ray, workers):
     a, b = workers[:2]
     calls_on(ray, a), calls_on(ray, b)
@@ -173,6 +175,7 @@ def test_one_value_reaches_several_actors_itself_and_the_driver(workers):
     assert results == [10, 10, 11, 12, 13]
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_an_instances_other_actors_are_initialized_too(ray, workers):
     calls_on(ray, workers[2])
     with edge(workers[0], workers[1], rays_communicator.instance(workers[:3])) as graph:
@@ -198,6 +201,7 @@ def test_an_actor_may_compile_a_graph_that_it_is_a_member_of(ray, workers, spawn
 
 class FailsToJoin(Rendezvous):
     def connect(self, rank):
+        super().connect(rank)  # or rank 0 may never be built
         if rank == 1:
             raise OSError("no fabric")
 
@@ -217,7 +221,7 @@ def test_a_communicator_that_cannot_join_fails_the_compile_with_its_cause(ray, w
     calls_on(ray, workers[0])
     with pytest.raises(OSError, match="no fabric"):
         edge(*workers[:2], "nccl")
-    assert calls_on(ray, workers[0], "destroy") == [("destroy",)]
+    assert eventually(lambda: calls_on(ray, workers[0], "destroy")) == [("destroy",)]
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ def actor_is_slow_or_holds_the_gil(trial):
             trial.latest_ref().get(0.01)
 
 
+@faults.no_collections()
 def _interrupt_within(seconds, action):
     """A real signal, at whichever instruction the clock picks."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)

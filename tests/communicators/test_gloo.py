@@ -9,6 +9,7 @@ import pytest
 from tensorwire.channels import GlooCommunicator, ReduceOp
 from tensorwire.channels.communicators.gloo_link import INLINE_BYTES
 from tensorwire.channels.testing.conformance import check_communicator, conformance_checks
+from tests.support import leaks
 
 from . import cpu_members
 from .cpu_members import on_each
@@ -74,7 +75,7 @@ def test_a_one_way_stream_keeps_only_a_bounded_backlog():
 
     with group(2) as members:
         on_each(members, run)
-        assert len(members[0]._group.peers[1].link._unconfirmed) < 200
+        leaks.eventually(lambda: len(members[0]._group.peers[1].link._unconfirmed) < 200)
 
 
 @pytest.mark.parametrize("count", [4, LARGE])

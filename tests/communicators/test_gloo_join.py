@@ -103,7 +103,19 @@ def test_a_second_member_of_one_rank_is_refused_and_the_group_forms(comm_id):
 
 
 def test_different_world_sizes_fail_both(comm_id):
-    errors = errors_of([2, 3], lambda size, rank: unjoined(size, comm_id).initialize(rank))
+    both_have_looked = threading.Barrier(2)
+
+    class Store(FileStore):
+        has_deleted = False
+
+        def delete(self, key):
+            if not self.has_deleted:
+                self.has_deleted = True
+                both_have_looked.wait(PATIENCE)
+            super().delete(key)
+
+    members = [GlooCommunicator(size, comm_id, store=Store(comm_id)) for size in (2, 3)]
+    errors = errors_of(members, GlooCommunicator.initialize)
     assert_raised(errors[0], ValueError, "rank 0 has a world size of 2, and rank 1 of 3")
     assert_raised(errors[1], ValueError, "rank 1 has a world size of 3, and rank 0 of 2")
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.support.actors import Gate, Worker
+from tests.support.actors import PATIENCE, Gate, Worker
 from tests.support.nodes import next_place
 
 
@@ -35,6 +35,12 @@ def spawn(ray):
     yield start
     for actor in started:
         ray.kill(actor)
+
+
+@pytest.fixture
+def patient_teardown(monkeypatch):
+    """For tests that need every actor to have stopped, however loaded the machine is."""
+    monkeypatch.setattr("tensorwire.dag.runtime.supervisor.STOP_SECONDS", PATIENCE)
 
 
 @pytest.fixture

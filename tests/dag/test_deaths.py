@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import pytest
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.compat import cluster
-from tensorwire.dag.runtime import stalls
+from tensorwire.dag.runtime import observer, stalls
 from tests.support import leaks, scripts
 from tests.support.actors import PATIENCE, Worker, chain
 from tests.support.faults import MB, Unloadable, crash, exit_actor, fatal_to_copy, stopped
@@ -81,14 +82,17 @@ def test_a_death_half_way_through_a_write_tears_no_message(ray, spawn, workers):
     assert ray.get(workers[0].history.remote()) == []
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_a_result_held_after_its_writer_was_killed_keeps_only_its_own_memory(ray, spawn):
     writer, hoarder = spawn(Victim), spawn(Victim)
     with InputNode() as n:
         made = writer.apply.bind(lambda n: np.full(8 * MB, n, np.uint8), n)
         graph = MultiOutputNode([made, hoarder.record.bind(made)]).compile()
     held = [graph.execute(n)[0].get(PATIENCE) for n in range(6)][3]
-    for pid in ray.get([writer.pid.remote(), hoarder.pid.remote()]):
-        os.kill(pid, signal.SIGKILL)
+    pids = ray.get([writer.pid.remote(), hoarder.pid.remote()])
+    with suppress(ProcessLookupError), stopped(pids[1]):  # or it may stop in good order first
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
     eventually(lambda: graph.is_teardown and leaks.shared_bytes() < 9 * MB)
     assert (held == 3).all()
 
@@ -123,6 +127,7 @@ def test_an_actor_that_holds_the_gil_is_not_taken_for_dead(spawn):
 
 def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkeypatch):
     monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.5)
+    monkeypatch.setattr(observer, "ANSWER_SECONDS", PATIENCE)
     with InputNode() as x:
         output = workers[0].echo.bind(workers[1].obey.bind(workers[0].echo.bind(x)))
     with output.compile() as graph:
@@ -228,7 +233,9 @@ def test_recover_wires_the_same_graph_up_again_and_replays_nothing(ray, spawn, w
         graph.recover(PATIENCE)  # healthy, so nothing happens
         pids = []
         for _ in range(2):
-            finished, lost = graph.execute(os.getpid), graph.execute(lambda: os._exit(1))
+            finished = graph.execute(os.getpid)
+            eventually(finished.done)
+            lost = graph.execute(lambda: os._exit(1))
             with pytest.raises(ray.exceptions.ActorDiedError):
                 lost.get(PATIENCE)
             with ThreadPoolExecutor(2) as pool:

@@ -16,12 +16,14 @@ import tensorwire.dag
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
 from tests.support.actors import PATIENCE, chain
+from tests.support.faults import no_collections
 
 ROOT = Path(tensorwire.dag.__file__).parent.parent
 OURS = (str(ROOT / "dag"), str(ROOT / "channels"))
 PURE = (str(ROOT / "dag" / "compiler"), str(ROOT / "dag" / "nodes"), str(ROOT / "dag" / "settings"))
 
 
+@no_collections()
 def interrupted(action, at, anywhere=True):
     """Run `action`, and raise KeyboardInterrupt before the `at`th of our instructions.
 

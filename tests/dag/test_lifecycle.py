@@ -17,6 +17,7 @@ from tests.support.actors import PATIENCE, Worker, chain
 from tests.support.leaks import eventually
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_actors_keep_their_state_and_the_same_nodes_compile_again(ray, workers):
     with InputNode() as x:
         output = workers[0].record.bind(x)
@@ -41,6 +42,7 @@ def test_teardown_does_not_wait_for_a_stuck_step(ray, workers, gate):
     finished = graph.execute("finished")
     stuck = graph.execute(gate)
     gate.wait_until_reached()
+    eventually(finished.done)
 
     def fill():
         while True:

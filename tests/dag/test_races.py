@@ -234,6 +234,7 @@ def test_a_step_that_is_awaiting_at_teardown_goes_on_and_holds_up_no_graph(ray, 
     eventually(lambda: ray.get(actor.history.remote()) == ["began", "began", "ended", "ended"])
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_a_step_that_waits_for_a_blocked_event_loop_never_begins_after_teardown(ray, spawn, gate):
     actor = spawn(Waiter)
     graph = chain(actor.step)

@@ -13,6 +13,7 @@ import pytest
 
 from tensorwire.channels import ChannelError
 from tensorwire.channels.control.door import Invitation, enter
+from tensorwire.channels.control.reactor import Reactor
 from tensorwire.channels.tcp import sockets
 from tensorwire.dag import CompiledDAG, DAGContext, InputNode, MultiOutputNode
 from tensorwire.dag.runtime import supervisor
@@ -154,6 +155,12 @@ def test_running_out_of_descriptors_is_named_and_leaves_nothing(actors, footprin
     assert spare > 5
 
 
+def finish_handing_over(_worker):
+    done = threading.Event()
+    Reactor._current.call_soon(done.set)
+    assert done.wait(PATIENCE)
+
+
 def test_a_paused_neighbour_does_not_hide_a_death(actors):
     """The first actor on a host has made all of that host's connections."""
     keeper, (victim,) = actors[0], actors_on(ONE)
@@ -162,6 +169,7 @@ def test_a_paused_neighbour_does_not_hide_a_death(actors):
         def call(self, function, calls, timeout):
             answers = super().call(function, calls, timeout)
             if function.__name__ == "join":
+                keeper.run(finish_handing_over)
                 pause.enter_context(stopped(keeper.process.pid))
             return answers
 

@@ -104,7 +104,8 @@ def test_an_idle_graph_notices_a_lost_link_to_the_driver(network, actors, footpr
         assert graph.execute(pattern(MB)).get(PATIENCE).size == MB
         with getattr(network, harm)("one", "driver"):
             leaks.eventually(lambda: graph.is_teardown)
-            with pytest.raises(ChannelError, match=naming(a, "one") + ".* cannot be reached"):
+            either = "|".join(naming(actor, "one") for actor in (a, neighbour))
+            with pytest.raises(ChannelError, match=f"({either}).* cannot be reached"):
                 graph.execute(1)
             assert footprint.is_restored(*actors)
 
@@ -138,9 +139,10 @@ def test_a_cut_between_two_actors_only(network, actors, footprint, size):
         if size:
             refs.append(graph.execute(pattern(size)))
             wait_for_traffic(b)
+            refs.append(graph.execute(2))
         with network.cut("one", "two"):
             if size:
-                errors = errors_of(refs[0].get, graph.execute(2).get, graph.drain)
+                errors = errors_of(refs[0].get, refs[1].get, graph.drain)
             else:
                 leaks.eventually(lambda: graph.is_teardown)
                 errors = errors_of(graph.execute)

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from tensorwire.channels.shm.mesh import Route
-from tests.dag.conftest import _worker_pool, gate, new_gate, ray, spawn, workers
+from tests.dag.conftest import _worker_pool, gate, new_gate, patient_teardown, ray, spawn, workers
 from tests.hosts.conftest import _loopback_pool, actors, footprint, plain_driver
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "footprint",
     "gate",
     "new_gate",
+    "patient_teardown",
     "plain_driver",
     "ray",
     "spawn",

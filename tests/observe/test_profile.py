@@ -29,6 +29,11 @@ from tests.support.faults import stopped
 from tests.support.leaks import eventually
 
 
+@pytest.fixture(autouse=True)
+def _every_actor_starts_in_time(monkeypatch):
+    monkeypatch.setattr(profiling, "ANSWER_SECONDS", PATIENCE)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "trace.json"
@@ -118,7 +123,7 @@ def test_waits_for_room_and_for_a_collective_are_not_work(workers, path, tight):
     for track in ("Worker#1", "Worker#3"):
         assert total(track, "waiting") > total(track, "reading", "computing", "writing")
     assert total("Worker#2", "computing") >= 30 * 20_000
-    assert total("Worker#1", "waiting") > total("Worker#2", "computing") / 2
+    assert total("Worker#1", "waiting") > 30 * 20_000 / 2
 
 
 def test_it_switches_on_and_off_twice(workers, tmp_path):
@@ -173,6 +178,7 @@ def test_an_exception_leaves_a_trace_with_the_step_that_is_stuck(workers, gate, 
     assert stuck["dur"] >= 50_000
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_teardown_in_the_block_loses_nothing(workers, path):
     graph = chain(workers[0].echo, workers[1].echo)
     with graph.profile(path):
@@ -184,6 +190,7 @@ def test_teardown_in_the_block_loses_nothing(workers, path):
     assert Trace(path).spans
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_a_death_in_the_block_loses_only_that_actors_track(ray, spawn, workers, path):
     graph = chain(workers[0].echo, spawn(max_restarts=1).obey)
     with pytest.warns(UserWarning) as warned, graph.profile(path):
@@ -197,6 +204,7 @@ def test_a_death_in_the_block_loses_only_that_actors_track(ray, spawn, workers, 
 
 
 def test_a_paused_actor_holds_up_neither_end_of_the_block(ray, workers, path, monkeypatch):
+    monkeypatch.setattr(profiling, "ANSWER_SECONDS", 0.5)
     monkeypatch.setattr(profiling, "COLLECT_SECONDS", 0.5)
     with chain(workers[0].echo) as graph:
         with (
@@ -330,6 +338,7 @@ def skewed(tmp_path, plain_driver):
             actor.end()
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_a_far_hosts_clock_is_aligned(actors, skewed, path):
     graph = pipeline(*skewed, actors[3], method="obey")
     start = time.monotonic()

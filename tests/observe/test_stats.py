@@ -73,6 +73,7 @@ def test_counts_and_bytes_between_hosts(actors):
         check_counts(graph, ["TCP"] * 3)
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_before_any_run_after_a_reset_and_after_teardown(workers):
     with chain(workers[0].echo, workers[1].echo) as graph:
         fresh = graph.stats()

@@ -231,7 +231,12 @@ def test_a_paused_actor_is_seen_from_outside(ray, workers):
         assert [edge.queued for edge in graph.status().edges] == [0, 1, 0, 0]
 
 
-def test_a_writer_held_by_a_paused_readers_socket_is_not_blamed(actors):
+def test_a_writer_held_by_a_paused_readers_socket_is_not_blamed(actors, monkeypatch):
+    def wait_for_the_writer(self, question, _seconds, _parties=None):
+        return ask(self, question, PATIENCE, [1])
+
+    ask = inquiries.Inquiries.ask
+    monkeypatch.setattr(inquiries.Inquiries, "ask", wait_for_the_writer)
     writer, _, reader, _ = actors
     with pipeline(writer, reader, method="obey") as graph, stopped(reader.process.pid):
         ref = graph.execute(partial(bytes, 64 * MB))
@@ -304,6 +309,7 @@ def test_the_logs_intervals_double_and_begin_again_after_progress(monkeypatch):
     assert reports == [(0, 30), (0, 60), (0, 120), (0, 1000), (1, 30)]
 
 
+@pytest.mark.usefixtures("patient_teardown")
 def test_status_after_a_death_recovery_and_teardown(ray, spawn, workers, patient):
     graph = chain(workers[0].echo, spawn(max_restarts=1).obey)
     graph.execute(1).get(PATIENCE)

@@ -1,6 +1,7 @@
 """Ways to harm a process, for the fault tests and the chaos run."""
 
 import ctypes
+import gc
 import mmap
 import os
 import resource
@@ -64,6 +65,16 @@ def stopped(pid):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def no_collections():
+    """Python ignores an interrupt that lands in a finalizer or a callback of the collector."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextmanager

@@ -132,6 +132,7 @@ def test_a_send_waits_for_its_recv(gpu, count):
     first, second = group(2)
     source, target = floats(5), floats(0, device="sim:1")
     sending = in_background(first.send, source.data_ptr(), count, FLOAT, 1, 0)
+    eventually(lambda: nccl.calls[-1][:3] == ("send", 0, count) and first._in_use.locked())
     assert is_blocked(sending)
     second.recv(target.data_ptr(), count, FLOAT, 0, 0)
     sending.result(PATIENCE)
@@ -295,6 +296,7 @@ def join_and_swap(unique_id, rank):
 def start_a_recv():
     kept["x"] = floats(0)
     kept["recv"] = in_background(kept["member"].recv, kept["x"].data_ptr(), 1, FLOAT, 1, 0)
+    eventually(kept["member"]._in_use.locked)
 
 
 def outlive_the_peer():
