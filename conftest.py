@@ -14,6 +14,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+# Some tests run pytest. With this run's --basetemp, it would delete this run's files.
+os.environ.pop("PYTEST_ADDOPTS", None)
 
 settings.register_profile(
     "seeded",
