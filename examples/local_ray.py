@@ -6,6 +6,7 @@ The examples, benchmarks and tests use it. In your own program, `ray.init()` is 
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,20 @@ if not Path("~/ray_bootstrap_config.yaml").expanduser().exists() or (
     _keep_ray_local()  # unless a parent process has done so
 
 
+def send_notices_to_stderr() -> None:
+    """Ray prints notices, such as of a worker's death, from a thread: even in mid-line."""
+    from ray._private import worker
+
+    relay = worker.print_worker_logs
+
+    def divert(logs: dict[str, Any], file: Any, *rest: Any, **options: Any) -> None:
+        is_notice = logs.get("pid") in ("raylet", "autoscaler")
+        relay(logs, sys.stderr if is_notice else file, *rest, **options)
+
+    if relay.__module__ == worker.__name__:
+        worker.print_worker_logs = divert
+
+
 def start_nodes(count: int, num_cpus: int = 8, **options: object) -> Any:
     """Several Ray nodes on this host. Node i has the resource "node<i>"; the driver is on 0."""
     import ray
@@ -41,6 +56,7 @@ def start_nodes(count: int, num_cpus: int = 8, **options: object) -> Any:
         head = {} if node else {"include_dashboard": False}
         resources = {f"node{node}": 1, **options.pop("resources", {})}
         cluster.add_node(num_cpus=num_cpus, resources=resources, **head)
+    send_notices_to_stderr()
     ray.init(cluster.address, logging_level="ERROR", **options)
     return cluster
 
@@ -48,4 +64,5 @@ def start_nodes(count: int, num_cpus: int = 8, **options: object) -> Any:
 def start(num_cpus: int = 8, **options: object) -> None:
     import ray
 
+    send_notices_to_stderr()
     ray.init("local", num_cpus=num_cpus, include_dashboard=False, logging_level="ERROR", **options)

@@ -13,7 +13,10 @@ def joining(ray):
     """Connects the program to the tests' Ray, as a second driver."""
     address = ray.get_runtime_context().gcs_address
     namespace = ray.get_runtime_context().namespace
-    return f"import ray\nray.init({address!r}, namespace={namespace!r}, logging_level='ERROR')\n"
+    return (
+        "from examples import local_ray\nimport ray\nlocal_ray.send_notices_to_stderr()\n"
+        f"ray.init({address!r}, namespace={namespace!r}, logging_level='ERROR')\n"
+    )
 
 
 def write(folder, *parts, name="program.py"):
