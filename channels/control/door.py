@@ -187,10 +187,24 @@ def enter(
     sock: socket.socket, invitation: Invitation, request: list[Any]
 ) -> tuple[list[Any], list[Descriptor]]:
     """As `dial`, on a socket that is connected already. It is closed if this raises."""
-    descriptors: list[Descriptor] = []
+    prove(sock, invitation)
+    return ask(sock, request)
+
+
+def prove(sock: socket.socket, invitation: Invitation) -> None:
+    """The first half of `enter`."""
     try:
         sock.settimeout(HANDSHAKE_SECONDS)
         _exchange_proofs(sock, invitation)
+    except BaseException:
+        sock.close()
+        raise
+
+
+def ask(sock: socket.socket, request: list[Any]) -> tuple[list[Any], list[Descriptor]]:
+    """The second half."""
+    descriptors: list[Descriptor] = []
+    try:
         sock.sendall(framing.pack(request), socket.MSG_NOSIGNAL)
         length = 0
         while not length:

@@ -82,6 +82,11 @@ class Origin:
         """Whether this process can tell if the creator is alive."""
         return self.is_on_this_machine and self.pid_namespace == _pid_namespace()
 
+    @property
+    def has_exited(self) -> bool:
+        """Whether the creator is known to be dead."""
+        return self.is_visible and _start_time(self.pid) != self.started
+
     def known_ending(self) -> ChannelError | None:
         for role in (seat.role for seat in (CreatorSeat, ReaderSeat, WriterSeat)):
             if (ending := _endings.get((self.invitation.name, role))) is not None:
@@ -113,7 +118,7 @@ class Origin:
                 "the channel was created on another host or in another network namespace, and "
                 "its memory cannot be shared from there; use a TcpChannel"
             )
-        if self.is_visible and _start_time(self.pid) != self.started:
+        if self.has_exited:
             return ChannelBrokenError(
                 f"the process that created the channel (pid {self.pid}) exited before this one "
                 "joined; it must outlive the first read or write of each of the others"

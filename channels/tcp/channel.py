@@ -49,7 +49,7 @@ class TcpChannel(Channel):
         return seats.take_seat(role, self, self._origin)
 
     def _ask_creator_to_close(self) -> None:
-        seats.ask_creator(self._origin, ["close"])[0].close()
+        seats.ask_creator(self._origin, "close")[0].close()
 
     @staticmethod
     def _class_on_arrival() -> type[Channel]:

@@ -11,13 +11,14 @@ import os
 import select
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from ..control.connection import Connection
 from ..control.descriptors import not_inherited
-from ..control.door import HANDSHAKE_SECONDS
+from ..control.door import HANDSHAKE_SECONDS, ask
 from ..host import current_host
 from ..shm import _core
 from ..shm.roles import Ending, Origin, occupant
@@ -42,18 +43,34 @@ class TcpOrigin(Origin):
     def own_address(self) -> str:
         return self.endpoint.address if self.is_on_this_machine else current_host().address()
 
-    def call(self, endpoint: Endpoint, request: list[Any]) -> tuple[socket.socket, list[Any]]:
-        """As `reach`, but it outlasts a pause at either end."""
+    def call(
+        self, endpoint: Endpoint, make_request: Callable[[], list[Any]]
+    ) -> tuple[socket.socket, list[Any]]:
+        """As `reach`, but it outlasts a pause at either end. The request is made up once the
+        other end has answered, and is never repeated: it may have taken a seat."""
+        with ExitStack() as on_error:
+            sock = on_error.enter_context(self._meet(endpoint))
+            request = make_request()
+            with sockets.naming_ends(self.own_address(), endpoint):
+                sockets.make_lifeline(sock, self.peer_timeout)
+                sock.settimeout(None)
+                reply, _ = ask(sock, request)
+                sockets.stop_probing(sock)
+            on_error.pop_all()
+        return sock, reply
+
+    def _meet(self, endpoint: Endpoint) -> socket.socket:
         patience = min(self.peer_timeout, HANDSHAKE_SECONDS / 2)
         while True:
             began = time.monotonic()
             try:
-                return sockets.reach(
-                    endpoint, self.invitation, request, self.own_address(), patience
-                )
+                with sockets.naming_ends(self.own_address(), endpoint):
+                    return sockets.meet(endpoint, self.invitation, patience)
             except ConnectionError:
                 # Only a handshake takes this long to fail, so the host did take the connection.
                 if time.monotonic() - began < HANDSHAKE_SECONDS:
+                    raise
+                if endpoint == self.endpoint and self.has_exited:  # another program has its port
                     raise
 
     def loss_of(self, seat: int, address: str) -> Ending:
@@ -80,8 +97,8 @@ class Link:
     @classmethod
     def dial(cls, origin: TcpOrigin, endpoint: Endpoint, sink: int, *terms: Any) -> "Link":
         with ExitStack() as on_error:
-            lifeline = on_error.enter_context(origin.call(endpoint, [_LIFELINE, sink])[0])
-            data = on_error.enter_context(origin.call(endpoint, [_DATA, sink, *terms])[0])
+            lifeline = on_error.enter_context(origin.call(endpoint, lambda: [_LIFELINE, sink])[0])
+            data = on_error.enter_context(origin.call(endpoint, lambda: [_DATA, sink, *terms])[0])
             link = cls(data, lifeline, origin.peer_timeout)
             on_error.pop_all()
         return link

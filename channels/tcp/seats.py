@@ -16,7 +16,7 @@ import logging
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ from ..shm import _core, memory
 from ..shm.roles import (
     SETTLE_SECONDS,
     WRITER,
+    CreatorSeat,
     Ending,
     ReaderSeat,
     Seat,
@@ -339,11 +340,14 @@ def cannot_receive(error: Exception) -> Ending:
     return Ending(_core.BROKEN + WRITER, f"the writer's values cannot be received: {cause}")
 
 
-def ask_creator(origin: TcpOrigin, request: list[Any]) -> tuple[socket.socket, list[Any]]:
-    waiter = "Closing" if request[0] == "close" else "Joining"
+def ask_creator(
+    origin: TcpOrigin, kind: str, make_terms: Callable[[], Iterable[Any]] = tuple
+) -> tuple[socket.socket, list[Any]]:
+    origin.check_not_left(CreatorSeat.role)  # its port may be anyone's by now
+    waiter = "Closing" if kind == "close" else "Joining"
     try:
         with warning_if_long(waiter, partial(_name_creator, origin)):
-            return origin.call(origin.endpoint, request)
+            return origin.call(origin.endpoint, lambda: [kind, *make_terms()])
     except ConnectionError as error:
         was_refused = isinstance(error.__context__, ConnectionError)
         if was_refused and origin.is_visible:
@@ -357,19 +361,23 @@ def ask_creator(origin: TcpOrigin, request: list[Any]) -> tuple[socket.socket, l
 @naming_limits()
 def take_seat(role: str, owner: object, origin: TcpOrigin) -> Seat:
     origin.check_not_left(role)
+    doors: list[Door] = []
+
+    def listen() -> Endpoint:
+        """Only once the creator has answered. If it had left, we could get its port, and then
+        call a door of our own that nobody serves yet."""
+        listener, endpoint = sockets.listen(origin.own_address(), origin.port_range)
+        doors.append(on_error.enter_context(closing(Door(origin.invitation, listener))))
+        return endpoint
+
     with ExitStack() as on_error:
-        request: list[Any] = [role]
-        if role == ReaderSeat.role:
-            listener, endpoint = sockets.listen(origin.own_address(), origin.port_range)
-            door = on_error.enter_context(closing(Door(origin.invitation, listener)))
-            request += endpoint
-        sock, reply = ask_creator(origin, request)
+        sock, reply = ask_creator(origin, role, listen if role == ReaderSeat.role else tuple)
         on_error.enter_context(sock)
         origin.check_seated(role, reply)
         sockets.make_lifeline(sock, origin.peer_timeout)
         seat: Seat
         if role == ReaderSeat.role:
-            seat = TcpReader(owner, origin, sock, door, *reply[1:])
+            seat = TcpReader(owner, origin, sock, doors[0], *reply[1:])
         else:
             seat = TcpWriter(owner, origin, sock, reply[2])
         seat.start()

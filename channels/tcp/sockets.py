@@ -6,11 +6,13 @@ import re
 import secrets
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from ..arguments import Deadline, check_timeout
 from ..control.descriptors import not_inherited
-from ..control.door import Invitation, enter
+from ..control.door import Invitation, ask, prove
 
 #: The first and the last.
 PortRange: TypeAlias = tuple[int, int]
@@ -88,15 +90,29 @@ def reach(
     endpoint: Endpoint, invitation: Invitation, request: list[Any], own_address: str, timeout: float
 ) -> tuple[socket.socket, list[Any]]:
     """Connect, prove the secret, and make a request. Raises ConnectionError, naming both ends."""
+    with naming_ends(own_address, endpoint):
+        sock = meet(endpoint, invitation, timeout)
+        reply, _ = ask(sock, request)
+        stop_probing(sock)
+    return sock, reply
+
+
+def meet(endpoint: Endpoint, invitation: Invitation, timeout: float) -> socket.socket:
+    """Connect, and prove the secret."""
+    sock = not_inherited(socket.create_connection(endpoint, timeout))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A listener that closes just then may drop the connection with no reset. The door speaks
+    # first, so only a probe would find that out.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    prove(sock, invitation)
+    return sock
+
+
+@contextmanager
+def naming_ends(own_address: str, endpoint: Endpoint) -> Iterator[None]:
     try:
-        sock = not_inherited(socket.create_connection(endpoint, timeout))
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A listener that closes just then may drop the connection with no reset. The door speaks
-        # first, so only a probe would find that out.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        reply, _ = enter(sock, invitation, request)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+        yield
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise
@@ -105,7 +121,11 @@ def reach(
             f"({error.strerror or error}). Allow TCP between the hosts, or set "
             "TENSORWIRE_PORT_RANGE to ports that are open"
         ) from None
-    return sock, reply
+
+
+def stop_probing(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
 
 
 def keep_open(sock: socket.socket, peer_timeout: float) -> None:

@@ -15,7 +15,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorwire.channels import Channel, ChannelBrokenError, TcpChannel, wait_any
+from tensorwire.channels import (
+    Channel,
+    ChannelBrokenError,
+    ChannelClosedError,
+    TcpChannel,
+    wait_any,
+)
 from tensorwire.channels.control import door, framing
 from tensorwire.channels.tcp import links, outbox, records, seats, sockets
 from tensorwire.channels.tcp.creator import TcpCreator
@@ -161,6 +167,66 @@ def test_an_unreachable_creator_is_named_and_not_taken_for_a_close():
         with pytest.raises(ChannelBrokenError) as raised:
             list(as_seen_from(channel, endpoint=endpoint, machine="other"))
     assert f"127.0.0.1 cannot reach 127.0.0.2 on port {endpoint.port}" in str(raised.value)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def has_left(channel):
+    return channel._seats[0]._left.wait(LONG)
+
+
+@pytest.mark.parametrize("where", ["creator", "elsewhere"])
+def test_a_late_reader_that_would_get_its_creators_port_does_not_call_itself(where):
+    with TcpChannel(port_range=free_port()) as channel, peer(channel) as other:
+        channel.close()
+        assert has_left(channel)
+        with pytest.raises(ChannelClosedError):
+            other(read) if where == "elsewhere" else channel.read(LONG)
+
+
+def test_a_reader_holds_no_port_while_it_waits_for_a_paused_creator(monkeypatch, caplog):
+    """Nobody would answer there, and others may call it in search of their own creators."""
+    monkeypatch.setattr(seats, "FIRST_WARNING_SECONDS", 0.05)
+    before = listeners()
+    with (
+        peer(None) as creator,
+        creator(create, TcpChannel) as channel,
+        ThreadPoolExecutor() as pool,
+    ):
+        pause(creator)
+        joining = pool.submit(channel.ensure_registered_as_reader)
+        try:
+            leaks.eventually(lambda: "Joining a TcpChannel" in caplog.text)
+            assert listeners() <= before
+        finally:
+            creator.signal(signal.SIGCONT)
+        joining.result(LONG)
+
+
+def test_a_silent_server_on_the_port_of_this_processs_old_channel_is_not_called():
+    channel = TcpChannel()
+    channel.close()
+    assert has_left(channel)
+    with socket.create_server(channel._origin.endpoint) as server:
+        for use in (channel.read, lambda timeout: channel.write(1, timeout)):
+            with pytest.raises(ChannelClosedError):
+                use(LONG)
+        assert wait_any([server], 0) == []
+
+
+def test_a_silent_server_on_a_dead_creators_port_does_not_pass_for_a_pause(monkeypatch):
+    for module in (door, links):
+        monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
+    with peer(None) as creator, creator(create, TcpChannel) as channel:
+        creator.kill()
+        with (
+            socket.create_server(channel._origin.endpoint),
+            pytest.raises(ChannelBrokenError, match="has left it"),
+        ):
+            channel.read(LONG)
 
 
 def test_an_unreachable_reader_is_named_at_both_ends(monkeypatch):
@@ -372,6 +438,24 @@ def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
         time.sleep(1.2)
         reader.signal(signal.SIGCONT)
         assert reader(read) == 1
+
+
+def test_a_creator_that_pauses_on_a_request_is_asked_only_once(monkeypatch):
+    for module in (door, links):
+        monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
+    with (
+        peer(None) as creator,
+        creator(create, TcpChannel) as channel,
+        ThreadPoolExecutor() as pool,
+    ):
+        creator(pause_after, TcpCreator, "_feed_heirs")  # the seat is taken, and not yet sent
+        joining = pool.submit(channel.ensure_registered_as_reader)
+        wait_until_paused(creator)
+        time.sleep(1.2)
+        creator.signal(signal.SIGCONT)
+        joining.result(LONG)
+        channel.write(1)
+        assert channel.read(LONG) == 1
 
 
 @pytest.mark.parametrize("joined", [True, False])
