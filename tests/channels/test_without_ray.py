@@ -1,6 +1,5 @@
 """tensorwire.channels in an environment that has neither Ray nor torch."""
 
-import subprocess
 import sysconfig
 import venv
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tensorwire.channels
+from tests.support import scripts
 
 HERE = Path(__file__).parent
 LEFT_OUT = ("ray", "torch", "tensorwire", "__editable__")
@@ -26,10 +26,7 @@ def python(tmp_path_factory):
     (packages / "tensorwire" / "channels").symlink_to(Path(tensorwire.channels.__file__).parent)
 
     def run(*arguments):
-        command = [root / "bin" / "python", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent.parent)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        return scripts.run(*arguments, python=root / "bin" / "python", cwd=HERE.parent.parent)
 
     return run
 
@@ -49,6 +46,8 @@ def test_the_channel_tests_pass(python):
     files = [HERE / f"test_{name}.py" for name in names]
     # Ray has no part in giving back idle memory, which takes seconds to see.
     chosen = "not memory_falls_back and not stays_ready"
-    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files)
+    # So that a test that hangs shows where, before this one's own time is up.
+    options = ["-q", "-p", "no:cacheprovider", "-o", "faulthandler_timeout=100"]
+    output = python("-m", "pytest", *options, "-k", chosen, *files)
     assert " passed" in output
     assert "skipped" not in output

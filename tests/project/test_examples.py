@@ -5,6 +5,8 @@ import re
 import threading
 from pathlib import Path
 
+import pytest
+
 from tensorwire.channels import Channel
 from tests.support import leaks, scripts
 
@@ -36,6 +38,11 @@ print("line")
 def test_rays_notices_stay_out_of_what_a_program_prints(local_cluster, tmp_path):
     for start in (scripts.OWN_RAY, scripts.joining(local_cluster)):
         assert scripts.run(scripts.write(tmp_path, start, NOTICE_IN_MID_LINE)) == "one line\n"
+
+
+def test_a_program_that_hangs_fails_with_what_it_printed():
+    with pytest.raises(AssertionError, match=r"timed out.*\n42\n"):
+        scripts.run("-c", "echo $((6 * 7)); exec sleep 600", python="sh", timeout=5)
 
 
 def test_the_benchmarks_run_both_engines():

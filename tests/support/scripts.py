@@ -28,6 +28,10 @@ def write(folder, *parts, name="program.py"):
 def run(*command, python=sys.executable, timeout=280, **options):
     """Returns what it printed. It must succeed."""
     words = [str(word) for word in (python, *command)]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
+    try:
+        done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
+    except subprocess.TimeoutExpired as hang:
+        printed = b"\n".join(filter(None, [hang.stdout, hang.stderr])).decode(errors="replace")
+        raise AssertionError(f"{hang}\n{printed}") from None
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout

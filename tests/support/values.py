@@ -61,10 +61,14 @@ def arrivals(value):
         return [unwrap(channel.read(LONG)) for _, unwrap in _NESTINGS]
 
 
-def _serve(pipe, subject):
+def _serve(pipe, parents_end, subject):
+    parents_end.close()  # or we would outlive a test run that crashed
     held = {}
     while True:
-        function, args = pipe.recv()
+        try:
+            function, args = pipe.recv()
+        except EOFError:
+            return
         try:
             pipe.send((True, function(subject, held, *args)))
         except Exception as error:
@@ -77,7 +81,8 @@ class Peer:
     def __init__(self, subject, method):
         context = multiprocessing.get_context(method)
         self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, subject), daemon=True)
+        arguments = theirs, self._pipe, subject
+        self.process = context.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
 
