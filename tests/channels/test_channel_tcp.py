@@ -77,7 +77,7 @@ def pause_after(_, held, kind, name):
 def as_seen_from(channel, **changes):
     """Another process's copy of the channel, with these facts about it changed."""
     arrive, (origin, kind) = channel.__reduce__()
-    invitation = dataclasses.replace(changes.pop("invitation", origin.invitation), name="a copy")
+    invitation = door.Invitation(secret=changes.pop("invitation", origin.invitation).secret)
     return arrive(dataclasses.replace(origin, invitation=invitation, **changes), kind)
 
 
