@@ -126,12 +126,13 @@ def test_an_actor_that_holds_the_gil_is_not_taken_for_dead(spawn):
 
 
 def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkeypatch):
-    monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.5)
     monkeypatch.setattr(observer, "ANSWER_SECONDS", PATIENCE)
     with InputNode() as x:
         output = workers[0].echo.bind(workers[1].obey.bind(workers[0].echo.bind(x)))
     with output.compile() as graph:
         graph.execute(gate)
+        gate.wait_until_reached()
+        monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.5)
         eventually(lambda: "is running" in caplog.text)
         _, culprit, *stack = caplog.records[-1].getMessage().splitlines()
         assert "is running Worker.obey" in culprit and "in obey" in stack[0]

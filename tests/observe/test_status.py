@@ -279,11 +279,11 @@ def test_a_paused_actor_on_another_node_is_seen_from_its_host(tmp_path):
 
 
 def test_the_log_repeats_the_report(workers, gate, caplog, monkeypatch, patient):
-    monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.1)
     with chain(workers[0].obey, workers[1].echo) as graph:
         ref = graph.execute(gate)
         gate.wait_until_reached()
         caplog.clear()
+        monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.1)
         eventually(lambda: len(caplog.messages) >= 2)
         for message in (*caplog.messages, timeout_of(ref.get, 0.01)):
             assert blamed(message) == ["Worker#1"] and "pass_through" in message
