@@ -31,6 +31,8 @@ HANDSHAKE_SECONDS = 60.0
 _MAX_STRANGERS = 512
 _FIELD_BYTES = 32
 _GREETING = struct.Struct(f"!I{_FIELD_BYTES}s")
+#: Any other number is the start of a greeting from a program that has taken the port.
+_POSSIBLE_VERSIONS = range(1, 256)
 
 
 @dataclass(frozen=True)
@@ -218,14 +220,16 @@ def ask(sock: socket.socket, request: list[Any]) -> tuple[list[Any], list[Descri
 
 
 def _exchange_proofs(sock: socket.socket, invitation: Invitation) -> None:
-    version, nonces = _GREETING.unpack(_read(sock, _GREETING.size))
+    version = int.from_bytes(_read(sock, _GREETING.size - _FIELD_BYTES), "big")
+    if version not in _POSSIBLE_VERSIONS:
+        raise ConnectionRefusedError("another program listens at this address")
     if version != VERSION:
         raise RuntimeError(
             f"the other process speaks tensorwire protocol {version}, and this one {VERSION}: "
             "install the same release of tensorwire everywhere"
         )
     nonce = secrets.token_bytes(_FIELD_BYTES)
-    nonces += nonce
+    nonces = _read(sock, _FIELD_BYTES) + nonce
     sock.sendall(nonce + invitation.proof(b"guest", nonces), socket.MSG_NOSIGNAL)
     if not hmac.compare_digest(_read(sock, _FIELD_BYTES), invitation.proof(b"door", nonces)):
         raise ConnectionRefusedError("the process at this address does not know the secret")

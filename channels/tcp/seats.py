@@ -350,7 +350,7 @@ def ask_creator(
             return origin.call(origin.endpoint, lambda: [kind, *make_terms()])
     except ConnectionError as error:
         was_refused = isinstance(error.__context__, ConnectionError)
-        if was_refused and origin.is_visible:
+        if (was_refused and origin.is_visible) or origin.has_exited:
             raise origin.why_absent() from None
         # From afar, a creator that has closed and gone looks like one that cannot be reached.
         raise origin.known_ending() or ChannelBrokenError(

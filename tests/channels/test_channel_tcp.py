@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -187,7 +187,7 @@ def test_a_late_reader_that_would_get_its_creators_port_does_not_call_itself(whe
             other(read) if where == "elsewhere" else channel.read(LONG)
 
 
-def test_a_reader_holds_no_port_while_it_waits_for_a_paused_creator(monkeypatch, caplog):
+def test_a_reader_holds_no_port_until_its_creator_has_answered(monkeypatch, caplog):
     """Nobody would answer there, and others may call it in search of their own creators."""
     monkeypatch.setattr(seats, "FIRST_WARNING_SECONDS", 0.05)
     before = listeners()
@@ -224,9 +224,52 @@ def test_a_silent_server_on_a_dead_creators_port_does_not_pass_for_a_pause(monke
         creator.kill()
         with (
             socket.create_server(channel._origin.endpoint),
-            pytest.raises(ChannelBrokenError, match="has left it"),
+            pytest.raises(ChannelBrokenError, match="exited before this one joined"),
         ):
             channel.read(LONG)
+
+
+@contextmanager
+def greeted_by(greeting):
+    """A channel whose creator has died, and whose port a server that speaks first has taken."""
+
+    def greet():
+        with server.accept()[0] as guest, suppress(ConnectionResetError):
+            guest.settimeout(LONG)
+            guest.sendall(greeting)
+            assert guest.recv(1) == b""
+
+    with peer(None) as creator:
+        channel = creator(create, TcpChannel)
+        creator.kill()
+    with socket.create_server(channel._origin.endpoint) as server, ThreadPoolExecutor() as pool:
+        server.settimeout(LONG)
+        greeted = pool.submit(greet)
+        yield channel
+        greeted.result(LONG)
+
+
+@pytest.mark.parametrize(
+    "greeting",
+    [b"\0\0\x24\x04" + bytes(41), b"SSH-2.0-x\r\n", bytes(64)],
+    ids=["http2", "short", "zeros"],
+)
+def test_another_program_on_a_dead_creators_port_is_not_taken_for_another_release(greeting):
+    with (
+        greeted_by(greeting) as channel,
+        pytest.raises(ChannelBrokenError, match="exited before this one joined"),
+    ):
+        channel.read(LONG)
+    with greeted_by(greeting) as channel:
+        channel.close()
+
+
+def test_another_release_is_named():
+    with (
+        greeted_by(door._GREETING.pack(door.VERSION + 1, b"")) as channel,
+        pytest.raises(RuntimeError, match=f"protocol {door.VERSION + 1}, .* the same release"),
+    ):
+        channel.read(LONG)
 
 
 def test_an_unreachable_reader_is_named_at_both_ends(monkeypatch):
