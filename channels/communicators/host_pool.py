@@ -3,8 +3,8 @@ ones, and malloc gives large blocks back to the kernel at once."""
 
 import mmap
 import time
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -16,24 +16,30 @@ __all__ = ["HostPool"]
 
 
 class HostPool:
-    """It takes no lock, because a block comes back from a finalizer, on any thread."""
+    """It takes no lock, because a block comes back on any thread. No Python code runs as it does,
+    since a Ctrl-C that was pending would be raised there, and lost."""
 
     def __init__(self) -> None:
-        #: By size, oldest first, each with when it came back.
+        #: By size, oldest first, each with when it was found to be back.
         self._idle: dict[int, deque[tuple[float, _Block]]] = defaultdict(deque)
+        self._lent: dict[weakref.ref[_Loan], _Block] = {}
+        self._ended: deque[weakref.ref[_Loan]] = deque()
 
     def take(self, size: int) -> Span:
         """The block is used again only when the last view of this has gone."""
         step = 1 << max(size.bit_length() - 3, 0)  # four sizes to each doubling
         rounded = -(-size // step) * step
-        idle = self._idle[rounded]
+        self._take_back()
         try:
-            block = idle.pop()[1]
+            block = self._idle[rounded].pop()[1]
         except IndexError:
             block = _Block(rounded)
-        return span_at(block.address, size, _Loan(self, rounded, block))
+        loan = _Loan(block)
+        self._lent[weakref.ref(loan, self._ended.append)] = block
+        return span_at(block.address, size, loan)
 
     def trim(self) -> None:
+        self._take_back()
         oldest = time.monotonic() - memory.IDLE_SECONDS
         for idle in list(self._idle.values()):
             with suppress(IndexError):
@@ -42,7 +48,15 @@ class HostPool:
 
     def close(self) -> None:
         """Blocks that are out are freed as they come back."""
+        self._lent.clear()
         self._idle.clear()
+
+    def _take_back(self) -> None:
+        # Both pops are one step of the loop, so Ctrl-C cannot strand a block between them.
+        with suppress(LookupError):
+            for block in map(self._lent.pop, iter(self._ended.popleft, None)):
+                if (idle := self._idle.get(block.size)) is not None:  # or it has just been closed
+                    idle.append((time.monotonic(), block))
 
 
 class _Block:
@@ -53,16 +67,14 @@ class _Block:
             raise MemoryError(f"cannot allocate {size:,} bytes: {error.strerror}") from None
         with suppress(OSError):  # a kernel without huge pages
             self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self.size = size
         self.address: int = np.frombuffer(self._memory, np.uint8).ctypes.data
 
 
 class _Loan:
-    __slots__ = ("_block", "_pool", "_size")
+    """What a block's views hold. It keeps the block mapped if the pool goes first."""
 
-    def __init__(self, pool: HostPool, size: int, block: _Block) -> None:
-        self._pool, self._size, self._block = pool, size, block
+    __slots__ = ("__weakref__", "_block")
 
-    def __del__(self, now: Callable[[], float] = time.monotonic) -> None:
-        idle = self._pool._idle.get(self._size)
-        if idle is not None:
-            idle.append((now(), self._block))
+    def __init__(self, block: _Block) -> None:
+        self._block = block

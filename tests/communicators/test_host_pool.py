@@ -1,0 +1,103 @@
+"""The private memory that large results of CPU and Gloo groups are lent."""
+
+import _thread
+import itertools
+import operator
+import signal
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tensorwire.channels.communicators import host_pool
+from tensorwire.channels.communicators.host_pool import HostPool
+from tensorwire.channels.shm import memory
+
+from .interrupts import interrupted
+
+MB = 1 << 20
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """Those that are mapped."""
+    mapped = weakref.WeakSet()
+
+    class Watched(host_pool._Block):
+        def __init__(self, size):
+            super().__init__(size)
+            mapped.add(self)
+
+    monkeypatch.setattr(host_pool, "_Block", Watched)
+    return mapped
+
+
+def take(pool):
+    return np.frombuffer(pool.take(MB), np.uint8)
+
+
+def test_a_ctrl_c_that_is_pending_as_a_result_is_dropped_is_raised():
+    """As after a long `x = x + 1`, no Python code runs between the signal and the drop."""
+    pool = HostPool()
+    held = [take(pool)]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(map(operator.methodcaller("__call__"), [_thread.interrupt_main, held.clear]))
+            take(pool)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not held
+
+
+def test_ctrl_c_at_any_point_of_a_take_leaks_no_block(blocks, monkeypatch):
+    monkeypatch.setattr(memory, "IDLE_SECONDS", -1.0)
+    pool = HostPool()
+    for at in itertools.count():
+        [take(pool) for _ in range(3)]
+        was_cut = interrupted(partial(take, pool), at)
+        pool.trim()
+        assert not blocks, at
+        if not was_cut:
+            break
+    assert at > 5
+
+
+def test_a_block_is_kept_for_a_while_and_lent_again(blocks):
+    pool = HostPool()
+    take(pool)[:] = 7
+    pool.trim()
+    assert len(blocks) == 1
+    assert (take(pool) == 7).all()
+
+
+@pytest.mark.parametrize("ending", ["closed", "collected"])
+def test_a_result_outlives_its_pool_and_pins_only_its_own_block(blocks, ending):
+    pool = HostPool()
+    kept, early, late = take(pool), take(pool), take(pool)
+    kept[:] = 3
+    del early
+    if ending == "closed":
+        pool.close()
+    else:
+        del pool
+    del late
+    assert len(blocks) == 1 and (kept == 3).all()
+    del kept
+    assert not blocks
+
+
+def test_threads_are_never_lent_one_block_at_once(monkeypatch):
+    monkeypatch.setattr(memory, "IDLE_SECONDS", 0.001)
+    pool = HostPool()
+
+    def churn(mark):
+        for _ in range(300):
+            (mine := take(pool))[:] = mark
+            pool.trim()
+            assert (mine == mark).all()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(churn, range(4)))
