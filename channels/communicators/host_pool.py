@@ -24,6 +24,7 @@ class HostPool:
         self._idle: dict[int, deque[tuple[float, _Block]]] = defaultdict(deque)
         self._lent: dict[weakref.ref[_Loan], _Block] = {}
         self._ended: deque[weakref.ref[_Loan]] = deque()
+        self._is_closed = False
 
     def take(self, size: int) -> Span:
         """The block is used again only when the last view of this has gone."""
@@ -36,6 +37,8 @@ class HostPool:
             block = _Block(rounded)
         loan = _Loan(block)
         self._lent[weakref.ref(loan, self._ended.append)] = block
+        if self._is_closed:  # perhaps meanwhile, and nobody would take this block back
+            self.close()
         return span_at(block.address, size, loan)
 
     def trim(self) -> None:
@@ -48,6 +51,7 @@ class HostPool:
 
     def close(self) -> None:
         """Blocks that are out are freed as they come back."""
+        self._is_closed = True
         self._lent.clear()
         self._idle.clear()
 

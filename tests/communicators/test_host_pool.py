@@ -89,6 +89,16 @@ def test_a_result_outlives_its_pool_and_pins_only_its_own_block(blocks, ending):
     assert not blocks
 
 
+def test_a_take_that_a_close_overtakes_leaks_no_block(blocks, monkeypatch):
+    pool, make = HostPool(), host_pool._Block
+    monkeypatch.setattr(host_pool, "_Block", lambda size: pool.close() or make(size))
+    result = take(pool)
+    result[:] = 1
+    assert len(blocks) == 1
+    del result
+    assert not blocks
+
+
 def test_threads_are_never_lent_one_block_at_once(monkeypatch):
     monkeypatch.setattr(memory, "IDLE_SECONDS", 0.001)
     pool = HostPool()
