@@ -356,6 +356,10 @@ def ask_creator(
         raise origin.known_ending() or ChannelBrokenError(
             f"the process that created the channel has left it, or is out of reach: {error}"
         ) from None
+    except RuntimeError:
+        if origin.has_exited:  # so what seemed another release is a stranger on its port
+            raise origin.why_absent() from None
+        raise
 
 
 @naming_limits()

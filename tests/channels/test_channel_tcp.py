@@ -230,31 +230,42 @@ def test_a_silent_server_on_a_dead_creators_port_does_not_pass_for_a_pause(monke
 
 
 @contextmanager
-def greeted_by(greeting):
-    """A channel whose creator has died, and whose port a server that speaks first has taken."""
-
+def speaking_first(greeting, endpoint):
     def greet():
         with server.accept()[0] as guest, suppress(ConnectionResetError):
             guest.settimeout(LONG)
             guest.sendall(greeting)
             assert guest.recv(1) == b""
 
-    with peer(None) as creator:
-        channel = creator(create, TcpChannel)
-        creator.kill()
-    with socket.create_server(channel._origin.endpoint) as server, ThreadPoolExecutor() as pool:
+    with socket.create_server(endpoint) as server, ThreadPoolExecutor() as pool:
         server.settimeout(LONG)
         greeted = pool.submit(greet)
-        yield channel
+        yield sockets.Endpoint(*server.getsockname())
         greeted.result(LONG)
 
 
+@contextmanager
+def greeted_by(greeting):
+    """A channel whose creator has died, and whose port a server that speaks first has taken."""
+    with peer(None) as creator:
+        channel = creator(create, TcpChannel)
+        creator.kill()
+    with speaking_first(greeting, channel._origin.endpoint):
+        yield channel
+
+
+FOREIGN_GREETINGS = {
+    "http2": b"\0\0\x24\x04" + bytes(41),
+    "short": b"SSH-2.0-x\r\n",
+    "zeros": bytes(64),
+}
+OTHER_RELEASE = door._GREETING.pack(door.VERSION + 1, b"")
+
+
 @pytest.mark.parametrize(
-    "greeting",
-    [b"\0\0\x24\x04" + bytes(41), b"SSH-2.0-x\r\n", bytes(64)],
-    ids=["http2", "short", "zeros"],
+    "greeting", [*FOREIGN_GREETINGS.values(), OTHER_RELEASE], ids=[*FOREIGN_GREETINGS, "release"]
 )
-def test_another_program_on_a_dead_creators_port_is_not_taken_for_another_release(greeting):
+def test_whatever_answers_on_a_dead_creators_port_its_death_is_named(greeting):
     with (
         greeted_by(greeting) as channel,
         pytest.raises(ChannelBrokenError, match="exited before this one joined"),
@@ -264,12 +275,23 @@ def test_another_program_on_a_dead_creators_port_is_not_taken_for_another_releas
         channel.close()
 
 
+@pytest.mark.parametrize("kind", FOREIGN_GREETINGS)
+def test_another_program_is_not_taken_for_another_release(kind):
+    with (
+        TcpChannel() as channel,
+        speaking_first(FOREIGN_GREETINGS[kind], ("127.0.0.1", 0)) as endpoint,
+        pytest.raises(ChannelClosedError),
+    ):
+        as_seen_from(channel, endpoint=endpoint).read(LONG)
+
+
 def test_another_release_is_named():
     with (
-        greeted_by(door._GREETING.pack(door.VERSION + 1, b"")) as channel,
+        TcpChannel() as channel,
+        speaking_first(OTHER_RELEASE, ("127.0.0.1", 0)) as endpoint,
         pytest.raises(RuntimeError, match=f"protocol {door.VERSION + 1}, .* the same release"),
     ):
-        channel.read(LONG)
+        as_seen_from(channel, endpoint=endpoint).read(LONG)
 
 
 def test_an_unreachable_reader_is_named_at_both_ends(monkeypatch):
