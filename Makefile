@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE := $(wildcard channels/shm/core/*)
+CORE := $(wildcard channels/_native/*/*)
 STAGE := build/gpu
 STAGED := TENSORWIRE_TEST_GPU=1 PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR)
 
@@ -45,7 +45,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/python .ci/check_types.py
 	$(BIN)/python .ci/check_imports.py
-	$(CC) -std=c11 -O2 -Wall -Wextra -Werror -fPIC -shared -o /dev/null channels/shm/core/*.c \
+	$(CC) -std=c11 -O2 -Wall -Wextra -Werror -fPIC -shared -o /dev/null channels/_native/*/*.c \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 $(BIN)/python:
@@ -60,4 +60,4 @@ $(VENV)/.core: setup.py $(CORE) | $(BIN)/python
 	@touch $@
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info channels/shm/*.so
+	rm -rf $(VENV) build dist *.egg-info channels/_native/*.so

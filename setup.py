@@ -11,9 +11,9 @@ if sys.platform != "linux":
 setup(
     ext_modules=[
         Extension(
-            "tensorwire.channels.shm._core",
-            sources=sorted(glob("channels/shm/core/*.c")),
-            depends=sorted(glob("channels/shm/core/*.h")),
+            "tensorwire.channels._native._core",
+            sources=sorted(glob("channels/_native/*/*.c")),
+            depends=sorted(glob("channels/_native/*/*.h")),
             extra_compile_args=["-std=c11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],
         )
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 #: Each may import only those before it.
 LAYERS = ("channels", "dag", "arrays")
-RAY_FOLDERS = ("channels/host/", "dag/compat/")
+RAY_FOLDERS = ("channels/platform/", "dag/compat/")
 
 
 def imports_of(path: Path, root: Path) -> Iterator[tuple[int, str]]:

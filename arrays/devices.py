@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from ..channels.host.error_types import HAS_RAY
+from ..channels.platform.error_types import HAS_RAY
 from ..dag import CompiledDAG
 from ..dag.errors import GraphClosedError
 from . import graphs, sweeper

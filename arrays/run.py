@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..channels.host import current_host
+from ..channels.platform import current_host
 from .modes import Mode
 from .regions import Shape
 from .store import Placeholder, Store

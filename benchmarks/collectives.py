@@ -17,7 +17,7 @@ from .rows import Row
 
 SIZES = {"4 KB": 4 << 10, "1 MB": 1 << 20, "64 MB": 64 << 20}
 _LOOPBACK = "127.0.0.1"
-_PATIENCE = timedelta(seconds=300)
+_MAX_WAIT = timedelta(seconds=300)
 
 
 @ray.remote(num_cpus=0)
@@ -38,16 +38,16 @@ class Member:
         listener = socket.create_server((_LOOPBACK, 0))
         port: int = listener.getsockname()[1]
         options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-        self._store = TCPStore(_LOOPBACK, port, 2, True, _PATIENCE, **options)
+        self._store = TCPStore(_LOOPBACK, port, 2, True, _MAX_WAIT, **options)
         return port
 
     def join(self, port: int, communicator: CPUCommunicator) -> None:
         from torch.distributed import ProcessGroupGloo, TCPStore
 
-        self._store = self._store or TCPStore(_LOOPBACK, port, 2, False, _PATIENCE)
+        self._store = self._store or TCPStore(_LOOPBACK, port, 2, False, _MAX_WAIT)
         options = ProcessGroupGloo._Options()
         options._devices = [ProcessGroupGloo.create_device(hostname=_LOOPBACK)]
-        options._timeout = _PATIENCE
+        options._timeout = _MAX_WAIT
         gloo = ProcessGroupGloo(self._store, self._rank, 2, options)
         communicator.initialize(self._rank)
         self._engines = {

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from tensorwire.channels import NcclCommunicator
-from tensorwire.channels.communicators import cupy_binding
+from tensorwire.channels.communicators.nccl import cupy_binding
 from tensorwire.dag import InputNode
 from tests.gpu import rig
 from tests.support.plain_cluster import PlainActor, compile_plain

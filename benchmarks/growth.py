@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorwire.channels.host import Placement
-from tensorwire.channels.shm.mesh import relay_of
-from tensorwire.channels.tcp.wiring import wire
+from tensorwire.channels.platform import Placement
+from tensorwire.channels.transport.shm.mesh import relay_of
+from tensorwire.channels.transport.tcp.wiring import wire
 from tensorwire.dag import ClassMethodNode, InputNode, MultiOutputNode, Plan, allreduce
 from tensorwire.dag.compiler import Sizing, make_plan, trace
 from tensorwire.dag.compiler.flow import DRIVER
@@ -42,7 +42,7 @@ SHAPES: dict[str, Callable[[int, Any], Any]] = {
 
 class Counts(NamedTuple):
     connections: int
-    #: Descriptors of sockets and arenas, and bells, while the graph runs.
+    #: Descriptors of sockets and arenas, and notifiers, while the graph runs.
     driver: int
     busiest_actor: int
     #: What one process of a far host holds while the graph compiles.
@@ -58,7 +58,7 @@ def count(plan: Plan) -> Counts:
         for route in wiring.routes:
             for party in (route.writer, *route.readers):
                 peers = route.readers if party == route.writer else (party,)
-                own = {("arena", route.writer), *(("bell", p) for p in (route.writer, *peers))}
+                own = {("arena", route.writer), *(("notifier", p) for p in (route.writer, *peers))}
                 held[party] |= own
                 common |= own
         for party, keys in wiring.keys.items():

@@ -33,7 +33,7 @@ Calls = tuple[Callable[[Any], Any], Callable[[], Any]]
 End = Callable[[], AbstractContextManager[Calls]]
 
 MONARCH_PYTHON = Path(__file__).resolve().parents[1] / "build" / "monarch" / "bin" / "python"
-_PATIENCE = 120
+_MAX_WAIT = 120
 #: Polls before a silent peer counts as dead. Counting costs less than reading a clock.
 _POLLS = 200_000_000
 
@@ -57,7 +57,7 @@ def _zmq_end(folder: str, side: int) -> Iterator[Calls]:
     import zmq
 
     with zmq.Context() as context, context.socket(zmq.PAIR) as socket:
-        socket.linger = socket.rcvtimeo = 1000 * _PATIENCE
+        socket.linger = socket.rcvtimeo = 1000 * _MAX_WAIT
         (socket.connect if side else socket.bind)(f"ipc://{folder}/echo")
         yield socket.send, socket.recv
 
@@ -128,7 +128,7 @@ def _round_trips(ends: Callable[[str], tuple[End, End]], value: Any, seconds: fl
 
         times = repeat(round_trip, value, seconds)
         send(type(value)())
-        process.join(_PATIENCE)
+        process.join(_MAX_WAIT)
         return times
 
 
@@ -155,7 +155,7 @@ def _monarch_calls(python: str, seconds: float) -> list[float]:
     environment |= {"MONARCH_FILE_LOG": "error", "HYPERACTOR_MESH_DEFAULT_TRANSPORT": "unix"}
     command = [python, str(Path(__file__).with_name("monarch_echo.py")), str(seconds)]
     with tempfile.NamedTemporaryFile("r") as times:
-        limit = _PATIENCE + 3 * seconds
+        limit = _MAX_WAIT + 3 * seconds
         subprocess.run([*command, times.name], env=environment, check=True, timeout=limit)
         return list(json.load(times))
 

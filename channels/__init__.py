@@ -14,17 +14,17 @@ from .accelerator.context import (
     unregister_accelerator_context,
 )
 from .communicators.base import Communicator, TorchTensorAllocator
-from .communicators.nccl import NcclCommunicator
+from .communicators.nccl.communicator import NcclCommunicator
 from .errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
-from .host.reduce_op import ReduceOp
-from .shm.channel import Channel, wait_any, wait_any_async
-from .shm.loans import shared_empty
-from .tcp.channel import TcpChannel
+from .platform.reduce_op import ReduceOp
+from .standalone.channel import Channel, wait_any, wait_any_async
+from .standalone.tcp_channel import TcpChannel
+from .transport.shm.loans import shared_empty
 from .types import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
 
 if TYPE_CHECKING:
-    from .communicators.cpu import CPUCommunicator
-    from .communicators.gloo import GlooCommunicator
+    from .communicators.cpu.communicator import CPUCommunicator
+    from .communicators.gloo.communicator import GlooCommunicator
 else:
 
     def __getattr__(name: str) -> type:
@@ -32,7 +32,7 @@ else:
         module = {"CPUCommunicator": "cpu", "GlooCommunicator": "gloo"}.get(name)
         if module is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".communicators.{module}", __name__), name)
+        return getattr(import_module(f".communicators.{module}.communicator", __name__), name)
 
 
 __all__ = [

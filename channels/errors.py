@@ -1,8 +1,14 @@
 """The errors of channels. Where Ray is installed, they are Ray's types or derive from them."""
 
-from .host.error_types import ChannelError, TimeoutBase
+from .platform.error_types import ChannelError, TimeoutBase
 
-__all__ = ["ChannelBrokenError", "ChannelClosedError", "ChannelError", "ChannelTimeoutError"]
+__all__ = [
+    "ChannelBrokenError",
+    "ChannelClosedError",
+    "ChannelError",
+    "ChannelTimeoutError",
+    "MismatchError",
+]
 
 
 def _without_rays_prefix(error: BaseException) -> str:
@@ -29,3 +35,7 @@ class ChannelBrokenError(ChannelError):
     """A process at another end went away without closing the channel."""
 
     __str__ = _without_rays_prefix
+
+
+class MismatchError(RuntimeError, ValueError):
+    """Members of one group, or arrays of one call, do not fit together."""

@@ -20,12 +20,12 @@ _LONGEST_SECONDS = 3600.0
 class Mailbox(Generic[_T]):
     def __init__(self) -> None:
         self._items: deque[_T] = deque()
-        self._bell = threading.Lock()
+        self._notifier = threading.Lock()
 
     def put(self, item: _T) -> None:
         self._items.append(item)
         with suppress(RuntimeError):  # it is ringing already
-            self._bell.release()
+            self._notifier.release()
 
     def get(self, seconds: float | None) -> _T | None:
         """The oldest item, or None if none comes in time."""
@@ -33,5 +33,5 @@ class Mailbox(Generic[_T]):
         while not self._items:
             if deadline.passed:
                 return None
-            self._bell.acquire(timeout=deadline.left_up_to(_LONGEST_SECONDS))
+            self._notifier.acquire(timeout=deadline.left_up_to(_LONGEST_SECONDS))
         return self._items.popleft()

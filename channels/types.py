@@ -7,10 +7,10 @@ from typing import Any
 
 from .arguments import check_count
 from .communicators.base import is_communicator
-from .edge import EdgeChannel
-from .host import Placement
-from .shm.memory import MAX_CAPACITY
-from .shm.mesh import Mesh, Route
+from .platform import Placement
+from .transport.base import EdgeChannel
+from .transport.shm.memory import MAX_CAPACITY
+from .transport.shm.mesh import Mesh, Route
 
 
 class ChannelType(ABC):

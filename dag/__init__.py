@@ -7,7 +7,7 @@ with logits.experimental_compile() as graph:
     print(ray.get(graph.execute(prompt)))
 """
 
-from ..channels.host.error_types import HAS_RAY
+from ..channels.platform.error_types import HAS_RAY
 from .compiler import Plan
 from .errors import ActorUnusableError, CapacityExceededError, CompileError
 from .graph import CompiledDAG
@@ -27,7 +27,7 @@ from .observe.pictures import plot
 from .observe.stats import ActorStats, EdgeStats, GraphStats, StepStats
 from .observe.status import ActorStatus, EdgeStatus, GraphStatus
 from .observe.timeline import draw_timeline
-from .runtime.refs import CompiledDAGRef, as_completed, wait
+from .runtime.driver.refs import CompiledDAGRef, as_completed, wait
 from .settings import DAGContext
 
 if HAS_RAY:

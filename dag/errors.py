@@ -1,7 +1,7 @@
 """The errors that are the graph layer's own."""
 
 from ..channels import ChannelBrokenError, ChannelClosedError
-from ..channels.host.error_types import CapacityExceededError
+from ..channels.platform.error_types import CapacityExceededError
 
 __all__ = ["ActorUnusableError", "CapacityExceededError", "CompileError"]
 

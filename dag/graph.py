@@ -20,11 +20,11 @@ from .observe.sketch import Sketch, sketch_plan
 from .observe.stats import GraphStats
 from .observe.status import GraphStatus
 from .runtime.cluster import Cluster
-from .runtime.launch import Launcher
-from .runtime.pause import Pause
-from .runtime.profiling import DEFAULT_MAX_EVENTS, Profile
-from .runtime.refs import CompiledDAGRef
-from .runtime.supervisor import FORKED
+from .runtime.driver.launch import Launcher
+from .runtime.driver.pause import Pause
+from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
+from .runtime.driver.refs import CompiledDAGRef
+from .runtime.driver.supervisor import FORKED
 from .settings import Settings, name_options
 
 _MIN_MAP_WINDOW = 8
@@ -195,7 +195,7 @@ class CompiledDAG:
     def drain(self, timeout: float | None = None) -> None:
         """Wait until all that was submitted has finished. Errors stay with their refs."""
         session = self._session
-        marker, seconds = session.ledger.marker(), session.seconds(timeout)
+        marker, seconds = session.result_table.marker(), session.seconds(timeout)
         if marker is not None and not marker.wait(seconds):
             raise session.timed_out(marker, seconds)
         if marker is not None and not marker.complete:
@@ -203,7 +203,7 @@ class CompiledDAG:
 
     async def drain_async(self, timeout: float | None = None) -> None:
         session = self._session
-        marker, seconds = session.ledger.marker(), session.seconds(timeout)
+        marker, seconds = session.result_table.marker(), session.seconds(timeout)
         if marker is not None:
             await session.wait_async(marker, seconds)
             if not marker.complete:
@@ -215,7 +215,7 @@ class CompiledDAG:
 
     def _apply_pauses(self) -> None:
         with self._pausing:  # or a stale count could lift a pause that has just begun
-            self._session.ledger.hold(len(self._pauses))
+            self._session.result_table.hold(len(self._pauses))
 
     def _check_not_pausing(self, is_async: bool) -> None:
         if any(pause.blocks_its_holder(is_async) for pause in list(self._pauses)):
@@ -235,7 +235,7 @@ class CompiledDAG:
             return  # the graph and its actors are the parent's
         self._was_torn_down = True
         try:
-            marker = self._session.ledger.marker()
+            marker = self._session.result_table.marker()
             if marker is not None and not kill_actors:
                 marker.wait(self._settings.teardown_timeout)
         finally:
@@ -278,7 +278,7 @@ class CompiledDAG:
         try:
             plan, session = launcher.launch(deadline.left())
             with self._pausing:
-                session.ledger.hold(len(self._pauses))
+                session.result_table.hold(len(self._pauses))
                 self._plan, self._session = plan, session
         except BaseException:
             if self.is_teardown:

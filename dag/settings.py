@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from ..channels.arguments import check_count, check_timeout
 from ..channels.communicators.base import is_communicator
-from ..channels.tcp.sockets import (
+from ..channels.control.sockets import (
     DEFAULT_PEER_TIMEOUT,
     PortRange,
     check_peer_timeout,

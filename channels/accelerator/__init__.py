@@ -1,1 +1,1 @@
-"""The accelerator of this process, and the edges that keep tensors on it."""
+"""Which accelerator this process has."""

@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from ..communicators.base import Communicator, missing_methods
-from ..host import Device, current_host, ray_registration
 from ..imported import imported
+from ..platform import Device, current_host, ray_registration
 
 #: A machine that has none of these has no GPU, and torch need not be imported to ask.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/nvhost-gpu")
@@ -160,9 +160,9 @@ class _Contexts:
         # Asked each time, since Ray gives a worker its GPUs after it has started.
         has_gpus = _has_gpus()
         if has_gpus:
-            from ..communicators.nccl import NcclCommunicator as Default
+            from ..communicators.nccl.communicator import NcclCommunicator as Default
         else:
-            from ..communicators.cpu import CPUCommunicator as Default  # type: ignore[assignment]
+            from ..communicators.cpu.communicator import CPUCommunicator as Default  # type: ignore[assignment]
         with cls.lock:
             if has_gpus not in cls.by_has_gpus:
                 cls.by_has_gpus[has_gpus] = AcceleratorContext(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..shm._core import span_of
+from .._native._core import span_of
 
 _PICKLING = ("__reduce_ex__", "__reduce__", "__setstate__")
 

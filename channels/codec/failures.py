@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
-from ..host import current_host
+from ..platform import current_host
 from . import wire
 
 _T = TypeVar("_T")

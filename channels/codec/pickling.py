@@ -13,8 +13,8 @@ from importlib import import_module
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..host import Host, current_host
 from ..imported import imported
+from ..platform import Host, current_host
 from .delivery import AS_THEY_ARE, Delivery
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class HostChanged(BaseException):
 
 def reference_at(index: int) -> Any:
     """A placeholder, which the unpickler replaces by a look-up in the fetched references."""
-    raise pickle.UnpicklingError("a reference was loaded without its ticket")
+    raise pickle.UnpicklingError("a reference was loaded without its ref key")
 
 
 @cache

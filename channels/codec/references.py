@@ -1,4 +1,4 @@
-"""Messages that carry a ticket for references in the host's cloakroom."""
+"""Messages that carry a ref key for references in the host's ref registry."""
 
 import threading
 from collections import deque
@@ -7,35 +7,35 @@ from typing import Any
 
 import msgpack
 
-from ..host import current_host
+from ..platform import current_host
 from . import wire
 
 _claiming = threading.RLock()
 _dropped: deque[bytes] = deque()
 
 
-def ticket_frame(ticket: list[str]) -> bytes:
-    return bytes([wire.TICKET, *msgpack.packb(ticket)])
+def ref_key_frame(ref_key: list[str]) -> bytes:
+    return bytes([wire.REF_KEY, *msgpack.packb(ref_key)])
 
 
-def read_ticket(message: list[Any]) -> list[str]:
-    return list(wire.read_header(message[0], wire.TICKET, str, str))
+def read_ref_key(message: list[Any]) -> list[str]:
+    return list(wire.read_header(message[0], wire.REF_KEY, str, str))
 
 
-class Deposited(list[Any]):
+class Registered(list[Any]):
     """As its writer has it."""
 
 
-class Claimable(list[Any]):
+class Fetchable(list[Any]):
     """As a reader has it. The C core builds these, so there must be no constructor."""
 
     _fetch: Callable[[], list[Any]] | None = None
 
-    def claim(self) -> Callable[[], list[Any]]:
+    def fetch(self) -> Callable[[], list[Any]]:
         """Start to fetch the references, once, and return a function that waits for them."""
         with _claiming:
             if self._fetch is None:
-                self._fetch = current_host().cloakroom.claim(read_ticket(self))
+                self._fetch = current_host().ref_registry.fetch(read_ref_key(self))
             return self._fetch
 
     def __del__(self) -> None:
@@ -43,13 +43,13 @@ class Claimable(list[Any]):
             _dropped.append(self[0])  # a destructor must not call Ray
 
 
-def drop_claims(message: list[Any], readers: int) -> None:
-    """For a message that this many readers will never see. Raises ValueError without a ticket."""
-    _dropped.extend([ticket_frame(read_ticket(message))] * readers)
+def drop_fetches(message: list[Any], readers: int) -> None:
+    """For a message that this many readers will never see. Raises ValueError without a ref key."""
+    _dropped.extend([ref_key_frame(read_ref_key(message))] * readers)
 
 
-def forgo_dropped() -> None:
-    """Give up the claims of messages that were dropped unread."""
+def release_dropped() -> None:
+    """Give up the fetches of messages that were dropped unread."""
     while _dropped:
         try:
             frame = _dropped.popleft()
@@ -57,4 +57,4 @@ def forgo_dropped() -> None:
             return
         host = current_host()
         if host.reference_types:
-            host.cloakroom.forgo(read_ticket([frame]), readers=1)
+            host.ref_registry.release(read_ref_key([frame]), readers=1)

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch._utils import _get_obj_state, _set_obj_state
 
+from .._native._core import Lease, copy_to, span_at
 from ..accelerator.context import arrival_device
-from ..shm._core import Lease, copy_to, span_at
 from . import wire
 from .delivery import Delivery, arrived_at
 

@@ -5,14 +5,14 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-from ..host import current_host
+from .._native._core import LEASE_MIN_BYTES, dump_plain
 from ..imported import imported
-from ..shm._core import LEASE_MIN_BYTES, dump_plain
+from ..platform import current_host
 from . import wire
 from .delivery import AS_THEY_ARE, Delivery
 from .failures import Failure
 from .pickling import HostChanged, Pickled, dump, reference_at, tensor_codec
-from .references import Claimable, Deposited, read_ticket, ticket_frame
+from .references import Fetchable, Registered, read_ref_key, ref_key_frame
 from .wire import PICKLE, Message
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -24,15 +24,15 @@ _LONGEST_SHORT_TUPLE = 32
 class Encoder:
     """Encodes the values of one edge. The frames may share memory with the value."""
 
-    def __init__(self, readers: int, scope: str, delivery: Delivery = AS_THEY_ARE) -> None:
+    def __init__(self, readers: int, namespace: str, delivery: Delivery = AS_THEY_ARE) -> None:
         self._readers = readers
-        self._scope = scope
+        self._namespace = namespace
         self._delivery = delivery
         self._has_short_way = delivery.leaves_host_tensors_alone
         self._host = current_host()
         self._without_ray = not self._host.reference_types
         #: Whether any message has carried references.
-        self.deposited = False
+        self.registered = False
 
     def encode(self, value: Any) -> Message:
         if (plain := dump_plain(value)) is not None:
@@ -61,20 +61,20 @@ class Encoder:
             self._delivery.set_aside.clear()
             return self.encode(value)
         if references:
-            self.deposited = True
-            ticket = self._host.cloakroom.deposit(references, self._readers, self._scope)
-            return Deposited([ticket_frame(ticket), stream, *buffers])
+            self.registered = True
+            ref_key = self._host.ref_registry.register(references, self._readers, self._namespace)
+            return Registered([ref_key_frame(ref_key), stream, *buffers])
         return [stream, *buffers] if buffers else stream
 
     def withdraw(self, message: object) -> None:
         """Free the references of a message that will not be sent."""
-        if type(message) is Deposited:
-            self._host.cloakroom.forgo(read_ticket(message), self._readers)
+        if type(message) is Registered:
+            self._host.ref_registry.release(read_ref_key(message), self._readers)
 
     def expire(self) -> None:
         """Free the references that readers have left unclaimed."""
-        if self.deposited:
-            self._host.cloakroom.expire(self._scope)
+        if self.registered:
+            self._host.ref_registry.expire(self._namespace)
 
 
 def _encode_tuple(value: tuple[Any, ...]) -> list[Any] | None:
@@ -123,8 +123,8 @@ def decode(message: Message) -> Any:
         return _decode_tuple(message)
     if tag == wire.BYTES:
         return bytes(message[1])
-    if tag == wire.TICKET and isinstance(message, Claimable):
-        return _load(message[1], message[2:], message.claim()())
+    if tag == wire.REF_KEY and isinstance(message, Fetchable):
+        return _load(message[1], message[2:], message.fetch()())
     raise ValueError(f"malformed message: its tag is {tag!r}")
 
 

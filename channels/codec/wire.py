@@ -7,7 +7,7 @@ A message is a list of frames, or bytes when there is one frame. Its first byte 
     TENSOR   tag, msgpack [dtype, shape]      the elements, in row-major order
     TUPLE    tag, the tensors' positions      a pickle with None for them; a TENSOR message for each
     BYTES    tag                              the bytes
-    TICKET   tag, msgpack cloakroom ticket    a PICKLE message that refers to the references
+    REF_KEY   tag, msgpack ref registry ref key    a PICKLE message that refers to the references
     FAILURE  tag, msgpack report (failures.py)
 
 An edge whose tensors stay on a device adds frames of its own (accelerator/manifest.py), and the
@@ -21,13 +21,13 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-VERSION = 3
+VERSION = 4
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")
 TUPLE = ord("U")
 BYTES = ord("B")
-TICKET = ord("R")
+REF_KEY = ord("R")
 FAILURE = ord("F")
 MANIFEST = ord("M")
 VOTE = ord("V")

@@ -1,6 +1,6 @@
 """Named collective groups, for use outside graphs: the calls of `ray.util.collective`."""
 
-from ..host.reduce_op import ReduceOp
+from ..platform.reduce_op import ReduceOp
 from .backends import (
     Backend,
     gloo_available,

@@ -9,13 +9,14 @@ from importlib import import_module
 from typing import Any
 
 from ..accelerator.context import AcceleratorContext, registered_context
-from ..communicators import cupy_binding, ndarrays
+from ..communicators import ndarrays
 from ..communicators.base import missing_methods
 from ..communicators.builtin import BuiltinCommunicator
-from ..communicators.cpu import CPUCommunicator
-from ..communicators.nccl import NcclCommunicator
-from ..communicators.nccl_device import Side, find_device
-from ..host import current_host
+from ..communicators.cpu.communicator import CPUCommunicator
+from ..communicators.nccl import cupy_binding
+from ..communicators.nccl.communicator import NcclCommunicator
+from ..communicators.nccl.device import Side, find_device
+from ..platform import current_host
 from .errors import MismatchError
 
 NCCL, GLOO, SHM = "NCCL", "GLOO", "SHM"
@@ -117,7 +118,7 @@ def check_available(choice: Choice) -> None:
 
 
 def _gloo() -> Any:
-    return import_module("..communicators.gloo", __package__).GlooCommunicator
+    return import_module("..communicators.gloo.communicator", __package__).GlooCommunicator
 
 
 def _obstacle(kind: type) -> str | None:

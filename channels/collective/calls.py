@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ..host.reduce_op import ReduceOp
+from ..platform.reduce_op import ReduceOp
 from .group import check_array, check_arrays
 from .groups import get_group_handle
 

@@ -79,6 +79,6 @@ def is_standing(held: Sequence[Place]) -> bool:
 
 
 def dead_ranks(held: Sequence[Place]) -> list[int]:
-    from ..host.ray_members import is_actor_dead
+    from ..platform.ray_members import is_actor_dead
 
     return [place.rank for place in held if is_actor_dead(place.actor_id)]

@@ -10,8 +10,8 @@ import numpy as np
 from ..communicators import ndarrays
 from ..communicators.base import method_of
 from ..communicators.builtin import BuiltinCommunicator
-from ..communicators.host_buffers import check_carried
-from ..host.reduce_op import ReduceOp
+from ..communicators.host.buffers import check_carried
+from ..platform.reduce_op import ReduceOp
 from .backends import GLOO, SHM
 from .errors import MismatchError
 from .membership import Membership

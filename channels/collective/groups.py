@@ -80,7 +80,7 @@ def create_collective_group(
     _check_roster(actors, _integer(world_size, "world_size"), ranks)
     if not _is_ray_running():
         raise RuntimeError("create_collective_group needs actors, and Ray is not running")
-    from ..host.ray_members import call_each, id_of, is_of_this_job
+    from ..platform.ray_members import call_each, id_of, is_of_this_job
 
     actor_ids = [id_of(actor) for actor in actors]
     if len(set(actor_ids)) < len(actor_ids):
@@ -101,7 +101,7 @@ def create_collective_group(
         _dissolve(group_name, held, actors)
     declarations.declare(notes, actor_ids, ranks, terms)
     _created[group_name] = [weakref.ref(actor) for actor in actors]
-    call_each(actors, _catch_up, group_name, patience=0)
+    call_each(actors, _catch_up, group_name, timeout=0)
 
 
 def destroy_collective_group(group_name: str = "default") -> None:
@@ -226,7 +226,7 @@ def _dismiss(_instance: object, name: str) -> None:
 def _dissolve(name: str, held: list[Place], candidates: list[Any]) -> None:
     if not _is_ray_running():
         return
-    from ..host.ray_members import call_each, id_of
+    from ..platform.ray_members import call_each, id_of
 
     notes, worker = Notes(name), _this_worker()
     for place in held:
@@ -237,7 +237,7 @@ def _dissolve(name: str, held: list[Place], candidates: list[Any]) -> None:
     if worker is not None:
         _dismiss(None, name)
     reachable = [actor for actor_id, actor in actors.items() if actor_id in others]
-    call_each(reachable, _dismiss, name, patience=_CONFIRM_SECONDS)
+    call_each(reachable, _dismiss, name, timeout=_CONFIRM_SECONDS)
     for token in {place.token for place in held}:
         clear_seats(notes, token)
         declarations.finish(notes, token)  # its creator may have been killed
@@ -282,7 +282,7 @@ def _is_ray_running() -> bool:
 def _this_worker() -> Any:
     if not _is_ray_running():
         return None
-    from ..host.ray_members import this_worker
+    from ..platform.ray_members import this_worker
 
     return this_worker()
 

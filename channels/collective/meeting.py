@@ -23,14 +23,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from ..communicators.cpu_group import name_ranks
+from ..communicators.cpu.group import name_ranks
 from ..errors import ChannelBrokenError, ChannelTimeoutError
 from .backends import Offer
 from .errors import MismatchError
 from .notes import Notes
 
 if TYPE_CHECKING:
-    from ..host.ray_members import Worker
+    from ..platform.ray_members import Worker
 
 __all__ = ["Agreement", "Card", "Meeting", "clear_seats"]
 

@@ -15,7 +15,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from ..communicators.builtin import BuiltinCommunicator, abandoned
-from ..communicators.cpu_group import FIRST_WARNING_SECONDS, name_ranks
+from ..communicators.cpu.group import FIRST_WARNING_SECONDS, name_ranks
 from ..errors import ChannelBrokenError, ChannelClosedError
 from . import declarations
 from .backends import GLOO, NCCL, SHM, Means, Offer, choose_transport

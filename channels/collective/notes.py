@@ -4,8 +4,8 @@ import io
 import pickle
 from typing import Any
 
-from ..host import current_host
-from ..host.store import open_store
+from ..platform import current_host
+from ..platform.store import open_store
 
 __all__ = ["Notes"]
 

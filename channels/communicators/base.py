@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
-from ..host.reduce_op import ReduceOp
+from ..platform.reduce_op import ReduceOp
 from . import ndarrays
 
 #: Given a shape and a dtype, returns the tensor to receive into.

@@ -9,7 +9,7 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ..host.reduce_op import ReduceOp
+from ..platform.reduce_op import ReduceOp
 
 TORCH, NUMPY, CUPY = "torch", "numpy", "cupy"
 NCCL, GLOO = "nccl", "gloo"

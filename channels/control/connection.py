@@ -1,7 +1,6 @@
 """A control connection whose peer has proved the secret. It lives on the reactor's thread."""
 
 import errno
-import os
 import select
 import socket
 import struct
@@ -12,6 +11,7 @@ from typing import Any
 
 from . import framing
 from .descriptors import Descriptor
+from .monitor import PeerMonitor, open_process
 from .reactor import Reactor
 
 _CREDENTIALS = struct.Struct("3i")
@@ -30,7 +30,7 @@ class Connection:
         self.socket = sock
         self._received = bytearray()
         self._outbox: deque[tuple[memoryview, Sequence[Descriptor]]] = deque()
-        self._process = _open_peer_process(sock)
+        self._monitor: PeerMonitor[None] = PeerMonitor(reactor)
         self.on_message: Callable[[list[Any]], None] = _ignore
         self.on_lost: Callable[[], None] = _ignore
         self.closed = False
@@ -38,9 +38,9 @@ class Connection:
         self.was_reset = False
         sock.setblocking(False)
         reactor.watch(sock, self._on_socket)
-        if self._process is not None:
+        if (process := _open_peer_process(sock)) is not None:
             # End-of-file alone could be put off by a child that inherited the socket.
-            reactor.watch(self._process, self._on_exit)
+            self._monitor.watch(None, process, self._on_exit)
 
     def send(self, message: list[Any], descriptors: Sequence[Descriptor] = ()) -> None:
         """The descriptors stay open until they are sent, unless the caller closes them."""
@@ -57,10 +57,9 @@ class Connection:
         self.closed = True
         self.on_message = self.on_lost = _ignore
         self._outbox.clear()
-        for source in (self.socket, self._process):
-            if source is not None:
-                self._reactor.unwatch(source)
-                source.close()
+        self._monitor.close()
+        self._reactor.unwatch(self.socket)
+        self.socket.close()
 
     def _flush(self) -> None:
         if self.closed:
@@ -97,7 +96,7 @@ class Connection:
         if not self._receive():
             self._lose()
 
-    def _on_exit(self) -> None:
+    def _on_exit(self, _peer: None) -> None:
         self._receive()
         self._lose()
 
@@ -139,7 +138,4 @@ def _open_peer_process(sock: socket.socket) -> Descriptor | None:
     if sock.family != socket.AF_UNIX:
         return None
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    try:
-        return Descriptor(os.pidfd_open(_CREDENTIALS.unpack(credentials)[0]))
-    except (OSError, AttributeError):
-        return None
+    return open_process(_CREDENTIALS.unpack(credentials)[0])

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..shm._core import Descriptor
+from .._native._core import Descriptor
 
 __all__ = ["Descriptor", "explain", "naming_limits", "new_eventfd", "not_inherited"]
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Protocol
 
-from ..shm._core import Bell
+from .._native._core import Notifier
 from .descriptors import new_eventfd
 
 TICK_SECONDS = 1.0
@@ -53,9 +53,9 @@ class Reactor:
     def __init__(self) -> None:
         eventfd = new_eventfd()
         with closing(eventfd), ExitStack() as on_error:  # a traceback would keep them open
-            self._bell = Bell(eventfd.fileno())
-            on_error.callback(self._bell.close)
-            self._listener = self._bell.listen()
+            self._notifier = Notifier(eventfd.fileno())
+            on_error.callback(self._notifier.close)
+            self._subscription = self._notifier.subscribe()
             on_error.pop_all()
         self._poll = select.poll()
         self._callbacks: dict[int, Callable[[], None]] = {}
@@ -64,12 +64,12 @@ class Reactor:
         self._order = itertools.count()
         self._clients: set[Client] = set()
         self._thread = threading.Thread(target=self._run, name="tensorwire-control", daemon=True)
-        self.watch(self._listener, self._listener.clear)
+        self.watch(self._subscription, self._subscription.clear)
 
     def call_soon(self, call: Callable[[], None]) -> None:
         """Takes no lock, so a finalizer may use it. Dropped if the reactor has stopped."""
         self._calls.append(call)
-        self._bell.interrupt()
+        self._notifier.interrupt()
 
     def is_this_thread(self) -> bool:
         """A finalizer may run here, and must not wait for this thread."""
@@ -109,8 +109,8 @@ class Reactor:
         self._timers.clear()
         self._callbacks.clear()
         self._calls.clear()
-        self._listener.close()
-        self._bell.close()
+        self._subscription.close()
+        self._notifier.close()
 
     def _has_work(self) -> bool:
         if self._clients and Reactor._current is self:

@@ -191,8 +191,10 @@ class _Run:
                 reply(_ANSWER_SECONDS)
             needs_torch = "torch" in self._libraries
             # The class follows, because to import it may need the device module that setup adds.
-            self._task(self._members, self._patience, "set_up", setup)
-            self._task(self._members, self._patience, "adopt", self._subject, device, needs_torch)
+            self._task(self._members, self._setup_timeout, "set_up", setup)
+            self._task(
+                self._members, self._setup_timeout, "adopt", self._subject, device, needs_torch
+            )
             for name in names:
                 stage = "construction"
                 self._build(CHECKS[name].overlaps)
@@ -218,14 +220,16 @@ class _Run:
             self._crew.close()
 
     @property
-    def _patience(self) -> float | None:
+    def _setup_timeout(self) -> float | None:
         return None if self._timeout is None else max(self._timeout, _ANSWER_SECONDS)
 
     def _build(self, overlaps: bool) -> None:
         if self._overlaps != overlaps:
             self._ask(self._members, "reset")
-            (comm_id,) = self._task([0], self._patience, "make_id", self._subject)
-            self._task(self._members, self._patience, "build", self._subject, comm_id, overlaps)
+            (comm_id,) = self._task([0], self._setup_timeout, "make_id", self._subject)
+            self._task(
+                self._members, self._setup_timeout, "build", self._subject, comm_id, overlaps
+            )
             self._overlaps = overlaps
 
     def _try(self, name: str) -> _Failed | None:

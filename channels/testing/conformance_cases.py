@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from ..host.reduce_op import ReduceOp
+from ..platform.reduce_op import ReduceOp
 from .conformance_member import Member
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce", "alltoall")

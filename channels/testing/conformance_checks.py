@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from ..errors import ChannelError
-from ..host.reduce_op import ReduceOp
+from ..platform.reduce_op import ReduceOp
 from .conformance_cases import (
     COLLECTIVES,
     REDUCTIONS,

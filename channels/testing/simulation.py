@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..accelerator import context
-from ..communicators import cupy_binding
+from ..communicators.nccl import cupy_binding
 from . import findings, gpus, memory, mock_nccl, mock_runtime, streams
 
 
@@ -92,7 +92,7 @@ def simulate_gpu(*gpu_ids: int) -> Simulation:
 
 
 def _start(ids: list[int]) -> None:
-    from ..communicators.nccl import NcclCommunicator
+    from ..communicators.nccl.communicator import NcclCommunicator
     from . import as_cuda, device
 
     device.register()
@@ -131,7 +131,7 @@ def simulated_gpus() -> Iterator[SimulatedGpus]:
     """
     if find_spec("torch") is None:
         raise ImportError("simulated GPUs need torch; pip install torch")
-    from ..host.ray_gpus import pretend_gpus
+    from ..platform.ray_gpus import pretend_gpus
 
     with tempfile.NamedTemporaryFile(prefix="tensorwire-violations-") as file:
         actors = SimulatedGpus(file.name)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..shm.channel import Channel
+from ..standalone.channel import Channel
 
 __all__ = ["TracedChannel", "TracedOperation"]
 

@@ -59,10 +59,10 @@ class TextReport:
 
     def finish(self) -> None:
         counts = Counter(finding.status for finding in self.findings)
-        tally = (
+        summary = (
             f"{counts[OK]:,} ok, {counted(counts[WARNING], 'warning')}, {counts[FAILED]:,} failed"
         )
-        print(f"\n{tally}" + (f", {counts[SKIPPED]:,} skipped" if counts[SKIPPED] else ""))
+        print(f"\n{summary}" + (f", {counts[SKIPPED]:,} skipped" if counts[SKIPPED] else ""))
 
     def _wrapped(self, text: str, first: str, rest: str) -> str:
         return textwrap.fill(

@@ -91,8 +91,8 @@ def ray() -> Finding:
 
 def core() -> Finding:
     """Loaded on its own, as its package would import Ray, and could fail for that reason."""
-    folder = f"{folder_of('tensorwire.channels')}/shm"
-    spec = PathFinder.find_spec("tensorwire.channels.shm._core", [folder])
+    folder = f"{folder_of('tensorwire.channels')}/_native"
+    spec = PathFinder.find_spec("tensorwire.channels._native._core", [folder])
     if spec is None or spec.origin is None:
         return failed(f"there is none for Python {platform.python_version()} in {folder}", REBUILD)
     module_from_spec(spec)

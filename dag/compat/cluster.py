@@ -15,12 +15,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...channels import ChannelTimeoutError
 from ...channels.arguments import Deadline
-from ...channels.host import Placement
+from ...channels.platform import Placement
 from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
 from ..runtime.cluster import ActorEnvironment
-from ..runtime.observer import BESIDE_SECONDS
-from ..runtime.stacks import loop_threads
+from ..runtime.driver.observer import BESIDE_SECONDS
+from ..runtime.worker.stacks import loop_threads
 from .adopt import assigned_on_rays_context
 from .hooks import Policy
 from .install import install

@@ -22,7 +22,7 @@ from ..nodes.inputs import current_input
 from ..nodes.patterns import Constant, capture
 from ..nodes.signatures import check_arguments, check_method_options
 from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
-from ..runtime.supervisor import stop_all
+from ..runtime.driver.supervisor import stop_all
 from . import adopt
 from .after_import import after_import
 from .versions import check_ray_version

@@ -8,7 +8,7 @@ from .. import nodes
 from ..graph import CompiledDAG
 from ..nodes import steps
 from ..observe.pictures import plot
-from ..runtime.refs import CompiledDAGRef
+from ..runtime.driver.refs import CompiledDAGRef
 from ..settings import DAGContext
 from .hooks import Policy, ray_module
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ...channels.host.error_types import HAS_RAY
+from ...channels.platform.error_types import HAS_RAY
 
 
 def _class_that_ray_get_accepts() -> type:

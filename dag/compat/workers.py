@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ...channels.host.ray_gpus import take_gpu
+from ...channels.platform.ray_gpus import take_gpu
 from .cluster import current_connection
 
 

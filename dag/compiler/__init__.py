@@ -5,7 +5,7 @@ nodes --trace--> Flow --route--> channels, groups --schedule--> Plan --check
 
 from collections.abc import Sequence
 
-from ...channels.host import Placement
+from ...channels.platform import Placement
 from .check import check
 from .flow import Flow
 from .plan import Plan

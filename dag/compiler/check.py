@@ -5,7 +5,19 @@ from typing import NamedTuple
 
 from ..errors import CompileError
 from .flow import DRIVER
-from .plan import CLOCK, ActorPlan, Await, Collect, Compute, Free, Plan, Read, Receive, Send, Write
+from .plan import (
+    CLOCK,
+    ActorPlan,
+    Await,
+    CollectiveOp,
+    Compute,
+    Free,
+    Plan,
+    Read,
+    Receive,
+    Send,
+    Write,
+)
 
 #: With one buffer to each channel, the second execution meets every wait that a later one can.
 _EXECUTIONS = 2
@@ -56,7 +68,7 @@ def _waits(plan: Plan) -> _Threads:
     for party, actor in enumerate(plan.actors, start=1):
         waits = [_Wait(False, CLOCK)]
         for op in actor.operations:
-            if isinstance(op, Collect):
+            if isinstance(op, CollectiveOp):
                 call = op.group, op.method, op.op, op.root, len(op.results)
                 waits.append(_Wait(False, None, (call, len(plan.groups[op.group].members))))
             elif isinstance(op, (Send, Receive)):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ...channels.host import Placement
+from ...channels.platform import Placement
 from ..errors import CompileError
 from .flow import Collective, Flow
 from .transports import Transport, Way, choose_for_collective, has_a_device_each

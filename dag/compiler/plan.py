@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ...channels import ChannelType, ReduceOp
-from ...channels.accelerator.types import CommunicatorType, IpcType
-from ...channels.shm.mesh import Route
+from ...channels.transport.device.types import CommunicatorType, IpcType
+from ...channels.transport.shm.mesh import Route
 from ..nodes.patterns import Pattern, leaves, render
 from ..text import printable
 from .flow import DRIVER
@@ -111,7 +111,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Collect(Compute):
+class CollectiveOp(Compute):
     """One member's part in a collective. `method` is its kind, and `root` a party."""
 
     group: int
@@ -119,7 +119,7 @@ class Collect(Compute):
     root: int
 
     def __str__(self) -> str:
-        return f"COLLECT  {self._call_text()} in group {self.group}"
+        return f"COLLECTIVE {self._call_text()} in group {self.group}"
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,7 @@ class Plan:
         for channel in self.channels:
             route = channel.route
             readers = ", ".join(map(self.party_name, route.readers))
-            far = ", ".join(self.party_name(reader) for host in route.far for reader in host)
+            far = ", ".join(self.party_name(reader) for host in route.remote for reader in host)
             lines.append(
                 f"  {route.id}: {channel.label}: {self.party_name(route.writer)} -> {readers} "
                 f"({channel.type}, {route.capacity} deep{far and f'; by TCP to {far}'})"

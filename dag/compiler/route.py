@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...channels import ChannelType, SharedMemoryType
-from ...channels.accelerator.channel import TensorOptions
-from ...channels.accelerator.types import CommunicatorType, IpcType
-from ...channels.host import Placement
-from ...channels.shm.memory import DEFAULT_CAPACITY
-from ...channels.shm.mesh import Route
-from ...channels.tcp.wiring import crossings
+from ...channels.platform import Placement
+from ...channels.transport.device.communicator import TensorOptions
+from ...channels.transport.device.types import CommunicatorType, IpcType
+from ...channels.transport.shm.memory import DEFAULT_CAPACITY
+from ...channels.transport.shm.mesh import Route
+from ...channels.transport.tcp.wiring import crossings
 from ...channels.types import TensorHint
 from ..errors import CompileError
 from .flow import DRIVER, Flow, Value
@@ -70,7 +70,9 @@ class _Router:
     def _shape(self, writer: int, readers: Sequence[int], capacity: int, **more: Any) -> Route:
         """For the next channel."""
         far = crossings(writer, readers, self._routing.hosts)
-        return Route(len(self._routing.channels), writer, tuple(readers), capacity, far=far, **more)
+        return Route(
+            len(self._routing.channels), writer, tuple(readers), capacity, remote=far, **more
+        )
 
     def route(self) -> Routing:
         flow, routing = self._flow, self._routing

@@ -3,13 +3,13 @@ that block go where the timeline puts them."""
 
 from typing import Any
 
-from ...channels.accelerator.types import CommunicatorType
+from ...channels.transport.device.types import CommunicatorType
 from ..nodes.patterns import leaves, replace_leaves
 from .flow import DONE, DRIVER, INPUT, Fixed, Flow, Step, Value
 from .plan import (
     ActorPlan,
     Await,
-    Collect,
+    CollectiveOp,
     Compute,
     DriverPlan,
     Free,
@@ -72,7 +72,7 @@ class _ActorScheduler:
             turn.append(Compute(**call))
         else:
             group, root = self._routing.group_of[collective.first], collective.root
-            turn.append(Collect(**call, group=group, op=collective.op, root=root))
+            turn.append(CollectiveOp(**call, group=group, op=collective.op, root=root))
         for value in (*made, done):
             for channel in self._routing.by_value.get(value, ()):
                 if not isinstance(channel.type, CommunicatorType):

@@ -10,7 +10,7 @@ made, where its sender and its receivers are all between two steps.
 
 from typing import NamedTuple
 
-from ...channels.accelerator.types import CommunicatorType
+from ...channels.transport.device.types import CommunicatorType
 from .flow import INPUT, Flow, Value
 from .plan import ChannelPlan
 from .route import Routing

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from ...channels import TorchTensorType
-from ...channels.host import Placement
+from ...channels.platform import Placement
 from ...channels.types import TensorHint
 from .flow import DRIVER, Flow, Value
 

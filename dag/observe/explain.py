@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from .. import text
 from ..compiler.flow import DRIVER
 from ..compiler.plan import ChannelPlan, Plan, Read, Write
-from .survey import Place
+from .snapshot import Place
 
 
 def explain(plan: Plan, places: Mapping[int, Place]) -> str:

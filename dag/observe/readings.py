@@ -1,4 +1,4 @@
-"""What an actor's Meter says. channels/shm/core/py_meter.c has the layout."""
+"""What an actor's Counters says. channels/_native/exec/executor.c has the layout."""
 
 import os
 import shutil
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from ...channels.arguments import Deadline
 
-METER_NAME = "tensorwire-meter"
+COUNTERS_NAME = "tensorwire-counters"
 _HEADER = struct.Struct("7Q")
 _SIX_WORDS = struct.Struct("6Q")
 
 
-class Tally(NamedTuple):
+class OpStats(NamedTuple):
     """Of one operation, over all executions."""
 
     times: int = 0
@@ -56,40 +56,43 @@ class Reading:
     is_blocked: bool
     #: By the operation in progress, so far.
     waited_ns: int
-    tallies: tuple[Tally, ...]
+    op_stats: tuple[OpStats, ...]
 
     @classmethod
     def parse(cls, now_ns: int, data: bytes) -> "Reading":
         _, finished, first_ns, current, since_ns, blocked_ns, waited_ns = _HEADER.unpack_from(data)
         now_ns = max(now_ns, since_ns, blocked_ns)
-        tallies = tuple(map(Tally._make, _SIX_WORDS.iter_unpack(data[_HEADER.size :])))
+        op_stats = tuple(map(OpStats._make, _SIX_WORDS.iter_unpack(data[_HEADER.size :])))
         waited_ns += now_ns - blocked_ns if blocked_ns else 0
         position = current - 1 if current else None
         return cls(
-            now_ns, finished, first_ns, position, since_ns, bool(blocked_ns), waited_ns, tallies
+            now_ns, finished, first_ns, position, since_ns, bool(blocked_ns), waited_ns, op_stats
         )
 
 
-class MeterFile(NamedTuple):
-    """Where a meter can be read from outside, on its own host."""
+class CounterFile(NamedTuple):
+    """Where a counters can be read from outside, on its own host."""
 
     pid: int
     fd: int
     token: int
 
 
-def peek(files: list[MeterFile], spy_seconds: float) -> list[Any]:
-    """For each: the time, the meter's bytes, whether its process is paused, and its stack; or None.
+def peek(files: list[CounterFile], spy_seconds: float) -> list[Any]:
+    """For each: the time, the counters's bytes, whether its process is paused, and its stack; or
+    None.
 
     It asks nothing of those processes."""
     deadline = Deadline(spy_seconds)
-    return [_peek(MeterFile(*file), deadline) for file in files]
+    return [_peek(CounterFile(*file), deadline) for file in files]
 
 
-def _peek(file: MeterFile, deadline: Deadline) -> Any:
+def _peek(file: CounterFile, deadline: Deadline) -> Any:
     path = Path(f"/proc/{file.pid}/fd/{file.fd}")
     try:
-        if METER_NAME not in os.readlink(path):  # in a container, the pid may be another process's
+        if COUNTERS_NAME not in os.readlink(
+            path
+        ):  # in a container, the pid may be another process's
             return None
         data = path.read_bytes()
         state = Path(f"/proc/{file.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from .. import text
 from ..compiler.flow import DONE, DRIVER, INPUT, Flow, Step, Value
-from ..compiler.plan import ChannelPlan, Collect, Compute, Plan, Read
+from ..compiler.plan import ChannelPlan, CollectiveOp, Compute, Plan, Read
 from ..nodes.patterns import leaves
 from .explain import reason_for
-from .survey import Place
+from .snapshot import Place
 
 #: In place of a transport, for a value that stays in its process.
 LOCAL = "same actor"
@@ -140,7 +140,7 @@ class _PlanSketcher:
         if step.collective is None:
             box = self._sketch.add(Box(Kind.STEP, step.label, self._actors[step.party]))
         elif step.collective.first == index:
-            assert isinstance(call, Collect)
+            assert isinstance(call, CollectiveOp)
             label = collective_label(step.label, step.method, self._actors[call.root])
             name = self._plan.groups[call.group].short_name
             box = self._sketch.add(Box(Kind.COLLECTIVE, label, None, name))

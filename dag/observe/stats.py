@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from .. import text
 from ..compiler.plan import Await, Compute, Operation, Plan, Read, Write
-from .readings import Reading, Tally
-from .survey import Edge, Survey, edges_of
+from .readings import OpStats, Reading
+from .snapshot import Edge, Snapshot, edges_of
 
 #: If no actor is busy for this share of the time, the actors are not what limits the graph.
 _BUSY_ENOUGH = 0.5
@@ -104,18 +104,22 @@ class GraphStats(text.Report):
             yield "no actor is busy half of the time: keep more executions in flight, as map() does"
 
 
-def stats_of(survey: Survey, baseline: Survey | None) -> GraphStats:
-    plan, sightings, elapsed = survey.plan, dict(survey.sightings), _elapsed_ns(survey, baseline)
-    for party, sighting in survey.sightings.items():
-        if (reading := sighting.reading) is not None:
-            before = None if baseline is None else baseline.sightings[party].reading
-            sightings[party] = replace(sighting, reading=_between(before, reading))
+def stats_of(snapshot: Snapshot, baseline: Snapshot | None) -> GraphStats:
+    plan, actor_states, elapsed = (
+        snapshot.plan,
+        dict(snapshot.actor_states),
+        _elapsed_ns(snapshot, baseline),
+    )
+    for party, actor_state in snapshot.actor_states.items():
+        if (reading := actor_state.reading) is not None:
+            before = None if baseline is None else baseline.actor_states[party].reading
+            actor_states[party] = replace(actor_state, reading=_between(before, reading))
     results = {
-        c: _minus(t, baseline.results[c] if baseline else None) for c, t in survey.results.items()
+        c: _minus(t, baseline.results[c] if baseline else None) for c, t in snapshot.results.items()
     }
-    queued = [edge.queued for edge in edges_of(survey)]
+    queued = [edge.queued for edge in edges_of(snapshot)]
     span = elapsed or 1
-    change = replace(survey, sightings=sightings, results=results)
+    change = replace(snapshot, actor_states=actor_states, results=results)
     found = list(edges_of(change))
     edges = {
         (edge.channel.route.id, edge.reader): _edge_stats(plan, edge, waiting, span)
@@ -124,10 +128,10 @@ def stats_of(survey: Survey, baseline: Survey | None) -> GraphStats:
     steps: list[StepStats] = []
     actors, costs = [], []
     for party, actor in enumerate(plan.actors, start=1):
-        reading = sightings[party].reading
-        work = list(zip(actor.operations, reading.tallies, strict=True)) if reading else []
+        reading = actor_states[party].reading
+        work = list(zip(actor.operations, reading.op_stats, strict=True)) if reading else []
         own = dict(_step_stats(plan, party, work, edges, span))
-        busy = [_busy_ns(operation, tally) for operation, tally in work]
+        busy = [_busy_ns(operation, op_stats) for operation, op_stats in work]
         actors.append(
             ActorStats(plan.party_name(party), min(sum(busy) / span, 1.0) if reading else None)
         )
@@ -139,59 +143,63 @@ def stats_of(survey: Survey, baseline: Survey | None) -> GraphStats:
         costs.append([(ns, candidate) for ns, candidate in candidates if ns and candidate])
     busiest = max(range(len(actors)), key=lambda n: actors[n].busy_share or 0)
     _, bottleneck = max(costs[busiest], key=lambda cost: cost[0], default=(0, None))
-    executions = survey.completed - (baseline.completed if baseline else 0)
+    executions = snapshot.completed - (baseline.completed if baseline else 0)
     return GraphStats(
         executions, elapsed / 1e9, tuple(actors), tuple(steps), tuple(edges.values()), bottleneck
     )
 
 
-def _elapsed_ns(survey: Survey, baseline: Survey | None) -> int:
+def _elapsed_ns(snapshot: Snapshot, baseline: Snapshot | None) -> int:
     """From the first work of any actor to the last."""
     starts, ends = [], []
-    for party, sighting in survey.sightings.items():
-        if (reading := sighting.reading) is not None and reading.first_ns:
-            before = None if baseline is None else baseline.sightings[party].reading
+    for party, actor_state in snapshot.actor_states.items():
+        if (reading := actor_state.reading) is not None and reading.first_ns:
+            before = None if baseline is None else baseline.actor_states[party].reading
             start = max(reading.first_ns, before.now_ns if before else 0)
             end = reading.since_ns if reading.current is None else reading.now_ns
             if end > start:
-                starts.append(start + sighting.offset_ns)
-                ends.append(end + sighting.offset_ns)
+                starts.append(start + actor_state.offset_ns)
+                ends.append(end + actor_state.offset_ns)
     return max(ends, default=0) - min(starts, default=0)
 
 
 def _between(before: Reading | None, reading: Reading) -> Reading:
-    tallies = _including_now(reading)
+    op_stats = _including_now(reading)
     if before is not None:
-        tallies = list(map(_minus, tallies, _including_now(before)))
-    return replace(reading, tallies=tuple(tallies))
+        op_stats = list(map(_minus, op_stats, _including_now(before)))
+    return replace(reading, op_stats=tuple(op_stats))
 
 
-def _including_now(reading: Reading) -> list[Tally]:
+def _including_now(reading: Reading) -> list[OpStats]:
     """A step that is stuck has taken time too."""
-    tallies = list(reading.tallies)
+    op_stats = list(reading.op_stats)
     if reading.current is not None:
-        tally = tallies[reading.current]
+        current = op_stats[reading.current]
         ns, waited_ns = reading.now_ns - reading.since_ns, reading.waited_ns
-        tallies[reading.current] = tally._replace(
-            ns=tally.ns + ns, waited_ns=tally.waited_ns + waited_ns
+        op_stats[reading.current] = current._replace(
+            ns=current.ns + ns, waited_ns=current.waited_ns + waited_ns
         )
-    return tallies
+    return op_stats
 
 
-def _minus(tally: Tally, before: Tally | None) -> Tally:
+def _minus(op_stats: OpStats, before: OpStats | None) -> OpStats:
     if before is None:
-        return tally
-    differences = (max(now - then, 0) for now, then in zip(tally, before, strict=True))
-    return Tally._make(differences)._replace(queued_peak=tally.queued_peak)
+        return op_stats
+    differences = (max(now - then, 0) for now, then in zip(op_stats, before, strict=True))
+    return OpStats._make(differences)._replace(queued_peak=op_stats.queued_peak)
 
 
-def _busy_ns(operation: Operation | None, tally: Tally) -> int:
+def _busy_ns(operation: Operation | None, op_stats: OpStats) -> int:
     """Whatever a user's method waits for, the graph sees it as work."""
-    return tally.ns if type(operation) is Compute else max(tally.ns - tally.waited_ns, 0)
+    return op_stats.ns if type(operation) is Compute else max(op_stats.ns - op_stats.waited_ns, 0)
 
 
 def _edge_stats(plan: Plan, edge: Edge, queued: int | None, span: int) -> EdgeStats:
-    writing, reading, route = edge.writing or Tally(), edge.reading or Tally(), edge.channel.route
+    writing, reading, route = (
+        edge.writing or OpStats(),
+        edge.reading or OpStats(),
+        edge.channel.route,
+    )
     write_ns, read_ns = _busy_ns(None, writing), _busy_ns(None, reading)
     return EdgeStats(
         label=edge.channel.label,
@@ -222,7 +230,7 @@ def _edge_of(
 def _step_stats(
     plan: Plan,
     party: int,
-    work: list[tuple[Operation, Tally]],
+    work: list[tuple[Operation, OpStats]],
     edges: dict[tuple[int, int], EdgeStats],
     span: int,
 ) -> Iterator[tuple[int, StepStats]]:
@@ -235,16 +243,16 @@ def _step_stats(
         elif isinstance(operation, Write):
             readers = plan.channels[operation.channel].route.readers
             written[operation.slot] += max(edges[operation.channel, one].bytes for one in readers)
-    for position, (operation, tally) in enumerate(work):
+    for position, (operation, op_stats) in enumerate(work):
         if isinstance(operation, Compute):
             read, ns = (
                 [inputs[s] for s in operation.uses if s in inputs],
-                _busy_ns(operation, tally),
+                _busy_ns(operation, op_stats),
             )
             step = StepStats(
                 label=operation.label,
                 actor=plan.party_name(party),
-                count=tally.times,
+                count=op_stats.times,
                 seconds=ns / 1e9,
                 busy_share=min(ns / span, 1.0),
                 bytes_in=sum(edge.bytes for edge in read),

@@ -6,9 +6,19 @@ from typing import TypeAlias
 
 from .. import text
 from ..compiler.flow import DRIVER
-from ..compiler.plan import Await, Collect, Compute, Operation, Plan, Read, Receive, Send, Write
+from ..compiler.plan import (
+    Await,
+    CollectiveOp,
+    Compute,
+    Operation,
+    Plan,
+    Read,
+    Receive,
+    Send,
+    Write,
+)
 from .readings import Reading
-from .survey import Survey, edges_of
+from .snapshot import Snapshot, edges_of
 
 #: A report of a stall describes this many culprits, and counts the rest.
 _LISTED_CULPRITS = 5
@@ -116,12 +126,12 @@ def blame(status: GraphStatus) -> str:
     return "".join([" It is held up by:", *(f"\n{line}" for line in lines)])
 
 
-def status_of(survey: Survey, execution: int | None = None) -> GraphStatus:
+def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
     """The culprits are those of this execution."""
-    plan = survey.plan
-    found = list(edges_of(survey))
+    plan = snapshot.plan
+    found = list(edges_of(snapshot))
     fed = {(edge.channel.route.id, edge.reader) for edge in found if edge.queued}
-    actors = tuple(_actor_status(survey, party, fed) for party in range(1, len(plan.actors) + 1))
+    actors = tuple(_actor_status(snapshot, party, fed) for party in range(1, len(plan.actors) + 1))
     edges = tuple(
         EdgeStatus(
             label=edge.channel.label,
@@ -135,10 +145,12 @@ def status_of(survey: Survey, execution: int | None = None) -> GraphStatus:
         )
         for edge in found
     )
-    execution = survey.completed if execution is None else execution
-    is_unfinished = survey.ending is None and survey.completed <= execution < survey.submitted
+    execution = snapshot.completed if execution is None else execution
+    is_unfinished = snapshot.ending is None and snapshot.completed <= execution < snapshot.submitted
     culprits = _culprits(actors, execution) if is_unfinished else ()
-    return GraphStatus(survey.submitted, survey.completed, actors, edges, culprits, survey.ending)
+    return GraphStatus(
+        snapshot.submitted, snapshot.completed, actors, edges, culprits, snapshot.ending
+    )
 
 
 def _culprits(actors: Sequence[ActorStatus], execution: int) -> tuple[ActorStatus, ...]:
@@ -156,14 +168,14 @@ def _culprits(actors: Sequence[ActorStatus], execution: int) -> tuple[ActorStatu
     return tuple(sorted(found, key=lambda actor: -(actor.seconds or 0)))
 
 
-def _actor_status(survey: Survey, party: int, fed: _Ends) -> ActorStatus:
+def _actor_status(snapshot: Snapshot, party: int, fed: _Ends) -> ActorStatus:
     """`fed` has the readers for which a message is queued."""
-    sighting, plan = survey.sightings[party], survey.plan
-    reading = sighting.reading
+    actor_state, plan = snapshot.actor_states[party], snapshot.plan
+    reading = actor_state.reading
     operation = None
     if reading is not None and reading.current is not None:
         operation = plan.actors[party - 1].operations[reading.current]
-    state, activity, seconds = _state(survey, party, operation, fed)
+    state, activity, seconds = _state(snapshot, party, operation, fed)
     if isinstance(operation, Compute) and state == "running":
         method = operation.method
         if method.isidentifier() and not operation.label.endswith(f".{method}"):
@@ -171,51 +183,51 @@ def _actor_status(survey: Survey, party: int, fed: _Ends) -> ActorStatus:
     return ActorStatus(
         name=plan.party_name(party),
         class_name=plan.actors[party - 1].name,
-        host=survey.places[party].host,
-        pid=survey.places[party].pid,
+        host=snapshot.places[party].host,
+        pid=snapshot.places[party].pid,
         state=state,
         activity=activity,
         method=operation.method if isinstance(operation, Compute) and state == "running" else None,
         seconds=seconds,
         finished=None if reading is None else reading.finished,
-        answers=sighting.answers,
-        is_paused=sighting.is_paused,
-        stack=sighting.stack,
+        answers=actor_state.answers,
+        is_paused=actor_state.is_paused,
+        stack=actor_state.stack,
     )
 
 
 def _state(
-    survey: Survey, party: int, operation: Operation | None, fed: _Ends
+    snapshot: Snapshot, party: int, operation: Operation | None, fed: _Ends
 ) -> tuple[str, str, float | None]:
-    sighting = survey.sightings[party]
-    reading, plan = sighting.reading, survey.plan
-    if party in survey.dead:
+    actor_state = snapshot.actor_states[party]
+    reading, plan = actor_state.reading, snapshot.plan
+    if party in snapshot.dead:
         return "dead", "has died", None
     if reading is None:
         return "unknown", "cannot be seen from here", None
-    if survey.ending is not None:
+    if snapshot.ending is not None:
         return "stopped", "has left the graph", None
     seconds = _seconds(reading)
     if operation is not None:
-        is_blocked = reading.is_blocked or _is_sending_to_the_silent(survey, party, operation)
+        is_blocked = reading.is_blocked or _is_sending_to_the_silent(snapshot, party, operation)
         return (*doing(plan, operation, is_blocked), seconds)
-    if reading.finished >= survey.submitted:
+    if reading.finished >= snapshot.submitted:
         return "idle", "is idle", seconds
-    if sighting.elsewhere is not None:
-        return "busy", f"{sighting.elsewhere[0]} in another graph", sighting.elsewhere[1]
+    if actor_state.elsewhere is not None:
+        return "busy", f"{actor_state.elsewhere[0]} in another graph", actor_state.elsewhere[1]
     first = next(iter(plan.actors[party - 1].operations), None)
     if isinstance(first, Read) and (first.channel, party) not in fed:
         return (*doing(plan, first, is_blocked=True), seconds)
     return "waiting", f"has yet to begin execution {reading.finished}", None
 
 
-def _is_sending_to_the_silent(survey: Survey, party: int, operation: Operation) -> bool:
+def _is_sending_to_the_silent(snapshot: Snapshot, party: int, operation: Operation) -> bool:
     """A socket that nobody reads holds its writer in the kernel, which looks like work."""
     if not isinstance(operation, Write):
         return False
-    plan, channel = survey.plan, survey.plan.channels[operation.channel]
+    plan, channel = snapshot.plan, snapshot.plan.channels[operation.channel]
     far = (r for r in channel.route.readers if r != DRIVER and plan.hosts[r] != plan.hosts[party])
-    return any(not survey.sightings[reader].answers for reader in far)
+    return any(not snapshot.actor_states[reader].answers for reader in far)
 
 
 def _seconds(reading: Reading) -> float | None:
@@ -224,7 +236,7 @@ def _seconds(reading: Reading) -> float | None:
 
 def doing(plan: Plan, operation: Operation, is_blocked: bool) -> tuple[str, str]:
     """A state, and its words."""
-    if isinstance(operation, Collect):
+    if isinstance(operation, CollectiveOp):
         return "communicating", f"is in {operation.label} with its other members"
     if isinstance(operation, Compute):
         return "running", f"is running {operation.label}"

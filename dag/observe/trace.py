@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from ..compiler.flow import DRIVER
-from ..compiler.plan import Await, Collect, Compute, Operation, Plan, Read, Write
+from ..compiler.plan import Await, CollectiveOp, Compute, Operation, Plan, Read, Write
 from .readings import Event, Reading
-from .survey import Place
+from .snapshot import Place
 
 #: Viewers round times, and drop a span that then overlaps the next. So each ends this early.
 _GAP_NS = 2
@@ -208,7 +208,7 @@ def _parts(operation: Operation, event: Event) -> list[tuple[str, int, int]]:
         kind = "writing" if isinstance(operation, Write) else "reading"
     else:
         return []
-    if not event.waited_ns or (kind == "computing" and not isinstance(operation, Collect)):
+    if not event.waited_ns or (kind == "computing" and not isinstance(operation, CollectiveOp)):
         return [(kind, start, end)]
     if kind == "writing":  # it copies, and then waits for room
         return [(kind, start, end - event.waited_ns), ("waiting", end - event.waited_ns, end)]

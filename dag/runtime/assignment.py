@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...channels.codec import Bundle
-from ...channels.control.door import Invitation
-from ...channels.tcp.lobby import Kit
+from ...channels.control.listener import Credentials
+from ...channels.transport.tcp.host_setup import EndpointSpec
 from ..compiler.plan import ActorPlan, ChannelPlan
 from .cluster import ActorEnvironment
-from .devices import Membership
-from .survey import Registration
+from .preflight import Registration
+from .worker.devices import Membership
 
 
 @dataclass(frozen=True)
 class Assignment:
     driver: str
-    invitation: Invitation
-    kit: Kit
+    credentials: Credentials
+    spec: EndpointSpec
     #: Of each party.
     hosts: tuple[int, ...]
     plan: ActorPlan

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from ...channels.host import Placement
+from ...channels.platform import Placement
 
 
 class ActorEnvironment:

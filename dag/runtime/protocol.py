@@ -13,8 +13,8 @@ driver -> actor   [STOP, dead, doubted]        answered by [FAREWELL, body as fo
 
     question                 body
     [TIME]                   [monotonic ns]
-    [STATUS, with a stack]   [monotonic ns, its meter, stack, [another graph's activity, seconds]]
-    [RECORD, most events]    [monotonic ns, its meter, the events until now]
+    [STATUS, with a stack]   [monotonic ns, its counters, stack, [other activity, seconds]]
+    [RECORD, most events]    [monotonic ns, its counters, the events until now]
 
 A doubted actor is a party, a pid and its namespace: its connection from another host was reset, as
 it also is when a process dies with messages unread, and only its neighbours can tell which.

@@ -12,7 +12,7 @@ from tensorwire.channels import CPUCommunicator, ReduceOp, register_accelerator_
 from tensorwire.dag import ActorUnusableError, CompileError, InputNode, MultiOutputNode
 from tests.accelerators.test_edges import calls_on
 from tests.support import rays_communicator
-from tests.support.actors import PATIENCE, Gate, chain
+from tests.support.actors import MAX_WAIT, Gate, chain
 from tests.support.leaks import eventually
 from tests.support.rays_communicator import Rendezvous
 
@@ -24,7 +24,7 @@ def compiled(actors, kind, **options):
     with InputNode() as inp:
         inputs = [actor.obey.bind(inp[rank]) for rank, actor in enumerate(actors)]
         outputs = getattr(tw, kind).bind(inputs, **options)
-    return MultiOutputNode(outputs).compile(get_timeout=PATIENCE)
+    return MultiOutputNode(outputs).compile(get_timeout=MAX_WAIT)
 
 
 def results(graph, *inputs):
@@ -125,7 +125,7 @@ def test_one_members_fault_fails_that_execution_on_all(ray, workers, kind):
     with InputNode() as inp:
         outputs = getattr(tw, kind).bind([w.obey.bind(inp[i]) for i, w in enumerate(workers[:3])])
         output = MultiOutputNode([w.record.bind(x) for w, x in zip(workers, outputs, strict=False)])
-    with output.compile(get_timeout=PATIENCE) as graph:
+    with output.compile(get_timeout=MAX_WAIT) as graph:
         for bad, error, text in faults:
             failed, fine = graph.execute(good, bad, good), graph.execute(good, good, good)
             with pytest.raises(error, match=text):
@@ -227,7 +227,7 @@ def test_overlapping_groups_and_several_graphs_do_not_deadlock(workers):
         output = workers[1].add.bind(*(value.with_tensor_transport("nccl") for value in values))
     with output.compile() as one, compiled(workers[::-1], "allreduce") as two:
         refs = [(one.execute(x), two.execute(*[x] * 4)[0]) for x in map(torch.tensor, range(30))]
-        got = [(a.get(PATIENCE).item(), b.get().item()) for a, b in refs]
+        got = [(a.get(MAX_WAIT).item(), b.get().item()) for a, b in refs]
     assert got == [(16 * n, 4 * n) for n in range(30)]
 
 
@@ -255,7 +255,7 @@ class NeverLetsGo(Rendezvous):
 
 def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, workers, spawn, gate):
     def hurry(_):
-        from tensorwire.dag.runtime import member
+        from tensorwire.dag.runtime.worker import graph_worker as member
 
         member.STUCK_SECONDS = 0.1
 
@@ -270,12 +270,12 @@ def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, work
         queued = bystander.execute(1)
         graph.teardown()
         with pytest.raises(ActorUnusableError, match=r"stuck inside a communicator.*allreduce"):
-            queued.get(PATIENCE)
+            queued.get(MAX_WAIT)
     with pytest.raises(ActorUnusableError):
         chain(stuck.echo)
     assert ray.get(stuck.echo.remote("alive")) == "alive"
     with chain(workers[0].echo) as released:
-        assert released.execute(2).get(PATIENCE) == 2
+        assert released.execute(2).get(MAX_WAIT) == 2
 
     def usable():
         try:
@@ -285,4 +285,4 @@ def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, work
 
     gate.open()
     with eventually(usable) as again:
-        assert again.execute(3).get(PATIENCE) == 3
+        assert again.execute(3).get(MAX_WAIT) == 3

@@ -17,7 +17,7 @@ from tensorwire.channels import (
 )
 from tests.accelerators.test_edges import calls_on, edge
 from tests.support import scripts
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.rays_communicator import Rendezvous
 
 
@@ -78,7 +78,7 @@ def test_a_registration_reaches_the_actors_and_so_does_undoing_it(ray, workers):
         assert earlier.execute(registration).get() == (True, "cpu", Rendezvous)
         unregister_accelerator_context()
         with chain(workers[0].obey) as later:
-            assert later.execute(registration).get(PATIENCE) == DEFAULT
+            assert later.execute(registration).get(MAX_WAIT) == DEFAULT
         calls_on(ray, workers[0])
         earlier.execute(torch.ones(3)).get()
         assert calls_on(ray, workers[0]) == [("send", (3,), 1)]
@@ -118,7 +118,7 @@ def test_a_registration_that_an_actor_cannot_load_matters_only_if_it_is_needed(
     monkeypatch.setattr(torch, "widget", types.SimpleNamespace(), raising=False)
     register_accelerator_context("widget", Rendezvous)
     with chain(workers[0].echo) as graph:
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
     with pytest.raises(ModuleNotFoundError, match="no device module 'widget'"):
         edge(*workers[:2], "nccl")
 
@@ -128,7 +128,7 @@ LOGICAL_GPUS = """
     from examples import local_ray
     import ray
     from tensorwire.channels import AcceleratorContext
-    from tensorwire.channels.host import current_host
+    from tensorwire.channels.platform import current_host
 
     local_ray.start(num_gpus=4)
 

@@ -14,7 +14,7 @@ from tensorwire.channels import CPUCommunicator, register_accelerator_context
 from tensorwire.channels.codec import Failure
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import rays_communicator
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
 from tests.support.rays_communicator import Rendezvous, take_calls
 
@@ -33,7 +33,7 @@ def edge(writer, reader, transport, options=None, **hint):
     """The writer obeys its input, and the reader returns what it gets."""
     with InputNode() as inp:
         sent = writer.obey.bind(inp).with_tensor_transport(transport, **hint)
-        return reader.echo.bind(sent).compile(get_timeout=PATIENCE, **options or {})
+        return reader.echo.bind(sent).compile(get_timeout=MAX_WAIT, **options or {})
 
 
 @pytest.fixture(params=["default", "instance", "rays instance", "rays class", "overlapped"])
@@ -124,10 +124,10 @@ def test_a_static_shape_is_sent_once():
     from contextlib import ExitStack
 
     from tensorwire.channels import AcceleratorContext
-    from tensorwire.channels.accelerator import manifest
-    from tensorwire.channels.accelerator.channel import TensorOptions, TensorSender
-    from tensorwire.channels.accelerator.link import Accelerator, Link
-    from tensorwire.channels.shm.mesh import Mesh, Route, provision
+    from tensorwire.channels.transport.device import manifest
+    from tensorwire.channels.transport.device.communicator import TensorOptions, TensorSender
+    from tensorwire.channels.transport.device.resources import Accelerator, Link
+    from tensorwire.channels.transport.shm.mesh import Mesh, Route, provision
 
     route, accelerator = Route(0, 0, (1,)), Accelerator(AcceleratorContext.get(), False)
     accelerator.links[0] = Link()
@@ -171,7 +171,7 @@ def test_one_value_reaches_several_actors_itself_and_the_driver(workers):
         sent = workers[0].echo.bind(inp).with_tensor_transport("nccl")
         output = MultiOutputNode([sent, *(w.add.bind(sent, i) for i, w in enumerate(workers))])
     with output.compile() as graph:
-        results = [ref.get(PATIENCE).item() for ref in graph.execute(torch.tensor(10))]
+        results = [ref.get(MAX_WAIT).item() for ref in graph.execute(torch.tensor(10))]
     assert results == [10, 10, 11, 12, 13]
 
 
@@ -196,7 +196,7 @@ def test_an_actor_may_compile_a_graph_that_it_is_a_member_of(ray, workers, spawn
         with edge(me, other, "nccl") as graph:
             return graph.execute(torch.ones(2)).get().tolist()
 
-    assert ray.get(spawn().apply.remote(drive, workers[0]), timeout=PATIENCE) == [1, 1]
+    assert ray.get(spawn().apply.remote(drive, workers[0]), timeout=MAX_WAIT) == [1, 1]
 
 
 class FailsToJoin(Rendezvous):
@@ -247,11 +247,11 @@ def test_a_death_releases_the_peer_and_the_graph_recovers(ray, workers, spawn, g
         held = victim.obey.bind(inp[0])
         sent = workers[0].echo.bind(inp[1]).with_tensor_transport("nccl")
         output = victim.collect.bind(held, sent)
-    with output.compile(get_timeout=PATIENCE) as graph:
+    with output.compile(get_timeout=MAX_WAIT) as graph:
         ref = graph.execute(gate, torch.ones(2))
         gate.wait_until_reached()
         os.kill(pid, signal.SIGKILL)
         with pytest.raises(ray.exceptions.ActorDiedError, match=f"pid {pid}"):
             ref.get()
-        graph.recover(PATIENCE)
+        graph.recover(MAX_WAIT)
         assert graph.execute(1, torch.ones(2)).get()[0][1].tolist() == [1, 1]

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from tensorwire.channels import AcceleratorContext, ChannelBrokenError
-from tensorwire.channels.accelerator.channel import Arrival
 from tensorwire.channels.testing import current_simulation, simulated_gpus
+from tensorwire.channels.transport.device.communicator import Arrival
 from tensorwire.dag import ActorUnusableError, InputNode, MultiOutputNode, allreduce
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.leaks import eventually
 
 
@@ -66,7 +66,7 @@ def stages(ray, _pool, ask):
 def pipeline(writer, reader, **options):
     with InputNode() as size:
         output = reader.total.bind(writer.make.bind(size).with_tensor_transport())
-    return output.compile(get_timeout=PATIENCE, **options)
+    return output.compile(get_timeout=MAX_WAIT, **options)
 
 
 def transfers(simulation):
@@ -165,7 +165,7 @@ def summing(actors):
     with InputNode() as size:
         summed = allreduce.bind([actor.make.bind(size) for actor in actors])
         output = MultiOutputNode([a.total.bind(x) for a, x in zip(actors, summed, strict=True)])
-    return output.compile(get_timeout=PATIENCE)
+    return output.compile(get_timeout=MAX_WAIT)
 
 
 def test_compiling_beside_running_and_compiling_graphs_does_not_deadlock_nccl(ray, stages):
@@ -217,5 +217,5 @@ def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(ray, stages, spaw
     with pytest.raises(ActorUnusableError, match="stuck inside a communicator"):
         summing([stages[0], stuck])
     with chain(stages[0].echo) as released:
-        assert released.execute(1).get(PATIENCE) == ray.get(stuck.echo.remote(1))
+        assert released.execute(1).get(MAX_WAIT) == ray.get(stuck.echo.remote(1))
     ask(stuck, reset)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tensorwire.channels import CPUCommunicator
-from tensorwire.channels.host import Device, Placement
+from tensorwire.channels.platform import Device, Placement
 from tensorwire.dag import CompileError, InputNode, MultiOutputNode, allgather, allreduce
 from tensorwire.dag.compiler import Sizing, make_plan, trace
 from tests.dag.test_compiler import step
@@ -115,7 +115,7 @@ def test_collectives_of_the_same_actors_share_a_group_and_edges_use_it():
     plan = plan_on({"A": GPU0, "B": GPU1}, collectives())
     assert members(plan) == [("NcclCommunicator", (1, 2))]
     assert plan.groups[0].pairs == ((1, 2),)
-    assert "COLLECT  %3 = allreduce.SUM(%2) in group 0" in str(plan)
+    assert "COLLECTIVE %3 = allreduce.SUM(%2) in group 0" in str(plan)
 
 
 @pytest.mark.parametrize("other", [GPU0, CPU])

@@ -8,11 +8,11 @@ import uuid
 import pytest
 import torch
 
-from tensorwire.channels.accelerator import manifest
-from tensorwire.channels.host import current_host
+from tensorwire.channels.platform import current_host
 from tensorwire.channels.testing import current_simulation, simulated_gpus
+from tensorwire.channels.transport.device import manifest
 from tensorwire.dag import InputNode
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.leaks import eventually
 from tests.support.rays_communicator import CALLS, Rendezvous, instance, take_calls
 
@@ -21,7 +21,7 @@ def edge(writer, reader, transport="auto"):
     """The writer obeys its input, and the reader returns what it gets."""
     with InputNode() as inp:
         sent = writer.obey.bind(inp).with_tensor_transport(transport)
-        return reader.echo.bind(sent).compile(get_timeout=PATIENCE)
+        return reader.echo.bind(sent).compile(get_timeout=MAX_WAIT)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +133,7 @@ def test_an_actor_that_chose_its_own_gpu_takes_tensors_on_an_unhinted_edge(ray, 
     ray.get(reader.apply.remote(choose_a_gpu))
     with InputNode() as inp:
         output = reader.apply.bind(lambda tensor: tensor.is_cuda, sharing[0].obey.bind(inp))
-    with output.compile(get_timeout=PATIENCE) as graph:
+    with output.compile(get_timeout=MAX_WAIT) as graph:
         assert graph.execute(lambda: torch.ones(2, device="cuda")).get() is True
 
 
@@ -145,6 +145,6 @@ def test_an_incomplete_class_registered_with_ray_matters_only_if_it_is_needed(wo
 
     accelerator_context.register_accelerator_context("cpu", Incomplete)
     with chain(workers[0].echo) as graph:
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
     with pytest.raises(TypeError, match="Incomplete is not a Communicator"):
         edge(*workers[:2], "nccl")

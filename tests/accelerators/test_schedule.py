@@ -11,7 +11,7 @@ import pytest
 from tensorwire.dag import CompileError, InputNode, MultiOutputNode, allreduce, broadcast
 from tensorwire.dag.compiler import Sizing, make_plan, trace
 from tensorwire.dag.compiler.check import check
-from tensorwire.dag.compiler.plan import Collect, Compute, Read, Receive, Send, Write
+from tensorwire.dag.compiler.plan import CollectiveOp, Compute, Read, Receive, Send, Write
 from tests.accelerators.test_placement import CPU, GPU0, GPU1, GPU2
 from tests.dag.test_compiler import plan_of, step, with_operations
 
@@ -19,7 +19,7 @@ from tests.dag.test_compiler import plan_of, step, with_operations
 def waits_of(plan, party, cost):
     """One execution, as (what to wait for, its key, what must agree, how long it takes)."""
     for op in plan.actors[party - 1].operations:
-        if isinstance(op, Collect):
+        if isinstance(op, CollectiveOp):
             yield "meet", (op.group, plan.groups[op.group].members), op.label, cost(op.label)
         elif isinstance(op, Compute):
             yield "work", None, None, cost(op.label)
@@ -92,7 +92,7 @@ def test_no_random_graph_deadlocks_with_rendezvous_sends():
         plan = random_plan(random.Random(seed))
         assert finishing_time(plan, executions=3) is not None, f"seed {seed}\n{plan}"
         kinds.update(type(op) for actor in plan.actors for op in actor.operations)
-    assert kinds >= {Send, Receive, Collect, Read, Write}
+    assert kinds >= {Send, Receive, CollectiveOp, Read, Write}
 
 
 def exchange():
@@ -120,7 +120,9 @@ def test_the_check_sees_members_that_disagree_on_a_collective():
     with InputNode() as inp:
         plan = plan_of(allreduce.bind([step(name, "f", inp) for name in "AB"])[0])
     changed = with_operations(
-        plan, 2, lambda ops: [replace(o, op=None) if isinstance(o, Collect) else o for o in ops]
+        plan,
+        2,
+        lambda ops: [replace(o, op=None) if isinstance(o, CollectiveOp) else o for o in ops],
     )
     with pytest.raises(CompileError, match="waits on a collective"):
         check(changed)

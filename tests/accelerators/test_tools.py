@@ -9,12 +9,12 @@ import pytest
 from tensorwire.channels import ChannelTimeoutError
 from tensorwire.channels.testing import TracedChannel
 from tests.support import scripts
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 
 
 def test_a_traced_channel_records_each_process_s_own_operations(ray, workers):
     def read_all(channel):
-        values = [channel.read(PATIENCE), asyncio.run(channel.read_async(PATIENCE))]
+        values = [channel.read(MAX_WAIT), asyncio.run(channel.read_async(MAX_WAIT))]
         with pytest.raises(ChannelTimeoutError):
             channel.read(0)
         return values, [(op.name, op.value, type(op.error)) for op in channel.operations]

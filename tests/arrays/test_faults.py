@@ -17,7 +17,7 @@ from tensorwire.arrays import distributed_array, eager, split
 from tensorwire.dag import DAGContext
 from tests.arrays.test_lifetime import DATA, by_columns, by_rows, held
 from tests.dag import test_interrupts
-from tests.support.actors import PATIENCE, Gate, Worker
+from tests.support.actors import MAX_WAIT, Gate, Worker
 from tests.support.leaks import eventually
 
 ActorDiedError = pytest.importorskip("ray.exceptions").ActorDiedError
@@ -80,7 +80,7 @@ def test_a_death_in_the_middle_raises_while_a_survivor_is_still_busy(
         try:
             gate.wait_until_reached()
             os.kill(pid, signal.SIGKILL)
-            assert isinstance(call.exception(PATIENCE), ActorDiedError)
+            assert isinstance(call.exception(MAX_WAIT), ActorDiedError)
         finally:
             gate.open()
     np.testing.assert_array_equal((safe + 1).get(), DATA + 1)
@@ -195,7 +195,7 @@ def test_many_threads_make_first_use_of_the_same_devices(actors):
 
     def work(number):
         data = DATA + number
-        together.wait(PATIENCE)
+        together.wait(MAX_WAIT)
         x = by_rows(actors[:3], data)
         y = by_columns(actors[number % 2 : 3], data)
         for turn in range(15):

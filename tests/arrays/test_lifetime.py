@@ -15,7 +15,7 @@ import pytest
 from tensorwire import arrays
 from tensorwire.arrays import distributed_array, run, split, store, sweeper
 from tests.support import leaks, scripts
-from tests.support.actors import PATIENCE, Worker
+from tests.support.actors import MAX_WAIT, Worker
 from tests.support.leaks import eventually
 
 DATA = np.arange(48.0).reshape(8, 6)
@@ -25,7 +25,7 @@ def inside(actor, function):
     """By a plain Ray call, which tells the actor of no garbage."""
     import ray
 
-    return ray.get(actor.__ray_call__.remote(lambda _: function()), timeout=PATIENCE)
+    return ray.get(actor.__ray_call__.remote(lambda _: function()), timeout=MAX_WAIT)
 
 
 def _tables():
@@ -205,7 +205,7 @@ ALMOST_DUE = """
 
 
 def test_the_sweeper_does_not_oversleep_a_device_whose_time_is_almost_up(tmp_path):
-    scripts.run(scripts.write(tmp_path, ALMOST_DUE), timeout=PATIENCE)
+    scripts.run(scripts.write(tmp_path, ALMOST_DUE), timeout=MAX_WAIT)
 
 
 DOOMED_DRIVER = """

@@ -13,7 +13,7 @@ from tensorwire.dag import InputNode
 from tensorwire.dag.errors import GraphClosedError
 from tests.arrays.test_lifetime import DATA, by_columns, by_rows
 from tests.support import scripts
-from tests.support.actors import PATIENCE, Gate, Worker
+from tests.support.actors import MAX_WAIT, Gate, Worker
 from tests.support.leaks import eventually
 
 
@@ -78,7 +78,7 @@ def test_a_driver_that_is_an_actor_and_one_of_its_own_devices(local_cluster, act
     driver = local_cluster.remote(num_cpus=0)(Driver).remote()
     ours = by_rows([actors[0], driver])
     for devices in (actors[:2], [driver, actors[0]]):
-        added, multiplied = local_cluster.get(driver.drive.remote(devices), timeout=PATIENCE)
+        added, multiplied = local_cluster.get(driver.drive.remote(devices), timeout=MAX_WAIT)
         assert_array_equal(added, 2 * DATA)
         assert_array_equal(multiplied, DATA.T @ DATA)
     assert_array_equal(ours.get(), DATA)

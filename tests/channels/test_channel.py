@@ -21,7 +21,7 @@ from tensorwire.channels import (
     TorchTensorType,
     wait_any,
 )
-from tensorwire.channels.shm import memory
+from tensorwire.channels.transport.shm import memory
 from tests.channels.kinds import once_across, with_room_for
 from tests.support import leaks
 from tests.support.values import LONG, MB, both_sizes, through

@@ -22,8 +22,8 @@ from tensorwire.channels import (
     TcpChannel,
     wait_any,
 )
-from tensorwire.channels.shm import channel as channel_module
-from tensorwire.channels.shm import roles
+from tensorwire.channels.standalone import channel as channel_module
+from tensorwire.channels.standalone import endpoints as roles
 from tests.channels.kinds import create
 from tests.support import leaks
 from tests.support.values import (

@@ -60,7 +60,7 @@ def call(ray, workers):
 
 @pytest.fixture
 def short_expiry(monkeypatch):
-    monkeypatch.setattr("tensorwire.channels.host.ray_cloakroom._EXPIRY_SECONDS", 0.2)
+    monkeypatch.setattr("tensorwire.channels.platform.ray_ref_registry._EXPIRY_SECONDS", 0.2)
 
 
 def is_counted(ray, object_id):
@@ -226,16 +226,16 @@ def test_references_are_kept_while_they_can_be_read_and_no_longer(kind, ray):
 
 
 @pytest.mark.usefixtures("short_expiry")
-def test_a_claim_after_expiry_fails_rather_than_hangs(ray):
-    from tensorwire.channels.host import current_host
+def test_a_fetch_after_expiry_fails_rather_than_hangs(ray):
+    from tensorwire.channels.platform import current_host
 
-    cloakroom, ref = current_host().cloakroom, ray.put(1)
-    object_id, ticket = ref.hex(), cloakroom.deposit([ref], 1, "a scope")
+    ref_registry, ref = current_host().ref_registry, ray.put(1)
+    object_id, ref_key = ref.hex(), ref_registry.register([ref], 1, "a scope")
     del ref
-    cloakroom.expire("a scope")
+    ref_registry.expire("a scope")
     leaks.eventually(lambda: not is_counted(ray, object_id))
     with pytest.raises(RuntimeError, match="released"):
-        cloakroom.claim(ticket)()
+        ref_registry.fetch(ref_key)()
 
 
 SCRIPT = """

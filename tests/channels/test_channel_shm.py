@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tensorwire.channels import Channel, ChannelBrokenError, ChannelError, wait_any
-from tensorwire.channels.control import door
+from tensorwire.channels.control import listener as listener_module
 from tests.support import leaks
 from tests.support.values import LONG, peer, read
 
@@ -19,9 +19,9 @@ def test_closing_the_last_channel_turns_away_a_guest_that_is_halfway_in():
     try:
         with socket.socket(socket.AF_UNIX) as guest:
             with Channel() as channel:
-                invitation = channel._origin.invitation
-                guest.connect(f"\0{invitation.name}")
-                door._exchange_proofs(guest, invitation)
+                credentials = channel._origin.credentials
+                guest.connect(f"\0{credentials.name}")
+                listener_module._exchange_proofs(guest, credentials)
             leaks.eventually(lambda: not any("tensorwire" in t.name for t in threading.enumerate()))
             assert wait_any([guest], 0) == [guest]
     finally:
@@ -32,7 +32,7 @@ def test_a_channel_from_another_host_says_so_rather_than_seem_empty():
     with Channel() as channel:
         arrive, (origin, kind) = channel.__reduce__()
         elsewhere = dataclasses.replace(
-            origin, machine="other", invitation=type(origin.invitation)()
+            origin, machine="other", credentials=type(origin.credentials)()
         )
         with pytest.raises(ChannelError, match="another host"):
             list(arrive(elsewhere, kind))

@@ -22,9 +22,12 @@ from tensorwire.channels import (
     TcpChannel,
     wait_any,
 )
-from tensorwire.channels.control import door, framing
-from tensorwire.channels.tcp import links, outbox, records, seats, sockets
-from tensorwire.channels.tcp.creator import TcpCreator
+from tensorwire.channels.control import framing, sockets
+from tensorwire.channels.control import listener as listener_module
+from tensorwire.channels.standalone import links, outbox
+from tensorwire.channels.standalone import tcp_endpoints as seats
+from tensorwire.channels.standalone.tcp_creator import TcpCreator
+from tensorwire.channels.transport.tcp import records
 from tests.channels.kinds import create
 from tests.support import leaks, scripts
 from tests.support.values import LONG, MB, close, drain, join_as_reader, peer, read, write
@@ -77,8 +80,10 @@ def pause_after(_, held, kind, name):
 def as_seen_from(channel, **changes):
     """Another process's copy of the channel, with these facts about it changed."""
     arrive, (origin, kind) = channel.__reduce__()
-    invitation = door.Invitation(secret=changes.pop("invitation", origin.invitation).secret)
-    return arrive(dataclasses.replace(origin, invitation=invitation, **changes), kind)
+    credentials = listener_module.Credentials(
+        secret=changes.pop("credentials", origin.credentials).secret
+    )
+    return arrive(dataclasses.replace(origin, credentials=credentials, **changes), kind)
 
 
 def arenas_of(process):
@@ -142,7 +147,7 @@ def test_garbage_at_any_listener_is_turned_away(junk):
         assert len(opened) == 2
         for endpoint in opened:
             with socket.create_connection(endpoint, LONG) as stranger:
-                stranger.recv(door._GREETING.size, socket.MSG_WAITALL)
+                stranger.recv(listener_module._GREETING.size, socket.MSG_WAITALL)
                 stranger.sendall(junk)
                 with suppress(ConnectionResetError):
                     assert stranger.recv(1) == b""
@@ -152,7 +157,9 @@ def test_garbage_at_any_listener_is_turned_away(junk):
 
 def test_a_wrong_secret_gets_no_seat_and_closes_nothing():
     with TcpChannel() as channel:
-        with as_seen_from(channel, invitation=door.Invitation(), machine="other") as impostor:
+        with as_seen_from(
+            channel, credentials=listener_module.Credentials(), machine="other"
+        ) as impostor:
             for use in (impostor.read, lambda: impostor.write(0)):
                 with pytest.raises(ChannelBrokenError, match="cannot reach"):
                     use()
@@ -218,7 +225,7 @@ def test_a_silent_server_on_the_port_of_this_processs_old_channel_is_not_called(
 
 
 def test_a_silent_server_on_a_dead_creators_port_does_not_pass_for_a_pause(monkeypatch):
-    for module in (door, links):
+    for module in (listener_module, links):
         monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
     with peer(None) as creator, creator(create, TcpChannel) as channel:
         creator.kill()
@@ -259,7 +266,7 @@ FOREIGN_GREETINGS = {
     "short": b"SSH-2.0-x\r\n",
     "zeros": bytes(64),
 }
-OTHER_RELEASE = door._GREETING.pack(door.VERSION + 1, b"")
+OTHER_RELEASE = listener_module._GREETING.pack(listener_module.VERSION + 1, b"")
 
 
 @pytest.mark.parametrize(
@@ -289,7 +296,9 @@ def test_another_release_is_named():
     with (
         TcpChannel() as channel,
         speaking_first(OTHER_RELEASE, ("127.0.0.1", 0)) as endpoint,
-        pytest.raises(RuntimeError, match=f"protocol {door.VERSION + 1}, .* the same release"),
+        pytest.raises(
+            RuntimeError, match=f"protocol {listener_module.VERSION + 1}, .* the same release"
+        ),
     ):
         as_seen_from(channel, endpoint=endpoint).read(LONG)
 
@@ -494,7 +503,7 @@ def test_a_reader_that_closed_and_exited_before_the_writer_called_breaks_nothing
 
 
 def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
-    for module in (door, links):
+    for module in (listener_module, links):
         monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
     with TcpChannel() as channel, peer(channel) as reader:
         reader(join_as_reader)
@@ -506,7 +515,7 @@ def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
 
 
 def test_a_creator_that_pauses_on_a_request_is_asked_only_once(monkeypatch):
-    for module in (door, links):
+    for module in (listener_module, links):
         monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
     with (
         peer(None) as creator,

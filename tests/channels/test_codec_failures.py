@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tensorwire.channels.codec import Failure
-from tensorwire.channels.host.error_types import HAS_RAY
+from tensorwire.channels.platform.error_types import HAS_RAY
 from tests.support.values import through
 
 # Ray's exceptions wrap ours; test_without_ray runs these again on plain processes.

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tensorwire.channels.shm import _core
+from tensorwire.channels._native import _core
 from tests.native.rig import (
     BLOCK,
     DEADLINE,
@@ -19,7 +19,7 @@ from tests.native.rig import (
     Ring,
     Tracked,
     isolated,
-    new_bell,
+    new_notifier,
     start,
     start_asleep,
 )
@@ -109,31 +109,31 @@ def test_held_values_do_not_count_against_the_budget():
 
 
 def test_the_alarm_rings_only_for_its_reader():
-    alarm = new_bell()
-    listener = alarm.listen()
+    alarm = new_notifier()
+    subscription = alarm.subscribe()
     with Ring(capacity=1, readers=2, alarm=(alarm, 1)) as ring:
         ring.writer.send(b"x")
         ring.readers[1].receive()
         assert not ring.writer.send(b"y", 0)
-        assert not select.select([listener], [], [], 0)[0]
+        assert not select.select([subscription], [], [], 0)[0]
         ring.readers[0].receive()
         ring.writer.send(b"y")
         assert not ring.writer.send(b"z", 0)
-        assert select.select([listener], [], [], 0)[0]
-    listener.close()
+        assert select.select([subscription], [], [], 0)[0]
+    subscription.close()
     alarm.close()
 
 
-def test_a_parcel_is_a_snapshot_sent_once_by_its_own_writer():
+def test_a_prepared_is_a_snapshot_sent_once_by_its_own_writer():
     with Ring() as ring, Ring() as other:
         data = bytearray(b"a" * BLOCK)
-        parcel = ring.writer.stage([data])
+        prepared = ring.writer.stage([data])
         data[:] = b"b" * BLOCK
         with pytest.raises(ValueError, match="sent once"):
-            other.writer.send(parcel)
-        assert frames_of(ring.pass_on(parcel)) == [b"a" * BLOCK]
+            other.writer.send(prepared)
+        assert frames_of(ring.pass_on(prepared)) == [b"a" * BLOCK]
         with pytest.raises(ValueError, match="sent once"):
-            ring.writer.send(parcel)
+            ring.writer.send(prepared)
 
 
 @pytest.mark.parametrize("message", [None, "text", [], (b"a",), [b"a", 1], bytearray(b"a")])
@@ -260,22 +260,22 @@ def test_wait_names_the_first_ready_source_among_many():
 
         waiting = start_asleep(_core.wait, sources)
         latch.set()
-        rings[2].bells[1].interrupt()
+        rings[2].notifiers[1].interrupt()
         assert waiting.result(DEADLINE) == 0
 
 
-def test_an_armed_source_makes_each_listener_readable_until_cleared():
+def test_an_armed_source_makes_each_subscription_readable_until_cleared():
     with Ring() as ring:
-        listeners = [ring.bells[1].listen() for _ in range(2)]
+        subscriptions = [ring.notifiers[1].subscribe() for _ in range(2)]
         assert not _core.arm((ring.reader,))
-        assert select.select(listeners, [], [], 0)[0] == []
+        assert select.select(subscriptions, [], [], 0)[0] == []
         ring.writer.send(b"x")
-        assert select.select(listeners, [], [], 0)[0] == listeners
-        listeners[0].clear()
-        assert select.select(listeners, [], [], 0)[0] == listeners[1:]
+        assert select.select(subscriptions, [], [], 0)[0] == subscriptions
+        subscriptions[0].clear()
+        assert select.select(subscriptions, [], [], 0)[0] == subscriptions[1:]
         assert _core.arm((ring.reader,))
-        for listener in listeners:
-            listener.close()
+        for subscription in subscriptions:
+            subscription.close()
 
 
 def interrupt_a_wait():
@@ -297,7 +297,7 @@ def wait_without_descriptors():
     with Ring() as ring:
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
         with pytest.raises(OSError, match="Too many open files"):
-            ring.bells[1].listen()
+            ring.notifiers[1].subscribe()
         with pytest.raises(OSError, match="Too many open files"):
             _core.create_arena(1, ())
         threading.Timer(0.1, ring.writer.send, [b"woken"]).start()

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tensorwire.channels.shm import _core
+from tensorwire.channels._native import _core
 from tests.native.rig import BLOCK, DEADLINE, MB, Ring
 from tests.support.faults import in_a_child
 
@@ -39,26 +39,28 @@ def lend(ring, byte):
 
 @pytest.mark.parametrize("readers", [1, 2])
 def test_loans_in_any_order_keep_their_values_and_give_their_blocks_back(readers):
-    rng, loans, parcels, received = random.Random(readers), [], [], []
+    rng, loans, prepared_messages, received = random.Random(readers), [], [], []
     with Ring(readers=readers) as ring:
         ring.writer.takes_loans = True
         for number in range(600):
-            pile, roll = rng.choice([loans, parcels, received]), rng.random()
+            pile, roll = rng.choice([loans, prepared_messages, received]), rng.random()
             if roll < 0.15:
                 loans.append((number % 256, lend(ring, number % 256)))
             elif roll < 0.3 and loans:
                 byte, loan = rng.choice(loans)
-                parcels.append((byte, ring.writer.stage([loan[: rng.choice([MB, BLOCK])]])))
-            elif roll < 0.4 and parcels:
-                byte, parcel = parcels.pop()
-                ring.writer.send(parcel)
+                prepared_messages.append(
+                    (byte, ring.writer.stage([loan[: rng.choice([MB, BLOCK])]]))
+                )
+            elif roll < 0.4 and prepared_messages:
+                byte, prepared = prepared_messages.pop()
+                ring.writer.send(prepared)
                 received += [(byte, reader.receive(0)[0]) for reader in ring.readers]
             elif roll < 0.45:
                 ring.arenas[0].trim(0, 0)
             elif pile:
                 del pile[rng.randrange(len(pile))]
             assert all(memoryview(frame)[-1] == byte for byte, frame in loans + received)
-        loans = parcels = received = pile = loan = parcel = None
+        loans = prepared_messages = received = pile = loan = prepared = None
         ring.arenas[0].trim(0, 0)
         assert ring.megabytes == 0
 
@@ -85,8 +87,8 @@ def test_a_fork_ends_a_loan_and_leaves_what_was_staged():
     with Ring() as ring:
         ring.writer.takes_loans = True
         staged, unsent = lend(ring, 1), lend(ring, 2)
-        parcel = ring.writer.stage([staged])
+        prepared = ring.writer.stage([staged])
         finish = in_a_child(lambda: (staged[0], unsent[0]) == (1, 2))
         staged[0] = unsent[0] = 3
-        found = [bytes(ring.pass_on(message)[0])[0] for message in (parcel, [unsent])]
+        found = [bytes(ring.pass_on(message)[0])[0] for message in (prepared, [unsent])]
         assert finish() and found == [1, 3]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorwire.channels.shm import _core
+from tensorwire.channels._native import _core
 from tests.native.rig import BLOCK, DEADLINE, MB, Ring, isolated, start
 from tests.support.leaks import ARENA, eventually
 
@@ -78,7 +78,7 @@ def test_a_block_that_was_mapped_twice_leaves_one_mapping():
         assert mappings_of(ring) == before + 1
 
 
-def test_a_dropped_parcel_gives_its_blocks_back():
+def test_a_dropped_prepared_gives_its_blocks_back():
     with Ring() as ring:
         for value in range(10):
             ring.writer.stage(filled(value))
@@ -116,13 +116,13 @@ def test_after_all_have_left_a_held_value_pins_only_its_block(order):
     with Ring() as ring:
         held = [ring.pass_on(filled(value)) for value in range(5)]
         ring.writer.send(filled(9))
-        parcel = ring.writer.stage(filled(9))
+        prepared = ring.writer.stage(filled(9))
         del held[2:]
         for member in order:
             ring.arenas[member].leave()
         ring.arenas[0].mark_dead(1)  # too late: it left in good order
         assert ring.megabytes == 2
-        del held[0], parcel
+        del held[0], prepared
         assert ring.megabytes == 1
         assert is_filled(held[0], 1)
         del held
@@ -152,12 +152,12 @@ def kill_a_writer():
     with Ring() as ring:
         # The child gets its own attachment: the one that it inherits is closed at the fork.
         eventfd = os.eventfd(0)
-        bell = _core.Bell(eventfd)
-        reader_arena = _core.Arena(ring.file.fileno(), 1, (bell, bell), id)
+        notifier = _core.Notifier(eventfd)
+        reader_arena = _core.Arena(ring.file.fileno(), 1, (notifier, notifier), id)
         reader = _core.RingReader(reader_arena, 0, list)
         if not (pid := os.fork()):
-            bell = _core.Bell(eventfd)
-            arena = _core.Arena(ring.file.fileno(), 0, (bell, bell), id)
+            notifier = _core.Notifier(eventfd)
+            arena = _core.Arena(ring.file.fileno(), 0, (notifier, notifier), id)
             writer = _core.RingWriter(arena, 0, 2**60)
             for value in range(200):
                 writer.send(filled(value, MB * (1 + value % 7)))
@@ -175,7 +175,7 @@ def kill_a_writer():
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         reader_arena.mark_dead(0)
-        while reader.ticket is not None:
+        while reader.sequence is not None:
             check(reader.receive(0))
         reader_arena.leave()
         print(ring.megabytes)
@@ -311,7 +311,7 @@ def test_past_the_limit_on_leases_values_are_copied():
         del held
         assert mappings_of(idle) <= MAX_CACHED + 2
 
-        # However full the first arena left the cache of mappings, a second gets its turn.
+        # However full the first arena left the cache of mappings, a second gets its share.
         held = [busy.pass_on([frame]) for _ in range(MAX_CACHED // 2 + 1)]
         assert type(held[0][0]) is _core.Lease
         del held
@@ -412,7 +412,7 @@ def test_sending_and_receiving_leak_no_references():
             ring.writer.send([frame, None])
 
     with Ring() as ring:
-        watched = (frame, small, ring.writer, ring.reader, *ring.arenas, *ring.bells)
+        watched = (frame, small, ring.writer, ring.reader, *ring.arenas, *ring.notifiers)
         before = list(map(sys.getrefcount, watched))
         for _ in range(20):
             exercise()

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tensorwire.channels import Channel
-from tensorwire.channels.shm import _core
+from tensorwire.channels._native import _core
 from tests.native.rig import Ring, read_in_c
 
 ATOMS = st.one_of(

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
-from tensorwire.channels.host import Placement
-from tensorwire.channels.shm.mesh import Mesh, Route, provision
+from tensorwire.channels.platform import Placement
+from tensorwire.channels.transport.shm.mesh import Mesh, Route, provision
 from tests.support.values import LONG, MB
 
 HERE, NEARBY = Placement("machine", "first", 1), Placement("machine", "first", 2)

@@ -30,8 +30,8 @@ def main():
         local_ray.start_nodes(nodes.COUNT, log_to_driver=False)
     else:
         local_ray.start(log_to_driver=False)
-    tally = run(arguments.seed, range(arguments.first, arguments.first + arguments.faults), log)
-    for name, count in tally.most_common():
+    counts = run(arguments.seed, range(arguments.first, arguments.first + arguments.faults), log)
+    for name, count in counts.most_common():
         print(f"{count:7} {name.replace('_', ' ')}")
     print(f"{arguments.faults} faults: none wrong, hung or leaked")
 

@@ -19,7 +19,7 @@ from ray.exceptions import ActorDiedError, RayTaskError
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode
 from tests.support import faults, leaks, scripts
-from tests.support.actors import PATIENCE, Gate, chain
+from tests.support.actors import MAX_WAIT, Gate, chain
 from tests.support.random_graphs import StepFailed
 
 from .trial import ask, new_actor
@@ -49,7 +49,7 @@ def _after_death(trial, old_pid, is_for_good=False):
         trial.graph.teardown()
         trial.compile()
     else:
-        trial.graph.recover(PATIENCE)
+        trial.graph.recover(MAX_WAIT)
     trial.forget_state()
 
 
@@ -76,7 +76,7 @@ def actor_dies_in_a_step_or_a_write(trial):
     # The kernel copies to a socket, and fails the call at a page that it cannot read.
     survives = order is faults.fatal_to_copy and _node_of(trial.victim) != _node_of(trial.bystander)
     with pytest.raises(ActorDiedError, match="Bad address" if survives else f"pid {pid}"):
-        side.execute(order).get(PATIENCE)
+        side.execute(order).get(MAX_WAIT)
     if not survives:
         _after_death(trial, pid, is_for_good=order is faults.exit_actor)
 
@@ -129,7 +129,7 @@ def _interrupt_within(seconds, action):
     try:
         signal.setitimer(signal.ITIMER_REAL, seconds)
         action()
-        time.sleep(PATIENCE)
+        time.sleep(MAX_WAIT)
     except KeyboardInterrupt:
         return
     finally:
@@ -140,9 +140,9 @@ def _interrupt_within(seconds, action):
 
 @fault(8)
 def ctrl_c_in_execute_and_get(trial):
-    ledger = trial.graph._session.ledger
+    result_table = trial.graph._session.result_table
     for _ in range(20):
-        (args, kwargs), before, submitted = trial.next_arguments(), ledger.submitted, []
+        (args, kwargs), before, submitted = trial.next_arguments(), result_table.submitted, []
 
         def execute_and_get(args=args, kwargs=kwargs, submitted=submitted):
             submitted.append(refs := trial.graph.execute(*args, **kwargs))
@@ -152,7 +152,7 @@ def ctrl_c_in_execute_and_get(trial):
                 pass
 
         _interrupt_within(10 ** trial.rng.uniform(-5.5, -3), execute_and_get)
-        if ledger.submitted > before:
+        if result_table.submitted > before:
             trial.expect(submitted[0] if submitted else None)
 
 
@@ -190,8 +190,8 @@ def a_value_or_an_error_is_awkward(trial):
         trial.submit()
         for ref in refs:
             with pytest.raises(RayTaskError, match=r"Subject\.obey"):
-                ref.get(PATIENCE)
-        assert side.execute(1).get(PATIENCE) == 1
+                ref.get(MAX_WAIT)
+        assert side.execute(1).get(MAX_WAIT) == 1
 
 
 @fault(6)
@@ -203,8 +203,8 @@ def teardown_while_a_step_is_stuck(trial):
         with ThreadPoolExecutor(3) as pool:
             waiter = pool.submit(trial.graph.drain)
             for teardown in [pool.submit(trial.graph.teardown) for _ in range(2)]:
-                teardown.result(PATIENCE)
-            assert isinstance(waiter.exception(PATIENCE), ChannelClosedError)
+                teardown.result(MAX_WAIT)
+            assert isinstance(waiter.exception(MAX_WAIT), ChannelClosedError)
         trial.check(or_fails_with=ChannelClosedError)
         gate.open()
     trial.compile()
@@ -217,7 +217,7 @@ def the_graph_is_collected(trial):
     trial.graph = None
     gc.collect()
     trial.check()
-    assert supervisor.stopped.wait(PATIENCE)
+    assert supervisor.stopped.wait(MAX_WAIT)
     trial.compile()
 
 
@@ -251,14 +251,14 @@ def memory_runs_out(trial):
             side.execute(faults.larger_than_any_machine())
         trial.submit()
         with pytest.raises(MemoryError, match="are left under"):
-            ref.get(PATIENCE)
+            ref.get(MAX_WAIT)
 
 
 @fault(4)
 def descriptors_run_out(trial):
     with faults.out_of_descriptors(ask(trial.victim, "pid")):
         trial.submit()
-        trial.graph.drain(PATIENCE)
+        trial.graph.drain(MAX_WAIT)
 
 
 def _survives_a_fork(array, churn):
@@ -274,5 +274,5 @@ def a_process_forks(trial):
     with InputNode() as x:
         in_actor = trial.victim.apply.bind(_survives_a_fork, x, lambda: None)
     with in_actor.compile() as forking, trial.side_graph() as side:
-        assert forking.execute(array).get(PATIENCE)
-        assert _survives_a_fork(side.execute(array).get(PATIENCE), trial.submit)
+        assert forking.execute(array).get(MAX_WAIT)
+        assert _survives_a_fork(side.execute(array).get(MAX_WAIT), trial.submit)

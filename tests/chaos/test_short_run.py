@@ -9,11 +9,11 @@ def test_each_fault_once(local_cluster):
     from .faults import FAULTS
     from .run import run
 
-    tally = run(0, range(len(FAULTS)), faults=list(FAULTS))
-    assert len(tally) == len(FAULTS) + 2 and tally["results checked"] > 100
+    counts = run(0, range(len(FAULTS)), faults=list(FAULTS))
+    assert len(counts) == len(FAULTS) + 2 and counts["results checked"] > 100
     # Across nodes the count depends on placement: with only far readers, a buffer is ordinary.
     if nodes.COUNT == 1:
-        assert tally["shared buffers made"] > 100
+        assert counts["shared buffers made"] > 100
 
 
 def test_the_run_notices_a_step_that_is_repeated(local_cluster):

@@ -6,9 +6,9 @@ import numpy as np
 import ray
 
 from tensorwire.channels import shared_empty
-from tensorwire.channels.shm._core import Lease
+from tensorwire.channels._native._core import Lease
 from tests.support import random_graphs
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.nodes import next_place
 from tests.support.random_graphs import Mixer
 
@@ -55,7 +55,7 @@ def new_actor(**options):
 def ask(actor, method):
     """Waits for an actor that is restarting."""
     call = getattr(actor, method).options(max_task_retries=-1).remote()
-    return ray.get(call, timeout=PATIENCE)
+    return ray.get(call, timeout=MAX_WAIT)
 
 
 def bind_on(actors):
@@ -131,7 +131,7 @@ class Trial:
         """Whatever came before, the graph now works, and no step was lost or repeated."""
         self.submit()
         self.check()
-        self.graph.drain(PATIENCE)
+        self.graph.drain(MAX_WAIT)
         self.graph.teardown()
         states = [ask(actor, "get_state") for actor in self.actors]
         assert states == [mixer.state for mixer in self._mixers], "an actor's state is wrong"

@@ -12,7 +12,7 @@ from tensorwire.channels import ChannelClosedError
 from tensorwire.channels import collective as col
 from tensorwire.channels.collective import groups
 from tensorwire.channels.collective.notes import Notes
-from tensorwire.channels.host.ray_members import this_worker
+from tensorwire.channels.platform.ray_members import this_worker
 from tests.collective import members
 from tests.collective.members import add, all_fail, join, join_and_add, on, start, status
 from tests.communicators.cpu_members import begin

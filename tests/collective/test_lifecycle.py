@@ -10,7 +10,7 @@ import pytest
 from tensorwire.channels import ChannelBrokenError, ChannelClosedError, ChannelError
 from tensorwire.channels import collective as col
 from tensorwire.channels.collective.notes import Notes
-from tensorwire.channels.host import current_host
+from tensorwire.channels.platform import current_host
 from tests.collective import members
 from tests.collective.members import add, all_fail, join, join_and_add, join_as, on, start, status
 from tests.support import scripts

@@ -7,9 +7,9 @@ import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
 
-from tensorwire.channels.communicators.cpu import CPUCommunicator
+from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
 
-PATIENCE = 60
+MAX_WAIT = 60
 
 
 def begin(function, *arguments):
@@ -28,12 +28,12 @@ def begin(function, *arguments):
 
 def on_each(members, function):
     futures = [begin(function, member, rank) for rank, member in enumerate(members)]
-    return [future.result(PATIENCE) for future in futures]
+    return [future.result(MAX_WAIT) for future in futures]
 
 
 def errors_of(members, function):
     futures = [begin(function, member, rank) for rank, member in enumerate(members)]
-    return [future.exception(PATIENCE) for future in futures]
+    return [future.exception(MAX_WAIT) for future in futures]
 
 
 def copies(template, count):
@@ -58,7 +58,7 @@ def group(size, timeouts=None):
 _PROGRAM = """
 import os, sys, time
 import numpy as np
-from tensorwire.channels.communicators.cpu import CPUCommunicator
+from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
 member = CPUCommunicator(int(sys.argv[1]), sys.stdin.readline().strip(), int(sys.argv[2]))
 exec(sys.argv[3])
 print("done", flush=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from tensorwire.channels import GlooCommunicator
-from tensorwire.channels.host.store import FileStore
+from tensorwire.channels.platform.store import FileStore
 
 from .calls import total
 from .cpu_members import on_each

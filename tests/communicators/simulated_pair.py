@@ -10,13 +10,13 @@ from importlib import import_module
 
 import pytest
 
-from tensorwire.channels.communicators import nccl_handle
-from tensorwire.channels.communicators.nccl import NcclCommunicator
+from tensorwire.channels.communicators.nccl import handle as nccl_handle
+from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
 from tensorwire.channels.testing import simulate_gpu
 from tests.support import leaks
 from tests.testing.processes import GpuProcess
 
-PATIENCE = 60
+MAX_WAIT = 60
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,7 @@ def _run(rank, module, name, id_prefix, parameters):
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + MAX_WAIT
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)

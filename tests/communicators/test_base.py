@@ -9,10 +9,10 @@ import numpy
 import pytest
 
 from tensorwire.channels.communicators import base
-from tensorwire.channels.communicators.nccl import NcclCommunicator
-from tensorwire.channels.host.reduce_op import ReduceOp
+from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
+from tensorwire.channels.platform.reduce_op import ReduceOp
 
-PATIENCE = 30
+MAX_WAIT = 30
 
 
 class Foreign:
@@ -39,10 +39,10 @@ class Foreign:
         assert value.flags.c_contiguous
         taken = queue.Queue()
         self.wires[self.rank, peer_rank].put((value, taken))
-        taken.get(timeout=PATIENCE)
+        taken.get(timeout=MAX_WAIT)
 
     def recv(self, shape, dtype, peer_rank, allocator=None):
-        value, taken = self.wires[peer_rank, self.rank].get(timeout=PATIENCE)
+        value, taken = self.wires[peer_rank, self.rank].get(timeout=MAX_WAIT)
         result = self.allocate(shape, dtype, allocator)
         assert result.flags.c_contiguous
         result[...] = value.reshape(shape)

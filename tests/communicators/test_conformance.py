@@ -8,9 +8,9 @@ import numpy
 import pytest
 
 from tensorwire.channels import ChannelError
-from tensorwire.channels.communicators.cpu import CPUCommunicator
-from tensorwire.channels.communicators.nccl import NcclCommunicator
-from tensorwire.channels.host.reduce_op import ReduceOp
+from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
+from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
+from tensorwire.channels.platform.reduce_op import ReduceOp
 from tensorwire.channels.testing import simulate_gpu, violations
 from tensorwire.channels.testing.conformance import _select, check_communicator, conformance_checks
 

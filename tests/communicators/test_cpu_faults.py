@@ -18,12 +18,12 @@ from tensorwire.channels import (
     ChannelTimeoutError,
 )
 from tensorwire.channels.communicators.builtin import abandoned
-from tensorwire.channels.communicators.cpu import CPUCommunicator
-from tensorwire.channels.communicators.cpu_group import Group
+from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
+from tensorwire.channels.communicators.cpu.group import Group
 from tests.support import leaks
 
 from .calls import blocked, receive, total
-from .cpu_members import PATIENCE, begin, copies, errors_of, group, group_with_process, on_each
+from .cpu_members import MAX_WAIT, begin, copies, errors_of, group, group_with_process, on_each
 from .gloo_members import LARGE, assert_raised
 
 
@@ -69,10 +69,10 @@ def test_a_recv_or_send_that_timed_out_can_be_repeated():
 def test_a_collective_that_timed_out_fails_for_latecomers_too(count):
     with group(3, {0: 0.05}) as members:
         waiting = begin(total, members[1], 9, count)
-        leaks.eventually(lambda: members[0]._group.collective[0].reader.ticket is not None)
+        leaks.eventually(lambda: members[0]._group.collective[0].reader.sequence is not None)
         with pytest.raises(ChannelTimeoutError, match="rank 2 in collective 1"):
             total(members[0], 9, count)
-        assert_raised(waiting.exception(PATIENCE), ChannelTimeoutError, "rank 0 timed out")
+        assert_raised(waiting.exception(MAX_WAIT), ChannelTimeoutError, "rank 0 timed out")
         with pytest.raises(ChannelTimeoutError, match="rank 0 timed out"):
             total(members[2], 9, count)
         assert_usable(patient(members))
@@ -94,13 +94,13 @@ def test_no_call_gets_another_calls_data_however_the_time_outs_fall():
         chance, succeeded = random.Random(rank), 0
         for number in range(150):
             time.sleep(chance.choice([0, 0, 0, 0, 0.001, 0.04]))
-            member._peers._timeout = chance.choice([0, 0.02, PATIENCE]) if number % 3 else PATIENCE
+            member._peers._timeout = chance.choice([0, 0.02, MAX_WAIT]) if number % 3 else MAX_WAIT
             member._peers._brief = min(member._peers._timeout, 0.001)
             try:
                 assert total(member, number, (2, LARGE)[number % 5 == 0]) == 4 * number
                 succeeded += 1
             except ChannelError as error:
-                assert number % 3 and f"after {PATIENCE} s" not in str(error), error
+                assert number % 3 and f"after {MAX_WAIT} s" not in str(error), error
         return succeeded
 
     with group(4) as members:
@@ -150,7 +150,7 @@ def test_a_death_fails_even_those_who_wait_on_the_living(victim):
         members[3 - victim].destroy()
         waiters = [blocked(receive, members[1], 2), blocked(receive, members[2], 1)]
         child.kill()
-        errors = [waiter.exception(PATIENCE) for waiter in waiters]
+        errors = [waiter.exception(MAX_WAIT) for waiter in waiters]
         errors += errors_of(members[1:3], total)
         for error in (*errors, *leaks.eventually(lambda: heard)):
             assert_raised(error, ChannelBrokenError, f"rank {victim}")
@@ -169,7 +169,7 @@ def test_a_death_heard_from_a_peer_is_not_replaced_by_an_earlier_departure(monke
         members[3].destroy()
         child.kill()
         for call in (lambda: receive(members[2], 1), lambda: total(members[2])):
-            assert_raised(begin(call).exception(PATIENCE), ChannelBrokenError, "rank 0")
+            assert_raised(begin(call).exception(MAX_WAIT), ChannelBrokenError, "rank 0")
 
 
 def test_a_forked_child_is_no_member_and_does_not_hide_a_death():
@@ -189,7 +189,7 @@ def test_a_forked_child_is_no_member_and_does_not_hide_a_death():
         member.send(np.array([5.0]), 1)
         assert receive(member, 1) == 5
         child.kill()
-        assert_raised(begin(receive, member, 1).exception(PATIENCE), ChannelBrokenError, "rank 1")
+        assert_raised(begin(receive, member, 1).exception(MAX_WAIT), ChannelBrokenError, "rank 1")
 
 
 @pytest.mark.parametrize("hurried", [0, 1])
@@ -211,7 +211,7 @@ def test_joining_can_be_stopped(rank, by_destroy):
     member, event = CPUCommunicator(2), threading.Event()
     joining = blocked(lambda: (abandoned.set(event), member.initialize(rank)))
     member.destroy() if by_destroy else event.set()
-    assert_raised(joining.exception(PATIENCE), ChannelClosedError, "stopped")
+    assert_raised(joining.exception(MAX_WAIT), ChannelClosedError, "stopped")
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -219,10 +219,10 @@ def test_a_second_member_of_one_rank_is_refused_and_the_group_forms(rank):
     first, second, other, last = copies(CPUCommunicator(3), 4)
     rivals = {begin(member.initialize, rank): member for member in (first, second)}
     joining = begin(other.initialize, 1 - rank)
-    (refused,), (accepted,) = wait(rivals, PATIENCE, "FIRST_COMPLETED")
+    (refused,), (accepted,) = wait(rivals, MAX_WAIT, "FIRST_COMPLETED")
     assert_raised(refused.exception(), ValueError, f"as rank {rank}")
     last.initialize(2)
-    accepted.result(PATIENCE), joining.result(PATIENCE)
+    accepted.result(MAX_WAIT), joining.result(MAX_WAIT)
     assert_usable([rivals[accepted], other, last])
     with open("/proc/net/unix") as sockets:
         assert first._comm_id.partition(":")[0] not in sockets.read()

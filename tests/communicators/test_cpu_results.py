@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tensorwire.channels.communicators import ndarrays
-from tensorwire.channels.communicators.cpu import CPUCommunicator
-from tensorwire.channels.communicators.host_reduce import reduce_into
-from tensorwire.channels.host.reduce_op import ReduceOp
-from tensorwire.channels.shm import memory
+from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
+from tensorwire.channels.communicators.host.reduce import reduce_into
+from tensorwire.channels.platform.reduce_op import ReduceOp
+from tensorwire.channels.transport.shm import memory
 from tests.support import leaks, scripts
 
 from .cpu_members import group, on_each
@@ -277,7 +277,7 @@ def test_numpy_needs_no_torch():
     program = """if True:
         import sys, threading
         import numpy as np
-        from tensorwire.channels.communicators.cpu import CPUCommunicator
+        from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
 
         def run(rank):
             member, array = CPUCommunicator(3, comm_id, rank), np.array([2048 ** (not rank)], "f2")

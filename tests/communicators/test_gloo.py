@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import GlooCommunicator, ReduceOp
-from tensorwire.channels.communicators.gloo_link import INLINE_BYTES
+from tensorwire.channels.communicators.gloo.link import INLINE_BYTES
 from tensorwire.channels.testing.conformance import check_communicator, conformance_checks
 from tests.support import leaks
 

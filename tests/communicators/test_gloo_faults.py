@@ -16,11 +16,11 @@ from tensorwire.channels import (
     ChannelTimeoutError,
     GlooCommunicator,
 )
-from tensorwire.channels.communicators import gloo_group
+from tensorwire.channels.communicators.gloo import group as gloo_group
 from tests.support import leaks
 
 from .calls import blocked, receive, total
-from .cpu_members import PATIENCE, begin, errors_of, on_each
+from .cpu_members import MAX_WAIT, begin, errors_of, on_each
 from .gloo_members import (
     LARGE,
     assert_raised,
@@ -47,7 +47,7 @@ def test_a_recv_or_send_that_timed_out_can_be_repeated():
         assert (receive(second, 0), unused) == (5, 0)
         last = blocked(second.send, np.full(50_000, sent), 0)
         assert [first.recv(50_000, int, 1)[-1] for _ in range(sent + 1)] == list(range(sent + 1))
-        last.result(PATIENCE)
+        last.result(MAX_WAIT)
 
 
 @pytest.mark.parametrize("count", [2, LARGE])
@@ -61,7 +61,7 @@ def test_a_collective_that_timed_out_can_be_repeated_and_nobody_else_notices(cou
         members[0]._peers.timeout = None
         assert (array == 1).all()
         members[0].allreduce(array, array)
-        assert (array == 7).all() and early.result(PATIENCE) == late.result(PATIENCE) == 7
+        assert (array == 7).all() and early.result(MAX_WAIT) == late.result(MAX_WAIT) == 7
         assert_usable(members)
 
 
@@ -80,7 +80,7 @@ def test_collectives_that_were_given_up_fail_for_latecomers(count):
             for error in errors_of(members[1:], lambda m, _: total(m, 1, count)):
                 assert_raised(error, ChannelError, "gave it up")
         assert on_each(members[1:], lambda m, _: total(m, 1, count)) == [3, 3]
-        assert next_one.result(PATIENCE) == 3
+        assert next_one.result(MAX_WAIT) == 3
 
 
 def test_a_latecomer_does_not_use_the_elements_of_a_call_that_has_timed_out():
@@ -91,8 +91,8 @@ def test_a_latecomer_does_not_use_the_elements_of_a_call_that_has_timed_out():
         late = blocked(total, members[1])
         members[0]._peers.timeout = None
         other = begin(total, members[0], 2)
-        assert_raised(late.exception(PATIENCE), ChannelError, "rank 0 gave it up")
-        assert total(members[1]) == other.result(PATIENCE) == 3
+        assert_raised(late.exception(MAX_WAIT), ChannelError, "rank 0 gave it up")
+        assert total(members[1]) == other.result(MAX_WAIT) == 3
 
 
 def test_repeating_until_it_works_is_right_however_the_time_outs_fall():
@@ -154,7 +154,7 @@ def test_a_death_fails_even_those_who_wait_on_the_living():
         leaks.eventually(lambda: members[1]._group.peers[0].inbox)
         waiters = [blocked(receive, members[1], 2), blocked(receive, members[2], 1)]
         child.kill()
-        errors = [waiter.exception(PATIENCE) for waiter in waiters]
+        errors = [waiter.exception(MAX_WAIT) for waiter in waiters]
         errors += errors_of(members[1:], total)
         for error in (*errors, *leaks.eventually(lambda: heard)):
             assert_raised(error, ChannelBrokenError, "rank 0")
@@ -182,7 +182,7 @@ def test_a_death_in_the_middle_of_a_transfer_is_noticed():
         _freeze_in_mid_transfer(member, child)
         waiting = blocked(total, member)
         child.kill()
-        assert_raised(waiting.exception(PATIENCE), ChannelBrokenError, "rank 1")
+        assert_raised(waiting.exception(MAX_WAIT), ChannelBrokenError, "rank 1")
 
 
 def test_destroy_needs_no_answer_from_a_frozen_peer(monkeypatch):
@@ -192,7 +192,7 @@ def test_destroy_needs_no_answer_from_a_frozen_peer(monkeypatch):
         _freeze_in_mid_transfer(member, child)
         waiting = blocked(total, member)
         member.destroy()
-        assert_raised(waiting.exception(PATIENCE), ChannelClosedError, "was destroyed")
+        assert_raised(waiting.exception(MAX_WAIT), ChannelClosedError, "was destroyed")
         leaks.eventually(lambda: not any("gloo" in name for name in leaks.our_threads()))
 
 
@@ -206,7 +206,7 @@ def test_a_process_that_exits_with_calls_waiting_delivers_what_it_sent():
         sys.exit()
     """
     with group_with_process(2, 1, code) as ((member, _), child):
-        assert child.wait(PATIENCE) == 0
+        assert child.wait(MAX_WAIT) == 0
         assert (member.recv(1 << 23, "f8", 1) == 4).all()
         with pytest.raises(ChannelBrokenError, match="rank 1 ended without destroying"):
             receive(member, 1)
@@ -225,4 +225,4 @@ def test_a_forked_child_is_no_member_and_exits_cleanly():
     """
     with group_with_process(2, 1, code) as ((member, _), child):
         assert child.stdout.readline() == "ChannelClosedError\n"
-        assert begin(receive, member, 1).result(PATIENCE) == 0
+        assert begin(receive, member, 1).result(MAX_WAIT) == 0

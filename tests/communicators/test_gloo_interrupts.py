@@ -8,7 +8,7 @@ import pytest
 from tensorwire.channels import ChannelClosedError, ChannelTimeoutError
 
 from .calls import receive, total
-from .cpu_members import PATIENCE, begin
+from .cpu_members import MAX_WAIT, begin
 from .gloo_members import LARGE, assert_usable, group, on_loopback  # noqa: F401
 from .interrupts import interrupted
 
@@ -17,7 +17,7 @@ pytest.importorskip("torch")
 
 def until(member, has_come):
     peers = member._group.peers.values()
-    assert member._group.changed.wait_for(lambda: all(map(has_come, peers)), PATIENCE)
+    assert member._group.changed.wait_for(lambda: all(map(has_come, peers)), MAX_WAIT)
 
 
 @pytest.mark.parametrize("call", [total, lambda member: receive(member, 1)])
@@ -31,14 +31,14 @@ def test_an_interrupted_wait_holds_no_lock(call):
             if not interrupted(wait_in_vain, at):
                 break
             second.send(np.array([float(at)]), 0)
-            first._peers.timeout = PATIENCE
-            assert begin(receive, first, 1).result(PATIENCE) == at
+            first._peers.timeout = MAX_WAIT
+            assert begin(receive, first, 1).result(MAX_WAIT) == at
             first._peers.timeout = 0.001
 
 
 @pytest.mark.parametrize(("size", "count", "stride"), [(2, 2, 1), (3, LARGE // 8, 1), (2, 2, 2)])
 def test_an_allreduce_in_place_can_be_repeated_wherever_it_is_interrupted(size, count, stride):
-    with group(size, {0: PATIENCE}) as (first, *others):
+    with group(size, {0: MAX_WAIT}) as (first, *others):
         for at in itertools.count():
             array = np.full(count * stride, at + 1.0)[::stride]
             theirs = [begin(total, member, 1, count) for member in others]
@@ -48,7 +48,7 @@ def test_an_allreduce_in_place_can_be_repeated_wherever_it_is_interrupted(size, 
             if was_interrupted:
                 first.allreduce(array, array)
             assert (array == at + size).all()
-            assert [future.result(PATIENCE) for future in theirs] == [at + size] * (size - 1)
+            assert [future.result(MAX_WAIT) for future in theirs] == [at + size] * (size - 1)
             if not was_interrupted:
                 break
         assert_usable([first, *others])
@@ -69,13 +69,13 @@ OVERLAPS = {
 
 @pytest.mark.parametrize(("call", "result"), OVERLAPS.values(), ids=OVERLAPS)
 def test_any_collective_that_overwrites_its_source_can_be_repeated(call, result):
-    with group(2, {0: PATIENCE}) as (first, second):
+    with group(2, {0: MAX_WAIT}) as (first, second):
         for at in itertools.count():
             array, theirs = np.arange(1.0, 5), begin(call, second, np.arange(1.0, 5))
             until(first, lambda peer: peer.pieces)
             if was_interrupted := interrupted(lambda a=array: call(first, a), at):
                 call(first, array)
-            theirs.result(PATIENCE)
+            theirs.result(MAX_WAIT)
             assert array.tolist() == result
             if not was_interrupted:
                 break
@@ -88,7 +88,7 @@ def test_a_member_that_is_interrupted_as_it_fails_leaves_nobody_waiting():
 
     value = np.ones(1)
     for at in itertools.count():
-        with group(3, {1: PATIENCE}) as (first, second, third):
+        with group(3, {1: MAX_WAIT}) as (first, second, third):
             third.destroy()
             until(first, lambda peer: peer.rank == 1 or peer.cause)
             if not interrupted(fail, at, within="_check_present"):
@@ -100,7 +100,7 @@ def test_a_member_that_is_interrupted_as_it_fails_leaves_nobody_waiting():
 
 @pytest.mark.parametrize("allocator", [None, lambda *_: np.zeros(1)])
 def test_an_interrupted_recv_loses_no_message(allocator):
-    with group(2, {0: PATIENCE}) as (first, second):
+    with group(2, {0: MAX_WAIT}) as (first, second):
         for at in itertools.count():
             for value in (at, -1):
                 second.send(np.array([float(value)]), 0)

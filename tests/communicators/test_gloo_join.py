@@ -16,13 +16,13 @@ from tensorwire.channels import (
     ChannelTimeoutError,
     GlooCommunicator,
 )
-from tensorwire.channels.communicators import gloo_join
 from tensorwire.channels.communicators.builtin import abandoned
-from tensorwire.channels.host.store import FileStore, open_store
+from tensorwire.channels.communicators.gloo import join as gloo_join
+from tensorwire.channels.platform.store import FileStore, open_store
 from tests.support import leaks, scripts
 
 from .calls import blocked, total
-from .cpu_members import PATIENCE, begin, errors_of, on_each
+from .cpu_members import MAX_WAIT, begin, errors_of, on_each
 from .gloo_members import (
     LARGE,
     assert_raised,
@@ -60,7 +60,7 @@ def test_a_time_out_names_the_missing_and_joining_can_be_repeated(comm_id):
         members[0].initialize(0)
     members[0]._timeout = None
     on_each(members, lambda member, rank: rank == 1 or member.initialize(rank))
-    patient.result(PATIENCE)
+    patient.result(MAX_WAIT)
     assert_usable(members)
     assert FileStore(comm_id).keys() == []
     on_each(members, lambda member, _: member.destroy())
@@ -72,14 +72,14 @@ def test_keys_stay_until_the_slowest_member_has_read_them(comm_id, slow):
 
     class SlowStore(FileStore):
         def keys(self, prefix=""):
-            may_look.wait(PATIENCE)
+            may_look.wait(MAX_WAIT)
             return super().keys(prefix)
 
     members = [unjoined(2, comm_id), GlooCommunicator(2, comm_id, store=SlowStore(comm_id))]
     joining = [begin(members[0].initialize, 1 - slow), begin(members[1].initialize, slow)]
     assert not wait(joining, 0.5).done
     may_look.set()
-    assert [future.result(PATIENCE) for future in joining] == [None, None]
+    assert [future.result(MAX_WAIT) for future in joining] == [None, None]
     on_each(members, lambda member, _: member.destroy())
 
 
@@ -88,16 +88,16 @@ def test_joining_can_be_stopped(comm_id, by_destroy):
     member, event = unjoined(2, comm_id), threading.Event()
     joining = blocked(lambda: (abandoned.set(event), member.initialize(1)))
     member.destroy() if by_destroy else event.set()
-    assert_raised(joining.exception(PATIENCE), ChannelClosedError, "stopped")
+    assert_raised(joining.exception(MAX_WAIT), ChannelClosedError, "stopped")
 
 
 def test_a_second_member_of_one_rank_is_refused_and_the_group_forms(comm_id):
     first, second, last = (unjoined(2, comm_id) for _ in range(3))
     rivals = {begin(member.initialize, 0): member for member in (first, second)}
-    (refused,), (accepted,) = wait(rivals, PATIENCE, "FIRST_COMPLETED")
+    (refused,), (accepted,) = wait(rivals, MAX_WAIT, "FIRST_COMPLETED")
     assert_raised(refused.exception(), ValueError, "as rank 0")
     last.initialize(1)
-    accepted.result(PATIENCE)
+    accepted.result(MAX_WAIT)
     assert_usable([rivals[accepted], last])
     on_each([first, second, last], lambda member, _: member.destroy())
 
@@ -111,7 +111,7 @@ def test_different_world_sizes_fail_both(comm_id):
         def delete(self, key):
             if not self.has_deleted:
                 self.has_deleted = True
-                both_have_looked.wait(PATIENCE)
+                both_have_looked.wait(MAX_WAIT)
             super().delete(key)
 
     members = [GlooCommunicator(size, comm_id, store=Store(comm_id)) for size in (2, 3)]
@@ -216,10 +216,10 @@ def test_actors_meet_in_rays_store_and_listen_on_the_nodes_address(local_cluster
     store = open_store(communicator._comm_id)
     first = actors[0].join.remote(communicator, 0)
     assert len(leaks.eventually(store.keys)) == 1
-    opened = ray.get([first, actors[1].join.remote(communicator, 1)], timeout=PATIENCE)
+    opened = ray.get([first, actors[1].join.remote(communicator, 1)], timeout=MAX_WAIT)
     address = np.array(ray.util.get_node_ip_address().split(".")[::-1], "u1").tobytes().hex()
     assert [[name.split(":")[0] for name in each] for each in opened] == [[address.upper()]] * 2
-    assert ray.get([actor.total.remote(2) for actor in actors], timeout=PATIENCE) == [4, 4]
+    assert ray.get([actor.total.remote(2) for actor in actors], timeout=MAX_WAIT) == [4, 4]
     assert store.keys() == []
     for actor in actors:
         ray.kill(actor)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelClosedError, ReduceOp
-from tensorwire.channels.communicators import cpu_group
+from tensorwire.channels.communicators.cpu import group as cpu_group
 from tests.support import leaks
 
 from . import cpu_members, gloo_members
 from .calls import blocked, receive, total
-from .cpu_members import PATIENCE, begin, errors_of, on_each
+from .cpu_members import MAX_WAIT, begin, errors_of, on_each
 from .gloo_members import LARGE, assert_raised, on_loopback  # noqa: F401
 
 
@@ -56,7 +56,7 @@ def test_a_long_wait_warns_at_doubling_intervals(group, monkeypatch, caplog):
         monkeypatch.setattr(cpu_group, "FIRST_WARNING_SECONDS", 0.05)
         waiting = begin(total, members[0])
         leaks.eventually(lambda: len(caplog.records) >= 3)
-        assert total(members[1]) == waiting.result(PATIENCE) == 2
+        assert total(members[1]) == waiting.result(MAX_WAIT) == 2
     for index, record in enumerate(caplog.records[:3]):
         assert "for rank 1 in collective 1 (allreduce" in record.getMessage()
         assert record.args[1] >= 0.05 * 2**index
@@ -67,7 +67,7 @@ def test_destroy_fails_local_waiters_and_cascades_to_the_others(group):
         waiters = [blocked(receive, members[rank], rank - 1) for rank in (1, 2, 3)]
         members[1].destroy()
         members[1].destroy()
-        own, *others = (waiter.exception(PATIENCE) for waiter in waiters)
+        own, *others = (waiter.exception(MAX_WAIT) for waiter in waiters)
         assert_raised(own, ChannelClosedError, "was destroyed")
         for error in others:
             assert_raised(error, ChannelClosedError, "rank 1 has destroyed")
@@ -79,7 +79,7 @@ def test_destroy_releases_a_collective_that_also_waits_for_another(group):
     with group(3) as members:
         waiting = blocked(total, members[0])
         members[2].destroy()
-        assert_raised(waiting.exception(PATIENCE), ChannelClosedError, "rank 2")
+        assert_raised(waiting.exception(MAX_WAIT), ChannelClosedError, "rank 2")
 
 
 @pytest.mark.parametrize("count", [2, LARGE])
@@ -106,4 +106,4 @@ def test_destroy_at_any_moment_gives_only_its_own_error(group):
             time.sleep(trial**2 / 20_000)
             members[trial % 3].destroy()
             for future in running:
-                assert_raised(future.exception(PATIENCE), ChannelClosedError, f"rank {trial % 3}")
+                assert_raised(future.exception(MAX_WAIT), ChannelClosedError, f"rank {trial % 3}")

@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tensorwire.channels.communicators import host_pool
-from tensorwire.channels.communicators.host_pool import HostPool
-from tensorwire.channels.shm import memory
+from tensorwire.channels.communicators.host import pool as host_pool
+from tensorwire.channels.communicators.host.pool import HostPool
+from tensorwire.channels.transport.shm import memory
 
 from .interrupts import interrupted
 

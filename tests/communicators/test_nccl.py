@@ -9,12 +9,12 @@ from unittest import mock
 import pytest
 
 from tensorwire.channels import ChannelClosedError
-from tensorwire.channels.communicators import cupy_binding
-from tensorwire.channels.communicators.nccl import NcclCommunicator
-from tensorwire.channels.host.reduce_op import ReduceOp
+from tensorwire.channels.communicators.nccl import cupy_binding
+from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
+from tensorwire.channels.platform.reduce_op import ReduceOp
 
 from .cpu_members import begin
-from .simulated_pair import PATIENCE, on_both, pair, until  # noqa: F401
+from .simulated_pair import MAX_WAIT, on_both, pair, until  # noqa: F401
 
 TRANSFERS = ("send", "recv", "allReduce", "allGather", "reduceScatter", "reduce", "broadcast")
 
@@ -172,7 +172,7 @@ def test_recv_waits_for_the_device_and_enqueue_recv_does_not(me):
     with pytest.raises(futures.TimeoutError):
         second.result(0.2)
     me.faults.release()
-    assert (first.item(), second.result(PATIENCE).item()) == (1, 2)
+    assert (first.item(), second.result(MAX_WAIT).item()) == (1, 2)
 
 
 @on_both

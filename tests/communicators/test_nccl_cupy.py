@@ -14,9 +14,11 @@ import numpy
 import pytest
 
 from tensorwire.channels import ChannelBrokenError
-from tensorwire.channels.communicators import cupy_binding, nccl_device, nccl_handle
-from tensorwire.channels.communicators.nccl import NcclCommunicator
-from tensorwire.channels.host.reduce_op import ReduceOp
+from tensorwire.channels.communicators.nccl import cupy_binding
+from tensorwire.channels.communicators.nccl import device as nccl_device
+from tensorwire.channels.communicators.nccl import handle as nccl_handle
+from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
+from tensorwire.channels.platform.reduce_op import ReduceOp
 from tensorwire.channels.testing import MockEvent, MockStream, Simulation
 
 from .simulated_pair import on_both, pair, until  # noqa: F401

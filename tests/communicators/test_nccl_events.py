@@ -30,7 +30,7 @@ int cuEventQuery(void *event) {
 PROGRAM = """
 import ctypes, signal, socket, sys, threading
 from contextlib import closing, nullcontext
-from tensorwire.channels.communicators.nccl_device import Mark
+from tensorwire.channels.communicators.nccl.device import Mark
 from tensorwire.channels.communicators import nccl_events
 
 signal.alarm(60)

@@ -13,14 +13,15 @@ from unittest import mock
 import pytest
 
 from tensorwire.channels import ChannelBrokenError, ChannelClosedError
-from tensorwire.channels.communicators import nccl_events, nccl_handle
 from tensorwire.channels.communicators.builtin import abandoned
-from tensorwire.channels.communicators.nccl import NcclCommunicator
-from tensorwire.channels.host.reduce_op import ReduceOp
+from tensorwire.channels.communicators.nccl import events as nccl_events
+from tensorwire.channels.communicators.nccl import handle as nccl_handle
+from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
+from tensorwire.channels.platform.reduce_op import ReduceOp
 
 from .cpu_members import begin
 from .interrupts import interrupted
-from .simulated_pair import PATIENCE, on_both, pair, until  # noqa: F401
+from .simulated_pair import MAX_WAIT, on_both, pair, until  # noqa: F401
 
 
 def receive(me, communicator):
@@ -55,7 +56,7 @@ def test_an_error_between_calls_aborts_and_fails_later_calls(me):
 def fails_between_calls_after_ctrl_c(me, at):
     communicator, freed = me.join(size=1), len(frees(me))
     handle = communicator._handle
-    until(lambda: handle._is_idle and handle._alarms._bell.locked())
+    until(lambda: handle._is_idle and handle._alarms._notifier.locked())
     was_interrupted = interrupted(handle.borrowed("a call").__enter__, at, within="_rouse")
     leave_unfinished(me, communicator)
     me.faults.async_error = 6
@@ -78,7 +79,7 @@ def test_an_error_releases_a_call_that_is_inside_nccl(me):
         until(lambda: me.calls("recv"))
         me.faults.async_error = 2
         with pytest.raises(ChannelBrokenError, match="SYSTEM_ERROR"):
-            received.result(PATIENCE)
+            received.result(MAX_WAIT)
 
 
 @on_both
@@ -108,7 +109,7 @@ def test_recv_never_returns_an_unfinished_buffer(me, ending):
         with mock.patch.object(nccl_handle, "DRAIN_SECONDS", 0.05):
             communicator.destroy()
     with pytest.raises(ChannelClosedError if ending == "destroy" else ChannelBrokenError):
-        received.result(PATIENCE)
+        received.result(MAX_WAIT)
 
 
 @on_both
@@ -129,7 +130,7 @@ def test_the_timeout_ends_a_wait_for_a_silent_peer(me):
     communicator._handle._timeout = 0.1  # only now, since it would limit joining too
     if me.rank == 0:
         with pytest.raises(ChannelBrokenError, match=r"rank 1 did not finish within 0\.1 s"):
-            receive(me, communicator).result(PATIENCE)
+            receive(me, communicator).result(MAX_WAIT)
 
 
 @on_both
@@ -179,13 +180,13 @@ def test_an_idle_communicator_is_not_polled(me):
 def test_destroy_lets_enqueued_work_finish(me):
     communicator = me.join(size=1)
     leave_unfinished(me, communicator)
-    with mock.patch.multiple(nccl_handle, DRAIN_SECONDS=PATIENCE, CLOSE_SECONDS=PATIENCE):
+    with mock.patch.multiple(nccl_handle, DRAIN_SECONDS=MAX_WAIT, CLOSE_SECONDS=MAX_WAIT):
         destroyed = begin(communicator.destroy)
         with pytest.raises(futures.TimeoutError):
             destroyed.result(0.3)
         assert not frees(me)
         me.faults.release()
-        destroyed.result(PATIENCE)
+        destroyed.result(MAX_WAIT)
     assert frees(me) == ["abort"] and not me.logged
 
 
@@ -205,15 +206,15 @@ def test_destroy_gives_a_thread_inside_nccl_time_to_leave(me):
     me.faults.stick()
     call = begin(leave_unfinished, me, communicator)
     until(lambda: me.faults.stuck)
-    with mock.patch.multiple(nccl_handle, LEAVE_POLLS=10**6, CLOSE_SECONDS=PATIENCE):
+    with mock.patch.multiple(nccl_handle, LEAVE_POLLS=10**6, CLOSE_SECONDS=MAX_WAIT):
         destroyed = begin(communicator.destroy)
         until(lambda: communicator._handle._verdict)
         time.sleep(0.2)
         assert not frees(me)
         me.faults.release()
-        destroyed.result(PATIENCE)
+        destroyed.result(MAX_WAIT)
     with pytest.raises(ChannelClosedError):
-        call.result(PATIENCE)
+        call.result(MAX_WAIT)
 
 
 @on_both
@@ -231,7 +232,7 @@ def test_a_thread_stuck_inside_nccl_is_reported_and_left_alone(me):
             attempt()
     me.faults.release()
     with pytest.raises(ChannelClosedError):
-        call.result(PATIENCE)
+        call.result(MAX_WAIT)
     NcclCommunicator.check_usable()
 
 
@@ -265,9 +266,9 @@ def test_destroy_races_with_calls_and_with_itself(me):
             caller = begin(keep_calling, communicator)
             time.sleep(pauses.random() / 100)
             for destroyed in [begin(communicator.destroy) for _ in range(3)]:
-                destroyed.result(PATIENCE)
+                destroyed.result(MAX_WAIT)
             with pytest.raises(ChannelClosedError):
-                caller.result(PATIENCE)
+                caller.result(MAX_WAIT)
     assert frees(me) == ["abort"] * 30
 
 
@@ -284,7 +285,7 @@ def test_a_query_that_blocks_until_the_abort_does_not_prevent_it(me, ending):
 
     with mock.patch.object(nccl_events, "ANSWER_SECONDS", 0.01):
         communicator._handle.track("send", blocked_query, None)
-        assert asked.wait(PATIENCE)
+        assert asked.wait(MAX_WAIT)
         if ending == "error":
             me.faults.async_error = 6
         elif ending == "timeout":
@@ -300,14 +301,14 @@ def test_a_query_that_blocks_until_the_abort_does_not_prevent_it(me, ending):
 def test_the_abort_waits_for_a_poll_in_progress(me):
     communicator = me.join(size=1)
     handle, entered, resume = communicator._handle, threading.Event(), threading.Event()
-    handle._raw.check_async_error = lambda: (entered.set(), resume.wait(PATIENCE))
+    handle._raw.check_async_error = lambda: (entered.set(), resume.wait(MAX_WAIT))
     poll = begin(handle._poll)
-    assert entered.wait(PATIENCE)
+    assert entered.wait(MAX_WAIT)
     handle.close_later()
     time.sleep(0.3)
     assert not frees(me)
     resume.set()
-    poll.result(PATIENCE)
+    poll.result(MAX_WAIT)
     until(lambda: frees(me))
 
 
@@ -321,7 +322,7 @@ def test_joining_can_be_given_up(me, ending):
     until(lambda: me.faults.stuck)
     {"abandoned": unwanted.set, "destroy": communicator.destroy, "timeout": int}[ending]()
     with pytest.raises(ChannelBrokenError if ending == "timeout" else ChannelClosedError):
-        joined.result(PATIENCE)
+        joined.result(MAX_WAIT)
     me.faults.release()
     until(lambda: frees(me) == ["abort"])
 

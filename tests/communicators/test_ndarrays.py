@@ -8,7 +8,7 @@ import pytest
 
 from tensorwire.channels.communicators import ndarrays
 from tensorwire.channels.communicators.ndarrays import GLOO, NCCL, Reduction
-from tensorwire.channels.host.reduce_op import ReduceOp
+from tensorwire.channels.platform.reduce_op import ReduceOp
 
 torch = pytest.importorskip("torch")
 

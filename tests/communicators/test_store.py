@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorwire.channels.host.store import FileStore, current_job, open_store
+from tensorwire.channels.platform.store import FileStore, current_job, open_store
 from tests.support import scripts
 
 
@@ -38,12 +38,12 @@ def test_a_value_can_be_set_read_and_deleted(store, key):
     assert (store.get(key), store.keys()) == (None, [])
 
 
-def test_keys_are_listed_by_prefix_within_their_scope(opener):
-    scope = uuid.uuid4().hex
-    outer, inner = opener(scope), opener(scope + "/a")
+def test_keys_are_listed_by_prefix_within_their_namespace(opener):
+    namespace = uuid.uuid4().hex
+    outer, inner = opener(namespace), opener(namespace + "/a")
     for key in ("a/2", "b", "a/1"):
         outer.set(key, b"x")
-    assert (opener(scope).keys("a/"), inner.keys()) == (["a/1", "a/2"], [])
+    assert (opener(namespace).keys("a/"), inner.keys()) == (["a/1", "a/2"], [])
     for key in outer.keys(""):
         outer.delete(key)
 
@@ -95,21 +95,21 @@ def test_a_folder_that_others_can_enter_is_refused():
 
 
 def test_ray_workers_share_the_drivers_store(local_cluster):
-    ray, scope = local_cluster, uuid.uuid4().hex
-    store = open_store(scope)
+    ray, namespace = local_cluster, uuid.uuid4().hex
+    store = open_store(namespace)
     assert type(store).__name__ == "RayStore"
-    ray.get(ray.remote(lambda: open_store(scope).set("from", b"task")).remote())
+    ray.get(ray.remote(lambda: open_store(namespace).set("from", b"task")).remote())
     assert store.get("from") == b"task"
     store.delete("from")
 
 
 def test_jobs_have_their_own_keys_unless_one_is_named(local_cluster):
-    scope = uuid.uuid4().hex
-    store = open_store(scope)
+    namespace = uuid.uuid4().hex
+    store = open_store(namespace)
     store.set("key", b"ours")
     program = f"""
-from tensorwire.channels.host.store import open_store
-own, other = open_store({scope!r}), open_store({scope!r}, {current_job()!r})
+from tensorwire.channels.platform.store import open_store
+own, other = open_store({namespace!r}), open_store({namespace!r}, {current_job()!r})
 assert (own.get("key"), other.get("key")) == (None, b"ours")
 ray.shutdown()
 other.delete("key")

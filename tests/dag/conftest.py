@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.support.actors import PATIENCE, Gate, Worker
+from tests.support.actors import MAX_WAIT, Gate, Worker
 from tests.support.nodes import next_place
 
 
@@ -40,7 +40,7 @@ def spawn(ray):
 @pytest.fixture
 def patient_teardown(monkeypatch):
     """For tests that need every actor to have stopped, however loaded the machine is."""
-    monkeypatch.setattr("tensorwire.dag.runtime.supervisor.STOP_SECONDS", PATIENCE)
+    monkeypatch.setattr("tensorwire.dag.runtime.driver.supervisor.STOP_SECONDS", MAX_WAIT)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode, MultiOutputNode
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 
 
 async def ask(graph, value):
@@ -140,9 +140,9 @@ def test_an_async_actors_steps_run_on_its_own_loops(ray, spawn):
     with output.compile() as graph:
         refs = graph.execute(0)
         main, io = ray.get([actor.raise_flag.remote(), actor.grouped.remote(0)])
-        assert ray.get(refs, timeout=PATIENCE) == [main, main, io] and main != io
+        assert ray.get(refs, timeout=MAX_WAIT) == [main, main, io] and main != io
     with chain(actor.fail) as graph:
         for error in (KeyError("k"), SystemExit(3), asyncio.CancelledError()):
             with pytest.raises(ray.exceptions.RayTaskError, match=type(error).__name__):
-                graph.execute(error).get(PATIENCE)
+                graph.execute(error).get(MAX_WAIT)
     assert ray.get(actor.plain.remote(0)) == main

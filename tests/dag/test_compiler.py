@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tensorwire.channels import SharedMemoryType, TorchTensorType
-from tensorwire.channels.host import Placement
+from tensorwire.channels.platform import Placement
 from tensorwire.dag import ClassMethodNode, CompileError, InputNode, MultiOutputNode
 from tensorwire.dag.compiler import Sizing, make_plan, trace
 from tensorwire.dag.compiler.check import check

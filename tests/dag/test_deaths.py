@@ -17,9 +17,9 @@ import pytest
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.compat import cluster
-from tensorwire.dag.runtime import observer, stalls
+from tensorwire.dag.runtime.driver import observer, stalls
 from tests.support import leaks, scripts
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import MB, Unloadable, crash, exit_actor, fatal_to_copy, stopped
 from tests.support.leaks import eventually
 
@@ -55,12 +55,12 @@ def test_a_death_fails_every_waiter_and_spares_the_rest(ray, spawn, workers, gat
             with pytest.raises(
                 ray.exceptions.ActorDiedError, match=rf"Victim \(pid {pid}"
             ) as caught:
-                waiter.result(PATIENCE)
+                waiter.result(MAX_WAIT)
             assert caught.value.actor_id == victim._actor_id.hex()
     assert graph.is_teardown and finished.get().sum() == MB
     gate.open()
     with chain(workers[0].echo, workers[1].echo) as again:
-        assert again.execute(1).get(PATIENCE) == 1
+        assert again.execute(1).get(MAX_WAIT) == 1
 
 
 @pytest.mark.parametrize(
@@ -71,14 +71,14 @@ def test_a_step_that_ends_its_actor_is_a_death(ray, spawn, workers, kind, order)
     pid = ray.get(victim.pid.remote())
     graph = chain(victim.obey, workers[0].echo)
     with pytest.raises(ray.exceptions.ActorDiedError, match=kind.__name__):
-        graph.execute(order).get(PATIENCE)
+        graph.execute(order).get(MAX_WAIT)
     eventually(lambda: pid not in leaks.family())
 
 
 def test_a_death_half_way_through_a_write_tears_no_message(ray, spawn, workers):
     graph = chain(spawn(Victim).obey, workers[0].record)
     with pytest.raises(ray.exceptions.ActorDiedError):
-        graph.execute(fatal_to_copy).get(PATIENCE)
+        graph.execute(fatal_to_copy).get(MAX_WAIT)
     assert ray.get(workers[0].history.remote()) == []
 
 
@@ -88,7 +88,7 @@ def test_a_result_held_after_its_writer_was_killed_keeps_only_its_own_memory(ray
     with InputNode() as n:
         made = writer.apply.bind(lambda n: np.full(8 * MB, n, np.uint8), n)
         graph = MultiOutputNode([made, hoarder.record.bind(made)]).compile()
-    held = [graph.execute(n)[0].get(PATIENCE) for n in range(6)][3]
+    held = [graph.execute(n)[0].get(MAX_WAIT) for n in range(6)][3]
     pids = ray.get([writer.pid.remote(), hoarder.pid.remote()])
     with suppress(ProcessLookupError), stopped(pids[1]):  # or it may stop in good order first
         for pid in pids:
@@ -101,7 +101,7 @@ def test_leaving_the_block_reports_a_death_that_nobody_has_seen(ray, spawn):
     with pytest.raises(ray.exceptions.ActorDiedError), chain(spawn(Victim).obey) as graph:
         graph.execute(lambda: os._exit(1))
     with chain(spawn(Victim).obey) as graph, pytest.raises(ray.exceptions.ActorDiedError):
-        graph.execute(lambda: os._exit(1)).get(PATIENCE)
+        graph.execute(lambda: os._exit(1)).get(MAX_WAIT)
 
 
 def test_a_paused_actor_is_not_taken_for_dead(ray, spawn, workers, caplog, monkeypatch):
@@ -114,7 +114,7 @@ def test_a_paused_actor_is_not_taken_for_dead(ray, spawn, workers, caplog, monke
                 ref.get(0.1)
             eventually(lambda: "Its process is paused" in caplog.text)
             assert not graph.is_teardown
-        assert ref.get(PATIENCE) == "late"
+        assert ref.get(MAX_WAIT) == "late"
 
 
 def test_an_actor_that_holds_the_gil_is_not_taken_for_dead(spawn):
@@ -122,11 +122,11 @@ def test_an_actor_that_holds_the_gil_is_not_taken_for_dead(spawn):
         ref = graph.execute(lambda: ctypes.PyDLL(None).sleep(3))
         with pytest.raises(TimeoutError):
             ref.get(0.1)
-        assert ref.get(PATIENCE) == 0
+        assert ref.get(MAX_WAIT) == 0
 
 
 def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkeypatch):
-    monkeypatch.setattr(observer, "ANSWER_SECONDS", PATIENCE)
+    monkeypatch.setattr(observer, "ANSWER_SECONDS", MAX_WAIT)
     with InputNode() as x:
         output = workers[0].echo.bind(workers[1].obey.bind(workers[0].echo.bind(x)))
     with output.compile() as graph:
@@ -143,11 +143,11 @@ def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkey
 def test_teardown_with_an_actor_paused(ray, spawn):
     victim = spawn(Victim)
     graph = chain(victim.record)
-    graph.execute(np.ones(MB)).get(PATIENCE)
+    graph.execute(np.ones(MB)).get(MAX_WAIT)
     with stopped(ray.get(victim.pid.remote())):
         graph.teardown()
     with chain(victim.echo) as again:
-        assert again.execute(1).get(PATIENCE) == 1
+        assert again.execute(1).get(MAX_WAIT) == 1
     assert ray.get(victim.apply.remote(len, victim.history.remote())) == 1
     assert ray.get(victim.history.remote())[0].sum() == MB
     ray.kill(victim)  # it holds a value
@@ -182,13 +182,13 @@ DRIVER = """
 def test_actors_outlive_their_driver(ray, spawn, tmp_path, ending):
     borrowed = spawn(name="borrowed")
     program = scripts.write(tmp_path, scripts.joining(ray), DRIVER)
-    status = subprocess.call([sys.executable, program, ending, tmp_path], timeout=PATIENCE)
+    status = subprocess.call([sys.executable, program, ending, tmp_path], timeout=MAX_WAIT)
     detached = ray.get_actor("detached")
     try:
         assert status == (-signal.SIGKILL if ending == "killed" else 0)
         eventually(lambda: leaks.shared_bytes() == 0)  # although a step is still running
         with chain(borrowed.echo, detached.echo) as graph:
-            assert graph.execute(1).get(PATIENCE) == 1
+            assert graph.execute(1).get(MAX_WAIT) == 1
     finally:
         (tmp_path / "driver.open").touch()
         ray.kill(detached)
@@ -215,7 +215,7 @@ def test_an_actor_that_cannot_be_scheduled_is_named_while_it_is_pending(
         assert leaks.shared_bytes() == 0
         ray.kill(pending)
         with pytest.raises(ray.exceptions.ActorDiedError):
-            compiling.result(PATIENCE)
+            compiling.result(MAX_WAIT)
 
 
 @pytest.mark.parametrize("fatal", [False, True])
@@ -231,26 +231,26 @@ def test_a_compilation_that_fails_half_way_leaves_nothing(ray, spawn, workers, f
 def test_recover_wires_the_same_graph_up_again_and_replays_nothing(ray, spawn, workers):
     victim = spawn(Victim, max_restarts=2)
     with chain(workers[0].record, victim.obey) as graph:
-        graph.recover(PATIENCE)  # healthy, so nothing happens
+        graph.recover(MAX_WAIT)  # healthy, so nothing happens
         pids = []
         for _ in range(2):
             finished = graph.execute(os.getpid)
             eventually(finished.done)
             lost = graph.execute(lambda: os._exit(1))
             with pytest.raises(ray.exceptions.ActorDiedError):
-                lost.get(PATIENCE)
+                lost.get(MAX_WAIT)
             with ThreadPoolExecutor(2) as pool:
-                list(pool.map(graph.recover, [PATIENCE] * 2))
-            assert not graph.is_teardown and graph.execute("again").get(PATIENCE) == "again"
+                list(pool.map(graph.recover, [MAX_WAIT] * 2))
+            assert not graph.is_teardown and graph.execute("again").get(MAX_WAIT) == "again"
             with pytest.raises(ray.exceptions.ActorDiedError):
                 lost.get()
             pids.append(finished.get())
         assert len(set(pids)) == 2
         assert ray.get(workers[0].apply.remote(len, workers[0].history.remote())) == 6
         with pytest.raises(ray.exceptions.ActorDiedError):
-            graph.execute(lambda: os._exit(1)).get(PATIENCE)
+            graph.execute(lambda: os._exit(1)).get(MAX_WAIT)
         with pytest.raises(ray.exceptions.ActorDiedError):
-            graph.recover(PATIENCE)  # no restarts are left
+            graph.recover(MAX_WAIT)  # no restarts are left
     with pytest.raises(ChannelClosedError, match="compile it again"):
         graph.recover()
 
@@ -264,12 +264,12 @@ def test_recover_can_time_out_and_be_tried_again(ray, spawn, gate, tmp_path):
 
     with chain(spawn(SlowToRestart, max_restarts=1).obey) as graph:
         with pytest.raises(ray.exceptions.ActorDiedError):
-            graph.execute(lambda: os._exit(1)).get(PATIENCE)
+            graph.execute(lambda: os._exit(1)).get(MAX_WAIT)
         with pytest.raises(TimeoutError, match="SlowToRestart"):
             graph.recover(timeout=0.3)
         gate.open()
-        graph.recover(timeout=PATIENCE)
-        assert graph.execute(time.time).get(PATIENCE) > 0
+        graph.recover(timeout=MAX_WAIT)
+        assert graph.execute(time.time).get(MAX_WAIT) > 0
 
 
 def test_teardown_ends_a_recover_that_is_waiting(spawn, gate):
@@ -282,4 +282,4 @@ def test_teardown_ends_a_recover_that_is_waiting(spawn, gate):
         assert not futures.wait([recovering], 0.3).done
         graph.teardown()
         with pytest.raises(ChannelClosedError, match="torn down"):
-            recovering.result(PATIENCE)
+            recovering.result(MAX_WAIT)

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tensorwire.dag import InputNode, MultiOutputNode
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.faults import Unloadable
 
 
@@ -42,9 +42,9 @@ def test_the_first_error_is_raised_at_once_by_every_output(workers, gate):
         refs = graph.execute(gate, KeyError("early"))
         for ref in refs:
             with pytest.raises(KeyError, match="early"):
-                ref.get(PATIENCE)
+                ref.get(MAX_WAIT)
         gate.open()
-        assert graph.execute(1, 2)[1].get(PATIENCE) == ((1, 2), {})
+        assert graph.execute(1, 2)[1].get(MAX_WAIT) == ((1, 2), {})
         with pytest.raises(KeyError):
             refs[0].get()
 
@@ -53,7 +53,7 @@ def test_a_side_effect_steps_error_fails_the_execution(workers):
     with InputNode() as x:
         output, effect = workers[0].echo.bind(x), workers[1].obey.bind(x)
     with output.compile(also=[effect]) as graph, pytest.raises(KeyError):
-        graph.execute(KeyError()).get(PATIENCE)
+        graph.execute(KeyError()).get(MAX_WAIT)
 
 
 def raise_unpicklable():
@@ -84,17 +84,17 @@ def raise_local_class():
 def test_awkward_failures_name_the_cause_and_the_step(ray, workers, hops, order, kind, cause):
     with chain(*[workers[0].obey, workers[1].echo][:hops]) as graph:
         with pytest.raises(kind, match=cause) as caught:
-            graph.execute(order).get(PATIENCE)
+            graph.execute(order).get(MAX_WAIT)
         assert isinstance(caught.value, ray.exceptions.RayTaskError)
         assert "Worker.obey" in str(caught.value)
-        assert graph.execute("next").get(PATIENCE) == "next"
+        assert graph.execute("next").get(MAX_WAIT) == "next"
 
 
 def test_an_input_that_cannot_be_loaded_names_its_reader(workers):
     with chain(workers[0].echo) as graph:
         with pytest.raises(ValueError, match="loading its value in Worker"):
-            graph.execute(Unloadable()).get(PATIENCE)
-        assert graph.execute(1).get(PATIENCE) == 1
+            graph.execute(Unloadable()).get(MAX_WAIT)
+        assert graph.execute(1).get(MAX_WAIT) == 1
 
 
 @pytest.mark.parametrize(("returned", "found"), [((1, 2, 3), "3 values"), (5, "one int")])
@@ -105,16 +105,16 @@ def test_a_wrong_num_returns(workers, returned, found):
         with pytest.raises(
             ValueError, match=rf"Worker\.echo has num_returns=2, but returned {found}"
         ):
-            graph.execute(returned)[0].get(PATIENCE)
-        assert graph.execute([1, 2])[1].get(PATIENCE) == 2
+            graph.execute(returned)[0].get(MAX_WAIT)
+        assert graph.execute([1, 2])[1].get(MAX_WAIT) == 2
 
 
 def test_a_failed_ray_call_inside_a_step_keeps_its_type(ray, workers):
     other = workers[1]
     with chain(workers[0].obey) as graph, pytest.raises(KeyError, match="inner"):
-        graph.execute(lambda: ray.get(other.obey.remote(KeyError("inner")))).get(PATIENCE)
+        graph.execute(lambda: ray.get(other.obey.remote(KeyError("inner")))).get(MAX_WAIT)
 
 
 def test_an_exception_that_is_returned_is_a_value(workers):
     with chain(workers[0].echo, workers[1].echo) as graph:
-        assert graph.execute(KeyError("k")).get(PATIENCE).args == ("k",)
+        assert graph.execute(KeyError("k")).get(MAX_WAIT).args == ("k",)

@@ -15,7 +15,7 @@ import pytest
 import tensorwire.dag
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.faults import no_collections
 
 ROOT = Path(tensorwire.dag.__file__).parent.parent
@@ -73,7 +73,7 @@ def test_an_execution_runs_wholly_or_not_at_all(ray, workers):
         for at in itertools.count():
             if not interrupted(lambda n=at: graph.execute([n], np.full(20_000, n)), at):
                 break
-            assert ray.get(graph.execute([-1], [-1]), timeout=PATIENCE) == [-1, -1]
+            assert ray.get(graph.execute([-1], [-1]), timeout=MAX_WAIT) == [-1, -1]
     ran = ray.get(a.history.remote())
     assert ran == ray.get(b.history.remote())
     assert 1 < len(set(ran) - {-1}) < at
@@ -86,7 +86,7 @@ def test_an_interrupted_get_loses_nothing(workers):
         for at in itertools.count():
             refs = graph.execute({"array": np.full(20_000, at)})
             was_interrupted = interrupted(refs[0].get, at)
-            assert [int(ref.get(PATIENCE)["array"].sum()) for ref in refs] == [20_000 * at] * 2
+            assert [int(ref.get(MAX_WAIT)["array"].sum()) for ref in refs] == [20_000 * at] * 2
             if not was_interrupted:
                 break
     assert at > 50
@@ -101,14 +101,14 @@ def test_an_interrupted_compile_leaves_nothing(workers):
         if at % 50 == 0:
             assert not leaks.wait_for_release(before), f"at or before instruction {at}"
     with graphs.pop() as graph:
-        assert graph.execute(1).get(PATIENCE) == 1 and at > 100
+        assert graph.execute(1).get(MAX_WAIT) == 1 and at > 100
 
 
 def test_an_interrupted_teardown_can_be_finished(workers):
     for at in itertools.count():
         graph = chain(workers[0].echo)
         ref = graph.execute(at)
-        ref.get(PATIENCE)
+        ref.get(MAX_WAIT)
         was_interrupted = interrupted(graph.teardown, at)
         graph.teardown()
         assert graph.is_teardown and ref.get() == at
@@ -140,5 +140,5 @@ def test_a_real_signal_ends_each_wait(workers, spawn, gate, waiting_in):
         signal.signal(signal.SIGINT, handler)
     gate.open()
     if waiting_in != "teardown":
-        assert ref.get(PATIENCE) == "passed" and graph.execute(1).get(PATIENCE) == 1
+        assert ref.get(MAX_WAIT) == "passed" and graph.execute(1).get(MAX_WAIT) == 1
     graph.teardown()

@@ -13,7 +13,7 @@ import pytest
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks, scripts
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.leaks import eventually
 
 
@@ -51,17 +51,17 @@ def test_teardown_does_not_wait_for_a_stuck_step(ray, workers, gate):
     with ThreadPoolExecutor(5) as pool:
         waiters = [pool.submit(stuck.get), pool.submit(fill), pool.submit(graph.drain)]
         for teardown in [pool.submit(graph.teardown) for _ in range(2)]:
-            teardown.result(PATIENCE)
+            teardown.result(MAX_WAIT)
         for waiter in waiters:
             with pytest.raises(ChannelClosedError, match="torn down"):
-                waiter.result(PATIENCE)
+                waiter.result(MAX_WAIT)
     assert finished.get() == "finished"
     eventually(lambda: leaks.shared_bytes() == 0)
     with chain(a.record) as next_graph:
         ref = next_graph.execute("next")
         assert not ref.done()  # steps never overlap, so it queues behind the stuck one
         gate.open()
-        assert ref.get(PATIENCE) == "next"
+        assert ref.get(MAX_WAIT) == "next"
     with pytest.raises(ChannelClosedError):
         stuck.get()
     assert ray.get([a.history.remote(), b.history.remote()]) == [["finished", "next"], ["finished"]]
@@ -74,7 +74,7 @@ def test_results_survive_a_teardown_that_gives_up_on_an_actor(workers, gate):
         shared = a.echo.bind(inp[0])
         stuck = b.apply.bind(lambda _, gate: gate and gate.pass_through(), shared, inp[1])
         graph = MultiOutputNode([shared, stuck]).compile()
-    held = graph.execute(np.ones(1 << 18), None)[0].get(PATIENCE)
+    held = graph.execute(np.ones(1 << 18), None)[0].get(MAX_WAIT)
     graph.execute(np.ones(1 << 18), gate)
     gate.wait_until_reached()
     graph.teardown()
@@ -114,7 +114,7 @@ def test_a_collected_graph_finishes_its_work_and_then_goes(workers, gate):
     gc.collect()  # returns, though the step is stuck
     gate.wait_until_reached()
     gate.open()
-    assert ref.get(PATIENCE) == "passed"
+    assert ref.get(MAX_WAIT) == "passed"
     eventually(lambda: leaks.shared_bytes() == 0)
 
 
@@ -124,8 +124,8 @@ def test_a_graph_keeps_its_actors_alive_for_as_long_as_it_runs(ray, ending):
     try:
         graph = chain(ray.remote(Worker).remote().obey)
         ref = graph.execute(os.getpid)
-        pid = ref.get(PATIENCE)
-        assert graph.execute(1).get(PATIENCE) == 1
+        pid = ref.get(MAX_WAIT)
+        assert graph.execute(1).get(MAX_WAIT) == 1
         if ending == "teardown":
             graph.teardown()
         else:
@@ -143,7 +143,7 @@ def test_a_hundred_cycles_leave_nothing_in_the_driver_or_the_actors(ray, workers
     def after(cycles):
         for _ in range(cycles):
             with chain(workers[0].echo, workers[1].echo) as graph:
-                assert len(graph.execute(bytes(200_000)).get(PATIENCE)) == 200_000
+                assert len(graph.execute(bytes(200_000)).get(MAX_WAIT)) == 200_000
 
         def take():
             found = [census(None), *ray.get([a.__ray_call__.remote(census) for a in workers[:2]])]
@@ -159,7 +159,7 @@ def test_executions_keep_their_order_across_graphs(ray, workers, gate):
     """The first graph reaches the shared actor only by way of another, which is held up."""
     shared, upstream, *_ = workers
     with chain(upstream.obey, shared.record) as slow:
-        slow.execute("alone").get(PATIENCE)
+        slow.execute("alone").get(MAX_WAIT)
         slow.execute(gate)
         with chain(shared.record) as quick:
             for n in range(20):
@@ -174,7 +174,7 @@ def test_graphs_that_cross_two_actors_in_opposite_directions(ray, workers):
 
     def client(graph):
         refs = [graph.execute((id(graph), n)) for n in range(500)]
-        return [ref.get(PATIENCE)[1] for ref in refs]
+        return [ref.get(MAX_WAIT)[1] for ref in refs]
 
     with chain(a.record, b.record) as one, chain(b.record, a.record) as other:
         pool = ThreadPoolExecutor(2)
@@ -190,7 +190,7 @@ def test_tearing_down_one_graph_releases_those_queued_behind_it(workers, gate):
         blocked.execute(gate)
         ref = other.execute("behind")
         blocked.teardown()
-        assert ref.get(PATIENCE) == "behind"
+        assert ref.get(MAX_WAIT) == "behind"
 
 
 class Driver:
@@ -218,7 +218,7 @@ def test_actors_are_drivers_too_and_may_share_actors(ray, spawn, workers):
     with chain(a.echo, drivers[0].ask) as outer:  # a step that drives a graph on the same actor
         asked = [driver.ask.remote(n) for n in range(3) for driver in drivers]
         assert ray.get(asked) == [0, ("own", 0), 1, ("own", 1), 2, ("own", 2)]
-        assert outer.execute("nested").get(PATIENCE) == "nested"
+        assert outer.execute("nested").get(MAX_WAIT) == "nested"
     ray.get([driver.stop.remote() for driver in drivers])
 
 
@@ -230,7 +230,7 @@ def test_another_driver_process_shares_an_actor(ray, spawn, tmp_path):
             print(ray.get(graph.execute("theirs")))
     """
     with chain(actor.record) as graph:
-        graph.execute("before").get(PATIENCE)
+        graph.execute("before").get(MAX_WAIT)
         assert "theirs" in scripts.run(scripts.write(tmp_path, scripts.joining(ray), program))
         graph.execute("after")
     assert ray.get(actor.history.remote()) == ["before", "theirs", "after"]
@@ -275,7 +275,7 @@ def test_no_serializer_is_installed_and_torch_is_not_imported(ray, spawn):
     actor = spawn()
     before = ray.get(actor.__ray_call__.remote(inspect))
     with InputNode() as x, actor.echo.bind(x).with_tensor_transport().compile() as graph:
-        assert graph.execute([1]).get(PATIENCE) == [1]
+        assert graph.execute([1]).get(MAX_WAIT) == [1]
         assert ray.get(actor.__ray_call__.remote(inspect)) == before and not before[0]
         with pytest.raises(TypeError, match="compile there"):
             pickle.dumps(graph)

@@ -1,4 +1,4 @@
-"""Running out of memory or descriptors, forks, and strangers at the door."""
+"""Running out of memory or descriptors, forks, and strangers at the listener."""
 
 import os
 import resource
@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelClosedError
-from tensorwire.channels.control.door import Invitation, dial
-from tensorwire.channels.shm import memory
+from tensorwire.channels.control.listener import Credentials, dial
+from tensorwire.channels.transport.shm import memory
 from tensorwire.dag import InputNode
 from tensorwire.dag.compat.cluster import RayCluster
-from tensorwire.dag.runtime import member
+from tensorwire.dag.runtime.worker import graph_worker as member
 from tests.support import leaks
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import (
     MB,
     in_a_child,
@@ -34,8 +34,8 @@ def test_a_message_larger_than_memory_is_refused_and_the_graph_goes_on(workers):
         with pytest.raises(MemoryError, match=limit):
             graph.execute(larger_than_any_machine())
         with pytest.raises(MemoryError, match=limit + r"(.|\n)*sending its result"):
-            graph.execute(larger_than_any_machine).get(PATIENCE)
-        assert graph.execute(np.ones(MB)).get(PATIENCE).sum() == MB
+            graph.execute(larger_than_any_machine).get(MAX_WAIT)
+        assert graph.execute(np.ones(MB)).get(MAX_WAIT).sum() == MB
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -66,9 +66,9 @@ def test_when_the_kernel_refuses_every_block_the_error_still_arrives(ray, spawn,
     with chain(actor.obey, workers[0].echo) as graph:
         with limited(ray.get(actor.pid.remote()), resource.RLIMIT_FSIZE, 32 * MB):
             with pytest.raises(MemoryError, match=r"Worker\.obey"):
-                graph.execute(lambda: np.ones(MB)).get(PATIENCE)
-            assert graph.execute("small").get(PATIENCE) == "small"
-        assert graph.execute(lambda: np.ones(MB)).get(PATIENCE).sum() == MB
+                graph.execute(lambda: np.ones(MB)).get(MAX_WAIT)
+            assert graph.execute("small").get(MAX_WAIT) == "small"
+        assert graph.execute(lambda: np.ones(MB)).get(MAX_WAIT).sum() == MB
 
 
 def address_space(pid):
@@ -81,11 +81,11 @@ def test_a_reader_that_cannot_map_a_message_fails_only_that_execution(ray, spawn
     actor = spawn()
     pid = os.getpid() if who == "driver" else ray.get(actor.pid.remote())
     with chain(workers[0].obey, actor.echo) as graph:
-        graph.execute(0).get(PATIENCE)
+        graph.execute(0).get(MAX_WAIT)
         with limited(pid, resource.RLIMIT_AS, address_space(pid) + 200 * MB):
             with pytest.raises(MemoryError, match="ulimit -v"):
-                graph.execute(lambda: np.zeros(400 * MB, np.uint8)).get(PATIENCE)
-            assert graph.execute(1).get(PATIENCE) == 1
+                graph.execute(lambda: np.zeros(400 * MB, np.uint8)).get(MAX_WAIT)
+            assert graph.execute(1).get(MAX_WAIT) == 1
 
 
 @pytest.fixture(scope="module")
@@ -104,9 +104,9 @@ def plain_chain(first, second):
 
 def test_a_running_graph_needs_no_new_descriptors(plain_workers):
     with plain_chain(*plain_workers) as graph:
-        graph.execute(np.ones(1)).get(PATIENCE)
+        graph.execute(np.ones(1)).get(MAX_WAIT)
         with out_of_descriptors(plain_workers[0].process.pid), out_of_descriptors(os.getpid()):
-            found = [graph.execute(np.ones(n * MB)).get(PATIENCE).sum() for n in (1, 2)]
+            found = [graph.execute(np.ones(n * MB)).get(MAX_WAIT).sum() for n in (1, 2)]
         assert found == [MB, 2 * MB]
 
 
@@ -123,22 +123,22 @@ def test_compiling_with_too_few_descriptors_names_the_limit(plain_workers, who):
         except OSError as error:
             assert "ulimit -n" in str(error), f"with {spare} to spare"
     with graph:
-        assert graph.execute(1).get(PATIENCE) == 1 and spare > 3
+        assert graph.execute(1).get(MAX_WAIT) == 1 and spare > 3
 
 
 def test_an_actors_first_array_needs_no_descriptor(ray, spawn):
     actor = spawn()
     pid, _ = ray.get([actor.pid.remote(), actor.apply.remote(np.ones, 1)])  # it has NumPy
     with chain(actor.obey) as graph:
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
         with out_of_descriptors(pid):
-            assert graph.execute(partial(np.ones, 3)).get(PATIENCE).sum() == 3
+            assert graph.execute(partial(np.ones, 3)).get(MAX_WAIT).sum() == 3
 
 
 def test_a_forked_driver_keeps_its_values_and_harms_nothing(workers):
     with chain(workers[0].echo) as graph:
-        held = graph.execute(np.full(MB, 7, np.uint8)).get(PATIENCE)
-        kept = graph.execute(np.full(MB, 8, np.uint8)).get(PATIENCE)
+        held = graph.execute(np.full(MB, 7, np.uint8)).get(MAX_WAIT)
+        kept = graph.execute(np.full(MB, 8, np.uint8)).get(MAX_WAIT)
 
         def check():
             was_right = (held == 7).all() and (kept == 8).all()
@@ -152,9 +152,9 @@ def test_a_forked_driver_keeps_its_values_and_harms_nothing(workers):
         held[:] = 1
         held = None
         for n in range(20):
-            assert (graph.execute(np.full(MB, n, np.uint8)).get(PATIENCE) == n).all()
+            assert (graph.execute(np.full(MB, n, np.uint8)).get(MAX_WAIT) == n).all()
         assert finish() and (kept == 8).all()
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
 
 
 def test_a_step_may_run_a_data_loader_over_what_it_received(spawn):
@@ -168,7 +168,7 @@ def test_a_step_may_run_a_data_loader_over_what_it_received(spawn):
 
     with InputNode() as rows, spawn().apply.bind(load, rows).compile() as graph:
         refs = [graph.execute(torch.full((256, 1024), n)) for n in range(3)]
-        assert [ref.get(PATIENCE) for ref in refs] == [n * 256 * 1024 for n in range(3)]
+        assert [ref.get(MAX_WAIT) for ref in refs] == [n * 256 * 1024 for n in range(3)]
 
 
 @pytest.mark.parametrize("fork", ["os.fork", "C fork, which runs no Python hooks"])
@@ -182,14 +182,15 @@ def test_an_actors_child_does_not_hide_its_death(ray, spawn, gate, fork):
 
     graph = chain(spawn(Worker).obey)
     with pytest.raises(ray.exceptions.ActorDiedError):
-        graph.execute(fork_and_die).get(PATIENCE)
+        graph.execute(fork_and_die).get(MAX_WAIT)
 
 
-def knock(invitation, payload):
-    """Send `payload` to the graph's own door. Returns all that comes back, and any descriptors."""
+def knock(credentials, payload):
+    """Send `payload` to the graph's own listener. Returns all that comes back, and any
+    descriptors."""
     with socket.socket(socket.AF_UNIX) as sock:
-        sock.settimeout(PATIENCE)
-        sock.connect(f"\0{invitation.name}")
+        sock.settimeout(MAX_WAIT)
+        sock.connect(f"\0{credentials.name}")
         sock.sendall(payload)
         sock.shutdown(socket.SHUT_WR)
         answer, descriptors = b"", []
@@ -204,28 +205,28 @@ def knock(invitation, payload):
 
 
 def test_strangers_get_nothing_and_the_graph_goes_on(workers, monkeypatch):
-    invitations, silent = [], socket.socket(socket.AF_UNIX)
+    credentials_by_party, silent = [], socket.socket(socket.AF_UNIX)
     call = RayCluster.call
 
     def knock_before_the_actors_do(self, function, calls, timeout):
         if function is member.join:
-            invitations.append(invitation := calls[0][2][0].invitation)
-            silent.connect(f"\0{invitation.name}")
+            credentials_by_party.append(credentials := calls[0][2][0].credentials)
+            silent.connect(f"\0{credentials.name}")
             for payload in (b"", b"\x80\x05K\x01.", bytes(64), os.urandom(4000)):
-                answer, descriptors = knock(invitation, payload)
+                answer, descriptors = knock(credentials, payload)
                 assert len(answer) <= 36 and not descriptors  # only the greeting
             with pytest.raises(ConnectionError):
-                dial(replace(invitation, secret=Invitation().secret), ["join", 1])
+                dial(replace(credentials, secret=Credentials().secret), ["join", 1])
             for request in (["join", 99], ["join", [1]], ["join"], ["stop", []]):
                 with pytest.raises(ConnectionError):
-                    dial(invitation, request)
+                    dial(credentials, request)
         return call(self, function, calls, timeout)
 
     monkeypatch.setattr(RayCluster, "call", knock_before_the_actors_do)
     with silent, chain(workers[0].echo) as graph:
-        assert graph.execute(1).get(PATIENCE) == 1
-        with pytest.raises(ConnectionRefusedError):  # once all have joined, there is no door
-            dial(invitations[0], ["join", 1])
+        assert graph.execute(1).get(MAX_WAIT) == 1
+        with pytest.raises(ConnectionRefusedError):  # once all have joined, there is no listener
+            dial(credentials_by_party[0], ["join", 1])
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -247,4 +248,4 @@ def test_another_user_cannot_open_a_graphs_memory(workers):
             return True
 
         assert len(arenas) == 5 and in_a_child(check)()
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1

@@ -16,7 +16,7 @@ from tensorwire.dag import (
     MultiOutputNode,
     allreduce,
 )
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 
 
 def test_introspection(workers):
@@ -64,7 +64,7 @@ def test_a_copy_made_by_apply_recursive_or_pickle_compiles(workers):
         output = workers[1].add.bind(workers[0].add.bind(inp[0], 1), inp.k)
     for copy in (output.apply_recursive(lambda node: node), pickle.loads(pickle.dumps(output))):
         with copy.compile() as graph:
-            assert copy is not output and graph.execute(1, k=10).get(PATIENCE) == 12
+            assert copy is not output and graph.execute(1, k=10).get(MAX_WAIT) == 12
 
 
 def test_what_nodes_refuse():

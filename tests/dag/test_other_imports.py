@@ -16,7 +16,7 @@ SLOW_TORCH = "import threading\nbegun.set()\nthreading.Event().wait()\n"
 PROGRAM = """
     import numpy as np
     from tensorwire.dag import InputNode
-    from tests.support.actors import PATIENCE, Worker
+    from tests.support.actors import MAX_WAIT, Worker
     from tests.support.plain_cluster import PlainActor, compile_plain
 
     class Tensor:
@@ -27,8 +27,8 @@ PROGRAM = """
         with InputNode() as inp:
             output = actor.bind("echo", inp).with_tensor_transport()
         with compile_plain(output) as graph:
-            print(graph.execute((np.ones(3), 1)).get(PATIENCE)[0].sum())
-            print(type(graph.execute(Tensor()).get(PATIENCE)).__name__)
+            print(graph.execute((np.ones(3), 1)).get(MAX_WAIT)[0].sum())
+            print(type(graph.execute(Tensor()).get(MAX_WAIT)).__name__)
         actor.end()
 """
 

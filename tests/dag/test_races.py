@@ -11,15 +11,18 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelClosedError
-from tensorwire.channels.control import door
+from tensorwire.channels._native import _core
+from tensorwire.channels.control import listener as listener_module
 from tensorwire.channels.control.reactor import Reactor
-from tensorwire.channels.edge import EdgeWriter
-from tensorwire.channels.shm import _core
+from tensorwire.channels.transport.base import EdgeWriter
 from tensorwire.dag import InputNode, MultiOutputNode
-from tensorwire.dag.runtime import loop, protocol, supervisor, thread_state
+from tensorwire.dag.runtime import protocol
+from tensorwire.dag.runtime.driver import supervisor
+from tensorwire.dag.runtime.worker import scheduler as loop
+from tensorwire.dag.runtime.worker import thread_state
 from tests.hosts import rig
 from tests.support import faults, leaks
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import MB
 from tests.support.leaks import eventually
 from tests.support.plain_cluster import PlainActor, compile_plain
@@ -61,7 +64,7 @@ def in_thread(call):
 
 
 def finishes(thread):
-    thread.join(PATIENCE / 4)
+    thread.join(MAX_WAIT / 4)
     return not thread.is_alive()
 
 
@@ -83,7 +86,7 @@ def break_method(_instance, kind, name):
 @pytest.mark.parametrize("address", [rig.DRIVER, "127.0.0.2"], ids=["near", "far"])
 def test_survivors_free_the_memory_of_every_actor_that_died(plain, monkeypatch, address):
     # The second death counts only while the graph is still stopping.
-    monkeypatch.setattr("tensorwire.dag.runtime.supervisor.STOP_SECONDS", PATIENCE)
+    monkeypatch.setattr("tensorwire.dag.runtime.driver.supervisor.STOP_SECONDS", MAX_WAIT)
     monkeypatch.setenv("TENSORWIRE_ADDRESS", rig.DRIVER)
     first, writer, keeper = plain(), plain(), plain()
     for actor in (first, writer, keeper):
@@ -93,14 +96,14 @@ def test_survivors_free_the_memory_of_every_actor_that_died(plain, monkeypatch, 
         kept = keeper.bind("apply", len, keeper.bind("record", made))
         graph = compile_plain(MultiOutputNode([first.bind("echo", n), kept]))
     for n in range(6):
-        graph.execute(n)[0].get(PATIENCE)
+        graph.execute(n)[0].get(MAX_WAIT)
     keeper.run(keep_only, 3)
     with faults.stopped(writer.process.pid):
         first.process.kill()
         eventually(lambda: graph.is_teardown)
         writer.process.kill()
     graph.teardown()
-    eventually(lambda: leaks.shared_bytes([keeper.process.pid]) < 9 * MB, PATIENCE / 4)
+    eventually(lambda: leaks.shared_bytes([keeper.process.pid]) < 9 * MB, MAX_WAIT / 4)
     assert keeper.run(holds_only, 3)
 
 
@@ -121,7 +124,7 @@ def test_a_failure_heard_after_the_end_does_not_hide_its_cause(plain, gate):
     on_reactor(graph, partial(watch._on_message, 1, [protocol.FAILED, 0, b"late"]))
     graph.teardown()
     with pytest.raises(ChannelClosedError, match="the cause"):
-        ref.get(PATIENCE)
+        ref.get(MAX_WAIT)
 
 
 @pytest.mark.parametrize("code", [errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS])
@@ -136,17 +139,17 @@ def test_a_send_that_the_kernel_puts_off_is_not_a_death(plain, monkeypatch, code
 
     monkeypatch.setattr(socket.socket, "sendmsg", sendmsg)
     with one_step(actor) as graph:
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
     assert not refusals
 
 
-def test_closing_a_door_sends_away_a_guest_that_has_not_asked_yet(plain):
+def test_closing_a_listener_sends_away_a_guest_that_has_not_asked_yet(plain):
     with one_step(plain()) as graph, socket.socket(socket.AF_UNIX) as guest:
-        entrance, reactor = door.Door(), graph._session.supervisor._reactor
+        entrance, reactor = listener_module.Listener(), graph._session.supervisor._reactor
         reactor.call_soon(partial(entrance.open, reactor, raise_error, raise_error))
-        guest.settimeout(PATIENCE / 4)
-        guest.connect(f"\0{entrance.invitation.name}")
-        door._exchange_proofs(guest, entrance.invitation)
+        guest.settimeout(MAX_WAIT / 4)
+        guest.connect(f"\0{entrance.credentials.name}")
+        listener_module._exchange_proofs(guest, entrance.credentials)
         reactor.call_soon(entrance.close)
         assert guest.recv(1) == b""
 
@@ -159,15 +162,15 @@ def test_a_graph_that_cannot_be_closed_harms_no_other(plain):
     actor.run(break_method, EdgeWriter, "close")
     with one_step(actor) as staying:
         one_step(actor).teardown()
-        assert staying.execute(1).get(PATIENCE / 4) == 1
+        assert staying.execute(1).get(MAX_WAIT / 4) == 1
 
 
 def test_a_loop_that_cannot_start_says_why(plain):
     actor = plain()
     actor.run(break_method, thread_state.ThreadState, "run")
     with pytest.raises(Exception, match="put here by the test"), one_step(actor) as graph:
-        graph.execute(1).get(PATIENCE / 4)
-    eventually(lambda: not actor.run(threads_of), PATIENCE / 4)
+        graph.execute(1).get(MAX_WAIT / 4)
+    eventually(lambda: not actor.run(threads_of), MAX_WAIT / 4)
 
 
 def threads_of(_instance):
@@ -179,24 +182,24 @@ def test_a_closed_clock_does_not_let_an_execution_overtake(monkeypatch):
     ran, submitted = [], []
 
     class Program:
-        def __init__(self, name, ticket):
-            self.name, self._ticket = name, ticket
+        def __init__(self, name, sequence):
+            self.name, self._sequence = name, sequence
             self.clock = self.program = self
 
         @property
-        def ticket(self):
-            ticket = self._ticket if submitted else None
+        def sequence(self):
+            sequence = self._sequence if submitted else None
             if self.name == "earlier":
                 submitted.append(True)
-            return ticket
+            return sequence
 
         def run_once(self):
             ran.append(self.name)
 
     ready = iter([1, 0])
     monkeypatch.setattr(_core, "wait", lambda sources: next(ready))
-    tenants = [Program("closed", None), Program("earlier", 1), Program("later", 2)]
-    loop.Loop("driver")._serve_in_order(tenants, _core.Latch())
+    graphs = [Program("closed", None), Program("earlier", 1), Program("later", 2)]
+    loop.Scheduler("driver")._serve_in_order(graphs, _core.Latch())
     assert ran == ["closed"]
 
 
@@ -227,9 +230,9 @@ def test_a_step_that_is_awaiting_at_teardown_goes_on_and_holds_up_no_graph(ray, 
     eventually(lambda: ray.get(actor.history.remote()))
     graph.teardown()
     with pytest.raises(ChannelClosedError):
-        ref.get(PATIENCE)
+        ref.get(MAX_WAIT)
     with chain(actor.step) as graph:
-        graph.execute(False).get(PATIENCE / 4)
+        graph.execute(False).get(MAX_WAIT / 4)
     actor.release.remote()
     eventually(lambda: ray.get(actor.history.remote()) == ["began", "began", "ended", "ended"])
 
@@ -245,7 +248,7 @@ def test_a_step_that_waits_for_a_blocked_event_loop_never_begins_after_teardown(
     gate.open()
     ray.get(blocking)
     with chain(actor.step) as graph:
-        graph.execute(False).get(PATIENCE)
+        graph.execute(False).get(MAX_WAIT)
     assert ray.get(actor.history.remote()) == ["began", "ended"]
 
 
@@ -254,9 +257,9 @@ def test_a_step_that_waits_for_a_blocked_event_loop_never_begins_after_teardown(
 
 def test_teardown_from_a_finalizer_on_the_control_thread_does_not_wait(plain, monkeypatch):
     graph, done = one_step(plain()), threading.Event()
-    monkeypatch.setattr(supervisor, "STOP_SECONDS", PATIENCE)
+    monkeypatch.setattr(supervisor, "STOP_SECONDS", MAX_WAIT)
     on_reactor(graph, lambda: (graph.teardown(), done.set()))
-    assert done.wait(PATIENCE / 4)
+    assert done.wait(MAX_WAIT / 4)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -265,7 +268,7 @@ def test_the_control_thread_survives_any_exception(plain):
     with one_step(actor) as graph:
         on_reactor(graph, sys.exit)
         actor.process.kill()
-        eventually(lambda: graph.is_teardown, PATIENCE / 4)
+        eventually(lambda: graph.is_teardown, MAX_WAIT / 4)
     eventually(lambda: Reactor._current is None)
 
 
@@ -298,28 +301,28 @@ def test_an_interrupted_wait_for_the_end_keeps_no_lock(plain, name):
     stopped = graph._session.supervisor.stopped
     interrupt_after(partial(stopped.wait, 0), name)
     assert finishes(in_thread(graph.teardown))
-    assert stopped.wait(PATIENCE)
+    assert stopped.wait(MAX_WAIT)
 
 
 def test_a_pause_that_ends_does_not_lift_one_that_begins(plain):
-    class Ledger:
+    class ResultTable:
         """Lets a second pause begin just before the first one's end is applied."""
 
         def __getattr__(self, name):
-            return getattr(ledger, name)
+            return getattr(result_table, name)
 
         def hold(self, holds):
             if not holds and not others:
                 others.append(in_thread(lambda: (second.__enter__(), entered.set())))
                 entered.wait(0.5)
             lifted.append(entered.is_set() and not holds)
-            ledger.hold(holds)
+            result_table.hold(holds)
 
     with one_step(plain()) as graph:
-        ledger, second = graph._session.ledger, graph.paused()
+        result_table, second = graph._session.result_table, graph.paused()
         others, lifted, entered = [], [], threading.Event()
         with graph.paused():
-            graph._session.ledger = Ledger()
+            graph._session.result_table = ResultTable()
         assert finishes(others[0])
         assert not any(lifted)
         second.__exit__()
@@ -327,7 +330,7 @@ def test_a_pause_that_ends_does_not_lift_one_that_begins(plain):
 
 def test_a_task_inside_its_threads_pause_is_refused(plain):
     refused = pytest.raises(RuntimeError, match="has paused the graph")
-    with one_step(plain(), submit_timeout=PATIENCE / 4) as graph, graph.paused(), refused:
+    with one_step(plain(), submit_timeout=MAX_WAIT / 4) as graph, graph.paused(), refused:
         asyncio.run(graph.execute_async(1))
 
 
@@ -340,7 +343,7 @@ def test_a_forked_child_cannot_end_or_take_its_parents_actors(plain):
 
     with one_step(plain()) as graph:
         assert faults.in_a_child(child)()
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
 
 
 def test_stopping_all_graphs_while_others_start(plain):
@@ -374,7 +377,7 @@ def test_an_execution_that_is_refused_gives_its_references_back(ray, workers, mo
             asyncio.run(graph.execute_async([ray.put(1)], bad))
         else:
             graph.execute([ray.put(1)], bad)
-    assert "Deposited" in [type(message).__name__ for message in withdrawn]
+    assert "Registered" in [type(message).__name__ for message in withdrawn]
 
 
 # Scale
@@ -402,13 +405,13 @@ def test_two_hundred_threads_are_all_answered_by_a_teardown(plain):
 
     def ask(n):
         try:
-            while graph.execute(n).get(PATIENCE) == n:
+            while graph.execute(n).get(MAX_WAIT) == n:
                 busy.release()
         except ChannelClosedError:
             ends.append(n)
 
     threads = [in_thread(partial(ask, n)) for n in range(200)]
-    assert all(busy.acquire(timeout=PATIENCE) for _ in range(2000))
+    assert all(busy.acquire(timeout=MAX_WAIT) for _ in range(2000))
     threads += [in_thread(graph.teardown) for _ in range(3)]
     assert all(map(finishes, threads))
     assert sorted(ends) == list(range(200))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tensorwire.dag import InputNode, MultiOutputNode, as_completed, wait
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.leaks import eventually
 
 
@@ -21,7 +21,7 @@ def test_any_number_in_flight_read_in_any_order_and_again(ray, workers):
     with chain(workers[0].echo, workers[1].echo) as graph:
         refs = list(enumerate(graph.execute(n) for n in range(5000)))
         random.Random(0).shuffle(refs)
-        assert all(ref.get(PATIENCE) == n for n, ref in refs)
+        assert all(ref.get(MAX_WAIT) == n for n, ref in refs)
         assert ray.get([ref for _, ref in refs]) == [n for n, _ in refs]
     assert refs[0][1].get() == refs[0][0]
 
@@ -58,7 +58,7 @@ def test_each_thread_gets_its_own_answers(workers):
         for batch in range(30):
             sent = [(name, batch, i) for i in range(1 + batch % 7)]
             for value, refs in zip(sent, [graph.execute(value) for value in sent], strict=True):
-                assert [ref.get(PATIENCE) for ref in refs] == [value, ((value,), {})]
+                assert [ref.get(MAX_WAIT) for ref in refs] == [value, ((value,), {})]
 
     with output.compile() as graph, ThreadPoolExecutor(16) as pool:
         list(pool.map(client, range(16)))
@@ -67,7 +67,7 @@ def test_each_thread_gets_its_own_answers(workers):
 def test_many_threads_may_wait_for_one_ref(workers, gate):
     with chain(workers[0].obey, workers[1].collect) as graph, ThreadPoolExecutor(8) as pool:
         ref = graph.execute(gate)
-        waiters = [pool.submit(ref.get, PATIENCE) for _ in range(8)]
+        waiters = [pool.submit(ref.get, MAX_WAIT) for _ in range(8)]
         gate.wait_until_reached()
         gate.open()
         assert {id(waiter.result()) for waiter in waiters} == {id(ref.get())}
@@ -86,7 +86,7 @@ def test_wait_and_as_completed_span_graphs(workers, gate):
         assert wait([stuck, failed, fine]) == ([failed], [stuck, fine])
         with pytest.raises(TimeoutError, match="1 result"):
             list(as_completed([stuck, fine], timeout=0.05))
-        finishing = as_completed([stuck, fine], timeout=PATIENCE)
+        finishing = as_completed([stuck, fine], timeout=MAX_WAIT)
         assert next(finishing) is fine
         gate.open()
         assert list(finishing) == [stuck]
@@ -164,7 +164,7 @@ def test_paused_drains_and_holds_other_callers(ray, workers):
             ray.get(a.record.remote("swap"))
             with pytest.raises(RuntimeError, match="this thread has paused the graph"):
                 graph.execute("would hang")
-        assert held.result().get(PATIENCE) == "after"
+        assert held.result().get(MAX_WAIT) == "after"
     assert ray.get(a.history.remote()) == [*range(100), "swap", "after"]
 
 
@@ -172,6 +172,6 @@ def test_as_completed_keeps_no_result_that_it_has_yielded(workers):
     with chain(workers[0].echo) as graph:
         seen = []
         for ref in as_completed(graph.execute(np.ones(3)) for _ in range(30)):
-            seen.append(weakref.ref(ref.get(PATIENCE)))
+            seen.append(weakref.ref(ref.get(MAX_WAIT)))
             assert [value() for value in seen[:-1]] == [None] * (len(seen) - 1)
         assert len(seen) == 30

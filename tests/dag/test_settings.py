@@ -6,7 +6,7 @@ import pytest
 
 from tensorwire.dag import DAGContext
 from tensorwire.dag.settings import Settings, name_options
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 
 
 def resolve(*args, **options):
@@ -102,7 +102,7 @@ def test_get_timeout_is_read_at_compile_time(ray, workers, gate, monkeypatch, co
     with pytest.raises(ray.exceptions.RayChannelTimeoutError, match=r"0\.2 s"):
         ray.get(ref)
     gate.open()
-    assert ray.get(ref, timeout=PATIENCE) == "passed"
+    assert ray.get(ref, timeout=MAX_WAIT) == "passed"
     graph.teardown()
 
 
@@ -133,8 +133,8 @@ def test_max_buffered_results(ray, workers):
     with chain(workers[0].echo, _max_buffered_results=2) as graph:
         refs = [graph.execute(n) for n in range(3)]
         with pytest.raises(ray.exceptions.RayCgraphCapacityExceeded, match="max_buffered"):
-            refs[2].get(PATIENCE)
-        assert [refs[n].get(PATIENCE) for n in (1, 2, 0)] == [1, 2, 0]
+            refs[2].get(MAX_WAIT)
+        assert [refs[n].get(MAX_WAIT) for n in (1, 2, 0)] == [1, 2, 0]
 
 
 def test_minus_one_and_maxsize_lift_a_limit(context):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tensorwire.dag import CompileError, DAGInputData, InputNode, MultiOutputNode, bind
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 
 Pair = namedtuple("Pair", "left right")
 
@@ -15,7 +15,7 @@ Pair = namedtuple("Pair", "left right")
 def once(output, *args, options=None, **kwargs):
     with output.experimental_compile(**(options or {})) as graph:
         refs = graph.execute(*args, **kwargs)
-        return [ref.get(PATIENCE) for ref in refs] if isinstance(refs, list) else refs.get(PATIENCE)
+        return [ref.get(MAX_WAIT) for ref in refs] if isinstance(refs, list) else refs.get(MAX_WAIT)
 
 
 def test_a_diamond_that_returns_to_its_first_actor(ray, workers):
@@ -69,7 +69,7 @@ def test_wrong_arguments_are_refused_and_the_graph_goes_on(workers):
             graph.execute(1, 2)
         with pytest.raises(TypeError, match=r"cannot be serialized.*lock"):
             graph.execute(1, threading.Lock(), k=1)
-        assert graph.execute(1, 2, k=3).get(PATIENCE) == 6
+        assert graph.execute(1, 2, k=3).get(MAX_WAIT) == 6
     with chain(workers[0].echo) as graph, pytest.raises(ValueError, match="takes 1 positional"):
         graph.execute(1, 2)
 
@@ -110,7 +110,7 @@ def test_inputs_constants_and_repeats_among_the_outputs(workers):
         sent = [1]
         refs = graph.execute(sent)
         sent.append("changed after execute")
-        assert [ref.get(PATIENCE) for ref in refs] == [
+        assert [ref.get(MAX_WAIT) for ref in refs] == [
             [1],
             [1],
             ["constant"],
@@ -118,7 +118,7 @@ def test_inputs_constants_and_repeats_among_the_outputs(workers):
             {"both": ([1], [1])},
         ]
         refs[2].get().clear()
-        assert graph.execute(0)[2].get(PATIENCE) == ["constant"]
+        assert graph.execute(0)[2].get(MAX_WAIT) == ["constant"]
 
 
 def test_a_graph_of_no_steps(ray):
@@ -174,7 +174,7 @@ def test_get_waits_for_side_effect_steps(ray, workers, gate):
         with pytest.raises(TimeoutError):
             ref.get(0.2)
         gate.open()
-        assert ref.get(PATIENCE) == "result"
+        assert ref.get(MAX_WAIT) == "result"
         assert ray.get(b.history.remote()) == ["passed"]
 
 
@@ -188,9 +188,9 @@ def test_after_orders_steps_and_moves_no_data(ray, workers, gate):
         gate.wait_until_reached()
         assert ray.get(b.history.remote()) == []
         gate.open()
-        assert ref.get(PATIENCE) == "ran"
+        assert ref.get(MAX_WAIT) == "ran"
         with pytest.raises(KeyError):
-            graph.execute(KeyError()).get(PATIENCE)
+            graph.execute(KeyError()).get(MAX_WAIT)
     assert ray.get(b.history.remote()) == ["ran"]
 
 
@@ -264,8 +264,8 @@ def test_class_bind_makes_actors_that_end_at_teardown(ray, bound_in_block):
     with InputNode() as n:
         output = (actor or make()).add.bind(n)
     with output.compile() as graph:
-        assert graph.execute(1).get(PATIENCE)[0] == 101
-        total, *made = graph.execute(2).get(PATIENCE)
+        assert graph.execute(1).get(MAX_WAIT)[0] == 101
+        total, *made = graph.execute(2).get(MAX_WAIT)
         assert total == 103
     for handle in made:
         with pytest.raises(ray.exceptions.RayActorError):

@@ -9,7 +9,7 @@ import torch
 from tensorwire.channels import shared_empty
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
-from tests.support.actors import PATIENCE, Worker, chain
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import MB
 from tests.support.leaks import eventually
 
@@ -71,7 +71,7 @@ def test_in_a_step_or_not_it_has_the_shape_and_dtype(workers, shape, dtype):
         torch.full(np.empty(shape).shape, 3, dtype=dtype) if is_torch else np.full(shape, 3, dtype)
     )
     with InputNode() as x, workers[0].apply.bind(make, x).compile() as graph:
-        for found in (make(0)["nested"], graph.execute(0).get(PATIENCE)["nested"]):
+        for found in (make(0)["nested"], graph.execute(0).get(MAX_WAIT)["nested"]):
             assert (type(found), found.shape, found.dtype) == (
                 type(expected),
                 expected.shape,
@@ -87,7 +87,7 @@ def test_torch_computes_into_it_in_place(workers):
         return torch.add(torch.ones(512, 512), n, out=buffer), buffer.data_ptr() == address
 
     with InputNode() as x, workers[0].apply.bind(add, x).compile() as graph:
-        result, stayed = graph.execute(2).get(PATIENCE)
+        result, stayed = graph.execute(2).get(MAX_WAIT)
     assert stayed and is_all(result, 3)
 
 
@@ -95,7 +95,7 @@ def test_torch_computes_into_it_in_place(workers):
 def test_the_reader_gets_the_very_memory(ray, spawn, kind, method):
     maker = spawn(kind)
     with chain(getattr(maker, method)) as graph:
-        received = graph.execute(1).get(PATIENCE)
+        received = graph.execute(1).get(MAX_WAIT)
         assert is_all(received, 1) and leaks.shared_bytes() < 5 * MB
         ray.get(maker.overwrite.remote(2))
         assert is_all(received, 2)
@@ -106,15 +106,15 @@ def test_a_later_write_reaches_no_other_value(ray, spawn):
     with InputNode() as n:
         kept, other = maker.make_and_keep.bind(n), maker.apply.bind(np.full, 4 * MB, n, np.uint8)
     with MultiOutputNode([kept, other]).compile() as graph:
-        others = [graph.execute(n)[1].get(PATIENCE) for n in range(6)]  # `kept` is dropped here
+        others = [graph.execute(n)[1].get(MAX_WAIT) for n in range(6)]  # `kept` is dropped here
         ray.get(maker.overwrite.remote(99))
         assert [is_all(other, n) for n, other in enumerate(others)] == [True] * 6
 
 
 def test_blocks_are_reused_and_held_values_stay(spawn):
     with chain(spawn(Maker).make) as graph:
-        held = [graph.execute(n).get(PATIENCE) for n in range(3)]
-        assert all(is_all(graph.execute(n).get(PATIENCE), n) for n in range(3, 60))
+        held = [graph.execute(n).get(MAX_WAIT) for n in range(3)]
+        assert all(is_all(graph.execute(n).get(MAX_WAIT), n) for n in range(3, 60))
         assert leaks.shared_bytes() < 10 * 4 * MB
     assert [is_all(buffer, n) for n, buffer in enumerate(held)] == [True] * 3
 
@@ -125,7 +125,7 @@ def test_a_value_that_its_actor_still_needs_is_copied(spawn):
         made = maker.make.bind(n)
         output = maker.extremes.bind(made, spoiler.spoil.bind(made))
     with output.compile() as graph:
-        assert graph.execute(7).get(PATIENCE) == (7, 7)
+        assert graph.execute(7).get(MAX_WAIT) == (7, 7)
 
 
 def test_so_is_one_that_another_value_may_be_a_view_of(spawn):
@@ -134,7 +134,7 @@ def test_so_is_one_that_another_value_may_be_a_view_of(spawn):
         made = maker.make.bind(n)
         output = maker.extremes.bind(made, spoiler.spoil.bind(maker.echo.bind(made)))
     with output.compile() as graph:
-        assert graph.execute(7).get(PATIENCE) == (7, 7)
+        assert graph.execute(7).get(MAX_WAIT) == (7, 7)
 
 
 def test_several_readers_do_not_see_each_others_writes(spawn):
@@ -149,14 +149,14 @@ def test_several_readers_do_not_see_each_others_writes(spawn):
 def test_a_second_send_and_a_part_are_copies(ray, spawn):
     maker = spawn(Maker)
     with chain(maker.make_and_keep) as making, chain(maker.resend) as resending:
-        making.execute(1).get(PATIENCE)
-        again = resending.execute(0).get(PATIENCE)
+        making.execute(1).get(MAX_WAIT)
+        again = resending.execute(0).get(MAX_WAIT)
         ray.get(maker.overwrite.remote(2))
         assert is_all(again, 1)
     with InputNode() as n:
         parts = maker.apply.bind(lambda made: (made, made[:3], made[1:]), maker.make.bind(n))
     with parts.compile() as graph:
-        whole, head, tail = graph.execute(5).get(PATIENCE)
+        whole, head, tail = graph.execute(5).get(MAX_WAIT)
     whole[...] = 0
     assert is_all(head, 5) and is_all(tail, 5)
 
@@ -165,7 +165,7 @@ def test_it_outlives_its_graph_and_is_then_freed(ray, spawn):
     maker = spawn(Maker)
     with chain(maker.make_and_keep) as graph:
         for n in range(3):
-            graph.execute(n).get(PATIENCE)
+            graph.execute(n).get(MAX_WAIT)
     assert [is_all(kept, n) for n, kept in enumerate(ray.get(maker.history.remote()))] == [True] * 3
     ray.get(maker.forget.remote())
     eventually(lambda: leaks.shared_bytes() == 0)
@@ -180,7 +180,7 @@ def test_one_that_is_never_sent_is_reused(spawn):
 
 def test_a_forked_child_cannot_write_to_it(spawn):
     with chain(spawn(Maker).fork_and_write) as graph:
-        assert [is_all(graph.execute(n).get(PATIENCE), n) for n in range(3)] == [True] * 3
+        assert [is_all(graph.execute(n).get(MAX_WAIT), n) for n in range(3)] == [True] * 3
 
 
 def test_bad_arguments(workers):
@@ -191,5 +191,5 @@ def test_bad_arguments(workers):
     assert shared_empty(MB, object).dtype == object
     with InputNode() as n, workers[0].apply.bind(shared_empty, n).compile() as graph:
         with pytest.raises(MemoryError):
-            graph.execute(1 << 45).get(PATIENCE)
-        assert graph.execute(MB).get(PATIENCE).shape == (MB,)
+            graph.execute(1 << 45).get(MAX_WAIT)
+        assert graph.execute(MB).get(MAX_WAIT).shape == (MB,)

@@ -9,7 +9,7 @@ import torch
 
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.faults import larger_than_any_machine
 from tests.support.leaks import eventually
 
@@ -30,7 +30,7 @@ def test_tensors_cross_with_or_without_a_hint(workers, hint):
     with output.compile() as graph:
         for tensor in tensors:
             bare, nested = graph.execute(tensor), graph.execute({"a": tensor, "b": [tensor]})
-            assert nested.get(PATIENCE)["a"] is nested.get()["b"][0]
+            assert nested.get(MAX_WAIT)["a"] is nested.get()["b"][0]
             torch.testing.assert_close((bare.get(), nested.get()["a"]), (tensor, tensor))
 
 
@@ -39,7 +39,7 @@ def test_held_results_stay_right_and_never_block_the_graph(workers, size):
     with InputNode() as n:
         output = workers[0].apply.bind(lambda n: {"scores": np.full(size // 4, n, "f4")}, n)
     with output.compile() as graph:
-        held = [graph.execute(n).get(PATIENCE)["scores"] for n in range(150)]
+        held = [graph.execute(n).get(MAX_WAIT)["scores"] for n in range(150)]
     for n, scores in enumerate(held):
         scores += 1
         assert (scores == n + 1).all()
@@ -60,7 +60,7 @@ def test_no_reader_sees_anothers_changes(workers, size):
         sent = np.zeros(size, np.uint8)
         refs = graph.execute(sent)
         sent[:] = 9
-        assert [int(np.sum(ref.get(PATIENCE))) for ref in refs] == [0, size, size]
+        assert [int(np.sum(ref.get(MAX_WAIT))) for ref in refs] == [0, size, size]
 
 
 def test_constants_are_writable_snapshots(workers):
@@ -69,7 +69,7 @@ def test_constants_are_writable_snapshots(workers):
         output = workers[0].apply.bind(lambda w, x: np.add(w, x, out=w)[0], weights, x)
     with output.compile() as graph:
         weights[:] = 50
-        assert [graph.execute(1).get(PATIENCE) for _ in range(2)] == [1, 2]
+        assert [graph.execute(1).get(MAX_WAIT) for _ in range(2)] == [1, 2]
 
 
 def test_memory_follows_the_largest_message_and_falls_back(workers):
@@ -78,9 +78,9 @@ def test_memory_follows_the_largest_message_and_falls_back(workers):
     with output.compile() as graph:
         for step in range(300):
             size = 2_000_000 + 2_000 * step
-            assert graph.execute(b"x" * size).get(PATIENCE) == size
+            assert graph.execute(b"x" * size).get(MAX_WAIT) == size
         assert 2 * MB < leaks.shared_bytes() < 20 * MB
-        eventually(lambda: graph.execute(b"small").get(PATIENCE) and leaks.shared_bytes() < MB)
+        eventually(lambda: graph.execute(b"small").get(MAX_WAIT) and leaks.shared_bytes() < MB)
 
 
 def test_results_that_nobody_reads_give_their_memory_back(workers):
@@ -95,14 +95,14 @@ def test_buffer_size_bytes_keeps_that_much_ready_and_limits_nothing(workers):
         output = workers[0].apply.bind(len, blob)
     with output.compile(_buffer_size_bytes=4e6) as graph:
         for size in (4_000_000, 40_000_000):
-            assert graph.execute(bytes(size)).get(PATIENCE) == size
+            assert graph.execute(bytes(size)).get(MAX_WAIT) == size
         eventually(lambda: leaks.shared_bytes() < 10 * MB)
         assert leaks.shared_bytes() > 4_000_000
 
 
 def test_after_teardown_each_held_value_keeps_only_its_own_memory(workers):
     with chain(workers[0].echo) as graph:
-        results = [graph.execute(np.full(8 * MB, n, np.uint8)).get(PATIENCE) for n in range(5)]
+        results = [graph.execute(np.full(8 * MB, n, np.uint8)).get(MAX_WAIT) for n in range(5)]
         unread = graph.execute(np.full(8 * MB, 5, np.uint8))
     results.append(unread.get())
     del unread
@@ -124,7 +124,7 @@ def test_a_value_is_freed_after_its_last_step(workers):
         array, weak = a.apply.options(num_returns=2).bind(make, x)
         output = a.apply.bind(lambda weak, _: weak() is None, weak, a.apply.bind(len, array))
     with output.compile() as graph:
-        assert graph.execute(0).get(PATIENCE) is True
+        assert graph.execute(0).get(MAX_WAIT) is True
 
 
 def test_python_memory_stays_flat(workers):
@@ -133,7 +133,7 @@ def test_python_memory_stays_flat(workers):
         def objects_after(executions):
             for n in range(executions):
                 graph.execute({"dropped": n})
-                graph.execute([n]).get(PATIENCE)
+                graph.execute([n]).get(MAX_WAIT)
             gc.collect()
             return len(gc.get_objects()), leaks.shared_bytes()
 
@@ -149,7 +149,7 @@ def test_an_idle_graph_sleeps(ray, workers):
         return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
 
     with chain(workers[0].echo) as graph:
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
         before = ray.get(workers[0].__ray_call__.remote(steps_thread_seconds))
         time.sleep(2)
         assert ray.get(workers[0].__ray_call__.remote(steps_thread_seconds)) < before + 0.02
@@ -182,7 +182,7 @@ def test_object_refs_in_a_result_that_finds_no_memory_are_freed(ray, workers, re
         payload = ray.put(np.ones(MB))
         object_id = payload.hex()
         with pytest.raises(MemoryError, match="are left under"):
-            graph.execute([payload])[0].get(PATIENCE)
+            graph.execute([payload])[0].get(MAX_WAIT)
         assert is_stored(ray, object_id)
         del payload
         eventually(lambda: gc.collect() >= 0 and not is_stored(ray, object_id))
@@ -197,9 +197,9 @@ def test_object_refs_sent_through_a_graph_are_freed(ray, workers, fate):
             in_flight = graph.execute(0)
             with pytest.raises(ray.exceptions.RayCgraphCapacityExceeded):
                 graph.execute([payload])
-            assert in_flight.get(PATIENCE) == 0
+            assert in_flight.get(MAX_WAIT) == 0
         elif fate == "read":
-            assert ray.get(graph.execute([payload]).get(PATIENCE)[0]).sum() == MB
+            assert ray.get(graph.execute([payload]).get(MAX_WAIT)[0]).sum() == MB
         else:
             graph.execute([payload])
         assert is_stored(ray, object_id)

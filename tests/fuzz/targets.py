@@ -16,11 +16,11 @@ from unittest import mock
 
 import msgpack
 
+from tensorwire.channels._native._core import dump_plain
 from tensorwire.channels.codec import Failure, decode, failures, wire
 from tensorwire.channels.control import framing
-from tensorwire.channels.shm._core import dump_plain
-from tensorwire.channels.tcp import records
-from tensorwire.channels.tcp.inlet import Inlet, Landing
+from tensorwire.channels.transport.tcp import records
+from tensorwire.channels.transport.tcp.receiver import Inlet, Landing
 from tests.native.rig import BLOCK, MB, Ring, read_in_c
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tensorwire.channels import NcclCommunicator, testing
 from tensorwire.dag import InputNode
-from tests.support.actors import PATIENCE, Worker
+from tests.support.actors import MAX_WAIT, Worker
 from tests.support.plain_cluster import compile_plain
 
 IS_REAL = os.environ.get("TENSORWIRE_TEST_GPU") == "1"
@@ -84,4 +84,4 @@ def edge(writer, reader, transport, options=None, **hint):
         sent = writer.bind("to_gpu", inp[0], inp[1])
         if transport is not None:
             sent.with_tensor_transport(transport, **hint)
-        return compile_plain(reader.bind("report", sent), get_timeout=PATIENCE, **options or {})
+        return compile_plain(reader.bind("report", sent), get_timeout=MAX_WAIT, **options or {})

@@ -6,7 +6,7 @@ import torch
 from tensorwire.channels import Channel, CPUCommunicator, NcclCommunicator
 from tensorwire.channels.testing import check_communicator
 from tests.gpu.rig import DEVICE, IS_REAL, use_gpu_of_rank
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 
 
 def write(_actor, channel):
@@ -16,7 +16,7 @@ def write(_actor, channel):
 
 
 def read(_actor, channel):
-    layer, strided = channel.read(PATIENCE)
+    layer, strided = channel.read(MAX_WAIT)
     assert isinstance(layer.weight, torch.nn.Parameter) and layer.weight.requires_grad
     return layer.weight.device.type, layer.weight.detach().cpu(), strided.tolist()
 

@@ -8,7 +8,7 @@ import torch
 import tensorwire.dag as tw
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.gpu.rig import DEVICE, IS_REAL, edge, nccl_among
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
 
 WAYS = ["unhinted", "shm", "ipc", "nccl", "overlapped nccl"]
@@ -57,7 +57,7 @@ def test_a_reused_buffer_is_sent_as_a_snapshot(way):
         output = reader.bind("extremes", *sent)
     with compile_plain(output, **options) as graph:
         refs = [graph.execute(n, n + 1, n + 2) for n in range(20)]
-        got = [ref.get(PATIENCE) for ref in refs]
+        got = [ref.get(MAX_WAIT) for ref in refs]
     assert got == [[(n + i, n + i) for i in range(3)] for n in range(20)]
 
 
@@ -74,7 +74,7 @@ def test_device_tensors_go_to_and_from_the_driver(actors):
         given = actors[0].bind("report", inp[1].with_tensor_transport("nccl", device="default"))
     with compile_plain(MultiOutputNode([moved, given])) as graph:
         own = torch.ones(2, device="cuda" if IS_REAL else "cpu")
-        result, (device, _) = (ref.get(PATIENCE) for ref in graph.execute(torch.arange(3), own))
+        result, (device, _) = (ref.get(MAX_WAIT) for ref in graph.execute(torch.arange(3), own))
     assert (result.device, result.tolist(), device) == (own.device, [0, 1, 2], own.device.type)
 
 
@@ -97,7 +97,7 @@ def test_steps_run_on_the_stream_that_their_actor_chose(actors):
     chosen = actors[1].run(leave_the_default_stream)
     try:
         with InputNode() as inp, compile_plain(actors[1].bind("obey", inp)) as graph:
-            assert graph.execute(stream_in_use).get(PATIENCE) == chosen != 0
+            assert graph.execute(stream_in_use).get(MAX_WAIT) == chosen != 0
     finally:
         actors[1].run(go_back)
 
@@ -113,7 +113,7 @@ def test_two_actors_on_one_gpu_use_ipc(actors):
 def mapped_buffers(_actor):
     import gc
 
-    from tensorwire.channels.accelerator.ipc import IpcReader
+    from tensorwire.channels.transport.device.cuda_ipc import IpcReader
 
     return sum(len(end._buffers) for end in gc.get_objects() if type(end) is IpcReader)
 
@@ -142,8 +142,8 @@ def test_collectives_between_transfers(actors, group):
         for _ in range(3):
             if size > 1:
                 with pytest.raises(ValueError, match="same shapes"):
-                    graph.execute(rows[0], torch.ones(4, 4))[0].get(PATIENCE)
-            devices, got = zip(*(r.get(PATIENCE) for r in graph.execute(*rows[:size])), strict=True)
+                    graph.execute(rows[0], torch.ones(4, 4))[0].get(MAX_WAIT)
+            devices, got = zip(*(r.get(MAX_WAIT) for r in graph.execute(*rows[:size])), strict=True)
             assert set(devices) == {DEVICE}
             torch.testing.assert_close(list(got), expected)
 
@@ -155,6 +155,6 @@ def test_nccl_takes_host_arrays_by_way_of_the_gpu(actors):
         output = MultiOutputNode(tw.allreduce.bind(inputs, transport=nccl_among(members)))
     with compile_plain(output) as graph:
         tensor, array = (
-            r.get(PATIENCE) for r in graph.execute(torch.ones(2), torch.ones(2).numpy())
+            r.get(MAX_WAIT) for r in graph.execute(torch.ones(2), torch.ones(2).numpy())
         )
     assert tensor.is_cpu and tensor.tolist() == array.tolist() == [2, 2]

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tensorwire.channels.host import Host
+from tensorwire.channels.platform import Host
 from tests.support.actors import Gate
 
 from .rig import DRIVER, ONE, TWO, Footprint, actors_on
@@ -12,7 +12,7 @@ from .rig import DRIVER, ONE, TWO, Footprint, actors_on
 def plain_driver(monkeypatch):
     """Whether or not another test has started Ray."""
     if "ray" in sys.modules:
-        monkeypatch.setattr("tensorwire.channels.host.ray_host.RAY_HOST", Host())
+        monkeypatch.setattr("tensorwire.channels.platform.ray_host.RAY_HOST", Host())
     monkeypatch.setenv("TENSORWIRE_ADDRESS", DRIVER)
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorwire.channels.host import Host
+from tensorwire.channels.platform import Host
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
 from tests.support.actors import Worker

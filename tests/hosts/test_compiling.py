@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelError
-from tensorwire.channels.control.door import Invitation, enter
+from tensorwire.channels.control import sockets
+from tensorwire.channels.control.listener import Credentials, prove
 from tensorwire.channels.control.reactor import Reactor
-from tensorwire.channels.tcp import sockets
 from tensorwire.dag import CompiledDAG, DAGContext, InputNode, MultiOutputNode
-from tensorwire.dag.runtime import supervisor
+from tensorwire.dag.runtime.driver import supervisor
 from tests.dag.test_interrupts import interrupted
 from tests.native.rig import start
 from tests.support import leaks
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 from tests.support.faults import out_of_descriptors, stopped
 from tests.support.plain_cluster import compile_plain
 
@@ -60,7 +60,7 @@ def test_each_host_listens_on_its_address_in_the_range_while_compiling(actors, s
         assert sorted(address for address, _ in seen[-1]) == [DRIVER, ONE, TWO]
         assert all(port in PORTS for _, port in seen[-1])
         leaks.eventually(lambda: not everyones())
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
 
 
 def test_a_graph_on_one_host_listens_on_no_port(actors):
@@ -72,7 +72,7 @@ def test_a_graph_on_one_host_listens_on_no_port(actors):
 def test_one_port_serves_graph_after_graph(actors):
     with ExitStack() as live:
         graphs = [live.enter_context(pipeline(*actors, port_range=PORTS[0])) for _ in range(3)]
-        assert [graph.execute(1).get(PATIENCE) for graph in graphs] == [1] * 3
+        assert [graph.execute(1).get(MAX_WAIT) for graph in graphs] == [1] * 3
 
 
 def test_a_full_range_is_named(actors, monkeypatch):
@@ -88,11 +88,11 @@ def test_strangers_are_refused_and_do_no_harm(actors):
     refused = []
 
     def knock(endpoint):
-        idle.enter_context(socket.create_connection(endpoint, PATIENCE)).sendall(b"half")
-        socket.create_connection(endpoint, PATIENCE).close()
+        idle.enter_context(socket.create_connection(endpoint, MAX_WAIT)).sendall(b"half")
+        socket.create_connection(endpoint, MAX_WAIT).close()
         with pytest.raises(ConnectionError):
-            enter(socket.create_connection(endpoint, PATIENCE), Invitation(), ["control", 1, 0])
-        with socket.create_connection(endpoint, PATIENCE) as sock:
+            prove(socket.create_connection(endpoint, MAX_WAIT), Credentials())
+        with socket.create_connection(endpoint, MAX_WAIT) as sock:
             sock.sendall(pattern(1000).tobytes())
             heard = b""
             with suppress(ConnectionResetError):
@@ -109,7 +109,7 @@ def test_strangers_are_refused_and_do_no_harm(actors):
 
     with ExitStack() as idle, watched(actors, hook) as graph:
         assert sorted(refused) == [DRIVER, ONE, TWO]
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
 
 
 BAD_OPTIONS = {
@@ -146,7 +146,7 @@ def test_running_out_of_descriptors_is_named_and_leaves_nothing(actors, footprin
         try:
             with out_of_descriptors(pid, spare):
                 graph = pipeline(*actors[:3])
-                assert graph.execute(1).get(PATIENCE) == 1
+                assert graph.execute(1).get(MAX_WAIT) == 1
             break
         except (OSError, ChannelError) as error:
             assert "ulimit -n" in str(error), f"with {spare} to spare"
@@ -158,7 +158,7 @@ def test_running_out_of_descriptors_is_named_and_leaves_nothing(actors, footprin
 def finish_handing_over(_worker):
     done = threading.Event()
     Reactor._current.call_soon(done.set)
-    assert done.wait(PATIENCE)
+    assert done.wait(MAX_WAIT)
 
 
 def test_a_paused_neighbour_does_not_hide_a_death(actors):
@@ -179,7 +179,7 @@ def test_a_paused_neighbour_does_not_hide_a_death(actors):
         ref, pid = graph.execute(1), victim.process.pid
         victim.end()
         with pytest.raises(ChannelError, match=rf"pid {pid} on {ONE}.* died"):
-            ref.get(PATIENCE)
+            ref.get(MAX_WAIT)
 
 
 def test_an_interrupted_compile_leaves_nothing(actors, footprint, impatient):
@@ -191,7 +191,7 @@ def test_an_interrupted_compile_leaves_nothing(actors, footprint, impatient):
             gc.collect()
             assert footprint.is_restored(), f"at or before instruction {at}"
     with graphs.pop() as graph:
-        assert graph.execute(1).get(PATIENCE) == 1 and at > 100
+        assert graph.execute(1).get(MAX_WAIT) == 1 and at > 100
 
 
 def _number(value):
@@ -207,8 +207,8 @@ def test_an_interrupted_execution_runs_wholly_or_not_at_all(actors):
         for at in itertools.count():
             if not interrupted(lambda n=at: graph.execute([n], np.full(20_000, n)), at):
                 break
-            assert [ref.get(PATIENCE) for ref in graph.execute([-1], [-1])] == [-1, -1]
-            assert start(other.execute, at).result(PATIENCE).get(PATIENCE) == at
+            assert [ref.get(MAX_WAIT) for ref in graph.execute([-1], [-1])] == [-1, -1]
+            assert start(other.execute, at).result(MAX_WAIT).get(MAX_WAIT) == at
     ran = a.call("history")
     assert ran == b.call("history")
     assert 1 < len(set(ran) - {-1}) < at
@@ -229,4 +229,4 @@ def test_a_real_signal_ends_a_wait_for_room(actors, gate):
             timer.join()
             signal.signal(signal.SIGINT, handler)
         gate.open()
-        assert [ref.get(PATIENCE) for ref in refs] == ["passed", *range(len(refs) - 1)]
+        assert [ref.get(MAX_WAIT) for ref in refs] == ["passed", *range(len(refs) - 1)]

@@ -6,7 +6,7 @@ import pytest
 import tensorwire.dag as tw
 from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.compiler.plan import MAX_OPEN_BALLOT
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
 
 from .rig import ONE, TWO, actors_on, move_to
@@ -36,7 +36,7 @@ def compile_collective(members, bind):
 
 
 def results(graph, orders):
-    return [ref.get(PATIENCE).tolist() for ref in graph.execute(orders)]
+    return [ref.get(MAX_WAIT).tolist() for ref in graph.execute(orders)]
 
 
 @pytest.mark.parametrize("hosts", [[ONE], [ONE, TWO]], ids=["one far host", "two hosts"])

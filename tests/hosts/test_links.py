@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelError
-from tensorwire.channels.tcp.sockets import make_lifeline
+from tensorwire.channels.control.sockets import set_peer_timeout
 from tensorwire.dag import InputNode
 from tests.native.rig import isolated
 from tests.support import leaks
-from tests.support.actors import PATIENCE, Worker
+from tests.support.actors import MAX_WAIT, Worker
 from tests.support.faults import stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 
@@ -84,7 +84,7 @@ def naming(actor, host):
 def errors_of(*waits):
     """They wait at the same time."""
     with ThreadPoolExecutor(len(waits)) as threads:
-        errors = [future.exception() for future in [threads.submit(w, PATIENCE) for w in waits]]
+        errors = [future.exception() for future in [threads.submit(w, MAX_WAIT) for w in waits]]
     assert [type(error) for error in errors] == [ChannelError] * len(waits)
     return [str(error) for error in errors]
 
@@ -101,7 +101,7 @@ def wait_for_traffic(actor=None):
 def test_an_idle_graph_notices_a_lost_link_to_the_driver(network, actors, footprint, harm):
     a, neighbour, b, near = actors
     with pipeline(a, neighbour, b, near) as graph:
-        assert graph.execute(pattern(MB)).get(PATIENCE).size == MB
+        assert graph.execute(pattern(MB)).get(MAX_WAIT).size == MB
         with getattr(network, harm)("one", "driver"):
             leaks.eventually(lambda: graph.is_teardown)
             either = "|".join(naming(actor, "one") for actor in (a, neighbour))
@@ -134,7 +134,7 @@ def test_a_cut_in_large_messages_to_and_from_the_driver(network, actors, footpri
 def test_a_cut_between_two_actors_only(network, actors, footprint, size):
     a, _, b, near = actors
     with pipeline(near, a, b) as graph, network.slowed("one", "two", bytes_per_second=2 * MB):
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1
         refs = []
         if size:
             refs.append(graph.execute(pattern(size)))
@@ -152,16 +152,16 @@ def test_a_cut_between_two_actors_only(network, actors, footprint, size):
                 assert "cannot be reached" in error
             assert footprint.is_restored(*actors)
             with pipeline(a, near, b) as detour:
-                assert detour.execute(3).get(PATIENCE) == 3
+                assert detour.execute(3).get(MAX_WAIT) == 3
 
 
 def test_an_actor_that_gives_up_first_is_not_taken_for_dead(network, actors, footprint):
     """The link comes back after only one end has timed out."""
     a = actors[0]
     with pipeline(a) as graph:
-        for lifeline in graph._session.supervisor._mesh._lifelines.values():
-            make_lifeline(lifeline, 600)
-            lifeline.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 600)
+        for keepalive in graph._session.supervisor._mesh._keepalives.values():
+            set_peer_timeout(keepalive, 600)
+            keepalive.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 600)
         with network.cut("one", "driver"):
             assert footprint.is_restored(a)
         leaks.eventually(lambda: graph.is_teardown)
@@ -176,7 +176,7 @@ def test_a_short_cut_loses_nothing(network, actors):
             ref = graph.execute(pattern(8 * MB))
             time.sleep(0.5)
             assert not ref.done()
-        assert np.array_equal(ref.get(PATIENCE), pattern(8 * MB))
+        assert np.array_equal(ref.get(MAX_WAIT), pattern(8 * MB))
 
 
 def test_a_slow_link_does_not_fail(network, actors):
@@ -184,7 +184,7 @@ def test_a_slow_link_does_not_fail(network, actors):
         output = actors[0].bind("apply", np.sum, value)
     with compile_plain(output) as graph, network.slowed("one", "driver", bytes_per_second=2 * MB):
         value, start = pattern(LONGER * 2 * MB), time.monotonic()
-        assert graph.execute(value).get(PATIENCE) == value.sum()
+        assert graph.execute(value).get(MAX_WAIT) == value.sum()
         assert time.monotonic() - start > PEER_TIMEOUT, "the link was not slow"
 
 
@@ -207,9 +207,9 @@ def test_a_busy_peer_and_a_paused_one_do_not_fail(actors):
         with stopped(paused.process.pid):
             held = first.execute("hold")
             refs = [[g.execute(value) for value in values] for g in (first, second, third)]
-            assert held.get(PATIENCE) == "hold"
+            assert held.get(MAX_WAIT) == "hold"
         for own in refs:
-            assert all(map(np.array_equal, [ref.get(PATIENCE) for ref in own], values))
+            assert all(map(np.array_equal, [ref.get(MAX_WAIT) for ref in own], values))
 
 
 def pause_the_driver():
@@ -223,7 +223,7 @@ def pause_the_driver():
         pause = f"kill -STOP {pid}; sleep {LONGER}; kill -CONT {pid}"
         subprocess.run(["sh", "-c", pause], check=True)
         for seed, ref in enumerate(refs):
-            assert np.array_equal(ref.get(PATIENCE), pattern(16 * MB, seed))
+            assert np.array_equal(ref.get(MAX_WAIT), pattern(16 * MB, seed))
 
 
 def _late_pattern(seed):
@@ -246,4 +246,4 @@ def test_an_unreachable_peer_fails_compilation(network, actors, footprint, harm,
             pipeline(near, a, b, port_range=20123)
         assert footprint.is_restored(), kept
     with pipeline(near, a, b, port_range=20123) as graph:
-        assert graph.execute(1).get(PATIENCE) == 1
+        assert graph.execute(1).get(MAX_WAIT) == 1

@@ -9,7 +9,7 @@ import pytest
 
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
 
 from .rig import MB, pattern, pipeline
@@ -33,7 +33,7 @@ def test_a_small_execution_does_not_overtake_a_large_one(actors):
     with recording(b, a) as slow, recording(a) as quick, recording(near, neighbour, a) as third:
         graphs, paddings = [slow, quick, third], [pattern(4 * MB), None, None]
         refs = [graphs[n % 3].execute(n, paddings[n % 3]) for n in range(60)]
-        assert [ref.get(PATIENCE) for ref in refs] == list(range(60))
+        assert [ref.get(MAX_WAIT) for ref in refs] == list(range(60))
     assert a.call("history") == list(range(60))
 
 
@@ -50,7 +50,7 @@ def test_threads_share_graphs_while_others_come_and_go(actors):
 
     def use(choices, rng, count):
         for number, ref in [submit(*rng.choice(choices), rng) for _ in range(count)]:
-            assert ref.get(PATIENCE) == number
+            assert ref.get(MAX_WAIT) == number
 
     def work(seed):
         rng = random.Random(seed)
@@ -70,7 +70,7 @@ def test_threads_share_graphs_while_others_come_and_go(actors):
 def test_unordered_threads_leave_all_actors_with_one_order(actors):
     def work(index):
         refs = [graphs[(index + n) % 2].execute((index, n), None) for n in range(200)]
-        assert [ref.get(PATIENCE) for ref in refs] == [(index, n) for n in range(200)]
+        assert [ref.get(MAX_WAIT) for ref in refs] == [(index, n) for n in range(200)]
 
     with recording(*actors) as forwards, recording(*actors[::-1]) as backwards:
         graphs = forwards, backwards
@@ -89,7 +89,7 @@ def test_an_execution_of_a_stopped_graph_is_not_waited_for(actors, gate):
         gate.wait_until_reached()
         behind = survivor.execute(2)
         doomed.teardown()
-        assert behind.get(PATIENCE) == 2
+        assert behind.get(MAX_WAIT) == 2
         with pytest.raises(ChannelClosedError):
-            never[1].get(PATIENCE)
+            never[1].get(MAX_WAIT)
     gate.open()

@@ -37,7 +37,7 @@ MOVING = """
     import torch
     from tensorwire.channels import CPUCommunicator
     from tensorwire.dag import InputNode, allreduce
-    from tests.support.actors import PATIENCE, Worker, chain
+    from tests.support.actors import MAX_WAIT, Worker, chain
 
     cluster = local_ray.start_nodes(1)
     doomed = cluster.add_node(num_cpus=1, resources={"roaming": 1})
@@ -52,7 +52,7 @@ MOVING = """
         sent = home.echo.bind(inp).with_tensor_transport("nccl")
         given = CPUCommunicator(2, [home, roamer])
         summed = allreduce.bind([sent, roamer.echo.bind(sent)], transport=given)
-        graph = summed[1].compile(get_timeout=PATIENCE)
+        graph = summed[1].compile(get_timeout=MAX_WAIT)
     assert "by TCP to Worker#2" in str(graph.plan) and "CPUCommunicator" not in str(graph.plan)
     assert graph.execute(torch.ones(100_000)).get().sum() == 200_000
     before = ray.get(roamer.obey.remote(node))
@@ -64,14 +64,14 @@ MOVING = """
     except ray.exceptions.ActorDiedError as error:
         assert "Worker" in str(error)
     cluster.add_node(num_cpus=1, resources={"roaming": 1})
-    graph.recover(PATIENCE)
+    graph.recover(MAX_WAIT)
     assert graph.execute(torch.ones(100_000)).get().sum() == 200_000
     assert ray.get(roamer.obey.remote(node)) != before
     graph.teardown()
 
     def drive():
         with chain(home.echo, ray.get_runtime_context().current_actor.echo) as inner:
-            return inner.plan.hosts, inner.execute(7).get(PATIENCE)
+            return inner.plan.hosts, inner.execute(7).get(MAX_WAIT)
 
     assert ray.get(roamer.obey.remote(drive)) == ((0, 1, 0), 7)
     ray.shutdown()

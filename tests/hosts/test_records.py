@@ -5,10 +5,10 @@ import struct
 
 import pytest
 
-from tensorwire.channels.shm import memory
-from tensorwire.channels.tcp import records
-from tensorwire.channels.tcp.inlet import Inlet, Landing
-from tensorwire.channels.tcp.outlet import Outlet
+from tensorwire.channels.transport.shm import memory
+from tensorwire.channels.transport.tcp import records
+from tensorwire.channels.transport.tcp.receiver import Inlet, Landing
+from tensorwire.channels.transport.tcp.sender import Outlet
 from tests.native.rig import BLOCK, Ring
 
 from .rig import pattern
@@ -40,7 +40,7 @@ MALFORMED = {
     "no frames": record(records.FRAMES, 0),
     "more frames than lengths": record(records.FRAMES, 2**64 - 1, 0),
     "short body": record(records.FRAMES, 1, 5, tail=b"1234"),
-    "huge ticket": record(records.TRACKED, 1, 2**50),
+    "huge ref key": record(records.TRACKED, 1, 2**50),
     "long body": record(records.TRACKED, 1, 5, tail=b"123456"),
 }
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import shared_empty
-from tensorwire.channels.shm._core import Lease
+from tensorwire.channels._native._core import Lease
 from tensorwire.dag import InputNode, MultiOutputNode
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
 
 from .rig import MB, pattern
@@ -45,7 +45,7 @@ def test_it_is_handed_over_only_when_no_reader_is_on_another_host(
         made = maker.bind("apply", make, seed)
         output = MultiOutputNode([readers[place].bind("apply", spoil, made) for place in places])
     with compile_plain(output) as graph:
-        received = [ref.get(PATIENCE) for ref in graph.execute(7)]
+        received = [ref.get(MAX_WAIT) for ref in graph.execute(7)]
     was_shared, left = maker.run(take_made)
     assert all((value == pattern(MB, 7)).all() for value in received)
     assert was_shared == is_shared

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelClosedError, ChannelError, ChannelTimeoutError
-from tensorwire.channels.shm import memory
-from tensorwire.channels.shm._core import LEASE_MIN_BYTES
-from tensorwire.channels.tcp.records import OFFER_BYTES, WINDOW_BYTES
+from tensorwire.channels._native._core import LEASE_MIN_BYTES
+from tensorwire.channels.transport.shm import memory
+from tensorwire.channels.transport.tcp.records import OFFER_BYTES, WINDOW_BYTES
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.dag.test_random_graphs import exercise
 from tests.support import leaks
-from tests.support.actors import PATIENCE
+from tests.support.actors import MAX_WAIT
 from tests.support.faults import fatal_to_copy, larger_than_any_machine, stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 from tests.support.random_graphs import Mixer
@@ -49,7 +49,7 @@ def test_a_large_value_for_several_readers_on_one_host_crosses_once(actors, from
     value = pattern(8 * MB)
 
     def run():
-        assert [ref.get(PATIENCE) for ref in graph.execute(value)] == [zlib.crc32(value)] * 3
+        assert [ref.get(MAX_WAIT) for ref in graph.execute(value)] == [zlib.crc32(value)] * 3
 
     with compile_plain(output) as graph:
         assert 8 * MB < received_during(run, readers) < 8 * MB + 4096
@@ -72,7 +72,7 @@ def test_back_pressure_bounds_memory_behind_a_stuck_reader(actors, gate, size):
                 refs += graph.execute(value)
         assert leaks.shared_bytes() < (most + 4) * size + 4 * MB
         gate.open()
-        assert {ref.get(PATIENCE) for ref in refs} == {size}
+        assert {ref.get(MAX_WAIT) for ref in refs} == {size}
 
 
 def test_teardown_frees_what_was_waiting_to_be_sent(actors, footprint):
@@ -82,7 +82,7 @@ def test_teardown_frees_what_was_waiting_to_be_sent(actors, footprint):
         (ref, _) = graph.execute(pattern(64 * MB))
         graph.teardown()
         with pytest.raises(ChannelClosedError):
-            ref.get(PATIENCE)
+            ref.get(MAX_WAIT)
     assert footprint.is_restored(), graph
 
 
@@ -101,7 +101,7 @@ def test_large_messages_in_both_directions_and_in_cycles(actors):
         submitted = [graph.execute(*(n + seed for seed in seeds)) for n in range(4)]
         for n, refs in enumerate(submitted):
             expected = xor(*(pattern(size, n + seed) for seed in range(3)))
-            assert all(np.array_equal(ref.get(PATIENCE), expected) for ref in refs)
+            assert all(np.array_equal(ref.get(MAX_WAIT), expected) for ref in refs)
 
 
 def checksums(*arrays):
@@ -118,7 +118,7 @@ def test_many_routes_of_one_connection_read_in_the_opposite_order(actors):
     values = [pattern(size, seed) for seed in range(count)]
     with compile_plain(output) as graph:
         refs = [graph.execute(*values) for _ in range(3)]
-        assert [ref.get(PATIENCE) for ref in refs] == [checksums(*values)] * 3
+        assert [ref.get(MAX_WAIT) for ref in refs] == [checksums(*values)] * 3
 
 
 def test_values_of_awkward_sizes(actors):
@@ -153,7 +153,7 @@ def test_values_of_many_frames(actors, kind):
     value = MANY_FRAMES[kind]()
     with pipeline(actors[0], actors[2]) as graph:
         for ref in [graph.execute(value) for _ in range(2)]:
-            assert described(ref.get(PATIENCE)) == described(value)
+            assert described(ref.get(MAX_WAIT)) == described(value)
 
 
 def checksums_of_list(arrays):
@@ -174,12 +174,12 @@ def test_no_memory_on_the_receiving_host_fails_one_execution(actors, from_an_act
         try:
             before, failed, after = map(graph.execute, [pattern(MB), large, pattern(MB, 1)])
             with pytest.raises(MemoryError, match="the test's limit"):
-                failed.get(PATIENCE)
-            assert np.array_equal(before.get(PATIENCE), pattern(MB))
-            assert np.array_equal(after.get(PATIENCE), pattern(MB, 1))
+                failed.get(MAX_WAIT)
+            assert np.array_equal(before.get(MAX_WAIT), pattern(MB))
+            assert np.array_equal(after.get(MAX_WAIT), pattern(MB, 1))
         finally:
             poor.run(set_headroom, None)
-        assert all(map(np.array_equal, graph.execute(large).get(PATIENCE), large))
+        assert all(map(np.array_equal, graph.execute(large).get(MAX_WAIT), large))
 
 
 @pytest.mark.parametrize("from_an_actor", [False, True])
@@ -194,15 +194,15 @@ def test_a_huge_value_crosses_only_to_a_host_with_memory_for_it(actors, from_an_
         def send_and_be_refused():
             before, (refused, _), after = map(graph.execute, [small, huge, small])
             with pytest.raises(MemoryError, match="the test's limit"):
-                refused.get(PATIENCE)
-            assert [ref.get(PATIENCE) for ref in before + after] == [checksums(*small)] * 4
+                refused.get(MAX_WAIT)
+            assert [ref.get(MAX_WAIT) for ref in before + after] == [checksums(*small)] * 4
 
         poor.run(set_headroom, 4 * MB)
         try:
             assert received_during(send_and_be_refused, [poor]) < 3 * MB
         finally:
             poor.run(set_headroom, None)
-        assert [ref.get(PATIENCE) for ref in graph.execute(huge)] == [checksums(*huge)] * 2
+        assert [ref.get(MAX_WAIT) for ref in graph.execute(huge)] == [checksums(*huge)] * 2
 
 
 def test_a_huge_value_reaches_one_host_while_the_next_is_paused(actors):
@@ -211,7 +211,7 @@ def test_a_huge_value_reaches_one_host_while_the_next_is_paused(actors):
         with stopped(paused.process.pid):
             refs = graph.execute(pattern(OFFER_BYTES))
             leaks.eventually(lambda: sum(first.run(bytes_received).values()) > OFFER_BYTES)
-        assert [ref.get(PATIENCE) for ref in refs] == [OFFER_BYTES] * 2
+        assert [ref.get(MAX_WAIT) for ref in refs] == [OFFER_BYTES] * 2
 
 
 @pytest.mark.parametrize("from_an_actor", [False, True])
@@ -228,7 +228,7 @@ def test_a_reader_that_dies_before_it_answers_an_offer_fails_the_waiter(actors, 
                     ref.get(3)
                 doomed.process.kill()
             with pytest.raises(ChannelError, match=f"pid {doomed.process.pid}.* died"):
-                ref.get(PATIENCE)
+                ref.get(MAX_WAIT)
     finally:
         doomed.end()
 
@@ -241,8 +241,8 @@ def test_a_result_too_large_for_any_host_fails_at_once(actors, to_an_actor):
     with compile_plain(result) as graph:
         for _ in range(3):  # more than the window holds
             with pytest.raises(MemoryError, match="are left under"):
-                graph.execute(larger_than_any_machine).get(PATIENCE)
-        assert graph.execute(1).get(PATIENCE) == 1
+                graph.execute(larger_than_any_machine).get(MAX_WAIT)
+        assert graph.execute(1).get(MAX_WAIT) == 1
 
 
 def test_a_send_that_fails_half_way_tears_no_message_and_gives_the_cause(actors):
@@ -250,7 +250,7 @@ def test_a_send_that_fails_half_way_tears_no_message_and_gives_the_cause(actors)
     with InputNode() as order:
         output = reader.bind("record", writer.bind("obey", order))
     with compile_plain(output) as graph, pytest.raises(ChannelError, match="Bad address"):
-        graph.execute(fatal_to_copy).get(PATIENCE)
+        graph.execute(fatal_to_copy).get(MAX_WAIT)
     assert reader.call("history") == []
     assert writer.call("echo", 1) == 1
 

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
-from tensorwire.channels.shm import _core
+from tensorwire.channels._native import _core
 from tests.support.leaks import eventually
 
 DEADLINE = 120
@@ -19,10 +19,10 @@ class Tracked(list):
     pass
 
 
-def new_bell():
+def new_notifier():
     fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     try:
-        return _core.Bell(fd)
+        return _core.Notifier(fd)
     finally:
         os.close(fd)
 
@@ -31,13 +31,20 @@ class Ring:
     """An arena with one ring, and every member's attachment."""
 
     def __init__(
-        self, capacity=4, readers=1, budget=2**60, bells=None, admit=id, tracked=Tracked, alarm=()
+        self,
+        capacity=4,
+        readers=1,
+        budget=2**60,
+        notifiers=None,
+        admit=id,
+        tracked=Tracked,
+        alarm=(),
     ):
         members = range(readers + 1)
-        self.bells = bells or tuple(new_bell() for _ in members)
+        self.notifiers = notifiers or tuple(new_notifier() for _ in members)
         fd = _core.create_arena(len(members), ((capacity, tuple(members[1:])),))
         self.file = open(fd, "rb", buffering=0)  # noqa: SIM115
-        self.arenas = [_core.Arena(fd, member, self.bells, admit) for member in members]
+        self.arenas = [_core.Arena(fd, member, self.notifiers, admit) for member in members]
         self.writer = _core.RingWriter(self.arenas[0], 0, budget, *alarm)
         self.readers = [_core.RingReader(arena, 0, tracked) for arena in self.arenas[1:]]
         self.reader = self.readers[0]
@@ -61,8 +68,8 @@ class Ring:
     def __exit__(self, *_):
         for arena in self.arenas:
             arena.leave()
-        for bell in self.bells:
-            bell.close()
+        for notifier in self.notifiers:
+            notifier.close()
         self.file.close()
 
 

@@ -18,10 +18,10 @@
 #ifndef CAPACITY
 #define CAPACITY 2
 #endif
-#ifndef BYSTANDERS /* more sleepers on the first reader's bell and flag */
+#ifndef BYSTANDERS /* more sleepers on the first reader's notifier and flag */
 #define BYSTANDERS 1
 #endif
-#ifndef SLEEPS /* whether a wait uses flags and bells, or just blocks */
+#ifndef SLEEPS /* whether a wait uses flags and notifiers, or just blocks */
 #define SLEEPS 1
 #endif
 #ifndef BLOCKS /* whether each message has a block */
@@ -74,7 +74,7 @@ inline wake(member) {
 }
 
 inline sleep(sleeper) {
-#ifdef SHARED_LISTENER
+#ifdef SHARED_SUBSCRIPTION
     atomic { edge[MEMBER_OF(sleeper)] -> edge[MEMBER_OF(sleeper)] = 0 }
 #else
     atomic { edge[sleeper] -> edge[sleeper] = 0 }

@@ -35,7 +35,7 @@ typedef struct {
 typedef struct {
     tw_arena arena;
     tw_end end;
-    tw_ear ear;
+    tw_subscriber subscriber;
     unsigned seed;
     Held held[HELD];
     /* Counted so that the test can tell that each path was taken. */
@@ -44,7 +44,7 @@ typedef struct {
 
 static uint64_t messages;
 static char *file;
-static int bells[READERS + 1];
+static int notifiers[READERS + 1];
 static tw_pool pool;
 static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER; /* stands in for the GIL */
 static bool writer_has_left;                                  /* under pool_lock */
@@ -71,7 +71,7 @@ static char *contents(const Party *self, uint32_t block) {
 
 static void await(Party *self, tw_condition condition) {
     struct pollfd room;
-    tw_wait_set set = {&condition, &self->ear, &room, 1, 1, 0};
+    tw_wait_set set = {&condition, &self->subscriber, &room, 1, 1, 0};
     uint64_t deadline = tw_now_ns() + DEADLINE_NS;
     bool sleeps = below(self, 2);
     self->sleeps += sleeps;
@@ -104,21 +104,21 @@ static void send_one(Party *self, uint64_t number) {
     while (!tw_ring_reached(&self->end, tw_ring_floor(&self->end), &room)) await(self, room);
     tw_slot *slot = tw_slot_at(&self->end, number);
     slot->label = label;
-    slot->ticket = number;
+    slot->commit_sequence = number;
     if (label.block)
         tw_block_share(&self->arena, label.block, ring->members, ring->readers);
     else
         fill(slot->payload, label.bytes, number);
     tw_ring_publish(&self->end);
     for (uint32_t i = 0; i < READERS; i++)
-        if (tw_take_sleeper(&self->end.reader_asleep[i])) tw_bell_ring(bells[ring->members[i]]);
+        if (tw_take_sleeper(&self->end.reader_asleep[i])) tw_notifier_signal(notifiers[ring->members[i]]);
 }
 
 static void *run_writer(void *party) {
     Party *self = party;
     for (uint64_t number = 0; number < messages; number++) send_one(self, number);
     tw_ring_shut(self->end.ring, TW_CLOSED);
-    for (uint32_t member = 1; member <= READERS; member++) tw_bell_ring(bells[member]);
+    for (uint32_t member = 1; member <= READERS; member++) tw_notifier_signal(notifiers[member]);
     pthread_mutex_lock(&pool_lock);
     writer_has_left = true;
     tw_arena_depart(&self->arena, TW_WRITER, TW_LEFT);
@@ -180,12 +180,12 @@ static void *run_reader(void *party) {
     Party *self = party;
     for (tw_slot *slot; (slot = next_message(self));) {
         uint64_t number = self->end.position;
-        CHECK(slot->ticket == number);
+        CHECK(slot->commit_sequence == number);
         if (slot->label.block)
             take_block(self, (Held){slot->label.block, slot->label.bytes, number});
         else
             verify(slot->payload, slot->label.bytes, number);
-        if (tw_ring_consume(&self->end)) tw_bell_ring(bells[TW_WRITER]);
+        if (tw_ring_consume(&self->end)) tw_notifier_signal(notifiers[TW_WRITER]);
         /* After consuming, so that the cursor's ordering does not cover for the block's. */
         if (!below(self, 4)) let_go(self, &self->held[below(self, HELD)]);
     }
@@ -196,7 +196,7 @@ static void *run_reader(void *party) {
     return NULL;
 }
 
-/* Shares the first reader's bell and flag, as a thread that waits for a later reply does. */
+/* Shares the first reader's notifier and flag, as a thread that waits for a later reply does. */
 static void *run_bystander(void *party) {
     Party *self = party;
     for (uint64_t number = 0; number < messages; number += 1 + below(self, 3 * CAPACITY))
@@ -218,7 +218,7 @@ int main(int argc, char **argv) {
     tw_arena arena;
     CHECK(fd >= 0 && !tw_arena_open(&arena, fd, TW_WRITER));
     CHECK((file = mmap(NULL, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED);
-    for (int member = 0; member <= READERS; member++) CHECK((bells[member] = eventfd(0, 0)) >= 0);
+    for (int member = 0; member <= READERS; member++) CHECK((notifiers[member] = eventfd(0, 0)) >= 0);
     tw_pool_init(&pool, &arena);
 
     struct {
@@ -232,7 +232,7 @@ int main(int argc, char **argv) {
     for (unsigned i = 0; i < ROLES; i++) {
         uint32_t member = roles[i].member;
         parties[i] = (Party){.arena = {arena.header, fd, member},
-                             .ear = {bells[member], -1},
+                             .subscriber = {notifiers[member], -1},
                              .seed = (unsigned)atoi(argv[2]) * ROLES + i};
         tw_end_init(&parties[i].end, tw_arena_ring(&arena, 0), member ? member - 1 : 0);
         CHECK(!pthread_create(&threads[i], NULL, roles[i].run, &parties[i]));

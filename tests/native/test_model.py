@@ -12,7 +12,7 @@ MODEL = Path(__file__).with_name("ring.pml")
 # All of it at once has too many states, so each scene enlarges one part.
 SCENES = {
     "one_reader": "READERS=1 BYSTANDERS=0",
-    "three_sleepers_on_a_bell": "READERS=1 BYSTANDERS=2 BLOCKS=0 SWEEPS=0",
+    "three_sleepers_on_a_notifier": "READERS=1 BYSTANDERS=2 BLOCKS=0 SWEEPS=0",
     "two_readers_wake_the_writer": "READERS=2 BYSTANDERS=0 BLOCKS=0 SWEEPS=0",
     "two_readers_lease": "READERS=2 BYSTANDERS=0 SLEEPS=0 SWEEPS=0",
     "two_readers_leave": "READERS=2 BYSTANDERS=0 SLEEPS=0 MESSAGES=2",
@@ -27,8 +27,8 @@ LEAK = r"assertion violated .*finished"
 FAULTS = {
     "CHECK_BEFORE_ARM": ("two_readers_wake_the_writer", STUCK),
     "WAKE_BEFORE_PUBLISH": ("two_readers_wake_the_writer", STUCK),
-    "SLEEPER_CLEARS_FLAG": ("three_sleepers_on_a_bell", STUCK),
-    "SHARED_LISTENER": ("three_sleepers_on_a_bell", STUCK),
+    "SLEEPER_CLEARS_FLAG": ("three_sleepers_on_a_notifier", STUCK),
+    "SHARED_SUBSCRIPTION": ("three_sleepers_on_a_notifier", STUCK),
     "PUBLISH_BEFORE_FILL": ("two_readers_wake_the_writer", SLOT),
     "CONSUME_BEFORE_READ": ("two_readers_wake_the_writer", SLOT),
     "IGNORE_LAST_READER": ("two_readers_wake_the_writer", SLOT),

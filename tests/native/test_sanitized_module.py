@@ -61,9 +61,9 @@ class Build:
         self.flags = [*sanitizer_flags(folder, "address,undefined"), "-O0", "-fPIC"]
         ignore = shutil.ignore_patterns("*.so")
         shutil.copytree(ROOT / "channels", folder / "tensorwire" / "channels", ignore=ignore)
-        self.module = folder / "tensorwire" / "channels" / "shm" / "_core.so"
+        self.module = folder / "tensorwire" / "channels" / "_native" / "_core.so"
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            sources = list(CORE.glob("*.c"))
+            sources = list(CORE.glob("*/*.c"))
             objects = pool.map(self.compile, sources, [folder] * len(sources))
             self.objects = {path.stem: path for path in objects}
 

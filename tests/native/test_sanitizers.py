@@ -39,8 +39,8 @@ COPYING_FAULTS = {
 
 def build(folder, sanitizers, core=CORE):
     flags, program = sanitizer_flags(folder, sanitizers), folder / "stress"
-    sources = [path for path in core.glob("*.c") if not path.name.startswith("py_")]
-    run("gcc", *flags, f"-I{core}", HERE / "stress.c", *sources, "-o", program, check=True)
+    sources = sorted(core.glob("shm/*.c"))
+    run("gcc", *flags, f"-I{core}/shm", HERE / "stress.c", *sources, "-o", program, check=True)
     return lambda seed: run(*launcher(), program, MESSAGES, seed, env=os.environ | OPTIONS)
 
 
@@ -64,7 +64,16 @@ def test_a_weakened_ordering_is_reported(tmp_path, weakening):
 def run_copies(folder, sanitizers, core=CORE):
     flags, program = sanitizer_flags(folder, sanitizers), folder / "copying"
     flags += ["-DMIN_SHARE_BYTES=8192u", "-Wl,--wrap=pthread_create,--wrap=sched_getaffinity"]
-    run("gcc", *flags, f"-I{core}", HERE / "copying.c", core / "copy.c", "-o", program, check=True)
+    run(
+        "gcc",
+        *flags,
+        f"-I{core}/shm",
+        HERE / "copying.c",
+        core / "shm/copy.c",
+        "-o",
+        program,
+        check=True,
+    )
     return run(*launcher(), program, env=os.environ | OPTIONS)
 
 
@@ -78,5 +87,5 @@ def test_shared_copies_are_clean_whichever_threads_start(tmp_path, sanitizers):
 @pytest.mark.parametrize("fault", COPYING_FAULTS)
 def test_a_fault_in_copying_is_reported(tmp_path, fault):
     sanitizers, right, wrong, report = COPYING_FAULTS[fault]
-    done = run_copies(tmp_path, sanitizers, altered_core(tmp_path, "copy.c", right, wrong))
+    done = run_copies(tmp_path, sanitizers, altered_core(tmp_path, "shm/copy.c", right, wrong))
     assert done.returncode and report in done.stderr, done.stderr

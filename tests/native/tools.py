@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-CORE = ROOT / "channels" / "shm" / "core"
+CORE = ROOT / "channels" / "_native"
 DEADLINE = 240
 REPORTED = 66
 OPTIONS = {
-    # Otherwise ringing a bell counts as ordering, and hides what the atomics lack.
+    # Otherwise signalling a notifier counts as ordering, and hides what the atomics lack.
     "TSAN_OPTIONS": f"io_sync=0 halt_on_error=1 exitcode={REPORTED} atexit_sleep_ms=0",
     # The leak check fails where ptrace is forbidden.
     "ASAN_OPTIONS": "detect_leaks=0",

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from tensorwire.channels.shm.mesh import Route
+from tensorwire.channels.transport.shm.mesh import Route
 from tests.dag.conftest import _worker_pool, gate, new_gate, patient_teardown, ray, spawn, workers
 from tests.hosts.conftest import _loopback_pool, actors, footprint, plain_driver
 

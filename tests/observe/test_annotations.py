@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from tensorwire.dag.runtime.annotations import TORCH_FOLDER
-from tests.support.actors import PATIENCE, chain
+from tensorwire.dag.runtime.worker.annotations import TORCH_FOLDER
+from tests.support.actors import MAX_WAIT, chain
 
 TORCH, NVTX = "RAY_CGRAPH_ENABLE_TORCH_PROFILING", "RAY_CGRAPH_ENABLE_NVTX_PROFILING"
 
@@ -38,8 +38,8 @@ def test_torchs_profiler_from_the_drivers_environment(ray, workers, tmp_path, mo
         assert names.count("reading input") == 3
         with chain(actor.echo) as outer:  # graphs that overlap share one trace
             with chain(actor.record) as inner:
-                assert inner.execute(outer.execute(1).get(PATIENCE)).get(PATIENCE) == 1
-            outer.execute(1).get(PATIENCE)
+                assert inner.execute(outer.execute(1).get(MAX_WAIT)).get(MAX_WAIT) == 1
+            outer.execute(1).get(MAX_WAIT)
         names = names_in_trace(tmp_path)
         assert (names.count("Worker.echo"), names.count("Worker.record")) == (2, 1)
     finally:
@@ -50,7 +50,7 @@ def test_torchs_profiler_from_an_actors_runtime_env(ray, spawn, tmp_path, monkey
     actor = spawn(runtime_env={"env_vars": {TORCH: "1"}})
     ray.get(actor.apply.remote(os.chdir, tmp_path))
     with chain(actor.echo) as graph:
-        graph.execute(1).get(PATIENCE)
+        graph.execute(1).get(MAX_WAIT)
     assert names_in_trace(tmp_path).count("Worker.echo") == 1
     monkeypatch.setenv(NVTX, "1")
     with pytest.raises(ValueError, match="exclude each other"):
@@ -79,7 +79,7 @@ def test_nvtx_with_and_without_its_package(ray, spawn, monkeypatch):
     ray.get(actor.obey.remote(lambda: sys.modules.pop("nvtx")))
     ray.get(actor.__ray_call__.remote(note_ranges))
     with chain(actor.record) as graph:
-        assert graph.execute("ran").get(PATIENCE) == "ran"
+        assert graph.execute("ran").get(MAX_WAIT) == "ran"
     log = [line for line in ray.get(actor.history.remote()) if line != "freeing values"]
     assert log == ["reading input", "Worker.record", "ran", "writing Worker.record"]
 

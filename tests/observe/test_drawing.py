@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tensorwire.channels.host.plain import Device, Placement
+from tensorwire.channels.platform.plain import Device, Placement
 from tensorwire.dag import (
     ClassMethodNode,
     ClassNode,
@@ -28,7 +28,7 @@ from tensorwire.dag.observe import pictures
 from tensorwire.dag.observe.dot import to_dot
 from tensorwire.dag.observe.node_sketch import sketch_nodes
 from tensorwire.dag.observe.sketch import sketch_plan
-from tensorwire.dag.observe.survey import Place
+from tensorwire.dag.observe.snapshot import Place
 from tensorwire.dag.observe.text_drawing import to_text
 from tests.support import scripts
 from tests.support.actors import Worker

@@ -9,7 +9,7 @@ import pytest
 from tensorwire.channels import CPUCommunicator
 from tensorwire.dag import InputNode
 from tensorwire.dag.observe.explain import explain
-from tensorwire.dag.observe.survey import Place
+from tensorwire.dag.observe.snapshot import Place
 from tests.accelerators.test_placement import (
     CPU,
     GPU0,
@@ -89,7 +89,7 @@ def test_groups_and_schedules():
     _driver, _edges, groups, first, second = explained(collectives(), GPU0, GPU1).split("\n\n")
     assert groups == "group 0: NcclCommunicator of A#1, B#2"
     assert first.startswith("A#1 (pid 101 on 192.0.2.1)\n  READ     %0 <- input from driver\n")
-    assert re.search(r"COMPUTE .* A\.f.*COLLECT .*allreduce.*SEND +%\d -> B#2", first, re.DOTALL)
+    assert re.search(r"COMPUTE .* A\.f.*COLLECTIVE .*allreduce.*SEND +%\d -> B#2", first, re.DOTALL)
     assert re.search(r"RECEIVE .* from A#1.*COMPUTE .* B\.g.*WRITE .* driver", second, re.DOTALL)
 
 

@@ -21,17 +21,17 @@ import pytest
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 from tensorwire.dag.errors import GraphClosedError
 from tensorwire.dag.observe.trace import Clock, Probe, fit_clocks
-from tensorwire.dag.runtime import profiling
+from tensorwire.dag.runtime.driver import profiling
 from tests.dag.test_interrupts import interrupted
 from tests.hosts.rig import ONE, actors_on, pipeline
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.faults import stopped
 from tests.support.leaks import eventually
 
 
 @pytest.fixture(autouse=True)
 def _every_actor_starts_in_time(monkeypatch):
-    monkeypatch.setattr(profiling, "ANSWER_SECONDS", PATIENCE)
+    monkeypatch.setattr(profiling, "ANSWER_SECONDS", MAX_WAIT)
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_waits_for_room_and_for_a_collective_are_not_work(workers, path, tight):
         slow = workers[1].apply.bind(lambda x: time.sleep(0.02) or x[:2], quick)
         sums = allreduce.bind([slow, workers[2].echo.bind(inp)])
     with MultiOutputNode(sums).compile() as graph:
-        graph.execute(np.ones(2))[0].get(PATIENCE)
+        graph.execute(np.ones(2))[0].get(MAX_WAIT)
         with graph.profile(path):
             list(graph.map([np.ones(2)] * 30, window=30))
     trace = Trace(path)
@@ -150,7 +150,7 @@ def test_threads_and_tasks_that_were_running_before_and_go_on_after(workers, pat
 
     def in_the_background():
         while not is_done:
-            assert graph.execute(1).get(PATIENCE) == 1
+            assert graph.execute(1).get(MAX_WAIT) == 1
             time.sleep(0.002)
 
     is_done = False
@@ -159,10 +159,10 @@ def test_threads_and_tasks_that_were_running_before_and_go_on_after(workers, pat
         try:
             with graph.profile(path):
                 for future in [pool.submit(asyncio.run, tasks()) for _ in range(2)]:
-                    future.result(PATIENCE)
+                    future.result(MAX_WAIT)
         finally:
             is_done = True
-        background.result(PATIENCE)
+        background.result(MAX_WAIT)
     arrows = Trace(path).arrows
     assert len(arrows) == 3 and min(arrows.values()) >= 200
 
@@ -196,7 +196,7 @@ def test_a_death_in_the_block_loses_only_that_actors_track(ray, spawn, workers, 
     with pytest.warns(UserWarning) as warned, graph.profile(path):
         with pytest.raises(ray.exceptions.ActorDiedError):
             list(graph.map([1, 2, lambda: os._exit(1)], window=1))
-        graph.recover(PATIENCE)
+        graph.recover(MAX_WAIT)
     graph.teardown()
     said = " ".join(str(warning.message) for warning in warned)
     assert "nothing from Worker#2" in said and "nothing from after recover()" in said
@@ -205,7 +205,7 @@ def test_a_death_in_the_block_loses_only_that_actors_track(ray, spawn, workers, 
 
 def test_a_paused_actor_holds_up_neither_end_of_the_block(ray, workers, path, monkeypatch):
     monkeypatch.setattr(profiling, "ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr(profiling, "COLLECT_SECONDS", 0.5)
+    monkeypatch.setattr(profiling, "UPLOAD_SECONDS", 0.5)
     with chain(workers[0].echo) as graph:
         with (
             stopped(ray.get(workers[0].pid.remote())),
@@ -213,7 +213,7 @@ def test_a_paused_actor_holds_up_neither_end_of_the_block(ray, workers, path, mo
             graph.profile(path),
         ):
             ref = graph.execute(1)
-        assert len(Trace(path).of("driver", "writing")) == ref.get(PATIENCE) == 1
+        assert len(Trace(path).of("driver", "writing")) == ref.get(MAX_WAIT) == 1
 
 
 def test_max_events(workers, path):
@@ -241,7 +241,7 @@ def test_a_bad_path_fails_before_the_run(workers, tmp_path, path):
             with pytest.raises(OSError, match=str(bad)), graph.profile(bad):
                 pytest.fail("the block ran")
         with graph.profile(path):
-            graph.execute(1).get(PATIENCE)
+            graph.execute(1).get(MAX_WAIT)
     assert Trace(path).executions("Worker#1") == [0]
 
 
@@ -271,7 +271,7 @@ def test_ctrl_c_on_the_way_in_leaves_profiling_off(workers, path):
             profile = graph.profile(path)
             if not interrupted(profile.__enter__, at, anywhere=False):
                 break
-        graph.execute(1).get(PATIENCE)
+        graph.execute(1).get(MAX_WAIT)
         profile.__exit__()
     assert at > 20 and Trace(path).executions("Worker#1") == [0]
 
@@ -281,7 +281,7 @@ def test_odd_names_stay_text(workers, path):
     with InputNode() as inp:
         output = workers[0].echo.options(name=name).bind(inp)
     with output.compile() as graph, graph.profile(path):
-        graph.execute(1).get(PATIENCE)
+        graph.execute(1).get(MAX_WAIT)
     assert [span["name"] for span in Trace(path).of("Worker#1", "computing")] == [name]
     for report in (graph.status(), graph.stats()):
         assert "模型</b>\\n\\x1b[31m" in str(report) and "\x1b" not in str(report)

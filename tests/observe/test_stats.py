@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tensorwire.channels.tcp import records
+from tensorwire.channels.transport.tcp import records
 from tensorwire.dag import EdgeStats, InputNode, MultiOutputNode, allreduce, text
-from tensorwire.dag.runtime import observer
+from tensorwire.dag.runtime.driver import observer
 from tests.hosts.rig import MB
-from tests.support.actors import PATIENCE, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.leaks import eventually
 from tests.support.plain_cluster import compile_plain
 
@@ -20,7 +20,7 @@ OVERHEAD = 300
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(observer, "ANSWER_SECONDS", PATIENCE)
+    monkeypatch.setattr(observer, "ANSWER_SECONDS", MAX_WAIT)
 
 
 def run(graph, inputs, **options):
@@ -98,7 +98,7 @@ def test_a_stuck_step_is_the_bottleneck_and_its_queue_grows(workers, gate):
         stats = eventually(lambda: (s := graph.stats()).steps[1].busy_share > 0.8 and s)
         assert stats.bottleneck == stats.steps[1] and stats.bottleneck.count == 0
         gate.open()
-        graph.drain(PATIENCE)
+        graph.drain(MAX_WAIT)
         edge = run(graph, ()).edges[1]
         assert (edge.queued, edge.peak_queued, edge.mean_queued) == (0, 3, (1 + 3 + 2 + 1) / 4)
 

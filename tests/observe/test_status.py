@@ -20,11 +20,11 @@ import pytest
 
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 from tensorwire.dag.errors import GraphClosedError
-from tensorwire.dag.runtime import inquiries, observer, stalls
+from tensorwire.dag.runtime.driver import inquiries, observer, stalls
 from tests.dag.test_interrupts import interrupted
 from tests.hosts.rig import MB, pipeline
 from tests.support import scripts
-from tests.support.actors import PATIENCE, Gate, Worker, chain
+from tests.support.actors import MAX_WAIT, Gate, Worker, chain
 from tests.support.faults import in_a_child, stopped
 from tests.support.leaks import eventually
 
@@ -32,8 +32,8 @@ from tests.support.leaks import eventually
 @pytest.fixture
 def patient(monkeypatch):
     """For tests in which every actor answers, however loaded the machine is."""
-    monkeypatch.setattr(observer, "ANSWER_SECONDS", PATIENCE)
-    monkeypatch.setattr(observer, "_HASTY_SECONDS", PATIENCE)
+    monkeypatch.setattr(observer, "ANSWER_SECONDS", MAX_WAIT)
+    monkeypatch.setattr(observer, "_HASTY_SECONDS", MAX_WAIT)
 
 
 def timeout_of(wait, *args, **kwargs):
@@ -96,7 +96,7 @@ def test_every_time_out_names_the_culprit_and_not_its_victims(ray, workers, gate
         assert (fed.read, fed.queued, starved.written) == (1, fed.written - 1, 0)
         assert f"0 of {starved.capacity}" in repr(status)
         gate.open()
-        graph.drain(PATIENCE)
+        graph.drain(MAX_WAIT)
 
 
 def test_a_slow_reader_is_blamed_and_not_the_writer_that_it_blocks(workers, gate, tight, patient):
@@ -233,7 +233,7 @@ def test_a_paused_actor_is_seen_from_outside(ray, workers):
 
 def test_a_writer_held_by_a_paused_readers_socket_is_not_blamed(actors, monkeypatch):
     def wait_for_the_writer(self, question, _seconds, _parties=None):
-        return ask(self, question, PATIENCE, [1])
+        return ask(self, question, MAX_WAIT, [1])
 
     ask = inquiries.Inquiries.ask
     monkeypatch.setattr(inquiries.Inquiries, "ask", wait_for_the_writer)
@@ -249,7 +249,7 @@ def test_a_writer_held_by_a_paused_readers_socket_is_not_blamed(actors, monkeypa
 FAR = """
     from examples import local_ray
     import ray
-    from tests.support.actors import PATIENCE, Gate, Worker, chain
+    from tests.support.actors import MAX_WAIT, Gate, Worker, chain
     from tests.support.faults import stopped
     from tests.support.leaks import eventually
 
@@ -264,7 +264,7 @@ FAR = """
             print(graph.status())
             assert graph.stats().bottleneck.label == "Worker.obey"
         gate.open()
-        assert ref.get(PATIENCE) == "passed"
+        assert ref.get(MAX_WAIT) == "passed"
     ray.shutdown()
     cluster.shutdown()
     assert graph.status().actors[0].finished == 1 and not ray.is_initialized()
@@ -312,17 +312,17 @@ def test_the_logs_intervals_double_and_begin_again_after_progress(monkeypatch):
 @pytest.mark.usefixtures("patient_teardown")
 def test_status_after_a_death_recovery_and_teardown(ray, spawn, workers, patient):
     graph = chain(workers[0].echo, spawn(max_restarts=1).obey)
-    graph.execute(1).get(PATIENCE)
+    graph.execute(1).get(MAX_WAIT)
     pid = graph.status().actors[1].pid
     with pytest.raises(ray.exceptions.ActorDiedError):
-        graph.execute(lambda: os._exit(1)).get(PATIENCE)
+        graph.execute(lambda: os._exit(1)).get(MAX_WAIT)
     status = graph.status()
     assert states(graph) == ["stopped", "dead"] and not status.culprits
     assert f"pid {pid}" in status.ending and "has died" in str(status)
     assert "no figures could be had from Worker#2" in str(graph.stats())
-    graph.recover(PATIENCE)
+    graph.recover(MAX_WAIT)
     assert states(graph) == ["idle", "idle"] and graph.status().actors[1].pid != pid
-    graph.execute(1).get(PATIENCE)
+    graph.execute(1).get(MAX_WAIT)
     graph.teardown()
     status = graph.status()
     assert states(graph) == ["stopped"] * 2 and "torn down" in status.ending
@@ -355,7 +355,7 @@ def test_many_threads_may_ask_through_work_and_teardown(workers, patient):
             assert list(graph.map(range(300))) == list(range(300))
         finally:
             graph.teardown()
-        assert [future.result(PATIENCE) for future in asking] == [None] * 6
+        assert [future.result(MAX_WAIT) for future in asking] == [None] * 6
 
 
 def test_ctrl_c_anywhere_in_status_leaves_it_working(workers, patient):
@@ -363,7 +363,7 @@ def test_ctrl_c_anywhere_in_status_leaves_it_working(workers, patient):
         for at in itertools.count():
             if not interrupted(graph.status, at, anywhere=False):
                 break
-            assert graph.status().actors[0].answers and graph.execute(at).get(PATIENCE) == at
+            assert graph.status().actors[0].answers and graph.execute(at).get(MAX_WAIT) == at
         assert at > 20
 
 
@@ -395,7 +395,7 @@ def test_an_await_times_out_while_the_loops_executor_is_full(workers, gate):
     async def main(graph):
         loop, release = asyncio.get_running_loop(), threading.Event()
         loop.set_default_executor(ThreadPoolExecutor(1))
-        hog = loop.run_in_executor(None, release.wait, PATIENCE)
+        hog = loop.run_in_executor(None, release.wait, MAX_WAIT)
         try:
             with pytest.raises(TimeoutError, match="did not finish"):
                 await (await graph.execute_async(gate))

@@ -215,7 +215,7 @@ def test_arguments_of_the_wrong_kind(tmp_path):
 
 
 def test_it_draws_what_profile_wrote(local_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorwire.dag.runtime.profiling.ANSWER_SECONDS", 120)
+    monkeypatch.setattr("tensorwire.dag.runtime.driver.profiling.ANSWER_SECONDS", 120)
 
     @local_cluster.remote
     class Stage:

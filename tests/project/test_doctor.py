@@ -125,7 +125,7 @@ def test_a_bad_core_and_an_old_ray_are_told_apart(tmp_path, core):
     copy = tmp_path / "tensorwire" / "channels"
     shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     if core == "corrupt":
-        (copy / "shm" / "_core.so").write_text("not a library")
+        (copy / "_native" / "_core.so").write_text("not a library")
     modules(tmp_path, sitecustomize=NO_TORCH, ray="__version__ = '2.9.0'")
     found = local(env=environment(tmp_path))
     expect(found["C core"], "failed", str(copy / "shm"), "Reinstall")

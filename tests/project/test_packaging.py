@@ -82,7 +82,9 @@ def test_it_installs_and_runs_a_graph(sources, tmp_path, kind):
 def test_the_import_check_can_fail(tmp_path):
     shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
     (tmp_path / "channels" / "shm").mkdir(parents=True)
-    (tmp_path / "channels" / "shm" / "bad.py").write_text("from ...dag import nodes\nimport ray\n")
+    (tmp_path / "channels" / "codec" / "bad.py").write_text(
+        "from ...dag import nodes\nimport ray\n"
+    )
     command = [sys.executable, tmp_path / ".ci" / "check_imports.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from .leaks import eventually
 
 #: Far longer than anything should take.
-PATIENCE = 120
+MAX_WAIT = 120
 
 
 class Gate:

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 
 from tensorwire.channels.testing import current_simulation, simulate_gpu, violations
 
-PATIENCE = 120
+MAX_WAIT = 120
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def _nursery():
         command = [sys.executable, "-m", __name__, str(theirs.fileno())]
         process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     atexit.register(lambda: (ours.close(), process.wait()))
-    ours.settimeout(PATIENCE)
+    ours.settimeout(MAX_WAIT)
     return ours
 
 
@@ -51,7 +51,7 @@ class GpuProcess:
         self._connection.send((function.__module__, function.__name__, args, kwargs))
 
     def result(self):
-        assert self._connection.poll(PATIENCE), "the process did not answer"
+        assert self._connection.poll(MAX_WAIT), "the process did not answer"
         failure, value = self._connection.recv()
         assert failure is None, failure
         return value

@@ -10,12 +10,12 @@ from importlib import import_module
 import pytest
 
 from tensorwire.channels.accelerator.context import AcceleratorContext
-from tensorwire.channels.communicators import cupy_binding
-from tensorwire.channels.communicators.nccl import NcclCommunicator
+from tensorwire.channels.communicators.nccl import cupy_binding
+from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
 from tensorwire.channels.testing import MockStream, Violation, current_simulation, simulate_gpu
 from tests.support import scripts
 
-from .processes import PATIENCE, GpuProcess, in_background, on_gpu, only_violation
+from .processes import MAX_WAIT, GpuProcess, in_background, on_gpu, only_violation
 
 torch = pytest.importorskip("torch")
 
@@ -69,7 +69,7 @@ def test_the_current_device_and_stream_belong_to_a_thread(gpu):
     assert type(side) is MockStream and side.device == torch.device("sim:1") and side.cuda_stream
     with torch.sim.stream(side):
         assert current() == (1, side)
-        assert in_background(current).result(PATIENCE) == (0, torch.sim.default_stream(0))
+        assert in_background(current).result(MAX_WAIT) == (0, torch.sim.default_stream(0))
     with torch.sim.device("sim:1"):
         assert current() == (1, torch.sim.default_stream(1))
     assert current() == (0, torch.sim.default_stream(0))
@@ -99,7 +99,7 @@ def test_cuda_means_the_simulated_device_on_any_thread(gpu):
         ]
 
     plain = type(torch.empty(0, device="sim"))
-    for tensor in in_background(make).result(PATIENCE):
+    for tensor in in_background(make).result(MAX_WAIT):
         assert type(tensor) is plain and tensor.is_cuda and not tensor.is_cpu
         assert tensor.device == torch.device("sim:0") and tensor.tolist() == [1, 1]
     assert torch.cuda.is_available() and torch.cuda.Stream is MockStream

@@ -15,7 +15,7 @@ from tensorwire.channels.testing import mock_nccl as nccl
 from tests.support import scripts
 from tests.support.leaks import eventually
 
-from .processes import PATIENCE, GpuProcess, in_background, on_gpu, only_violation
+from .processes import MAX_WAIT, GpuProcess, in_background, on_gpu, only_violation
 
 torch = pytest.importorskip("torch")
 
@@ -42,7 +42,7 @@ def join(size, unique_id, rank, device=None):
 def group(size):
     unique_id = nccl.get_unique_id()
     futures = [in_background(join, size, unique_id, rank) for rank in range(size)]
-    return [future.result(PATIENCE) for future in futures]
+    return [future.result(MAX_WAIT) for future in futures]
 
 
 def on_all(members, program):
@@ -51,7 +51,7 @@ def on_all(members, program):
             return program(members[rank], rank)
 
     futures = [in_background(run, rank) for rank in range(len(members))]
-    return [future.result(PATIENCE) for future in futures]
+    return [future.result(MAX_WAIT) for future in futures]
 
 
 def floats(*values, device="sim"):
@@ -68,7 +68,7 @@ def test_creation_waits_for_every_rank(gpu):
     assert type(unique_id) is bytes and len(unique_id) == 128
     early = [in_background(join, 3, unique_id, rank) for rank in (2, 0)]
     assert all(map(is_blocked, early))
-    members = [join(3, unique_id, 1)] + [future.result(PATIENCE) for future in early]
+    members = [join(3, unique_id, 1)] + [future.result(MAX_WAIT) for future in early]
     found = [(each.rank_id(), each.size(), each.device_id()) for each in members]
     assert found == [(1, 3, 1), (2, 3, 2), (0, 3, 0)]
 
@@ -82,7 +82,7 @@ def test_ranks_that_form_no_group_are_refused(gpu, second, message):
     futures = [in_background(join, size, unique_id, *rest) for size, *rest in ((2, 0, 0), second)]
     for future in futures:
         with pytest.raises(nccl.NcclError, match=message):
-            future.result(PATIENCE)
+            future.result(MAX_WAIT)
 
 
 @on_gpu
@@ -135,7 +135,7 @@ def test_a_send_waits_for_its_recv(gpu, count):
     eventually(lambda: nccl.calls[-1][:3] == ("send", 0, count) and first._in_use.locked())
     assert is_blocked(sending)
     second.recv(target.data_ptr(), count, FLOAT, 0, 0)
-    sending.result(PATIENCE)
+    sending.result(MAX_WAIT)
     assert target.item() == 5 * count
     assert nccl.calls[-1][:6] == ("recv", 1, count, FLOAT, None, 0)
 
@@ -236,13 +236,13 @@ def test_abort_ends_a_call_and_the_handle(gpu):
     only_violation("two threads")
     first.abort()
     with pytest.raises(nccl.NcclError, match="ended by abort"):
-        sending.result(PATIENCE)
+        sending.result(MAX_WAIT)
     second.check_async_error()
     receiving = in_background(second.recv, y.data_ptr(), 1, FLOAT, 0, 0)
     eventually(lambda: async_error(second))
     second.destroy()
     only_violation("destroyed during a call")
-    assert isinstance(receiving.exception(PATIENCE), nccl.NcclError)
+    assert isinstance(receiving.exception(MAX_WAIT), nccl.NcclError)
     first.destroy()
     only_violation("freed twice")
     for use in (first.check_async_error, lambda: first.send(x.data_ptr(), 1, FLOAT, 1, 0)):
@@ -274,7 +274,7 @@ def test_fault_switches(gpu):
     member.abort()
     assert event.query() and is_blocked(stuck)
     nccl.faults.release()
-    assert isinstance(stuck.exception(PATIENCE), nccl.NcclError)
+    assert isinstance(stuck.exception(MAX_WAIT), nccl.NcclError)
     assert async_error(group(1)[0]) is None
 
 
@@ -304,7 +304,7 @@ def outlive_the_peer():
     assert eventually(lambda: async_error(member)).status == 6
     assert is_blocked(receiving)
     member.abort()
-    assert isinstance(receiving.exception(PATIENCE), nccl.NcclError)
+    assert isinstance(receiving.exception(MAX_WAIT), nccl.NcclError)
 
 
 def test_between_processes_until_one_is_killed(gpu):

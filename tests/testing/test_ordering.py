@@ -4,7 +4,7 @@ import pytest
 
 from tensorwire.channels.testing import MockEvent, MockStream, Violation, violations
 
-from .processes import PATIENCE, GpuProcess, in_background, on_gpu, only_violation
+from .processes import MAX_WAIT, GpuProcess, in_background, on_gpu, only_violation
 
 torch = pytest.importorskip("torch")
 
@@ -34,7 +34,7 @@ WAITS = [
     lambda first, second: first.record_event().synchronize(),
     lambda first, second: poll(first.record_event()),
     lambda first, second: torch.sim.synchronize(),
-    lambda first, second: in_background(first.synchronize).result(PATIENCE),
+    lambda first, second: in_background(first.synchronize).result(MAX_WAIT),
     lambda first, second: [(third := MockStream()).wait_stream(first), second.wait_stream(third)],
 ]
 NON_WAITS = [
@@ -195,7 +195,7 @@ def test_many_threads_with_streams_of_their_own(gpu):
             return sum(shared * 1 for _ in range(100)).sum().item()
 
     futures = [in_background(work) for _ in range(4)]
-    assert [future.result(PATIENCE) for future in futures] == [800] * 4
+    assert [future.result(MAX_WAIT) for future in futures] == [800] * 4
 
 
 @on_gpu
@@ -208,5 +208,5 @@ def test_a_held_stream_holds_what_waits_for_it(gpu):
     assert before.query() and MockStream().query()
     assert not (held.query() or follower.record_event().query() or waiting.done())
     held.release()
-    waiting.result(PATIENCE)
+    waiting.result(MAX_WAIT)
     assert follower.query()

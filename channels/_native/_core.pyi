@@ -1,0 +1,283 @@
+"""The C core. Each call is atomic against other threads and against Ctrl-C.
+
+A timeout is in seconds: None waits for ever, and 0 tries once. A message is bytes or a list of
+buffers. Bytes of LEASE_MIN_BYTES or more arrive as a list of one frame. A member opens its end of
+a ring once.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias, final
+
+_Message: TypeAlias = bytes | list[Any]
+
+class _HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+_Source: TypeAlias = RingReader | RingWriter | ResultTable | Entry | Latch | _HasFileno | int
+
+OPEN: int
+CLOSED: int
+BROKEN: int
+LEASE_MIN_BYTES: int
+
+class RingClosed(Exception):
+    """The ring was shut, or this process has left its arena."""
+
+class ResultTableFull(Exception):
+    """The result table's in-flight limit is reached."""
+
+@final
+class Descriptor:
+    """Owns a file descriptor, which a forked child does not keep."""
+
+    def __new__(cls, fd: int, /) -> Descriptor: ...
+    @classmethod
+    def opened(cls, opener: Callable[..., int], /, *args: Any) -> Descriptor:
+        """Own what a built-in function opens, with no room for Ctrl-C in between."""
+    def fileno(self) -> int: ...
+    def close(self) -> None: ...
+
+@final
+class Notifier:
+    """What a party sleeps on. It keeps a duplicate of the eventfd."""
+
+    def __new__(cls, eventfd: int, /) -> Notifier: ...
+    def interrupt(self) -> None:
+        """Make this process's waiters look at their sources again."""
+    def subscribe(self) -> Subscription: ...
+    def close(self) -> None: ...
+
+@final
+class Subscription:
+    """A descriptor that is readable from when its notifier is signalled until `clear`."""
+
+    def fileno(self) -> int: ...
+    def clear(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Latch:
+    """A source that is ready once set. Interrupt the waiter's notifier after setting it."""
+
+    def set(self) -> None: ...
+
+@final
+class Arena:
+    """One member's attachment. `admit` may refuse a large new block with MemoryError."""
+
+    def __new__(
+        cls,
+        memfd: int,
+        member: int,
+        notifiers: tuple[Notifier | None, ...],
+        admit: Callable[[int], None],
+        /,
+    ) -> Arena: ...
+    def leave(self) -> None:
+        """Fail local waiters and give up everything but the leases."""
+    def mark_dead(self, member: int, /) -> None:
+        """Free what a member held, once the writer is gone too, unless it had left in good order.
+
+        It must really be dead: the values that it holds are zeroed.
+        """
+    def trim(self, idle_seconds: float, keep_bytes: int, /) -> None: ...
+    def lend(self, size: int, /) -> Lease | None:
+        """A block for the writer's own use, or None if this process can lease no more."""
+    def shut(self, ring: int, state: int, /) -> None: ...
+    def state(self, ring: int, /) -> int: ...
+
+@final
+class PreparedMessage:
+    """A message copied into shared memory and not yet sent.
+
+    A frame of LEASE_MIN_BYTES or more may be staged as its length. One thread then fills it, by
+    its index among the large frames, before it sends the prepared message.
+    """
+
+    def put(self, frame: int, offset: int, data: Any, /) -> None: ...
+    def receive(self, frame: int, offset: int, most: int, socket: int, /) -> int:
+        """As `recv_into` on a socket that does not block."""
+
+@final
+class Lease:
+    """A writable buffer over a block, which is released with the last view."""
+
+@final
+class Span:
+    """A flat view of another object's memory."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class RingWriter:
+    """Ready when there is room. `alarm` is signalled if reader `alarm_reader` is in the way."""
+
+    def __new__(
+        cls,
+        arena: Arena,
+        ring: int,
+        byte_budget: int,
+        alarm: Notifier = ...,
+        alarm_reader: int = 0,
+        /,
+    ) -> RingWriter: ...
+    #: Whether a frame that is a lent block is sent itself, in place of a copy.
+    takes_loans: bool
+    def stage(self, message: _Message, /) -> PreparedMessage | bytes: ...
+    def send(
+        self, message: _Message | PreparedMessage, timeout: float | None = None, /
+    ) -> bool: ...
+
+@final
+class RingReader:
+    """Ready when there is a message. One sent as a subclass of list arrives as `tracked`."""
+
+    def __new__(cls, arena: Arena, ring: int, tracked: type[list[Any]], /) -> RingReader: ...
+    def receive(self, timeout: float | None = None, /) -> _Message | None: ...
+    @property
+    def sequence(self) -> int | None:
+        """The next message's place among all commits of its process; None if there is none."""
+    @property
+    def received(self) -> int: ...
+    #: A transport adds what comes beside the ring.
+    received_bytes: int
+    @property
+    def queued_sum(self) -> int:
+        """Over all receives, of the messages that were there, that one included."""
+    @property
+    def queued_peak(self) -> int: ...
+
+@final
+class Executor:
+    """Runs actions, and keeps count in an empty memfd. `readers` has each action's, or None."""
+
+    def __new__(cls, memfd: int, token: int, readers: list[RingReader | None], /) -> Executor: ...
+    def run(self, actions: tuple[Callable[[Any], Any], ...], argument: Any, /) -> None:
+        """Call each with the argument, until one raises. Not atomic."""
+    def run_next(
+        self, clock: RingReader, actions: tuple[Callable[[Any], Any], ...], blank: list[Any], /
+    ) -> None:
+        """Take a tick, and run on a copy of `blank`. It may move this thread to another core."""
+    def serve(
+        self,
+        stop: Latch,
+        gate: RingReader,
+        clock: RingReader,
+        actions: tuple[Callable[[Any], Any], ...],
+        blank: list[Any],
+        /,
+    ) -> bool:
+        """A few times, wait for the gate and run an execution. False once `stop` is set."""
+    @property
+    def current(self) -> int | None:
+        """The action in progress, or the one that raised."""
+    def read(self) -> bytes: ...
+    def record(self, limit: int, /) -> bytes:
+        """Return the events so far, and record up to this many from now on."""
+    def close(self) -> None:
+        """Let go of the file and the readers. It can still be read."""
+
+@final
+class ResultTable:
+    """Matches requests with replies. Ready when `commit` would not wait. Limit 0 is none.
+
+    Its ends must share one notifier. A waiter watches one reader at a time, so someone must `drain`
+    when a replier's alarm is signalled.
+    """
+
+    def __new__(
+        cls, writers: tuple[RingWriter, ...], readers: tuple[RingReader, ...], limit: int, /
+    ) -> ResultTable: ...
+    def commit(
+        self, messages: tuple[_Message | PreparedMessage, ...], timeout: float | None, /
+    ) -> Entry | None:
+        """Send one message on each writer, or on none."""
+    def commit_plain(self, value: object, /) -> Entry | None:
+        """Commit an empty message and `dump_plain(value)`; or None if that cannot be done now."""
+    def drain(self) -> None:
+        """Move the replies that have arrived into their entries."""
+    def fail(self, number: int, failure: object, /) -> None:
+        """Make an entry ready ahead of its replies."""
+    def marker(self) -> Entry | None:
+        """An entry without replies, ready when all that was committed so far is complete."""
+    def unsettled(self) -> list[Entry]: ...
+    def hold(self, holds: int, /) -> None:
+        """Make commits wait while this is not 0."""
+    def close(self) -> None: ...
+    @property
+    def submitted(self) -> int: ...
+    @property
+    def completed(self) -> int: ...
+
+@final
+class Entry:
+    """One request. Ready when it is complete, has a failure, or can get no more replies."""
+
+    def wait(self, timeout: float | None, /) -> bool: ...
+    def settle(self, outcome: Any, /) -> Any:
+        """Replace the replies by an outcome. The first call wins; all return its outcome."""
+    def settle_plain(self) -> Any:
+        """Wait. If all replies are as from `dump_plain`, settle with their list; else None."""
+    @property
+    def number(self) -> int: ...
+    @property
+    def replies(self) -> list[Any] | None:
+        """By reader: None, a message, or the error met in receiving it. None once settled."""
+    @property
+    def failure(self) -> Any: ...
+    @property
+    def outcome(self) -> Any: ...
+    @property
+    def complete(self) -> bool: ...
+    @property
+    def unclaimed_before(self) -> int:
+        """How many older entries settling this one would leave unsettled behind it."""
+
+def create_arena(members: int, rings: tuple[tuple[int, tuple[int, ...]], ...], /) -> int:
+    """A memfd with a ring for each (capacity, reading members)."""
+
+def wait(sources: tuple[_Source, ...], timeout: float | None = None, /) -> int | None:
+    """The index of the first ready source, or None on time-out."""
+
+def linger(sources: tuple[_Source, ...], seconds: float, /) -> bool:
+    """Wait without sleeping, and return whether a source is ready."""
+
+def arm(sources: tuple[_Source, ...], /) -> bool:
+    """Ask for the sources' notifiers to be signalled, and return whether one is ready already."""
+
+def dump_plain(value: object, /) -> bytes | None:
+    """A pickle that fits in a slot, for a small value of built-in types; otherwise None."""
+
+_Slots: TypeAlias = list[Any]
+_Action: TypeAlias = Callable[[_Slots], Any]
+_Otherwise: TypeAlias = Callable[[_Slots, Any], None]
+
+def reading(
+    ring: RingReader, unpack: Callable[[Any], Any], slot: int, otherwise: _Otherwise, /
+) -> _Action:
+    """`unpack` is skipped for what `dump_plain` has made."""
+
+def writing(
+    ring: RingWriter, pack: Callable[[Any], Any], slot: int, otherwise: Callable[..., None], /
+) -> _Action:
+    """`pack` is skipped where `dump_plain` serves. `otherwise` also gets a message that was
+    packed and could not be sent."""
+
+def calling(
+    function: Callable[..., Any],
+    arguments: tuple[int, ...],
+    slot: int,
+    refused: type,
+    stopped: Latch,
+    otherwise: _Otherwise,
+    /,
+) -> _Action | None:
+    """Once stopped, or for an argument of the refused type, it calls `otherwise` with None for the
+    exception. There is no action for more than 8 arguments."""
+
+def span_of(contiguous: object, /) -> Span: ...
+def span_at(address: int, size: int, owner: object, /) -> Span: ...
+def copy_to(address: int, size: int, source: object, /) -> None: ...
+def before_fork() -> None: ...
+def after_fork_in_parent() -> None: ...
+def after_fork_in_child() -> None: ...

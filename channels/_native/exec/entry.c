@@ -1,0 +1,180 @@
+/* Entry: one request of a ResultTable, and its place in the result table's list. */
+#include "result_table.h"
+
+Entry *entry_new(ResultTable *result_table) {
+    Entry *self = (Entry *)Entry_Type.tp_alloc(&Entry_Type, 0);
+    if (!self) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(result_table->readers);
+    if (!(self->replies = PyList_New(count))) return Py_DECREF(self), NULL;
+    for (Py_ssize_t i = 0; i < count; i++) PyList_SET_ITEM(self->replies, i, Py_NewRef(Py_None));
+    return self;
+}
+
+/* Gives the entry its number. Cannot fail. */
+void entry_enroll(Entry *self, ResultTable *result_table) {
+    self->result_table = (ResultTable *)Py_NewRef(result_table);
+    self->number = result_table->submitted++;
+    if ((self->older = result_table->newest)) self->older->newer = self;
+    result_table->newest = self;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(result_table->readers); i++)
+        if (!result_table->awaited[i]) result_table->awaited[i] = self;
+    if (!result_table->oldest_in_flight) result_table->oldest_in_flight = self;
+    result_table->in_flight++;
+}
+
+Entry *entry_new_marker(ResultTable *result_table) {
+    Entry *self = (Entry *)Entry_Type.tp_alloc(&Entry_Type, 0);
+    if (!self) return NULL;
+    self->result_table = (ResultTable *)Py_NewRef(result_table);
+    self->number = result_table->submitted - 1;
+    self->claimed = true;
+    self->older = self->newer = self; /* in no list */
+    return self;
+}
+
+/* Ready when every reply is in, a failure was reported, or no more can come. */
+int entry_probe(PyObject *entry, Watch *watch) {
+    Entry *self = (Entry *)entry;
+    ResultTable *result_table = self->result_table;
+    if (self->number >= result_table->completed) result_table_drain(result_table);
+    if (self->number < result_table->completed || self->failure || result_table_is_closed(result_table)) return 1;
+    Py_ssize_t i = 0; /* drain has just counted, so some reader is behind */
+    while (reader_at(result_table, i)->end.position > self->number) i++;
+    RingReader *reader = reader_at(result_table, i);
+    if (reader->arena->left) return 1;
+    /* The state first: a message published before the shut is then seen, and collected. */
+    if (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)) return 1;
+    /* Sleep through earlier replies, but wake to drain them before the ring fills. */
+    uint64_t position = reader->end.position + reader->end.ring->capacity / 2;
+    if (position > self->number) position = self->number;
+    *watch = (Watch){tw_ring_arrival(&reader->end, position), reader->arena};
+    return 0;
+}
+
+/* Claiming an entry takes it, and all older ones, out of flight. */
+static void claim(Entry *self) {
+    ResultTable *result_table = self->result_table;
+    if (self->claimed) return;
+    if (self->number >= result_table->horizon) {
+        result_table->horizon = self->number + 1;
+        for (; result_table->oldest_in_flight != self->newer; result_table->in_flight--, result_table->passed_over++)
+            result_table->oldest_in_flight = result_table->oldest_in_flight->newer;
+    }
+    result_table->passed_over--;
+    self->claimed = true;
+}
+
+static PyObject *Entry_settle(Entry *self, PyObject *outcome) {
+    if (!self->outcome) {
+        self->outcome = Py_NewRef(outcome);
+        claim(self);
+        Py_CLEAR(self->replies);
+    }
+    return Py_NewRef(self->outcome);
+}
+
+static PyObject *Entry_wait(Entry *self, PyObject *timeout) {
+    uint64_t deadline;
+    if (parse_deadline(timeout, &deadline)) return NULL;
+    Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
+    return ready == WAIT_FAILED ? NULL : PyBool_FromLong(ready != WAIT_TIMED_OUT);
+}
+
+static PyObject *Entry_settle_plain(Entry *self, PyObject *Py_UNUSED(none)) {
+    if (wait_until((PyObject **)&self, 1, TW_FOREVER) == WAIT_FAILED) return NULL;
+    if (self->failure || !self->replies || self->number >= self->result_table->completed) Py_RETURN_NONE;
+    PyObject *replies = Py_NewRef(self->replies); /* making a list may let another thread settle */
+    PyObject *values = PyList_New(PyList_GET_SIZE(replies));
+    for (Py_ssize_t i = 0; values && i < PyList_GET_SIZE(values); i++) {
+        PyObject *reply = Py_NewRef(PyList_GET_ITEM(replies, i)), *value = load_plain(reply);
+        Py_DECREF(reply);
+        if (value)
+            PyList_SET_ITEM(values, i, value);
+        else
+            Py_CLEAR(values);
+    }
+    Py_DECREF(replies);
+    if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    Py_SETREF(values, Entry_settle(self, values));
+    return values;
+}
+
+static PyObject *Entry_complete(Entry *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->number < self->result_table->completed);
+}
+
+static PyObject *Entry_unclaimed_before(Entry *self, void *Py_UNUSED(closure)) {
+    ResultTable *result_table = self->result_table;
+    if (self->claimed || self->number < result_table->horizon) return PyLong_FromLong(0);
+    Py_ssize_t count = result_table->passed_over;
+    for (Entry *entry = result_table->oldest_in_flight; entry != self; entry = entry->newer) count++;
+    return PyLong_FromSsize_t(count);
+}
+
+static int Entry_traverse(Entry *self, visitproc visit, void *arg) {
+    Py_VISIT(self->replies);
+    Py_VISIT(self->failure);
+    Py_VISIT(self->outcome);
+    return 0;
+}
+
+static int Entry_clear(Entry *self) {
+    Py_CLEAR(self->replies);
+    Py_CLEAR(self->failure);
+    Py_CLEAR(self->outcome);
+    return 0;
+}
+
+static void withdraw(ResultTable *result_table, Entry *self) {
+    if (self->older) self->older->newer = self->newer;
+    if (self->newer) self->newer->older = self->older;
+    if (result_table->newest == self) result_table->newest = self->older;
+    if (result_table->oldest_in_flight == self) result_table->oldest_in_flight = self->newer;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(result_table->readers); i++)
+        if (result_table->awaited[i] == self) result_table->awaited[i] = self->newer;
+    if (self->number >= result_table->horizon)
+        result_table->in_flight--;
+    else if (!self->claimed)
+        result_table->passed_over--;
+}
+
+static void Entry_dealloc(Entry *self) {
+    PyObject_GC_UnTrack(self);
+    if (self->result_table && self->older != self) withdraw(self->result_table, self);
+    Entry_clear(self);
+    Py_XDECREF(self->result_table);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef Entry_methods[] = {
+    {"wait", METHOD(Entry_wait), METH_O, NULL},
+    {"settle_plain", METHOD(Entry_settle_plain), METH_NOARGS, NULL},
+    {"settle", METHOD(Entry_settle), METH_O, NULL},
+    {0},
+};
+
+static PyMemberDef Entry_members[] = {
+    {"number", T_ULONGLONG, offsetof(Entry, number), READONLY, NULL},
+    {"replies", T_OBJECT, offsetof(Entry, replies), READONLY, NULL},
+    {"failure", T_OBJECT, offsetof(Entry, failure), READONLY, NULL},
+    {"outcome", T_OBJECT, offsetof(Entry, outcome), READONLY, NULL},
+    {0},
+};
+
+static PyGetSetDef Entry_properties[] = {
+    {"complete", (getter)Entry_complete, NULL, NULL, NULL},
+    {"unclaimed_before", (getter)Entry_unclaimed_before, NULL, NULL, NULL},
+    {0},
+};
+
+PyTypeObject Entry_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.Entry",
+    .tp_basicsize = sizeof(Entry),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_dealloc = (destructor)Entry_dealloc,
+    .tp_traverse = (traverseproc)Entry_traverse,
+    .tp_clear = (inquiry)Entry_clear,
+    .tp_methods = Entry_methods,
+    .tp_members = Entry_members,
+    .tp_getset = Entry_properties,
+};

@@ -1,0 +1,254 @@
+/* ResultTable: commits requests and collects their replies. */
+#include "result_table.h"
+
+#define FEW_WRITERS 8
+
+static uint64_t last_sequence;
+
+PyObject *take_exception(bool with_traceback) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (with_traceback && traceback) PyException_SetTraceback(value, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return value;
+}
+
+static void count_completed(ResultTable *self) {
+    uint64_t least = self->submitted;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->readers); i++)
+        if (reader_at(self, i)->end.position < least) least = reader_at(self, i)->end.position;
+    self->completed = least;
+}
+
+static bool record_next_reply(ResultTable *self, Py_ssize_t i) {
+    RingReader *reader = reader_at(self, i);
+    if (result_table_is_closed(self) || reader->arena->left) return false;
+    tw_slot *slot = tw_ring_peek(&reader->end);
+    if (!slot) return false;
+    uint64_t number = reader->end.position;
+    PyObject *reply = reader_take(reader, slot);
+    if (!reply) {
+        int collecting = PyGC_Disable();
+        reply = take_exception(false);
+        if (collecting) PyGC_Enable();
+    }
+    Entry *entry = self->awaited[i];
+    while (entry && entry->number < number) entry = entry->newer; /* received behind our back */
+    bool wanted = entry && entry->number == number;
+    self->awaited[i] = wanted ? entry->newer : entry;
+    /* The collector empties the list of an entry that is garbage. */
+    if (wanted && entry->replies && i < PyList_GET_SIZE(entry->replies))
+        PyList_SetItem(entry->replies, i, reply);
+    else
+        Py_DECREF(reply); /* may run Python code, so it comes last */
+    return true;
+}
+
+void result_table_drain(ResultTable *self) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->readers); i++)
+        while (record_next_reply(self, i)) {
+        }
+    count_completed(self);
+}
+
+static bool is_at_limit(ResultTable *self) {
+    return self->in_flight_limit && self->in_flight >= self->in_flight_limit;
+}
+
+/* Ready when a commit would not wait. */
+int result_table_probe(PyObject *result_table, Watch *watch) {
+    ResultTable *self = (ResultTable *)result_table;
+    /* A caller that only submits keeps the replies moving too. */
+    if (self->submitted - self->completed >= 8) result_table_drain(self);
+    if (result_table_is_closed(self)) return 1;
+    if (self->holds) return *watch = (Watch){.arena = result_table_home(self)}, 0;
+    if (is_at_limit(self)) return 1;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->writers); i++)
+        if (!writer_probe((PyObject *)writer_at(self, i), watch)) return 0;
+    return 1;
+}
+
+static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entry, uint64_t deadline) {
+    Py_ssize_t count = PyTuple_GET_SIZE(self->writers);
+    Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
+    if (ready == WAIT_FAILED) return NULL;
+    if (ready == WAIT_TIMED_OUT) Py_RETURN_NONE;
+    if (result_table_is_closed(self)) return raise_closed();
+    if (is_at_limit(self)) return PyErr_SetNone(ResultTableFull), NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (writer_is_closed(writer_at(self, i))) return raise_closed();
+        if (prepared_check(writer_at(self, i), staged[i])) return NULL;
+    }
+    /* The commit point. Nothing below can fail, block or run Python code (L1, L3). */
+    entry_enroll(entry, self);
+    last_sequence++;
+    tw_ring_note_cpu(writer_at(self, 0)->end.ring);
+    for (Py_ssize_t i = 0; i < count; i++)
+        writer_publish(writer_at(self, i), staged[i], last_sequence);
+    for (Py_ssize_t i = 0; i < count; i++) writer_wake_readers(writer_at(self, i));
+    return Py_NewRef(entry);
+}
+
+static PyObject *ResultTable_commit(ResultTable *self, PyObject *const *args, Py_ssize_t argument_count) {
+    uint64_t deadline;
+    if (check_arity("commit", argument_count, 2, 2) || parse_deadline(args[1], &deadline))
+        return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(self->writers), done = 0;
+    if (!PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) != count)
+        return PyErr_Format(PyExc_ValueError, "expected a tuple of %zd messages", count);
+    PyObject *few[FEW_WRITERS], *result = NULL;
+    PyObject **staged = count <= FEW_WRITERS ? few : PyMem_New(PyObject *, (size_t)count);
+    if (!staged) return PyErr_NoMemory();
+    while (done < count &&
+           (staged[done] = prepared_stage(writer_at(self, done), PyTuple_GET_ITEM(args[0], done))))
+        done++;
+    Entry *entry = done == count ? entry_new(self) : NULL;
+    if (entry) result = commit_staged(self, staged, entry, deadline);
+    Py_XDECREF(entry);
+    while (done) Py_DECREF(staged[--done]);
+    if (staged != few) PyMem_Free(staged);
+    return result;
+}
+
+static PyObject *ResultTable_commit_plain(ResultTable *self, PyObject *value) {
+    if (PyTuple_GET_SIZE(self->writers) != 2) Py_RETURN_NONE;
+    PyObject *staged[] = {PyBytes_FromStringAndSize(NULL, 0), dump_plain(NULL, value)};
+    PyObject *result = NULL;
+    if (staged[0] && staged[1] == Py_None) {
+        result = Py_NewRef(Py_None);
+    } else if (staged[0] && staged[1]) {
+        Entry *entry = entry_new(self);
+        if (entry) result = commit_staged(self, staged, entry, 0);
+        Py_XDECREF(entry);
+    }
+    Py_XDECREF(staged[0]);
+    Py_XDECREF(staged[1]);
+    if (result || !(PyErr_ExceptionMatches(RingClosed) || PyErr_ExceptionMatches(ResultTableFull)))
+        return result;
+    PyErr_Clear();
+    Py_RETURN_NONE;
+}
+
+static PyObject *ResultTable_drain(ResultTable *self, PyObject *Py_UNUSED(none)) {
+    result_table_drain(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *ResultTable_fail(ResultTable *self, PyObject *args) {
+    unsigned long long number;
+    PyObject *failure;
+    if (!PyArg_ParseTuple(args, "KO:fail", &number, &failure)) return NULL;
+    Entry *entry = number < self->completed ? NULL : self->newest;
+    while (entry && entry->number > number) entry = entry->older;
+    if (entry && entry->number == number && !entry->failure) {
+        entry->failure = Py_NewRef(failure);
+        notifier_interrupt(arena_notifier(result_table_home(self)));
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *ResultTable_marker(ResultTable *self, PyObject *Py_UNUSED(none)) {
+    return self->submitted ? (PyObject *)entry_new_marker(self) : Py_NewRef(Py_None);
+}
+
+static PyObject *ResultTable_unsettled(ResultTable *self, PyObject *Py_UNUSED(none)) {
+    PyObject *entries = PyList_New(0);
+    for (Entry *entry = self->newest; entries && entry; entry = entry->older) {
+        /* Python may put off a deeply nested deallocation. */
+        if (!Py_REFCNT(entry) || !entry->replies) continue;
+        if (PyList_Append(entries, (PyObject *)entry)) Py_CLEAR(entries);
+    }
+    return entries;
+}
+
+static PyObject *ResultTable_hold(ResultTable *self, PyObject *argument) {
+    Py_ssize_t holds = PyLong_AsSsize_t(argument);
+    if (holds == -1 && PyErr_Occurred()) return NULL;
+    self->holds = holds;
+    notifier_interrupt(arena_notifier(result_table_home(self)));
+    Py_RETURN_NONE;
+}
+
+static PyObject *ResultTable_close(ResultTable *self, PyObject *Py_UNUSED(none)) {
+    result_table_drain(self);
+    self->closed = true;
+    notifier_interrupt(arena_notifier(result_table_home(self)));
+    Py_RETURN_NONE;
+}
+
+static bool all_of_type(PyObject *items, PyTypeObject *type) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(items); i++)
+        if (!Py_IS_TYPE(PyTuple_GET_ITEM(items, i), type)) return false;
+    return PyTuple_GET_SIZE(items) > 0;
+}
+
+/* A commit looks for one free slot on each writer, and one notifier interrupts every waiter. */
+static bool ends_fit(ResultTable *self) {
+    Notifier *notifier = arena_notifier(result_table_home(self));
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->writers); i++) {
+        if (arena_notifier(writer_at(self, i)->arena) != notifier) return false;
+        for (Py_ssize_t earlier = 0; earlier < i; earlier++)
+            if (writer_at(self, earlier) == writer_at(self, i)) return false;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->readers); i++)
+        if (arena_notifier(reader_at(self, i)->arena) != notifier) return false;
+    return true;
+}
+
+static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *writers, *readers;
+    Py_ssize_t in_flight_limit;
+    if (!PyArg_ParseTuple(args, "O!O!n:ResultTable", &PyTuple_Type, &writers, &PyTuple_Type, &readers,
+                          &in_flight_limit))
+        return NULL;
+    if (!all_of_type(writers, &RingWriter_Type) || !all_of_type(readers, &RingReader_Type))
+        return PyErr_Format(PyExc_TypeError, "a result table needs ring writers and ring readers");
+    ResultTable *self = (ResultTable *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->writers = Py_NewRef(writers);
+    self->readers = Py_NewRef(readers);
+    self->in_flight_limit = in_flight_limit;
+    if (!ends_fit(self))
+        PyErr_SetString(PyExc_ValueError, "a result table's ends must be distinct, and share one Notifier");
+    else if (!(self->awaited = PyMem_Calloc((size_t)PyTuple_GET_SIZE(readers), sizeof(Entry *))))
+        PyErr_NoMemory();
+    if (!self->awaited) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void ResultTable_dealloc(ResultTable *self) {
+    PyMem_Free(self->awaited);
+    Py_DECREF(self->writers);
+    Py_DECREF(self->readers);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef ResultTable_methods[] = {
+    {"commit", METHOD(ResultTable_commit), METH_FASTCALL, NULL},
+    {"drain", METHOD(ResultTable_drain), METH_NOARGS, NULL},
+    {"fail", METHOD(ResultTable_fail), METH_VARARGS, NULL},
+    {"commit_plain", METHOD(ResultTable_commit_plain), METH_O, NULL},
+    {"marker", METHOD(ResultTable_marker), METH_NOARGS, NULL},
+    {"unsettled", METHOD(ResultTable_unsettled), METH_NOARGS, NULL},
+    {"hold", METHOD(ResultTable_hold), METH_O, NULL},
+    {"close", METHOD(ResultTable_close), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef ResultTable_members[] = {
+    {"submitted", T_ULONGLONG, offsetof(ResultTable, submitted), READONLY, NULL},
+    {"completed", T_ULONGLONG, offsetof(ResultTable, completed), READONLY, NULL},
+    {0},
+};
+
+PyTypeObject ResultTable_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.ResultTable",
+    .tp_basicsize = sizeof(ResultTable),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = ResultTable_new,
+    .tp_dealloc = (destructor)ResultTable_dealloc,
+    .tp_methods = ResultTable_methods,
+    .tp_members = ResultTable_members,
+};

@@ -1,0 +1,66 @@
+/* A ResultTable matches requests with replies: request n is message n on each of its writers, and
+ * its reply is message n on each of its readers.
+ *
+ * L1  Numbering a request and publishing all of its messages is one call, which either does
+ *     it all or does nothing.
+ * L2  Consuming a reply and recording it in its Entry is one call.
+ * L3  Sequence numbers rise across all result tables of the process, in the order of publishing.
+ * L4  The result table does not keep entries alive, so dropping one needs no Python destructor.
+ *
+ * Live entries form one list, in the order of their numbers:
+ *
+ *   oldest ... | claimed or passed over | oldest_in_flight ... newest |
+ *                                    horizon
+ */
+#ifndef TW_PY_RESULT_TABLE_H
+#define TW_PY_RESULT_TABLE_H
+
+#include "../py/core.h"
+
+typedef struct ResultTable ResultTable;
+
+typedef struct Entry {
+    PyObject_HEAD
+    ResultTable *result_table;
+    struct Entry *older, *newer;
+    uint64_t number;
+    PyObject *replies; /* a list, until the entry is settled */
+    PyObject *failure, *outcome;
+    bool claimed;
+} Entry;
+
+struct ResultTable {
+    PyObject_HEAD
+    PyObject *writers, *readers;
+    Entry *newest;
+    Entry **awaited; /* by reader: the oldest entry that lacks its reply */
+    Entry *oldest_in_flight;
+    uint64_t submitted, completed;
+    uint64_t horizon; /* one past the newest entry that was claimed */
+    Py_ssize_t in_flight, passed_over, in_flight_limit, holds;
+    bool closed;
+};
+
+static inline RingWriter *writer_at(ResultTable *self, Py_ssize_t i) {
+    return (RingWriter *)PyTuple_GET_ITEM(self->writers, i);
+}
+
+static inline RingReader *reader_at(ResultTable *self, Py_ssize_t i) {
+    return (RingReader *)PyTuple_GET_ITEM(self->readers, i);
+}
+
+static inline Arena *result_table_home(ResultTable *self) { return writer_at(self, 0)->arena; }
+
+static inline bool result_table_is_closed(ResultTable *self) {
+    return self->closed || result_table_home(self)->left;
+}
+
+/* py_result_table.c. May run Python code, but leaves `completed` up to date. */
+void result_table_drain(ResultTable *result_table);
+
+/* py_entry.c */
+Entry *entry_new(ResultTable *result_table);
+void entry_enroll(Entry *entry, ResultTable *result_table);
+Entry *entry_new_marker(ResultTable *result_table);
+
+#endif

@@ -1,0 +1,163 @@
+/* Notifier, the Subscription that an event loop watches, and Latch. */
+#include "core.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+static Link notifiers = {&notifiers, &notifiers};
+
+static void close_descriptors(Notifier *self) {
+    while (self->subscription_count) close(self->subscriptions[--self->subscription_count]);
+    if (self->fd >= 0) close(self->fd);
+    self->fd = -1;
+}
+
+void notifier_signal(PyObject *notifier) {
+    if (notifier != Py_None && ((Notifier *)notifier)->fd >= 0) tw_notifier_signal(((Notifier *)notifier)->fd);
+}
+
+void notifier_interrupt(Notifier *self) {
+    self->interruptions++;
+    if (self->pins) notifier_signal((PyObject *)self);
+}
+
+tw_subscriber notifier_pin(Notifier *self) {
+    Py_INCREF(self);
+    self->pins++;
+    return (tw_subscriber){self->fd, self->subscription_count ? self->subscriptions[--self->subscription_count] : -1};
+}
+
+void notifier_unpin(Notifier *self, tw_subscriber subscriber) {
+    if (subscriber.subscription >= 0) {
+        if (self->subscription_count < KEPT_SUBSCRIPTIONS && self->fd >= 0)
+            self->subscriptions[self->subscription_count++] = subscriber.subscription;
+        else
+            close(subscriber.subscription);
+    }
+    if (--self->pins == 0 && self->closed) close_descriptors(self);
+    Py_DECREF(self);
+}
+
+void notifiers_drop_after_fork(void) {
+    for (Link *link = notifiers.next; link != &notifiers; link = link->next) {
+        Notifier *notifier = LINK_OWNER(link, Notifier);
+        notifier->closed = true;
+        close_descriptors(notifier);
+    }
+}
+
+static PyObject *Notifier_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    int fd;
+    if (!PyArg_ParseTuple(args, "i:Notifier", &fd)) return NULL;
+    Notifier *self = (Notifier *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    link_insert(&notifiers, &self->link);
+    self->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (self->fd >= 0) return (PyObject *)self;
+    PyErr_SetFromErrno(PyExc_OSError);
+    Py_DECREF(self);
+    return NULL;
+}
+
+static void Notifier_dealloc(Notifier *self) {
+    link_remove(&self->link);
+    close_descriptors(self);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *Notifier_interrupt(Notifier *self, PyObject *Py_UNUSED(none)) {
+    notifier_interrupt(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Notifier_close(Notifier *self, PyObject *Py_UNUSED(none)) {
+    self->closed = true;
+    if (!self->pins) close_descriptors(self);
+    Py_RETURN_NONE;
+}
+
+typedef struct {
+    PyObject_HEAD
+    Notifier *notifier;
+    tw_subscriber subscriber;
+} Subscription;
+
+static PyObject *Notifier_subscribe(Notifier *self, PyObject *Py_UNUSED(none)) {
+    if (self->closed) return raise_closed();
+    Subscription *subscription = PyObject_New(Subscription, &Subscription_Type);
+    if (!subscription) return NULL;
+    subscription->notifier = self;
+    subscription->subscriber = notifier_pin(self);
+    if (subscription->subscriber.subscription < 0) subscription->subscriber.subscription = tw_notifier_subscribe(self->fd);
+    if (subscription->subscriber.subscription >= 0) return (PyObject *)subscription;
+    PyErr_SetFromErrno(PyExc_OSError);
+    Py_DECREF(subscription);
+    return NULL;
+}
+
+static PyMethodDef Notifier_methods[] = {
+    {"interrupt", METHOD(Notifier_interrupt), METH_NOARGS, NULL},
+    {"subscribe", METHOD(Notifier_subscribe), METH_NOARGS, NULL},
+    {"close", METHOD(Notifier_close), METH_NOARGS, NULL},
+    {0},
+};
+
+PyTypeObject Notifier_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.Notifier",
+    .tp_basicsize = sizeof(Notifier),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = Notifier_new,
+    .tp_dealloc = (destructor)Notifier_dealloc,
+    .tp_methods = Notifier_methods,
+};
+
+static PyObject *Subscription_fileno(Subscription *self, PyObject *Py_UNUSED(none)) {
+    return PyLong_FromLong(self->notifier ? self->subscriber.subscription : -1);
+}
+
+static PyObject *Subscription_clear(Subscription *self, PyObject *Py_UNUSED(none)) {
+    /* After a fork the notifier is closed, and the edge belongs to the parent. */
+    if (self->notifier && self->notifier->fd >= 0) tw_subscription_clear(self->subscriber.subscription);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Subscription_close(Subscription *self, PyObject *Py_UNUSED(none)) {
+    if (self->notifier) notifier_unpin(self->notifier, self->subscriber);
+    self->notifier = NULL;
+    Py_RETURN_NONE;
+}
+
+static void Subscription_dealloc(Subscription *self) {
+    if (self->notifier) notifier_unpin(self->notifier, self->subscriber);
+    PyObject_Free(self);
+}
+
+static PyMethodDef Subscription_methods[] = {
+    {"fileno", METHOD(Subscription_fileno), METH_NOARGS, NULL},
+    {"clear", METHOD(Subscription_clear), METH_NOARGS, NULL},
+    {"close", METHOD(Subscription_close), METH_NOARGS, NULL},
+    {0},
+};
+
+PyTypeObject Subscription_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.Subscription",
+    .tp_basicsize = sizeof(Subscription),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = (destructor)Subscription_dealloc,
+    .tp_methods = Subscription_methods,
+};
+
+static PyObject *Latch_set(Latch *self, PyObject *Py_UNUSED(none)) {
+    self->is_set = 1;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef Latch_methods[] = {{"set", METHOD(Latch_set), METH_NOARGS, NULL}, {0}};
+
+PyTypeObject Latch_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.Latch",
+    .tp_basicsize = sizeof(Latch),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = PyType_GenericNew,
+    .tp_methods = Latch_methods,
+};

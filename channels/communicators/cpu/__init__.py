@@ -1,0 +1,1 @@
+"""The communicator for arrays in host memory, on tensorwire's own transports."""

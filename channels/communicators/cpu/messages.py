@@ -1,0 +1,220 @@
+"""The messages of a CPU group. Each is a header and a payload.
+
+A collective is a series of rounds, in which every member sends one piece, perhaps an empty one,
+to every other. Its header is the call's number, and then what the call is, in words.
+
+M1  If any two members disagree, all find out in the first round, and none sends a second.
+M2  A call that fails still uses its number. What is left of it is dropped by later calls.
+M3  A member that gives up a call says so, and the call fails for those who are yet to finish it.
+M4  A long wait drops leftovers from every ring, so no member is kept from sending by them.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from threading import get_ident
+from typing import Any, NoReturn
+
+from numpy import frombuffer
+
+from ..._native._core import RingClosed, wait
+from ...errors import ChannelError, ChannelTimeoutError
+from .group import Group, Link, Vigil, name_ranks
+
+__all__ = ["Messenger"]
+
+#: How long a wait looks only at the ring that it needs next.
+_BRIEF_SECONDS = 0.02
+_NUMBER_BYTES = 8
+#: In place of a call's description. The payload says why.
+_TIMED_OUT, _DISAGREED, _FAILED = b"!timed out", b"!disagreed", b"!failed"
+_ERRORS = {_TIMED_OUT: ChannelTimeoutError, _DISAGREED: ValueError, _FAILED: ChannelError}
+
+
+class Messenger:
+    def __init__(self, group: Group, timeout: float | None) -> None:
+        self.rank, self.size = group.rank, group.size
+        self._group, self._links = group, group.collective
+        self._timeout = timeout
+        self._brief = _BRIEF_SECONDS if timeout is None else min(timeout, _BRIEF_SECONDS)
+        self.calls = 0
+        self._header = b""
+        #: The thread that makes the collective calls. Only it may look at their messages.
+        self._thread = get_ident()
+        #: What to tell the others if the call fails, where its error is not news. Empty is nothing.
+        self._notice: Sequence[Any] | None = None
+
+    def send(self, peer: int, what: bytes, payload: Any) -> None:
+        link = self._group.direct[peer]
+        try:
+            prepared = link.writer.stage([what, payload])
+            if not link.writer.send(prepared, self._brief):
+                vigil = self._vigil()
+                awaited = f"rank {peer} to receive what it was sent earlier"
+                while not link.writer.send(prepared, vigil.seconds_left(awaited)):
+                    pass
+        except RingClosed:
+            raise self._group.why_shut(link) from None
+
+    def receive(self, peer: int, what: bytes) -> Any:
+        """A message that is not `what` is used up too, so that later calls still pair off."""
+        link = self._group.direct[peer]
+        try:
+            message: Any = link.reader.receive(self._brief) or self._await_message(link, what)
+        except RingClosed:
+            raise self._group.why_shut(link) from None
+        if message[0] != what:
+            sent, message = message[0].decode(), None  # the traceback would hold its memory
+            raise ValueError(
+                f"rank {peer} sent {sent}, and rank {self.rank} expected {what.decode()}"
+            )
+        return message[1]
+
+    def begin(self, call: bytes) -> None:
+        """Start a collective. If it raises once `calls` has moved, `give_up`."""
+        header = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big") + call
+        self._notice, self._thread = None, get_ident()
+        self.calls, self._header = self.calls + 1, header
+        if self._group.has_left:
+            raise self._group.why_shut(None)
+
+    def swap(self, pieces: list[Any], dtype: Any) -> list[Any]:
+        """One round. Each peer is sent the piece with its rank, which its own then replaces."""
+        header, brief, links = self._header, self._brief, self._links
+        link = None
+        try:
+            for link in links:
+                if not link.writer.send([header, pieces[link.rank]], brief):
+                    self._await_round(pieces, links[links.index(link) :], links)
+                    break
+            for link in links:
+                inbox = link.inbox
+                if not inbox:
+                    link.fetch(brief)
+                if not inbox or inbox[0][0] != header:
+                    self._await_round(pieces, (), links[links.index(link) :])
+                pieces[link.rank] = frombuffer(inbox.popleft()[1], dtype)
+                # A member that comes after a peer has given up must fail too, though the peer's
+                # piece is here. Otherwise one might repeat the call while the other went on.
+                if inbox or link.reader.sequence is not None:
+                    self._catch_up(link)
+        except (RingClosed, IndexError):  # leaving empties the inboxes
+            raise self._group.why_shut(link) from None
+        return pieces
+
+    def give_up(self, error: BaseException) -> None:
+        notice = self._notice
+        if notice is None:
+            is_late = isinstance(error, ChannelTimeoutError)
+            why = str(error) if is_late else f"rank {self.rank} gave it up with {error!r}"
+            notice = _TIMED_OUT if is_late else _FAILED, why.encode(errors="replace")
+        if notice and not self._group.has_left:  # shut rings say that better
+            for link in self._links:
+                link.owed = [self._header[:_NUMBER_BYTES] + notice[0], notice[1]]
+                link.settle()
+
+    def _vigil(self) -> Vigil:
+        return Vigil(self.rank, self._timeout, self._brief)
+
+    def _call(self) -> str:
+        return f"collective {self.calls} ({self._header[_NUMBER_BYTES:].decode()})"
+
+    def _await_round(self, pieces: list[Any], unsent: Sequence[Link], unheard: list[Link]) -> None:
+        """Until all is sent, and this round's message is first in each of the unheard inboxes."""
+        vigil, number = self._vigil(), self._header[:_NUMBER_BYTES]
+        prepared_messages = {
+            link: link.writer.stage([self._header, pieces[link.rank]]) for link in unsent
+        }
+        while True:
+            still_open = [link for link in self._links if self._catch_up(link)]
+            for link in unheard:
+                if link.inbox and not link.inbox[0][0].startswith(number):
+                    self._fail(_FAILED, b"rank %d gave it up, and has gone on" % link.rank)
+                if not link.inbox and link not in still_open:
+                    raise self._group.why_shut(link)
+            for link, prepared in list(prepared_messages.items()):
+                try:
+                    if link.writer.send(prepared, 0):
+                        del prepared_messages[link]
+                except RingClosed:
+                    raise self._group.why_shut(link) from None
+            absent = {
+                link.rank for link in (*prepared_messages, *(it for it in unheard if not it.inbox))
+            }
+            if not absent:
+                break
+            writers, readers = (
+                [it.writer for it in prepared_messages],
+                [it.reader for it in still_open],
+            )
+            if self._group.has_left:
+                raise RingClosed
+            awaited = f"{name_ranks(absent)} in {self._call()}"
+            wait((*writers, *readers), vigil.seconds_left(awaited))
+        if others := [link for link in unheard if link.inbox[0][0] != self._header]:
+            self._notice = ()
+            error = self._disagreement(self._header[_NUMBER_BYTES:], others[0])
+            for link in unheard:
+                link.inbox.popleft()
+            raise error
+
+    def _catch_up(self, link: Link) -> bool:
+        """Take in what has come, and raise if the peer has given up this call. Returns whether
+        more can come."""
+        number = self._header[:_NUMBER_BYTES]
+        is_open = _take_in(link, number)
+        for header, payload in tuple(link.inbox):
+            if _is_notice(header) and header.startswith(number):
+                self._fail(bytes(header[_NUMBER_BYTES:]), bytes(payload))
+        return is_open
+
+    def _fail(self, word: bytes, why: bytes) -> NoReturn:
+        self._notice = word, why
+        raise _ERRORS[word](f"{self._call()} has failed: {why.decode()}")
+
+    def _disagreement(self, own: bytes, link: Link) -> ValueError:
+        theirs = link.inbox[0][0][_NUMBER_BYTES:]
+        return ValueError(
+            f"the members disagree: rank {self.rank} called {own.decode()}, and rank {link.rank} "
+            f"called {theirs.decode()}"
+        )
+
+    def _await_message(self, link: Link, what: bytes) -> Any:
+        """A peer that waits for this thread in the next collective is never going to send."""
+        vigil = self._vigil()
+        other = self._links[(link.rank - self.rank) % self.size - 1]
+        number = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big")
+        is_watching = self._thread == get_ident()
+        while True:
+            is_open = is_watching and _take_in(other, number)
+            # If more has followed, the peer has given that call up.
+            headers = [header for header, _ in tuple(other.inbox)] if is_open else []
+            if message := link.reader.receive(0):
+                return message
+            if len(headers) == 1 and headers[0].startswith(number) and not _is_notice(headers[0]):
+                error = self._disagreement(b"recv of " + what, other)
+                self.begin(b"recv")
+                self._notice = _DISAGREED, str(error).encode()
+                self.give_up(error)
+                raise error
+            is_watching = is_open and not headers
+            sources = (link.reader, other.reader) if is_watching else (link.reader,)
+            wait(sources, vigil.seconds_left(f"rank {link.rank} to send"))
+
+
+def _take_in(link: Link, number: bytes) -> bool:
+    """Empty the ring into the inbox, less what is left of earlier calls. False if it is shut."""
+    inbox, is_open = link.inbox, True
+    try:
+        link.fetch(0)
+        while link.reader.sequence is not None:
+            link.fetch(0)
+    except RingClosed:
+        is_open = False
+    with suppress(IndexError):
+        while inbox[0][0] < number:
+            inbox.popleft()
+    return is_open
+
+
+def _is_notice(header: bytearray) -> bool:
+    return header.startswith(b"!", _NUMBER_BYTES)

@@ -1,0 +1,1 @@
+"""The communicator on torch's Gloo."""

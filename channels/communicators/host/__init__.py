@@ -1,0 +1,1 @@
+"""What the communicators that work in host memory share: buffers, reductions and algorithms."""

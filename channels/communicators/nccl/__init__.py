@@ -1,0 +1,1 @@
+"""The communicator on NCCL, through CuPy's binding."""

@@ -1,0 +1,362 @@
+"""The life of one NCCL handle: joining, watching for errors, and the abort.
+
+CuPy's handle has no lock, can be freed twice, and blocks in its destructor. So one thread, the
+keeper, creates it and frees it, and everyone else borrows it.
+
+1. Only the keeper frees the handle, once, and by `abort`: NCCL's `destroy` waits for peers.
+2. `_verdict` is set before the abort, and nothing borrows the handle once it is set.
+3. An abort completes the events of unfinished work. So an event means that a buffer is whole
+   only if there is still no verdict afterwards.
+4. Arrays are held until their work has ended, which keeps the allocator from reusing them.
+5. A query of an event can block until the abort. So the keeper makes none, and nobody makes one
+   under the lock.
+"""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...arguments import Deadline
+from ...errors import ChannelBrokenError, ChannelClosedError, ChannelError
+from ...mailbox import Mailbox
+from .events import Reaper
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.01
+#: For a thread inside NCCL to come out. Counted in polls, so that a paused process loses none.
+LEAVE_POLLS = 50
+#: For work that a healthy communicator has enqueued to finish.
+DRAIN_SECONDS = 2.0
+#: A send ends on the GPU once NCCL's network thread has the data, which it may yet have to pass on.
+LINGER_SECONDS = 0.1
+#: The longest that `close` waits.
+CLOSE_SECONDS = 5.0
+
+OnFailure = Callable[[BaseException], None]
+
+
+class _Verdict(NamedTuple):
+    kind: type[ChannelError]
+    message: str
+    cause: BaseException | None = None
+
+    def error(self) -> ChannelError:
+        error = self.kind(self.message)
+        error.__cause__ = self.cause
+        return error
+
+
+@dataclass
+class Work:
+    """A call that is on the device, or on its way there."""
+
+    name: str
+    since: float
+    is_done: Callable[[], bool] = bool
+    held: object = None
+    #: False once its caller has been told that it failed.
+    is_wanted: bool = True
+
+
+class Handle:
+    """`get_on_failure` must not keep the communicator alive."""
+
+    def __init__(
+        self, label: str, timeout: float | None, get_on_failure: Callable[[], OnFailure | None]
+    ) -> None:
+        self._label, self._timeout, self._get_on_failure = label, timeout, get_on_failure
+        self._lock = threading.RLock()  # a signal handler may close
+        self._alarms: Mailbox[None] = Mailbox()
+        self._raw: Any = None
+        self._verdict: _Verdict | None = None
+        self._inside: Work | None = None
+        self._pending: deque[Work] = deque()
+        self._last_progress = 0.0
+        self._is_idle = self._must_close = self._was_given_up = False
+        self._joined, self._freed = threading.Event(), threading.Event()
+        self._pid = os.getpid()
+        self._keeper: threading.Thread | None = None
+
+    def open(
+        self,
+        create: Callable[[], Any],
+        select_device: Callable[[], AbstractContextManager[Any]],
+        abandoned: threading.Event | None,
+    ) -> None:
+        """Nothing interrupts NCCL's own wait for the group, so it is the keeper that waits."""
+        keeper = threading.Thread(
+            target=self._keep, args=(create, select_device), name="tensorwire-nccl", daemon=True
+        )
+        _live.add(self)
+        keeper.start()
+        self._keeper = keeper
+        deadline = Deadline(self._timeout)
+        try:
+            while not self._joined.wait(POLL_SECONDS):
+                self.check()
+                if abandoned is not None and abandoned.is_set():
+                    raise ChannelClosedError(f"{self._label} was given up while it was joining")
+                if deadline.passed:
+                    self.fail(f"not all members joined within {self._timeout:g} s")
+            self.check()
+        except BaseException:
+            self.close_later()
+            raise
+
+    def check(self) -> None:
+        """Raises if it has failed or been closed."""
+        if self._verdict is not None:
+            raise self._verdict.error()
+
+    @contextmanager
+    def borrowed(self, name: str) -> Iterator[Any]:
+        """CuPy's handle, for NCCL calls and nothing else. One thread at a time."""
+        try:
+            with self._lock:
+                self.check()
+                self._inside, raw = Work(name, time.monotonic()), self._raw
+                self._rouse()
+            yield raw
+        except Exception as error:  # CuPy raises KeyError for a status that it does not know
+            self.fail(f"{name} raised {type(error).__name__}: {error}", error)
+        finally:
+            self._inside = None
+        self.check()
+
+    def track(self, name: str, is_done: Callable[[], bool], held: object) -> Work:
+        """Watch enqueued work, and hold its arrays."""
+        work = Work(name, time.monotonic(), is_done, held)
+        with self._lock:
+            work.is_wanted = self._verdict is None
+            if not self._freed.is_set():
+                self._pending.append(work)
+                self._rouse()
+        self._reap(until=work)
+        return work
+
+    def wait(self, work: Work) -> None:
+        """Returns only if the work is complete."""
+        began = time.monotonic()
+        try:
+            while not self._has_ended(work):
+                self._poll()
+                self.check()
+                waited = time.monotonic() - began
+                if waited < 1e-3:
+                    os.sched_yield()
+                else:  # which adds a sixteenth at most
+                    time.sleep(min(waited / 16, POLL_SECONDS))
+            self._poll()
+            self.check()
+        except ChannelError:
+            work.is_wanted = False
+            raise
+
+    def fail(self, reason: str, cause: BaseException | None = None) -> None:
+        """The first verdict stands."""
+        verdict = _Verdict(ChannelBrokenError, f"{self._label} has failed: {reason}", cause)
+        with self._lock:
+            if self._verdict is not None:
+                return
+            self._verdict = verdict
+        on_failure = self._get_on_failure() if self._joined.is_set() else None
+        if on_failure is None:
+            self.close_later()
+            return
+        # Not on the keeper, because the callee's `destroy` waits for that.
+        threading.Thread(
+            target=self._report, args=(on_failure, verdict), name="tensorwire-nccl", daemon=True
+        ).start()
+
+    def close_later(self) -> None:
+        """Takes no lock, so the garbage collector may call it."""
+        self._must_close = True
+        self._alarms.put(None)
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return  # a forked child has no keeper, and the handle is its parent's
+        self._condemn()
+        self.close_later()
+        keeper = self._keeper
+        if keeper is None or keeper is threading.current_thread() or self._was_given_up:
+            return
+        if not self._joined.is_set():
+            return  # there is nothing to abort yet; the keeper does it if the group ever forms
+        keeper.join(CLOSE_SECONDS)
+        if keeper.is_alive():
+            self._give_up()
+
+    def _give_up(self) -> None:
+        with self._lock:
+            is_first, self._was_given_up = not self._was_given_up, True
+        if is_first:
+            inside = self._inside
+            logger.error(
+                "%s was destroyed, but a thread is still inside NCCL's %s. This process is "
+                "unusable for NCCL until that returns; restart it to get the GPU back.",
+                self._label,
+                inside.name if inside else "abort",
+            )
+
+    def _report(self, on_failure: OnFailure, verdict: _Verdict) -> None:
+        try:
+            on_failure(verdict.error())
+        except Exception:
+            logger.exception("on_failure of %s raised, so it is aborted now", self._label)
+            self.close_later()
+
+    def _condemn(self) -> None:
+        with self._lock:
+            if self._verdict is None:
+                self._verdict = _Verdict(ChannelClosedError, f"{self._label} was destroyed")
+
+    def _rouse(self) -> None:
+        if self._is_idle:
+            self._alarms.put(None)
+            self._is_idle = False  # last, so that after Ctrl-C the next call rings again
+
+    def _has_ended(self, work: Work) -> bool:
+        try:
+            return work.is_done()
+        except Exception as error:
+            self.fail(f"the device failed during {work.name}: {error}", error)
+            return False
+
+    def _oldest(self) -> Work | None:
+        with self._lock:
+            return self._pending[0] if self._pending else None
+
+    def _reap(self, until: Work | None = None) -> None:
+        """NCCL runs one handle's work in order, whatever the streams."""
+        while (work := self._oldest()) and work is not until and self._has_ended(work):
+            with self._lock:
+                if self._oldest() is work:
+                    self._pending.popleft()
+                    self._last_progress = time.monotonic()
+
+    def _poll(self) -> bool:
+        """Whether NCCL is well. The lock keeps the abort away."""
+        with self._lock:
+            try:
+                if self._raw is not None:
+                    self._raw.check_async_error()
+            except Exception as error:
+                self.fail(f"NCCL reported {type(error).__name__}: {error}", error)
+                return False
+        return True
+
+    def _keep(
+        self, create: Callable[[], Any], select_device: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        try:
+            with select_device(), closing(Reaper(self._reap, select_device)) as reaper:
+                self._raw = create()
+                self._joined.set()
+                try:
+                    self._watch(reaper)
+                    self._settle(reaper)
+                finally:
+                    self._abort(reaper)
+        except Exception as error:
+            if self._joined.is_set():
+                logger.warning("%s could not be freed: %r", self._label, error)
+            self.fail(f"it could not join its group: {type(error).__name__}: {error}", error)
+        finally:
+            self._freed.set()
+            self._joined.set()
+            _live.discard(self)
+
+    def _watch(self, reaper: Reaper) -> None:
+        while not self._must_close:
+            with self._lock:
+                has_work = self._inside is not None or bool(self._pending)
+                self._is_idle = is_idle = self._verdict is not None or not has_work
+            if not is_idle:
+                self._look(reaper)
+            # After work it takes one more nap, so that a busy caller need not wake it each time.
+            self._alarms.get(None if is_idle else POLL_SECONDS)
+
+    def _look(self, reaper: Reaper) -> None:
+        self._poll()
+        if (oldest := self._oldest()) and time.monotonic() - oldest.since >= POLL_SECONDS:
+            reaper.reap()  # younger work is left to the caller's next call
+        oldest = self._oldest() or self._inside
+        if oldest is not None and self._timeout is not None:
+            waited = time.monotonic() - max(oldest.since, self._last_progress)
+            if waited > self._timeout:
+                self.fail(f"{oldest.name} did not finish within {self._timeout:g} s")
+
+    def _settle(self, reaper: Reaper) -> None:
+        """Give what is under way its chance to end by itself."""
+        self._condemn()
+        is_healthy = self._verdict is not None and self._verdict.kind is ChannelClosedError
+        drain, polls = Deadline(DRAIN_SECONDS), 0
+        while True:
+            reaper.reap()
+            with self._lock:
+                is_healthy = is_healthy and self._poll()
+                is_draining = any(work.is_wanted for work in self._pending)
+            is_lingering = time.monotonic() - self._last_progress < LINGER_SECONDS
+            is_leaving = self._inside is not None and polls < LEAVE_POLLS
+            if not is_leaving and not (
+                is_healthy and (is_draining or is_lingering) and not drain.passed
+            ):
+                return
+            polls += 1
+            time.sleep(POLL_SECONDS)
+
+    def _abort(self, reaper: Reaper) -> None:
+        self._condemn()
+        with self._lock:
+            raw, self._raw = self._raw, None
+            unfinished = [work.name for work in (*self._pending, self._inside) if work]
+        if unfinished:
+            logger.warning(
+                "%s is aborted with unfinished work (%s). Values computed from it are undefined.",
+                self._label,
+                ", ".join(dict.fromkeys(unfinished)),
+            )
+        raw.abort()
+        while self._inside is not None:
+            time.sleep(POLL_SECONDS)
+        # Copies that follow the aborted kernels on their streams still use the arrays.
+        deadline = Deadline(DRAIN_SECONDS)
+        while True:
+            reaper.reap()
+            with self._lock:
+                if not self._pending or deadline.passed:
+                    self._pending.clear()
+                    self._freed.set()
+                    return
+            time.sleep(POLL_SECONDS)
+
+
+_live: set[Handle] = set()
+
+
+def check_nothing_stuck() -> None:
+    for handle in list(_live):
+        if handle._was_given_up and (inside := handle._inside):
+            raise ChannelBrokenError(
+                f"this process is unusable for NCCL, because a thread is stuck inside "
+                f"{inside.name} of {handle._label}; restart it"
+            )
+
+
+@atexit.register
+def _close_all() -> None:
+    """Lets the last sends out, and leaves nothing for CuPy's destructor to block on."""
+    handles = list(_live)
+    for handle in handles:
+        handle.close_later()
+    for handle in handles:
+        handle.close()

@@ -1,0 +1,1 @@
+"""Channel and TcpChannel, which need neither a graph nor Ray."""

@@ -1,0 +1,1 @@
+"""How the values of an edge travel: through shared memory, over TCP, or between devices."""

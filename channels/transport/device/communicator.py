@@ -1,0 +1,174 @@
+"""An edge whose tensors take a communicator, and all else the ring.
+
+The ring's message goes first and says which tensors follow, so a failure sends none and nobody
+waits for them. Whatever can go wrong with a value does so in `pack` or `Arrival.finish`, and
+fails one execution. An error in `transmit` or `receive` leaves the two sides out of step.
+
+With overlap, a transfer is ordered against the steps' stream by events alone:
+
+    steps' stream    step | copy ----.                       .--> wait | step
+    send stream                      '-> wait | send         |
+    receive stream                              receive -----'
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ...codec import Failure, Message
+from ...codec.delivery import Delivery
+from ...communicators import ndarrays
+from ...communicators.base import method_of
+from ..base import EdgeWriter
+from ..shm.mesh import Mesh, Route
+from . import manifest
+from .resources import Accelerator
+
+
+@dataclass(frozen=True)
+class TensorOptions:
+    """From the edge's hint."""
+
+    device: str
+    static_shape: bool
+    direct_return: bool
+
+    def carried_device(self, accelerator: Accelerator) -> str:
+        return "cpu" if self.device == "cpu" else accelerator.device
+
+    def splitter(self, route: Route, mesh: Mesh, accelerator: Accelerator) -> manifest.Splitter:
+        delivery = Delivery(self.device, self.carried_device(accelerator))
+        return manifest.Splitter(
+            len(route.readers), mesh.namespace, delivery, self.static_shape, self.direct_return
+        )
+
+
+class TensorSender(EdgeWriter):
+    def __init__(
+        self, route: Route, mesh: Mesh, accelerator: Accelerator, group: int, options: TensorOptions
+    ) -> None:
+        self._splitter = options.splitter(route, mesh, accelerator)
+        super().__init__(mesh.ring_writer(route), self._splitter.encoder)
+        self.pack = self._pack
+        self._readers = route.readers
+        self._accelerator = accelerator
+        self._link = accelerator.links[group]
+        self._overlaps = accelerator.overlaps and options.device != "cpu"
+        self._outgoing: manifest.Split | None = None
+
+    def _pack(self, value: Any) -> Message:
+        self._outgoing = None
+        if type(value) is Failure:
+            return value.message
+        # With overlap, the next step may write to its buffer while this one is still being sent.
+        split = self._outgoing = self._splitter.split(value, copies=self._overlaps)
+        layout = split.layout if self._splitter.settled is None else None
+        return manifest.assemble(split.rest, layout, [])
+
+    def transmit(self) -> None:
+        """Send the tensors of the message that has just gone on the ring."""
+        split, self._outgoing = self._outgoing, None
+        if split is None:
+            return
+        self._splitter.settle(split.layout)
+        tensors = [tensor for tensor in split.tensors if tensor.numel()]
+        if not tensors:
+            return
+        with self._accelerator.selected():
+            if not self._overlaps:
+                self._send(tensors)
+                return
+            copied = self._accelerator.mark()
+            with self._link.communicator.send_stream:
+                stream = self._accelerator.context.current_stream()
+                stream.wait_event(copied)
+                for tensor in tensors:
+                    tensor.record_stream(stream)
+                self._send(tensors)
+
+    def _send(self, tensors: list[Any]) -> None:
+        for reader in self._readers:
+            for tensor in tensors:
+                self._link.communicator.send(tensor, self._link.ranks[reader])
+
+
+@dataclass
+class Arrival:
+    """A value whose tensors may still be on their way."""
+
+    accelerator: Accelerator
+    rest: Message | None
+    tensors: list[Any] = field(default_factory=list)
+    stream: Any = None
+    event: Any = None
+
+    def finish(self) -> Any:
+        """The value, ready for work on the current stream."""
+        if self.stream is not None:
+            stream = self.accelerator.current_stream()
+            if stream != self.stream:
+                if self.event is None:  # a step has changed the stream since
+                    stream.wait_stream(self.stream)
+                else:
+                    stream.wait_event(self.event)
+                for tensor in self.tensors:
+                    tensor.record_stream(stream)
+        return manifest.rejoin(self.rest, self.tensors)
+
+
+class TensorReceiver:
+    def __init__(
+        self, route: Route, mesh: Mesh, accelerator: Accelerator, group: int, options: TensorOptions
+    ) -> None:
+        self.ring = mesh.ring_reader(route)
+        self._writer = route.writer
+        self._accelerator = accelerator
+        self._link = accelerator.links[group]
+        self._device = options.carried_device(accelerator)
+        self._allocate = partial(ndarrays.empty, ndarrays.TORCH, device=self._device)
+        self._layout: manifest.Layout = ()
+
+    def receive(self, message: Message) -> Arrival | Failure:
+        parts = manifest.take_apart(message)
+        if isinstance(parts, Failure):
+            return parts
+        if parts.layout is not None:
+            self._layout = parts.layout
+        accelerator = self._accelerator
+        arrival = Arrival(accelerator, parts.rest)
+        if not self._layout:
+            return arrival
+        with accelerator.selected():
+            if self._device == "cpu" or not accelerator.overlaps:
+                self._receive(arrival)
+                return arrival
+            with self._link.communicator.recv_stream:
+                self._receive(arrival)
+                arrival.event = accelerator.mark()
+        return arrival
+
+    def _receive(self, arrival: Arrival) -> None:
+        communicator, peer = self._link.communicator, self._link.ranks[self._writer]
+        receive = method_of(communicator, "enqueue_recv")
+        leases = self._device == "cpu" and getattr(communicator, "_hands_over_memory", False)
+        for name, shape in self._layout:
+            dtype = ndarrays.dtype_in(ndarrays.TORCH, name)
+            if 0 in shape:
+                tensor = self._allocate(shape, dtype)
+            else:
+                tensor = receive(shape, dtype, peer, None if leases else self._allocate)
+                if getattr(tensor, "shape", None) != shape or tensor.dtype != dtype:
+                    raise TypeError(
+                        f"{type(communicator).__name__}.recv was asked for a {name} tensor of "
+                        f"shape {shape}, and returned {_outline(tensor)}"
+                    )
+            arrival.tensors.append(tensor)
+            self.ring.received_bytes += tensor.nbytes
+        if self._device != "cpu":
+            arrival.stream = self._accelerator.context.current_stream()
+
+
+def _outline(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"one of {value.dtype} and {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

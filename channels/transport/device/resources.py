@@ -1,0 +1,50 @@
+"""One process's accelerator and communicators, as the edges of one graph use them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ...accelerator.context import AcceleratorContext
+from ...communicators import ndarrays
+
+if TYPE_CHECKING:
+    from .cuda_ipc import IpcEnd
+
+
+@dataclass
+class Link:
+    """A membership of one group. It is filled in before the first execution."""
+
+    communicator: Any = None
+    #: By party, as the communicator itself numbers them.
+    ranks: dict[int, int] = field(default_factory=dict)
+
+
+class Accelerator:
+    def __init__(self, context: AcceleratorContext, overlaps: bool) -> None:
+        self.context = context
+        self._device = None if context.module_name == "cpu" else context.default_device()
+        #: As its tensors name it, such as "cuda:0". The CPU needs no torch.
+        self.device = "cpu"
+        if self._device is not None:
+            self.device = ndarrays.device_of(ndarrays.empty("torch", (0,), "uint8", self._device))
+        self.has_streams = self.device != "cpu"
+        #: Whether transfers run on streams of their own.
+        self.overlaps = overlaps and self.has_streams
+        #: By group.
+        self.links: dict[int, Link] = {}
+        self.ipc_ends: list[IpcEnd] = []
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Makes the device current."""
+        return self.context.get_device_context(self._device) if self.has_streams else nullcontext()
+
+    def current_stream(self) -> Any:
+        with self.selected():
+            return self.context.current_stream()
+
+    def mark(self) -> Any:
+        """An event for all that is on the current stream so far. The device must be selected."""
+        event = self.context.create_event()
+        event.record(self.context.current_stream())
+        return event

@@ -1,0 +1,1 @@
+"""Rings and blocks in shared memory, between the processes of one host."""

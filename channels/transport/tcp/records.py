@@ -1,0 +1,90 @@
+"""What a data connection carries: the messages of any number of routes, one way.
+
+    record   route, kind, length of the body | body | each large frame
+    body     for BYTES, the message; else: count of frames, their lengths, each small frame
+    credit   route, how many of its messages have been put in their ring    (the other way)
+    answer   a credit with ACCEPTED or REFUSED in place of the count
+
+Large frames come last, so that their memory is allocated before their first byte is read. If the
+kind has the OFFERED bit, they wait for the reader's answer, and follow only if it has that memory.
+
+A writer keeps within a window for each route, and a reader takes whatever comes. So a route
+whose readers are slow holds up no other, and a writer never waits on a full socket for long.
+"""
+
+import struct
+from typing import Any
+
+from ..._native._core import LEASE_MIN_BYTES
+from ...codec import Message
+
+HEAD = struct.Struct("<IBQ")
+CREDIT = struct.Struct("<IQ")
+#: TRACKED is a subclass of list, as for a ring.
+BYTES, FRAMES, TRACKED = range(3)
+OFFERED = 0x80
+ACCEPTED, REFUSED = 2**64 - 1, 2**64 - 2
+#: A message this long is offered. Sending it takes far longer than the round trip.
+OFFER_BYTES = 256 << 20
+
+#: The window is the route's capacity in messages, and this much, though always two messages.
+WINDOW_BYTES = 64 << 20
+MIN_WINDOW = 2
+
+
+class Tracked(list[Any]):
+    """In transit. Its references are its final readers' to claim."""
+
+
+def encode(route: int, message: Message) -> tuple[list[Any], int]:
+    """Buffers that share the message's memory, and their length."""
+    if type(message) is bytes:
+        if len(message) < LEASE_MIN_BYTES:
+            return [HEAD.pack(route, BYTES, len(message)) + message], HEAD.size + len(message)
+        message = [message]
+    assert isinstance(message, list)
+    lengths = [len(f) if type(f) is bytes else memoryview(f).nbytes for f in message]
+    small, large, body = [], [], 8 + 8 * len(lengths)
+    for frame, length in zip(message, lengths, strict=True):
+        if length >= LEASE_MIN_BYTES:
+            large.append(frame)
+        elif length:
+            small.append(frame)
+            body += length
+    head = HEAD.pack(route, FRAMES if type(message) is list else TRACKED, body)
+    head += struct.pack(f"<Q{len(lengths)}Q", len(lengths), *lengths)
+    return [head, *small, *large], len(head) + sum(lengths)
+
+
+def as_offer(buffers: list[Any]) -> tuple[list[Any], list[Any]]:
+    """An encoded message's buffers, as those of an offer and those that wait for the answer."""
+    head, *frames = buffers
+    route, kind, body = HEAD.unpack_from(head)
+    offer = [HEAD.pack(route, kind | OFFERED, body) + head[HEAD.size :]]
+    offer += [frame for frame in frames if memoryview(frame).nbytes < LEASE_MIN_BYTES]
+    return offer, buffers[len(offer) :]
+
+
+def decode(kind: int, body: bytes) -> tuple[list[Any], list[int]]:
+    """The frames, with its length in place of each large one; and those lengths.
+
+    Raises ValueError for a malformed body.
+    """
+    count = int.from_bytes(body[:8], "little")
+    at, kind = 8 + 8 * count, kind & ~OFFERED
+    if kind not in (FRAMES, TRACKED) or not count or at > len(body):
+        raise ValueError("malformed record: its table of frames is wrong")
+    frames: list[Any] = [] if kind == FRAMES else Tracked()
+    large, view = [], memoryview(body)
+    for length in struct.unpack_from(f"<{count}Q", body, 8):
+        if length >= LEASE_MIN_BYTES:
+            frames.append(length)
+            large.append(length)
+        else:
+            frames.append(view[at : at + length])
+            at += length
+    if at != len(body):
+        raise ValueError("malformed record: its frames do not add up to its body")
+    if kind == TRACKED and type(frames[0]) is int:
+        raise ValueError("malformed record: its first frame is too long for a ref key")
+    return frames, large

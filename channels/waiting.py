@@ -1,0 +1,85 @@
+"""Waiting off the hot path: one event, and one way to time a long wait and warn of it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from .arguments import Deadline
+from .errors import ChannelTimeoutError
+
+__all__ = ["FIRST_WARNING_SECONDS", "Event", "SlowWait"]
+
+#: Later warnings come whenever the wait has doubled.
+FIRST_WARNING_SECONDS = 30.0
+#: A signal that another thread caught, as from `ray.cancel`, wakes no sleeper.
+_SIGNAL_SECONDS = 0.1
+
+_logger = logging.getLogger("tensorwire")
+
+
+class Event:
+    """As `threading.Event`, whose lock Ctrl-C can leave held and a finalizer can deadlock on.
+    This one has no shared lock, so it is safe in both."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._waiters: set[threading.Lock] = set()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in tuple(self._waiters):
+            try:  # noqa: SIM105
+                waiter.release()
+            except RuntimeError:  # another thread has woken it
+                pass
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        is_main = threading.current_thread() is threading.main_thread()
+        longest = _SIGNAL_SECONDS if is_main else threading.TIMEOUT_MAX
+        deadline, waiter = Deadline(timeout), threading.Lock()
+        waiter.acquire()
+        try:
+            self._waiters.add(waiter)
+            while not self._is_set:
+                if deadline.passed:
+                    return False
+                if waiter.acquire(timeout=deadline.left_up_to(longest)):
+                    break
+            return True
+        finally:
+            self._waiters.discard(waiter)
+
+
+class SlowWait:
+    """One wait that may be long. `waiter` names who waits, such as "rank 0"."""
+
+    def __init__(self, waiter: str, timeout: float | None = None, waited: float = 0.0) -> None:
+        self._waiter, self._timeout = waiter, timeout
+        self._start = time.monotonic() - waited
+        self._warn_at = FIRST_WARNING_SECONDS
+
+    def seconds_left(self, awaited: str) -> float:
+        """How long to sleep before asking again. It logs a warning when one is due, and raises
+        ChannelTimeoutError at the time-out."""
+        waited, timeout = time.monotonic() - self._start, self._timeout
+        if timeout is not None and waited >= timeout:
+            raise ChannelTimeoutError(
+                f"{self._waiter} timed out after {timeout:g} s, waiting for {awaited}"
+            )
+        if waited >= self._warn_at:
+            who = self._waiter[:1].upper() + self._waiter[1:]
+            _logger.warning("%s has waited %.0f s for %s.", who, waited, awaited)
+        while waited >= self._warn_at:
+            self._warn_at *= 2
+        return (self._warn_at if timeout is None else min(self._warn_at, timeout)) - waited
+
+    def until(self, event: Event, awaited: Callable[[], str]) -> None:
+        while not event.is_set():
+            event.wait(self.seconds_left(awaited()))

@@ -1,0 +1,293 @@
+"""Takes a traced graph to a running Session: locate the actors, plan, allocate, and join."""
+
+import logging
+import os
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .... import channels
+from ....channels import ChannelTimeoutError
+from ....channels.arguments import Deadline
+from ....channels.codec import Bundle
+from ....channels.codec.pickling import load_codecs
+from ....channels.communicators.builtin import BuiltinCommunicator
+from ....channels.control.descriptors import naming_limits
+from ....channels.platform import Placement, current_host
+from ....channels.transport.tcp.mesh import attach
+from ...compiler import Bindings, Flow, Plan, Sizing, make_plan
+from ...compiler.flow import DRIVER
+from ...compiler.plan import ChannelPlan, GroupPlan
+from ...errors import CompileError
+from ...nodes import ClassNode
+from ...nodes.base import refusing_nodes
+from ...settings import TORCH_PROFILER, Settings
+from .. import preflight
+from ..assignment import Assignment
+from ..cluster import Cluster
+from ..worker import graph_worker
+from ..worker.devices import Membership
+from .hosts import Allocation, allocate
+from .session import Session
+from .supervisor import Peer, Supervisor
+
+FIRST_WARNING_SECONDS = 30.0
+#: How long teardown waits for torch's profiler to write its trace.
+_TORCH_TRACE_SECONDS = 120.0
+
+_PROCESS = uuid.uuid4().hex
+_logger = logging.getLogger("tensorwire")
+
+
+class UnserializableConstant(CompileError, TypeError):
+    """Ray raises TypeError here."""
+
+
+class Launcher:
+    """Can launch again, on the same actors, after a session has ended."""
+
+    def __init__(
+        self, flow: Flow, bindings: Bindings, settings: Settings, cluster: Cluster
+    ) -> None:
+        self._flow = flow
+        self._bindings = bindings
+        self._settings = settings
+        self._cluster = cluster
+        self._actors: list[Any] = []
+        self._bundles: list[Bundle] = []
+        self._placements: list[Placement] = []
+        self._session: Session | None = None
+        self._registration = preflight.Registration.of_this_process(flow.may_use_accelerators())
+
+    @naming_limits()
+    def launch(self, timeout: float | None = None) -> tuple[Plan, Session]:
+        """If it raises, nothing stays allocated, apart from the actors that `release` ends."""
+        deadline = Deadline(timeout)
+        load_codecs()
+        self._actors = [self._cluster.actor_for(target) for target in self._bindings.actors]
+        self._placements = self._locate(timeout)
+        sizing = Sizing(self._settings.max_inflight_executions, self._settings.buffer_size_bytes)
+        placements = [current_host().placement(), *self._placements]
+        plan = make_plan(self._flow, placements, sizing)
+        if not self._bundles:
+            wanted = [plan.driver.constants, *(actor.constants.values() for actor in plan.actors)]
+            self._bundles = [self._bundle(indexes) for indexes in wanted]
+        memberships = self._prepare_groups(plan, deadline)
+        leftovers = ExitStack()
+        try:
+            allocation = allocate(plan, self._settings, partial(self._call, deadline), leftovers)
+            session = self._open_session(plan, allocation, placements)
+            session.supervisor.start()
+            neighbours = session.supervisor.neighbours()
+            if neighbours:  # their executions and a warm-up would have no common order
+                session.supervisor.warms_up = False
+                for own in memberships.values():
+                    own[:] = [replace(membership, warms_up=False) for membership in own]
+            joined = self._join(plan, session, allocation, memberships, deadline)
+            leftovers.close()  # now, as they would hide a death
+            if joined and plan.groups:
+                _wait_for_groups(plan, session, deadline)
+            _wait_for_warm_ups(neighbours, deadline)
+            if session.supervisor.ending is not None or not joined:
+                raise session.ending()
+            return plan, session
+        except BaseException:
+            with leftovers:  # after the supervisor, which hands out their descriptors
+                self.stop("the graph failed to start")
+            raise
+
+    def _join(
+        self,
+        plan: Plan,
+        session: Session,
+        allocation: Allocation,
+        memberships: dict[int, list[Membership]],
+        deadline: Deadline,
+    ) -> bool:
+        ends = _channels_by_party(plan)
+        assignments = {
+            party: (self._assign(plan, session, allocation, party, ends, memberships),)
+            for party in range(1, len(plan.actors) + 1)
+        }
+        answers = self._call(deadline, graph_worker.join, assignments)
+        for party, joined in zip(assignments, answers, strict=True):
+            if joined is not None:
+                session.observer.counter_files[party] = joined.counters
+                if joined.profiler == TORCH_PROFILER:
+                    session.supervisor.extra_stop_seconds = _TORCH_TRACE_SECONDS
+        return None not in answers
+
+    def _call(
+        self, deadline: Deadline, function: Callable[..., Any], arguments: Mapping[int, Any]
+    ) -> list[Any]:
+        """`arguments` is by party."""
+        calls = [(self._actors[p - 1], self._flow.actors[p - 1], a) for p, a in arguments.items()]
+        return self._cluster.call(function, calls, deadline.left()) if calls else []
+
+    def _named_actors(self) -> list[tuple[Any, str]]:
+        return list(zip(self._actors, self._flow.actors, strict=True))
+
+    def _locate(self, timeout: float | None) -> list[Placement]:
+        calls = [(actor, name, (self._registration,)) for actor, name in self._named_actors()]
+        return self._cluster.call(preflight.locate, calls, timeout)
+
+    def _prepare_groups(self, plan: Plan, deadline: Deadline) -> dict[int, list[Membership]]:
+        instances = list(map(self._given_to, plan.groups))
+        asked: dict[int, list[tuple[GroupPlan, type | None]]] = defaultdict(list)
+        for group, given in zip(plan.groups, instances, strict=True):
+            if given is None or isinstance(given, BuiltinCommunicator):
+                for party in group.members:
+                    asked[party].append((group, None if given is None else type(given)))
+        arguments = {party: (self._registration, party, own) for party, own in asked.items()}
+        answers = self._call(deadline, preflight.prepare_groups, arguments)
+        ids = {group: comm_id for answer in answers for group, comm_id in answer.items()}
+        memberships = defaultdict(list)
+        for group, given in zip(plan.groups, instances, strict=True):
+            actors = [self._actors[party - 1] for party in group.members]
+            for party in group.members:
+                memberships[party].append(Membership(group, actors, ids.get(group.id), given))
+        return memberships
+
+    def _given_to(self, group: GroupPlan) -> Any:
+        given = None if group.given is None else self._bindings.communicators[group.given]
+        if group.spans_hosts and type(given) is channels.CPUCommunicator:
+            actors = given.get_actor_handles()
+            return channels.GlooCommunicator(len(actors), actors, timeout=given._timeout)
+        return given
+
+    def has_same_processes(self, timeout: float | None) -> bool:
+        pairs = zip(self._locate(timeout), self._placements, strict=True)
+        return all((now.machine, now.pid) == (then.machine, then.pid) for now, then in pairs)
+
+    def stop(self, reason: str) -> None:
+        if self._session is not None:
+            self._session.supervisor.request_stop(reason)
+            self._session.supervisor.wait_until_stopped()
+
+    def retire(self) -> None:
+        """Safe in a finalizer. Actors that we made end when the supervisor drops their handles."""
+        if self._session is not None:
+            self._session.supervisor.retire()
+
+    def release(self, kill_actors: bool) -> None:
+        """Let go of the actors, for good."""
+        self._cluster.release(self._actors if kill_actors else ())
+        self._bindings, self._actors, self._bundles = Bindings(), [], []
+
+    def _bundle(self, indexes: Iterable[int]) -> Bundle:
+        constants = {index: self._bindings.constants[index] for index in indexes}
+        for index, constant in constants.items():
+            if isinstance(constant, ClassNode):
+                constants[index] = self._cluster.actor_for(constant)
+        with refusing_nodes():
+            try:
+                return Bundle.of(list(constants.values()))
+            except Exception:
+                for index, constant in constants.items():
+                    _check_constant(constant, self._bindings.users[index])
+                raise
+
+    def _peers(self, plan: Plan) -> dict[int, Peer]:
+        peers: dict[int, Peer] = {}
+        for (actor, name), place in zip(self._named_actors(), self._placements, strict=True):
+            actor_id = self._cluster.identify(actor)
+            description = f"{name} (pid {place.pid} on {place.address}, actor id {actor_id})"
+            party, let_exit = len(peers) + 1, partial(self._cluster.let_exit, actor)
+            peers[party] = Peer(
+                actor_id, description, let_exit, plan.hosts[party], (place.pid, place.pid_space)
+            )
+        return peers
+
+    def _open_session(
+        self, plan: Plan, allocation: Allocation, placements: list[Placement]
+    ) -> Session:
+        peers, descriptors = self._peers(plan), allocation.descriptors
+        routes = [channel.route for channel in plan.channels]
+        with ExitStack() as on_error:
+            mesh = attach(allocation.specs[DRIVER], descriptors.pop(DRIVER), routes)
+            on_error.callback(mesh.close)
+            on_error.callback(mesh.leave)
+            session = Session(
+                plan,
+                self._settings,
+                self._bundles[0],
+                mesh,
+                peers,
+                descriptors,
+                placements,
+                self._cluster.call_beside,
+            )
+            # From here on, `stop` cleans up.
+            self._session = session
+            on_error.pop_all()
+        return session
+
+    def _assign(
+        self,
+        plan: Plan,
+        session: Session,
+        allocation: Allocation,
+        party: int,
+        ends: dict[int, dict[int, ChannelPlan]],
+        memberships: dict[int, list[Membership]],
+    ) -> Assignment:
+        voters = [m.plan.members for m in memberships[party] if m.plan.ballots]
+        return Assignment(
+            driver=f"{_PROCESS}-{os.getpid()}",
+            credentials=allocation.credentials_by_party.get(party, session.supervisor.credentials),
+            spec=allocation.specs[party],
+            hosts=plan.hosts,
+            plan=plan.actors[party - 1],
+            channels=ends[party],
+            constants=self._bundles[party],
+            environment=self._cluster.environment,
+            registration=self._registration,
+            memberships=memberships[party],
+            names={voter: plan.party_name(voter) for voter in {party}.union(*voters)},
+            overlap_gpu_communication=self._settings.overlap_gpu_communication,
+            profiler=self._settings.profiler,
+        )
+
+
+def _channels_by_party(plan: Plan) -> dict[int, dict[int, ChannelPlan]]:
+    ends: dict[int, dict[int, ChannelPlan]] = defaultdict(dict)
+    for channel in plan.channels:
+        for party in (channel.route.writer, *channel.route.readers):
+            ends[party][channel.route.id] = channel
+    return ends
+
+
+def _wait_for_groups(plan: Plan, session: Session, deadline: Deadline) -> None:
+    supervisor, start, patience = session.supervisor, time.monotonic(), FIRST_WARNING_SECONDS
+    while not supervisor.settled.wait(deadline.left_up_to(0.1)):  # in slices, to notice Ctrl-C
+        waited = time.monotonic() - start
+        if deadline.passed or waited >= patience:
+            names = ", ".join(map(plan.party_name, sorted(supervisor.unready)))
+            news = f"after {waited:.0f} s, communicators are still being built in {names}"
+            if deadline.passed:
+                raise ChannelTimeoutError(news)
+            _logger.warning("A graph has not started: %s.", news)
+            patience *= 2
+
+
+def _wait_for_warm_ups(neighbours: Iterable[Supervisor], deadline: Deadline) -> None:
+    """Of graphs that other threads are compiling."""
+    for other in neighbours:
+        while other.warms_up and not other.settled.wait(deadline.left_up_to(0.1)):
+            if deadline.passed:
+                raise ChannelTimeoutError("another graph of these actors has not started")
+
+
+def _check_constant(constant: Any, user: str) -> None:
+    try:
+        Bundle.of(constant)
+    except Exception as error:
+        raise UnserializableConstant(
+            f"a {type(constant).__name__} that is bound to {user} cannot be serialized: {error}. "
+            "Bind a value that can be pickled, or create it inside the actor"
+        ) from error

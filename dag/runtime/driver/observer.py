@@ -1,0 +1,157 @@
+"""Inspects a running graph: it asks each actor, and looks from outside at those that are silent."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ....channels._native._core import ResultTable, RingReader
+from ....channels.platform import Placement
+from ...compiler.flow import DRIVER
+from ...compiler.plan import Plan
+from ...observe.readings import CounterFile, OpStats, Reading, peek
+from ...observe.snapshot import ActorState, Place, Snapshot
+from ...observe.stats import GraphStats, stats_of
+from ...observe.status import GraphStatus, blame, status_of
+from ...observe.trace import Clock, Probe
+from .. import protocol
+from .inquiries import Answer, Inquiries
+
+#: How long an actor gets to answer.
+ANSWER_SECONDS = 0.5
+#: How long a call on another host may take. Ray may have to start a worker first.
+BESIDE_SECONDS = 10.0
+#: If an actor is silent, a time-out is raised this much late, or up to a quarter late.
+_HASTY_SECONDS = 0.05
+_SPY_SECONDS = 3.0
+
+#: Runs a function on each of these actors' hosts, with its arguments. None where that fails.
+CallBeside = Callable[[Callable[..., Any], Sequence[tuple[Placement, tuple[Any, ...]]]], list[Any]]
+
+_logger = logging.getLogger("tensorwire")
+
+
+class Observer:
+    """For any thread. Nothing here waits for an actor without a deadline."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        placements: Sequence[Placement],
+        result_table: ResultTable,
+        results: Mapping[int, RingReader],
+        call_beside: CallBeside,
+    ) -> None:
+        """`placements` is by party."""
+        self.plan = plan
+        self.places = {party: Place(at.address, at.pid) for party, at in enumerate(placements)}
+        self._placements = placements
+        self._result_table = result_table
+        self._results = results
+        self._call_beside: CallBeside | None = call_beside
+        self._baseline: Snapshot | None = None
+        # The supervisor and the launcher fill these in.
+        self.inquiries = Inquiries({})
+        self.counter_files: dict[int, CounterFile] = {}
+        #: Each actor's last words: the time, its counters, and what it had recorded.
+        self.farewells: dict[int, Answer] = {}
+        self.ending: Callable[[], BaseException] | None = None
+        self.dead: frozenset[int] = frozenset()
+        self.is_forked = False
+
+    def close(self) -> None:
+        """A ref may outlive its graph, and must not hold the actors that the cluster made."""
+        self._call_beside = None
+
+    def status(self) -> GraphStatus:
+        return status_of(self._snapshot(ANSWER_SECONDS, _SPY_SECONDS, asks_other_hosts=True))
+
+    def stats(self, reset: bool) -> GraphStats:
+        snapshot = self._snapshot(ANSWER_SECONDS, None, asks_other_hosts=True)
+        stats = stats_of(snapshot, self._baseline)
+        if reset:
+            self._baseline = snapshot
+        return stats
+
+    def blame(self, execution: int | None, waited: float | None) -> str:
+        """For a time-out's message. A caller who only polls does not pay for it."""
+        if not waited or self.is_forked:
+            return ""
+        try:
+            seconds = min(max(waited / 4, _HASTY_SECONDS), ANSWER_SECONDS)
+            spare = max(waited / 4 - seconds, 0)
+            snapshot = self._snapshot(seconds, min(spare, _SPY_SECONDS), spare >= BESIDE_SECONDS)
+            return blame(status_of(snapshot, execution))
+        except Exception:  # the time-out itself must still be raised
+            _logger.exception("could not find what holds up a compiled graph")
+            return ""
+
+    def _snapshot(
+        self, seconds: float, spy_seconds: float | None, asks_other_hosts: bool
+    ) -> Snapshot:
+        """With no `spy_seconds` it takes no stacks at all."""
+        if self.is_forked and self.ending is not None:
+            raise self.ending()
+        parties = range(1, len(self.plan.actors) + 1)
+        submitted, actor_states = self._result_table.submitted, {}
+        question = [protocol.STATUS, spy_seconds is not None]
+        for party, answer in self.inquiries.ask(question, seconds).items():
+            now, counters, stack, elsewhere = answer.body
+            other = None if elsewhere is None else (elsewhere[0], elsewhere[1])
+            reading, offset = Reading.parse(now, counters), _offset(answer.probe)
+            actor_states[party] = ActorState(reading, True, False, stack, other, offset)
+        for party, answer in self.farewells.copy().items():
+            reading = Reading.parse(*answer.body[:2])
+            actor_states[party] = ActorState(reading, offset_ns=_offset(answer.probe))
+        silent = [party for party in parties if party not in actor_states]
+        actor_states |= self._peek(
+            silent, asks_other_hosts and self.ending is None, spy_seconds or 0
+        )
+        if self.ending is None:
+            self._result_table.drain()
+        results = {
+            channel: OpStats(
+                ring.received, 0, 0, ring.received_bytes, ring.queued_sum, ring.queued_peak
+            )
+            for channel, ring in self._results.items()
+        }
+        completed, ending = self._result_table.completed, self.ending
+        return Snapshot(
+            plan=self.plan,
+            places=self.places,
+            actor_states={party: actor_states.get(party, ActorState()) for party in parties},
+            submitted=max(submitted, completed),
+            completed=completed,
+            results=results,
+            ending=None if ending is None else str(ending()).strip().partition("\n")[0],
+            dead=self.dead,
+        )
+
+    def _peek(
+        self, silent: Sequence[int], asks_other_hosts: bool, spy_seconds: float
+    ) -> dict[int, ActorState]:
+        by_host: dict[int, list[int]] = defaultdict(list)
+        for party in silent:
+            if party in self.counter_files:
+                by_host[self.plan.hosts[party]].append(party)
+        near, call_beside = by_host.pop(self.plan.hosts[DRIVER], []), self._call_beside
+        groups, found = [near], [peek([self.counter_files[party] for party in near], spy_seconds)]
+        if asks_other_hosts and by_host and call_beside is not None:
+            groups += by_host.values()
+            calls = [
+                (self._placements[own[0]], ([self.counter_files[p] for p in own], spy_seconds))
+                for own in groups[1:]
+            ]
+            found += call_beside(peek, calls)
+        actor_states, now = {}, time.monotonic_ns()
+        for own, peeked in zip(groups, found, strict=True):
+            for party, seen in zip(own, peeked or (), strict=False):
+                if seen is not None:
+                    reading, offset = Reading.parse(*seen[:2]), 0 if own is near else now - seen[0]
+                    actor_states[party] = ActorState(reading, False, seen[2], seen[3], None, offset)
+        return actor_states
+
+
+def _offset(probe: Probe) -> int:
+    return Clock.fit([probe]).offset

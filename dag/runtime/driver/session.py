@@ -1,0 +1,299 @@
+"""The driver's side of a running graph. The caller's own thread submits and reads.
+
+The hot path takes no lock. What must be atomic is one call on the result table, so any number of
+threads may be here at once, and Ctrl-C may come between any two instructions.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ....channels import ChannelClosedError, ChannelTimeoutError
+from ....channels._native._core import Entry, ResultTable, ResultTableFull, RingClosed
+from ....channels.arguments import Deadline, check_timeout
+from ....channels.codec import Bundle, Failure, Fetchable, Message, decode
+from ....channels.control.descriptors import Descriptor
+from ....channels.platform import Placement
+from ....channels.transport.shm.async_wait import Lines, wait_async
+from ....channels.transport.shm.mesh import Mesh
+from ...compiler.plan import CLOCK, Plan
+from ...errors import CapacityExceededError
+from ...nodes.patterns import assemble
+from ...settings import Settings
+from .inputs import InputSignature
+from .observer import CallBeside, Observer
+from .refs import CompiledDAGRef
+from .sequence import Turns
+from .supervisor import Peer, Supervisor
+
+_TICK = b""
+
+
+@dataclass(frozen=True)
+class _Ended:
+    """The outcome of an execution that its graph did not finish."""
+
+    error: Callable[[], BaseException]
+
+
+class Session:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        constants: Bundle,
+        mesh: Mesh,
+        peers: dict[int, Peer],
+        descriptors: dict[int, list[Descriptor]],
+        placements: Sequence[Placement],
+        call_beside: CallBeside,
+    ) -> None:
+        driver = plan.driver
+        self._settings = settings
+        self._driver = driver
+        self._constants = constants
+        self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
+        self._lines = Lines()  # the tasks that wait for room
+        self._labels = [plan.channels[channel].label for channel in driver.results]
+        inputs, results = (
+            [c.type.create_channel(c.route, mesh) for c in map(plan.channels.__getitem__, ids)]
+            for ids in (driver.inputs.values(), driver.results)
+        )
+        self._writers = [channel.open_writer() for channel in inputs]
+        readers = [channel.open_reader() for channel in results]
+        self._unpackers = [reader.unpack for reader in readers]
+        self._rings = (
+            mesh.ring_writer(plan.channels[CLOCK].route),
+            *(w.ring for w in self._writers),
+        )
+        limit = settings.max_inflight_executions or 0
+        self.result_table = ResultTable(
+            self._rings, tuple(reader.ring for reader in readers), limit
+        )
+        self.notifier = mesh.notifier
+        remote_actors = [peer.id for peer in peers.values() if peer.host]
+        turns = (
+            Turns(mesh.namespace, self.result_table, self._rings, remote_actors)
+            if remote_actors
+            else None
+        )
+        self._commit = (turns or self.result_table).commit
+        in_groups = (party for group in plan.groups for party in group.members)
+        rings = {
+            channel: reader.ring for channel, reader in zip(driver.results, readers, strict=True)
+        }
+        self.observer = Observer(plan, placements, self.result_table, rings, call_beside)
+        self.supervisor = Supervisor(
+            mesh,
+            self.result_table,
+            self._writers,
+            peers,
+            descriptors,
+            in_groups,
+            turns,
+            self.observer,
+        )
+        #: Whether anyone has been told why the graph ended.
+        self.ending_was_raised = False
+        # What the commonest graphs need, ready to hand.
+        takes_one = list(driver.inputs) in ([None], [0]) and not driver.echoes
+        self._pack_one = self._writers[0].pack if takes_one else None
+        self._submit_timeout = settings.submit_timeout
+        self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
+        self._outputs_are_results = driver.outputs == tuple(range(len(results)))
+        self._may_commit_plain = takes_one and turns is None and self._writers[0].is_plain
+        self._may_settle_plain = (
+            self._outputs_are_results
+            and all(unpack is decode for unpack in self._unpackers)
+            and settings.get_timeout is None
+            and settings.max_buffered_results is None
+        )
+
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry = echoes = None
+        if self._may_commit_plain and len(args) == 1 and not kwargs:
+            entry = self.result_table.commit_plain(args[0])
+        if entry is None:
+            entry, echoes = self._submit(args, kwargs)
+        if self._outputs is None:
+            return CompiledDAGRef(self, entry, 0, echoes)
+        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
+
+    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Entry, Bundle | None]:
+        messages, echoes = self._pack(args, kwargs)
+        try:
+            entry = self._commit(messages, self._submit_timeout)
+        except (RingClosed, ResultTableFull) as refusal:
+            raise self._refuse(messages, refusal) from None
+        except MemoryError:
+            self._withdraw(messages)
+            raise
+        if entry is None:
+            self._withdraw(messages)
+            raise self._no_room()
+        return entry, echoes
+
+    async def submit_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        messages, echoes = self._pack(args, kwargs)
+        try:
+            prepared_messages = tuple(
+                map(lambda ring, message: ring.stage(message), self._rings, messages)
+            )
+            is_first = asyncio.get_running_loop() not in self._lines
+            entry = self._commit(prepared_messages, 0) if is_first else None
+            if entry is None:
+                entry = await self._commit_in_turn(prepared_messages)
+        except (RingClosed, ResultTableFull) as refusal:
+            raise self._refuse(messages, refusal) from None
+        except (asyncio.CancelledError, MemoryError):
+            self._withdraw(messages)
+            raise
+        if entry is None:
+            self._withdraw(messages)
+            raise await _in_thread(self._submit_timeout, self._no_room)
+        refs = [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs or (0,)]
+        return refs[0] if self._outputs is None else refs[: len(self._outputs)]
+
+    async def _commit_in_turn(self, prepared_messages: tuple[Any, ...]) -> Entry | None:
+        deadline = Deadline(self._submit_timeout)
+        with self._lines.place() as turn:
+            await turn  # those ahead time out first, so this wait is bounded too
+            while (entry := self._commit(prepared_messages, 0)) is None and not deadline.passed:
+                await wait_async((self.result_table,), (self.notifier,), deadline.left())
+            return entry
+
+    def _pack(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Message, ...], Bundle | None]:
+        """A message for each ring, and a snapshot of the inputs that are also outputs."""
+        if self._pack_one is not None and len(args) == 1 and not kwargs:
+            values: Sequence[Any] = args
+        else:
+            values = self._signature.select(args, kwargs)
+        try:
+            if self._pack_one is not None:
+                return (_TICK, self._pack_one(values[0])), None
+            return self._pack_each(values)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise TypeError(f"an argument of execute() cannot be serialized: {error}") from error
+
+    def _pack_each(self, values: Sequence[Any]) -> tuple[tuple[Message, ...], Bundle | None]:
+        messages: list[Message] = [_TICK]
+        try:
+            for writer, value in zip(self._writers, values):  # noqa: B905
+                messages.append(writer.pack(value))
+            echoed = values[len(self._writers) :]
+            return tuple(messages), Bundle.of(echoed) if echoed else None
+        except Exception:
+            self._withdraw(messages)
+            raise
+
+    def _withdraw(self, messages: Sequence[Message]) -> None:
+        for writer, message in zip(self._writers, messages[1:], strict=False):
+            writer.withdraw(message)
+
+    def _refuse(self, messages: tuple[Message, ...], why: Exception) -> BaseException:
+        self._withdraw(messages)
+        if isinstance(why, RingClosed):
+            return self.ending()
+        return CapacityExceededError(
+            f"{self._settings.max_inflight_executions} executions are in flight, which is this "
+            "graph's max_inflight_executions; get a result first, or raise the limit"
+        )
+
+    def _no_room(self) -> ChannelTimeoutError:
+        cause = self.observer.blame(None, self._submit_timeout)
+        return ChannelTimeoutError(
+            f"the graph had no room for another execution within {self._submit_timeout} s "
+            f"(submit_timeout), and this one was not submitted.{cause}"
+        )
+
+    def timed_out(self, entry: Entry, seconds: float | None) -> ChannelTimeoutError:
+        return ChannelTimeoutError(
+            f"execution {entry.number} did not finish within {seconds} s, and can be waited for "
+            f"again.{self.observer.blame(entry.number, seconds)}"
+        )
+
+    def ending(self) -> BaseException:
+        self.ending_was_raised = True
+        ending = self.supervisor.ending
+        return ending() if ending else ChannelClosedError("the compiled graph has stopped")
+
+    def seconds(self, timeout: float | None) -> float | None:
+        return self._settings.get_timeout if timeout is None else check_timeout(timeout)
+
+    def resolve(self, entry: Entry, echoes: Bundle | None, timeout: float | None) -> Any:
+        """Wait for the outcome: a list of the outputs, or something whose `error()` to raise."""
+        if timeout is None and self._may_settle_plain and (outcome := entry.settle_plain()):
+            return outcome
+        seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
+        if not entry.wait(seconds):
+            raise self.timed_out(entry, seconds)
+        if self._settings.max_buffered_results is not None:
+            self._check_buffered(entry, self._settings.max_buffered_results)
+        replies = entry.replies
+        if replies is None:
+            return entry.outcome  # another thread was quicker
+        if entry.failure is not None:
+            return entry.settle(entry.failure)
+        if not entry.complete:
+            return entry.settle(_Ended(self.ending))
+        values: list[Any] = []
+        try:
+            for unpack, reply in zip(self._unpackers, replies):  # noqa: B905
+                if type(reply) is not bytes and isinstance(reply, BaseException):
+                    raise reply
+                value = unpack(reply)
+                if type(value) is Failure:
+                    return entry.settle(value)
+                values.append(value)
+            if not self._outputs_are_results:
+                values = self._arrange(values, echoes)
+        except (Exception, SystemExit) as error:
+            label = self._labels[len(values)] if len(values) < len(replies) else "an output"
+            return entry.settle(Failure.of(error, label, "loading its result in the driver"))
+        return entry.settle(values)
+
+    async def resolve_async(self, entry: Entry, echoes: Bundle | None) -> Any:
+        await self.wait_async(entry, self._settings.get_timeout)
+        if Fetchable in map(type, entry.replies or ()):  # fetching references blocks
+            return await asyncio.to_thread(self.resolve, entry, echoes, 0)
+        return self.resolve(entry, echoes, 0)
+
+    async def wait_async(self, entry: Entry, seconds: float | None) -> None:
+        deadline = Deadline(seconds)
+        while True:
+            await wait_async((entry,), (self.notifier,), deadline.left())
+            if entry.wait(0):
+                return
+            if deadline.passed:
+                raise await _in_thread(seconds, partial(self.timed_out, entry, seconds))
+
+    def _arrange(self, results: list[Any], echoes: Bundle | None) -> list[Any]:
+        values = results + (echoes.open() if echoes else [])
+        if self._driver.constants:
+            values += self._constants.open()
+        return [assemble(output, values.__getitem__) for output in self._driver.outputs]
+
+    def _check_buffered(self, entry: Entry, limit: int) -> None:
+        if entry.unclaimed_before >= limit:
+            raise CapacityExceededError(
+                f"{entry.unclaimed_before} earlier results have not been read, and this graph's "
+                f"max_buffered_results is {limit}; read or drop them first, or raise the limit"
+            )
+
+
+async def _in_thread(waited: float | None, make: Callable[[], BaseException]) -> BaseException:
+    """Finding a time-out's culprit blocks. The loop's own executor may be full of slower work."""
+    if not waited:
+        return make()
+    pool = ThreadPoolExecutor(1, "tensorwire-report")
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, make)
+    finally:
+        pool.shutdown(wait=False)

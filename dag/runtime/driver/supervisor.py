@@ -1,0 +1,360 @@
+"""The driver's watch over a graph, on the reactor's thread.
+
+    running --stop, a death, or idle after retiring--> stopping --each stopped or dead--> stopped
+
+It admits the actors, hears of errors and deaths, drains results that nobody is waiting for, and
+takes the graph apart. No step, however stuck, can hold it up for more than STOP_SECONDS.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ....channels._native._core import ResultTable
+from ....channels.arguments import Deadline
+from ....channels.codec import Failure, Fetchable
+from ....channels.control.connection import Connection
+from ....channels.control.descriptors import Descriptor
+from ....channels.control.listener import Listener
+from ....channels.control.reactor import Reactor
+from ....channels.platform import current_host
+from ....channels.transport.base import EdgeWriter
+from ....channels.transport.shm.mesh import Mesh
+from ....channels.transport.tcp.mesh import NetworkMesh
+from ...compiler.flow import DRIVER
+from ...errors import GraphClosedError
+from .. import protocol
+from ..flag import Flag
+from .inquiries import Answer, Inquiries
+from .observer import Observer
+from .sequence import Turns
+from .stalls import StallWatch
+
+#: How long the actors get to say that they have stopped.
+STOP_SECONDS = 1.0
+#: A communicator may report a peer's death before we see it, and the death is the better cause.
+_CAUSE_SECONDS = 0.25
+FORKED = "a compiled graph cannot be used in a forked child; compile one there instead"
+
+_logger = logging.getLogger("tensorwire")
+_live: set["Supervisor"] = set()
+
+
+@dataclass(frozen=True)
+class Peer:
+    id: str
+    description: str
+    #: Holds the actor's handle, and so keeps it alive for as long as the graph runs.
+    let_exit: Callable[[], None]
+    host: int
+    #: Its pid, and the namespace of that.
+    process: tuple[int, int]
+
+
+class Supervisor:
+    def __init__(
+        self,
+        mesh: Mesh,
+        result_table: ResultTable,
+        writers: Sequence[EdgeWriter],
+        peers: dict[int, Peer],
+        descriptors: dict[int, list[Descriptor]],
+        in_groups: Iterable[int],
+        turns: Turns | None,
+        observer: Observer,
+    ) -> None:
+        self._mesh = mesh
+        self._result_table = result_table
+        self._writers = writers
+        self._peers = peers
+        self._turns = turns
+        self._address = current_host().address()
+        self._descriptors = descriptors
+        self._connections: dict[int, Connection] = {}
+        #: The connected actors that have not said that they have stopped.
+        self._running: set[int] = set()
+        self._dead: list[int] = []
+        #: Those that only their own host can tell to be dead, with their processes.
+        self._doubted: list[tuple[int, int, int]] = []
+        self._observer = observer
+        self._inquiries = observer.inquiries = Inquiries(self._connections)
+        self._stalls = StallWatch(observer)
+        #: How much longer than usual the actors get to stop.
+        self.extra_stop_seconds = 0.0
+        self._is_retiring = False
+        self._end_ns = 0
+        self._alarm = mesh.subscribe_to_alarm()
+        try:
+            self._listener = Listener()
+        except BaseException:
+            self._alarm.close()
+            raise
+        self._reactor: Reactor | None = None
+        self.credentials = self._listener.credentials
+        #: Makes the error that ended the graph. Set before any waiter is woken.
+        self.ending: Callable[[], BaseException] | None = None
+        self.stopped = Flag()
+        #: The actors whose communicators are not built yet.
+        self.unready = frozenset(in_groups)
+        #: Set once there are none, or the graph has ended.
+        self.settled = Flag()
+        self.warms_up = bool(self.unready)
+
+    # For any thread.
+
+    def start(self) -> None:
+        if self._turns is not None:
+            self._turns.enter()  # before any other thread can stop the graph
+        self._reactor = self._inquiries.reactor = Reactor.serving(self)
+        _live.add(self)
+        self._soon(self._open)
+
+    def neighbours(self) -> list["Supervisor"]:
+        """After `start`: the other running graphs that have any of these actors."""
+        own = {peer.id for peer in self._peers.values()}
+        others = [other for other in list(_live) if other is not self and other.ending is None]
+        return [other for other in others if any(p.id in own for p in other._peers.values())]
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        if self._reactor is not None and not self.stopped.is_set:
+            self._reactor.call_soon(call)
+
+    def request_stop(self, reason: str) -> None:
+        end = partial(self._end, partial(GraphClosedError, reason))
+        if self._reactor is None and not self.stopped.is_set:  # `start` did not get through
+            try:
+                self._reactor = Reactor.serving(self)
+            except (OSError, RuntimeError):  # there is no reactor, so nothing is shared with one
+                end()
+        self._soon(end)
+
+    def wait_until_stopped(self, deadline: Deadline | None = None) -> None:
+        """After `request_stop`. The deadline only matters if the reactor itself is held up."""
+        if self._reactor is not None and not self._reactor.is_this_thread():
+            deadline = deadline or Deadline(2 * STOP_SECONDS + self.extra_stop_seconds)
+            self.stopped.wait(deadline.left() or 0)
+            self._reactor.wait_if_idle(deadline.left() or 0)
+
+    def retire(self) -> None:
+        """Stop once the submitted work is done. Safe in a finalizer."""
+        self._is_retiring = True
+        self._soon(self.tick)
+
+    # On the reactor's thread.
+
+    def _open(self) -> None:
+        assert self._reactor is not None
+        if self.ending is None:  # another thread may have stopped all graphs
+            self._listener.open(self._reactor, self._on_join, self._on_listener_error)
+            self._reactor.watch(self._alarm, self._on_alarm)
+            if isinstance(self._mesh, NetworkMesh):
+                self._open_network(self._reactor, self._mesh)
+
+    def _open_network(self, reactor: Reactor, mesh: NetworkMesh) -> None:
+        if not self._descriptors:
+            self._listener.close()
+        while mesh.controls:
+            party, sock = mesh.controls.popitem()
+            self._admit(party, Connection(reactor, sock))
+        mesh.start(reactor, self._on_break, self._on_host_lost)
+
+    def _on_break(self, peer: int, error: Exception) -> None:
+        self._soon(partial(self._on_cut_off, DRIVER, [peer], str(error)))
+
+    def _on_cut_off(self, party: int, peers: list[int], why: str | None) -> None:
+        """With a reason it was one connection, whose peer's death may be on its way to us."""
+        if self.ending is not None:
+            return
+        assert self._reactor is not None
+        named, other = (party, DRIVER) if peers == [DRIVER] else (peers[0], party)
+        source = (
+            f"the driver on {self._address}" if other == DRIVER else self._peers[other].description
+        )
+        how = f"cannot be reached from {source}: {why or 'its host, or the link to it, is lost'}"
+        if why is None:
+            self._end_with_death(named, how)
+        else:
+            self._reactor.call_later(_CAUSE_SECONDS, partial(self._end_with_death, named, how))
+
+    def _on_host_lost(self, pair: tuple[int, int]) -> None:
+        lost = [party for party, peer in self._peers.items() if peer.host == pair[1]]
+        for party in lost:
+            self._running.discard(party)
+            if party in self._connections:
+                self._connections.pop(party).close()
+        self._on_cut_off(DRIVER, lost, None)
+        if not self._running:
+            self._finish()
+
+    def _on_alarm(self) -> None:
+        self._alarm.clear()
+        self._result_table.drain()
+
+    def _on_listener_error(self, error: OSError) -> None:
+        self._end(partial(OSError, *error.args))
+
+    def _on_join(self, connection: Connection, request: list[Any]) -> None:
+        party = request[1] if len(request) == 2 and request[0] == protocol.JOIN else None
+        if not isinstance(party, int) or party not in self._descriptors:
+            connection.close()
+            return
+        self._admit(party, connection)
+        descriptors = self._descriptors.pop(party)
+        if not self._descriptors:
+            self._listener.close()  # first, so that a running graph has no socket to connect to
+        connection.send([protocol.WELCOME], descriptors)
+
+    def _admit(self, party: int, connection: Connection) -> None:
+        self._connections[party] = connection
+        self._running.add(party)
+        connection.on_message = partial(self._on_message, party)
+        connection.on_lost = partial(self._on_lost, party)
+
+    def _on_message(self, party: int, message: list[Any]) -> None:
+        if message[0] == protocol.FAILED:
+            if self.ending is None:  # a later failure is an effect, and would hide the cause
+                self._result_table.fail(message[1], Failure(message[2]))
+        elif message[0] == protocol.READY:
+            self.unready -= {party}
+            if not self.unready:
+                self.settled.set()
+        elif message[0] == protocol.BROKEN:
+            assert self._reactor is not None
+            self._reactor.call_later(_CAUSE_SECONDS, partial(self._end, Failure(message[1]).error))
+        elif message[0] == protocol.CUT_OFF:
+            self._on_cut_off(party, message[1], message[2])
+        elif message[0] == protocol.STOPPED:
+            self._on_gone(party, "stopped unasked")
+        elif message[0] == protocol.ANSWER:
+            self._inquiries.hear(party, message[1], message[2])
+        elif message[0] == protocol.FAREWELL:
+            self._observer.farewells[party] = Answer(self._end_ns, time.monotonic_ns(), message[1])
+        elif message[0] == protocol.CRASHED:
+            self._end_with_death(party, f"stopped on an internal error:\n{message[1]}")
+        elif message[0] == protocol.EXITING:
+            peer = self._peers[party]
+            self._end_with_death(party, f"called exit_actor() in {message[1]}")
+            peer.let_exit()
+
+    def _on_lost(self, party: int) -> None:
+        if self._connections.pop(party).was_reset and self._peers[party].host:
+            # If it lives, its neighbours must not free the values that it holds.
+            self._doubted.append((party, *self._peers[party].process))
+            self._on_gone(party, "died, or its connection was reset")
+            return
+        self._dead.append(party)
+        self._observer.dead |= {party}
+        self._mesh.mark_dead(party)
+        self._on_gone(party, "died")
+
+    def _on_gone(self, party: int, how: str) -> None:
+        self._running.discard(party)
+        if self.ending is None:
+            self._end_with_death(party, how)
+        elif not self._running:
+            self._finish()
+
+    def _end_with_death(self, party: int, how: str) -> None:
+        if self.ending is not None:
+            return
+        peer = self._peers[party]
+        message = f"The compiled graph has stopped: its actor {peer.description} {how}"
+        self._end(partial(current_host().death_error, message, peer.id))
+
+    def tick(self) -> None:
+        if self.ending is not None:
+            return
+        self._listener.tick()
+        self._result_table.drain()
+        self._mesh.tidy()
+        submitted, completed = self._result_table.submitted, self._result_table.completed
+        if self._is_retiring and completed == submitted:
+            self._end(partial(GraphClosedError, "the compiled graph was garbage collected"))
+        else:
+            self._stalls.tick(submitted, completed)
+
+    def _tell_all(self, message: list[Any]) -> None:
+        for connection in self._connections.values():
+            connection.send(message)
+
+    def _end(self, ending: Callable[[], BaseException]) -> None:
+        if self.ending is not None:
+            return
+        self.ending = self._observer.ending = ending
+        self._end_ns = time.monotonic_ns()
+        self.settled.set()
+        if self._running and self._reactor is not None:
+            self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
+        self._result_table.close()
+        self._listener.close()
+        self._descriptors.clear()
+        self._fetch_references()
+        self._tell_all([protocol.STOP, self._dead, self._doubted])
+        self._dead, self._doubted = [], []
+        if not self._running:
+            self._finish()
+
+    def _fetch_references(self) -> None:
+        """Finished results stay readable, but their writers are about to let go."""
+        for entry in self._result_table.unsettled():
+            for reply in entry.replies or ():
+                if isinstance(reply, Fetchable):
+                    try:
+                        reply.fetch()
+                    except Exception:
+                        _logger.debug("references were lost; reading the result will say why")
+
+    def _finish(self) -> None:
+        if self.stopped.is_set:
+            return
+        self._mesh.leave()  # before closing, or the actors would take our leases for dead
+        if self._dead or self._doubted:
+            self._tell_all([protocol.STOP, self._dead, self._doubted])
+        for connection in self._connections.values():
+            connection.close()
+        self._connections.clear()
+        self._inquiries.close()
+        self._observer.close()
+        if self._reactor is not None:
+            self._reactor.unwatch(self._alarm)
+            self._reactor.dismiss(self)
+        self._alarm.close()
+        self._mesh.close()
+        if self._turns is not None:
+            self._turns.leave()
+        try:
+            self._mesh.tidy()
+            for writer in self._writers:
+                writer.close()
+        finally:
+            self._peers = {}
+            _live.discard(self)
+            self.stopped.set()
+
+
+def stop_all(reason: str) -> None:
+    supervisors = list(_live)
+    for supervisor in supervisors:
+        supervisor.request_stop(reason)
+    extra = max((supervisor.extra_stop_seconds for supervisor in supervisors), default=0)
+    deadline = Deadline(2 * STOP_SECONDS + extra)
+    for supervisor in supervisors:
+        supervisor.wait_until_stopped(deadline)
+
+
+def _forget_parent() -> None:
+    """In a forked child, the graphs are the parent's."""
+    for supervisor in list(_live):
+        supervisor.ending = supervisor._observer.ending = partial(GraphClosedError, FORKED)
+        supervisor._observer.is_forked = True
+        supervisor._inquiries.reactor = None
+        supervisor.stopped.is_set = True
+        supervisor._reactor = None
+    _live.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

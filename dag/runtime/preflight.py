@@ -1,0 +1,92 @@
+"""What the driver asks of each actor before it joins: where it is, and whether it can take part
+in its groups. A member that failed later would leave the others waiting in their constructors."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ... import channels
+from ...channels import AcceleratorContext
+from ...channels.accelerator.context import inherit, is_plain_cpu, registered_context
+from ...channels.codec import Bundle
+from ...channels.communicators.builtin import BuiltinCommunicator
+from ...channels.control.descriptors import naming_limits
+from ...channels.platform import Placement, current_host
+from ..compiler.plan import GroupPlan
+
+_logger = logging.getLogger("tensorwire")
+
+
+@dataclass(frozen=True)
+class Registration:
+    """The driver's AcceleratorContext. One that the graph has no use for cannot make it fail."""
+
+    bundle: Bundle | None
+    is_needed: bool
+
+    @classmethod
+    def of_this_process(cls, is_needed: bool) -> "Registration":
+        context = None
+        try:
+            context = registered_context()  # Ray's own function takes any class
+            return cls(None if context is None else Bundle.of(context), is_needed)
+        except Exception as error:
+            if not is_needed:
+                return cls(None, is_needed)
+            if context is None:
+                raise
+            raise TypeError(f"the registered {context} cannot be pickled: {error}") from error
+
+    def apply(self) -> None:
+        try:
+            inherit(None if self.bundle is None else self.bundle.open())
+        except Exception:
+            if self.is_needed:
+                raise
+            _logger.debug("the driver's accelerator context cannot be loaded", exc_info=True)
+
+
+@naming_limits()
+def locate(_instance: object, registration: Registration) -> Placement:
+    registration.apply()
+    placement = current_host().placement()
+    if not registration.is_needed or is_plain_cpu():
+        return placement
+    context = AcceleratorContext.get()
+    placement = replace(placement, device=context.identify_device())
+    if context is registered_context():
+        return replace(placement, communicator=context.communicator_cls.__name__)
+    try:
+        _check_usable(context.communicator_cls)
+    except Exception as error:
+        return replace(placement, obstacle=str(error))
+    return placement
+
+
+def communicator_class(group: GroupPlan, context: AcceleratorContext) -> Any:
+    kind = channels.CPUCommunicator if group.on_host else context.communicator_cls
+    needs_network = group.spans_hosts and kind is channels.CPUCommunicator
+    return channels.GlooCommunicator if needs_network else kind
+
+
+def prepare_groups(
+    _instance: object,
+    registration: Registration,
+    party: int,
+    groups: Sequence[tuple[GroupPlan, type | None]],
+) -> dict[int, Any]:
+    """Takes the class of each group that was given one. Returns an id for those it leads."""
+    registration.apply()
+    ids = {}
+    for group, given in groups:
+        kind: Any = given or communicator_class(group, AcceleratorContext.get())
+        _check_usable(kind)
+        if party == group.members[0]:
+            ids[group.id] = kind.generate_communicator_id()
+    return ids
+
+
+def _check_usable(kind: type) -> None:
+    if issubclass(kind, BuiltinCommunicator):
+        kind.check_usable()

@@ -1,0 +1,219 @@
+"""One member's part in a collective.
+
+A communicator hangs, or corrupts memory, if one member stays away or brings another shape. So
+each member first does all that can fail, and votes on an ordinary channel: the dtypes and shapes
+that it brings, or its failure. All see the same votes, so all go ahead or none does.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from numpy import frombuffer
+
+from ....channels import CPUCommunicator, GlooCommunicator
+from ....channels.codec import Failure, Message, wire
+from ....channels.communicators import ndarrays
+from ....channels.communicators.base import method_of
+from ....channels.communicators.builtin import BuiltinCommunicator
+from ....channels.communicators.host import buffers
+from ....channels.communicators.host.reduce import reducer_for
+from ....channels.transport.device.resources import Accelerator
+from ...compiler.plan import CollectiveOp
+from .headers import Ballot, Home, Shape, header_of, vote_for
+
+#: An allreduce on the host of up to this much, from all members together, rides on its votes.
+_RIDING_BYTES = 128 << 10
+_ON_HOST = (CPUCommunicator, GlooCommunicator)
+
+
+class Prepared(NamedTuple):
+    vote: Message
+    #: Takes the votes, calls the communicator, and returns the results.
+    run: Callable[[list[Any]], list[Any]] | None
+
+
+class CollectiveCall:
+    def __init__(
+        self,
+        operation: CollectiveOp,
+        accelerator: Accelerator,
+        ballot: Ballot,
+        names: dict[int, str],
+    ) -> None:
+        self._operation = operation
+        self._kind = operation.method
+        self._accelerator = accelerator
+        self._link = accelerator.links[operation.group]
+        self._members = ballot.members
+        self._size = len(ballot.members)
+        self._may_ride = self._kind == "allreduce" and ballot.is_open
+        self._names = names
+        self._is_root = operation.root == ballot.party
+
+    def prepare(self, inputs: list[Any]) -> Prepared:
+        """Raises for what this member alone can see to be wrong."""
+        if self._kind == "broadcast" and inputs[0] is None and not self._is_root:
+            return Prepared(vote_for(()), None)
+        if self._can_ride(inputs):
+            return self._prepare_riding(inputs[0])
+        arrays = [ndarrays.packed(array) for array in inputs]
+        brought = tuple([(array.dtype, array.shape) for array in arrays])
+        if (op := self._operation.op) is not None:
+            for dtype, _ in brought:
+                ndarrays.check_reducible(ndarrays.dtype_name(dtype), op)
+        if len(arrays) > 1:
+            return Prepared(vote_for(brought), self._prepare_buckets(arrays))
+        (array,) = arrays
+        home = None
+        if self._kind == "broadcast" and self._is_root:
+            home = ndarrays.library_of(array), ndarrays.device_of(array) == "cpu"
+        return Prepared(vote_for(brought, home), self._prepare_one(array))
+
+    def _can_ride(self, inputs: list[Any]) -> bool:
+        """Members whose votes agree all find the same."""
+        if not self._may_ride or type(self._link.communicator) not in _ON_HOST:
+            return False
+        array = inputs[0]
+        ndarrays.library_of(array)
+        size = math.prod(array.shape) * array.itemsize
+        return len(inputs) == 1 and size * self._size <= _RIDING_BYTES
+
+    def _prepare_riding(self, array: Any) -> Prepared:
+        """One round in place of two, for the small sums of tensor-parallel inference."""
+        assert self._operation.op is not None
+        elements, dtype = buffers.read(array)
+        reducer, result = reducer_for(dtype, self._operation.op), ndarrays.empty_like(array)
+        output = buffers.Output(result, "the result")
+
+        def run(votes: list[Any]) -> list[Any]:
+            reducer(output.elements, [frombuffer(vote[1], elements.dtype) for vote in votes])
+            output.finish()
+            return [result]
+
+        return Prepared([vote_for(((array.dtype, array.shape),)), elements], run)
+
+    def settle(self, prepared: Prepared, cast: list[Any]) -> Prepared | Failure:
+        """Raises ValueError, on every member, if the votes do not agree."""
+        headers = list(map(header_of, cast))
+        if headers.count(header_of(prepared.vote)) == self._size:
+            return prepared
+        votes = dict(zip(self._members, map(bytes, headers), strict=True))
+        for party in sorted(votes):
+            if votes[party][0] == wire.FAILURE:
+                return Failure(votes[party])
+        fields = {
+            party: wire.read_header(votes[party], wire.VOTE, tuple, object)
+            for party in sorted(votes)
+        }
+        layouts = {party: layout for party, (layout, _) in fields.items() if layout}
+        first, expected = next(iter(layouts.items()))
+        for party, layout in layouts.items():
+            if layout != expected:
+                raise ValueError(
+                    f"the members of {self._operation.label} must bring the same shapes and "
+                    f"dtypes, but {self._names[first]} has {_show(expected)} and "
+                    f"{self._names[party]} has {_show(layout)}"
+                )
+        if prepared.run is not None:
+            return prepared
+        ((dtype, shape),), home = fields[self._operation.root]
+        return Prepared(prepared.vote, partial(self._follow_root, dtype, shape, home))
+
+    def _follow_root(self, dtype: str, shape: Shape, home: Home, votes: list[Any]) -> list[Any]:
+        library, on_host = home
+        device = "cpu" if on_host else self._accelerator.device
+        return self._prepare_one(ndarrays.empty(library, shape, dtype, device))(votes)
+
+    def _result_shape(self, shape: Shape) -> Shape:
+        size = self._size
+        if self._kind == "allgather":
+            return (size * shape[0], *shape[1:]) if shape else (size,)
+        if self._kind in ("reducescatter", "alltoall") and (not shape or shape[0] % size):
+            raise ValueError(
+                f"{self._kind} splits axis 0 equally among its {size} members, "
+                f"which it cannot do with shape {tuple(shape)}"
+            )
+        return (shape[0] // size, *shape[1:]) if self._kind == "reducescatter" else shape
+
+    def _prepare_one(self, array: Any) -> Callable[[list[Any]], list[Any]]:
+        shape = self._result_shape(array.shape)
+        source = self._within_reach(array)
+        has_result = self._kind != "reduce" or self._is_root
+        result = self._allocate(source, shape) if has_result else None
+        home = result if source is array or result is None else ndarrays.empty_like(array, shape)
+
+        def run(_votes: object) -> list[Any]:
+            if 0 not in shape:
+                self._call(source, result)
+                if home is not result:
+                    ndarrays.copy(home, result)
+            return [home]
+
+        return run
+
+    def _prepare_buckets(self, arrays: list[Any]) -> Callable[[list[Any]], list[Any]]:
+        """One allreduce for each dtype, in place in a flat buffer that the results are views of."""
+        if len({(ndarrays.library_of(a), ndarrays.device_of(a)) for a in arrays}) > 1:
+            raise ValueError("the inputs of one member must be of one library, on one device")
+        by_dtype: dict[str, list[int]] = {}
+        for index, array in enumerate(arrays):
+            by_dtype.setdefault(ndarrays.dtype_name(array.dtype), []).append(index)
+        results: list[Any] = [None] * len(arrays)
+        buckets = []
+        for indexes in by_dtype.values():
+            counts = [math.prod(arrays[index].shape) for index in indexes]
+            flat, start = self._allocate(arrays[indexes[0]], (sum(counts),)), 0
+            for index, count in zip(indexes, counts, strict=True):
+                results[index] = flat[start : start + count].reshape(arrays[index].shape)
+                ndarrays.copy(results[index], arrays[index])
+                start += count
+            if start:
+                buckets.append((flat, self._within_reach(flat)))
+
+        def run(_votes: object) -> list[Any]:
+            for flat, reachable in buckets:
+                self._call(reachable, reachable)
+                if reachable is not flat:
+                    ndarrays.copy(flat, reachable)
+            return results
+
+        return run
+
+    def _within_reach(self, array: Any) -> Any:
+        """The array, or a copy as a tensor on our device if the communicator cannot take it."""
+        communicator = self._link.communicator
+        if isinstance(communicator, _ON_HOST):
+            return array
+        if isinstance(communicator, BuiltinCommunicator):
+            if ndarrays.device_of(array) == self._accelerator.device:
+                return array
+            try:
+                communicator.check_array(array)
+                return array
+            except (TypeError, ValueError):
+                pass
+        elif ndarrays.library_of(array) == ndarrays.TORCH:
+            return array
+        staged = ndarrays.empty(ndarrays.TORCH, array.shape, array.dtype, self._accelerator.device)
+        ndarrays.copy(staged, array)
+        return staged
+
+    def _allocate(self, like: Any, shape: Shape) -> Any:
+        communicator = self._link.communicator
+        if isinstance(communicator, BuiltinCommunicator):
+            return communicator.allocate(like, shape)
+        return ndarrays.empty_like(like, shape)
+
+    def _call(self, source: Any, result: Any) -> None:
+        operation = self._operation
+        arguments = [] if operation.op is None else [operation.op]
+        if self._kind in ("broadcast", "reduce"):
+            arguments.append(self._link.ranks[operation.root])  # type: ignore[arg-type]
+        with self._accelerator.selected():
+            method_of(self._link.communicator, self._kind)(source, result, *arguments)
+
+
+def _show(layout: Sequence[tuple[str, Shape]]) -> str:
+    return ", ".join(f"{dtype}{list(shape)}" for dtype, shape in layout)

@@ -1,0 +1,185 @@
+"""Builds and destroys one actor's communicators for one graph.
+
+A communicator may block in either, on its peers or for ever. So both happen on threads of their
+own, and the actor's calls, its other graphs and its supervision all go on.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ....channels.communicators.builtin import BuiltinCommunicator, abandoned
+from ....channels.transport.device.resources import Accelerator, Link
+from ...compiler.plan import GroupPlan
+from ..preflight import communicator_class
+from .thread_state import ThreadState
+
+_logger = logging.getLogger("tensorwire")
+
+
+@dataclass(frozen=True)
+class Membership:
+    plan: GroupPlan
+    #: In the order of `plan.members`.
+    actors: list[Any]
+    comm_id: Any
+    #: The user's instance, if there is one.
+    given: Any
+    #: Only for actors that run no other graph. A warm-up has no place in the order of executions,
+    #: so two members could put it on opposite sides of another graph's transfer, and deadlock.
+    warms_up: bool = True
+
+
+class Devices:
+    """The callbacks come on any thread."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        party: int,
+        memberships: Sequence[Membership],
+        overlap: bool,
+        on_failure: Callable[[BaseException, str, str], None],
+    ) -> None:
+        self.accelerator = accelerator
+        self._party = party
+        self._memberships = memberships
+        self._overlap = overlap
+        self._on_failure = on_failure
+        self._abandoned = threading.Event()
+        self._lock = threading.Lock()
+        self._built: list[Any] = []
+        #: The given instance that is inside `initialize`, or has failed there.
+        self._initializing: Any = None
+        self._is_tidying = False
+        #: The name of the communicator that is being built.
+        self.building: str | None = None
+        accelerator.links.update((member.plan.id, Link()) for member in memberships)
+
+    def build(self, may_begin: Callable[[], bool], on_ready: Callable[[], None]) -> None:
+        """Call on the actor's own thread, whose device and stream the communicators get."""
+        _start(partial(ThreadState().run, partial(self._build_all, may_begin, on_ready)), "setup")
+
+    def _build_all(self, may_begin: Callable[[], bool], on_ready: Callable[[], None]) -> None:
+        abandoned.set(self._abandoned)
+        while not may_begin():
+            if self._abandoned.wait(0.01):
+                return
+        # In the order of their ids on every member, as each may wait for all of its own.
+        for membership in self._memberships:
+            if self._abandoned.is_set():
+                return
+            self.building = membership.plan.name
+            try:
+                with self.accelerator.selected():
+                    self._build(membership)
+            except BaseException as error:
+                self._on_failure(error, membership.plan.name, "joining its group")
+                return
+            finally:
+                self.building = None
+        on_ready()
+
+    def _build(self, membership: Membership) -> None:
+        plan, communicator = membership.plan, membership.given
+        rank = plan.members.index(self._party)
+        if communicator is None:
+            context = self.accelerator.context
+            arguments = (len(plan.members), membership.comm_id, rank, list(membership.actors))
+            kind = communicator_class(plan, context)
+            communicator = kind(*arguments, context.current_stream(), self._overlap)
+        else:
+            if isinstance(communicator, BuiltinCommunicator):
+                communicator = communicator.with_id(membership.comm_id, self._overlap)
+            with self._lock:
+                if self._abandoned.is_set():
+                    return
+                self._initializing = communicator
+            communicator.initialize(rank)
+        if not self._keep(communicator):
+            return
+        link = self.accelerator.links[plan.id]
+        link.communicator = communicator
+        # One that wraps a group of its own has its own ranks. Ask only for those that we address.
+        peers = {party for pair in plan.pairs if self._party in pair for party in pair}
+        for party, actor in zip(plan.members, membership.actors, strict=True):
+            if plan.ballots or party in peers or not plan.pairs:
+                link.ranks[party] = communicator.get_rank(actor)
+        if isinstance(communicator, BuiltinCommunicator):
+            communicator.on_failure = lambda error: self._on_failure(error, plan.name, "in transit")
+            pairs = [(plan.members.index(w), plan.members.index(r)) for w, r in plan.pairs]
+            if membership.warms_up:
+                communicator.warm_up(pairs, collectives=bool(plan.ballots))
+
+    def _keep(self, communicator: Any) -> bool:
+        with self._lock:
+            self._initializing = None
+            if not self._abandoned.is_set():
+                self._built.append(communicator)
+                return True
+        _attempt(partial(self._destroy, communicator))
+        return False
+
+    def _destroy(self, communicator: Any) -> None:
+        with ExitStack() as selection:
+            with suppress(Exception):  # a device that has failed needs the abort most
+                selection.enter_context(self.accelerator.selected())
+            communicator.destroy()
+
+    def _interrupt(self, communicator: Any) -> None:
+        with suppress(Exception):  # it may not have made yet what `destroy` looks for
+            self._destroy(communicator)
+
+    def tick(self) -> None:
+        untidy = [end.tidy for end in self.accelerator.ipc_ends if end.is_untidy()]
+        if untidy and not self._is_tidying:
+            self._is_tidying = True
+            _in_parallel(untidy, lambda: setattr(self, "_is_tidying", False))
+
+    def destroy(self, then: Callable[[], None]) -> None:
+        """Releases whoever waits inside a communicator. Aborting one may wait for another's
+        kernels, so all go at once."""
+        with self._lock:
+            self._abandoned.set()
+            built, self._built, self._memberships = self._built, [], ()
+            unfinished, self._initializing = self._initializing, None
+        calls: list[Callable[[], None]] = [partial(self._destroy, each) for each in built]
+        if unfinished is not None:
+            calls.append(partial(self._interrupt, unfinished))
+        _in_parallel([*calls, *(end.stop for end in self.accelerator.ipc_ends)], then)
+
+    def release(self) -> None:
+        """Once every member has stopped."""
+        ends = self.accelerator.ipc_ends
+        _in_parallel([end.release for end in ends], ends.clear)
+        for link in self.accelerator.links.values():
+            link.communicator = None  # it holds actor handles, and so keeps the actors alive
+
+
+def _start(target: Callable[[], None], job: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"tensorwire-{job}", daemon=True)
+    thread.start()
+    return thread
+
+
+def _attempt(call: Callable[[], None]) -> None:
+    try:
+        call()
+    except BaseException:
+        _logger.exception("a compiled graph could not give up a communicator or device memory")
+
+
+def _in_parallel(calls: Sequence[Callable[[], None]], then: Callable[[], None]) -> None:
+    def run() -> None:
+        for thread in [_start(partial(_attempt, call), "cleanup") for call in calls]:
+            thread.join()
+        then()
+
+    if calls:
+        _start(run, "cleanup")
+    else:
+        then()

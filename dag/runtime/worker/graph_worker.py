@@ -1,0 +1,269 @@
+"""An actor's membership of a graph, from joining to leaving."""
+
+import logging
+import os
+import socket
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ....channels import AcceleratorContext
+from ....channels.arguments import Deadline
+from ....channels.codec import Failure
+from ....channels.codec.pickling import load_codecs
+from ....channels.control.connection import Connection
+from ....channels.control.descriptors import naming_limits
+from ....channels.control.listener import dial
+from ....channels.control.reactor import Reactor
+from ....channels.platform.plain import has_exited
+from ....channels.transport.device.resources import Accelerator
+from ....channels.transport.device.types import IpcType
+from ....channels.transport.shm.mesh import Mesh
+from ....channels.transport.tcp.mesh import NetworkMesh, attach
+from ...compiler.flow import DRIVER
+from ...errors import ActorUnusableError
+from ...observe.readings import CounterFile
+from .. import protocol
+from ..assignment import Assignment
+from .devices import Devices
+from .program import ActorExit, Program
+from .scheduler import Scheduler
+from .transfers import CommunicatorFailed
+
+#: A thread that is still inside a communicator this long after its graph stopped is stuck there.
+STUCK_SECONDS = 10.0
+_EXIT_SECONDS = 0.5
+
+_logger = logging.getLogger("tensorwire")
+
+
+class Joined(NamedTuple):
+    counters: CounterFile
+    profiler: str | None
+
+
+@naming_limits()
+def join(instance: object, assignment: Assignment) -> Joined | None:
+    """Runs on the actor's own thread. None if the driver has given up meanwhile."""
+    assignment.environment.prepare()
+    constants = assignment.constants.open()
+    load_codecs()
+    spec = assignment.spec
+    try:
+        sock, _, descriptors = dial(assignment.credentials, [protocol.JOIN, spec.share.party])
+    except ConnectionError:
+        return None
+    mesh = member = None
+    try:
+        mesh = attach(
+            spec, descriptors, [channel.route for channel in assignment.channels.values()]
+        )
+        if isinstance(mesh, NetworkMesh) and DRIVER in mesh.controls:
+            sock.close()
+            sock = mesh.controls.pop(DRIVER)
+        member = GraphWorker(instance, assignment, constants, mesh)
+        member.start(sock, assignment.driver)
+    except BaseException:
+        if member is not None:
+            member.program.stop()
+        if mesh is not None:
+            mesh.leave()
+            mesh.close()
+        sock.close()
+        raise
+    finally:
+        for descriptor in descriptors:
+            descriptor.close()
+    return Joined(member.program.counter_file, member.program.annotations.profiler)
+
+
+class GraphWorker:
+    """Listens to the driver on the reactor's thread, so a step that is stuck cannot deafen it."""
+
+    def __init__(
+        self, instance: object, assignment: Assignment, constants: Sequence[Any], mesh: Mesh
+    ) -> None:
+        self._mesh = mesh
+        self._hosts = assignment.hosts
+        self._starting = threading.Lock()
+        self._is_removed = False
+        self._is_stopping = False
+        self._has_said_farewell = False
+        self._devices = self._find_devices(assignment)
+        self._has_groups = bool(assignment.memberships)
+        #: Whether it has communicators, or IPC mappings, that it has not given up.
+        self._holds_devices = self._devices is not None
+        accelerator = None if self._devices is None else self._devices.accelerator
+        self.program = Program(instance, assignment, constants, mesh, accelerator, self._report)
+
+    def _find_devices(self, assignment: Assignment) -> Devices | None:
+        has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())
+        if not (has_ipc or assignment.memberships):
+            return None
+        assignment.registration.apply()  # another driver's may have come since
+        overlap = assignment.overlap_gpu_communication
+        accelerator = Accelerator(AcceleratorContext.get(), overlap)
+        party = self._mesh.party
+        return Devices(accelerator, party, assignment.memberships, overlap, self._on_device_failure)
+
+    def start(self, sock: socket.socket, driver: str) -> None:
+        self._reactor = Reactor.serving(self)
+        try:
+            with self._starting:
+                self._loop = Scheduler.admit(driver, self)
+                self._reactor.call_soon(partial(self._connect, sock))
+        except BaseException:
+            self._reactor.call_soon(partial(self._reactor.dismiss, self))
+            raise
+        if self._devices is not None and self._has_groups:
+            try:
+                ready = partial(self._send_soon, [protocol.READY])
+                self._devices.build(self._loop.is_clear_of_stopped_graphs, ready)
+            except Exception as error:
+                self.on_crash(error)
+
+    def _connect(self, sock: socket.socket) -> None:
+        self._connection = Connection(self._reactor, sock)
+        self._connection.on_message = self._on_message
+        self._connection.on_lost = self._on_lost
+        if isinstance(self._mesh, NetworkMesh):
+            self._mesh.start(self._reactor, self._on_break, self._on_host_lost)
+
+    def _on_break(self, peer: int, error: Exception) -> None:
+        self._send_soon([protocol.CUT_OFF, [peer], str(error)])
+
+    def _on_host_lost(self, pair: tuple[int, int]) -> None:
+        host = sum(pair) - self._hosts[self._mesh.party]
+        if host != self._hosts[DRIVER]:
+            parties = [party for party, theirs in enumerate(self._hosts) if theirs == host]
+            self._connection.send([protocol.CUT_OFF, parties, None])
+        elif not self._connection.closed:
+            self._connection.send([protocol.CUT_OFF, [DRIVER], None])  # in case the link comes back
+            self._stop([])  # first, so that hanging up is not taken for our death
+            self._connection.close()
+            self._finish_if_done()
+
+    def _on_message(self, message: list[Any]) -> None:
+        if message[0] == protocol.STOP:
+            if not self._has_said_farewell:
+                self._has_said_farewell = True
+                self._connection.send([protocol.FAREWELL, self._answer(protocol.RECORD, 0)])
+            self._stop([*message[1], *self._found_dead(message[2])])
+        elif message[0] == protocol.ASK:
+            self._connection.send([protocol.ANSWER, message[1], self._answer(*message[2:])])
+
+    def _found_dead(self, doubted: Sequence[Sequence[int]]) -> list[int]:
+        """A process resets its connections a moment before it has ended."""
+        deadline, here = Deadline(_EXIT_SECONDS), self._hosts[self._mesh.party]
+        near = [each for each in doubted if self._hosts[each[0]] == here]
+        return [party for party, pid, space in near if has_exited(pid, space, deadline.left() or 0)]
+
+    def _answer(self, question: str, detail: Any = None) -> list[Any]:
+        now, executor = time.monotonic_ns(), self.program.executor
+        if question == protocol.TIME:
+            return [now]
+        if question == protocol.RECORD:
+            events, reading = executor.record(detail), executor.read()
+            return [time.monotonic_ns(), reading, events]
+        reading, stack = executor.read(), self._loop.stack() if detail else None
+        return [now, reading, stack, self._loop.activity_elsewhere(self)]
+
+    def _on_lost(self) -> None:
+        self._stop([DRIVER])
+        self._finish_if_done()
+
+    def _stop(self, dead: Sequence[int]) -> None:
+        self._loop.remove(self)
+        for party in dead:
+            self._mesh.mark_dead(party)
+        self._mesh.leave()
+        if self._devices is not None and not self._is_stopping:
+            self._is_stopping = True
+            self._reactor.call_later(STUCK_SECONDS, _weakly(self._check_released))
+            self._devices.destroy(partial(self._soon, self._on_destroyed))
+
+    def _on_destroyed(self) -> None:
+        self._holds_devices = False
+        self._say_if_stopped()
+
+    def _check_released(self) -> None:
+        activity = self.program.activity()
+        if self._is_removed or activity is None or not self.program.is_communicating:
+            return
+        reason = (
+            f"process {os.getpid()} is stuck inside a communicator of a graph that has stopped: "
+            f"it {activity[0]}, and destroying the communicator did not release it. "
+            "The actor is unusable for this driver's graphs until it is restarted"
+        )
+        _logger.error("%s. It has not been killed.", reason[0].upper() + reason[1:])
+        self._loop.declare_stuck(self, ActorUnusableError(reason))
+
+    def tick(self) -> None:
+        self._mesh.tidy()
+        if self._devices is not None and not self._is_stopping:
+            self._devices.tick()
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        with self._starting:  # the loop's news must come after `_connect`
+            self._reactor.call_soon(call)
+
+    def _send_soon(self, message: list[Any]) -> None:
+        self._soon(lambda: self._connection.send(message))
+
+    def _report(self, execution: int, failure: Failure) -> None:
+        self._send_soon([protocol.FAILED, execution, failure.message])
+
+    def on_crash(self, error: BaseException) -> None:
+        if isinstance(error, ActorExit):
+            self._send_soon([protocol.EXITING, str(error)])
+        elif isinstance(error, CommunicatorFailed):
+            self._send_soon([protocol.BROKEN, error.failure.message])
+        elif isinstance(error, ActorUnusableError):
+            self._send_soon([protocol.BROKEN, Failure.of(error, "its loop").message])
+        else:
+            self._send_soon([protocol.CRASHED, "".join(traceback.format_exception(error))])
+
+    def _on_device_failure(self, error: BaseException, name: str, doing: str) -> None:
+        """Nothing is aborted before the driver says STOP. By then it takes no more results, so
+        none that was computed from an unfinished transfer can reach a caller."""
+        self.on_crash(CommunicatorFailed(error, name, doing))
+
+    def on_removed(self) -> None:
+        try:
+            self.program.close()
+        except Exception:
+            _logger.exception("a compiled graph's channels could not be closed")
+        self._soon(self._on_removed)
+
+    def _on_removed(self) -> None:
+        self._is_removed = True
+        self._mesh.leave()
+        try:
+            self._mesh.tidy()
+        finally:
+            self._say_if_stopped()
+
+    def _say_if_stopped(self) -> None:
+        if self._is_removed and not self._holds_devices:
+            self._connection.send([protocol.STOPPED])
+        self._finish_if_done()
+
+    def _finish_if_done(self) -> None:
+        """Until the driver hangs up, it may tell of more deaths, whose memory is ours to free."""
+        if self._is_removed and self._connection.closed:
+            if self._devices is not None and not self._holds_devices:
+                self._devices.release()
+                self._devices = None
+            if self._devices is None:
+                self._mesh.close()
+                self._reactor.dismiss(self)
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """For a timer, which must not keep a graph's objects alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (reference() or (lambda: None))()

@@ -1,0 +1,408 @@
+"""One actor's part of one graph, ready to run.
+
+Each operation of the plan becomes a closure over the execution's slots. Whatever goes wrong in
+one becomes a Failure in its slots, so every channel gets one message for each execution.
+"""
+
+import asyncio
+import inspect
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any
+
+from ....channels._native import _core
+from ....channels._native._core import Executor, Latch, RingClosed, RingReader
+from ....channels.codec import Failure, Message, decode
+from ....channels.control.descriptors import Descriptor
+from ....channels.transport.base import EdgeWriter
+from ....channels.transport.device.resources import Accelerator
+from ....channels.transport.device.types import CommunicatorType, IpcType
+from ....channels.transport.shm.loans import lender
+from ....channels.transport.shm.mesh import Mesh
+from ...compiler.hand_overs import hand_overs
+from ...compiler.plan import (
+    CLOCK,
+    Await,
+    CollectiveOp,
+    Compute,
+    Free,
+    Operation,
+    Read,
+    Receive,
+    Send,
+    Write,
+)
+from ...nodes.patterns import assemble
+from ...nodes.steps import VISIT
+from ...observe.readings import COUNTERS_NAME, CounterFile, Reading
+from ..assignment import Assignment
+from ..driver.sequence import executions_before
+from . import stacks
+from .annotations import Annotations
+from .transfers import Action, Slots, Transfers
+
+#: The async steps that are running. An event loop holds its tasks only weakly.
+_tasks: set[object] = set()
+
+
+class ActorExit(Exception):
+    """A step asked for its actor to end."""
+
+
+class Program:
+    def __init__(
+        self,
+        instance: object,
+        assignment: Assignment,
+        constants: Sequence[Any],
+        mesh: Mesh,
+        accelerator: Accelerator | None,
+        report: Callable[[int, Failure], None],
+    ) -> None:
+        """`report` gives the driver a failure at once, ahead of the channels."""
+        plan, channels = assignment.plan, assignment.channels
+        self._instance = instance
+        self._loading = f"loading its value in {plan.name}"
+        self._channels = channels
+        self.mesh = mesh
+        self._environment = assignment.environment
+        self._report = report
+        if accelerator is not None:
+            groups = {member.plan.id: member.plan for member in assignment.memberships}
+            self._transfers = Transfers(
+                mesh, accelerator, groups, channels, assignment.names, self._fail
+            )
+        self._writers: list[EdgeWriter] = []
+        self._readers: list[RingReader] = []
+        self._blank: Slots = [None] * plan.slots
+        for slot, constant in zip(plan.constants, constants, strict=True):
+            self._blank[slot] = constant
+        self._operations = plan.operations
+        self._hand_overs = hand_overs(plan.operations)
+        self._stopping = Latch()
+        self._arena = mesh.own_arena
+        self.annotations = Annotations(assignment.profiler)
+        actions = list(map(self._prepare, plan.operations))
+        self._actions = self.annotations.around(actions, list(map(self._name, plan.operations)))
+        #: The event loop of the async step in progress, and its task once that has begun.
+        self._async_step: list[Any] = []
+        self._async_outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self.stopped = False
+        self.namespace = mesh.namespace
+        self.is_remote = bool(assignment.hosts[mesh.party])
+        #: For a tick that has been taken from the clock and not run: what must run before it.
+        self.next_turn: list[tuple[str, int]] | None = None
+        self.notifier = mesh.notifier
+        self.clock = mesh.ring_reader(channels[CLOCK].route)
+        starts_by_reading = any(isinstance(first, Read) for first in plan.operations[:1])
+        #: Ready when there is something to do. Waiting here, and not on the clock, spares an
+        #: actor deep in a pipeline from being woken before its input exists.
+        self.gate = self._readers[0] if starts_by_reading else self.clock
+        self._open_executor()
+
+    def _open_executor(self) -> None:
+        self._counter_fd = Descriptor.opened(os.memfd_create, COUNTERS_NAME, os.MFD_CLOEXEC)
+        self.counter_file = CounterFile(
+            os.getpid(), self._counter_fd.fileno(), secrets.randbits(63)
+        )
+        readers = iter(self._readers)
+        own = [next(readers) if isinstance(op, Read) else None for op in self._operations]
+        self.executor = Executor(self.counter_file.fd, self.counter_file.token, own)
+
+    def run_once(self) -> None:
+        """Raises RingClosed if the graph has stopped."""
+        lender.set(self._arena)
+        if self.next_turn is None:
+            self.executor.run_next(self.clock, self._actions, self._blank)
+        else:
+            self.next_turn = None
+            self.executor.run(self._actions, self._blank.copy())
+
+    def run_until(self, changed: Latch) -> None:
+        if self.next_turn is not None:
+            self.run_once()
+        lender.set(self._arena)
+        serving = changed, self.gate, self.clock, self._actions, self._blank
+        while self.mesh.waits_in_core and self.executor.serve(*serving):
+            pass
+        while self.mesh.wait((changed, self.gate)):
+            self.run_once()
+
+    def look_ahead(self) -> list[tuple[str, int]] | None:
+        if self.next_turn is None and (tick := self.clock.receive(0)) is not None:
+            self.next_turn = executions_before(tick)
+        return self.next_turn
+
+    @property
+    def begun(self) -> int:
+        return self.clock.received - (self.next_turn is not None)
+
+    def stop(self) -> None:
+        """For any thread. No further step begins. An async step that has begun goes on, as any
+        call on its actor would, but the actor's other graphs no longer wait for it."""
+        self.stopped = True
+        self._stopping.set()
+        self._async_outcomes.put((None, RingClosed()))
+        self.executor.close()
+        self._counter_fd.close()
+
+    @property
+    def _current(self) -> Operation | None:
+        position = self.executor.current
+        return None if position is None or not self._actions else self._operations[position]
+
+    def _name(self, operation: Operation) -> str:
+        if isinstance(operation, Compute):
+            return operation.label
+        if isinstance(operation, Free):
+            return "freeing values"
+        verb = "writing" if isinstance(operation, Write) else "reading"
+        return f"{verb} {self._channels[operation.channel].label}"
+
+    def activity(self) -> tuple[str, float] | None:
+        """What the program is doing, and for how many seconds, for another thread to report."""
+        operation, reading = self._current, Reading.parse(time.monotonic_ns(), self.executor.read())
+        if operation is None:
+            return None
+        words = f"is {'running ' * isinstance(operation, Compute)}{self._name(operation)}"
+        if reading.is_blocked and isinstance(operation, (Read, Write)):
+            label = self._channels[operation.channel].label
+            words = f"waits for {'room to send ' * isinstance(operation, Write)}{label}"
+        return words, (reading.now_ns - reading.since_ns) / 1e9
+
+    def stack(self, thread: int | None) -> str | None:
+        step = self._async_step
+        return stacks.of_async_step(*step) if step else stacks.of_thread(thread)
+
+    @property
+    def is_communicating(self) -> bool:
+        return isinstance(self._current, (Send, Receive, CollectiveOp))
+
+    def close(self) -> None:
+        """Once no execution is running."""
+        for writer in self._writers:
+            writer.close()
+        self._actions = ()
+        self._blank.clear()
+        self._async_outcomes = SimpleQueue()  # drops a late result
+        self.annotations.close()
+
+    def _fail(self, error: BaseException, step: str, doing: str = "") -> Failure:
+        failure = Failure.of(error, step, doing)
+        self._report(self.clock.received - 1, failure)
+        return failure
+
+    def _prepare(self, operation: Operation) -> Action:
+        if isinstance(operation, Read):
+            return self._prepare_read(operation)
+        if isinstance(operation, Write):
+            return self._prepare_write(operation)
+        if isinstance(operation, Free):
+            return partial(_free, operation.slots)
+        if isinstance(operation, Await):
+            label, doing = self._channels[operation.channel].label, self._loading
+            return self._transfers.awaiting(operation, label, doing)
+        if isinstance(operation, CollectiveOp):
+            return self._transfers.collective(operation)
+        return self._prepare_compute(operation)
+
+    def _prepare_read(self, operation: Read) -> Action:
+        channel = self._channels[operation.channel]
+        typ, route, mesh = channel.type, channel.route, self.mesh
+        if isinstance(typ, CommunicatorType):
+            receiver = typ.open_receiver(route, mesh, self._transfers.accelerator)
+            self._readers.append(receiver.ring)
+            return self._transfers.receiving(receiver, operation.slot, channel.label)
+        if isinstance(typ, IpcType):
+            reader = typ.open_reader(route, mesh, self._transfers.accelerator)
+        else:
+            reader = typ.create_channel(route, mesh).open_reader()
+        self._readers.append(reader.ring)
+        receive: Any = reader.ring.receive
+        unpack, slot = reader.unpack, operation.slot
+
+        def fail(slots: Slots, error: BaseException) -> None:
+            slots[slot] = self._fail(error, channel.label, self._loading)
+
+        def read(slots: Slots) -> None:
+            try:
+                slots[slot] = unpack(receive())
+            except RingClosed:
+                raise
+            except BaseException as error:
+                fail(slots, error)
+
+        return _core.reading(reader.ring, unpack, slot, fail) if unpack is decode else read
+
+    def _prepare_write(self, operation: Write) -> Action:
+        channel = self._channels[operation.channel]
+        typ, route, mesh = channel.type, channel.route, self.mesh
+        if isinstance(typ, CommunicatorType):
+            sender = typ.open_sender(route, mesh, self._transfers.accelerator)
+            return self._transfers.sending(self._writing(operation, sender), sender, channel.label)
+        if isinstance(typ, IpcType):
+            return self._writing(
+                operation, typ.open_writer(route, mesh, self._transfers.accelerator)
+            )
+        return self._writing(operation, typ.create_channel(route, mesh).open_writer())
+
+    def _writing(self, operation: Write, writer: EdgeWriter) -> Action:
+        self._writers.append(writer)
+        send, pack, slot = writer.ring.send, writer.pack, operation.slot
+
+        def fail(slots: Slots, error: BaseException, unsent: Message = b"") -> None:
+            writer.withdraw(unsent)
+            if type(slots[slot]) is not Failure:
+                slots[slot] = self._fail(error, operation.label, "sending its result")
+            try:
+                send(pack(slots[slot]))
+            except MemoryError:
+                send(pack(Failure.brief(operation.label)))
+
+        def write(slots: Slots) -> None:
+            message: Message = b""
+            try:
+                send(message := pack(slots[slot]))
+            except RingClosed:
+                raise
+            except BaseException as error:
+                fail(slots, error, message)
+
+        if not writer.is_plain:
+            return write
+        writer.ring.takes_loans = operation in self._hand_overs
+        return _core.writing(writer.ring, pack, slot, fail)
+
+    def _prepare_compute(self, operation: Compute) -> Action:
+        method = self._method(operation.method, operation.concurrency_group)
+        call = _caller(method, operation)
+        uses, fills, results = operation.uses, operation.fills, operation.results
+        only_slot = fills[0] if len(fills) == 1 else None
+
+        def fail(slots: Slots, error: BaseException) -> None:
+            if self._environment.is_exit(error):
+                raise ActorExit(operation.label) from None
+            if self.stopped:
+                raise RingClosed from None
+            _fill(slots, fills, self._fail(_without_our_frames(error), operation.label))
+
+        def compute(slots: Slots) -> None:
+            if self.stopped:
+                raise RingClosed
+            for slot in uses:
+                if type(slots[slot]) is Failure:
+                    return _fill(slots, fills, slots[slot])
+            try:
+                if only_slot is None:
+                    _spread(call(slots), slots, results, operation.label)
+                else:
+                    slots[only_slot] = call(slots)
+            except BaseException as error:
+                fail(slots, error)
+
+        def otherwise(slots: Slots, error: BaseException | None) -> None:
+            return compute(slots) if error is None else fail(slots, error)
+
+        args: Any = operation.args
+        if only_slot is None or operation.kwargs or operation.after or not _are_slots(args):
+            return compute
+        return _core.calling(method, args, only_slot, Failure, self._stopping, otherwise) or compute
+
+    def _method(self, name: str, concurrency_group: str = "") -> Callable[..., Any]:
+        if name == VISIT:
+            return lambda function, *args: function(self._method, *args)
+        method = self._environment.method(self._instance, name)
+        loop = self._environment.event_loop(self._instance, name, concurrency_group)
+        return method if loop is None else partial(self._call_on_loop, loop, method)
+
+    def _call_on_loop(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        method: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        async def run() -> None:
+            if self.stopped:  # while the loop was busy
+                return
+            _tasks.add(task := asyncio.current_task())
+            step[1] = task
+            try:
+                result = method(*args, **kwargs)
+                outcomes.put((await result if inspect.iscoroutine(result) else result, None))
+            except BaseException as error:  # SystemExit would otherwise stop the actor's loop
+                outcomes.put((None, error))
+            finally:
+                _tasks.discard(task)
+                step[1] = None
+
+        outcomes = self._async_outcomes
+        step = self._async_step = [loop, None]
+        asyncio.run_coroutine_threadsafe(run(), loop)
+        result, error = outcomes.get()
+        self._async_step = []
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or the traceback's cycle would hold the arguments
+        return result
+
+
+def _are_slots(patterns: Sequence[Any]) -> bool:
+    return all(type(pattern) is int for pattern in patterns)
+
+
+def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[Slots], Any]:
+    args, kwargs = operation.args, operation.kwargs
+    if kwargs or not _are_slots(args):
+
+        def call(slots: Slots) -> Any:
+            value_of = slots.__getitem__
+            named = {name: assemble(arg, value_of) for name, arg in kwargs.items()}
+            return method(*[assemble(arg, value_of) for arg in args], **named)
+
+        return call
+    if len(args) == 1:
+        (only,) = args
+        return lambda slots: method(slots[only])
+    return lambda slots: method(*map(slots.__getitem__, args))
+
+
+def _spread(returned: Any, slots: Slots, results: tuple[int, ...], label: str) -> None:
+    if len(results) == 1:
+        slots[results[0]] = returned
+        return
+    if inspect.isgenerator(returned):
+        returned = list(islice(returned, len(results) + 1))
+    try:
+        count = len(returned)
+    except TypeError:
+        count = None
+    if count != len(results):
+        found = f"one {type(returned).__name__}" if count is None else f"{count} values"
+        raise ValueError(f"{label} has num_returns={len(results)}, but returned {found}")
+    for slot, value in zip(results, returned, strict=True):
+        slots[slot] = value
+
+
+def _fill(slots: Slots, filled: tuple[int, ...], value: Any) -> None:
+    for slot in filled:
+        slots[slot] = value
+
+
+def _free(freed: tuple[int, ...], slots: Slots) -> None:
+    _fill(slots, freed, None)
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_code.co_filename == __file__:
+        traceback = traceback.tb_next
+    return BaseException.with_traceback(error, traceback)

@@ -1,0 +1,123 @@
+"""The operations of a plan that use a communicator.
+
+Until a communicator is called, an error fails one execution, and the peers learn of it from the
+ring. An error inside one leaves its members out of step, so it ends the graph.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from ....channels._native._core import RingClosed
+from ....channels.codec import Failure
+from ....channels.transport.device.communicator import Arrival, TensorReceiver, TensorSender
+from ....channels.transport.device.resources import Accelerator
+from ....channels.transport.shm.mesh import Mesh
+from ...compiler.plan import Await, ChannelPlan, CollectiveOp, GroupPlan
+from .headers import Ballot
+
+Slots: TypeAlias = list[Any]
+Action: TypeAlias = Callable[[Slots], None]
+#: Takes the error, the step, and what was being done. Tells the driver at once.
+Fail: TypeAlias = Callable[[BaseException, str, str], Failure]
+
+
+class CommunicatorFailed(Exception):
+    def __init__(self, error: BaseException, step: str, doing: str) -> None:
+        super().__init__(step)
+        self.failure = Failure.of(error, step, f"{doing}, which has stopped the graph")
+
+
+class Transfers:
+    def __init__(
+        self,
+        mesh: Mesh,
+        accelerator: Accelerator,
+        groups: Mapping[int, GroupPlan],
+        channels: Mapping[int, ChannelPlan],
+        names: dict[int, str],
+        fail: Fail,
+    ) -> None:
+        self.accelerator = accelerator
+        self._names = names
+        self._fail = fail
+        self._ballots = {
+            group.id: Ballot(
+                group.members, [channels[c].route for c in group.ballots if c in channels], mesh
+            )
+            for group in groups.values()
+        }
+
+    def sending(self, write: Action, sender: TensorSender, label: str) -> Action:
+        def send(slots: Slots) -> None:
+            write(slots)
+            try:
+                sender.transmit()
+            except BaseException as error:
+                raise CommunicatorFailed(error, label, "sending its tensors") from None
+
+        return send
+
+    def receiving(self, receiver: TensorReceiver, slot: int, label: str) -> Action:
+        def receive(slots: Slots) -> None:
+            try:
+                slots[slot] = receiver.receive(receiver.ring.receive() or b"")
+            except RingClosed:
+                raise
+            except BaseException as error:
+                raise CommunicatorFailed(error, label, "receiving its tensors") from None
+
+        return receive
+
+    def awaiting(self, operation: Await, label: str, doing: str) -> Action:
+        slot = operation.slot
+
+        def finish(slots: Slots) -> None:
+            if type(slots[slot]) is Arrival:
+                try:
+                    slots[slot] = slots[slot].finish()
+                except BaseException as error:
+                    slots[slot] = self._fail(error, label, doing)
+
+        return finish
+
+    def collective(self, operation: CollectiveOp) -> Action:
+        from .collectives import CollectiveCall, Prepared  # only now, as it imports NumPy
+
+        ballot = self._ballots[operation.group]
+        call = CollectiveCall(operation, self.accelerator, ballot, self._names)
+        label, uses, inputs = operation.label, operation.uses, operation.args
+
+        def prepare(slots: Slots) -> Prepared | Failure:
+            for slot in uses:
+                if type(slots[slot]) is Failure:
+                    return slots[slot]  # type: ignore[no-any-return]
+            try:
+                return call.prepare([slots[slot] for slot in inputs])
+            except BaseException as error:
+                return self._fail(error, label, f"preparing it in {self._names[ballot.party]}")
+
+        def agree(own: Prepared | Failure, votes: list[Any]) -> Prepared | Failure:
+            if isinstance(own, Failure):
+                return own
+            try:
+                return call.settle(own, votes)
+            except ValueError as error:
+                return self._fail(error.with_traceback(None), label, "")
+
+        def collective(slots: Slots) -> None:
+            own = prepare(slots)
+            votes = ballot.exchange(own.message if isinstance(own, Failure) else own.vote, label)
+            agreed = agree(own, votes)
+            if isinstance(agreed, Failure):
+                for slot in operation.fills:
+                    slots[slot] = agreed
+                return
+            assert agreed.run is not None
+            try:
+                results = agreed.run(votes)
+            except BaseException as error:
+                raise CommunicatorFailed(error, label, "inside its communicator") from None
+            for slot, result in zip(operation.results, results, strict=True):
+                slots[slot] = result
+
+        return collective
