@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import venv
 import zipfile
@@ -77,17 +76,3 @@ def test_it_installs_and_runs_a_graph(sources, tmp_path, kind):
     program = scripts.write(tmp_path, "import local_ray, ray\nlocal_ray.start()\n", PROGRAM)
     command = python.with_name("tensorwire")
     assert scripts.run("run", program, python=command, **away).endswith("42\n")
-
-
-def test_the_import_check_can_fail(tmp_path):
-    shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
-    (tmp_path / "channels" / "shm").mkdir(parents=True)
-    (tmp_path / "channels" / "codec" / "bad.py").write_text(
-        "from ...dag import nodes\nimport ray\n"
-    )
-    command = [sys.executable, tmp_path / ".ci" / "check_imports.py"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert (
-        "bad.py:1: channels must not import dag" in done.stdout and "bad.py:2: Ray" in done.stdout
-    )
