@@ -2,20 +2,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(wildcard channels/_native/*/*)
+WORKERS ?= 2
+# Whole files, in order, so that a worker builds a module's or a folder's fixtures once.
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 STAGE := build/gpu
 STAGED := TENSORWIRE_TEST_GPU=1 PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR)
 
-.PHONY: demo test test-gpu lint bench bench-gpu chaos fuzz clean $(STAGE)
+.PHONY: demo test test-long test-gpu lint bench bench-gpu chaos fuzz clean $(STAGE)
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
 
 test: $(VENV)/.dev $(VENV)/.core
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-long: $(VENV)/.dev $(VENV)/.core
+	$(PYTEST) -m long $(ARGS)
 
 # These two use the environment of $(PYTHON), which has torch for CUDA, CuPy and NCCL. No Ray.
 test-gpu: $(STAGE)
-	$(STAGED) $(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+	$(STAGED) $(PYTHON) -m pytest -m "" --confcutdir tests/gpu tests/gpu $(ARGS)
 
 bench-gpu: $(STAGE)
 	$(STAGED) $(PYTHON) -m benchmarks.gpu $(ARGS)

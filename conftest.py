@@ -1,19 +1,23 @@
 """One local Ray for all tests that ask for it, and a leak check around every test."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from examples import local_ray  # before anything imports Ray
-from tests.support import leaks, nodes
+from tests.support import children, leaks, nodes
 
 # Actors and child processes import the tests' helpers. No stray call may start another Ray.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+# Or each of several hundred processes would compile the library and the tests anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # Some tests run pytest. With this run's --basetemp, it would delete this run's files.
 os.environ.pop("PYTEST_ADDOPTS", None)
 
@@ -25,6 +29,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    if hasattr(session.config, "workerinput"):  # an xdist worker will need it, so start it early
+        children.start_server()
 
 
 @pytest.fixture(scope="session")

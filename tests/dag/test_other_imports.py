@@ -23,7 +23,7 @@ PROGRAM = """
         pass
 
     if __name__ == "__main__":
-        actor = PlainActor(Worker)
+        actor = PlainActor(Worker, fresh=True)
         with InputNode() as inp:
             output = actor.bind("echo", inp).with_tensor_transport()
         with compile_plain(output) as graph:

@@ -8,6 +8,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from . import children
+
 ARENA = "/memfd:tensorwire"
 # Every kind that tensorwire opens. Ray's connections, which come and go, are TCP.
 _KINDS = ("anon_inode:[eventfd]", "anon_inode:[eventpoll]", "anon_inode:[pidfd]", "pidfd:", "pipe:")
@@ -71,6 +73,7 @@ def our_threads():
 
 def snapshot():
     held = our_kinds()
+    held["pipe:"] -= len(children.permanent_descriptors() - {None})
     # Python only learns of Ray's native threads, as dummies, when they call into it.
     threads = [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
     held.update(f"thread {t.name}" for t in threads if not t.name.startswith("pytest"))

@@ -7,6 +7,8 @@ from tensorwire.dag import ClassMethodNode, CompiledDAG
 from tensorwire.dag.nodes.steps import PARENT_CLASS_NODE_KEY
 from tensorwire.dag.runtime.cluster import ActorEnvironment
 
+from . import children
+
 
 def _serve(kind, arguments, connection):
     instance = kind(*arguments)
@@ -23,10 +25,12 @@ def _call_method(instance, name, *args):
 
 
 class PlainActor:
-    def __init__(self, kind, *arguments):
+    """With `fresh` it is a new interpreter, which has not imported torch, and takes a second."""
+
+    def __init__(self, kind, *arguments, fresh=False):
         self._name = kind.__name__
         self._lock = threading.Lock()
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("spawn") if fresh else children.CONTEXT
         self._connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(kind, arguments, theirs), daemon=True)
         self.process.start()

@@ -1,9 +1,15 @@
 """Runs whole programs, for what cannot be seen from inside the test process."""
 
+import atexit
+import os
+import runpy
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
+
+from . import children
 
 #: Starts a Ray of the program's own.
 OWN_RAY = "from examples import local_ray\nimport ray\nlocal_ray.start()\n"
@@ -35,3 +41,36 @@ def run(*command, python=sys.executable, timeout=280, **options):
         raise AssertionError(f"{hang}\n{printed}") from None
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout
+
+
+def _as_main(path, arguments, folder):
+    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+        with open(Path(folder, name), "w") as file:
+            os.dup2(file.fileno(), descriptor)
+    sys.argv = [path, *arguments]
+    sys.path.insert(0, os.path.dirname(path))
+    try:
+        runpy.run_path(path, run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()
+
+
+def run_forked(script, *arguments, timeout=280):
+    """Like `run`, for a script's path or text, but in a child of the fork server. That has imported
+    torch, Ray and tensorwire already, and does not finalize its interpreter."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = script.absolute() if isinstance(script, Path) else write(folder, script)
+        words = [str(word) for word in arguments]
+        child = children.CONTEXT.Process(target=_as_main, args=(str(path), words, folder))
+        child.start()
+        try:
+            child.join(timeout)
+            status = child.exitcode
+        finally:
+            child.kill()
+            child.join()
+            child.close()
+        stdout, stderr = (Path(folder, name).read_text() for name in ("stdout", "stderr"))
+    problem = f"no end in {timeout} s" if status is None else f"exit status {status}"
+    assert status == 0, f"{problem}\n{stdout}\n{stderr}"
+    return stdout

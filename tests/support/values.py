@@ -12,6 +12,8 @@ import pytest
 
 from tensorwire.channels import Channel
 
+from . import children
+
 #: A time-out that only a hang reaches.
 LONG = 120
 MB = 1 << 20
@@ -79,7 +81,8 @@ class Peer:
     """A process that runs `function(subject, held, *args)` on request; `held` is its dict."""
 
     def __init__(self, subject, method):
-        context = multiprocessing.get_context(method)
+        # The fork server's children get their arguments by pickle, as spawned ones do.
+        context = multiprocessing.get_context("fork") if method == "fork" else children.CONTEXT
         self._pipe, theirs = context.Pipe()
         arguments = theirs, self._pipe, subject
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
