@@ -3,7 +3,6 @@
 import os
 import threading
 import uuid
-import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
@@ -81,9 +80,9 @@ class CompiledDAG:
         self._recovering = threading.RLock()
         self._was_torn_down = False
         self._launcher = Launcher(flow, bindings, self._settings, cluster)
-        weakref.finalize(self, self._launcher.retire).atexit = False
         try:
             self._plan, self._session = self._launcher.launch()
+            self._session.supervisor.stop_with(self)
         except BaseException:
             self._launcher.stop("the graph failed to start")
             self._launcher.release(kill_actors=False)
@@ -277,6 +276,7 @@ class CompiledDAG:
         launcher.stop("an actor of the compiled graph was restarted")
         try:
             plan, session = launcher.launch(deadline.left())
+            session.supervisor.stop_with(self)
             with self._pausing:
                 session.result_table.hold(len(self._pauses))
                 self._plan, self._session = plan, session

@@ -10,12 +10,15 @@ import os
 import select
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 from .._native._core import Notifier
+from ..finalizers import on_collection
 from .descriptors import new_eventfd
 
 TICK_SECONDS = 1.0
@@ -70,6 +73,10 @@ class Reactor:
         """Takes no lock, so a finalizer may use it. Dropped if the reactor has stopped."""
         self._calls.append(call)
         self._notifier.interrupt()
+
+    def call_when_collected(self, owner: object, call: Callable[[], None]) -> weakref.ref[Any]:
+        """As `call_soon`, once `owner` is collected. Dropping the result cancels it."""
+        return on_collection(owner, partial(self._calls.append, call), self._notifier.interrupt)
 
     def is_this_thread(self) -> bool:
         """A finalizer may run here, and must not wait for this thread."""

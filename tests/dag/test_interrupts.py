@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +17,23 @@ import tensorwire.dag
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, chain
-from tests.support.faults import no_collections
 
 ROOT = Path(tensorwire.dag.__file__).parent.parent
 OURS = (str(ROOT / "dag"), str(ROOT / "channels"))
 PURE = (str(ROOT / "dag" / "compiler"), str(ROOT / "dag" / "nodes"), str(ROOT / "dag" / "settings"))
 
 
-@no_collections()
 def interrupted(action, at, anywhere=True):
     """Run `action`, and raise KeyboardInterrupt before the `at`th of our instructions.
 
     Returns whether it came to that. Unless `anywhere`, it counts only the instructions before
     which CPython runs signal handlers: after a call or a backward jump, and on entry.
+
+    The finalizers of what the last round left behind count too. It collects that itself, so that
+    one which swallows the interrupt is found every time, and not when the collector happens to run.
     """
+    if at == 0:
+        gc.collect()  # what other tests left
     counter = itertools.count()
     fired = []
 
@@ -54,6 +58,7 @@ def interrupted(action, at, anywhere=True):
 
     sys.settrace(on_call)
     try:
+        gc.collect(1)
         # A cut into a handler leaves its exception "being handled". A generator takes that with it.
         next(action() for _ in range(1))
     except KeyboardInterrupt:
@@ -118,6 +123,25 @@ def test_an_interrupted_teardown_can_be_finished(workers):
     assert at > 50
 
 
+@pytest.mark.parametrize("state", ["running", "torn down"])
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_dropping_a_graph_runs_no_code_that_could_swallow_it(
+    workers, tmp_path, state, is_in_a_cycle
+):
+    graph = chain(workers[0].echo)
+    with graph.profile(tmp_path / "trace.json") as profile:
+        held = [graph, profile, graph.execute(np.ones(20_000)), graph.execute(1)]
+        graph.drain(MAX_WAIT)
+    if state == "torn down":
+        graph.teardown()
+    graph.itself = graph if is_in_a_cycle else None
+    alive = weakref.ref(graph)
+    del graph, profile
+    assert not interrupted(lambda: (held.clear(), gc.collect()), 0)
+    assert alive() is None
+    leaks.eventually(lambda: leaks.shared_bytes() == 0)
+
+
 @pytest.mark.parametrize("waiting_in", ["get", "execute", "drain", "compile", "teardown"])
 def test_a_real_signal_ends_each_wait(workers, spawn, gate, waiting_in):
     graph = chain(workers[0].obey, teardown_timeout=-1)
@@ -129,7 +153,7 @@ def test_a_real_signal_ends_each_wait(workers, spawn, gate, waiting_in):
         "compile": lambda: chain(spawn(resources={"widget": 3}).echo),
         "teardown": graph.teardown,
     }
-    timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
+    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -232,18 +232,26 @@ def test_a_paused_actor_is_seen_from_outside(ray, workers):
 
 
 def test_a_writer_held_by_a_paused_readers_socket_is_not_blamed(actors, monkeypatch):
-    def wait_for_the_writer(self, question, _seconds, _parties=None):
-        return ask(self, question, MAX_WAIT, [1])
+    def ask_until_someone_answers(*args):
+        """Both are asked, with the real deadline. On a loaded machine the writer can miss it."""
+        return eventually(lambda: ask(*args))
 
     ask = inquiries.Inquiries.ask
-    monkeypatch.setattr(inquiries.Inquiries, "ask", wait_for_the_writer)
+    monkeypatch.setattr(inquiries.Inquiries, "ask", ask_until_someone_answers)
     writer, _, reader, _ = actors
-    with pipeline(writer, reader, method="obey") as graph, stopped(reader.process.pid):
-        ref = graph.execute(partial(bytes, 64 * MB))
-        eventually(lambda: "to send" in graph.status().actors[0].activity)
-        assert states(graph) == ["waiting", "unknown"]
-        message = timeout_of(ref.get, 1)
-        assert blamed(message) == ["Worker#2"] and f"pid {reader.process.pid} on" in message
+    with pipeline(writer, reader, method="obey") as graph:
+        with stopped(reader.process.pid):
+            ref = graph.execute(partial(bytes, 64 * MB))
+            status = eventually(lambda: "to send" in (s := graph.status()).actors[0].activity and s)
+            assert [(a.state, a.answers) for a in status.actors] == [
+                ("waiting", True),
+                ("unknown", False),
+            ]
+            message = timeout_of(ref.get, 0.2)
+            assert blamed(message) == ["Worker#2"] and f"pid {reader.process.pid} on" in message
+        # The reader now answers all those questions, too late, and that does no harm.
+        assert len(ref.get(MAX_WAIT)) == 64 * MB
+        eventually(lambda: states(graph) == ["idle", "idle"])
 
 
 FAR = """

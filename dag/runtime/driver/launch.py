@@ -169,11 +169,6 @@ class Launcher:
             self._session.supervisor.request_stop(reason)
             self._session.supervisor.wait_until_stopped()
 
-    def retire(self) -> None:
-        """Safe in a finalizer. Actors that we made end when the supervisor drops their handles."""
-        if self._session is not None:
-            self._session.supervisor.retire()
-
     def release(self, kill_actors: bool) -> None:
         """Let go of the actors, for good."""
         self._cluster.release(self._actors if kill_actors else ())

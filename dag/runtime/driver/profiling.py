@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from ....channels._native._core import Entry
 from ....channels.arguments import check_count
+from ....channels.finalizers import on_collection
 from ...observe.readings import Reading, events_in
 from ...observe.trace import DriverEvent, Probe, Recording, Track, fit_clocks, write_trace
 from .. import protocol
@@ -35,21 +36,16 @@ _PROBES = 8
 class Profile:
     """What `graph.profile` returns, for a `with` block."""
 
-    _is_unused = False
-
     def __init__(self, session_of: Callable[[], "Session"], path: Any, max_events: int) -> None:
         self.path = os.fsdecode(path)
         self._session_of = session_of
         self._limit = min(check_count(max_events, "max_events"), _MOST_EVENTS)
-        self._is_unused = True
-
-    def __del__(self) -> None:
-        if self._is_unused:
-            advice = f"write `with graph.profile({self.path!r}):` around the executions"
-            warnings.warn(f"a profile recorded nothing; {advice}", stacklevel=2)
+        advice = f"write `with graph.profile({self.path!r}):` around the executions"
+        warn = partial(warnings.warn, f"a profile recorded nothing; {advice}")
+        self._unused_warning: object = on_collection(self, warn)
 
     def __enter__(self) -> "Profile":
-        self._is_unused = False
+        self._unused_warning = None
         session, claim = self._session_of(), object()
         if session.supervisor.ending is not None:
             raise session.ending()

@@ -1,6 +1,6 @@
 """The driver's watch over a graph, on the reactor's thread.
 
-    running --stop, a death, or idle after retiring--> stopping --each stopped or dead--> stopped
+    running --stop, a death, or idle and collected--> stopping --each stopped or dead--> stopped
 
 It admits the actors, hears of errors and deaths, drains results that nobody is waiting for, and
 takes the graph apart. No step, however stuck, can hold it up for more than STOP_SECONDS.
@@ -9,6 +9,7 @@ takes the graph apart. No step, however stuck, can hold it up for more than STOP
 import logging
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -85,7 +86,7 @@ class Supervisor:
         self._stalls = StallWatch(observer)
         #: How much longer than usual the actors get to stop.
         self.extra_stop_seconds = 0.0
-        self._is_retiring = False
+        self._owner: weakref.ref[Any] | None = None
         self._end_ns = 0
         self._alarm = mesh.subscribe_to_alarm()
         try:
@@ -139,10 +140,10 @@ class Supervisor:
             self.stopped.wait(deadline.left() or 0)
             self._reactor.wait_if_idle(deadline.left() or 0)
 
-    def retire(self) -> None:
-        """Stop once the submitted work is done. Safe in a finalizer."""
-        self._is_retiring = True
-        self._soon(self.tick)
+    def stop_with(self, owner: object) -> None:
+        """After `start`: stop once `owner` has been collected and the submitted work is done."""
+        assert self._reactor is not None
+        self._owner = self._reactor.call_when_collected(owner, self.tick)
 
     # On the reactor's thread.
 
@@ -271,8 +272,9 @@ class Supervisor:
         self._listener.tick()
         self._result_table.drain()
         self._mesh.tidy()
+        is_collected = self._owner is not None and self._owner() is None
         submitted, completed = self._result_table.submitted, self._result_table.completed
-        if self._is_retiring and completed == submitted:
+        if is_collected and completed == submitted:
             self._end(partial(GraphClosedError, "the compiled graph was garbage collected"))
         else:
             self._stalls.tick(submitted, completed)
@@ -331,7 +333,7 @@ class Supervisor:
             for writer in self._writers:
                 writer.close()
         finally:
-            self._peers = {}
+            self._peers, self._owner = {}, None
             _live.discard(self)
             self.stopped.set()
 
@@ -353,7 +355,7 @@ def _forget_parent() -> None:
         supervisor._observer.is_forked = True
         supervisor._inquiries.reactor = None
         supervisor.stopped.is_set = True
-        supervisor._reactor = None
+        supervisor._reactor = supervisor._owner = None
     _live.clear()
 
 
