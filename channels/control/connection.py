@@ -16,6 +16,7 @@ from .reactor import Reactor
 
 _CREDENTIALS = struct.Struct("3i")
 _READ_BYTES = 1 << 18
+_EMPTY_FRAME = framing.LENGTH.pack(0)
 #: The kernel is short of something for now, and `poll` cannot say when that is over.
 _SHORTAGES = (errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
 _RETRY_SECONDS = 0.02
@@ -36,6 +37,10 @@ class Connection:
         self.closed = False
         #: Between hosts, a connection may be reset while its peer lives.
         self.was_reset = False
+        #: If set to a list, it collects the descriptors that arrive.
+        self.descriptors: list[Descriptor] | None = None
+        #: Whether some could not be taken, as the process has too many open files.
+        self.dropped_descriptors = False
         sock.setblocking(False)
         reactor.watch(sock, self._on_socket)
         if (process := _open_peer_process(sock)) is not None:
@@ -48,7 +53,7 @@ class Connection:
             return
         for start in range(0, len(descriptors), framing.DESCRIPTORS_PER_FRAME):
             batch = descriptors[start : start + framing.DESCRIPTORS_PER_FRAME]
-            self._outbox.append((memoryview(framing.LENGTH.pack(0)), batch))
+            self._outbox.append((memoryview(_EMPTY_FRAME), batch))
         self._outbox.append((memoryview(framing.pack(message)), ()))
         self._flush()
 
@@ -104,7 +109,7 @@ class Connection:
         """Deliver what has arrived, and return whether more can come."""
         while not self.closed:
             try:
-                data = self.socket.recv(_READ_BYTES)
+                data = self._read()
             except BlockingIOError:
                 return True
             except OSError:
@@ -114,6 +119,8 @@ class Connection:
                 return False
             self._received += data
             while not self.closed:
+                while self.descriptors is not None and self._received.startswith(_EMPTY_FRAME):
+                    del self._received[: len(_EMPTY_FRAME)]
                 try:
                     message = framing.take_message(self._received)
                 except ValueError:
@@ -122,6 +129,16 @@ class Connection:
                     break
                 self.on_message(message)
         return False
+
+    def _read(self) -> bytes:
+        if self.descriptors is None:
+            return self.socket.recv(_READ_BYTES)
+        room = socket.CMSG_SPACE(4 * framing.DESCRIPTORS_PER_FRAME)
+        data, ancillary, flags, _ = self.socket.recvmsg(_READ_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        for _, _, fds in ancillary:
+            self.descriptors.extend(Descriptor(fd) for fd in memoryview(fds).cast("i"))
+        self.dropped_descriptors |= bool(flags & socket.MSG_CTRUNC)
+        return data
 
     def _lose(self) -> None:
         on_lost = self.on_lost
