@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = ("channels", "dag", "arrays")
+PACKAGES = {"channels": "channels", "dag": "dag", "cli": "dag/cli", "arrays": "arrays"}
 
 
 def main() -> int:
@@ -16,8 +16,8 @@ def main() -> int:
         namespace.mkdir()
         command = [sys.executable, "-m", "mypy", "--config-file", str(ROOT / "pyproject.toml")]
         command += ["--cache-dir", str(ROOT / ".mypy_cache")]
-        for package in PACKAGES:
-            (namespace / package).symlink_to(ROOT / package)
+        for package, source in PACKAGES.items():
+            (namespace / package).symlink_to(ROOT / source)
             command += ["-p", f"tensorwire.{package}"]
         return subprocess.call(command, cwd=folder, env={**os.environ, "MYPYPATH": folder})
 

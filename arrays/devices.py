@@ -39,11 +39,11 @@ class Device:
         self.machine = ""
         #: The arrays that it has yet to be told to free.
         self.garbage: set[int] = set()
-        self.was_dismissed = False
+        self.was_stopped = False
         sweeper.watch(self)
 
     def check(self) -> None:
-        if self.was_dismissed:
+        if self.was_stopped:
             raise GraphClosedError(f"this array was on {self}, which stop_workers() has ended")
         if self.anchor.is_teardown:
             raise self.anchor._session.ending()
@@ -75,7 +75,7 @@ def devices_for(keys: Sequence[Any]) -> list[Device]:
 def _living(key: Any) -> Device | None:
     """An actor that has restarted is a new device."""
     device = _known.get(key)
-    return None if device is None or device.was_dismissed or device.anchor.is_teardown else device
+    return None if device is None or device.was_stopped or device.anchor.is_teardown else device
 
 
 def _check_key(key: Any) -> Any:
@@ -95,10 +95,10 @@ def stop_workers() -> None:
     with _lock:
         numbered = [device for key, device in _known.items() if isinstance(key, int)]
     for device in numbered:
-        device.was_dismissed = True
+        device.was_stopped = True
         device.anchor.teardown()
     if HAS_RAY:
-        workers.dismiss()
+        workers.stop_all()
 
 
 def _forget_parent() -> None:

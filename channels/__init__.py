@@ -11,6 +11,7 @@ from .accelerator.context import (
     AcceleratorContext,
     is_accelerator_context_registered,
     register_accelerator_context,
+    set_default_communicator,
     unregister_accelerator_context,
 )
 from .communicators.base import Communicator, TorchTensorAllocator
@@ -34,6 +35,16 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f".communicators.{module}.communicator", __name__), name)
 
+
+def _default_communicator(has_gpus: bool) -> type[Communicator]:
+    if has_gpus:
+        return NcclCommunicator
+    from .communicators.cpu.communicator import CPUCommunicator
+
+    return CPUCommunicator
+
+
+set_default_communicator(_default_communicator)
 
 __all__ = [
     "AcceleratorContext",

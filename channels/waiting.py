@@ -60,10 +60,16 @@ class Event:
 class SlowWait:
     """One wait that may be long. `waiter` names who waits, such as "rank 0"."""
 
-    def __init__(self, waiter: str, timeout: float | None = None, waited: float = 0.0) -> None:
+    def __init__(
+        self,
+        waiter: str,
+        timeout: float | None = None,
+        waited: float = 0.0,
+        warn_after: float | None = None,
+    ) -> None:
         self._waiter, self._timeout = waiter, timeout
         self._start = time.monotonic() - waited
-        self._warn_at = FIRST_WARNING_SECONDS
+        self._warn_at = warn_after or FIRST_WARNING_SECONDS
 
     def seconds_left(self, awaited: str) -> float:
         """How long to sleep before asking again. It logs a warning when one is due, and raises

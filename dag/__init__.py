@@ -7,6 +7,9 @@ with logits.experimental_compile() as graph:
     print(ray.get(graph.execute(prompt)))
 """
 
+from collections.abc import Collection
+from typing import Any
+
 from ..channels.platform.error_types import HAS_RAY
 from .compiler import Plan
 from .errors import ActorUnusableError, CapacityExceededError, CompileError
@@ -22,13 +25,30 @@ from .nodes import (
     InputNode,
     MultiOutputNode,
 )
+from .nodes.base import Consumers
 from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
-from .observe.pictures import plot
+from .observe.node_sketch import sketch_nodes
+from .observe.pictures import mime_bundle, plot
 from .observe.stats import ActorStats, EdgeStats, GraphStats, StepStats
 from .observe.status import ActorStatus, EdgeStatus, GraphStatus
 from .observe.timeline import draw_timeline
 from .runtime.driver.refs import CompiledDAGRef, as_completed, wait
 from .settings import DAGContext
+
+
+def _draw(
+    node: DAGNode, include: Collection[str] | None, exclude: Collection[str] | None
+) -> dict[str, str]:
+    return mime_bundle(repr(node), lambda: sketch_nodes(node), include, exclude)
+
+
+def _evaluate(node: DAGNode, results: dict[DAGNode, Any], given: Any) -> None:
+    from .compat.uncompiled import evaluate  # which fails without Ray
+
+    evaluate(node, results, given)
+
+
+Consumers.compile, Consumers.evaluate, Consumers.draw = CompiledDAG, _evaluate, _draw
 
 if HAS_RAY:
     from .compat.hooks import bind, hook_ray

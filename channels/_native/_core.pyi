@@ -200,7 +200,7 @@ class ResultTable:
         """Make an entry ready ahead of its replies."""
     def marker(self) -> Entry | None:
         """An entry without replies, ready when all that was committed so far is complete."""
-    def unsettled(self) -> list[Entry]: ...
+    def without_result(self) -> list[Entry]: ...
     def hold(self, holds: int, /) -> None:
         """Make commits wait while this is not 0."""
     def close(self) -> None: ...
@@ -214,15 +214,15 @@ class Entry:
     """One request. Ready when it is complete, has a failure, or can get no more replies."""
 
     def wait(self, timeout: float | None, /) -> bool: ...
-    def settle(self, outcome: Any, /) -> Any:
+    def set_result(self, outcome: Any, /) -> Any:
         """Replace the replies by an outcome. The first call wins; all return its outcome."""
-    def settle_plain(self) -> Any:
-        """Wait. If all replies are as from `dump_plain`, settle with their list; else None."""
+    def set_plain_result(self) -> Any:
+        """Wait. If all replies are as from `dump_plain`, their list is the result; else None."""
     @property
     def number(self) -> int: ...
     @property
     def replies(self) -> list[Any] | None:
-        """By reader: None, a message, or the error met in receiving it. None once settled."""
+        """By reader: None, a message, or the error met in receiving it. None after `set_result`."""
     @property
     def failure(self) -> Any: ...
     @property
@@ -231,7 +231,7 @@ class Entry:
     def complete(self) -> bool: ...
     @property
     def unclaimed_before(self) -> int:
-        """How many older entries settling this one would leave unsettled behind it."""
+        """How many older entries that have no result yet this one would pass over."""
 
 def create_arena(members: int, rings: tuple[tuple[int, tuple[int, ...]], ...], /) -> int:
     """A memfd with a ring for each (capacity, reading members)."""

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from importlib import import_module
@@ -152,6 +153,7 @@ class _Contexts:
     #: The test kit's, in place of what the hardware suggests.
     substitute: AcceleratorContext | None = None
     by_has_gpus: dict[bool, AcceleratorContext] = {}  # noqa: RUF012
+    default_communicator: Callable[[bool], type[Communicator]]
 
     @classmethod
     def default(cls) -> AcceleratorContext:
@@ -159,16 +161,18 @@ class _Contexts:
             return cls.substitute
         # Asked each time, since Ray gives a worker its GPUs after it has started.
         has_gpus = _has_gpus()
-        if has_gpus:
-            from ..communicators.nccl.communicator import NcclCommunicator as Default
-        else:
-            from ..communicators.cpu.communicator import CPUCommunicator as Default  # type: ignore[assignment]
+        communicator_cls = cls.default_communicator(has_gpus)
         with cls.lock:
             if has_gpus not in cls.by_has_gpus:
-                cls.by_has_gpus[has_gpus] = AcceleratorContext(
-                    "cuda" if has_gpus else "cpu", Default
-                )
+                name = "cuda" if has_gpus else "cpu"
+                cls.by_has_gpus[has_gpus] = AcceleratorContext(name, communicator_cls)
             return cls.by_has_gpus[has_gpus]
+
+
+def set_default_communicator(choose: Callable[[bool], type[Communicator]]) -> None:
+    """`choose(has_gpus)` gives the class. The package supplies it, as communicators use this
+    module."""
+    _Contexts.default_communicator = staticmethod(choose)
 
 
 def _has_gpus() -> bool:

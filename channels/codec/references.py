@@ -1,4 +1,4 @@
-"""Messages that carry a ref key for references in the host's ref registry."""
+"""Messages whose ObjectRefs and actor handles wait in the ref registry, under a key."""
 
 import threading
 from collections import deque
@@ -10,7 +10,7 @@ import msgpack
 from ..platform import current_host
 from . import wire
 
-_claiming = threading.RLock()
+_fetch_lock = threading.RLock()
 _dropped: deque[bytes] = deque()
 
 
@@ -23,17 +23,17 @@ def read_ref_key(message: list[Any]) -> list[str]:
 
 
 class Registered(list[Any]):
-    """As its writer has it."""
+    """Such a message, as its writer has it."""
 
 
 class Fetchable(list[Any]):
-    """As a reader has it. The C core builds these, so there must be no constructor."""
+    """Such a message, as a reader has it. The C core builds these, so it has no constructor."""
 
     _fetch: Callable[[], list[Any]] | None = None
 
     def fetch(self) -> Callable[[], list[Any]]:
         """Start to fetch the references, once, and return a function that waits for them."""
-        with _claiming:
+        with _fetch_lock:
             if self._fetch is None:
                 self._fetch = current_host().ref_registry.fetch(read_ref_key(self))
             return self._fetch
@@ -49,7 +49,7 @@ def drop_fetches(message: list[Any], readers: int) -> None:
 
 
 def release_dropped() -> None:
-    """Give up the fetches of messages that were dropped unread."""
+    """Release the references of messages that were dropped unread."""
     while _dropped:
         try:
             frame = _dropped.popleft()

@@ -39,7 +39,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 class TensorCodec:
     def encode_plain(self, tensor: Any) -> list[Any] | None:
-        """The short way for the commonest value: one contiguous tensor and nothing else."""
+        """The fast path for the commonest value: one contiguous tensor and nothing else."""
         if (
             type(tensor) is Tensor
             and _is_raw(tensor)
@@ -136,7 +136,7 @@ def _header(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes:
 
 @lru_cache(maxsize=1024)
 def _parse_header(header: bytes) -> tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]:
-    """Starts with the size in bytes. An empty tensor never takes the short way."""
+    """Starts with the size in bytes. An empty tensor never takes the fast path."""
     name, shape = wire.read_header(header, wire.TENSOR, str, tuple)
     dtype = vars(torch).get(name)
     if not (isinstance(dtype, torch.dtype) and all(type(n) is int and n > 0 for n in shape)):

@@ -28,7 +28,7 @@ class Encoder:
         self._readers = readers
         self._namespace = namespace
         self._delivery = delivery
-        self._has_short_way = delivery.leaves_host_tensors_alone
+        self._has_fast_path = delivery.leaves_host_tensors_alone
         self._host = current_host()
         self._without_ray = not self._host.reference_types
         #: Whether any message has carried references.
@@ -44,7 +44,7 @@ class Encoder:
             return pickle.dumps(value, 5)
         if kind is Failure:
             return value.message  # type: ignore[no-any-return]
-        if self._has_short_way and imported("torch"):
+        if self._has_fast_path and imported("torch"):
             frames = None
             if kind is tuple:
                 frames = _encode_tuple(value)
@@ -72,13 +72,13 @@ class Encoder:
             self._host.ref_registry.release(read_ref_key(message), self._readers)
 
     def expire(self) -> None:
-        """Free the references that readers have left unclaimed."""
+        """Free the references that readers have not fetched."""
         if self.registered:
             self._host.ref_registry.expire(self._namespace)
 
 
 def _encode_tuple(value: tuple[Any, ...]) -> list[Any] | None:
-    """The short way for what steps often return: a few plain tensors among small values."""
+    """The fast path for what steps often return: a few plain tensors among small values."""
     if len(value) > _LONGEST_SHORT_TUPLE:
         return None
     head, rest, frames, seen = bytearray(_TUPLE_FRAME), list(value), [], set()

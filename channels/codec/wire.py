@@ -7,11 +7,11 @@ A message is a list of frames, or bytes when there is one frame. Its first byte 
     TENSOR   tag, msgpack [dtype, shape]      the elements, in row-major order
     TUPLE    tag, the tensors' positions      a pickle with None for them; a TENSOR message for each
     BYTES    tag                              the bytes
-    REF_KEY   tag, msgpack ref registry ref key    a PICKLE message that refers to the references
+    REF_KEY  tag, msgpack [registry, key]     a PICKLE message that refers to the references
     FAILURE  tag, msgpack report (failures.py)
 
-An edge whose tensors stay on a device adds frames of its own (accelerator/manifest.py), and the
-members of a collective exchange VOTE, msgpack [[dtype, shape] for each input, the root's home].
+An edge whose tensors stay on a device adds frames of its own (transport/device/manifest.py), and
+the members of a collective exchange VOTE, msgpack [[dtype, shape] for each input, the root's home].
 
 Peers compare VERSION when they connect. It covers this format, the control messages and the
 layout of shared memory. Nothing in these formats is stored.

@@ -1,4 +1,4 @@
-"""The little we need from around us: from Ray where it runs, else from plain processes."""
+"""What the library needs of its platform: Ray where it runs, and else plain processes."""
 
 from ..imported import imported
 from .plain import Device, Host, Placement

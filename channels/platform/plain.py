@@ -92,7 +92,7 @@ class Host:
         raise RuntimeError("this value holds ObjectRefs or actor handles, and Ray is not running")
 
     def placement(self) -> Placement:
-        # Descriptors are handed over abstract sockets, which belong to a network namespace.
+        # Descriptors are passed over abstract sockets, which belong to a network namespace.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         network = os.stat("/proc/self/ns/net").st_ino
         return Placement(f"{boot}/{network}", self.address(), os.getpid(), pid_space=pid_space())

@@ -51,7 +51,7 @@ def _is_dead(actor_id: str) -> bool:
     return bool(ray._private.state.actors(actor_id).get("State") == "DEAD")
 
 
-def _become(prepare: Prepare, name: str, gpu_ids: list[int]) -> None:
+def _prepare_actor(prepare: Prepare, name: str, gpu_ids: list[int]) -> None:
     worker = ray._private.worker.global_worker
     if worker.mode != ray.WORKER_MODE or worker.actor_id.is_nil():
         return  # a copy of the actor's object is being made, here or elsewhere
@@ -84,7 +84,7 @@ def _prepared(actor_class: Any, prepare: Prepare, gpu_ids: list[int]) -> Any:
 
     class Prepared(base):  # type: ignore[misc,valid-type]
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-            _become(prepare, base.__name__, gpu_ids)
+            _prepare_actor(prepare, base.__name__, gpu_ids)
             if base.__new__ is object.__new__:
                 return object.__new__(cls)
             return base.__new__(cls, *args, **kwargs)

@@ -1,6 +1,6 @@
 """Carries ObjectRefs and actor handles past our channels without losing or pinning them.
 
-Ray counts a reference only when it travels in a Ray call. So a writer deposits its references
+Ray counts a reference only when it travels in a Ray call. So a writer registers its references
 with a helper actor, and each reader fetches them from it. A process starts its helper when it
 first sends a reference, and the helper ends with that process.
 """
@@ -35,7 +35,7 @@ class ReferenceHolder:
 
     def __init__(self) -> None:
         self._entries: defaultdict[str, _Entry] = defaultdict(_Entry)
-        # Or a late fetch would be taken for an early one, and wait for its register for ever.
+        # Or a late fetch would be taken for an early one, and wait for ever for `register`.
         self._expired: dict[str, None] = {}
 
     async def register(self, key: str, references: list[Any], readers: int) -> None:
@@ -75,8 +75,8 @@ def _namespace_of(key: str) -> str:
 
 
 class RayRefRegistry:
-    """Only `fetch`'s result waits for the helper. Any Ray call would restart a Ray that was
-    shut down, so each method looks first."""
+    """Only the function that `fetch` returns waits for the helper. Any Ray call would restart a
+    Ray that was shut down, so each method looks first."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -17,10 +17,10 @@ from .probe import Probe
 from .software import installed_version
 
 if TYPE_CHECKING:
-    from tensorwire.dag.compat.doctor import Node, Visit
+    from tensorwire.dag.compat.doctor import ClusterClient, Node
 
 #: The name that this package has on the nodes, where tensorwire may be missing or different.
-_TRAVELLING_NAME = "tensorwire_doctor"
+_REMOTE_PACKAGE = "tensorwire_doctor"
 #: A node has this many time-outs for all of its checks.
 _NODE_TIMEOUTS = 4
 _CONNECT = (
@@ -36,17 +36,17 @@ _LINK = (
 
 def examine(probe: Probe, address: str, max_links: int) -> None:
     checklist.examine(probe, only=checklist.DRIVER_CHECKS)
-    if (visit := _connect(probe, address)) is None:
+    if (client := _connect(probe, address)) is None:
         return
-    nodes = visit.nodes()
-    probe.run(CLUSTER, "nodes", partial(_census, nodes), _NODE)
-    _examine_nodes(probe, visit, nodes)
-    _examine_links(probe, visit, nodes, max_links)
+    nodes = client.nodes()
+    probe.run(CLUSTER, "nodes", partial(_list_nodes, nodes), _NODE)
+    _examine_nodes(probe, client, nodes)
+    _examine_links(probe, client, nodes, max_links)
     probe.begin(CLUSTER, "leaving", _NODE, probe.timeout)
-    visit.end()
+    client.close()
 
 
-def _connect(probe: Probe, address: str) -> "Visit | None":
+def _connect(probe: Probe, address: str) -> "ClusterClient | None":
     earlier = probe.found.get((CLUSTER, "connection"))
     if earlier is not None and not earlier.is_usable:
         return None
@@ -63,18 +63,18 @@ def _connect(probe: Probe, address: str) -> "Visit | None":
         if address != "auto":  # Ray would go on trying a closed port for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port))).close()
-        from tensorwire.dag.compat.doctor import Visit
+        from tensorwire.dag.compat.doctor import ClusterClient
 
-        visit = Visit(address)
+        client = ClusterClient(address)
     except Exception as error:
         finding = failed(f"cannot connect to {address}: {describe(error)}", _CONNECT)
         probe.report(replace(finding, place=CLUSTER, check="connection"))
         return None
-    probe.run(CLUSTER, "connection", partial(ok, visit.address, address=visit.address), _CONNECT)
-    return visit
+    probe.run(CLUSTER, "connection", partial(ok, client.address, address=client.address), _CONNECT)
+    return client
 
 
-def _census(nodes: Sequence["Node"]) -> Finding:
+def _list_nodes(nodes: Sequence["Node"]) -> Finding:
     summary = f"{len(nodes):,} alive; the driver is on {nodes[0].name}"
     return ok(summary, nodes=[node._asdict() for node in nodes])
 
@@ -83,14 +83,14 @@ def _place(node: "Node") -> str:
     return f"node {node.name}"
 
 
-def _examine_nodes(probe: Probe, visit: "Visit", nodes: Sequence["Node"]) -> None:
+def _examine_nodes(probe: Probe, client: "ClusterClient", nodes: Sequence["Node"]) -> None:
     places = {place for place, _ in probe.found}
     seconds = _NODE_TIMEOUTS * probe.timeout
     probe.begin(CLUSTER, "node checks", _NODE, seconds + probe.timeout)
-    answers = visit.run_on_each(
+    answers = client.run_on_each(
         [node for node in nodes if _place(node) not in places],
         _this_package(),
-        f"{_TRAVELLING_NAME}.checklist.examine_machine",
+        f"{_REMOTE_PACKAGE}.checklist.examine_machine",
         (probe.timeout, installed_version("tensorwire")),
         seconds,
     )
@@ -107,7 +107,7 @@ def _this_package() -> bytes:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for path in Path(__file__).parent.glob("*.py"):
-            archive.writestr(f"{_TRAVELLING_NAME}/{path.name}", path.read_bytes())
+            archive.writestr(f"{_REMOTE_PACKAGE}/{path.name}", path.read_bytes())
     return packed.getvalue()
 
 
@@ -124,54 +124,58 @@ def pairs(count: int) -> Iterator[tuple[int, int]]:
         yield from ((node - distance, node) for node in range(distance + 1, count))
 
 
-def _examine_links(probe: Probe, visit: "Visit", nodes: Sequence["Node"], most: int) -> None:
-    def is_fit(node: "Node") -> bool:
+def _examine_links(
+    probe: Probe, client: "ClusterClient", nodes: Sequence["Node"], most: int
+) -> None:
+    def is_usable_node(node: "Node") -> bool:
         needed = (probe.found.get((_place(node), need)) for need in checklist.ESSENTIALS)
         return all(finding is not None and finding.is_usable for finding in needed)
 
     def name(first: "Node", second: "Node") -> str:
         return f"within {first.name}" if first == second else f"{first.name} <-> {second.name}"
 
-    home, *others = nodes
-    if not is_fit(home):
-        probe.run(LINKS, "coverage", partial(skipped, f"a working {_place(home)}"), _LINK)
+    local, *others = nodes
+    if not is_usable_node(local):
+        probe.run(LINKS, "coverage", partial(skipped, f"a working {_place(local)}"), _LINK)
         return
-    fit = [home, *filter(is_fit, others)]
+    usable = [local, *filter(is_usable_node, others)]
     cut_off: set[Node] = set()
     # With no other node, a graph on Ray's actors is still worth trying.
-    for i, j in islice(pairs(len(fit)) if len(fit) > 1 else [(0, 0)], min(most, len(fit) ** 2)):
-        first, second = fit[i], fit[j]
+    for i, j in islice(
+        pairs(len(usable)) if len(usable) > 1 else [(0, 0)], min(most, len(usable) ** 2)
+    ):
+        first, second = usable[i], usable[j]
         if obstacle := next((node for node in (first, second) if node in cut_off), None):
-            check = partial(skipped, f"the link {name(home, obstacle)}")
+            check = partial(skipped, f"the link {name(local, obstacle)}")
         else:
-            check = partial(_measure, visit, first, second)
-        if not probe.run(LINKS, name(first, second), check, _LINK).is_usable and first == home:
+            check = partial(_measure, client, first, second)
+        if not probe.run(LINKS, name(first, second), check, _LINK).is_usable and first == local:
             cut_off.add(second)
     tried = [f for (place, _), f in probe.found.items() if place == LINKS and f.status != SKIPPED]
-    tested = len(tried) if len(fit) > 1 else 0
-    probe.run(LINKS, "coverage", partial(_coverage, len(nodes), len(fit), tested, most), _LINK)
+    tested = len(tried) if len(usable) > 1 else 0
+    probe.run(LINKS, "coverage", partial(_coverage, len(nodes), len(usable), tested, most), _LINK)
 
 
-def _measure(visit: "Visit", first: "Node", second: "Node") -> Finding:
+def _measure(client: "ClusterClient", first: "Node", second: "Node") -> Finding:
     from tensorwire.dag import InputNode
 
     from .echo import GRAPH_OPTIONS, Echo, measure
 
-    near, far = visit.actors(Echo, first, second)
+    sender, reflector = client.actors(Echo, first, second)
     with InputNode() as is_large:
-        seconds = near.finish.bind(far.reflect.bind(near.start.bind(is_large)))
+        seconds = sender.finish.bind(reflector.reflect.bind(sender.start.bind(is_large)))
     with seconds.compile(**GRAPH_OPTIONS) as graph:
         finding = measure(lambda is_large: graph.execute(is_large).get())
     return replace(finding, data={**finding.data, "nodes": [first.id, second.id]})
 
 
-def _coverage(nodes: int, fit: int, tested: int, most: int) -> Finding:
+def _coverage(nodes: int, usable: int, tested: int, most: int) -> Finding:
     possible = nodes * (nodes - 1) // 2
     summary = f"tested {tested:,} of {counted(possible, 'pair')} of nodes"
     if not possible:
         summary = "one node, so there are no pairs to test"
-    if fit < nodes:
-        summary += f"; left out {counted(nodes - fit, 'node')} that cannot run a graph"
-    if most < fit * (fit - 1) // 2:
+    if usable < nodes:
+        summary += f"; left out {counted(nodes - usable, 'node')} that cannot run a graph"
+    if most < usable * (usable - 1) // 2:
         summary += f"; --max-links is {most:,}"
     return ok(summary, tested=tested, possible=possible)

@@ -88,9 +88,9 @@ def cupy(gpus: int) -> Finding:
 def nccl(gpus: int) -> Finding:
     setting = os.environ.get("NCCL_COMM_BLOCKING", "")
     if re.fullmatch(r"\s*[-+]?(0[xX])?0+\s*", setting):
-        verdict = failed if gpus else warning
+        severity = failed if gpus else warning
         summary = f"NCCL_COMM_BLOCKING={setting} asks for a mode that CuPy cannot drive"
-        return verdict(summary, "Unset NCCL_COMM_BLOCKING.")
+        return severity(summary, "Unset NCCL_COMM_BLOCKING.")
     if not gpus:
         return ok("not needed without a GPU")
     try:

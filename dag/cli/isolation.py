@@ -1,7 +1,7 @@
 """Runs checks in a child process, so that one that crashes or hangs is only a finding.
 
 The child announces each step, and then reports what it found (see probe.py). If it is lost during
-a step, that step has failed, and a new child goes on from the findings so far.
+a step, that step has failed, and a new child goes on from the findings so reflector.
 """
 
 import json
@@ -38,7 +38,7 @@ def isolated(job: str, timeout: float, **options: Any) -> Iterator[Finding]:
         earlier = [asdict(finding) for finding in findings]
         request = {"job": job, "timeout": timeout, "options": options, "earlier": earlier}
         try:
-            for message in _converse(request, max(timeout, _START_SECONDS)):
+            for message in _run_child(request, max(timeout, _START_SECONDS)):
                 step = message.get("step", step)
                 if "finding" in message:
                     findings.append(Finding(**message["finding"]))
@@ -54,7 +54,7 @@ def isolated(job: str, timeout: float, **options: Any) -> Iterator[Finding]:
         yield findings[-1]
 
 
-def _converse(request: dict[str, Any], seconds: float) -> Iterator[dict[str, Any]]:
+def _run_child(request: dict[str, Any], seconds: float) -> Iterator[dict[str, Any]]:
     pipe, command = subprocess.PIPE, [sys.executable, "-c", _START, *sys.path]
     # In a session of its own it is spared Ctrl-C, and can be ended with all that it started.
     with subprocess.Popen(
@@ -73,7 +73,7 @@ def _converse(request: dict[str, Any], seconds: float) -> Iterator[dict[str, Any
 
 def _messages(child: "subprocess.Popen[bytes]", seconds: float) -> Iterator[dict[str, Any]]:
     assert child.stdout is not None and child.stderr is not None
-    deadline, unread, last_words = time.monotonic() + seconds, b"", b""
+    deadline, unread, stderr_tail = time.monotonic() + seconds, b"", b""
     with selectors.PollSelector() as selector:
         selector.register(child.stderr, selectors.EVENT_READ)
         selector.register(child.stdout, selectors.EVENT_READ)
@@ -82,12 +82,12 @@ def _messages(child: "subprocess.Popen[bytes]", seconds: float) -> Iterator[dict
             if child.stdout not in ready and time.monotonic() >= deadline:
                 raise _Lost(f"no answer within {seconds:g} s")
             if child.stderr in ready:
-                last_words = (last_words + (data := child.stderr.read(1 << 16)))[-2000:]
+                stderr_tail = (stderr_tail + (data := child.stderr.read(1 << 16)))[-2000:]
                 if not data:
                     selector.unregister(child.stderr)
             if child.stdout in ready:
                 if not (data := child.stdout.read(1 << 16)):
-                    raise _Lost(_ending(child, last_words))
+                    raise _Lost(_describe_exit(child, stderr_tail))
                 *lines, unread = (unread + data).split(b"\n")
                 # Site customisations may print before the child can set its output aside.
                 for message in (json.loads(line[1:]) for line in lines if line.startswith(b"\0")):
@@ -99,11 +99,11 @@ def _messages(child: "subprocess.Popen[bytes]", seconds: float) -> Iterator[dict
                     deadline = time.monotonic() + seconds
 
 
-def _ending(child: "subprocess.Popen[bytes]", last_words: bytes) -> str:
+def _describe_exit(child: "subprocess.Popen[bytes]", stderr_tail: bytes) -> str:
     try:
         status = child.wait(_START_SECONDS)
     except subprocess.TimeoutExpired:
         return "the check stopped reporting"
     how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-    said = last_words.decode(errors="replace").strip().rpartition("\n")[2][-300:]
+    said = stderr_tail.decode(errors="replace").strip().rpartition("\n")[2][-300:]
     return f"the check {how}" + (f", after printing: {said}" if said else "")

@@ -40,16 +40,16 @@ def memfd() -> Finding:
 
 
 def memory() -> Finding:
-    headrooms = list(names_in("tensorwire.channels", "shm/memory.py")["_headrooms"]())
+    headrooms = list(names_in("tensorwire.channels", "transport/shm/memory.py")["_headrooms"]())
     if not headrooms:
         return warning("unknown, so messages are not checked against it", "Mount /proc.")
     left, limit = min(headrooms)
     summary = f"{size(max(left, 0))} left under {limit}"
     if left >= _AMPLE_MEMORY:
         return ok(summary, available_bytes=left)
-    verdict = failed if left < _LEAST_BYTES else warning
+    severity = failed if left < _LEAST_BYTES else warning
     advice = "Free some, or raise the limit. A message that does not fit raises MemoryError."
-    return verdict(summary, advice, available_bytes=left)
+    return severity(summary, advice, available_bytes=left)
 
 
 def file_size() -> Finding:
@@ -66,9 +66,9 @@ def _unlimited(kind: int, flag: str, reason: str) -> Finding:
     limit = resource.getrlimit(kind)[0]
     if limit == resource.RLIM_INFINITY:
         return ok(f"unlimited (ulimit {flag})")
-    verdict = failed if limit < _LEAST_BYTES else warning
+    severity = failed if limit < _LEAST_BYTES else warning
     advice = f"Run `ulimit {flag} unlimited` before Ray and your program start. {reason}"
-    return verdict(f"limited to {size(limit)} (ulimit {flag})", advice, limit=limit)
+    return severity(f"limited to {size(limit)} (ulimit {flag})", advice, limit=limit)
 
 
 def mappings() -> Finding:
@@ -92,9 +92,9 @@ def descriptors() -> Finding:
         summary += f", which ray.init() raises towards the hard limit of {hard:,}"
     if hard >= _AMPLE_DESCRIPTORS:
         return ok(summary, soft=soft, hard=hard)
-    verdict = failed if hard < _LEAST_DESCRIPTORS else warning
+    severity = failed if hard < _LEAST_DESCRIPTORS else warning
     advice = (
         "Raise the hard limit to 65536 (limits.conf, LimitNOFILE or `docker run --ulimit nofile`), "
         "and restart Ray. A driver needs up to 7 for each actor."
     )
-    return verdict(summary, advice, soft=soft, hard=hard)
+    return severity(summary, advice, soft=soft, hard=hard)

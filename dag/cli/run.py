@@ -4,11 +4,14 @@ import os
 import runpy
 import sys
 from argparse import ArgumentParser, Namespace
+from importlib import import_module
 from importlib.util import find_spec
 
-from .on_import import install_when_ray_is_imported
+from .import_hook import after_import
 
 SUMMARY = "run an unchanged ray.dag program on tensorwire"
+#: Ours import Ray while they load, and must be whole before `install` can be reached.
+_IMPORTS_OF_RAY = ("ray", "tensorwire.channels", "tensorwire.dag")
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -27,7 +30,7 @@ def count_own_words(words: list[str]) -> int:
 
 def main(parser: ArgumentParser, arguments: Namespace, programs_words: list[str]) -> None:
     sys.argv = [arguments.target, *programs_words]
-    install_when_ray_is_imported()
+    after_import(_IMPORTS_OF_RAY, lambda _: import_module("tensorwire.dag").install())
     if arguments.is_module:
         sys.path[0] = os.getcwd()
         if not _module_exists(arguments.target):

@@ -23,7 +23,7 @@ def examine() -> Finding:
         with CompiledDAG._on_cluster(there, step, **GRAPH_OPTIONS) as graph:
             return measure(lambda is_large: here.finish(graph.execute(here.start(is_large)).get()))
     finally:
-        there.end()
+        there.close()
 
 
 def _serve(connection: "Connection[Any, Any]") -> None:
@@ -48,7 +48,7 @@ class _OneProcess:
             self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
             self._process.start()
 
-    def end(self) -> None:
+    def close(self) -> None:
         self._process.kill()
         self._process.join()
 
@@ -86,8 +86,8 @@ class _OneProcess:
         return [None] * len(calls)
 
     def let_exit(self, actor: Any) -> None:
-        self.end()
+        self.close()
 
     def release(self, also_kill: Sequence[Any]) -> None:
         if also_kill:
-            self.end()
+            self.close()

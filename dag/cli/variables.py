@@ -26,19 +26,21 @@ def examine() -> Finding:
     everything = set_aside()
     given = {n: v for n, v in everything.items() if v.strip() and not n.startswith(_IGNORED)}
     try:
-        errors, doubts = [], list(_unknown(given))
+        errors, cautions = [], list(_unknown(given))
         for name, value in given.items():  # singly, as a good one may hide a bad one
             error, warned = _resolve({name: value})
             errors += error
-            doubts += warned
+            cautions += warned
         errors = errors or _resolve(given)[0]
     finally:
         os.environ.update(everything)
     if _ADDRESS in given:
         errors += _unusable_address(given[_ADDRESS].strip())
-    if errors or doubts:
-        verdict = failed if errors else warning
-        return verdict("; ".join(errors + doubts), "Correct or unset each variable that is named.")
+    if errors or cautions:
+        severity = failed if errors else warning
+        return severity(
+            "; ".join(errors + cautions), "Correct or unset each variable that is named."
+        )
     return ok(" ".join(f"{name}={value}" for name, value in given.items()) or "none set")
 
 

@@ -11,7 +11,7 @@ from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutp
 from ..nodes.base import Adopters, bind_counter, upstream_first
 from ..nodes.steps import PARENT_CLASS_NODE_KEY
 
-_TWIN = "_tensorwire_twin"
+_ADOPTED = "_tensorwire_adopted"
 _ORDER = "_tensorwire_order"
 
 
@@ -42,22 +42,22 @@ def adopt_node(value: Any) -> DAGNode | None:
     if not is_ray_node(value):
         return None
     for node in upstream_first([value], _unadopted_children):
-        if _TWIN not in vars(node):
+        if _ADOPTED not in vars(node):
             # In an empty context: it was not bound in the block that is open now.
-            vars(node)[_TWIN] = twin = contextvars.Context().run(_twin_of, node)
-            twin._order = vars(node).get(_ORDER, twin._order)
-            twin._type_hint = adopt_hint(vars(node).get("_type_hint"))
-    return vars(value)[_TWIN]  # type: ignore[no-any-return]
+            vars(node)[_ADOPTED] = ours = contextvars.Context().run(_convert, node)
+            ours._order = vars(node).get(_ORDER, ours._order)
+            ours._type_hint = adopt_hint(vars(node).get("_type_hint"))
+    return vars(value)[_ADOPTED]  # type: ignore[no-any-return]
 
 
 def _unadopted_children(node: Any) -> list[Any]:
-    if _TWIN in vars(node):
+    if _ADOPTED in vars(node):
         return []
     others = node.get_other_args_to_resolve().values()
     return [*vars(node).get("_upstream_nodes", ()), *filter(is_ray_node, others)]
 
 
-def _twin_of(node: Any) -> DAGNode:
+def _convert(node: Any) -> DAGNode:
     kind = type(node).__name__
     bound = node.get_args(), node.get_kwargs(), node.get_options()
     if kind == "FunctionNode":
@@ -72,15 +72,15 @@ def _twin_of(node: Any) -> DAGNode:
             "tensorwire.dag, and bind the graph inside its block"
         )
     if node.is_class_method_output:
-        return ReturnNode(vars(node.class_method_call)[_TWIN], node.output_idx)
+        return ReturnNode(vars(node.class_method_call)[_ADOPTED], node.output_idx)
     other = node.get_other_args_to_resolve()
     parent = other[PARENT_CLASS_NODE_KEY]
     actor = adopt_node(parent)
     name = class_name_of(parent) if actor is None else actor._label
-    twin = ClassMethodNode(node.get_method_name(), *bound, other, name)
+    ours = ClassMethodNode(node.get_method_name(), *bound, other, name)
     if isinstance(actor, ClassNode):
-        actor._last_call = twin
-    return twin
+        actor._last_call = ours
+    return ours
 
 
 def adopt_hint(hint: Any) -> ChannelType | None:

@@ -13,9 +13,9 @@ import ray
 from ray.exceptions import ActorUnavailableError, AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ...channels import ChannelTimeoutError
 from ...channels.arguments import Deadline
 from ...channels.platform import Placement
+from ...channels.waiting import SlowWait
 from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
 from ..runtime.cluster import ActorEnvironment
@@ -23,10 +23,14 @@ from ..runtime.driver.observer import BESIDE_SECONDS
 from ..runtime.worker.stacks import loop_threads
 from .adopt import assigned_on_rays_context
 from .hooks import Policy
-from .install import install
 from .uncompiled import evaluate
 
+#: Sooner than for other waits, since an actor that cannot be scheduled is a common mistake.
 FIRST_WARNING_SECONDS = 10.0
+_WHY_SILENT = (
+    "which is still starting, cannot be scheduled (see `ray status`), or is busy with an earlier "
+    "call"
+)
 #: Ray's own waits take up to a second to notice Ctrl-C.
 _SLICE_SECONDS = 0.1
 #: Options that say how a task is retried or run, which a step is not.
@@ -37,11 +41,11 @@ _logger = logging.getLogger("tensorwire")
 
 class RayEnvironment(ActorEnvironment):
     def __init__(self) -> None:
-        self._is_installed_in_driver = Policy.claims_every_bind
+        self._install = Policy.install  # the driver's
 
     def prepare(self) -> None:
-        if self._is_installed_in_driver:
-            install()
+        if self._install is not None:
+            self._install()
 
     def method(self, instance: object, name: str) -> Callable[..., Any]:
         """Without Ray's wrapper for tracing, which does nothing for a call that is not Ray's."""
@@ -128,7 +132,7 @@ class RayCluster:
                 results[index] = function(worker.actors[worker.actor_id], *args)
             else:
                 pending[actor.__ray_call__.remote(function, *args)] = index
-        patience = _Patience(timeout)
+        wait = SlowWait("a graph", timeout, warn_after=FIRST_WARNING_SECONDS)
         while pending:
             self._check_still_wanted()
             ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_SLICE_SECONDS)
@@ -141,7 +145,8 @@ class RayCluster:
                 except ActorUnavailableError:  # it is restarting
                     pending[actor.__ray_call__.remote(function, *args)] = index
                     time.sleep(_SLICE_SECONDS)
-            patience.spend([calls[index][1] for index in pending.values()])
+            if names := dict.fromkeys(calls[index][1] for index in pending.values()):
+                wait.seconds_left(f"the actor {', '.join(names)}, {_WHY_SILENT}")
         return results
 
     def call_beside(
@@ -192,30 +197,6 @@ class RayCluster:
 
 def current_connection() -> object:
     return ray._private.worker.global_worker.current_cluster_and_job
-
-
-class _Patience:
-    """Warns at growing intervals about the actors that have not answered."""
-
-    def __init__(self, timeout: float | None) -> None:
-        self._timeout = timeout
-        self._deadline = Deadline(timeout)
-        self._start = time.monotonic()
-        self._warn_after = FIRST_WARNING_SECONDS
-
-    def spend(self, waiting_for: list[str]) -> None:
-        waited = time.monotonic() - self._start
-        names = ", ".join(dict.fromkeys(waiting_for))
-        if waiting_for and self._deadline.passed:
-            raise ChannelTimeoutError(f"{names} did not answer within {self._timeout:.3g} s")
-        if waiting_for and waited >= self._warn_after:
-            self._warn_after += min(self._warn_after, 300)
-            _logger.warning(
-                "A graph has waited %.0f s for the actor %s, which is still starting, cannot be "
-                "scheduled (see `ray status`), or is busy with an earlier call.",
-                waited,
-                names,
-            )
 
 
 def _actor_options(node: FunctionNode) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Node(NamedTuple):
         return f"{self.address} ({self.id[:6]})"
 
 
-class Visit:
+class ClusterClient:
     """A driver on a cluster that is running. Its actors end with it, however it ends."""
 
     def __init__(self, address: str) -> None:
@@ -73,7 +73,7 @@ class Visit:
                 self._actors[key] = ray.remote(num_cpus=0, **_on(key[0]))(kind).remote()
         return self._actors[keys[0]], self._actors[keys[1]]
 
-    def end(self) -> None:
+    def close(self) -> None:
         for actor in self._actors.values():
             ray.kill(actor)
         ray.shutdown()

@@ -15,6 +15,8 @@ from typing import Any
 
 import ray
 
+from tensorwire.cli.import_hook import after_import
+
 from ...channels import Communicator
 from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode, collectives
 from ..nodes.base import bind_counter, check_not_hidden
@@ -24,16 +26,16 @@ from ..nodes.signatures import check_arguments, check_method_options
 from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
 from ..runtime.driver.supervisor import stop_all
 from . import adopt
-from .after_import import after_import
 from .versions import check_ray_version
 
 
 class Policy:
-    claims_every_bind = False
+    #: `install`, once it has been called. Every bind is then ours, and actors call it too.
+    install: Callable[[], None] | None = None
 
 
 def _is_ours(args: Any, kwargs: Any) -> bool:
-    return Policy.claims_every_bind or current_input() is not None or _has_ours([args, kwargs])
+    return Policy.install is not None or current_input() is not None or _has_ours([args, kwargs])
 
 
 def _has_ours(arguments: Any) -> bool:
@@ -149,8 +151,8 @@ def _add_after() -> None:
     """A step with no input is Ray's node when it is bound before the block."""
 
     def after(node: Any, *others: Any) -> Any:
-        twin: Any = adopt.adopt_node(node)
-        return twin.after(*others)
+        ours: Any = adopt.adopt_node(node)
+        return ours.after(*others)
 
     for module, name in (("class_node", "ClassMethodNode"), ("function_node", "FunctionNode")):
         if _has_rays(module):
@@ -236,6 +238,6 @@ def hook_ray() -> None:
     _hook_pickling()
     _hook_class_node_methods()
     _hook_actor_methods()
-    after_import("ray.experimental.collective", _hook_collectives)
+    after_import(["ray.experimental.collective"], _hook_collectives)
     _pass_for_rays_communicator()
     _hook_shutdown()

@@ -73,7 +73,7 @@ _NAMES = {
 
 
 def install() -> None:
-    """From now on `ray.dag.InputNode` and its fellows are tensorwire's, and so is every `bind`
+    """From now on `ray.dag.InputNode` and the names beside it are tensorwire's, and so is every `bind`
     of an actor, method or function: in this process, and in the actors of its graphs.
 
     Call it before `from ray.dag import ...`, since a name already imported does not change.
@@ -88,4 +88,4 @@ def install() -> None:
         vars(module).update(_NAMES[name])
     for name in ("ray.experimental.channel", _CPU_COMMUNICATOR):  # only now, as it imports NumPy
         vars(modules[name]).update(_named(channels.CPUCommunicator))
-    Policy.claims_every_bind = True
+    Policy.install = install

@@ -20,7 +20,7 @@ from ..nodes import (
 )
 from ..nodes.base import Adopters
 from ..nodes.collectives import CollectiveNode, CollectiveOutputNode
-from ..nodes.patterns import Constant, Group, Pattern, leaves, replace_leaves
+from ..nodes.patterns import Constant, Container, Pattern, leaves, replace_leaves
 from .flow import DONE, INPUT, Collective, Fixed, Flow, Given, Step, Value, may_use_accelerator
 from .order import actors_of, find_nodes, order_steps
 
@@ -174,7 +174,7 @@ class _Tracer:
         if isinstance(leaf, ClassNode):
             return self._constant(leaf, user)
         if isinstance(leaf, MultiOutputNode):
-            return Group("list", tuple(self.pattern(item, user) for item in leaf._args))
+            return Container("list", tuple(self.pattern(item, user) for item in leaf._args))
         if isinstance(leaf, InputNode):
             return Value(INPUT, None)
         if isinstance(leaf, InputAttributeNode):
@@ -186,7 +186,7 @@ class _Tracer:
         if leaf not in self.index_of:
             raise CompileError(f"{user} uses a {type(leaf).__name__}, which cannot be compiled")
         values = tuple(Value(self.index_of[leaf], part) for part in range(max(leaf.num_returns, 1)))
-        return values[0] if len(values) == 1 else Group("tuple", values)
+        return values[0] if len(values) == 1 else Container("tuple", values)
 
     def _constant(self, value: Any, user: str) -> Fixed:
         if id(value) not in self._constants:

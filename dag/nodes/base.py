@@ -11,9 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from ...channels import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
 from .patterns import Constant, Pattern, assemble, capture, leaves
 
-if TYPE_CHECKING:
-    from ..graph import CompiledDAG
-
 _Node = TypeVar("_Node", bound="DAGNode")
 
 #: Counts binds. It fixes the order of an actor's steps, whichever handle they were bound on.
@@ -27,6 +24,15 @@ class Adopters:
     node: Callable[[Any], "DAGNode | None"] = staticmethod(lambda _: None)
     hint: Callable[[Any], ChannelType | None] = staticmethod(lambda _: None)
     actor_name: Callable[[Any], str] = staticmethod(lambda actor: type(actor).__name__)
+
+
+class Consumers:
+    """What a node's methods call to compile, run and draw it. Those are all built on nodes, so
+    `tensorwire.dag` fills them in."""
+
+    compile: Callable[..., Any]
+    evaluate: Callable[["DAGNode", dict["DAGNode", Any], Any], None]
+    draw: Callable[["DAGNode", Collection[str] | None, Collection[str] | None], dict[str, str]]
 
 
 class Dependent(NamedTuple):
@@ -137,22 +143,18 @@ class DAGNode:
     def type_hint(self, typ: ChannelType) -> None:
         self.with_type_hint(typ)
 
-    def experimental_compile(self, *args: Any, **options: Any) -> "CompiledDAG":
-        """Compile the graph that ends here. See `CompiledDAG` for the options."""
-        from ..graph import CompiledDAG
+    def experimental_compile(self, *args: Any, **options: Any) -> Any:
+        """Compile the graph that ends here into a `CompiledDAG`, which lists the options."""
+        return Consumers.compile(self, *args, **options)
 
-        return CompiledDAG(self, *args, **options)
-
-    def compile(self, *args: Any, **options: Any) -> "CompiledDAG":
+    def compile(self, *args: Any, **options: Any) -> Any:
         """The same as `experimental_compile`."""
         return self.experimental_compile(*args, **options)
 
     def execute(self, /, *args: Any, _ray_cache_refs: bool = False, **kwargs: Any) -> Any:
         """Run the graph uncompiled, as plain Ray calls, and return their ObjectRefs."""
-        from ..compat.uncompiled import evaluate
-
         results: dict[DAGNode, Any] = {}
-        evaluate(self, results, (args, kwargs))
+        Consumers.evaluate(self, results, (args, kwargs))
         if _ray_cache_refs:
             self._last_results = {node.get_stable_uuid(): got for node, got in results.items()}
         return results[self]
@@ -244,10 +246,7 @@ class DAGNode:
     def _repr_mimebundle_(
         self, include: Collection[str] | None = None, exclude: Collection[str] | None = None
     ) -> dict[str, str]:
-        from ..observe.node_sketch import sketch_nodes
-        from ..observe.pictures import mime_bundle
-
-        return mime_bundle(repr(self), lambda: sketch_nodes(self), include, exclude)
+        return Consumers.draw(self, include, exclude)
 
     if not TYPE_CHECKING:
 

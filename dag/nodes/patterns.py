@@ -1,6 +1,6 @@
 """An argument with holes in it, such as `{"parts": [a, b], "scale": 2}` where a and b are nodes.
 
-A pattern is a leaf, or a Group of patterns. Each stage has its own leaves: nodes and Constants
+A pattern is a leaf, or a Container of patterns. Each stage has its own leaves: nodes and Constants
 after `bind`, values in the compiler, slot numbers in a Plan.
 """
 
@@ -21,7 +21,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Group:
+class Container:
     """A dict's items alternate keys and values. For a subclass, the first item is a shell: a
     named tuple's class, or an emptied copy of the list or dict."""
 
@@ -56,8 +56,8 @@ def _capture(value: Any, as_leaf: Callable[[Any], Any], seen: dict[int, Pattern]
     shell = [] if type(value) is kind else [Constant(_shell(value))]
     # The constant stays in `seen` too, so that no other object takes the value's id.
     seen[id(constant)] = constant
-    group = seen[id(value)] = Group(kind.__name__, (*shell, *items), has_shell=bool(shell))
-    return group
+    captured = seen[id(value)] = Container(kind.__name__, (*shell, *items), has_shell=bool(shell))
+    return captured
 
 
 def _shell(container: Any) -> Any:
@@ -70,21 +70,21 @@ def _shell(container: Any) -> Any:
 
 def leaves(patterns: Iterable[Pattern]) -> Iterator[Any]:
     for pattern in patterns:
-        if type(pattern) is Group:
+        if type(pattern) is Container:
             yield from leaves(pattern.items)
         else:
             yield pattern
 
 
 def replace_leaves(pattern: Pattern, replace: Callable[[Any], Any]) -> Pattern:
-    if type(pattern) is not Group:
+    if type(pattern) is not Container:
         return replace(pattern)
     items = tuple(replace_leaves(item, replace) for item in pattern.items)
-    return Group(pattern.kind, items, pattern.has_shell)
+    return Container(pattern.kind, items, pattern.has_shell)
 
 
 def assemble(pattern: Pattern, value_of: Callable[[Any], Any]) -> Any:
-    if type(pattern) is not Group:
+    if type(pattern) is not Container:
         return value_of(pattern)
     items = [assemble(item, value_of) for item in pattern.items]
     shell = items.pop(0) if pattern.has_shell else None
@@ -101,7 +101,7 @@ def assemble(pattern: Pattern, value_of: Callable[[Any], Any]) -> Any:
 
 
 def render(pattern: Pattern, text_of: Callable[[Any], str]) -> str:
-    if type(pattern) is not Group:
+    if type(pattern) is not Container:
         return text_of(pattern)
     texts = [render(item, text_of) for item in pattern.items[pattern.has_shell :]]
     if pattern.kind == "dict":

@@ -57,7 +57,7 @@ def test_an_entry_is_complete_with_its_last_reply():
         desk.echo(0)
         assert waiting.result(DEADLINE)
         assert (entry.complete, entry.replies) == (True, [b"a", b"b"])
-        assert (entry.settle("first"), entry.settle("second")) == ("first", "first")
+        assert (entry.set_result("first"), entry.set_result("second")) == ("first", "first")
         assert (entry.replies, entry.outcome, desk.result_table.completed) == (None, "first", 1)
 
 
@@ -91,7 +91,7 @@ def test_l2_threads_get_their_own_replies_whatever_others_drop():
                 entry, body = pending.pop(rng.randrange(len(pending)))
                 assert entry.wait(DEADLINE)
                 assert [bytes(reply[0]) for reply in entry.replies] == [body, body]
-                entry.settle(None)
+                entry.set_result(None)
         return numbers
 
     def drain():
@@ -132,13 +132,13 @@ def test_l4_a_dropped_entry_frees_its_reply_even_from_a_cycle():
         for _ in range(3):
             desk.echo()
         assert cyclic.wait(0)
-        outcome = cyclic.settle(Outcome())
+        outcome = cyclic.set_result(Outcome())
         outcome.entry = cyclic
         watched = [weakref.ref(late.replies[0]), weakref.ref(outcome)]
         del late, cyclic, outcome
         gc.collect()
         assert [ref() for ref in watched] == [None, None]
-        assert desk.result_table.unsettled() == []
+        assert desk.result_table.without_result() == []
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -157,7 +157,7 @@ def test_the_counters_agree_with_a_plain_model(seed):
                 del live[rng.choice(list(live))]
             elif action == "s" and live:
                 number = rng.choice(list(live))
-                live[number].settle(number)
+                live[number].set_result(number)
                 settled.add(number)
                 horizon = max(horizon, number + 1)
             elif action == "e" and served[server := rng.randrange(2)] < submitted:
@@ -166,7 +166,7 @@ def test_the_counters_agree_with_a_plain_model(seed):
             desk.result_table.drain()
             unsettled = [number for number in live if number not in settled]
             assert desk.result_table.completed == min(served)
-            assert sorted(entry.number for entry in desk.result_table.unsettled()) == unsettled
+            assert sorted(entry.number for entry in desk.result_table.without_result()) == unsettled
             for older, n in enumerate(unsettled):
                 assert live[n].replies == [b"%d" % n if n < count else None for count in served]
                 assert live[n].unclaimed_before == (older if n >= horizon else 0)
@@ -301,7 +301,7 @@ def test_entries_leak_no_references():
             desk.result_table.fail(entry.number, failure)
             desk.echo()
             desk.result_table.marker().wait(0)
-            entry.settle(outcome)
+            entry.set_result(outcome)
         del entry
         after = list(map(sys.getrefcount, watched))
         assert after == before

@@ -94,21 +94,21 @@ static uint32_t allocate(Party *self, uint64_t bytes) {
 
 static void send_one(Party *self, uint64_t number) {
     tw_ring *ring = self->end.ring;
-    tw_label label = {.bytes = below(self, 2) ? below(self, TW_INLINE_BYTES + 1)
+    tw_slot_header header = {.bytes = below(self, 2) ? below(self, TW_INLINE_BYTES + 1)
                                               : TW_INLINE_BYTES + 1 + below(self, 6000)};
-    if (label.bytes > TW_INLINE_BYTES) {
-        label.block = allocate(self, label.bytes);
-        fill(contents(self, label.block), label.bytes, number);
+    if (header.bytes > TW_INLINE_BYTES) {
+        header.block = allocate(self, header.bytes);
+        fill(contents(self, header.block), header.bytes, number);
     }
     tw_condition room;
     while (!tw_ring_reached(&self->end, tw_ring_floor(&self->end), &room)) await(self, room);
     tw_slot *slot = tw_slot_at(&self->end, number);
-    slot->label = label;
+    slot->header = header;
     slot->commit_sequence = number;
-    if (label.block)
-        tw_block_share(&self->arena, label.block, ring->members, ring->readers);
+    if (header.block)
+        tw_block_share(&self->arena, header.block, ring->members, ring->readers);
     else
-        fill(slot->payload, label.bytes, number);
+        fill(slot->payload, header.bytes, number);
     tw_ring_publish(&self->end);
     for (uint32_t i = 0; i < READERS; i++)
         if (tw_take_sleeper(&self->end.reader_asleep[i])) tw_notifier_signal(notifiers[ring->members[i]]);
@@ -181,10 +181,10 @@ static void *run_reader(void *party) {
     for (tw_slot *slot; (slot = next_message(self));) {
         uint64_t number = self->end.position;
         CHECK(slot->commit_sequence == number);
-        if (slot->label.block)
-            take_block(self, (Held){slot->label.block, slot->label.bytes, number});
+        if (slot->header.block)
+            take_block(self, (Held){slot->header.block, slot->header.bytes, number});
         else
-            verify(slot->payload, slot->label.bytes, number);
+            verify(slot->payload, slot->header.bytes, number);
         if (tw_ring_consume(&self->end)) tw_notifier_signal(notifiers[TW_WRITER]);
         /* After consuming, so that the cursor's ordering does not cover for the block's. */
         if (!below(self, 4)) let_go(self, &self->held[below(self, HELD)]);

@@ -1,5 +1,5 @@
-/* Actions for a Executor that read, call and write without a Python frame of their own. Each takes a
- * list of slots. They do only what usually happens: for anything else they call `otherwise`, with
+/* Actions for an Executor that read, call and write without a Python frame of their own. Each takes
+ * a list of slots. They do only what usually happens: for anything else they call `otherwise`, with
  * the slots and the exception. RingClosed from a ring is left to propagate. */
 #include "../py/core.h"
 
@@ -23,7 +23,7 @@ static PyObject *slots_of(Action *self, PyObject *const *args, size_t flags, PyO
 }
 
 /* `unsent` is passed too, if there is one. */
-static PyObject *hand_over(Action *self, PyObject *slots, PyObject *unsent) {
+static PyObject *fall_back(Action *self, PyObject *slots, PyObject *unsent) {
     PyObject *error = PyErr_Occurred() ? take_exception(true) : Py_NewRef(Py_None);
     PyObject *result = PyObject_CallFunctionObjArgs(self->otherwise, slots, error, unsent, NULL);
     Py_DECREF(error);
@@ -43,7 +43,7 @@ static PyObject *read_value(PyObject *action, PyObject *const *args, size_t flag
         value = PyObject_CallOneArg(self->helper, message);
     Py_XDECREF(message);
     if (value) return store(self, slots, value);
-    return PyErr_ExceptionMatches(RingClosed) ? NULL : hand_over(self, slots, NULL);
+    return PyErr_ExceptionMatches(RingClosed) ? NULL : fall_back(self, slots, NULL);
 }
 
 static PyObject *write_value(PyObject *action, PyObject *const *args, size_t flags,
@@ -56,7 +56,7 @@ static PyObject *write_value(PyObject *action, PyObject *const *args, size_t fla
     if (message == Py_None) Py_SETREF(message, PyObject_CallOneArg(self->helper, value));
     PyObject *sent = message ? writer_send((RingWriter *)self->target, message, TW_FOREVER) : NULL;
     Py_DECREF(value);
-    if (!sent && !PyErr_ExceptionMatches(RingClosed)) sent = hand_over(self, slots, message);
+    if (!sent && !PyErr_ExceptionMatches(RingClosed)) sent = fall_back(self, slots, message);
     Py_XDECREF(message);
     return sent;
 }
@@ -74,7 +74,7 @@ static PyObject *call(PyObject *action, PyObject *const *args, size_t flags, PyO
     size_t count = (size_t)self->argument_count | PY_VECTORCALL_ARGUMENTS_OFFSET;
     PyObject *result = may_call ? PyObject_Vectorcall(self->target, given, count, NULL) : NULL;
     for (Py_ssize_t i = 0; i < self->argument_count; i++) Py_DECREF(given[i]);
-    return result ? store(self, slots, result) : hand_over(self, slots, NULL);
+    return result ? store(self, slots, result) : fall_back(self, slots, NULL);
 }
 
 static Action *new_action(vectorcallfunc run, PyObject *target, PyObject *helper, Py_ssize_t slot,

@@ -11,7 +11,7 @@ Entry *entry_new(ResultTable *result_table) {
 }
 
 /* Gives the entry its number. Cannot fail. */
-void entry_enroll(Entry *self, ResultTable *result_table) {
+void entry_append(Entry *self, ResultTable *result_table) {
     self->result_table = (ResultTable *)Py_NewRef(result_table);
     self->number = result_table->submitted++;
     if ((self->older = result_table->newest)) self->older->newer = self;
@@ -42,7 +42,7 @@ int entry_probe(PyObject *entry, Watch *watch) {
     while (reader_at(result_table, i)->end.position > self->number) i++;
     RingReader *reader = reader_at(result_table, i);
     if (reader->arena->left) return 1;
-    /* The state first: a message published before the shut is then seen, and collected. */
+    /* The state first: a message published before the ring closed is then seen, and drained. */
     if (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)) return 1;
     /* Sleep through earlier replies, but wake to drain them before the ring fills. */
     uint64_t position = reader->end.position + reader->end.ring->capacity / 2;
@@ -64,7 +64,7 @@ static void claim(Entry *self) {
     self->claimed = true;
 }
 
-static PyObject *Entry_settle(Entry *self, PyObject *outcome) {
+static PyObject *Entry_set_result(Entry *self, PyObject *outcome) {
     if (!self->outcome) {
         self->outcome = Py_NewRef(outcome);
         claim(self);
@@ -80,10 +80,10 @@ static PyObject *Entry_wait(Entry *self, PyObject *timeout) {
     return ready == WAIT_FAILED ? NULL : PyBool_FromLong(ready != WAIT_TIMED_OUT);
 }
 
-static PyObject *Entry_settle_plain(Entry *self, PyObject *Py_UNUSED(none)) {
+static PyObject *Entry_set_plain_result(Entry *self, PyObject *Py_UNUSED(none)) {
     if (wait_until((PyObject **)&self, 1, TW_FOREVER) == WAIT_FAILED) return NULL;
     if (self->failure || !self->replies || self->number >= self->result_table->completed) Py_RETURN_NONE;
-    PyObject *replies = Py_NewRef(self->replies); /* making a list may let another thread settle */
+    PyObject *replies = Py_NewRef(self->replies); /* making a list may let another thread finish */
     PyObject *values = PyList_New(PyList_GET_SIZE(replies));
     for (Py_ssize_t i = 0; values && i < PyList_GET_SIZE(values); i++) {
         PyObject *reply = Py_NewRef(PyList_GET_ITEM(replies, i)), *value = load_plain(reply);
@@ -95,7 +95,7 @@ static PyObject *Entry_settle_plain(Entry *self, PyObject *Py_UNUSED(none)) {
     }
     Py_DECREF(replies);
     if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    Py_SETREF(values, Entry_settle(self, values));
+    Py_SETREF(values, Entry_set_result(self, values));
     return values;
 }
 
@@ -148,8 +148,8 @@ static void Entry_dealloc(Entry *self) {
 
 static PyMethodDef Entry_methods[] = {
     {"wait", METHOD(Entry_wait), METH_O, NULL},
-    {"settle_plain", METHOD(Entry_settle_plain), METH_NOARGS, NULL},
-    {"settle", METHOD(Entry_settle), METH_O, NULL},
+    {"set_plain_result", METHOD(Entry_set_plain_result), METH_NOARGS, NULL},
+    {"set_result", METHOD(Entry_set_result), METH_O, NULL},
     {0},
 };
 

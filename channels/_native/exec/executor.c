@@ -1,4 +1,4 @@
-/* A Executor calls a fixed list of actions, and keeps count of them in a file that another process
+/* An Executor calls a fixed list of actions, and keeps count of them in a file that another process
  * can read even while this one is paused or holds the GIL. The file is an array of uint64:
  *
  *   | Header | OpStats of action 0 | OpStats of action 1 | ...
@@ -14,7 +14,7 @@
 /* A longer run gains little by leaving the driver's core, and would crowd those on the others. */
 #define BRIEF_RUN_NS 25000u
 /* A step may run no Python code, and only that passes the GIL to a thread that waits for it. So
- * `serve` returns after so many turns, or after one that is not short. */
+ * `serve` returns after so many runs, or after one that is not short. */
 #define RUNS_PER_CALL 32
 #define SHORT_RUN_NS 200000u
 

@@ -1,4 +1,4 @@
-/* ResultTable: commits requests and collects their replies. */
+/* ResultTable: commits requests, and matches replies to them. */
 #include "result_table.h"
 
 #define FEW_WRITERS 8
@@ -35,10 +35,10 @@ static bool record_next_reply(ResultTable *self, Py_ssize_t i) {
         if (collecting) PyGC_Enable();
     }
     Entry *entry = self->awaited[i];
-    while (entry && entry->number < number) entry = entry->newer; /* received behind our back */
+    while (entry && entry->number < number) entry = entry->newer; /* received by someone else */
     bool wanted = entry && entry->number == number;
     self->awaited[i] = wanted ? entry->newer : entry;
-    /* The collector empties the list of an entry that is garbage. */
+    /* The garbage collector empties the list of an entry that is garbage. */
     if (wanted && entry->replies && i < PyList_GET_SIZE(entry->replies))
         PyList_SetItem(entry->replies, i, reply);
     else
@@ -82,7 +82,7 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
         if (prepared_check(writer_at(self, i), staged[i])) return NULL;
     }
     /* The commit point. Nothing below can fail, block or run Python code (L1, L3). */
-    entry_enroll(entry, self);
+    entry_append(entry, self);
     last_sequence++;
     tw_ring_note_cpu(writer_at(self, 0)->end.ring);
     for (Py_ssize_t i = 0; i < count; i++)
@@ -153,7 +153,7 @@ static PyObject *ResultTable_marker(ResultTable *self, PyObject *Py_UNUSED(none)
     return self->submitted ? (PyObject *)entry_new_marker(self) : Py_NewRef(Py_None);
 }
 
-static PyObject *ResultTable_unsettled(ResultTable *self, PyObject *Py_UNUSED(none)) {
+static PyObject *ResultTable_without_result(ResultTable *self, PyObject *Py_UNUSED(none)) {
     PyObject *entries = PyList_New(0);
     for (Entry *entry = self->newest; entries && entry; entry = entry->older) {
         /* Python may put off a deeply nested deallocation. */
@@ -231,7 +231,7 @@ static PyMethodDef ResultTable_methods[] = {
     {"fail", METHOD(ResultTable_fail), METH_VARARGS, NULL},
     {"commit_plain", METHOD(ResultTable_commit_plain), METH_O, NULL},
     {"marker", METHOD(ResultTable_marker), METH_NOARGS, NULL},
-    {"unsettled", METHOD(ResultTable_unsettled), METH_NOARGS, NULL},
+    {"without_result", METHOD(ResultTable_without_result), METH_NOARGS, NULL},
     {"hold", METHOD(ResultTable_hold), METH_O, NULL},
     {"close", METHOD(ResultTable_close), METH_NOARGS, NULL},
     {0},

@@ -24,7 +24,7 @@ typedef struct Entry {
     ResultTable *result_table;
     struct Entry *older, *newer;
     uint64_t number;
-    PyObject *replies; /* a list, until the entry is settled */
+    PyObject *replies; /* a list, until the result is set */
     PyObject *failure, *outcome;
     bool claimed;
 } Entry;
@@ -55,12 +55,12 @@ static inline bool result_table_is_closed(ResultTable *self) {
     return self->closed || result_table_home(self)->left;
 }
 
-/* py_result_table.c. May run Python code, but leaves `completed` up to date. */
+/* result_table.c. May run Python code, but leaves `completed` up to date. */
 void result_table_drain(ResultTable *result_table);
 
-/* py_entry.c */
+/* entry.c */
 Entry *entry_new(ResultTable *result_table);
-void entry_enroll(Entry *entry, ResultTable *result_table);
+void entry_append(Entry *entry, ResultTable *result_table);
 Entry *entry_new_marker(ResultTable *result_table);
 
 #endif

@@ -28,7 +28,7 @@ Notifier *arena_notifier(const Arena *self) {
     return (Notifier *)PyTuple_GET_ITEM(self->notifiers, self->view.member);
 }
 
-void arena_ring_member(Arena *self, uint32_t member) {
+void arena_notify_member(Arena *self, uint32_t member) {
     notifier_signal(PyTuple_GET_ITEM(self->notifiers, member));
 }
 
@@ -53,7 +53,7 @@ void arenas_count_fork(void) { generation++; }
  * They must leave alone what is the parent's. */
 bool arena_is_inherited(const Arena *self) { return self->generation != generation; }
 
-/* Does whatever leaving still owes, as soon as nothing is in the way. */
+/* Finishes leaving, as soon as nothing has the arena pinned. */
 void arena_finish(Arena *self) {
     if (!self->left || self->pins || !self->view.header) return;
     if (!self->swept) {
@@ -123,9 +123,9 @@ static uint32_t allocation_failed(int error, uint64_t bytes) {
 static uint32_t allocate_new(Arena *self, uint64_t bytes, uint64_t *to_follow) {
     if (bytes + *to_follow >= ADMIT_MIN_BYTES) {
         unsigned long long wanted = tw_block_bytes(bytes) + *to_follow;
-        PyObject *verdict = PyObject_CallFunction(self->admit, "K", wanted);
-        if (!verdict) return 0;
-        Py_DECREF(verdict);
+        PyObject *admitted = PyObject_CallFunction(self->admit, "K", wanted);
+        if (!admitted) return 0;
+        Py_DECREF(admitted);
         *to_follow = 0;
     }
     if (self->left) return raise_closed(), 0;
@@ -291,7 +291,7 @@ static PyObject *Arena_shut(Arena *self, PyObject *args) {
     tw_ring *ring = arena_find_ring(self, index);
     if (!ring) return NULL;
     tw_ring_shut(ring, state);
-    for (uint32_t i = 0; i < self->view.header->members; i++) arena_ring_member(self, i);
+    for (uint32_t i = 0; i < self->view.header->members; i++) arena_notify_member(self, i);
     Py_RETURN_NONE;
 }
 

@@ -1,4 +1,4 @@
-/* The Python face of the core; _core.pyi documents each call.
+/* The Python interface of the core; _core.pyi documents each call.
  *
  * The GIL is the only lock. A call that releases it pins the arena and the notifier it uses, and
  * closing either one is put off until the last pin is gone. Between a state check and the
@@ -21,7 +21,7 @@
 /* A frame this large gets a block of its own, which readers lease. */
 #define LEASE_MIN_BYTES (64 << 10)
 
-/* A message is bytes (label.frames is 0), or a list of frames with this payload:
+/* A message is bytes (header.frames is 0), or a list of frames with this payload:
  *
  *   | FrameEntry x frames | the bytes of each frame that has no block, in order |
  */
@@ -30,7 +30,7 @@ typedef struct {
     uint64_t block;
 } FrameEntry;
 
-#define LABEL_TRACKED 1u /* the message was a subclass of list, and arrives as one */
+#define SLOT_TRACKED 1u /* the message was a subclass of list, and arrives as one */
 
 /* Lists of live objects, for the fork hooks. */
 typedef struct Link {
@@ -94,7 +94,7 @@ typedef struct {
     PyObject_HEAD
     Arena *arena;
     tw_end end;
-    Notifier *alarm; /* signalled when this reader holds us up */
+    Notifier *alarm; /* signalled when `alarm_reader` blocks the writer */
     uint32_t alarm_reader;
     uint64_t byte_budget;
     uint64_t sent_bytes;
@@ -128,30 +128,30 @@ extern PyTypeObject Arena_Type, Notifier_Type, Entry_Type, Latch_Type, Lease_Typ
     Subscription_Type, PreparedMessage_Type, RingReader_Type, RingWriter_Type, Span_Type;
 extern PyObject *RingClosed, *ResultTableFull;
 
-/* py_action.c */
+/* exec/action.c */
 extern PyTypeObject Action_Type;
 PyObject *reading(PyObject *module, PyObject *args);
 PyObject *writing(PyObject *module, PyObject *args);
 PyObject *calling(PyObject *module, PyObject *args);
 
-/* py_plain.c */
+/* plain.c */
 PyObject *dump_plain(PyObject *module, PyObject *value);
 PyObject *load_plain(PyObject *message);
 
-/* py_notifier.c */
+/* notifier.c */
 void notifier_signal(PyObject *notifier_or_none);
 void notifier_interrupt(Notifier *notifier);
 tw_subscriber notifier_pin(Notifier *notifier);
 void notifier_unpin(Notifier *notifier, tw_subscriber subscriber);
 void notifiers_drop_after_fork(void);
 
-/* py_descriptor.c */
+/* descriptor.c */
 extern PyTypeObject Descriptor_Type;
 void descriptors_drop_after_fork(void);
 
-/* py_arena.c */
+/* arena.c */
 Notifier *arena_notifier(const Arena *arena);
-void arena_ring_member(Arena *arena, uint32_t member);
+void arena_notify_member(Arena *arena, uint32_t member);
 tw_ring *arena_find_ring(Arena *arena, Py_ssize_t index);
 int arena_open_end(Arena *arena, Py_ssize_t index);
 bool arena_is_inherited(const Arena *arena);
@@ -165,14 +165,14 @@ void arenas_uncache_mappings(void);
 void arenas_count_fork(void);
 void arenas_drop_after_fork(void);
 
-/* py_mapping.c */
+/* mapping.c */
 int mapping_take(Arena *arena, uint32_t number, Mapping *mapping);
 int mapping_private(Arena *arena, uint32_t number, Mapping *mapping);
 void mapping_return(Arena *arena, uint32_t number, Mapping mapping);
 void mapping_drop(Mapping mapping);
 void mappings_clear(Arena *arena);
 
-/* py_lease.c */
+/* lease.c */
 PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes);
 PyObject *lend_block(Arena *arena, PyObject *size);
 bool is_loan(const Arena *arena, const Py_buffer *frame);
@@ -180,43 +180,43 @@ uint32_t take_loan(Arena *arena, const Py_buffer *frame);
 void leases_before_fork(void);
 void leases_after_fork(bool in_child);
 
-/* py_span.c */
+/* span.c */
 PyObject *span_of(PyObject *module, PyObject *exporter);
 PyObject *span_at(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *copy_to(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
-/* py_prepared.c */
+/* prepared_message.c */
 PyObject *prepared_stage(RingWriter *writer, PyObject *message);
 int prepared_check(RingWriter *writer, PyObject *staged);
-uint64_t prepared_hand_over(RingWriter *writer, PyObject *staged, tw_slot *slot);
+uint64_t prepared_fill_slot(RingWriter *writer, PyObject *staged, tw_slot *slot);
 
-/* py_writer.c */
+/* writer.c */
 bool writer_is_closed(const RingWriter *writer);
 int writer_probe(PyObject *writer, Watch *watch);
 void writer_publish(RingWriter *writer, PyObject *staged, uint64_t sequence);
 void writer_wake_readers(RingWriter *writer);
 PyObject *writer_send(RingWriter *writer, PyObject *message, uint64_t deadline);
 
-/* py_reader.c */
+/* reader.c */
 int reader_probe(PyObject *reader, Watch *watch);
 PyObject *reader_receive(RingReader *reader, uint64_t deadline);
 PyObject *reader_take(RingReader *reader, tw_slot *slot);
 
-/* py_result_table.c */
+/* exec/result_table.c */
 PyObject *take_exception(bool with_traceback);
 int result_table_probe(PyObject *result_table, Watch *watch);
 
-/* py_entry.c */
+/* exec/entry.c */
 int entry_probe(PyObject *entry, Watch *watch);
 
-/* py_executor.c */
+/* exec/executor.c */
 extern PyTypeObject Executor_Type;
 extern _Thread_local Executor *running_executor;
 void executor_blocks(Executor *executor);
 void executor_wakes(Executor *executor);
 void executors_detach_after_fork(void);
 
-/* py_wait.c */
+/* wait.c */
 #define WAIT_TIMED_OUT (-1)
 #define WAIT_FAILED (-2)
 extern unsigned long main_thread;

@@ -1,5 +1,5 @@
-/* A PreparedMessage is a message copied into the arena but not yet published. Staging does all that is
- * slow or can fail, so that publishing is neither. Short bytes need no staging and stand for
+/* A PreparedMessage is a message copied into the arena but not yet published. Staging does all that
+ * is slow or can fail, so that publishing is neither. Short bytes need no staging and stand for
  * themselves. A prepared message that is dropped gives its blocks back.
  *
  * A large frame may be staged blank, as its length, and then filled straight from a socket. */
@@ -20,7 +20,7 @@
 typedef struct {
     PyObject_VAR_HEAD
     RingWriter *writer; /* NULL once published */
-    tw_label label;
+    tw_slot_header header;
     uint64_t total_bytes;
     uint64_t unadmitted_bytes; /* of the blocks that staging has yet to add */
     char payload[TW_INLINE_BYTES];
@@ -53,7 +53,7 @@ static uint32_t copy_into_block(PreparedMessage *self, const Py_buffer *frame) {
 }
 
 static int fill_payload(PreparedMessage *self, char *payload, const Py_buffer *frames, Py_ssize_t count) {
-    char *next = payload + self->label.frames * sizeof(FrameEntry);
+    char *next = payload + self->header.frames * sizeof(FrameEntry);
     for (Py_ssize_t i = 0; i < count; i++) {
         FrameEntry entry = {.bytes = (uint64_t)frames[i].len};
         if (frames[i].len >= LEASE_MIN_BYTES) {
@@ -62,7 +62,7 @@ static int fill_payload(PreparedMessage *self, char *payload, const Py_buffer *f
             memcpy(next, frames[i].buf, entry.bytes);
             next += entry.bytes;
         }
-        if (self->label.frames) memcpy(payload + (size_t)i * sizeof entry, &entry, sizeof entry);
+        if (self->header.frames) memcpy(payload + (size_t)i * sizeof entry, &entry, sizeof entry);
     }
     return 0;
 }
@@ -72,21 +72,21 @@ static void expect_block(PreparedMessage *self, uint64_t bytes) {
 }
 
 static int fill(PreparedMessage *self, const Py_buffer *frames, Py_ssize_t count) {
-    tw_label *label = &self->label;
-    label->bytes = label->frames * sizeof(FrameEntry);
+    tw_slot_header *header = &self->header;
+    header->bytes = header->frames * sizeof(FrameEntry);
     for (Py_ssize_t i = 0; i < count; i++) {
         self->total_bytes += (uint64_t)frames[i].len;
         if (frames[i].len < LEASE_MIN_BYTES)
-            label->bytes += (uint64_t)frames[i].len;
+            header->bytes += (uint64_t)frames[i].len;
         else if (!self->writer->takes_loans || !is_loan(self->writer->arena, &frames[i]))
             expect_block(self, (uint64_t)frames[i].len);
     }
-    if (label->bytes <= TW_INLINE_BYTES) return fill_payload(self, self->payload, frames, count);
+    if (header->bytes <= TW_INLINE_BYTES) return fill_payload(self, self->payload, frames, count);
     Mapping mapping;
-    expect_block(self, label->bytes);
-    if (!(label->block = add_block(self, label->bytes, &mapping))) return -1;
+    expect_block(self, header->bytes);
+    if (!(header->block = add_block(self, header->bytes, &mapping))) return -1;
     int result = fill_payload(self, mapping.address, frames, count);
-    mapping_return(self->writer->arena, label->block, mapping);
+    mapping_return(self->writer->arena, header->block, mapping);
     return result;
 }
 
@@ -108,7 +108,7 @@ static int get_frame(PyObject *message, Py_ssize_t index, Py_buffer *frame) {
 }
 
 static PyObject *stage_frames(RingWriter *writer, PyObject *message, Py_ssize_t count,
-                              tw_label label) {
+                              tw_slot_header header) {
     Py_buffer few[FEW_FRAMES];
     Py_buffer *frames = count <= FEW_FRAMES ? few : PyMem_New(Py_buffer, (size_t)count);
     if (!frames) return PyErr_NoMemory();
@@ -117,7 +117,7 @@ static PyObject *stage_frames(RingWriter *writer, PyObject *message, Py_ssize_t 
     PreparedMessage *self = held == count ? PyObject_NewVar(PreparedMessage, &PreparedMessage_Type, count + 1) : NULL;
     if (self) {
         self->writer = (RingWriter *)Py_NewRef(writer);
-        self->label = label;
+        self->header = header;
         self->total_bytes = self->unadmitted_bytes = self->block_count = 0;
         arena_pin(writer->arena);
         if (fill(self, frames, count)) Py_CLEAR(self);
@@ -132,15 +132,15 @@ PyObject *prepared_stage(RingWriter *writer, PyObject *message) {
     if (PyBytes_CheckExact(message)) {
         Py_ssize_t bytes = PyBytes_GET_SIZE(message);
         if (bytes <= TW_INLINE_BYTES) return Py_NewRef(message);
-        return stage_frames(writer, message, 1, (tw_label){.frames = bytes >= LEASE_MIN_BYTES});
+        return stage_frames(writer, message, 1, (tw_slot_header){.frames = bytes >= LEASE_MIN_BYTES});
     }
     if (Py_IS_TYPE(message, &PreparedMessage_Type)) return Py_NewRef(message);
     if (!PyList_Check(message) || !PyList_GET_SIZE(message))
         return PyErr_Format(PyExc_TypeError, "a message is bytes or a list of frames, not %s",
                             Py_TYPE(message)->tp_name);
-    tw_label label = {.frames = (uint32_t)PyList_GET_SIZE(message),
-                      .flags = PyList_CheckExact(message) ? 0 : LABEL_TRACKED};
-    return stage_frames(writer, message, PyList_GET_SIZE(message), label);
+    tw_slot_header header = {.frames = (uint32_t)PyList_GET_SIZE(message),
+                      .flags = PyList_CheckExact(message) ? 0 : SLOT_TRACKED};
+    return stage_frames(writer, message, PyList_GET_SIZE(message), header);
 }
 
 int prepared_check(RingWriter *writer, PyObject *staged) {
@@ -150,17 +150,17 @@ int prepared_check(RingWriter *writer, PyObject *staged) {
 }
 
 /* Fills the slot, and returns the message's size. */
-uint64_t prepared_hand_over(RingWriter *writer, PyObject *staged, tw_slot *slot) {
+uint64_t prepared_fill_slot(RingWriter *writer, PyObject *staged, tw_slot *slot) {
     if (PyBytes_CheckExact(staged)) {
         uint64_t bytes = (uint64_t)PyBytes_GET_SIZE(staged);
-        slot->label = (tw_label){.bytes = bytes};
+        slot->header = (tw_slot_header){.bytes = bytes};
         memcpy(slot->payload, PyBytes_AS_STRING(staged), bytes);
         return bytes;
     }
     PreparedMessage *self = (PreparedMessage *)staged;
     tw_ring *ring = writer->end.ring;
-    slot->label = self->label;
-    if (!self->label.block) memcpy(slot->payload, self->payload, self->label.bytes);
+    slot->header = self->header;
+    if (!self->header.block) memcpy(slot->payload, self->payload, self->header.bytes);
     for (uint32_t i = 0; i < self->block_count; i++)
         tw_block_share(&writer->arena->view, self->blocks[i], ring->members, ring->readers);
     Py_CLEAR(self->writer); /* the caller has a reference too */
@@ -172,7 +172,7 @@ static uint32_t open_frame(PreparedMessage *self, Py_ssize_t index, Py_ssize_t o
                            Mapping *mapping) {
     if (!self->writer || self->writer->arena->left) return raise_closed(), 0;
     Arena *arena = self->writer->arena;
-    uint32_t first = self->label.block != 0;
+    uint32_t first = self->header.block != 0;
     bool exists = index >= 0 && index < (Py_ssize_t)(self->block_count - first);
     uint32_t number = exists ? self->blocks[first + index] : 0;
     if (!exists || offset < 0 || bytes < 0 ||

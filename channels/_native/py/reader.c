@@ -38,16 +38,16 @@ static void release_if_queued(Arena *arena, uint64_t number) {
 }
 
 /* Ends or leases this member's hold on each frame's block, even when it fails. */
-static PyObject *unpack_frames(RingReader *self, const tw_label *label, const char *payload) {
+static PyObject *unpack_frames(RingReader *self, const tw_slot_header *header, const char *payload) {
     Arena *arena = self->arena;
-    uint32_t count = label->frames;
-    if (count * sizeof(FrameEntry) > label->bytes) return raise_corrupt();
+    uint32_t count = header->frames;
+    if (count * sizeof(FrameEntry) > header->bytes) return raise_corrupt();
     PyObject *frames = PyList_New(count);
     const char *next = payload + count * sizeof(FrameEntry);
     for (uint32_t i = 0; i < count; i++) {
         FrameEntry entry;
         memcpy(&entry, payload + i * sizeof entry, sizeof entry);
-        PyObject *frame = frames ? unpack_frame(arena, entry, &next, payload + label->bytes) : NULL;
+        PyObject *frame = frames ? unpack_frame(arena, entry, &next, payload + header->bytes) : NULL;
         if (frame) {
             PyList_SET_ITEM(frames, i, frame);
             self->received_bytes += entry.bytes;
@@ -66,37 +66,37 @@ static PyObject *as_subclass(PyTypeObject *type, PyObject *frames) {
     return list;
 }
 
-static PyObject *unpack(RingReader *self, const tw_label *label, const char *payload) {
-    if (!label->frames) {
-        self->received_bytes += label->bytes;
-        return PyBytes_FromStringAndSize(payload, (Py_ssize_t)label->bytes);
+static PyObject *unpack(RingReader *self, const tw_slot_header *header, const char *payload) {
+    if (!header->frames) {
+        self->received_bytes += header->bytes;
+        return PyBytes_FromStringAndSize(payload, (Py_ssize_t)header->bytes);
     }
-    PyObject *frames = unpack_frames(self, label, payload);
-    if (frames && label->flags & LABEL_TRACKED)
+    PyObject *frames = unpack_frames(self, header, payload);
+    if (frames && header->flags & SLOT_TRACKED)
         Py_SETREF(frames, as_subclass(self->tracked_type, frames));
     return frames;
 }
 
 /* For a payload that cannot be mapped. */
-static void release_frames(Arena *arena, const tw_label *label) {
-    uint64_t offset = tw_block_at(&arena->view, label->block)->offset;
+static void release_frames(Arena *arena, const tw_slot_header *header) {
+    uint64_t offset = tw_block_at(&arena->view, header->block)->offset;
     FrameEntry entry;
-    for (uint32_t i = 0; i < label->frames; i++, offset += sizeof entry)
+    for (uint32_t i = 0; i < header->frames; i++, offset += sizeof entry)
         if (pread(arena->view.fd, &entry, sizeof entry, (off_t)offset) > 0)
             release_if_queued(arena, entry.block);
 }
 
-static PyObject *unpack_block(RingReader *self, const tw_label *label) {
-    if (!is_queued(self->arena, label->block, label->bytes)) return raise_corrupt();
+static PyObject *unpack_block(RingReader *self, const tw_slot_header *header) {
+    if (!is_queued(self->arena, header->block, header->bytes)) return raise_corrupt();
     PyObject *message = NULL;
     Mapping mapping;
-    if (mapping_take(self->arena, label->block, &mapping)) {
-        release_frames(self->arena, label);
+    if (mapping_take(self->arena, header->block, &mapping)) {
+        release_frames(self->arena, header);
     } else {
-        message = unpack(self, label, mapping.address);
-        mapping_return(self->arena, label->block, mapping);
+        message = unpack(self, header, mapping.address);
+        mapping_return(self->arena, header->block, mapping);
     }
-    release_if_queued(self->arena, label->block);
+    release_if_queued(self->arena, header->block);
     return message;
 }
 
@@ -115,15 +115,15 @@ static void count_queued(RingReader *self) {
 
 /* Consumes the message even when it fails, so that the next one is not stuck behind it. */
 PyObject *reader_take(RingReader *self, tw_slot *slot) {
-    const tw_label label = slot->label;
+    const tw_slot_header header = slot->header;
     count_queued(self);
     /* Making a list, or an exception, may start a collection, which would run Python code. */
     int collecting = PyGC_Disable();
-    PyObject *message = label.block                     ? unpack_block(self, &label)
-                        : label.bytes > TW_INLINE_BYTES ? raise_corrupt()
-                                                        : unpack(self, &label, slot->payload);
+    PyObject *message = header.block                     ? unpack_block(self, &header)
+                        : header.bytes > TW_INLINE_BYTES ? raise_corrupt()
+                                                        : unpack(self, &header, slot->payload);
     if (collecting) PyGC_Enable();
-    if (tw_ring_consume(&self->end)) arena_ring_member(self->arena, TW_WRITER);
+    if (tw_ring_consume(&self->end)) arena_notify_member(self->arena, TW_WRITER);
     return message;
 }
 

@@ -34,7 +34,7 @@ static void raise_floor(RingWriter *self) {
 void writer_publish(RingWriter *self, PyObject *staged, uint64_t sequence) {
     tw_slot *slot = tw_slot_at(&self->end, self->end.position);
     self->sent_before[slot - self->end.slots] = self->sent_bytes;
-    self->sent_bytes += prepared_hand_over(self, staged, slot);
+    self->sent_bytes += prepared_fill_slot(self, staged, slot);
     slot->commit_sequence = sequence;
     tw_ring_publish(&self->end);
     raise_floor(self);
@@ -43,7 +43,7 @@ void writer_publish(RingWriter *self, PyObject *staged, uint64_t sequence) {
 void writer_wake_readers(RingWriter *self) {
     for (uint32_t i = 0; i < self->end.ring->readers; i++)
         if (tw_take_sleeper(&self->end.reader_asleep[i]))
-            arena_ring_member(self->arena, self->end.ring->members[i]);
+            arena_notify_member(self->arena, self->end.ring->members[i]);
 }
 
 static PyObject *send_staged(RingWriter *self, PyObject *staged, uint64_t deadline) {

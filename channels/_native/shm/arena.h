@@ -11,7 +11,7 @@
  *              +--------------------------------------+
  *
  * Pages are reserved with fallocate before anyone touches them, so exhaustion is an error
- * code and never SIGBUS. Nothing in the files without a py_ prefix knows about Python.
+ * code and never SIGBUS. Nothing in this folder knows about Python.
  */
 #ifndef TW_ARENA_H
 #define TW_ARENA_H

@@ -41,12 +41,12 @@ typedef struct {
     uint32_t frames;
     uint32_t block; /* has the payload if it is over TW_INLINE_BYTES */
     uint64_t flags;
-} tw_label;
+} tw_slot_header;
 
 typedef struct {
     _Atomic uint64_t sequence;
     uint64_t commit_sequence; /* orders messages across the rings of one process */
-    tw_label label;
+    tw_slot_header header;
     char payload[TW_INLINE_BYTES];
 } tw_slot;
 
@@ -86,7 +86,7 @@ static inline tw_slot *tw_slot_at(const tw_end *end, uint64_t position) {
 bool tw_ring_reached(tw_end *end, uint64_t floor, tw_condition *condition);
 /* How far the readers must be for the next slot to be free. */
 uint64_t tw_ring_floor(const tw_end *end);
-/* Publishes the filled slot. Then ring each reader for which tw_take_sleeper is true. */
+/* Publishes the filled slot. Then signal each reader for which tw_take_sleeper is true. */
 void tw_ring_publish(tw_end *end);
 
 void tw_ring_note_cpu(tw_ring *ring);
@@ -97,7 +97,7 @@ tw_condition tw_ring_arrival(const tw_end *end, uint64_t position);
 /* Gives the slot back, and returns whether the writer must be signalled. */
 bool tw_ring_consume(tw_end *end);
 
-/* The load keeps the line shared in the common case; the exchange rings a sleeper once. */
+/* The load keeps the line shared in the common case; the exchange signals a sleeper once. */
 static inline bool tw_take_sleeper(_Atomic uint32_t *asleep) {
     return atomic_load(asleep) && atomic_exchange(asleep, 0);
 }

@@ -111,7 +111,7 @@ bool tw_sleep(tw_wait_set *set, uint64_t deadline) {
         uint64_t left_ms = (deadline - now - 1) / 1000000 + 1;
         int woken = block(set, (int)(left_ms < longest_ms ? left_ms : longest_ms));
         if (woken) return woken > 0;
-        if (any_met(set)) break; /* without arming again, which would cost the peer a ring */
+        if (any_met(set)) break; /* without arming again, which would cost the peer a system call */
     }
     return true;
 }

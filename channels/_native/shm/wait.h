@@ -1,9 +1,9 @@
 /* The one way to wait: for any of several counters and descriptors.
  *
  * A notifier is an eventfd that is written and never read. Each sleeper listens through an epoll
- * instance of its own, edge-triggered, so one ring wakes them all and none can take another's
+ * instance of its own, edge-triggered, so one write wakes them all and none can take another's
  * wake-up. Any number of threads and event loops thus share a notifier with no lock or leader.
- * For the same reason a sleeper never clears the `asleep` flag; only whoever rings does.
+ * For the same reason a sleeper never clears the `asleep` flag; only whoever signals it does.
  */
 #ifndef TW_WAIT_H
 #define TW_WAIT_H

@@ -229,7 +229,7 @@ class Session:
 
     def resolve(self, entry: Entry, echoes: Bundle | None, timeout: float | None) -> Any:
         """Wait for the outcome: a list of the outputs, or something whose `error()` to raise."""
-        if timeout is None and self._may_settle_plain and (outcome := entry.settle_plain()):
+        if timeout is None and self._may_settle_plain and (outcome := entry.set_plain_result()):
             return outcome
         seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
         if not entry.wait(seconds):
@@ -240,9 +240,9 @@ class Session:
         if replies is None:
             return entry.outcome  # another thread was quicker
         if entry.failure is not None:
-            return entry.settle(entry.failure)
+            return entry.set_result(entry.failure)
         if not entry.complete:
-            return entry.settle(_Ended(self.ending))
+            return entry.set_result(_Ended(self.ending))
         values: list[Any] = []
         try:
             for unpack, reply in zip(self._unpackers, replies):  # noqa: B905
@@ -250,14 +250,14 @@ class Session:
                     raise reply
                 value = unpack(reply)
                 if type(value) is Failure:
-                    return entry.settle(value)
+                    return entry.set_result(value)
                 values.append(value)
             if not self._outputs_are_results:
                 values = self._arrange(values, echoes)
         except (Exception, SystemExit) as error:
             label = self._labels[len(values)] if len(values) < len(replies) else "an output"
-            return entry.settle(Failure.of(error, label, "loading its result in the driver"))
-        return entry.settle(values)
+            return entry.set_result(Failure.of(error, label, "loading its result in the driver"))
+        return entry.set_result(values)
 
     async def resolve_async(self, entry: Entry, echoes: Bundle | None) -> Any:
         await self.wait_async(entry, self._settings.get_timeout)

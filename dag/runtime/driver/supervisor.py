@@ -302,7 +302,7 @@ class Supervisor:
 
     def _fetch_references(self) -> None:
         """Finished results stay readable, but their writers are about to let go."""
-        for entry in self._result_table.unsettled():
+        for entry in self._result_table.without_result():
             for reply in entry.replies or ():
                 if isinstance(reply, Fetchable):
                     try:
