@@ -73,7 +73,7 @@ _NAMES = {
 
 
 def install() -> None:
-    """From now on `ray.dag.InputNode` and the names beside it are tensorwire's, and so is every `bind`
+    """From now on `ray.dag.InputNode` and the like are tensorwire's, and so is every `bind`
     of an actor, method or function: in this process, and in the actors of its graphs.
 
     Call it before `from ray.dag import ...`, since a name already imported does not change.

@@ -26,7 +26,7 @@ def is_actor(value: object) -> bool:
 
 
 def worker(number: int) -> Any:
-    """It lives until Ray shuts down or `stop_all` is called, and reserves none of Ray's resources."""
+    """It lives until Ray shuts down or `stop_all`, and reserves none of Ray's resources."""
     if not ray.is_initialized():  # any other call would start one
         raise RuntimeError(
             f"device {number} is a Ray actor, and Ray is not running; call ray.init()"

@@ -111,7 +111,8 @@ static void send_one(Party *self, uint64_t number) {
         fill(slot->payload, header.bytes, number);
     tw_ring_publish(&self->end);
     for (uint32_t i = 0; i < READERS; i++)
-        if (tw_take_sleeper(&self->end.reader_asleep[i])) tw_notifier_signal(notifiers[ring->members[i]]);
+        if (tw_take_sleeper(&self->end.reader_asleep[i]))
+            tw_notifier_signal(notifiers[ring->members[i]]);
 }
 
 static void *run_writer(void *party) {
@@ -218,7 +219,8 @@ int main(int argc, char **argv) {
     tw_arena arena;
     CHECK(fd >= 0 && !tw_arena_open(&arena, fd, TW_WRITER));
     CHECK((file = mmap(NULL, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED);
-    for (int member = 0; member <= READERS; member++) CHECK((notifiers[member] = eventfd(0, 0)) >= 0);
+    for (int member = 0; member <= READERS; member++)
+        CHECK((notifiers[member] = eventfd(0, 0)) >= 0);
     tw_pool_init(&pool, &arena);
 
     struct {

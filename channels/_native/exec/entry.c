@@ -1,32 +1,32 @@
 /* Entry: one request of a ResultTable, and its place in the result table's list. */
 #include "result_table.h"
 
-Entry *entry_new(ResultTable *result_table) {
+Entry *entry_new(ResultTable *table) {
     Entry *self = (Entry *)Entry_Type.tp_alloc(&Entry_Type, 0);
     if (!self) return NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(result_table->readers);
+    Py_ssize_t count = PyTuple_GET_SIZE(table->readers);
     if (!(self->replies = PyList_New(count))) return Py_DECREF(self), NULL;
     for (Py_ssize_t i = 0; i < count; i++) PyList_SET_ITEM(self->replies, i, Py_NewRef(Py_None));
     return self;
 }
 
 /* Gives the entry its number. Cannot fail. */
-void entry_append(Entry *self, ResultTable *result_table) {
-    self->result_table = (ResultTable *)Py_NewRef(result_table);
-    self->number = result_table->submitted++;
-    if ((self->older = result_table->newest)) self->older->newer = self;
-    result_table->newest = self;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(result_table->readers); i++)
-        if (!result_table->awaited[i]) result_table->awaited[i] = self;
-    if (!result_table->oldest_in_flight) result_table->oldest_in_flight = self;
-    result_table->in_flight++;
+void entry_append(Entry *self, ResultTable *table) {
+    self->table = (ResultTable *)Py_NewRef(table);
+    self->number = table->submitted++;
+    if ((self->older = table->newest)) self->older->newer = self;
+    table->newest = self;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(table->readers); i++)
+        if (!table->awaited[i]) table->awaited[i] = self;
+    if (!table->oldest_in_flight) table->oldest_in_flight = self;
+    table->in_flight++;
 }
 
-Entry *entry_new_marker(ResultTable *result_table) {
+Entry *entry_new_marker(ResultTable *table) {
     Entry *self = (Entry *)Entry_Type.tp_alloc(&Entry_Type, 0);
     if (!self) return NULL;
-    self->result_table = (ResultTable *)Py_NewRef(result_table);
-    self->number = result_table->submitted - 1;
+    self->table = (ResultTable *)Py_NewRef(table);
+    self->number = table->submitted - 1;
     self->claimed = true;
     self->older = self->newer = self; /* in no list */
     return self;
@@ -35,12 +35,12 @@ Entry *entry_new_marker(ResultTable *result_table) {
 /* Ready when every reply is in, a failure was reported, or no more can come. */
 int entry_probe(PyObject *entry, Watch *watch) {
     Entry *self = (Entry *)entry;
-    ResultTable *result_table = self->result_table;
-    if (self->number >= result_table->completed) result_table_drain(result_table);
-    if (self->number < result_table->completed || self->failure || result_table_is_closed(result_table)) return 1;
+    ResultTable *table = self->table;
+    if (self->number >= table->completed) result_table_drain(table);
+    if (self->number < table->completed || self->failure || result_table_is_closed(table)) return 1;
     Py_ssize_t i = 0; /* drain has just counted, so some reader is behind */
-    while (reader_at(result_table, i)->end.position > self->number) i++;
-    RingReader *reader = reader_at(result_table, i);
+    while (reader_at(table, i)->end.position > self->number) i++;
+    RingReader *reader = reader_at(table, i);
     if (reader->arena->left) return 1;
     /* The state first: a message published before the ring closed is then seen, and drained. */
     if (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)) return 1;
@@ -53,14 +53,14 @@ int entry_probe(PyObject *entry, Watch *watch) {
 
 /* Claiming an entry takes it, and all older ones, out of flight. */
 static void claim(Entry *self) {
-    ResultTable *result_table = self->result_table;
+    ResultTable *table = self->table;
     if (self->claimed) return;
-    if (self->number >= result_table->horizon) {
-        result_table->horizon = self->number + 1;
-        for (; result_table->oldest_in_flight != self->newer; result_table->in_flight--, result_table->passed_over++)
-            result_table->oldest_in_flight = result_table->oldest_in_flight->newer;
+    if (self->number >= table->horizon) {
+        table->horizon = self->number + 1;
+        for (; table->oldest_in_flight != self->newer; table->in_flight--, table->passed_over++)
+            table->oldest_in_flight = table->oldest_in_flight->newer;
     }
-    result_table->passed_over--;
+    table->passed_over--;
     self->claimed = true;
 }
 
@@ -82,7 +82,7 @@ static PyObject *Entry_wait(Entry *self, PyObject *timeout) {
 
 static PyObject *Entry_set_plain_result(Entry *self, PyObject *Py_UNUSED(none)) {
     if (wait_until((PyObject **)&self, 1, TW_FOREVER) == WAIT_FAILED) return NULL;
-    if (self->failure || !self->replies || self->number >= self->result_table->completed) Py_RETURN_NONE;
+    if (self->failure || !self->replies || self->number >= self->table->completed) Py_RETURN_NONE;
     PyObject *replies = Py_NewRef(self->replies); /* making a list may let another thread finish */
     PyObject *values = PyList_New(PyList_GET_SIZE(replies));
     for (Py_ssize_t i = 0; values && i < PyList_GET_SIZE(values); i++) {
@@ -100,14 +100,14 @@ static PyObject *Entry_set_plain_result(Entry *self, PyObject *Py_UNUSED(none)) 
 }
 
 static PyObject *Entry_complete(Entry *self, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(self->number < self->result_table->completed);
+    return PyBool_FromLong(self->number < self->table->completed);
 }
 
 static PyObject *Entry_unclaimed_before(Entry *self, void *Py_UNUSED(closure)) {
-    ResultTable *result_table = self->result_table;
-    if (self->claimed || self->number < result_table->horizon) return PyLong_FromLong(0);
-    Py_ssize_t count = result_table->passed_over;
-    for (Entry *entry = result_table->oldest_in_flight; entry != self; entry = entry->newer) count++;
+    ResultTable *table = self->table;
+    if (self->claimed || self->number < table->horizon) return PyLong_FromLong(0);
+    Py_ssize_t count = table->passed_over;
+    for (Entry *entry = table->oldest_in_flight; entry != self; entry = entry->newer) count++;
     return PyLong_FromSsize_t(count);
 }
 
@@ -125,24 +125,24 @@ static int Entry_clear(Entry *self) {
     return 0;
 }
 
-static void withdraw(ResultTable *result_table, Entry *self) {
+static void withdraw(ResultTable *table, Entry *self) {
     if (self->older) self->older->newer = self->newer;
     if (self->newer) self->newer->older = self->older;
-    if (result_table->newest == self) result_table->newest = self->older;
-    if (result_table->oldest_in_flight == self) result_table->oldest_in_flight = self->newer;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(result_table->readers); i++)
-        if (result_table->awaited[i] == self) result_table->awaited[i] = self->newer;
-    if (self->number >= result_table->horizon)
-        result_table->in_flight--;
+    if (table->newest == self) table->newest = self->older;
+    if (table->oldest_in_flight == self) table->oldest_in_flight = self->newer;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(table->readers); i++)
+        if (table->awaited[i] == self) table->awaited[i] = self->newer;
+    if (self->number >= table->horizon)
+        table->in_flight--;
     else if (!self->claimed)
-        result_table->passed_over--;
+        table->passed_over--;
 }
 
 static void Entry_dealloc(Entry *self) {
     PyObject_GC_UnTrack(self);
-    if (self->result_table && self->older != self) withdraw(self->result_table, self);
+    if (self->table && self->older != self) withdraw(self->table, self);
     Entry_clear(self);
-    Py_XDECREF(self->result_table);
+    Py_XDECREF(self->table);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -58,8 +58,8 @@ static bool is_at_limit(ResultTable *self) {
 }
 
 /* Ready when a commit would not wait. */
-int result_table_probe(PyObject *result_table, Watch *watch) {
-    ResultTable *self = (ResultTable *)result_table;
+int result_table_probe(PyObject *table, Watch *watch) {
+    ResultTable *self = (ResultTable *)table;
     /* A caller that only submits keeps the replies moving too. */
     if (self->submitted - self->completed >= 8) result_table_drain(self);
     if (result_table_is_closed(self)) return 1;
@@ -70,7 +70,8 @@ int result_table_probe(PyObject *result_table, Watch *watch) {
     return 1;
 }
 
-static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entry, uint64_t deadline) {
+static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entry,
+                               uint64_t deadline) {
     Py_ssize_t count = PyTuple_GET_SIZE(self->writers);
     Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
     if (ready == WAIT_FAILED) return NULL;
@@ -91,7 +92,8 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
     return Py_NewRef(entry);
 }
 
-static PyObject *ResultTable_commit(ResultTable *self, PyObject *const *args, Py_ssize_t argument_count) {
+static PyObject *ResultTable_commit(ResultTable *self, PyObject *const *args,
+                                    Py_ssize_t argument_count) {
     uint64_t deadline;
     if (check_arity("commit", argument_count, 2, 2) || parse_deadline(args[1], &deadline))
         return NULL;
@@ -197,11 +199,12 @@ static bool ends_fit(ResultTable *self) {
     return true;
 }
 
-static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args,
+                                 PyObject *Py_UNUSED(keywords)) {
     PyObject *writers, *readers;
     Py_ssize_t in_flight_limit;
-    if (!PyArg_ParseTuple(args, "O!O!n:ResultTable", &PyTuple_Type, &writers, &PyTuple_Type, &readers,
-                          &in_flight_limit))
+    if (!PyArg_ParseTuple(args, "O!O!n:ResultTable", &PyTuple_Type, &writers, &PyTuple_Type,
+                          &readers, &in_flight_limit))
         return NULL;
     if (!all_of_type(writers, &RingWriter_Type) || !all_of_type(readers, &RingReader_Type))
         return PyErr_Format(PyExc_TypeError, "a result table needs ring writers and ring readers");
@@ -211,7 +214,8 @@ static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args, PyObject *P
     self->readers = Py_NewRef(readers);
     self->in_flight_limit = in_flight_limit;
     if (!ends_fit(self))
-        PyErr_SetString(PyExc_ValueError, "a result table's ends must be distinct, and share one Notifier");
+        PyErr_SetString(PyExc_ValueError,
+                        "a result table's ends must be distinct, and share one Notifier");
     else if (!(self->awaited = PyMem_Calloc((size_t)PyTuple_GET_SIZE(readers), sizeof(Entry *))))
         PyErr_NoMemory();
     if (!self->awaited) Py_CLEAR(self);

@@ -21,7 +21,7 @@ typedef struct ResultTable ResultTable;
 
 typedef struct Entry {
     PyObject_HEAD
-    ResultTable *result_table;
+    ResultTable *table;
     struct Entry *older, *newer;
     uint64_t number;
     PyObject *replies; /* a list, until the result is set */
@@ -56,11 +56,11 @@ static inline bool result_table_is_closed(ResultTable *self) {
 }
 
 /* result_table.c. May run Python code, but leaves `completed` up to date. */
-void result_table_drain(ResultTable *result_table);
+void result_table_drain(ResultTable *table);
 
 /* entry.c */
-Entry *entry_new(ResultTable *result_table);
-void entry_append(Entry *entry, ResultTable *result_table);
-Entry *entry_new_marker(ResultTable *result_table);
+Entry *entry_new(ResultTable *table);
+void entry_append(Entry *entry, ResultTable *table);
+Entry *entry_new_marker(ResultTable *table);
 
 #endif

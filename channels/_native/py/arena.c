@@ -209,7 +209,8 @@ static bool notifiers_fit(PyObject *notifiers, const tw_arena *view) {
     if (PyTuple_GET_SIZE(notifiers) != (Py_ssize_t)view->header->members) return false;
     for (uint32_t i = 0; i < view->header->members; i++) {
         PyObject *notifier = PyTuple_GET_ITEM(notifiers, i);
-        if (!Py_IS_TYPE(notifier, &Notifier_Type) && (notifier != Py_None || i == view->member)) return false;
+        if (!Py_IS_TYPE(notifier, &Notifier_Type) && (notifier != Py_None || i == view->member))
+            return false;
     }
     return true;
 }

@@ -204,7 +204,7 @@ PyObject *reader_take(RingReader *reader, tw_slot *slot);
 
 /* exec/result_table.c */
 PyObject *take_exception(bool with_traceback);
-int result_table_probe(PyObject *result_table, Watch *watch);
+int result_table_probe(PyObject *table, Watch *watch);
 
 /* exec/entry.c */
 int entry_probe(PyObject *entry, Watch *watch);

@@ -62,15 +62,17 @@ static int find_main_thread(void) {
 
 static int populate(PyObject *module) {
     if (pthread_atfork(NULL, NULL, arenas_count_fork)) return PyErr_NoMemory(), -1;
-    PyTypeObject *types[] = {&Arena_Type,      &Notifier_Type,       &Entry_Type,    &Latch_Type,
-                             &Lease_Type,      &ResultTable_Type,     &Subscription_Type, &PreparedMessage_Type,
-                             &RingReader_Type, &RingWriter_Type, &Span_Type,     &Descriptor_Type,
-                             &Executor_Type,      &Action_Type};
+    PyTypeObject *types[] = {
+        &Arena_Type,        &Notifier_Type,    &Entry_Type,      &Latch_Type,
+        &Lease_Type,        &ResultTable_Type, &RingReader_Type, &RingWriter_Type,
+        &Subscription_Type, &Span_Type,        &Descriptor_Type, &PreparedMessage_Type,
+        &Executor_Type,     &Action_Type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) return -1;
     RingClosed = PyErr_NewException("tensorwire.channels._native._core.RingClosed", NULL, NULL);
     if (PyModule_AddObjectRef(module, "RingClosed", RingClosed)) return -1;
-    ResultTableFull = PyErr_NewException("tensorwire.channels._native._core.ResultTableFull", NULL, NULL);
+    ResultTableFull =
+        PyErr_NewException("tensorwire.channels._native._core.ResultTableFull", NULL, NULL);
     return PyModule_AddObjectRef(module, "ResultTableFull", ResultTableFull) ||
            PyModule_AddIntConstant(module, "OPEN", TW_OPEN) ||
            PyModule_AddIntConstant(module, "CLOSED", TW_CLOSED) ||

@@ -13,7 +13,8 @@ static void close_descriptors(Notifier *self) {
 }
 
 void notifier_signal(PyObject *notifier) {
-    if (notifier != Py_None && ((Notifier *)notifier)->fd >= 0) tw_notifier_signal(((Notifier *)notifier)->fd);
+    if (notifier != Py_None && ((Notifier *)notifier)->fd >= 0)
+        tw_notifier_signal(((Notifier *)notifier)->fd);
 }
 
 void notifier_interrupt(Notifier *self) {
@@ -24,15 +25,16 @@ void notifier_interrupt(Notifier *self) {
 tw_subscriber notifier_pin(Notifier *self) {
     Py_INCREF(self);
     self->pins++;
-    return (tw_subscriber){self->fd, self->subscription_count ? self->subscriptions[--self->subscription_count] : -1};
+    int epoll = self->subscription_count ? self->subscriptions[--self->subscription_count] : -1;
+    return (tw_subscriber){self->fd, epoll};
 }
 
 void notifier_unpin(Notifier *self, tw_subscriber subscriber) {
-    if (subscriber.subscription >= 0) {
+    if (subscriber.epoll >= 0) {
         if (self->subscription_count < KEPT_SUBSCRIPTIONS && self->fd >= 0)
-            self->subscriptions[self->subscription_count++] = subscriber.subscription;
+            self->subscriptions[self->subscription_count++] = subscriber.epoll;
         else
-            close(subscriber.subscription);
+            close(subscriber.epoll);
     }
     if (--self->pins == 0 && self->closed) close_descriptors(self);
     Py_DECREF(self);
@@ -88,8 +90,9 @@ static PyObject *Notifier_subscribe(Notifier *self, PyObject *Py_UNUSED(none)) {
     if (!subscription) return NULL;
     subscription->notifier = self;
     subscription->subscriber = notifier_pin(self);
-    if (subscription->subscriber.subscription < 0) subscription->subscriber.subscription = tw_notifier_subscribe(self->fd);
-    if (subscription->subscriber.subscription >= 0) return (PyObject *)subscription;
+    if (subscription->subscriber.epoll < 0)
+        subscription->subscriber.epoll = tw_notifier_subscribe(self->fd);
+    if (subscription->subscriber.epoll >= 0) return (PyObject *)subscription;
     PyErr_SetFromErrno(PyExc_OSError);
     Py_DECREF(subscription);
     return NULL;
@@ -112,12 +115,12 @@ PyTypeObject Notifier_Type = {
 };
 
 static PyObject *Subscription_fileno(Subscription *self, PyObject *Py_UNUSED(none)) {
-    return PyLong_FromLong(self->notifier ? self->subscriber.subscription : -1);
+    return PyLong_FromLong(self->notifier ? self->subscriber.epoll : -1);
 }
 
 static PyObject *Subscription_clear(Subscription *self, PyObject *Py_UNUSED(none)) {
     /* After a fork the notifier is closed, and the edge belongs to the parent. */
-    if (self->notifier && self->notifier->fd >= 0) tw_subscription_clear(self->subscriber.subscription);
+    if (self->notifier && self->notifier->fd >= 0) tw_subscription_clear(self->subscriber.epoll);
     Py_RETURN_NONE;
 }
 

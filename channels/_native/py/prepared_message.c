@@ -52,7 +52,8 @@ static uint32_t copy_into_block(PreparedMessage *self, const Py_buffer *frame) {
     return number;
 }
 
-static int fill_payload(PreparedMessage *self, char *payload, const Py_buffer *frames, Py_ssize_t count) {
+static int fill_payload(PreparedMessage *self, char *payload, const Py_buffer *frames,
+                        Py_ssize_t count) {
     char *next = payload + self->header.frames * sizeof(FrameEntry);
     for (Py_ssize_t i = 0; i < count; i++) {
         FrameEntry entry = {.bytes = (uint64_t)frames[i].len};
@@ -114,7 +115,8 @@ static PyObject *stage_frames(RingWriter *writer, PyObject *message, Py_ssize_t 
     if (!frames) return PyErr_NoMemory();
     Py_ssize_t held = 0;
     while (held < count && !get_frame(message, held, &frames[held])) held++;
-    PreparedMessage *self = held == count ? PyObject_NewVar(PreparedMessage, &PreparedMessage_Type, count + 1) : NULL;
+    PreparedMessage *self =
+        held == count ? PyObject_NewVar(PreparedMessage, &PreparedMessage_Type, count + 1) : NULL;
     if (self) {
         self->writer = (RingWriter *)Py_NewRef(writer);
         self->header = header;
@@ -132,7 +134,8 @@ PyObject *prepared_stage(RingWriter *writer, PyObject *message) {
     if (PyBytes_CheckExact(message)) {
         Py_ssize_t bytes = PyBytes_GET_SIZE(message);
         if (bytes <= TW_INLINE_BYTES) return Py_NewRef(message);
-        return stage_frames(writer, message, 1, (tw_slot_header){.frames = bytes >= LEASE_MIN_BYTES});
+        return stage_frames(writer, message, 1,
+                            (tw_slot_header){.frames = bytes >= LEASE_MIN_BYTES});
     }
     if (Py_IS_TYPE(message, &PreparedMessage_Type)) return Py_NewRef(message);
     if (!PyList_Check(message) || !PyList_GET_SIZE(message))
@@ -145,7 +148,8 @@ PyObject *prepared_stage(RingWriter *writer, PyObject *message) {
 
 int prepared_check(RingWriter *writer, PyObject *staged) {
     if (PyBytes_CheckExact(staged) || ((PreparedMessage *)staged)->writer == writer) return 0;
-    PyErr_SetString(PyExc_ValueError, "a prepared message is sent once, by the writer that staged it");
+    PyErr_SetString(PyExc_ValueError,
+                    "a prepared message is sent once, by the writer that staged it");
     return -1;
 }
 
@@ -168,8 +172,8 @@ uint64_t prepared_fill_slot(RingWriter *writer, PyObject *staged, tw_slot *slot)
 }
 
 /* Maps the block of a large frame, and pins the arena. Returns its number, or 0. */
-static uint32_t open_frame(PreparedMessage *self, Py_ssize_t index, Py_ssize_t offset, Py_ssize_t bytes,
-                           Mapping *mapping) {
+static uint32_t open_frame(PreparedMessage *self, Py_ssize_t index, Py_ssize_t offset,
+                           Py_ssize_t bytes, Mapping *mapping) {
     if (!self->writer || self->writer->arena->left) return raise_closed(), 0;
     Arena *arena = self->writer->arena;
     uint32_t first = self->header.block != 0;

@@ -38,7 +38,8 @@ static void release_if_queued(Arena *arena, uint64_t number) {
 }
 
 /* Ends or leases this member's hold on each frame's block, even when it fails. */
-static PyObject *unpack_frames(RingReader *self, const tw_slot_header *header, const char *payload) {
+static PyObject *unpack_frames(RingReader *self, const tw_slot_header *header,
+                               const char *payload) {
     Arena *arena = self->arena;
     uint32_t count = header->frames;
     if (count * sizeof(FrameEntry) > header->bytes) return raise_corrupt();
@@ -47,7 +48,8 @@ static PyObject *unpack_frames(RingReader *self, const tw_slot_header *header, c
     for (uint32_t i = 0; i < count; i++) {
         FrameEntry entry;
         memcpy(&entry, payload + i * sizeof entry, sizeof entry);
-        PyObject *frame = frames ? unpack_frame(arena, entry, &next, payload + header->bytes) : NULL;
+        PyObject *frame =
+            frames ? unpack_frame(arena, entry, &next, payload + header->bytes) : NULL;
         if (frame) {
             PyList_SET_ITEM(frames, i, frame);
             self->received_bytes += entry.bytes;

@@ -61,7 +61,8 @@ static int waiting_init(Waiting *self, size_t count) {
 }
 
 static void waiting_reset(Waiting *self) {
-    for (size_t i = 0; i < self->set.subscriber_count; i++) notifier_unpin(self->notifiers[i], self->set.subscribers[i]);
+    for (size_t i = 0; i < self->set.subscriber_count; i++)
+        notifier_unpin(self->notifiers[i], self->set.subscribers[i]);
     for (size_t i = 0; i < self->arena_count; i++) arena_unpin(self->arenas[i]);
     self->set.condition_count = self->set.subscriber_count = self->set.descriptor_count = 0;
     self->arena_count = 0;

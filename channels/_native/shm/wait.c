@@ -19,7 +19,8 @@ void tw_notifier_signal(int notifier) { eventfd_write(notifier, 1); }
 int tw_notifier_subscribe(int notifier) {
     int subscription = epoll_create1(EPOLL_CLOEXEC);
     struct epoll_event edge = {.events = EPOLLIN | EPOLLET};
-    if (subscription < 0 || epoll_ctl(subscription, EPOLL_CTL_ADD, notifier, &edge) == 0) return subscription;
+    if (subscription < 0 || epoll_ctl(subscription, EPOLL_CTL_ADD, notifier, &edge) == 0)
+        return subscription;
     int error = errno;
     close(subscription);
     errno = error;
@@ -83,13 +84,13 @@ bool tw_linger(const tw_wait_set *set, uint64_t deadline) {
 
 /* Blocks once. Returns 1 if a descriptor is ready, -1 on a signal, and otherwise 0. */
 static int block(tw_wait_set *set, int timeout_ms) {
-    if (set->subscriber_count == 1 && !set->descriptor_count && set->subscribers[0].subscription >= 0) {
+    if (set->subscriber_count == 1 && !set->descriptor_count && set->subscribers[0].epoll >= 0) {
         struct epoll_event event;
-        return epoll_wait(set->subscribers[0].subscription, &event, 1, timeout_ms) < 0 ? -1 : 0;
+        return epoll_wait(set->subscribers[0].epoll, &event, 1, timeout_ms) < 0 ? -1 : 0;
     }
     struct pollfd *subscriptions = set->polled + set->descriptor_count;
     for (size_t i = 0; i < set->subscriber_count; i++)
-        subscriptions[i] = (struct pollfd){.fd = set->subscribers[i].subscription, .events = POLLIN};
+        subscriptions[i] = (struct pollfd){.fd = set->subscribers[i].epoll, .events = POLLIN};
     if (poll(set->polled, set->descriptor_count + set->subscriber_count, timeout_ms) < 0) return -1;
     for (size_t i = 0; i < set->subscriber_count; i++)
         if (subscriptions[i].revents) tw_subscription_clear(subscriptions[i].fd);
@@ -102,8 +103,8 @@ bool tw_sleep(tw_wait_set *set, uint64_t deadline) {
     uint64_t longest_ms = INT_MAX;
     for (size_t i = 0; i < set->subscriber_count; i++) {
         tw_subscriber *subscriber = &set->subscribers[i];
-        if (subscriber->subscription < 0) subscriber->subscription = tw_notifier_subscribe(subscriber->notifier);
-        if (subscriber->subscription < 0) longest_ms = 1; /* out of descriptors: poll, rather than fail */
+        if (subscriber->epoll < 0) subscriber->epoll = tw_notifier_subscribe(subscriber->notifier);
+        if (subscriber->epoll < 0) longest_ms = 1; /* out of descriptors: poll, rather than fail */
     }
     while (!tw_arm(set)) {
         uint64_t now = tw_now_ns();

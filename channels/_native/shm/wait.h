@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     int notifier;
-    int subscription; /* -1 until first needed; the caller keeps or closes it */
+    int epoll; /* -1 until first needed; the caller keeps or closes it */
 } tw_subscriber;
 
 typedef struct {
