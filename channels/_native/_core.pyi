@@ -13,7 +13,9 @@ _Message: TypeAlias = bytes | list[Any]
 class _HasFileno(Protocol):
     def fileno(self) -> int: ...
 
-_Source: TypeAlias = RingReader | RingWriter | ResultTable | Entry | Latch | _HasFileno | int
+#: Ready when it is readable, or for one of the `poll` events that it is paired with.
+_Polled: TypeAlias = _HasFileno | int | tuple[_HasFileno | int, int]
+_Source: TypeAlias = RingReader | RingWriter | ResultTable | Entry | Latch | _Polled
 
 OPEN: int
 CLOSED: int
@@ -134,6 +136,10 @@ class RingReader:
 
     def __new__(cls, arena: Arena, ring: int, tracked: type[list[Any]], /) -> RingReader: ...
     def receive(self, timeout: float | None = None, /) -> _Message | None: ...
+    #: Whether a message that was received still takes up room in the ring, until `release`.
+    holds_slots: bool
+    def release(self, count: int, /) -> None:
+        """Give back the slots of the first `count` messages."""
     @property
     def sequence(self) -> int | None:
         """The next message's place among all commits of its process; None if there is none."""

@@ -21,7 +21,7 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-VERSION = 4
+VERSION = 5
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")

@@ -30,7 +30,7 @@ class Connection:
         self._reactor = reactor
         self.socket = sock
         self._received = bytearray()
-        self._outbox: deque[tuple[memoryview, Sequence[Descriptor]]] = deque()
+        self._unsent: deque[tuple[memoryview, Sequence[Descriptor]]] = deque()
         self._monitor: PeerMonitor[None] = PeerMonitor(reactor)
         self.on_message: Callable[[list[Any]], None] = _ignore
         self.on_lost: Callable[[], None] = _ignore
@@ -53,25 +53,38 @@ class Connection:
             return
         for start in range(0, len(descriptors), framing.DESCRIPTORS_PER_FRAME):
             batch = descriptors[start : start + framing.DESCRIPTORS_PER_FRAME]
-            self._outbox.append((memoryview(_EMPTY_FRAME), batch))
-        self._outbox.append((memoryview(framing.pack(message)), ()))
+            self._unsent.append((memoryview(_EMPTY_FRAME), batch))
+        self._unsent.append((memoryview(framing.pack(message)), ()))
         self._flush()
 
     def close(self) -> None:
         """What the kernel has accepted still reaches the peer."""
+        self._stop()
+        self.socket.close()
+
+    def detach(self, reply: list[Any]) -> socket.socket:
+        """In place of `close`: send a last, short message, and give up the socket."""
+        self.send(reply)
+        self._stop()
+        return self.socket
+
+    def poll(self) -> None:
+        """Deliver now what has arrived."""
+        self._receive()
+
+    def _stop(self) -> None:
         self.closed = True
         self.on_message = self.on_lost = _ignore
-        self._outbox.clear()
+        self._unsent.clear()
         self._monitor.close()
         self._reactor.unwatch(self.socket)
-        self.socket.close()
 
     def _flush(self) -> None:
         if self.closed:
             return
         events = select.POLLIN
-        while self._outbox:
-            data, descriptors = self._outbox[0]
+        while self._unsent:
+            data, descriptors = self._unsent[0]
             fds = struct.pack(f"{len(descriptors)}i", *(d.fileno() for d in descriptors))
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
             try:
@@ -84,19 +97,19 @@ class Connection:
                     # Hanging up would make each side free the values that the other holds.
                     self._reactor.call_later(_RETRY_SECONDS, self._flush)
                 else:
-                    self._outbox.clear()
+                    self._unsent.clear()
                     self.was_reset = True
                     with suppress(OSError):
                         self.socket.shutdown(socket.SHUT_RDWR)  # reading then reports the loss
                 break
             if sent == len(data):
-                self._outbox.popleft()
+                self._unsent.popleft()
             else:
-                self._outbox[0] = (data[sent:], ())
+                self._unsent[0] = (data[sent:], ())
         self._reactor.watch(self.socket, self._on_socket, events)
 
     def _on_socket(self) -> None:
-        if self._outbox:
+        if self._unsent:
             self._flush()
         if not self._receive():
             self._lose()

@@ -9,11 +9,11 @@ import resource
 import socket
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
-from .._native._core import Descriptor
+from .._native._core import Descriptor, Notifier
 
-__all__ = ["Descriptor", "explain", "naming_limits", "new_eventfd", "not_inherited"]
+__all__ = ["Descriptor", "explain", "naming_limits", "new_eventfd", "new_notifier", "not_inherited"]
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -25,6 +25,12 @@ def not_inherited(sock: socket.socket) -> socket.socket:
 
 def new_eventfd() -> Descriptor:
     return Descriptor.opened(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+
+def new_notifier() -> Notifier:
+    """For this process alone."""
+    with closing(new_eventfd()) as eventfd:
+        return Notifier(eventfd.fileno())
 
 
 def explain(error: OSError) -> OSError:

@@ -132,9 +132,10 @@ def stop_probing(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
 
 
-def keep_open(sock: socket.socket, peer_timeout: float) -> None:
-    """Probe an idle connection now and then. A lost host is still the keepalive connection's to
-    report."""
+def prepare_for_data(sock: socket.socket, peer_timeout: float) -> None:
+    """Send at once, and probe now and then while idle. A lost host is still the keepalive
+    connection's to report."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _QUIET_SECONDS)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10 + int(peer_timeout) // 8)

@@ -8,7 +8,7 @@ from typing import cast
 from .._native import _core
 from ..control import framing
 from ..transport.tcp import records
-from ..transport.tcp.receiver import Inlet, Landing
+from ..transport.tcp.receiver import Inbound, Receiver
 from .endpoints import WRITER, Ending
 from .links import CLOSE, ENDING, LANDED, READ, VALUES, Link, TcpOrigin
 from .outbox import new_notifier
@@ -84,25 +84,25 @@ class Intake:
     def _land(self) -> None:
         slot = cast(_core.RingWriter, self._slot)
         landings = {
-            route: Landing(route, ring, _NO_WINDOW, tolerates_loss=False)
+            route: Inbound(route, ring, _NO_WINDOW, tolerates_loss=False)
             for route, ring in ((VALUES, self._ring), (ENDING, slot))
         }
-        inlet = Inlet(self._link.socket, landings)
+        inlet = Receiver(self._link.socket, landings.values())
         told, has_asked = 0, False
         while self._slot.ending is None and not self._stopped.is_set():
             # Looked at before the count: if the source is full, we tell it or wait for a read.
             room = (self._ring,) if _core.wait((self._ring,), 0) is None else ()
             if (count := self._count_read()) > told:
-                inlet.owed += records.CREDIT.pack(READ, told := count)
+                inlet._unsent += records.HEAD.pack(READ, 0, told := count)
             if self._is_closing and not has_asked:
-                inlet.owed += records.CREDIT.pack(CLOSE, 0)
+                inlet._unsent += records.HEAD.pack(CLOSE, 0, 0)
                 has_asked = True
-            if inlet.owed:
-                inlet.pay()
-            self._link.wait(self._nudges, *room, timeout=_RETRY_SECONDS if inlet.owed else None)
+            if inlet._unsent:
+                inlet._send()
+            self._link.wait(self._nudges, *room, timeout=_RETRY_SECONDS if inlet._unsent else None)
             self._nudges.clear()
             inlet.read()
-            if inlet.blocked:
+            if inlet.is_backlogged:
                 raise ValueError("the writer sent more than the channel holds")
         if self._slot.ending is not None:
-            self._link.send([inlet.owed + records.CREDIT.pack(LANDED, 0)])
+            self._link.send([inlet._unsent + records.HEAD.pack(LANDED, 0, 0)])

@@ -91,7 +91,7 @@ class Link:
         for sock in (data, lifeline):
             sock.setblocking(False)
         data.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sockets.keep_open(data, peer_timeout)
+        sockets.prepare_for_data(data, peer_timeout)
         sockets.set_peer_timeout(lifeline, peer_timeout)
 
     @classmethod

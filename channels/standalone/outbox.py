@@ -176,9 +176,9 @@ class _Sender:
         if not data:
             raise ConnectionResetError("the other process closed the connection")
         data = self._notes + data
-        whole = len(data) - len(data) % records.CREDIT.size
+        whole = len(data) - len(data) % records.HEAD.size
         self._notes = data[whole:]
-        for note, count in records.CREDIT.iter_unpack(data[:whole]):
+        for note, _, count in records.HEAD.iter_unpack(data[:whole]):
             if note == READ and gate is not None:
                 while gate.received < count and gate.sequence is not None:
                     gate.receive(0)

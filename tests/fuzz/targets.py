@@ -17,10 +17,11 @@ from unittest import mock
 import msgpack
 
 from tensorwire.channels._native._core import dump_plain
+from tensorwire.channels.closing import CloseReason
 from tensorwire.channels.codec import Failure, decode, failures, wire
 from tensorwire.channels.control import framing
 from tensorwire.channels.transport.tcp import records
-from tensorwire.channels.transport.tcp.receiver import Inlet, Landing
+from tensorwire.channels.transport.tcp.receiver import Inbound, Receiver
 from tests.native.rig import BLOCK, MB, Ring, read_in_c
 
 
@@ -111,13 +112,13 @@ def _admit_little(size):
         raise MemoryError("over the limit")
 
 
-def inlet(data):
+def receiver(data):
     """The stream of a data connection, in two parts, with enough after it to fill large frames."""
     parts = [data[: len(data) // 2], data[len(data) // 2 :], *[b"\xff" * (BLOCK // 2)] * 5]
     writing, reading = socket.socketpair()
     with writing, reading, Ring(admit=_admit_little) as ring:
-        landing = Landing(0, ring.writer, 4)
-        reader = Inlet(reading, {0: landing})
+        inbound = Inbound(0, ring.writer, 4)
+        reader = Receiver(reading, [inbound])
         with suppress(ValueError):
             for part in parts:
                 writing.sendall(part)
@@ -128,13 +129,13 @@ def inlet(data):
             if frames[0][:1] != bytes([wire.FAILURE]):
                 assert sum(map(len, frames)) <= sum(map(len, parts))
                 assert all(frame in b"".join(parts) for frame in frames)
-            reader.publish(landing)
-        assert not landing.backlog
+            reader.flush()
+        assert not inbound.backlog
         ring.writer.send(b"next")
         assert ring.reader.receive(0) == b"next"
 
 
-def _inlet_seed(*messages):
+def _receiver_seed(*messages):
     """Without the large frames of the last."""
     buffers = [buffer for message in messages for buffer in records.encode(0, message)[0]]
     return b"".join(buffer for buffer in buffers if len(buffer) < BLOCK)
@@ -164,8 +165,9 @@ TARGETS = {
     ],
     plain: _PLAIN_SEEDS,
     slot: [b"", b"\x08\x02"],
-    inlet: [
-        _inlet_seed(b"", b"bytes", [b"head", b"", b"body"], *[b"more"] * 4),
-        _inlet_seed(records.Tracked([b"head", bytes(BLOCK), b"small", bytes(BLOCK + 1)])),
+    receiver: [
+        _receiver_seed(b"", b"bytes", [b"head", b"", b"body"], *[b"more"] * 4),
+        _receiver_seed(b"last") + records.encode_end(0, CloseReason("closed")),
+        _receiver_seed(records.Tracked([b"head", bytes(BLOCK), b"small", bytes(BLOCK + 1)])),
     ],
 }

@@ -7,8 +7,8 @@ import pytest
 
 from tensorwire.channels.transport.shm import memory
 from tensorwire.channels.transport.tcp import records
-from tensorwire.channels.transport.tcp.receiver import Inlet, Landing
-from tensorwire.channels.transport.tcp.sender import Outlet
+from tensorwire.channels.transport.tcp.receiver import Inbound, Receiver
+from tensorwire.channels.transport.tcp.sender import Sender
 from tests.native.rig import BLOCK, Ring
 
 from .rig import pattern
@@ -40,6 +40,7 @@ MALFORMED = {
     "no frames": record(records.FRAMES, 0),
     "more frames than lengths": record(records.FRAMES, 2**64 - 1, 0),
     "short body": record(records.FRAMES, 1, 5, tail=b"1234"),
+    "end without a reason": record(records.END, 1),
     "huge ref key": record(records.TRACKED, 1, 2**50),
     "long body": record(records.TRACKED, 1, 5, tail=b"123456"),
 }
@@ -49,31 +50,31 @@ MALFORMED = {
 def test_a_malformed_record_is_refused_after_the_sound_ones(pair, ring, fault):
     pair[0].sendall(record(records.BYTES, tail=b"sound") + MALFORMED[fault])
     with pytest.raises(ValueError, match="malformed record"):
-        Inlet(pair[1], {0: Landing(0, ring.writer, 4)}).read()
+        Receiver(pair[1], [Inbound(0, ring.writer, 4)]).read()
     assert [ring.reader.receive(0) for _ in range(2)] == [b"sound", None]
 
 
 @pytest.mark.parametrize("length", [2**50, 2**62, 2**63 - 1, 2**63, 2**64 - 1])
 def test_an_absurd_frame_takes_no_memory(pair, ring, length):
-    inlet = Inlet(pair[1], {0: Landing(0, ring.writer, 4)})
+    receiver = Receiver(pair[1], [Inbound(0, ring.writer, 4)])
     pair[0].sendall(record(records.FRAMES, 1, length) + bytes(1000))
     pair[0].close()
-    inlet.read()
+    receiver.read()
     with pytest.raises(ConnectionResetError):
-        inlet.read()
+        receiver.read()
     assert ring.reader.receive(0) is None and ring.megabytes == 0
 
 
 def test_a_stream_may_be_split_anywhere(pair, ring):
     frames = [b"head", pattern(BLOCK).tobytes(), b"", b"small", pattern(BLOCK + 1, 1).tobytes()]
     stream = b"".join(b for message in (frames, b"next") for b in records.encode(0, message)[0])
-    inlet = Inlet(pair[1], {0: Landing(0, ring.writer, 1000)})
+    receiver = Receiver(pair[1], [Inbound(0, ring.writer, 1000)])
     for cut in (*range(100), *range(BLOCK - 5, BLOCK + 100), *range(-30, 0)):
         for part in (stream[:cut], stream[cut:]):
             for start in range(0, len(part), BLOCK):
                 pair[0].sendall(part[start : start + BLOCK])
                 for _ in range(4):
-                    inlet.read()
+                    receiver.read()
         assert list(map(bytes, ring.reader.receive(0))) == frames
         assert ring.reader.receive(0) == b"next"
 
@@ -85,15 +86,21 @@ def test_a_route_that_cannot_lose_a_message_reports_having_no_memory(pair):
     with Ring(admit=refuse) as ring:
         pair[0].sendall(record(records.FRAMES, 1, 2**21))
         with pytest.raises(MemoryError, match="no room"):
-            Inlet(pair[1], {0: Landing(0, ring.writer, 4, tolerates_loss=False)}).read()
+            Receiver(pair[1], [Inbound(0, ring.writer, 4, tolerates_loss=False)]).read()
         assert ring.reader.receive(0) is None
 
 
-@pytest.mark.parametrize(("route", "count"), [(1, 1), (0, 0), (0, 2), (0, records.ACCEPTED)])
-def test_a_malformed_credit_ends_the_connection(pair, route, count):
-    outlet = Outlet(pair[0])
-    outlet.add_route(0, 1)
-    outlet.queue(0, b"first")
-    pair[1].sendall(records.CREDIT.pack(route, count))
+@pytest.mark.parametrize(
+    "credit",
+    [
+        *((1, records.CREDIT, 1), (0, records.CREDIT, 0), (0, records.CREDIT, 2)),
+        *((0, records.ACCEPTED, 0), (0, records.BYTES, 1)),
+    ],
+)
+def test_a_malformed_credit_ends_the_connection(pair, credit):
+    sender = Sender(pair[0])
+    sender.add_route(0, 1)
+    sender.queue(0, b"first")
+    pair[1].sendall(records.HEAD.pack(*credit))
     with pytest.raises(ConnectionAbortedError, match="malformed credit"):
-        outlet.queue(0, b"second")
+        sender.read()

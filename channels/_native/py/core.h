@@ -111,6 +111,7 @@ typedef struct {
     uint64_t received_bytes;
     uint64_t arrived; /* no message before this one is still to come */
     uint64_t queued_sum, queued_peak;
+    bool holds_slots; /* the cursor moves only at `release` */
 } RingReader;
 
 typedef struct Executor Executor;

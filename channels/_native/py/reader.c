@@ -125,7 +125,10 @@ PyObject *reader_take(RingReader *self, tw_slot *slot) {
                         : header.bytes > TW_INLINE_BYTES ? raise_corrupt()
                                                         : unpack(self, &header, slot->payload);
     if (collecting) PyGC_Enable();
-    if (tw_ring_consume(&self->end)) arena_notify_member(self->arena, TW_WRITER);
+    if (self->holds_slots)
+        self->end.position++;
+    else if (tw_ring_consume(&self->end))
+        arena_notify_member(self->arena, TW_WRITER);
     return message;
 }
 
@@ -143,6 +146,16 @@ static PyObject *RingReader_receive(RingReader *self, PyObject *const *args, Py_
     if (check_arity("receive", count, 0, 1) || parse_deadline(count ? args[0] : NULL, &deadline))
         return NULL;
     return reader_receive(self, deadline);
+}
+
+static PyObject *RingReader_release(RingReader *self, PyObject *argument) {
+    uint64_t count = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    if (self->arena->left) Py_RETURN_NONE;
+    if (count > self->end.position || count < self->end.cursors[self->end.reader].consumed)
+        return PyErr_Format(PyExc_ValueError, "this reader holds no slot of message %R", argument);
+    if (tw_ring_release(&self->end, count)) arena_notify_member(self->arena, TW_WRITER);
+    Py_RETURN_NONE;
 }
 
 static PyObject *RingReader_sequence(RingReader *self, void *Py_UNUSED(closure)) {
@@ -182,6 +195,7 @@ static void RingReader_dealloc(RingReader *self) {
 
 static PyMethodDef RingReader_methods[] = {
     {"receive", METHOD(RingReader_receive), METH_FASTCALL, NULL},
+    {"release", METHOD(RingReader_release), METH_O, NULL},
     {0},
 };
 
@@ -192,6 +206,7 @@ static PyGetSetDef RingReader_properties[] = {
 
 static PyMemberDef RingReader_members[] = {
     {"received", T_ULONGLONG, offsetof(RingReader, end.position), READONLY, NULL},
+    {"holds_slots", T_BOOL, offsetof(RingReader, holds_slots), 0, NULL},
     {"received_bytes", T_ULONGLONG, offsetof(RingReader, received_bytes), 0, NULL},
     {"queued_sum", T_ULONGLONG, offsetof(RingReader, queued_sum), READONLY, NULL},
     {"queued_peak", T_ULONGLONG, offsetof(RingReader, queued_peak), READONLY, NULL},

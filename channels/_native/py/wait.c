@@ -88,10 +88,12 @@ static void add_watch(Waiting *self, const Watch *watch) {
 }
 
 static int add_descriptor(Waiting *self, PyObject *source) {
+    short events = POLLIN;
+    if (PyTuple_Check(source) && !PyArg_ParseTuple(source, "Oh:wait", &source, &events)) return -1;
     int fd = PyObject_AsFileDescriptor(source);
     if (fd < 0) return -1;
     struct pollfd *polled = &self->set.polled[self->set.descriptor_count++];
-    *polled = (struct pollfd){.fd = fd, .events = POLLIN};
+    *polled = (struct pollfd){.fd = fd, .events = events};
     return poll(polled, 1, 0) > 0;
 }
 

@@ -89,8 +89,10 @@ tw_condition tw_ring_arrival(const tw_end *end, uint64_t position) {
                           .state = &end->ring->state};
 }
 
-bool tw_ring_consume(tw_end *end) {
+bool tw_ring_consume(tw_end *end) { return tw_ring_release(end, ++end->position); }
+
+bool tw_ring_release(tw_end *end, uint64_t count) {
     /* A release for our reads of the slot (R2), and sequentially consistent for R3. */
-    atomic_store(&end->cursors[end->reader].consumed, ++end->position);
+    atomic_store(&end->cursors[end->reader].consumed, count);
     return tw_take_sleeper(&end->ring->writer_asleep);
 }

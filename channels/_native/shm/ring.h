@@ -96,6 +96,8 @@ tw_slot *tw_ring_peek(const tw_end *end);
 tw_condition tw_ring_arrival(const tw_end *end, uint64_t position);
 /* Gives the slot back, and returns whether the writer must be signalled. */
 bool tw_ring_consume(tw_end *end);
+/* The same for the first `count` messages, for a reader whose position is ahead of its cursor. */
+bool tw_ring_release(tw_end *end, uint64_t count);
 
 /* The load keeps the line shared in the common case; the exchange signals a sleeper once. */
 static inline bool tw_take_sleeper(_Atomic uint32_t *asleep) {

@@ -1,13 +1,15 @@
 """The reading end of a data connection. It puts each message in a ring, where this host's readers
-find it as they would a neighbour's. It never blocks."""
+find it as they would a neighbour's. It never blocks, and one thread uses it at a time."""
 
+import select
 import socket
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._native._core import LEASE_MIN_BYTES, PreparedMessage, RingWriter
+from ..._native._core import LEASE_MIN_BYTES, RingClosed, RingReader, RingWriter, wait
+from ...closing import CloseReason
 from ...codec import Failure
 from ...codec.references import drop_fetches
 from . import records
@@ -16,9 +18,9 @@ from . import records
 _SHORT_BYTES = 400
 
 
-@dataclass
-class Landing:
-    """One route's end of the connection."""
+@dataclass(eq=False)
+class Inbound:
+    """One route, from a connection to a ring. What comes after the ring is shut is dropped."""
 
     route: int
     ring: RingWriter
@@ -26,39 +28,91 @@ class Landing:
     #: Whether a Failure can stand in for a message that there is no memory for.
     tolerates_loss: bool = True
     readers: int = 1
-    #: Staged messages that the ring has no room for yet, with their lengths.
+    #: Gets the sender's reason for ending the route, once the last message is in the ring.
+    on_end: Callable[[CloseReason], None] | None = None
+    #: The ring's one reader, if a message is to be credited only when that has taken it.
+    consumer: RingReader | None = None
+    #: What the ring has had no room for: prepared messages with their lengths, then any reason.
     backlog: deque[tuple[Any, int]] = field(default_factory=deque)
     published: int = 0
-    uncredited: int = 0
+    credited: int = 0
     uncredited_bytes: int = 0
 
 
 @dataclass
 class _Filling:
-    """A message whose large frames are still arriving. They are discarded if it has failed."""
+    """A message whose large frames are still arriving. Those of negative length are discarded."""
 
-    landing: Landing
-    staged: Any
+    inbound: Inbound
+    prepared: Any
     lengths: list[int]
     total: int
     frame: int = 0
     offset: int = 0
 
 
-class Inlet:
-    """Its calls raise OSError at the end of the connection, ValueError for a malformed record,
-    and RingClosed once this process has left the rings."""
+class Receiver:
+    """`read` raises OSError at the end of the connection, ValueError for a malformed record, and
+    RingClosed once this process has left the rings."""
 
-    def __init__(self, sock: socket.socket, landings: Mapping[int, Landing]) -> None:
+    def __init__(self, sock: socket.socket, routes: Iterable[Inbound]) -> None:
         sock.setblocking(False)
         self.socket = sock
-        self._landings = landings
+        self._routes = {inbound.route: inbound for inbound in routes}
+        self._consumed = [inbound for inbound in self._routes.values() if inbound.consumer]
+        self._backlogged: set[Inbound] = set()
         self._received = bytearray()
         self._filling: _Filling | None = None
-        #: Credits that the socket has had no room for.
-        self.owed = b""
-        #: The landings that have a backlog, by route.
-        self.blocked: dict[int, Landing] = {}
+        #: Credits and answers that the socket has had no room for.
+        self._unsent = b""
+
+    @property
+    def events(self) -> int:
+        """What to poll the socket for."""
+        return select.POLLIN | select.POLLOUT if self._unsent else select.POLLIN
+
+    @property
+    def is_backlogged(self) -> bool:
+        return bool(self._backlogged)
+
+    @property
+    def is_flushed(self) -> bool:
+        """Whether `flush` will have nothing to do until more is read."""
+        return not (self._backlogged or self._unsent or self._consumed)
+
+    def flush(self) -> list[RingWriter]:
+        """Publish and credit what can be. Call again when one of the rings returned has room."""
+        for inbound in tuple(self._backlogged):
+            self._publish(inbound)
+        full = [inbound.ring for inbound in self._backlogged]
+        for inbound in self._consumed:
+            assert inbound.consumer is not None
+            # The sender's ring has the same limits. Looking for room before counting means that a
+            # sender that is full either gets a credit now, or will when there is room here.
+            if wait((inbound.ring,), 0) is None:
+                full.append(inbound.ring)
+            if (count := inbound.consumer.received) > inbound.credited:
+                inbound.credited = count
+                self.reply(inbound.route, records.CREDIT, count)
+        if self._unsent:
+            self._send()
+        return full
+
+    def reply(self, route: int, kind: int, count: int = 0) -> None:
+        self._unsent += records.HEAD.pack(route, kind, count)
+        self._send()
+
+    def _send(self) -> None:
+        try:
+            self._unsent = self._unsent[self.socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent = b""  # reading finds the end, after all that was sent before it
+
+    def discard(self) -> None:
+        """Let go of a message that will never be whole. The backlog can still be flushed."""
+        self._filling = None
 
     def read(self) -> None:
         """Take in some of what has arrived."""
@@ -78,66 +132,66 @@ class Inlet:
         while len(received) >= records.HEAD.size:
             route, kind, length = records.HEAD.unpack_from(received)
             end = records.HEAD.size + length
-            if route not in self._landings:
+            if route not in self._routes:
                 raise ValueError(f"malformed record: this connection has no route {route}")
             if len(received) < end:
                 return
             body = bytes(received[records.HEAD.size : end])
             del received[:end]
-            self._begin(self._landings[route], kind, body)
+            if kind == records.END:
+                self._add(self._routes[route], records.decode_end(body), 0)
+                self.reply(route, records.DELIVERED)
+            else:
+                self._begin(self._routes[route], kind, body)
 
     def _pass_short(self, data: bytes) -> bytes:
-        """The short way, for whole small records that fit in their rings. Returns the rest."""
+        """The fast path, for whole small records that fit in their rings. Returns the rest."""
         at, head = 0, records.HEAD
         while len(data) - at >= head.size:
             route, kind, length = head.unpack_from(data, at)
-            landing, end = self._landings.get(route), at + head.size + length
+            inbound, end = self._routes.get(route), at + head.size + length
             if kind != records.BYTES or length > _SHORT_BYTES or end > len(data):
                 break
-            if not landing or landing.backlog or not landing.ring.send(data[end - length : end], 0):
+            if not inbound or inbound.backlog:
                 break
-            landing.published += 1
-            landing.uncredited += 1
-            landing.uncredited_bytes += end - at
-            self._credit(landing)
+            if not self._put(inbound, data[end - length : end], end - at):
+                break
             at = end
         return data[at:]
 
-    def _begin(self, landing: Landing, kind: int, body: bytes) -> None:
+    def _begin(self, inbound: Inbound, kind: int, body: bytes) -> None:
         message, lengths = (body, []) if kind == records.BYTES else records.decode(kind, body)
         total = records.HEAD.size + len(body) + sum(lengths)
         answer = records.ACCEPTED
         try:
-            staged = landing.ring.stage(message)
+            prepared = inbound.ring.stage(message)
         except MemoryError as error:
-            if not landing.tolerates_loss:
+            if not inbound.tolerates_loss:
                 raise
             if type(message) is records.Tracked:
-                drop_fetches(message, landing.readers)
-            staged, answer = _failure_for(landing.ring, error), records.REFUSED
+                drop_fetches(message, inbound.readers)
+            prepared, answer = _failure_for(inbound.ring, error), records.REFUSED
             lengths = [] if kind & records.OFFERED else [-length for length in lengths]
         if kind & records.OFFERED:
-            self.owed += records.CREDIT.pack(landing.route, answer)
-            self.pay()
+            self.reply(inbound.route, answer)
         if not lengths:
-            self._land(landing, staged, total)
+            self._add(inbound, prepared, total)
             return
-        filling = self._filling = _Filling(landing, staged, lengths, total)
+        filling = self._filling = _Filling(inbound, prepared, lengths, total)
         while self._received and self._filling is not None:
             wanted = lengths[filling.frame]
             piece = self._received[: abs(wanted) - filling.offset]
             del self._received[: len(piece)]
             if wanted > 0:
-                filling.staged.put(filling.frame, filling.offset, piece)
+                filling.prepared.put(filling.frame, filling.offset, piece)
             self._advance(filling, len(piece))
 
     def _fill(self, filling: _Filling) -> None:
         wanted = filling.lengths[filling.frame]
         left = abs(wanted) - filling.offset
         if wanted > 0:
-            count = filling.staged.receive(
-                filling.frame, filling.offset, left, self.socket.fileno()
-            )
+            fd = self.socket.fileno()
+            count = filling.prepared.receive(filling.frame, filling.offset, left, fd)
         else:
             count = len(self.socket.recv(min(left, 1 << 20)))
         if not count:
@@ -150,40 +204,40 @@ class Inlet:
             filling.frame, filling.offset = filling.frame + 1, 0
         if filling.frame == len(filling.lengths):
             self._filling = None
-            self._land(filling.landing, filling.staged, filling.total)
+            self._add(filling.inbound, filling.prepared, filling.total)
 
-    def _land(self, landing: Landing, staged: PreparedMessage | bytes, length: int) -> None:
-        landing.backlog.append((staged, length))
-        self.publish(landing)
+    def _add(self, inbound: Inbound, item: Any, length: int) -> None:
+        inbound.backlog.append((item, length))
+        self._publish(inbound)
 
-    def publish(self, landing: Landing) -> None:
-        """Move what the ring has room for out of the backlog."""
-        backlog = landing.backlog
-        while backlog and landing.ring.send(backlog[0][0], 0):
-            landing.published += 1
-            landing.uncredited += 1
-            landing.uncredited_bytes += backlog.popleft()[1]
-        if backlog:
-            self.blocked[landing.route] = landing
-        else:
-            self.blocked.pop(landing.route, None)
-        self._credit(landing)
+    def _publish(self, inbound: Inbound) -> None:
+        backlog = inbound.backlog
+        while backlog:
+            item, length = backlog[0]
+            if type(item) is CloseReason:
+                if inbound.on_end is not None:
+                    inbound.on_end(item)
+            elif not self._put(inbound, item, length):
+                self._backlogged.add(inbound)
+                return
+            backlog.popleft()
+        self._backlogged.discard(inbound)
 
-    def _credit(self, landing: Landing) -> None:
-        # At half of either limit, so a writer that has reached one is sure to hear.
-        is_due = 2 * landing.uncredited_bytes >= records.WINDOW_BYTES
-        if is_due or 2 * landing.uncredited >= landing.capacity:
-            landing.uncredited = landing.uncredited_bytes = 0
-            self.owed += records.CREDIT.pack(landing.route, landing.published)
-            self.pay()
-
-    def pay(self) -> None:
+    def _put(self, inbound: Inbound, prepared: Any, length: int) -> bool:
         try:
-            self.owed = self.owed[self.socket.send(self.owed, socket.MSG_NOSIGNAL) :]
-        except BlockingIOError:
+            if not inbound.ring.send(prepared, 0):
+                return False
+        except RingClosed:
             pass
-        except OSError:
-            self.owed = b""  # reading finds the end, after all that was sent before it
+        if inbound.consumer is None:
+            inbound.published += 1
+            inbound.uncredited_bytes += length
+            # At half of either limit, so a writer that has reached one is sure to hear.
+            is_due = 2 * inbound.uncredited_bytes >= records.WINDOW_BYTES
+            if is_due or 2 * (inbound.published - inbound.credited) >= inbound.capacity:
+                inbound.credited, inbound.uncredited_bytes = inbound.published, 0
+                self.reply(inbound.route, records.CREDIT, inbound.published)
+        return True
 
 
 def _failure_for(ring: RingWriter, error: MemoryError) -> Any:

@@ -1,9 +1,13 @@
 """What a data connection carries: the messages of any number of routes, one way.
 
     record   route, kind, length of the body | body | each large frame
-    body     for BYTES, the message; else: count of frames, their lengths, each small frame
-    credit   route, how many of its messages have been put in their ring    (the other way)
-    answer   a credit with ACCEPTED or REFUSED in place of the count
+    body     for BYTES, the message
+             for END, a control frame with the reason why the route has no more messages
+             otherwise the count of frames, their lengths, and each small frame
+    credit   route, kind, how many of its messages no longer count against the window
+
+Credits go the other way, and are records with no body. So are the answers to an offer and to END,
+and a reader's request to close the route.
 
 Large frames come last, so that their memory is allocated before their first byte is read. If the
 kind has the OFFERED bit, they wait for the reader's answer, and follow only if it has that memory.
@@ -16,14 +20,16 @@ import struct
 from typing import Any
 
 from ..._native._core import LEASE_MIN_BYTES
+from ...closing import CloseReason
 from ...codec import Message
+from ...control import framing
 
 HEAD = struct.Struct("<IBQ")
-CREDIT = struct.Struct("<IQ")
 #: TRACKED is a subclass of list, as for a ring.
-BYTES, FRAMES, TRACKED = range(3)
+BYTES, FRAMES, TRACKED, END = range(4)
 OFFERED = 0x80
-ACCEPTED, REFUSED = 2**64 - 1, 2**64 - 2
+#: The kinds that a receiver sends.
+CREDIT, ACCEPTED, REFUSED, DELIVERED, CLOSE = range(4, 9)
 #: A message this long is offered. Sending it takes far longer than the round trip.
 OFFER_BYTES = 256 << 20
 
@@ -33,7 +39,7 @@ MIN_WINDOW = 2
 
 
 class Tracked(list[Any]):
-    """In transit. Its references are its final readers' to claim."""
+    """In transit. Its references are its final readers' to fetch."""
 
 
 def encode(route: int, message: Message) -> tuple[list[Any], int]:
@@ -88,3 +94,15 @@ def decode(kind: int, body: bytes) -> tuple[list[Any], list[int]]:
     if kind == TRACKED and type(frames[0]) is int:
         raise ValueError("malformed record: its first frame is too long for a ref key")
     return frames, large
+
+
+def encode_end(route: int, reason: CloseReason) -> bytes:
+    body = framing.pack(["end", *reason.to_wire()])
+    return HEAD.pack(route, END, len(body)) + body
+
+
+def decode_end(body: bytes) -> CloseReason:
+    try:
+        return CloseReason.from_wire(framing.unpack(body[framing.LENGTH.size :])[1:])
+    except (ValueError, TypeError, IndexError):
+        raise ValueError("malformed record: it ends a route and gives no reason") from None

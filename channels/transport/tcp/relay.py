@@ -1,124 +1,289 @@
-"""Serves a process's inlets, whatever its readers are doing.
+"""Moves messages between this process's rings and its data connections, in both directions.
 
-A thread of its own does that, except while a reader is idle in `wait`: that one then reads the
-sockets itself, which spares each message a change of threads.
+A thread of its own does that, whatever the rings' users are doing. But a reader that is idle in
+`wait` reads the sockets itself, which spares each message a change of threads.
 """
 
-import os
 import select
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
 
-from ..._native._core import RingClosed, wait
-from ...control.descriptors import new_eventfd
-from .receiver import Inlet
+from ..._native._core import RingClosed, RingReader, wait
+from ...closing import CloseReason
+from ...control.descriptors import explain, new_notifier
+from . import records
+from .receiver import Receiver
+from .sender import Sender
 
+THREAD_NAME = "tensorwire-relay"
 _EVENTS = 64
 
+_Peer = TypeVar("_Peer", bound=Hashable)
 
-class Relay:
-    """`inlets` is by peer. `on_end` is called once for each, with the peer and the reason."""
 
-    def __init__(
-        self, inlets: Mapping[int, Inlet], on_end: Callable[[int, Exception], None]
-    ) -> None:
-        self._open = {inlet.socket.fileno(): (peer, inlet) for peer, inlet in inlets.items()}
-        self._on_end = on_end
-        #: Those with a backlog or a debt, which need more than to be read.
-        self._burdened: set[Inlet] = set()
-        #: Held to touch an inlet. It also guards the next two.
+@dataclass(eq=False)
+class Outbound:
+    """One route, from a ring to a connection for each host. Open the ring with `records.Tracked`
+    if its messages may hold references."""
+
+    route: int
+    ring: RingReader
+    senders: Sequence[Sender]
+    #: The window. With None, a message keeps its room in `ring` until the one remote reader has
+    #: taken it, exactly as on one host. That needs `Inbound.consumer` at the other end.
+    capacity: int | None
+    #: Asked once the ring is shut and empty. The reason then follows the last message.
+    why_shut: Callable[[], CloseReason] | None = None
+    #: Called for each receiver, when its process has all the messages and the reason.
+    on_delivered: Callable[[], None] | None = None
+    on_close_request: Callable[[], None] | None = None
+
+    def on_reply(self, kind: int, count: int) -> None:
+        if kind == records.CREDIT and self.capacity is None:
+            self.ring.release(count)
+        elif kind == records.DELIVERED and self.on_delivered is not None:
+            self.on_delivered()
+        elif kind == records.CLOSE and self.on_close_request is not None:
+            self.on_close_request()
+
+
+class Relay(Generic[_Peer]):
+    """Its methods are for any thread, and none but `wait` blocks. Callbacks run on the relay's.
+
+    `on_lost` is called for each connection that ends, even in good order, once all that came on it
+    is in the rings. Its socket stays open until `drop` or `close`, so that the peer does not blame
+    this process for a break that it only saw.
+    """
+
+    def __init__(self, on_lost: Callable[[_Peer, Exception], None]) -> None:
+        self._on_lost = on_lost
+        self._calls: deque[Callable[[], None]] = deque()
+        #: Held to touch any of the rest.
         self._lock = threading.Lock()
-        self._is_over = False
-        self._users = 1
+        self._peers: dict[Sender | Receiver, _Peer] = {}
+        #: By descriptor, those that have not ended, with the events that they are polled for.
+        self._open: dict[int, tuple[Sender | Receiver, int]] = {}
+        self._unflushed: set[Sender | Receiver] = set()
+        self._ended: dict[Sender | Receiver, Exception] = {}
+        self._outbound: list[Outbound] = []
+        #: The outbound rings whose windows have room, and whether that may have changed.
+        self._sendable: tuple[RingReader, ...] = ()
+        self._is_stale = False
+        self._is_closed = False
+        #: The threads that may be using the descriptors.
+        self._users: set[int] = set()
         with ExitStack() as on_error:
             self._sockets = on_error.enter_context(select.epoll())
-            for fd in self._open:
-                self._sockets.register(fd, select.EPOLLIN)
-            #: What the thread sleeps on: the sockets, unless a reader has them, and the nudge.
-            self._alarms = on_error.enter_context(select.epoll())
-            self._nudge = on_error.enter_context(closing(new_eventfd()))
-            self._alarms.register(self._sockets, select.EPOLLIN)
-            self._alarms.register(self._nudge, select.EPOLLIN | select.EPOLLET)
-            on_error.pop_all()
+            #: What the thread sleeps on: the sockets, unless a reader has them, and the notifier.
+            self._wakeups = on_error.enter_context(select.epoll())
+            self._wakeups.register(self._sockets, select.EPOLLIN)
+            self._notifier = on_error.enter_context(closing(new_notifier()))
+            self._subscription = on_error.enter_context(closing(self._notifier.subscribe()))
+            self._wakeups.register(self._subscription, select.EPOLLIN)
+            self._descriptors = on_error.pop_all()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
+
+    def add(self, peer: _Peer, end: Sender | Receiver) -> None:
+        """Takes over its socket. A peer may have any number of connections."""
+        self._call_soon(partial(self._add, peer, end))
+
+    def forward(self, outbound: Outbound) -> None:
+        """After its senders have been added."""
+        self._call_soon(partial(self._add_outbound, outbound))
+
+    def request_close(self, receiver: Receiver, route: int) -> None:
+        """Ask the other end to shut the route's ring."""
+        self._call_soon(partial(self._request_close, receiver, route))
+
+    def drop(self, peer: _Peer) -> None:
+        """Close the peer's connections, and forget what was still to be sent or published."""
+        self._call_soon(partial(self._drop, peer))
+
+    def wake(self) -> None:
+        """Send the credits for what consumers have taken since the last message came."""
+        self._notifier.interrupt()
 
     def close(self) -> None:
-        """In place of `serve`."""
-        self._leave(ends=True)
-
-    def serve(self) -> None:
-        """Returns once all connections have ended and their messages landed, or the rings close."""
-        try:
-            while True:
-                with self._lock:
-                    self._pump()
-                    if not (self._open or self._burdened):
-                        return
-                    rings = [it.ring for inlet in self._burdened for it in inlet.blocked.values()]
-                    has_debts = any(inlet.owed for inlet in self._burdened)
-                if rings or has_debts:  # a socket with no room for credits is rare enough to poll
-                    wait((*rings, self._alarms.fileno()), 0.01 if has_debts else None)
-                # It sleeps at once. Spinning would only take the core from the rings' readers.
-                self._alarms.poll(0 if rings or has_debts else -1, 2)
-        except RingClosed:
-            pass
-        finally:
-            self._leave(ends=True)
+        """Drop every peer. Nothing may be added afterwards."""
+        self._is_closed = True
+        self.wake()
+        if not self._users:
+            self._leave()
 
     def wait(self, sources: tuple[Any, ...]) -> int | None:
         """As the core's, for one thread that Ctrl-C cannot reach."""
         if (ready := wait(sources, 0)) is not None:
             return ready
         with self._lock:
-            takes_over = not (self._is_over or self._burdened)
-            self._users += takes_over
+            takes_over = not (self._is_closed or self._unflushed or self._outbound)
+            if takes_over:
+                self._users.add(threading.get_ident())
         if takes_over:
-            sockets, is_plain = self._sockets.fileno(), False
+            sockets, has_work = self._sockets.fileno(), False
             try:
-                self._alarms.modify(sockets, 0)
-                while (ready := wait((*sources, sockets))) == len(sources):
+                self._wakeups.modify(sockets, 0)
+                while not has_work:
+                    if (ready := wait((*sources, sockets))) != len(sources):
+                        return ready
                     with self._lock:
-                        if self._is_over:
-                            break
-                        self._pump()
-                        if self._burdened or not self._open:
-                            break
-                else:
-                    is_plain = True
-                    return ready
+                        self._read()
+                        has_work = self._is_closed or bool(self._unflushed)
+                self.wake()
             finally:
-                self._alarms.modify(sockets, select.EPOLLIN)
-                if not is_plain:
-                    os.eventfd_write(self._nudge.fileno(), 1)
-                self._leave(ends=False)
+                self._wakeups.modify(sockets, select.EPOLLIN)
+                self._leave()
         return wait(sources)
 
-    def _pump(self) -> None:
-        for inlet in tuple(self._burdened):
-            for landing in tuple(inlet.blocked.values()):
-                inlet.publish(landing)
-            if inlet.owed:
-                inlet.pay()
-            if not (inlet.blocked or inlet.owed):
-                self._burdened.discard(inlet)
-        for fd, _ in self._sockets.poll(0, _EVENTS):
-            peer, inlet = self._open[fd]
-            try:
-                inlet.read()
-            except (OSError, ValueError, MemoryError) as error:
-                self._sockets.unregister(fd)
-                del self._open[fd]
-                self._on_end(peer, error)
-            if inlet.blocked or inlet.owed:
-                self._burdened.add(inlet)
+    def _call_soon(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        self.wake()
 
-    def _leave(self, ends: bool) -> None:
-        """The last user closes."""
+    def _run(self) -> None:
         with self._lock:
-            self._users -= 1
-            if ends:
-                self._is_over, self._open, self._burdened = True, {}, set()
-            if not self._users:
-                for descriptor in (self._alarms, self._sockets, self._nudge):
-                    descriptor.close()
+            self._users.add(threading.get_ident())
+        try:
+            while not self._is_closed:
+                with self._lock:
+                    rings = self._pump()
+                if not rings or wait((*rings, self._wakeups.fileno())) == len(rings):
+                    self._sleep(0 if rings else -1)
+        except BaseException as error:
+            cause = explain(error) if isinstance(error, OSError) else error
+            for peer in set(self._peers.values()):
+                self._on_lost(peer, RuntimeError(f"its relay failed: {cause!r}"))
+        finally:
+            self._is_closed = True
+            self._leave()
+
+    def _sleep(self, timeout: float) -> None:
+        """With no spinning first, which would only take the core from the rings' readers."""
+        for fd, _ in self._wakeups.poll(timeout, 2):
+            if fd == self._subscription.fileno():
+                self._subscription.clear()
+
+    def _pump(self) -> list[Any]:
+        """Do all that can be done now, and return the rings to wait for."""
+        while self._calls:
+            self._calls.popleft()()
+        self._read()
+        if self._is_stale or (self._sendable and wait(self._sendable, 0) is not None):
+            self._is_stale = False
+            self._sendable = tuple([it.ring for it in tuple(self._outbound) if self._queue(it)])
+        full = [ring for end in tuple(self._unflushed) for ring in self._flush(end)]
+        return [*full, *self._sendable]
+
+    def _read(self) -> None:
+        for fd, _ in self._sockets.poll(0, _EVENTS):
+            end = self._open[fd][0]
+            try:
+                end.read()
+            except (OSError, ValueError, MemoryError, RingClosed) as error:
+                self._end(end, error)
+            if type(end) is Sender:
+                self._is_stale = True
+            if not end.is_flushed:
+                self._unflushed.add(end)
+
+    def _queue(self, outbound: Outbound) -> bool:
+        """Take messages from the ring while there is room, and return whether there still is."""
+        route, ring, senders = outbound.route, outbound.ring, outbound.senders
+        try:
+            while all(sender.has_room(route) for sender in senders):
+                if (message := ring.receive(0)) is None:
+                    return True
+                for sender in senders:
+                    sender.queue(route, message)
+                    self._unflushed.add(sender)
+        except RingClosed:
+            self._outbound.remove(outbound)
+            if outbound.why_shut is not None:
+                for sender in senders:
+                    sender.queue_end(route, outbound.why_shut())
+                    self._unflushed.add(sender)
+        return False
+
+    def _flush(self, end: Sender | Receiver) -> Sequence[Any]:
+        """Returns the rings that it waits for."""
+        full: Sequence[Any] = ()
+        try:
+            if isinstance(end, Receiver):
+                full = end.flush()
+            else:
+                end.flush()
+        except OSError as error:
+            with suppress(OSError):
+                end.read()  # a reader that asked to close before it went has broken nothing
+            self._end(end, error)
+        fd = end.socket.fileno()
+        if end in self._ended and not (isinstance(end, Receiver) and end.is_backlogged):
+            self._unflushed.discard(end)
+            if not isinstance(cause := self._ended.pop(end), RingClosed):
+                self._on_lost(self._peers[end], cause)
+            return ()
+        if fd in self._open and self._open[fd][1] != end.events:
+            self._open[fd] = end, end.events
+            self._sockets.modify(fd, end.events)
+        if end.is_flushed:
+            self._unflushed.discard(end)
+        return full
+
+    def _add(self, peer: _Peer, end: Sender | Receiver) -> None:
+        self._peers[end] = peer
+        self._open[end.socket.fileno()] = end, select.EPOLLIN
+        self._sockets.register(end.socket, select.EPOLLIN)
+
+    def _add_outbound(self, outbound: Outbound) -> None:
+        outbound.ring.holds_slots = outbound.capacity is None
+        for sender in outbound.senders:
+            sender.add_route(outbound.route, outbound.capacity, outbound.on_reply)
+        if all(sender.socket.fileno() in self._open for sender in outbound.senders):
+            self._outbound.append(outbound)
+            self._is_stale = True
+
+    def _request_close(self, receiver: Receiver, route: int) -> None:
+        if receiver.socket.fileno() in self._open:
+            receiver.reply(route, records.CLOSE)
+            self._unflushed.add(receiver)
+
+    def _stop(self, end: Sender | Receiver) -> None:
+        if self._open.pop(end.socket.fileno(), None) is not None:
+            self._sockets.unregister(end.socket)
+        end.discard()
+        self._outbound = [it for it in self._outbound if end not in it.senders]
+        self._is_stale = True
+
+    def _end(self, end: Sender | Receiver, error: Exception) -> None:
+        self._stop(end)
+        self._ended.setdefault(end, error.with_traceback(None))
+        self._unflushed.add(end)
+
+    def _drop(self, peer: _Peer) -> None:
+        for end in [end for end, its_peer in self._peers.items() if its_peer == peer]:
+            self._stop(end)
+            self._unflushed.discard(end)
+            self._ended.pop(end, None)
+            del self._peers[end]
+            end.socket.close()
+
+    def _leave(self) -> None:
+        """Once it is closed, the last user releases everything."""
+        with self._lock:
+            self._users.discard(threading.get_ident())
+            if self._users or not self._is_closed or self._sockets.closed:
+                return
+            while self._calls:
+                self._calls.popleft()()
+            self._outbound, self._sendable, self._on_lost = [], (), lambda *_: None
+            for end in self._peers:
+                end.discard()
+                end.socket.close()
+            for held in (self._peers, self._open, self._unflushed, self._ended):
+                held.clear()
+            self._descriptors.close()

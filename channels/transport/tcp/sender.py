@@ -1,11 +1,13 @@
-"""The writing end of a data connection. One thread uses it, and blocks in it."""
+"""The writing end of a data connection. It never blocks, and one thread uses it at a time."""
 
+import select
 import socket
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._native._core import wait
+from ...closing import CloseReason
 from ...codec import Message
 from . import records
 
@@ -15,94 +17,130 @@ _BUFFERS_PER_CALL = 512
 
 @dataclass
 class _Window:
-    capacity: int
-    #: Of each message that has been sent and not credited.
+    capacity: int | None
+    on_reply: Callable[[int, int], None] | None
+    #: Of each message that has been queued and not credited.
     lengths: deque[int] = field(default_factory=deque)
     total: int = 0
     credited: int = 0
 
 
-class Outlet:
-    """Its calls raise OSError once the connection has ended."""
+@dataclass
+class _Offer:
+    route: int
+    #: The large frames, which go only if the receiver accepts.
+    frames: list[Any]
+    #: What was queued afterwards.
+    followers: list[Any] = field(default_factory=list)
+
+
+class Sender:
+    """`flush` and `read` raise OSError once the connection has ended."""
 
     def __init__(self, sock: socket.socket) -> None:
-        sock.setblocking(True)
+        sock.setblocking(False)
         self.socket = sock
         self._windows: dict[int, _Window] = {}
-        self._queued: list[Any] = []
-        self._queued_bytes = 0
-        self._credits = b""
-        #: The route whose offer has no answer yet.
-        self._offering: int | None = None
-        self._was_accepted = False
+        self._unsent: list[Any] = []
+        self._offers: deque[_Offer] = deque()
+        self._received = b""
 
-    def add_route(self, route: int, capacity: int) -> None:
-        self._windows[route] = _Window(capacity)
+    def add_route(
+        self, route: int, capacity: int | None, on_reply: Callable[[int, int], None] | None = None
+    ) -> None:
+        """With no capacity, the caller limits what is sent. `on_reply` gets a kind and a count."""
+        self._windows[route] = _Window(capacity, on_reply)
+
+    def has_room(self, route: int) -> bool:
+        window = self._windows[route]
+        count = len(window.lengths)
+        return window.capacity is None or (
+            count < window.capacity
+            and (window.total < records.WINDOW_BYTES or count < records.MIN_WINDOW)
+        )
+
+    @property
+    def is_flushed(self) -> bool:
+        return not (self._unsent or self._offers)
+
+    @property
+    def events(self) -> int:
+        """What to poll the socket for."""
+        return select.POLLIN | select.POLLOUT if self._unsent else select.POLLIN
 
     def queue(self, route: int, message: Message) -> None:
-        """Wait for room in the route's window. The message must not change until `flush`."""
-        window = self._windows[route]
-        while len(window.lengths) >= window.capacity or (
-            window.total >= records.WINDOW_BYTES and len(window.lengths) >= records.MIN_WINDOW
-        ):
-            self._read_credits()
+        """For a route that has room. The message must not change until it is flushed."""
         buffers, length = records.encode(route, message)
+        window = self._windows[route]
         window.lengths.append(length)
         window.total += length
-        if length >= records.OFFER_BYTES:
-            self._offer(route, *records.as_offer(buffers))
-            return
-        self._queued += buffers
-        self._queued_bytes += length
+        if length < records.OFFER_BYTES:
+            self._append(buffers)
+        else:
+            offer, frames = records.as_offer(buffers)
+            self._append(offer)
+            self._offers.append(_Offer(route, frames))
 
-    def _offer(self, route: int, offer: list[Any], rest: list[Any]) -> None:
-        """A reader that refuses lands a Failure in the message's place."""
-        self._send_now(offer)
-        self._offering = route
-        while self._offering is not None:
-            self._read_credits()
-        if self._was_accepted:
-            self._send_now(rest)  # or it would wait for the answers of other hosts
+    def queue_end(self, route: int, reason: CloseReason) -> None:
+        self._append([records.encode_end(route, reason)])
 
-    def _send_now(self, buffers: list[Any]) -> None:
-        self._queued += buffers
-        self._queued_bytes += sum(memoryview(buffer).nbytes for buffer in buffers)
-        self.flush()
+    def _append(self, buffers: list[Any]) -> None:
+        (self._offers[-1].followers if self._offers else self._unsent).extend(buffers)
+
+    def flush(self) -> bool:
+        """Give the kernel what it will take, and return whether that was all."""
+        unsent = self._unsent
+        while unsent:
+            try:
+                sent = self.socket.sendmsg(unsent[:_BUFFERS_PER_CALL], (), socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                return False
+            done = 0
+            while sent:
+                buffer = unsent[done]
+                length = len(buffer) if type(buffer) is bytes else memoryview(buffer).nbytes
+                if sent < length:
+                    unsent[done] = memoryview(buffer).cast("B")[sent:]
+                    break
+                sent, done = sent - length, done + 1
+            del unsent[:done]
+        return not self._offers
 
     def discard(self) -> None:
         """Let go of what is queued, when the connection has no further use."""
-        self._queued, self._queued_bytes = [], 0
+        self._unsent.clear()
+        self._offers.clear()
 
-    def flush(self) -> None:
-        """Returns when the kernel has it all."""
-        buffers, left = self._queued, self._queued_bytes
-        self._queued, self._queued_bytes, first = [], 0, 0
-        while left:
-            sent = self.socket.sendmsg(
-                buffers[first : first + _BUFFERS_PER_CALL], (), socket.MSG_NOSIGNAL
-            )
-            left -= sent
-            while left and sent:
-                view = memoryview(buffers[first]).cast("B")
-                buffers[first] = view[sent:]
-                first += sent >= len(view)
-                sent = max(sent - len(view), 0)
-
-    def _read_credits(self) -> None:
-        wait((self.socket,))  # which a executor counts as waiting, and not as writing
-        data = self.socket.recv(1 << 16)
+    def read(self) -> None:
+        """Take in the credits and answers that have arrived."""
+        try:
+            data = self.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
         if not data:
             raise ConnectionResetError("the other process closed the connection")
-        data = self._credits + data
-        whole = len(data) - len(data) % records.CREDIT.size
-        self._credits = data[whole:]
-        for route, count in records.CREDIT.iter_unpack(data[:whole]):
-            if route == self._offering and count in (records.ACCEPTED, records.REFUSED):
-                self._offering, self._was_accepted = None, count == records.ACCEPTED
-                continue
+        data = self._received + data
+        whole = len(data) - len(data) % records.HEAD.size
+        self._received = data[whole:]
+        for route, kind, count in records.HEAD.iter_unpack(data[:whole]):
             window = self._windows.get(route)
-            if window is None or not 0 < count - window.credited <= len(window.lengths):
+            if window is None or not self._apply(route, window, kind, count):
                 raise ConnectionAbortedError("the other process sent a malformed credit")
+            if window.on_reply is not None:
+                window.on_reply(kind, count)
+
+    def _apply(self, route: int, window: _Window, kind: int, count: int) -> bool:
+        """Returns whether the reply makes sense."""
+        if kind == records.CREDIT and 0 < count - window.credited <= len(window.lengths):
             while window.credited < count:
                 window.total -= window.lengths.popleft()
                 window.credited += 1
+            return True
+        is_answer = kind in (records.ACCEPTED, records.REFUSED)
+        if is_answer and self._offers and self._offers[0].route == route:
+            # A receiver that refuses puts a Failure in the message's place.
+            offer = self._offers.popleft()
+            self._unsent += offer.frames if kind == records.ACCEPTED else ()
+            self._unsent += offer.followers
+            return True
+        return kind in (records.DELIVERED, records.CLOSE)

@@ -8,9 +8,9 @@ from typing import Any
 
 from ....channels.control.descriptors import Descriptor, naming_limits
 from ....channels.control.listener import Credentials
-from ....channels.control.sockets import Endpoint
+from ....channels.control.rendezvous import LeaderAddress, NetworkConfig
 from ....channels.transport.shm.mesh import provision
-from ....channels.transport.tcp.host_setup import EndpointSpec, Lobby, Terms
+from ....channels.transport.tcp.host_setup import EndpointSpec, HostSetup, MeshConfig
 from ....channels.transport.tcp.wiring import HostWiring, wire
 from ...compiler.flow import DRIVER
 from ...compiler.plan import Plan
@@ -37,43 +37,44 @@ def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -
         shares = provision(routes, DRIVER, namespace, leftovers)
         specs = {party: EndpointSpec(share) for party, (share, _) in shares.items()}
         return Allocation(specs, {party: own for party, (_, own) in shares.items()}, {})
-    terms = Terms(namespace, DRIVER, Credentials(), settings.port_range, settings.peer_timeout)
+    network = NetworkConfig(None, settings.port_range, settings.peer_timeout)
+    config = MeshConfig(namespace, DRIVER, network)
     home, *others = wire(routes, plan.hosts, DRIVER)
-    leftovers.callback(Lobby.close_if_open, namespace)
-    lobby = Lobby(terms, home)
-    leftovers.callback(_close, lobby)
-    keepers = {next(iter(wiring.keys)): wiring for wiring in others}
-    opened = call(_open, {party: (terms, w, lobby.endpoint) for party, w in keepers.items()})
-    endpoints = dict(enumerate([lobby.endpoint, *(endpoint for endpoint, _, _ in opened)]))
-    call(_dial, dict.fromkeys(keepers, (namespace, endpoints)))
+    leftovers.callback(HostSetup.close_if_open, namespace)
+    setup = HostSetup(config, home)
+    leftovers.callback(_close, setup)
+    leaders = {next(iter(wiring.keys)): wiring for wiring in others}
+    opened = call(_open, {party: (config, w, setup.address) for party, w in leaders.items()})
+    addresses = dict(enumerate([setup.address, *(address for address, _ in opened)]))
+    call(_dial, dict.fromkeys(leaders, (namespace, addresses)))
     allocation = Allocation(
-        dict(lobby.specs), {party: lobby.take(party) for party in home.keys}, {}
+        dict(setup.specs), {party: setup.take(party) for party in home.keys}, {}
     )
-    for _, credentials, specs in opened:
+    for address, specs in opened:
         allocation.specs.update(specs)
-        allocation.credentials_by_party.update(dict.fromkeys(specs, credentials))
+        allocation.credentials_by_party.update(dict.fromkeys(specs, address.credentials))
     return allocation
 
 
-def _close(lobby: Lobby) -> None:
-    lobby.close()
-    if lobby.error is not None:
-        raise lobby.error from None
+def _close(setup: HostSetup) -> None:
+    setup.close()
+    if setup.error is not None:
+        raise setup.error from None
 
 
 @naming_limits()
 def _open(
-    _instance: object, terms: Terms, wiring: HostWiring, drivers: Endpoint
-) -> tuple[Endpoint, Credentials, dict[int, EndpointSpec]]:
-    lobby = Lobby(terms, wiring)
+    _instance: object, config: MeshConfig, wiring: HostWiring, driver: LeaderAddress
+) -> tuple[LeaderAddress, dict[int, EndpointSpec]]:
+    setup = HostSetup(config, wiring)
     try:
-        lobby.follow(drivers)
+        setup.follow(driver)
     except BaseException:
-        lobby.close()
+        setup.close()
         raise
-    return lobby.endpoint, lobby.credentials, lobby.specs
+    return setup.address, setup.specs
 
 
 @naming_limits()
-def _dial(_instance: object, namespace: str, endpoints: Mapping[int, Endpoint]) -> None:
-    Lobby.of(namespace).dial(endpoints)
+def _dial(_instance: object, namespace: str, addresses: Mapping[int, LeaderAddress]) -> None:
+    HostSetup.of(namespace).dial(addresses)
