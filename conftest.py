@@ -1,5 +1,6 @@
 """One local Ray for all tests that ask for it, and a leak check around every test."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from examples import local_ray  # before anything imports Ray
-from tests.support import children, leaks, nodes
+from tests.support import children, leaks, nodes, ray_workers
 
 # Actors and child processes import the tests' helpers. No stray call may start another Ray.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -36,29 +37,41 @@ def pytest_sessionstart(session):
         children.start_server()
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each of the tests' many collections would walk through torch
+
+
+_rays_processes = set()
+
+
 @pytest.fixture(scope="session")
 def local_cluster():
     """The `ray` module, connected."""
     ray = pytest.importorskip("ray")
-    cluster = None
-    if nodes.COUNT > 1:
-        cluster = local_ray.start_nodes(nodes.COUNT, num_cpus=16, resources={"widget": 2})
-    else:
-        local_ray.start(num_cpus=16, resources={"widget": 2})
-    # Ray opens some of its own descriptors and threads at the first call.
-    ray.get(ray.remote(lambda: None).remote())
-    yield ray
-    ray.shutdown()
-    if cluster is not None:
-        cluster.shutdown()
+    cluster, others = None, leaks.family()
+    with ray_workers.forking():
+        if nodes.COUNT > 1:
+            cluster = local_ray.start_nodes(nodes.COUNT, num_cpus=16, resources={"widget": 2})
+        else:
+            local_ray.start(num_cpus=16, resources={"widget": 2})
+        # Ray opens some of its own descriptors and threads at the first call.
+        ray.get(ray.remote(lambda: None).remote())
+        _rays_processes.update(set(leaks.family()) - set(others))
+        yield ray
+        ray.shutdown()
+        if cluster is not None:
+            cluster.shutdown()
 
 
 @pytest.fixture(autouse=True)
 def no_leaks(request):
-    """Fails a test that leaves threads, descriptors or shared memory behind, in any process."""
+    """Fails a test that leaves threads or descriptors behind, or shared memory in any process."""
+    uninvolved = _rays_processes
     if "local_cluster" in request.fixturenames:
         request.getfixturevalue("local_cluster")
-    before = leaks.snapshot()
+        uninvolved = ()
+    before = leaks.snapshot(uninvolved)
     yield
-    if leaked := leaks.wait_for_release(before):
+    if leaked := leaks.wait_for_release(before, without=uninvolved):
         pytest.fail(f"the test leaked {leaked}", pytrace=False)

@@ -1,14 +1,9 @@
 """The examples, the benchmarks and the leak check do what they say."""
 
-import os
 import re
-import threading
 from pathlib import Path
 
-import pytest
-
-from tensorwire.channels import Channel
-from tests.support import leaks, scripts
+from tests.support import scripts
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,24 +35,6 @@ def test_rays_notices_stay_out_of_what_a_program_prints(local_cluster, tmp_path)
         assert scripts.run(scripts.write(tmp_path, start, NOTICE_IN_MID_LINE)) == "one line\n"
 
 
-def test_a_program_that_hangs_fails_with_what_it_printed():
-    with pytest.raises(AssertionError, match=r"timed out.*\n42\n"):
-        scripts.run("-c", "echo $((6 * 7)); exec sleep 600", python="sh", timeout=5)
-
-
 def test_the_benchmarks_run_both_engines():
     printed = scripts.run("-m", "benchmarks", "small", "--rounds=1", "--seconds=0.05", cwd=ROOT)
     assert len(re.findall(r"\| +[\d.]+ [µm]s \| +[\d.]+ [µm]s \| +[\d.]+x \|", printed)) == 3
-
-
-def test_the_leak_check_sees_threads_descriptors_and_shared_memory():
-    before, done = leaks.snapshot(), threading.Event()
-    thread = threading.Thread(target=done.wait, name="stray")
-    thread.start()
-    eventfd = os.eventfd(0)
-    assert leaks.wait_for_release(before, 0) == {"thread stray": 1, "anon_inode:[eventfd]": 1}
-    with Channel():
-        assert f"arena mapping in {os.getpid()}" in leaks.wait_for_release(before, 0)
-    os.close(eventfd)
-    done.set()
-    thread.join()

@@ -2,35 +2,50 @@
 
 import gc
 import os
+import socket
 import threading
 import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
+from functools import cache, wraps
 
 from . import children
 
 ARENA = "/memfd:tensorwire"
-# Every kind that tensorwire opens. Ray's connections, which come and go, are TCP.
+# With sockets, every kind that tensorwire opens.
 _KINDS = ("anon_inode:[eventfd]", "anon_inode:[eventpoll]", "anon_inode:[pidfd]", "pidfd:", "pipe:")
+
+_parents = {}
+_arenas_seen = {}
+_python_tcp = set()
 
 
 def _read(path):
     try:
-        return Path(path).read_text(errors="replace")
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError:
         return ""
 
 
-def family(pid=None):
-    """A process and all its descendants."""
+def _parent(pid):
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return int(fields[1]) if fields else None
+
+
+def family(pid=None, without=()):
+    """A process and all its descendants, less those in `without` and their descendants."""
+    global _parents
+    alive = map(int, filter(str.isdigit, os.listdir("/proc")))
+    known = _parents
+    _parents = parents = {each: known[each] if each in known else _parent(each) for each in alive}
+    offspring = {}
+    for child, parent in parents.items():
+        if child not in without:
+            offspring.setdefault(parent, []).append(child)
     pids = [pid or os.getpid()]
-    parents = {}
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        if fields := _read(f"/proc/{entry}/stat").rpartition(")")[2].split():
-            parents.setdefault(int(fields[1]), []).append(int(entry))
     for member in pids:
-        pids.extend(parents.get(member, ()))
+        pids.extend(offspring.get(member, ()))
     return pids
 
 
@@ -44,12 +59,27 @@ def descriptors(pid="self"):
     return found
 
 
+@cache
+def _note_tcp_sockets():
+    """Ray's connections come and go, and are made in C++. Ours all begin as Python objects."""
+    initialize = socket.socket.__init__
+
+    @wraps(initialize)
+    def noting(self, family=-1, type=-1, proto=-1, fileno=None):
+        initialize(self, family, type, proto, fileno)
+        # Of those that wrap a descriptor only `accept` names the family. Others may wrap Ray's.
+        if (fileno is None or family != -1) and self.family in (socket.AF_INET, socket.AF_INET6):
+            _python_tcp.add(f"socket:[{os.fstat(self.fileno()).st_ino}]")
+
+    socket.socket.__init__ = noting
+
+
 def our_kinds(pid="self"):
     """How many descriptors a process has, of each kind that tensorwire could have opened."""
     unix = {f"socket:[{line.split()[6]}]" for line in _read("/proc/net/unix").splitlines()[1:]}
     counts = Counter()
     for target in descriptors(pid).values():
-        kind = "unix socket" if target in unix else None
+        kind = "unix socket" if target in unix else "TCP socket" if target in _python_tcp else None
         counts[kind or next((k for k in (*_KINDS, ARENA) if target.startswith(k)), None)] += 1
     del counts[None]
     return counts
@@ -71,24 +101,37 @@ def our_threads():
     return [thread.name for thread in threading.enumerate() if "tensorwire" in thread.name]
 
 
-def snapshot():
+def _arenas(pid):
+    """How many a process has open, and mapped. One that has not run since is not read again."""
+    try:
+        used = time.clock_gettime_ns(~pid << 3 | 2)  # the process's CPU clock
+    except OSError:
+        return 0, 0
+    if (seen := _arenas_seen.get(pid)) is None or seen[0] != used:
+        opened = sum(ARENA in target for target in descriptors(pid).values())
+        seen = _arenas_seen[pid] = used, opened, _read(f"/proc/{pid}/maps").count(ARENA)
+    return seen[1:]
+
+
+def snapshot(without=()):
+    """This process's threads and descriptors, and the arenas of `family(without=without)`."""
+    _note_tcp_sockets()
     held = our_kinds()
     held["pipe:"] -= len(children.permanent_descriptors() - {None})
     # Python only learns of Ray's native threads, as dummies, when they call into it.
     threads = [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
     held.update(f"thread {t.name}" for t in threads if not t.name.startswith("pytest"))
-    for pid in family():
-        held[f"arena descriptor in {pid}"] = sum(ARENA in t for t in descriptors(pid).values())
-        held[f"arena mapping in {pid}"] = _read(f"/proc/{pid}/maps").count(ARENA)
+    for pid in family(without=without):
+        held[f"arena descriptor in {pid}"], held[f"arena mapping in {pid}"] = _arenas(pid)
     return held
 
 
-def wait_for_release(before, seconds=30):
+def wait_for_release(before, seconds=30, without=()):
     """What is held beyond `before` after a generous wait; empty if nothing."""
-    deadline = time.monotonic() + seconds
-    while (leaked := snapshot() - before) and time.monotonic() < deadline:
+    deadline, pause = time.monotonic() + seconds, 0.002
+    while (leaked := snapshot(without) - before) and time.monotonic() < deadline:
         gc.collect()
-        time.sleep(0.05)
+        time.sleep(pause := min(2 * pause, 0.1))
     return dict(leaked)
 
 
