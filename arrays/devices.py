@@ -46,7 +46,7 @@ class Device:
         if self.was_stopped:
             raise GraphClosedError(f"this array was on {self}, which stop_workers() has ended")
         if self.anchor.is_teardown:
-            raise self.anchor._session.ending()
+            raise self.anchor._session.closed_error()
 
     def __repr__(self) -> str:
         return name_of(self.key)

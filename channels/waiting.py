@@ -69,22 +69,36 @@ class SlowWait:
     ) -> None:
         self._waiter, self._timeout = waiter, timeout
         self._start = time.monotonic() - waited
-        self._warn_at = warn_after or FIRST_WARNING_SECONDS
+        self._warn_after, self._warned_at = warn_after, 0.0
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def _next_warning(self) -> float:
+        return max(self._warn_after or FIRST_WARNING_SECONDS, 2 * self._warned_at)
+
+    def take_warning(self) -> bool:
+        """Whether a warning is due, for a caller that words its own."""
+        is_due = (waited := self.waited) >= self._next_warning
+        if is_due:
+            self._warned_at = waited
+        return is_due
 
     def seconds_left(self, awaited: str) -> float:
         """How long to sleep before asking again. It logs a warning when one is due, and raises
         ChannelTimeoutError at the time-out."""
-        waited, timeout = time.monotonic() - self._start, self._timeout
+        waited, timeout = self.waited, self._timeout
         if timeout is not None and waited >= timeout:
             raise ChannelTimeoutError(
                 f"{self._waiter} timed out after {timeout:g} s, waiting for {awaited}"
             )
-        if waited >= self._warn_at:
+        if self.take_warning():
             who = self._waiter[:1].upper() + self._waiter[1:]
             _logger.warning("%s has waited %.0f s for %s.", who, waited, awaited)
-        while waited >= self._warn_at:
-            self._warn_at *= 2
-        return (self._warn_at if timeout is None else min(self._warn_at, timeout)) - waited
+        end = self._next_warning if timeout is None else min(self._next_warning, timeout)
+        return max(end - waited, 0.0)
 
     def until(self, event: Event, awaited: Callable[[], str]) -> None:
         while not event.is_set():

@@ -82,9 +82,9 @@ class CompiledDAG:
         self._launcher = Launcher(flow, bindings, self._settings, cluster)
         try:
             self._plan, self._session = self._launcher.launch()
-            self._session.supervisor.stop_with(self)
+            self._session.supervisor.close_with(self)
         except BaseException:
-            self._launcher.stop("the graph failed to start")
+            self._launcher.close("the graph failed to start")
             self._launcher.release(kill_actors=False)
             raise
 
@@ -146,7 +146,7 @@ class CompiledDAG:
     @property
     def is_teardown(self) -> bool:
         """Whether the graph has stopped, by `teardown` or because an actor died."""
-        return self._session.supervisor.ending is not None
+        return self._session.supervisor.close_reason is not None
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         """Submit an execution, waiting for room if the graph is full, and return its ref.
@@ -167,7 +167,7 @@ class CompiledDAG:
     def map(self, inputs: Iterable[Any], *, window: int | None = None) -> Iterator[Any]:
         """Yield the result for each input, in order, with up to `window` executions in flight.
 
-        Each item is the one argument of an execution. A failed one raises in its turn.
+        Each item is the one argument of an execution. A failed one raises in its place.
         """
         if window is None:
             window = max(_MIN_MAP_WINDOW, 2 * len(self._plan.actors))
@@ -198,7 +198,7 @@ class CompiledDAG:
         if marker is not None and not marker.wait(seconds):
             raise session.timed_out(marker, seconds)
         if marker is not None and not marker.complete:
-            raise session.ending()
+            raise session.closed_error()
 
     async def drain_async(self, timeout: float | None = None) -> None:
         session = self._session
@@ -206,7 +206,7 @@ class CompiledDAG:
         if marker is not None:
             await session.wait_async(marker, seconds)
             if not marker.complete:
-                raise session.ending()
+                raise session.closed_error()
 
     def paused(self, timeout: float | None = None) -> Pause:
         """For `with` or `async with`: drain, and hold other callers' executions until the end."""
@@ -238,7 +238,7 @@ class CompiledDAG:
             if marker is not None and not kill_actors:
                 marker.wait(self._settings.teardown_timeout)
         finally:
-            self._launcher.stop("the compiled graph was torn down")
+            self._launcher.close("the compiled graph was torn down")
         self._launcher.release(kill_actors)
 
     def recover(self, timeout: float | None = None) -> None:
@@ -273,16 +273,16 @@ class CompiledDAG:
         is_healthy = not self.is_teardown and launcher.has_same_processes(deadline.left())
         if is_healthy and not self.is_teardown:
             return
-        launcher.stop("an actor of the compiled graph was restarted")
+        launcher.close("an actor of the compiled graph was restarted")
         try:
             plan, session = launcher.launch(deadline.left())
-            session.supervisor.stop_with(self)
+            session.supervisor.close_with(self)
             with self._pausing:
                 session.result_table.hold(len(self._pauses))
                 self._plan, self._session = plan, session
         except BaseException:
             if self.is_teardown:
-                launcher.stop("the graph failed to recover")
+                launcher.close("the graph failed to recover")
             raise
 
     def __enter__(self) -> "CompiledDAG":
@@ -290,7 +290,9 @@ class CompiledDAG:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            if error_type is None and not (self._session.ending_was_raised or self._was_torn_down):
+            if error_type is None and not (
+                self._session.has_raised_close_reason or self._was_torn_down
+            ):
                 self.drain()
         finally:
             self.teardown()

@@ -163,7 +163,7 @@ class Executor:
     def run_next(
         self, clock: RingReader, actions: tuple[Callable[[Any], Any], ...], blank: list[Any], /
     ) -> None:
-        """Take a tick, and run on a copy of `blank`. It may move this thread to another core."""
+        """Run on a copy of `blank`. It may move this thread off the core of the clock's writer."""
     def serve(
         self,
         stop: Latch,
@@ -173,7 +173,7 @@ class Executor:
         blank: list[Any],
         /,
     ) -> bool:
-        """A few times, wait for the gate and run an execution. False once `stop` is set."""
+        """A few times, wait for the gate, take a tick and `run_next`. False once `stop` is set."""
     @property
     def current(self) -> int | None:
         """The action in progress, or the one that raised."""
@@ -210,6 +210,12 @@ class ResultTable:
     def hold(self, holds: int, /) -> None:
         """Make commits wait while this is not 0."""
     def close(self) -> None: ...
+    @property
+    def id(self) -> int: ...
+    @property
+    def neighbours(self) -> list[ResultTable]:
+        """While there are any, a commit's first message is replaced by the `id` and `submitted`
+        of each that has unfinished requests, as uint64s. Empty the list to break its cycles."""
     @property
     def submitted(self) -> int: ...
     @property

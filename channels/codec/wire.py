@@ -10,8 +10,9 @@ A message is a list of frames, or bytes when there is one frame. Its first byte 
     REF_KEY  tag, msgpack [registry, key]     a PICKLE message that refers to the references
     FAILURE  tag, msgpack report (failures.py)
 
-An edge whose tensors stay on a device adds frames of its own (transport/device/manifest.py), and
-the members of a collective exchange VOTE, msgpack [[dtype, shape] for each input, the root's home].
+An edge whose tensors stay on a device adds frames of its own (transport/device/manifest.py). The
+members of a collective exchange COLLECTIVE, msgpack [[dtype, shape] for each input, the root's
+library and device].
 
 Peers compare VERSION when they connect. It covers this format, the control messages and the
 layout of shared memory. Nothing in these formats is stored.
@@ -30,7 +31,7 @@ BYTES = ord("B")
 REF_KEY = ord("R")
 FAILURE = ord("F")
 MANIFEST = ord("M")
-VOTE = ord("V")
+COLLECTIVE = ord("V")
 
 Message: TypeAlias = bytes | list[Any]
 

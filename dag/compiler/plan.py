@@ -13,8 +13,9 @@ from .flow import DRIVER
 
 #: The channel on which the driver tells every actor that an execution has been committed.
 CLOCK = 0
-#: In a larger group the first member counts the votes, or their channels would grow as the square.
-MAX_OPEN_BALLOT = 8
+#: In a larger group the first member compares the headers, or their channels would grow as the
+#: square.
+MAX_DIRECT_HEADERS = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class GroupPlan:
     #: The (writer, reader) of its edges.
     pairs: tuple[tuple[int, int], ...]
     #: By member, the channel on which it tells the others what it brings to a collective.
-    ballots: tuple[int, ...]
+    header_channels: tuple[int, ...]
 
     @property
     def short_name(self) -> str:
@@ -207,10 +208,10 @@ class Plan:
         for channel in self.channels:
             route = channel.route
             readers = ", ".join(map(self.party_name, route.readers))
-            far = ", ".join(self.party_name(reader) for host in route.remote for reader in host)
+            remote = ", ".join(self.party_name(reader) for host in route.remote for reader in host)
             lines.append(
                 f"  {route.id}: {channel.label}: {self.party_name(route.writer)} -> {readers} "
-                f"({channel.type}, {route.capacity} deep{far and f'; by TCP to {far}'})"
+                f"({channel.type}, {route.capacity} deep{remote and f'; by TCP to {remote}'})"
             )
         if self.groups:
             lines.append("groups")

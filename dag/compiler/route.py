@@ -16,7 +16,7 @@ from ...channels.types import TensorHint
 from ..errors import CompileError
 from .flow import DRIVER, Flow, Value
 from .groups import Group, Grouper
-from .plan import MAX_OPEN_BALLOT, ChannelPlan, GroupPlan
+from .plan import MAX_DIRECT_HEADERS, ChannelPlan, GroupPlan
 from .transports import Transport, Way, choose
 
 #: Actors' channels share this many slots, so a graph with thousands of edges stays small.
@@ -69,9 +69,9 @@ class _Router:
 
     def _shape(self, writer: int, readers: Sequence[int], capacity: int, **more: Any) -> Route:
         """For the next channel."""
-        far = crossings(writer, readers, self._routing.hosts)
+        remote = crossings(writer, readers, self._routing.hosts)
         return Route(
-            len(self._routing.channels), writer, tuple(readers), capacity, remote=far, **more
+            len(self._routing.channels), writer, tuple(readers), capacity, remote=remote, **more
         )
 
     def route(self) -> Routing:
@@ -155,15 +155,17 @@ class _Router:
                 f"{self._flow.actors[group.members[0] - 1]} has an edge or a collective that was "
                 "given none; pass one as its transport, or use default_communicator='create'"
             )
-        channels, ballots = self._routing.channels, []
+        channels, header_channels = self._routing.channels, []
         for party in group.members if group.has_collectives and group.members[1:] else ():
             hears = group.members
-            if len(group.members) > MAX_OPEN_BALLOT and party != group.members[0]:
+            if len(group.members) > MAX_DIRECT_HEADERS and party != group.members[0]:
                 hears = group.members[:1]
             others = [member for member in hears if member != party]
             shape = self._shape(party, others, _MIN_CAPACITY, tolerates_loss=False)
-            channels.append(ChannelPlan(f"votes of group {group.id}", shape, _PLAIN, is_aside=True))
-            ballots.append(shape.id)
+            channels.append(
+                ChannelPlan(f"headers of group {group.id}", shape, _PLAIN, is_aside=True)
+            )
+            header_channels.append(shape.id)
         return GroupPlan(
             id=group.id,
             name=grouper.describe(group),
@@ -172,7 +174,7 @@ class _Router:
             on_host=group.transport is Way.CPU,
             spans_hosts=grouper.spans_hosts(group),
             pairs=tuple(group.pairs),
-            ballots=tuple(ballots),
+            header_channels=tuple(header_channels),
         )
 
 

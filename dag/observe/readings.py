@@ -54,7 +54,7 @@ class Reading:
     current: int | None
     since_ns: int
     is_blocked: bool
-    #: By the operation in progress, so far.
+    #: By the operation in progress, so remote.
     waited_ns: int
     op_stats: tuple[OpStats, ...]
 

@@ -120,7 +120,7 @@ class _PlanSketcher:
         return self._sketch
 
     def _calls(self, party: int) -> Iterator[tuple[Compute, dict[int, ChannelPlan]]]:
-        """Each with the channel of every slot that the actor has read so far."""
+        """Each with the channel of every slot that the actor has read so remote."""
         arrived = {}
         for operation in self._plan.actors[party - 1].operations:
             if isinstance(operation, Read):

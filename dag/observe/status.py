@@ -226,8 +226,10 @@ def _is_sending_to_the_silent(snapshot: Snapshot, party: int, operation: Operati
     if not isinstance(operation, Write):
         return False
     plan, channel = snapshot.plan, snapshot.plan.channels[operation.channel]
-    far = (r for r in channel.route.readers if r != DRIVER and plan.hosts[r] != plan.hosts[party])
-    return any(not snapshot.actor_states[reader].answers for reader in far)
+    remote = (
+        r for r in channel.route.readers if r != DRIVER and plan.hosts[r] != plan.hosts[party]
+    )
+    return any(not snapshot.actor_states[reader].answers for reader in remote)
 
 
 def _seconds(reading: Reading) -> float | None:

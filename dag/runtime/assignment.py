@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...channels.codec import Bundle
-from ...channels.control.listener import Credentials
+from ...channels.control.rendezvous import LeaderAddress
 from ...channels.transport.tcp.host_setup import EndpointSpec
 from ..compiler.plan import ActorPlan, ChannelPlan
 from .cluster import ActorEnvironment
@@ -15,7 +15,9 @@ from .worker.devices import Membership
 @dataclass(frozen=True)
 class Assignment:
     driver: str
-    credentials: Credentials
+    #: As the ticks of the driver's other graphs name this one.
+    graph_id: int
+    leader: LeaderAddress
     spec: EndpointSpec
     #: Of each party.
     hosts: tuple[int, ...]

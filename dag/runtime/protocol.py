@@ -6,21 +6,21 @@ actor -> driver   [BROKEN, report]             a communicator failed, so the gra
 actor -> driver   [CUT_OFF, parties, why]      it has lost its connection with them
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
-actor -> driver   [CRASHED, traceback]         the actor's loop cannot serve this graph
+actor -> driver   [CRASHED, traceback]         the actor's scheduler cannot serve this graph
 driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
-driver -> actor   [STOP, dead, doubted]        answered by [FAREWELL, body as for RECORD] at once,
-                                               and by [STOPPED] once no step is running
+driver -> actor   [STOP, dead, suspected]      answered at once by [FINAL_COUNTERS, body as for
+                                               RECORD], and by [STOPPED] once no step is running
 
     question                 body
     [TIME]                   [monotonic ns]
     [STATUS, with a stack]   [monotonic ns, its counters, stack, [other activity, seconds]]
     [RECORD, most events]    [monotonic ns, its counters, the events until now]
 
-A doubted actor is a party, a pid and its namespace: its connection from another host was reset, as
-it also is when a process dies with messages unread, and only its neighbours can tell which.
-The driver repeats STOP with any later deaths, and then closes the connection. An actor that has
-joined never closes first, so a connection that the driver loses is a death. An actor on
-another host collects its descriptors from that host's lobby, and its connection is among them.
+A suspected actor is a party, a pid and its namespace: its connection from another host was reset,
+as it also is when a process dies with messages unread, and only its neighbours can tell which. The
+driver repeats STOP with any later deaths, and then closes the connection. An actor that has joined
+never closes first, so a connection that the driver loses is a death. An actor on another host
+collects its descriptors from that host's leader, and its connection is among them.
 """
 
 JOIN = "join"
@@ -36,6 +36,6 @@ ANSWER = "answer"
 TIME = "time"
 STATUS = "status"
 RECORD = "record"
-FAREWELL = "farewell"
+FINAL_COUNTERS = "farewell"
 STOP = "stop"
 STOPPED = "stopped"

@@ -126,11 +126,11 @@ def test_a_static_shape_is_sent_once():
     from tensorwire.channels import AcceleratorContext
     from tensorwire.channels.transport.device import manifest
     from tensorwire.channels.transport.device.communicator import TensorOptions, TensorSender
-    from tensorwire.channels.transport.device.resources import Accelerator, Link
+    from tensorwire.channels.transport.device.resources import Accelerator, GroupMember
     from tensorwire.channels.transport.shm.mesh import Mesh, Route, provision
 
     route, accelerator = Route(0, 0, (1,)), Accelerator(AcceleratorContext.get(), False)
-    accelerator.links[0] = Link()
+    accelerator.groups[0] = GroupMember()
     with ExitStack() as descriptors:
         mesh = Mesh(*provision([route], 0, "scope", descriptors)[0])
     sender = TensorSender(route, mesh, accelerator, 0, TensorOptions("default", True, True))

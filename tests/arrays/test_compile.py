@@ -286,6 +286,6 @@ def test_teardown_and_collection(actors, x):
     session = step.graph._session
     del step
     gc.collect()
-    eventually(lambda: session.supervisor.stopped.is_set)
+    eventually(lambda: session.supervisor.stopped.is_set())
     assert_allclose([one.get() for one in results], [DATA + DATA.T + 1] * 3)
     eventually(lambda: held(actors[:2]) == [4, 4])  # the results and x

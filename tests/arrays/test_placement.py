@@ -118,7 +118,7 @@ def test_many_devices_get_graphs_for_each_pattern_and_old_ones_are_evicted(actor
         assert len(graphs._shared) <= 2
         assert len(next(reversed(graphs._shared))[1]) == 4  # and not all 12 pairs
         sessions |= {graph._session for graph in graphs._shared.values()}
-    eventually(lambda: sum(not session.supervisor.stopped.is_set for session in sessions) == 2)
+    eventually(lambda: sum(not session.supervisor.stopped.is_set() for session in sessions) == 2)
     assert len(sessions) == 5
     assert_array_equal((sum(moved) - x.mean(axis=0)).get(), 4 * data - data.mean(axis=0))
 

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import struct
 import sys
 import weakref
 from contextlib import ExitStack, suppress
@@ -107,19 +108,24 @@ def test_l2_threads_get_their_own_replies_whatever_others_drop():
     assert [server.result(DEADLINE) for server in servers] == [None, None]
 
 
-def test_l3_sequences_follow_the_order_of_commits_across_result_tables():
-    with Desk(servers=2, capacity=32) as one, Desk(capacity=32) as other:
-        order = random.Random(0).choices([one, other], k=30)
-        for desk in order:
-            desk.commit()
-        sequences = []
-        for desk in order:
-            (sequence,) = {ring.reader.sequence for ring in desk.requests}
-            sequences.append(sequence)
-            for ring in desk.requests:
-                ring.reader.receive(0)
-        assert sequences == sorted(set(sequences))
-        assert one.requests[0].reader.sequence is None
+@pytest.mark.parametrize("count", [2, 40], ids=["in the slot", "in a block"])
+def test_l3_a_commit_lists_the_neighbours_that_have_unfinished_requests(count):
+    with ExitStack() as stack:
+        own, idle, finished, *busy = [stack.enter_context(Desk()) for _ in range(3 + count)]
+        finished.commit()
+        finished.echo()
+        finished.result_table.drain()
+        expected = [(desk.result_table.id, 1 + n % 3) for n, desk in enumerate(busy)]
+        for desk, (_, commits) in zip(busy, expected, strict=True):
+            for _ in range(commits):
+                desk.commit()
+        own.result_table.neighbours.extend(desk.result_table for desk in (idle, finished, *busy))
+        own.commit(b"replaced")
+        own.result_table.neighbours.clear()
+        own.commit(b"kept")
+        assert list(struct.iter_unpack("QQ", own.requests[0].reader.receive(0))) == expected
+        assert own.requests[0].reader.receive(0) == b"kept"
+        assert len(dict(expected)) == count
 
 
 def test_l4_a_dropped_entry_frees_its_reply_even_from_a_cycle():

@@ -17,7 +17,7 @@ import pytest
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.compat import cluster
-from tensorwire.dag.runtime.driver import observer, stalls
+from tensorwire.dag.runtime.driver import observer
 from tests.support import leaks, scripts
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import MB, Unloadable, crash, exit_actor, fatal_to_copy, stopped
@@ -105,7 +105,7 @@ def test_leaving_the_block_reports_a_death_that_nobody_has_seen(ray, spawn):
 
 
 def test_a_paused_actor_is_not_taken_for_dead(ray, spawn, workers, caplog, monkeypatch):
-    monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.5)
+    monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.5)
     victim = spawn(Victim)
     with chain(victim.echo, workers[0].echo) as graph:
         with stopped(ray.get(victim.pid.remote())):
@@ -132,7 +132,7 @@ def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkey
     with output.compile() as graph:
         graph.execute(gate)
         gate.wait_until_reached()
-        monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.5)
+        monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.5)
         eventually(lambda: "is running" in caplog.text)
         _, culprit, *stack = caplog.records[-1].getMessage().splitlines()
         assert "is running Worker.obey" in culprit and "in obey" in stack[0]

@@ -11,14 +11,12 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelClosedError
-from tensorwire.channels._native import _core
 from tensorwire.channels.control import listener as listener_module
 from tensorwire.channels.control.reactor import Reactor
 from tensorwire.channels.transport.base import EdgeWriter
 from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.runtime import protocol
 from tensorwire.dag.runtime.driver import supervisor
-from tensorwire.dag.runtime.worker import scheduler as loop
 from tensorwire.dag.runtime.worker import thread_state
 from tests.hosts import rig
 from tests.support import faults, leaks
@@ -120,7 +118,7 @@ def test_a_failure_heard_after_the_end_does_not_hide_its_cause(plain, gate):
     ref = graph.execute(gate)
     gate.wait_until_reached()
     watch = graph._session.supervisor
-    watch.request_stop("the cause")
+    watch.close("the cause")
     on_reactor(graph, partial(watch._on_message, 1, [protocol.FAILED, 0, b"late"]))
     graph.teardown()
     with pytest.raises(ChannelClosedError, match="the cause"):
@@ -175,32 +173,6 @@ def test_a_loop_that_cannot_start_says_why(plain):
 
 def threads_of(_instance):
     return leaks.our_threads()
-
-
-def test_a_closed_clock_does_not_let_an_execution_overtake(monkeypatch):
-    """The driver submits to two graphs just as the loop, woken by a third, has read the first."""
-    ran, submitted = [], []
-
-    class Program:
-        def __init__(self, name, sequence):
-            self.name, self._sequence = name, sequence
-            self.clock = self.program = self
-
-        @property
-        def sequence(self):
-            sequence = self._sequence if submitted else None
-            if self.name == "earlier":
-                submitted.append(True)
-            return sequence
-
-        def run_once(self):
-            ran.append(self.name)
-
-    ready = iter([1, 0])
-    monkeypatch.setattr(_core, "wait", lambda sources: next(ready))
-    graphs = [Program("closed", None), Program("earlier", 1), Program("later", 2)]
-    loop.Scheduler("driver")._serve_in_order(graphs, _core.Latch())
-    assert ran == ["closed"]
 
 
 class Waiter:
@@ -357,7 +329,7 @@ def test_stopping_all_graphs_while_others_start(plain):
     graphs = [one_step(actor), one_step(actor)]
     sys.setprofile(profile)
     try:
-        supervisor.stop_all("all were stopped")
+        supervisor.close_all("all were stopped")
     finally:
         sys.setprofile(None)
         for graph in starting:

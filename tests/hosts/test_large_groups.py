@@ -1,17 +1,17 @@
-"""Collectives whose first member counts the votes."""
+"""Collectives whose first member compares the headers."""
 
 import numpy as np
 import pytest
 
 import tensorwire.dag as tw
 from tensorwire.dag import InputNode, MultiOutputNode
-from tensorwire.dag.compiler.plan import MAX_OPEN_BALLOT
+from tensorwire.dag.compiler.plan import MAX_DIRECT_HEADERS
 from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
 
 from .rig import ONE, TWO, actors_on, move_to
 
-SIZE = MAX_OPEN_BALLOT + 1
+SIZE = MAX_DIRECT_HEADERS + 1
 
 
 @pytest.fixture(scope="module")

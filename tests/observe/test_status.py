@@ -291,7 +291,7 @@ def test_the_log_repeats_the_report(workers, gate, caplog, monkeypatch, patient)
         ref = graph.execute(gate)
         gate.wait_until_reached()
         caplog.clear()
-        monkeypatch.setattr(stalls, "FIRST_REPORT_SECONDS", 0.1)
+        monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.1)
         eventually(lambda: len(caplog.messages) >= 2)
         for message in (*caplog.messages, timeout_of(ref.get, 0.01)):
             assert blamed(message) == ["Worker#1"] and "pass_through" in message
@@ -305,7 +305,9 @@ def test_the_logs_intervals_double_and_begin_again_after_progress(monkeypatch):
         reports.append(args)
         return SimpleNamespace(start=lambda: target(*args))
 
-    monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(
+        "tensorwire.channels.waiting.time", SimpleNamespace(monotonic=lambda: clock.now)
+    )
     monkeypatch.setattr(stalls, "threading", SimpleNamespace(Thread=thread))
     watch = stalls.StallWatch(SimpleNamespace(status=lambda: SimpleNamespace(completed=-1)))
     for clock.now in [*range(200), *range(1000, 1100)]:  # the driver was suspended meanwhile

@@ -119,9 +119,7 @@ static PyObject *Executor_run(Executor *self, PyObject *const *args, Py_ssize_t 
 
 /* Returns whether the run was short, or -1. */
 static int run_next(Executor *self, RingReader *clock, PyObject *actions, PyObject *blank) {
-    PyObject *tick = reader_receive(clock, TW_FOREVER);
-    if (!tick) return -1;
-    Py_DECREF(tick);
+    if (clock->arena->left) return raise_closed(), -1;
     int cpu = atomic_load_explicit(&clock->end.ring->writer_cpu, memory_order_relaxed) - 1;
     PyObject *slots = PyList_GetSlice(blank, 0, PY_SSIZE_T_MAX);
     PyObject *result = slots ? run(self, actions, slots) : NULL;
@@ -155,6 +153,9 @@ static PyObject *Executor_serve(Executor *self, PyObject *args) {
     for (int run = 0, was_short = 1; run < RUNS_PER_CALL && was_short; run++) {
         Py_ssize_t ready = wait_until(sources, 2, TW_FOREVER);
         if (ready != 1) return ready == WAIT_FAILED ? NULL : Py_NewRef(Py_False);
+        PyObject *tick = reader_receive(clock, TW_FOREVER);
+        if (!tick) return NULL;
+        Py_DECREF(tick);
         if ((was_short = run_next(self, clock, actions, blank)) < 0) return NULL;
     }
     Py_RETURN_TRUE;

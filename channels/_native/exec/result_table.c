@@ -3,7 +3,7 @@
 
 #define FEW_WRITERS 8
 
-static uint64_t last_sequence;
+static uint64_t last_id;
 
 PyObject *take_exception(bool with_traceback) {
     PyObject *type, *value, *traceback;
@@ -70,11 +70,46 @@ int result_table_probe(PyObject *table, Watch *watch) {
     return 1;
 }
 
+static PyObject *list_predecessors(ResultTable *self) {
+    Py_ssize_t count = PyList_GET_SIZE(self->neighbours), bytes = 0;
+    uint64_t pair[2];
+    PyObject *listed = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof pair);
+    for (Py_ssize_t i = 0; listed && i < count; i++) {
+        ResultTable *other = (ResultTable *)PyList_GET_ITEM(self->neighbours, i);
+        if (!Py_IS_TYPE(other, &ResultTable_Type) || other->completed == other->submitted) continue;
+        pair[0] = other->id, pair[1] = other->submitted;
+        memcpy(PyBytes_AS_STRING(listed) + bytes, pair, sizeof pair);
+        bytes += (Py_ssize_t)sizeof pair;
+    }
+    if (listed) _PyBytes_Resize(&listed, bytes);
+    return listed;
+}
+
+/* Makes *first the list of predecessors (L3). Returns 1 if it needed a block: other threads may
+ * have committed meanwhile, so the caller comes again, with the same *listed. -1 is an error. */
+static int stage_predecessors(ResultTable *self, PyObject **first, PyObject **listed) {
+    PyObject *now = list_predecessors(self);
+    if (!now) return -1;
+    if (*listed && PyObject_RichCompareBool(now, *listed, Py_EQ)) return Py_DECREF(now), 0;
+    Py_XSETREF(*listed, now);
+    PyObject *staged = prepared_stage(writer_at(self, 0), now);
+    if (!staged) return -1;
+    Py_SETREF(*first, staged);
+    return staged != now;
+}
+
 static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entry,
                                uint64_t deadline) {
-    Py_ssize_t count = PyTuple_GET_SIZE(self->writers);
-    Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
-    if (ready == WAIT_FAILED) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(self->writers), ready;
+    PyObject *listed = NULL;
+    int again = 0;
+    do {
+        ready = wait_until((PyObject **)&self, 1, deadline);
+        bool has_neighbours = !ready && PyList_GET_SIZE(self->neighbours);
+        again = has_neighbours ? stage_predecessors(self, &staged[0], &listed) : 0;
+    } while (again > 0);
+    Py_XDECREF(listed);
+    if (again || ready == WAIT_FAILED) return NULL;
     if (ready == WAIT_TIMED_OUT) Py_RETURN_NONE;
     if (result_table_is_closed(self)) return raise_closed();
     if (is_at_limit(self)) return PyErr_SetNone(ResultTableFull), NULL;
@@ -84,10 +119,9 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
     }
     /* The commit point. Nothing below can fail, block or run Python code (L1, L3). */
     entry_append(entry, self);
-    last_sequence++;
     tw_ring_note_cpu(writer_at(self, 0)->end.ring);
     for (Py_ssize_t i = 0; i < count; i++)
-        writer_publish(writer_at(self, i), staged[i], last_sequence);
+        writer_publish(writer_at(self, i), staged[i], 0);
     for (Py_ssize_t i = 0; i < count; i++) writer_wake_readers(writer_at(self, i));
     return Py_NewRef(entry);
 }
@@ -213,6 +247,8 @@ static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args,
     self->writers = Py_NewRef(writers);
     self->readers = Py_NewRef(readers);
     self->in_flight_limit = in_flight_limit;
+    self->id = ++last_id;
+    if (!(self->neighbours = PyList_New(0))) return Py_DECREF(self), NULL;
     if (!ends_fit(self))
         PyErr_SetString(PyExc_ValueError,
                         "a result table's ends must be distinct, and share one Notifier");
@@ -224,6 +260,7 @@ static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args,
 
 static void ResultTable_dealloc(ResultTable *self) {
     PyMem_Free(self->awaited);
+    Py_XDECREF(self->neighbours);
     Py_DECREF(self->writers);
     Py_DECREF(self->readers);
     Py_TYPE(self)->tp_free(self);
@@ -242,6 +279,8 @@ static PyMethodDef ResultTable_methods[] = {
 };
 
 static PyMemberDef ResultTable_members[] = {
+    {"id", T_ULONGLONG, offsetof(ResultTable, id), READONLY, NULL},
+    {"neighbours", T_OBJECT, offsetof(ResultTable, neighbours), READONLY, NULL},
     {"submitted", T_ULONGLONG, offsetof(ResultTable, submitted), READONLY, NULL},
     {"completed", T_ULONGLONG, offsetof(ResultTable, completed), READONLY, NULL},
     {0},

@@ -4,7 +4,8 @@
  * L1  Numbering a request and publishing all of its messages is one call, which either does
  *     it all or does nothing.
  * L2  Consuming a reply and recording it in its Entry is one call.
- * L3  Sequence numbers rise across all result tables of the process, in the order of publishing.
+ * L3  With neighbours, a request's first message lists its predecessors: for each neighbour that
+ *     has unfinished requests, two uint64s, which are its id and how many it has committed.
  * L4  The result table does not keep entries alive, so dropping one needs no Python destructor.
  *
  * Live entries form one list, in the order of their numbers:
@@ -32,6 +33,8 @@ typedef struct Entry {
 struct ResultTable {
     PyObject_HEAD
     PyObject *writers, *readers;
+    PyObject *neighbours; /* a list of the result tables whose requests keep an order with ours */
+    uint64_t id;          /* unique in the process */
     Entry *newest;
     Entry **awaited; /* by reader: the oldest entry that lacks its reply */
     Entry *oldest_in_flight;

@@ -2,7 +2,7 @@
 
 The ring's message goes first and says which tensors follow, so a failure sends none and nobody
 waits for them. Whatever can go wrong with a value does so in `pack` or `Arrival.finish`, and
-fails one execution. An error in `transmit` or `receive` leaves the two sides out of step.
+fails one execution. An error in `transmit` or `unpack` leaves the two sides out of step.
 
 With overlap, a transfer is ordered against the steps' stream by events alone:
 
@@ -19,7 +19,7 @@ from ...codec import Failure, Message
 from ...codec.delivery import Delivery
 from ...communicators import ndarrays
 from ...communicators.base import method_of
-from ..base import EdgeWriter
+from ..base import EdgeReader, EdgeWriter
 from ..shm.mesh import Mesh, Route
 from . import manifest
 from .resources import Accelerator
@@ -52,7 +52,7 @@ class TensorSender(EdgeWriter):
         self.pack = self._pack
         self._readers = route.readers
         self._accelerator = accelerator
-        self._link = accelerator.links[group]
+        self._member = accelerator.groups[group]
         self._overlaps = accelerator.overlaps and options.device != "cpu"
         self._outgoing: manifest.Split | None = None
 
@@ -79,7 +79,7 @@ class TensorSender(EdgeWriter):
                 self._send(tensors)
                 return
             copied = self._accelerator.mark()
-            with self._link.communicator.send_stream:
+            with self._member.communicator.send_stream:
                 stream = self._accelerator.context.current_stream()
                 stream.wait_event(copied)
                 for tensor in tensors:
@@ -89,7 +89,7 @@ class TensorSender(EdgeWriter):
     def _send(self, tensors: list[Any]) -> None:
         for reader in self._readers:
             for tensor in tensors:
-                self._link.communicator.send(tensor, self._link.ranks[reader])
+                self._member.communicator.send(tensor, self._member.ranks[reader])
 
 
 @dataclass
@@ -116,19 +116,22 @@ class Arrival:
         return manifest.rejoin(self.rest, self.tensors)
 
 
-class TensorReceiver:
+class TensorReceiver(EdgeReader):
+    """Its `unpack` receives the tensors, and gives an Arrival or a Failure."""
+
     def __init__(
         self, route: Route, mesh: Mesh, accelerator: Accelerator, group: int, options: TensorOptions
     ) -> None:
-        self.ring = mesh.ring_reader(route)
+        super().__init__(mesh.ring_reader(route))
+        self.unpack = self._unpack
         self._writer = route.writer
         self._accelerator = accelerator
-        self._link = accelerator.links[group]
+        self._member = accelerator.groups[group]
         self._device = options.carried_device(accelerator)
         self._allocate = partial(ndarrays.empty, ndarrays.TORCH, device=self._device)
         self._layout: manifest.Layout = ()
 
-    def receive(self, message: Message) -> Arrival | Failure:
+    def _unpack(self, message: Message) -> Arrival | Failure:
         parts = manifest.take_apart(message)
         if isinstance(parts, Failure):
             return parts
@@ -142,13 +145,13 @@ class TensorReceiver:
             if self._device == "cpu" or not accelerator.overlaps:
                 self._receive(arrival)
                 return arrival
-            with self._link.communicator.recv_stream:
+            with self._member.communicator.recv_stream:
                 self._receive(arrival)
                 arrival.event = accelerator.mark()
         return arrival
 
     def _receive(self, arrival: Arrival) -> None:
-        communicator, peer = self._link.communicator, self._link.ranks[self._writer]
+        communicator, peer = self._member.communicator, self._member.ranks[self._writer]
         receive = method_of(communicator, "enqueue_recv")
         leases = self._device == "cpu" and getattr(communicator, "_hands_over_memory", False)
         for name, shape in self._layout:

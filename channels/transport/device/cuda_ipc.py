@@ -9,8 +9,8 @@ I1  A buffer is reused only once a receipt covers its last message.
 I2  A buffer is freed only once its reader has closed it, or has stopped.
 I3  Until a receipt says that IPC works, tensors go through the host, so a refusal loses nothing.
 
-Each side waits for its own stream on the host. Two processes take turns on a GPU anyway, and a
-shared event could leave a survivor's stream waiting for a dead peer.
+Each side waits for its own stream on the host. Two processes share a GPU by time slices anyway, and
+a shared event could leave a survivor's stream waiting for a dead peer.
 """
 
 import logging
@@ -90,19 +90,17 @@ class IpcEnd(ABC):
                     runtime.memcpyAsync(destination, source, size, kind, stream.cuda_stream)
             stream.synchronize()
 
-    def is_untidy(self) -> bool:
+    def has_idle(self) -> bool:
         return any(buffer.is_idle for buffer in list(self._buffers.values()))
 
     @abstractmethod
-    def tidy(self) -> None:
-        """Give up the buffers that have been idle."""
+    def trim(self) -> None: ...
 
     def stop(self) -> None:
-        """The graph is stopping."""
         self._is_closed = True
 
     def release(self) -> None:  # noqa: B027
-        """Every member of the graph has stopped."""
+        pass
 
 
 class IpcWriter(EdgeWriter, IpcEnd):
@@ -132,9 +130,13 @@ class IpcWriter(EdgeWriter, IpcEnd):
         try:
             with self._lock:
                 self._read_receipts()
-                is_stowed = bool(self._works)
-                note = self._stow(split.tensors if is_stowed else []) if split.tensors else None
-            frames = [] if note and is_stowed else list(map(_host_bytes, split.tensors))
+                is_on_device = bool(self._works)
+                note = (
+                    self._copy_to_buffer(split.tensors if is_on_device else [])
+                    if split.tensors
+                    else None
+                )
+            frames = [] if note and is_on_device else list(map(_host_bytes, split.tensors))
         except BaseException:
             self.withdraw(split.rest or b"")
             raise
@@ -145,7 +147,7 @@ class IpcWriter(EdgeWriter, IpcEnd):
         while (receipt := self._receipts.receive(0)) is not None:
             self._works, self._drained, self._open_in_reader = msgpack.unpackb(receipt)
 
-    def _stow(self, tensors: list[Any]) -> tuple[int, int, bytes] | None:
+    def _copy_to_buffer(self, tensors: list[Any]) -> tuple[int, int, bytes] | None:
         """With no tensors, this is a buffer for the reader to try. Every message offers it
         until there is a receipt, since any one may fail to be sent. None means the host."""
         if self._is_closed or self._works is False:
@@ -185,12 +187,12 @@ class IpcWriter(EdgeWriter, IpcEnd):
         self._buffers[name] = _Buffer(pointer, time.monotonic(), size, handle)
         return True
 
-    def tidy(self) -> None:
+    def trim(self) -> None:
         with self._lock, suppress(RingClosed):
             self._read_receipts()
             for name, buffer in list(self._buffers.items()):
-                is_let_go = buffer.last_message <= self._drained
-                if buffer.is_idle and is_let_go and name not in self._open_in_reader:
+                is_drained = buffer.last_message <= self._drained
+                if buffer.is_idle and is_drained and name not in self._open_in_reader:
                     self._free(name)
 
     def release(self) -> None:
@@ -211,7 +213,7 @@ class IpcReader(EdgeReader, IpcEnd):
         self._receipts = mesh.ring_writer(receipts)
         self._works = True
         self._drained = 0
-        self._owes_receipt = False
+        self._has_pending_receipt = False
 
     def _unpack(self, message: Message) -> Any:
         parts = manifest.take_apart(message)
@@ -260,12 +262,12 @@ class IpcReader(EdgeReader, IpcEnd):
     def _send_receipt(self) -> None:
         """Each receipt replaces all before it, so one that finds no room can wait."""
         receipt = msgpack.packb((self._works, self._drained, list(self._buffers)))
-        self._owes_receipt = not self._receipts.send(receipt, 0)
+        self._has_pending_receipt = not self._receipts.send(receipt, 0)
 
-    def is_untidy(self) -> bool:
-        return self._owes_receipt or super().is_untidy()
+    def has_idle(self) -> bool:
+        return self._has_pending_receipt or super().has_idle()
 
-    def tidy(self) -> None:
+    def trim(self) -> None:
         with self._lock, suppress(RingClosed):
             for name in [name for name, buffer in self._buffers.items() if buffer.is_idle]:
                 self._close(name)

@@ -2,18 +2,30 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ...accelerator.context import AcceleratorContext
 from ...communicators import ndarrays
 
-if TYPE_CHECKING:
-    from .cuda_ipc import IpcEnd
+
+class DeviceBuffers(Protocol):
+    """An edge end that holds device memory. All but `has_idle` may wait for the device."""
+
+    def has_idle(self) -> bool: ...
+
+    def trim(self) -> None:
+        """Give up the buffers that have been idle."""
+
+    def stop(self) -> None:
+        """The graph is stopping."""
+
+    def release(self) -> None:
+        """Every actor of the graph has stopped."""
 
 
 @dataclass
-class Link:
-    """A membership of one group. It is filled in before the first execution."""
+class GroupMember:
+    """This process's place in one group. It is filled in before the first execution."""
 
     communicator: Any = None
     #: By party, as the communicator itself numbers them.
@@ -32,8 +44,8 @@ class Accelerator:
         #: Whether transfers run on streams of their own.
         self.overlaps = overlaps and self.has_streams
         #: By group.
-        self.links: dict[int, Link] = {}
-        self.ipc_ends: list[IpcEnd] = []
+        self.groups: dict[int, GroupMember] = {}
+        self.ipc_ends: list[DeviceBuffers] = []
 
     def selected(self) -> AbstractContextManager[Any]:
         """Makes the device current."""

@@ -1,37 +1,43 @@
 """The types that the compiler gives to edges that stay on an accelerator."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ...types import ChannelType
 from ..base import EdgeChannel, EdgeReader, EdgeWriter
 from ..shm.mesh import Mesh, Route
 from .communicator import TensorOptions, TensorReceiver, TensorSender
 from .cuda_ipc import IpcReader, IpcWriter
-from .resources import Accelerator
-
-
-class _DeviceType(ChannelType):
-    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
-        raise TypeError(f"the ends of an edge with {self} are opened with their accelerator")
 
 
 @dataclass(frozen=True)
-class CommunicatorType(_DeviceType):
+class _DeviceChannel(EdgeChannel):
+    writer: Callable[[], EdgeWriter]
+    reader: Callable[[], EdgeReader]
+
+    def open_writer(self) -> EdgeWriter:
+        return self.writer()
+
+    def open_reader(self) -> EdgeReader:
+        return self.reader()
+
+
+@dataclass(frozen=True)
+class CommunicatorType(ChannelType):
     group: int
     options: TensorOptions
 
     def __str__(self) -> str:
         return f"tensors by group {self.group}"
 
-    def open_sender(self, route: Route, mesh: Mesh, accelerator: Accelerator) -> TensorSender:
-        return TensorSender(route, mesh, accelerator, self.group, self.options)
-
-    def open_receiver(self, route: Route, mesh: Mesh, accelerator: Accelerator) -> TensorReceiver:
-        return TensorReceiver(route, mesh, accelerator, self.group, self.options)
+    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
+        end = route, mesh, mesh.accelerator, self.group, self.options
+        return _DeviceChannel(partial(TensorSender, *end), partial(TensorReceiver, *end))
 
 
 @dataclass(frozen=True)
-class IpcType(_DeviceType):
+class IpcType(ChannelType):
     #: From the one reader back to the writer.
     receipts: Route
     options: TensorOptions
@@ -39,8 +45,6 @@ class IpcType(_DeviceType):
     def __str__(self) -> str:
         return "tensors by CUDA IPC"
 
-    def open_writer(self, route: Route, mesh: Mesh, accelerator: Accelerator) -> EdgeWriter:
-        return IpcWriter(route, self.receipts, mesh, accelerator, self.options)
-
-    def open_reader(self, route: Route, mesh: Mesh, accelerator: Accelerator) -> EdgeReader:
-        return IpcReader(route, self.receipts, mesh, accelerator)
+    def create_channel(self, route: Route, mesh: Mesh) -> EdgeChannel:
+        end = route, self.receipts, mesh, mesh.accelerator
+        return _DeviceChannel(partial(IpcWriter, *end, self.options), partial(IpcReader, *end))

@@ -111,6 +111,8 @@ class Mesh:
         self.party = share.party
         self.namespace = share.namespace
         self._share = share
+        #: This party's `Accelerator`, if it has edges that stay on a device.
+        self.accelerator: Any = None
         #: Waits for any of some rings and latches, for a thread that has nothing else to do.
         self.wait: Callable[[tuple[Any, ...]], int | None] = wait
         #: Whether `wait` is the core's own, and will stay so.

@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 
 from ....channels.control.connection import Connection
 from ....channels.control.reactor import Reactor
+from ....channels.waiting import Event
 from ...observe.trace import Probe
 from .. import protocol
-from ..flag import Flag
-
-#: Ctrl-C is noticed this often.
-_SLICE_SECONDS = 0.1
 
 
 class Answer(NamedTuple):
@@ -31,7 +28,7 @@ class _Inquiry:
     def __init__(self) -> None:
         self.sent_ns: dict[int, int] = {}
         self.answers: dict[int, Answer] = {}
-        self.is_answered = Flag()
+        self.is_answered = Event()
 
 
 class Inquiries:
@@ -51,14 +48,11 @@ class Inquiries:
         reactor, number, inquiry = self.reactor, next(self._numbers), _Inquiry()
         if reactor is None:
             return {}
-        end = time.monotonic() + (0 if reactor.is_this_thread() else seconds)
         try:
             self._open[number] = inquiry
             if not self._is_closed:  # only now, so that `close` cannot miss it
                 reactor.call_soon(partial(self._send, number, inquiry, question, parties))
-                while (left := end - time.monotonic()) > 0:
-                    if inquiry.is_answered.wait(min(left, _SLICE_SECONDS)):
-                        break
+                inquiry.is_answered.wait(0 if reactor.is_this_thread() else seconds)
         finally:
             self._open.pop(number, None)
         return inquiry.answers.copy()

@@ -1,8 +1,6 @@
 """Takes a traced graph to a running Session: locate the actors, plan, allocate, and join."""
 
-import logging
 import os
-import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -18,8 +16,10 @@ from ....channels.codec import Bundle
 from ....channels.codec.pickling import load_codecs
 from ....channels.communicators.builtin import BuiltinCommunicator
 from ....channels.control.descriptors import naming_limits
+from ....channels.control.rendezvous import LeaderAddress
 from ....channels.platform import Placement, current_host
 from ....channels.transport.tcp.mesh import attach
+from ....channels.waiting import SlowWait
 from ...compiler import Bindings, Flow, Plan, Sizing, make_plan
 from ...compiler.flow import DRIVER
 from ...compiler.plan import ChannelPlan, GroupPlan
@@ -36,12 +36,10 @@ from .hosts import Allocation, allocate
 from .session import Session
 from .supervisor import Peer, Supervisor
 
-FIRST_WARNING_SECONDS = 30.0
 #: How long teardown waits for torch's profiler to write its trace.
 _TORCH_TRACE_SECONDS = 120.0
 
 _PROCESS = uuid.uuid4().hex
-_logger = logging.getLogger("tensorwire")
 
 
 class UnserializableConstant(CompileError, TypeError):
@@ -82,8 +80,7 @@ class Launcher:
         try:
             allocation = allocate(plan, self._settings, partial(self._call, deadline), leftovers)
             session = self._open_session(plan, allocation, placements)
-            session.supervisor.start()
-            neighbours = session.supervisor.neighbours()
+            neighbours = session.supervisor.start()
             if neighbours:  # their executions and a warm-up would have no common order
                 session.supervisor.warms_up = False
                 for own in memberships.values():
@@ -91,14 +88,14 @@ class Launcher:
             joined = self._join(plan, session, allocation, memberships, deadline)
             leftovers.close()  # now, as they would hide a death
             if joined and plan.groups:
-                _wait_for_groups(plan, session, deadline)
+                _wait_for_groups(plan, session.supervisor, deadline)
             _wait_for_warm_ups(neighbours, deadline)
-            if session.supervisor.ending is not None or not joined:
-                raise session.ending()
+            if session.supervisor.close_reason is not None or not joined:
+                raise session.closed_error()
             return plan, session
         except BaseException:
             with leftovers:  # after the supervisor, which hands out their descriptors
-                self.stop("the graph failed to start")
+                self.close("the graph failed to start")
             raise
 
     def _join(
@@ -164,9 +161,9 @@ class Launcher:
         pairs = zip(self._locate(timeout), self._placements, strict=True)
         return all((now.machine, now.pid) == (then.machine, then.pid) for now, then in pairs)
 
-    def stop(self, reason: str) -> None:
+    def close(self, reason: str) -> None:
         if self._session is not None:
-            self._session.supervisor.request_stop(reason)
+            self._session.supervisor.close(reason)
             self._session.supervisor.wait_until_stopped()
 
     def release(self, kill_actors: bool) -> None:
@@ -217,7 +214,7 @@ class Launcher:
                 placements,
                 self._cluster.call_beside,
             )
-            # From here on, `stop` cleans up.
+            # From here on, `close` cleans up.
             self._session = session
             on_error.pop_all()
         return session
@@ -231,10 +228,13 @@ class Launcher:
         ends: dict[int, dict[int, ChannelPlan]],
         memberships: dict[int, list[Membership]],
     ) -> Assignment:
-        voters = [m.plan.members for m in memberships[party] if m.plan.ballots]
+        groups = [m.plan.members for m in memberships[party] if m.plan.header_channels]
         return Assignment(
             driver=f"{_PROCESS}-{os.getpid()}",
-            credentials=allocation.credentials_by_party.get(party, session.supervisor.credentials),
+            graph_id=session.result_table.id,
+            leader=LeaderAddress(allocation.credentials_by_party[party])
+            if plan.hosts[party]
+            else session.supervisor.address,
             spec=allocation.specs[party],
             hosts=plan.hosts,
             plan=plan.actors[party - 1],
@@ -243,7 +243,7 @@ class Launcher:
             environment=self._cluster.environment,
             registration=self._registration,
             memberships=memberships[party],
-            names={voter: plan.party_name(voter) for voter in {party}.union(*voters)},
+            names={member: plan.party_name(member) for member in {party}.union(*groups)},
             overlap_gpu_communication=self._settings.overlap_gpu_communication,
             profiler=self._settings.profiler,
         )
@@ -257,25 +257,19 @@ def _channels_by_party(plan: Plan) -> dict[int, dict[int, ChannelPlan]]:
     return ends
 
 
-def _wait_for_groups(plan: Plan, session: Session, deadline: Deadline) -> None:
-    supervisor, start, patience = session.supervisor, time.monotonic(), FIRST_WARNING_SECONDS
-    while not supervisor.settled.wait(deadline.left_up_to(0.1)):  # in slices, to notice Ctrl-C
-        waited = time.monotonic() - start
-        if deadline.passed or waited >= patience:
-            names = ", ".join(map(plan.party_name, sorted(supervisor.unready)))
-            news = f"after {waited:.0f} s, communicators are still being built in {names}"
-            if deadline.passed:
-                raise ChannelTimeoutError(news)
-            _logger.warning("A graph has not started: %s.", news)
-            patience *= 2
+def _wait_for_groups(plan: Plan, supervisor: Supervisor, deadline: Deadline) -> None:
+    def awaited() -> str:
+        names = ", ".join(map(plan.party_name, sorted(supervisor.unready)))
+        return f"communicators that are still being built in {names}"
+
+    SlowWait("a graph", deadline.left()).until(supervisor.is_ready, awaited)
 
 
 def _wait_for_warm_ups(neighbours: Iterable[Supervisor], deadline: Deadline) -> None:
     """Of graphs that other threads are compiling."""
     for other in neighbours:
-        while other.warms_up and not other.settled.wait(deadline.left_up_to(0.1)):
-            if deadline.passed:
-                raise ChannelTimeoutError("another graph of these actors has not started")
+        if other.warms_up and not other.is_ready.wait(deadline.left()):
+            raise ChannelTimeoutError("another graph of these actors has not started")
 
 
 def _check_constant(constant: Any, user: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ....channels._native._core import ResultTable, RingReader
+from ....channels.closing import CloseReason
 from ....channels.platform import Placement
 from ...compiler.flow import DRIVER
 from ...compiler.plan import Plan
@@ -54,9 +55,9 @@ class Observer:
         # The supervisor and the launcher fill these in.
         self.inquiries = Inquiries({})
         self.counter_files: dict[int, CounterFile] = {}
-        #: Each actor's last words: the time, its counters, and what it had recorded.
-        self.farewells: dict[int, Answer] = {}
-        self.ending: Callable[[], BaseException] | None = None
+        #: What each actor sent as it stopped: the time, its counters, and what it had recorded.
+        self.final_counters: dict[int, Answer] = {}
+        self.close_reason: CloseReason | None = None
         self.dead: frozenset[int] = frozenset()
         self.is_forked = False
 
@@ -91,8 +92,8 @@ class Observer:
         self, seconds: float, spy_seconds: float | None, asks_other_hosts: bool
     ) -> Snapshot:
         """With no `spy_seconds` it takes no stacks at all."""
-        if self.is_forked and self.ending is not None:
-            raise self.ending()
+        if self.is_forked and self.close_reason is not None:
+            raise self.close_reason.error()
         parties = range(1, len(self.plan.actors) + 1)
         submitted, actor_states = self._result_table.submitted, {}
         question = [protocol.STATUS, spy_seconds is not None]
@@ -101,14 +102,14 @@ class Observer:
             other = None if elsewhere is None else (elsewhere[0], elsewhere[1])
             reading, offset = Reading.parse(now, counters), _offset(answer.probe)
             actor_states[party] = ActorState(reading, True, False, stack, other, offset)
-        for party, answer in self.farewells.copy().items():
+        for party, answer in self.final_counters.copy().items():
             reading = Reading.parse(*answer.body[:2])
             actor_states[party] = ActorState(reading, offset_ns=_offset(answer.probe))
         silent = [party for party in parties if party not in actor_states]
         actor_states |= self._peek(
-            silent, asks_other_hosts and self.ending is None, spy_seconds or 0
+            silent, asks_other_hosts and self.close_reason is None, spy_seconds or 0
         )
-        if self.ending is None:
+        if self.close_reason is None:
             self._result_table.drain()
         results = {
             channel: OpStats(
@@ -116,7 +117,7 @@ class Observer:
             )
             for channel, ring in self._results.items()
         }
-        completed, ending = self._result_table.completed, self.ending
+        completed, reason = self._result_table.completed, self.close_reason
         return Snapshot(
             plan=self.plan,
             places=self.places,
@@ -124,7 +125,7 @@ class Observer:
             submitted=max(submitted, completed),
             completed=completed,
             results=results,
-            ending=None if ending is None else str(ending()).strip().partition("\n")[0],
+            ending=None if reason is None else str(reason.error()).strip().partition("\n")[0],
             dead=self.dead,
         )
 
@@ -135,8 +136,8 @@ class Observer:
         for party in silent:
             if party in self.counter_files:
                 by_host[self.plan.hosts[party]].append(party)
-        near, call_beside = by_host.pop(self.plan.hosts[DRIVER], []), self._call_beside
-        groups, found = [near], [peek([self.counter_files[party] for party in near], spy_seconds)]
+        local, call_beside = by_host.pop(self.plan.hosts[DRIVER], []), self._call_beside
+        groups, found = [local], [peek([self.counter_files[party] for party in local], spy_seconds)]
         if asks_other_hosts and by_host and call_beside is not None:
             groups += by_host.values()
             calls = [
@@ -148,7 +149,7 @@ class Observer:
         for own, peeked in zip(groups, found, strict=True):
             for party, seen in zip(own, peeked or (), strict=False):
                 if seen is not None:
-                    reading, offset = Reading.parse(*seen[:2]), 0 if own is near else now - seen[0]
+                    reading, offset = Reading.parse(*seen[:2]), 0 if own is local else now - seen[0]
                     actor_states[party] = ActorState(reading, False, seen[2], seen[3], None, offset)
         return actor_states
 

@@ -2,16 +2,23 @@
 
 import asyncio
 import threading
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from ...graph import CompiledDAG
+
+class Pausable(Protocol):
+    _pauses: set["Pause"]
+
+    def _apply_pauses(self) -> None: ...
+
+    def drain(self, timeout: float | None = None) -> None: ...
+
+    async def drain_async(self, timeout: float | None = None) -> None: ...
 
 
 class Pause:
     """For `with` or `async with`. Pauses may overlap; the graph goes on after the last."""
 
-    def __init__(self, graph: "CompiledDAG", timeout: float | None) -> None:
+    def __init__(self, graph: Pausable, timeout: float | None) -> None:
         self._graph = graph
         self._timeout = timeout
         self._thread: int | None = None

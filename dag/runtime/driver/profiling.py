@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from ....channels._native._core import Entry
 from ....channels.arguments import check_count
@@ -21,9 +21,7 @@ from ...observe.trace import DriverEvent, Probe, Recording, Track, fit_clocks, w
 from .. import protocol
 from .inquiries import Answer
 from .observer import ANSWER_SECONDS
-
-if TYPE_CHECKING:
-    from .session import Session
+from .session import Session
 
 DEFAULT_MAX_EVENTS = 200_000
 #: An actor hands in its events as one control message, which holds at most 4 GB.
@@ -36,7 +34,7 @@ _PROBES = 8
 class Profile:
     """What `graph.profile` returns, for a `with` block."""
 
-    def __init__(self, session_of: Callable[[], "Session"], path: Any, max_events: int) -> None:
+    def __init__(self, session_of: Callable[[], Session], path: Any, max_events: int) -> None:
         self.path = os.fsdecode(path)
         self._session_of = session_of
         self._limit = min(check_count(max_events, "max_events"), _MOST_EVENTS)
@@ -47,8 +45,8 @@ class Profile:
     def __enter__(self) -> "Profile":
         self._unused_warning = None
         session, claim = self._session_of(), object()
-        if session.supervisor.ending is not None:
-            raise session.ending()
+        if session.supervisor.close_reason is not None:
+            raise session.closed_error()
         try:
             if vars(session).setdefault("_profile", claim) is not claim:
                 raise RuntimeError("this graph is being profiled already; leave that block first")
@@ -71,13 +69,13 @@ class Profile:
         if os.getpid() != self._pid:
             return  # the trace is the parent's
         observer = self._session.observer
-        last_words = _stop(self._session, UPLOAD_SECONDS)
+        recorded_by = _stop(self._session, UPLOAD_SECONDS)
         last_probes = self._probe()
-        for party, answer in last_words.items():  # all that there is, if the graph has stopped
+        for party, answer in recorded_by.items():  # all that there is, if the graph has stopped
             last_probes[party].append(answer.probe)
         clocks = dict(fit_clocks(observer.plan.hosts, self._first_probes, last_probes))
         tracks, full = {}, []
-        for party, (_sent, _received, (now, counters, recorded)) in sorted(last_words.items()):
+        for party, (_sent, _received, (now, counters, recorded)) in sorted(recorded_by.items()):
             events = list(events_in(recorded))
             is_full = len(events) >= self._limit
             last = None if is_full else Reading.parse(now, counters)
@@ -113,7 +111,7 @@ class Profile:
                 probes[party].append(answer.probe)
         return probes
 
-    def _watch_driver(self, session: "Session") -> None:
+    def _watch_driver(self, session: Session) -> None:
         """By hiding the session's methods for now, so that they have no switch to test."""
         vars(session).update(
             submit=partial(self._submit, session.submit),
@@ -155,7 +153,7 @@ class Profile:
         return outcome
 
 
-def _stop(session: "Session", seconds: float) -> dict[int, Answer]:
+def _stop(session: Session, seconds: float) -> dict[int, Answer]:
     """What each actor has recorded."""
     try:
         for name in ("submit", "submit_async", "resolve"):
@@ -163,11 +161,11 @@ def _stop(session: "Session", seconds: float) -> dict[int, Answer]:
         answers = session.observer.inquiries.ask([protocol.RECORD, 0], seconds)
     finally:
         vars(session).pop("_profile", None)
-    farewells = session.observer.farewells
-    for party, farewell in farewells.copy().items():
+    final_counters = session.observer.final_counters
+    for party, final in final_counters.copy().items():
         if party not in answers or not answers[party].body[2]:  # it handed them in as it left
-            answers[party] = farewell
-            farewells[party] = farewell._replace(body=[*farewell.body[:2], b""])
+            answers[party] = final
+            final_counters[party] = final._replace(body=[*final.body[:2], b""])
     return answers
 
 

@@ -5,19 +5,24 @@ from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from ....channels import ChannelTimeoutError
 from ....channels._native import _core
 from ....channels.arguments import Deadline, check_count, check_timeout
+from ....channels.codec import Bundle
 from ...compat.ref_base import RefBase
-
-if TYPE_CHECKING:
-    from ....channels.codec import Bundle
-    from .session import Session
 
 #: Searching for early failures takes about one part in this many of the time.
 _SEARCH_RARITY = 20
+
+
+class Resolver(Protocol):
+    """What a ref needs of its graph's session."""
+
+    def resolve(self, entry: _core.Entry, echoes: Bundle | None, timeout: float | None) -> Any: ...
+
+    async def resolve_async(self, entry: _core.Entry, echoes: Bundle | None) -> Any: ...
 
 
 class CompiledDAGRef(RefBase):
@@ -30,7 +35,7 @@ class CompiledDAGRef(RefBase):
     __slots__ = ("_echoes", "_entry", "_index", "_session")
 
     def __init__(
-        self, session: "Session", entry: _core.Entry, index: int, echoes: "Bundle | None"
+        self, session: Resolver, entry: _core.Entry, index: int, echoes: Bundle | None
     ) -> None:
         self._session = session
         self._entry = entry
@@ -85,8 +90,8 @@ def _listed(refs: Iterable[CompiledDAGRef], caller: str) -> list[CompiledDAGRef]
     return listed
 
 
-def _by_graph(refs: list[CompiledDAGRef]) -> "dict[Session, deque[CompiledDAGRef]]":
-    queues: dict[Session, deque[CompiledDAGRef]] = defaultdict(deque)
+def _by_graph(refs: list[CompiledDAGRef]) -> dict[Resolver, deque[CompiledDAGRef]]:
+    queues: dict[Resolver, deque[CompiledDAGRef]] = defaultdict(deque)
     for ref in sorted(refs, key=attrgetter("_entry.number")):
         queues[ref._session].append(ref)
     return queues
@@ -96,7 +101,8 @@ def _finishing(pending: list[CompiledDAGRef], deadline: Deadline) -> Iterator[li
     """Batches of refs as they finish, until all have or time is up.
 
     A graph finishes its executions in order, so only its oldest is looked at. One that fails may
-    do so out of turn, and is found by a look at them all, which is made no more often than pays."""
+    do so out of order, and is found by a look at them all, which is made no more often than
+    pays."""
     queues = _by_graph(pending)
     order, next_search = {ref: position for position, ref in enumerate(pending)}, 0.0
     pending.clear()  # nothing here may keep a result that has been yielded

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ....channels import ChannelClosedError, ChannelTimeoutError
+from ....channels import ChannelTimeoutError
 from ....channels._native._core import Entry, ResultTable, ResultTableFull, RingClosed
 from ....channels.arguments import Deadline, check_timeout
+from ....channels.closing import CloseReason
 from ....channels.codec import Bundle, Failure, Fetchable, Message, decode
 from ....channels.control.descriptors import Descriptor
 from ....channels.platform import Placement
@@ -26,14 +27,13 @@ from ...settings import Settings
 from .inputs import InputSignature
 from .observer import CallBeside, Observer
 from .refs import CompiledDAGRef
-from .sequence import Turns
 from .supervisor import Peer, Supervisor
 
 _TICK = b""
 
 
 @dataclass(frozen=True)
-class _Ended:
+class _Unfinished:
     """The outcome of an execution that its graph did not finish."""
 
     error: Callable[[], BaseException]
@@ -74,13 +74,6 @@ class Session:
             self._rings, tuple(reader.ring for reader in readers), limit
         )
         self.notifier = mesh.notifier
-        remote_actors = [peer.id for peer in peers.values() if peer.host]
-        turns = (
-            Turns(mesh.namespace, self.result_table, self._rings, remote_actors)
-            if remote_actors
-            else None
-        )
-        self._commit = (turns or self.result_table).commit
         in_groups = (party for group in plan.groups for party in group.members)
         rings = {
             channel: reader.ring for channel, reader in zip(driver.results, readers, strict=True)
@@ -93,18 +86,17 @@ class Session:
             peers,
             descriptors,
             in_groups,
-            turns,
             self.observer,
         )
         #: Whether anyone has been told why the graph ended.
-        self.ending_was_raised = False
+        self.has_raised_close_reason = False
         # What the commonest graphs need, ready to hand.
         takes_one = list(driver.inputs) in ([None], [0]) and not driver.echoes
         self._pack_one = self._writers[0].pack if takes_one else None
         self._submit_timeout = settings.submit_timeout
         self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
         self._outputs_are_results = driver.outputs == tuple(range(len(results)))
-        self._may_commit_plain = takes_one and turns is None and self._writers[0].is_plain
+        self._may_commit_plain = takes_one and self._writers[0].is_plain
         self._may_settle_plain = (
             self._outputs_are_results
             and all(unpack is decode for unpack in self._unpackers)
@@ -125,7 +117,7 @@ class Session:
     def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Entry, Bundle | None]:
         messages, echoes = self._pack(args, kwargs)
         try:
-            entry = self._commit(messages, self._submit_timeout)
+            entry = self.result_table.commit(messages, self._submit_timeout)
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refuse(messages, refusal) from None
         except MemoryError:
@@ -143,9 +135,9 @@ class Session:
                 map(lambda ring, message: ring.stage(message), self._rings, messages)
             )
             is_first = asyncio.get_running_loop() not in self._lines
-            entry = self._commit(prepared_messages, 0) if is_first else None
+            entry = self.result_table.commit(prepared_messages, 0) if is_first else None
             if entry is None:
-                entry = await self._commit_in_turn(prepared_messages)
+                entry = await self._commit_in_order(prepared_messages)
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refuse(messages, refusal) from None
         except (asyncio.CancelledError, MemoryError):
@@ -157,11 +149,13 @@ class Session:
         refs = [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs or (0,)]
         return refs[0] if self._outputs is None else refs[: len(self._outputs)]
 
-    async def _commit_in_turn(self, prepared_messages: tuple[Any, ...]) -> Entry | None:
+    async def _commit_in_order(self, prepared_messages: tuple[Any, ...]) -> Entry | None:
         deadline = Deadline(self._submit_timeout)
-        with self._lines.place() as turn:
-            await turn  # those ahead time out first, so this wait is bounded too
-            while (entry := self._commit(prepared_messages, 0)) is None and not deadline.passed:
+        with self._lines.place() as at_front:
+            await at_front  # those ahead time out first, so this wait is bounded too
+            while (
+                entry := self.result_table.commit(prepared_messages, 0)
+            ) is None and not deadline.passed:
                 await wait_async((self.result_table,), (self.notifier,), deadline.left())
             return entry
 
@@ -200,7 +194,7 @@ class Session:
     def _refuse(self, messages: tuple[Message, ...], why: Exception) -> BaseException:
         self._withdraw(messages)
         if isinstance(why, RingClosed):
-            return self.ending()
+            return self.closed_error()
         return CapacityExceededError(
             f"{self._settings.max_inflight_executions} executions are in flight, which is this "
             "graph's max_inflight_executions; get a result first, or raise the limit"
@@ -219,10 +213,11 @@ class Session:
             f"again.{self.observer.blame(entry.number, seconds)}"
         )
 
-    def ending(self) -> BaseException:
-        self.ending_was_raised = True
-        ending = self.supervisor.ending
-        return ending() if ending else ChannelClosedError("the compiled graph has stopped")
+    def closed_error(self) -> BaseException:
+        self.has_raised_close_reason = True
+        return (
+            self.supervisor.close_reason or CloseReason("the compiled graph has stopped")
+        ).error()
 
     def seconds(self, timeout: float | None) -> float | None:
         return self._settings.get_timeout if timeout is None else check_timeout(timeout)
@@ -242,7 +237,7 @@ class Session:
         if entry.failure is not None:
             return entry.set_result(entry.failure)
         if not entry.complete:
-            return entry.set_result(_Ended(self.ending))
+            return entry.set_result(_Unfinished(self.closed_error))
         values: list[Any] = []
         try:
             for unpack, reply in zip(self._unpackers, replies):  # noqa: B905

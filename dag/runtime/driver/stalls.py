@@ -2,12 +2,10 @@
 
 import logging
 import threading
-import time
 
+from ....channels.waiting import SlowWait
 from ...observe.status import blame
 from .observer import Observer
-
-FIRST_REPORT_SECONDS = 30.0
 
 _logger = logging.getLogger("tensorwire")
 
@@ -18,21 +16,15 @@ class StallWatch:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._completed = 0
-        self._since = time.monotonic()
-        #: How long this stall had lasted at its last report.
-        self._reported = 0.0
+        self._wait = SlowWait("a graph")
         self._is_reporting = False
 
     def tick(self, submitted: int, completed: int) -> None:
-        now = time.monotonic()
         if completed != self._completed or completed == submitted:
-            self._completed, self._since, self._reported = completed, now, 0.0
-        elif now - self._since >= max(FIRST_REPORT_SECONDS, 2 * self._reported):
-            if self._is_reporting:
-                return
-            self._reported = now - self._since
+            self._completed, self._wait = completed, SlowWait("a graph")
+        elif not self._is_reporting and self._wait.take_warning():
             self._is_reporting = True
-            arguments = completed, self._reported
+            arguments = completed, self._wait.waited
             try:
                 threading.Thread(
                     target=self._report, args=arguments, name="tensorwire-report", daemon=True

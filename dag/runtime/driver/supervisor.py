@@ -1,6 +1,6 @@
 """The driver's watch over a graph, on the reactor's thread.
 
-    running --stop, a death, or idle and collected--> stopping --each stopped or dead--> stopped
+    running --close, a death, or idle and collected--> stopping --each stopped or dead--> stopped
 
 It admits the actors, hears of errors and deaths, drains results that nobody is waiting for, and
 takes the graph apart. No step, however stuck, can hold it up for more than STOP_SECONDS.
@@ -11,28 +11,29 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ....channels._native._core import ResultTable
 from ....channels.arguments import Deadline
+from ....channels.closing import CloseReason
 from ....channels.codec import Failure, Fetchable
 from ....channels.control.connection import Connection
 from ....channels.control.descriptors import Descriptor
-from ....channels.control.listener import Listener
 from ....channels.control.reactor import Reactor
+from ....channels.control.rendezvous import Leader
 from ....channels.platform import current_host
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.mesh import Mesh
 from ....channels.transport.tcp.mesh import NetworkMesh
+from ....channels.waiting import Event
 from ...compiler.flow import DRIVER
 from ...errors import GraphClosedError
 from .. import protocol
-from ..flag import Flag
 from .inquiries import Answer, Inquiries
 from .observer import Observer
-from .sequence import Turns
 from .stalls import StallWatch
 
 #: How long the actors get to say that they have stopped.
@@ -65,24 +66,20 @@ class Supervisor:
         peers: dict[int, Peer],
         descriptors: dict[int, list[Descriptor]],
         in_groups: Iterable[int],
-        turns: Turns | None,
         observer: Observer,
     ) -> None:
         self._mesh = mesh
         self._result_table = result_table
         self._writers = writers
         self._peers = peers
-        self._turns = turns
         self._address = current_host().address()
         self._descriptors = descriptors
-        self._connections: dict[int, Connection] = {}
         #: The connected actors that have not said that they have stopped.
         self._running: set[int] = set()
         self._dead: list[int] = []
         #: Those that only their own host can tell to be dead, with their processes.
-        self._doubted: list[tuple[int, int, int]] = []
+        self._suspected: list[tuple[int, int, int]] = []
         self._observer = observer
-        self._inquiries = observer.inquiries = Inquiries(self._connections)
         self._stalls = StallWatch(observer)
         #: How much longer than usual the actors get to stop.
         self.extra_stop_seconds = 0.0
@@ -90,43 +87,53 @@ class Supervisor:
         self._end_ns = 0
         self._alarm = mesh.subscribe_to_alarm()
         try:
-            self._listener = Listener()
+            self._leader: Leader[int] = Leader()
         except BaseException:
             self._alarm.close()
             raise
         self._reactor: Reactor | None = None
-        self.credentials = self._listener.credentials
-        #: Makes the error that ended the graph. Set before any waiter is woken.
-        self.ending: Callable[[], BaseException] | None = None
-        self.stopped = Flag()
+        self.address = self._leader.address
+        self._inquiries = observer.inquiries = Inquiries(self._leader.members)
+        #: Set before any waiter is woken.
+        self.close_reason: CloseReason | None = None
+        self.stopped = Event()
         #: The actors whose communicators are not built yet.
         self.unready = frozenset(in_groups)
         #: Set once there are none, or the graph has ended.
-        self.settled = Flag()
+        self.is_ready = Event()
         self.warms_up = bool(self.unready)
 
     # For any thread.
 
-    def start(self) -> None:
-        if self._turns is not None:
-            self._turns.enter()  # before any other thread can stop the graph
+    def start(self) -> list["Supervisor"]:
+        """Returns the other running graphs that have any of these actors. Executions keep their
+        order across those. Of two graphs that start at once, at least one finds the other."""
         self._reactor = self._inquiries.reactor = Reactor.serving(self)
         _live.add(self)
         self._soon(self._open)
-
-    def neighbours(self) -> list["Supervisor"]:
-        """After `start`: the other running graphs that have any of these actors."""
         own = {peer.id for peer in self._peers.values()}
-        others = [other for other in list(_live) if other is not self and other.ending is None]
-        return [other for other in others if any(p.id in own for p in other._peers.values())]
+        others = [other for other in list(_live) if other is not self]
+        neighbours = [other for other in others if any(p.id in own for p in other._peers.values())]
+        for other in neighbours:
+            self._result_table.neighbours.append(other._result_table)
+            other._result_table.neighbours.append(self._result_table)
+        if self.close_reason is not None:  # another thread has closed all graphs meanwhile
+            self._forget_neighbours()
+        return [other for other in neighbours if other.close_reason is None]
+
+    def _forget_neighbours(self) -> None:
+        own = self._result_table
+        while own.neighbours:
+            with suppress(IndexError, ValueError):
+                own.neighbours.pop().neighbours.remove(own)
 
     def _soon(self, call: Callable[[], None]) -> None:
-        if self._reactor is not None and not self.stopped.is_set:
+        if self._reactor is not None and not self.stopped.is_set():
             self._reactor.call_soon(call)
 
-    def request_stop(self, reason: str) -> None:
-        end = partial(self._end, partial(GraphClosedError, reason))
-        if self._reactor is None and not self.stopped.is_set:  # `start` did not get through
+    def close(self, reason: str) -> None:
+        end = partial(self._close, CloseReason(reason, GraphClosedError))
+        if self._reactor is None and not self.stopped.is_set():  # `start` did not get through
             try:
                 self._reactor = Reactor.serving(self)
             except (OSError, RuntimeError):  # there is no reactor, so nothing is shared with one
@@ -134,14 +141,14 @@ class Supervisor:
         self._soon(end)
 
     def wait_until_stopped(self, deadline: Deadline | None = None) -> None:
-        """After `request_stop`. The deadline only matters if the reactor itself is held up."""
+        """After `close`. The deadline only matters if the reactor itself is held up."""
         if self._reactor is not None and not self._reactor.is_this_thread():
             deadline = deadline or Deadline(2 * STOP_SECONDS + self.extra_stop_seconds)
             self.stopped.wait(deadline.left() or 0)
             self._reactor.wait_if_idle(deadline.left() or 0)
 
-    def stop_with(self, owner: object) -> None:
-        """After `start`: stop once `owner` has been collected and the submitted work is done."""
+    def close_with(self, owner: object) -> None:
+        """After `start`: close once `owner` has been collected and the submitted work is done."""
         assert self._reactor is not None
         self._owner = self._reactor.call_when_collected(owner, self.tick)
 
@@ -149,15 +156,15 @@ class Supervisor:
 
     def _open(self) -> None:
         assert self._reactor is not None
-        if self.ending is None:  # another thread may have stopped all graphs
-            self._listener.open(self._reactor, self._on_join, self._on_listener_error)
+        if self.close_reason is None:  # another thread may have stopped all graphs
+            self._leader.open(self._reactor, self._on_join, self._on_listener_error)
             self._reactor.watch(self._alarm, self._on_alarm)
             if isinstance(self._mesh, NetworkMesh):
                 self._open_network(self._reactor, self._mesh)
 
     def _open_network(self, reactor: Reactor, mesh: NetworkMesh) -> None:
         if not self._descriptors:
-            self._listener.close()
+            self._leader.stop_listening()
         while mesh.controls:
             party, sock = mesh.controls.popitem()
             self._admit(party, Connection(reactor, sock))
@@ -168,7 +175,7 @@ class Supervisor:
 
     def _on_cut_off(self, party: int, peers: list[int], why: str | None) -> None:
         """With a reason it was one connection, whose peer's death may be on its way to us."""
-        if self.ending is not None:
+        if self.close_reason is not None:
             return
         assert self._reactor is not None
         named, other = (party, DRIVER) if peers == [DRIVER] else (peers[0], party)
@@ -185,8 +192,7 @@ class Supervisor:
         lost = [party for party, peer in self._peers.items() if peer.host == pair[1]]
         for party in lost:
             self._running.discard(party)
-            if party in self._connections:
-                self._connections.pop(party).close()
+            self._leader.drop(party)
         self._on_cut_off(DRIVER, lost, None)
         if not self._running:
             self._finish()
@@ -196,7 +202,7 @@ class Supervisor:
         self._result_table.drain()
 
     def _on_listener_error(self, error: OSError) -> None:
-        self._end(partial(OSError, *error.args))
+        self._close(CloseReason(error.strerror or str(error), partial(OSError, error.errno)))
 
     def _on_join(self, connection: Connection, request: list[Any]) -> None:
         party = request[1] if len(request) == 2 and request[0] == protocol.JOIN else None
@@ -206,34 +212,37 @@ class Supervisor:
         self._admit(party, connection)
         descriptors = self._descriptors.pop(party)
         if not self._descriptors:
-            self._listener.close()  # first, so that a running graph has no socket to connect to
+            self._leader.stop_listening()  # first, so that a running graph has no open listener
         connection.send([protocol.WELCOME], descriptors)
 
     def _admit(self, party: int, connection: Connection) -> None:
-        self._connections[party] = connection
         self._running.add(party)
-        connection.on_message = partial(self._on_message, party)
-        connection.on_lost = partial(self._on_lost, party)
+        self._leader.admit(party, connection, self._on_message, self._on_lost)
 
     def _on_message(self, party: int, message: list[Any]) -> None:
         if message[0] == protocol.FAILED:
-            if self.ending is None:  # a later failure is an effect, and would hide the cause
+            # A later failure is an effect, and would hide the cause.
+            if self.close_reason is None:
                 self._result_table.fail(message[1], Failure(message[2]))
         elif message[0] == protocol.READY:
             self.unready -= {party}
             if not self.unready:
-                self.settled.set()
+                self.is_ready.set()
         elif message[0] == protocol.BROKEN:
             assert self._reactor is not None
-            self._reactor.call_later(_CAUSE_SECONDS, partial(self._end, Failure(message[1]).error))
+            failure = Failure(message[1])
+            reason = CloseReason("a communicator failed", lambda _: failure.error(), party)
+            self._reactor.call_later(_CAUSE_SECONDS, partial(self._close, reason))
         elif message[0] == protocol.CUT_OFF:
             self._on_cut_off(party, message[1], message[2])
         elif message[0] == protocol.STOPPED:
             self._on_gone(party, "stopped unasked")
         elif message[0] == protocol.ANSWER:
             self._inquiries.hear(party, message[1], message[2])
-        elif message[0] == protocol.FAREWELL:
-            self._observer.farewells[party] = Answer(self._end_ns, time.monotonic_ns(), message[1])
+        elif message[0] == protocol.FINAL_COUNTERS:
+            self._observer.final_counters[party] = Answer(
+                self._end_ns, time.monotonic_ns(), message[1]
+            )
         elif message[0] == protocol.CRASHED:
             self._end_with_death(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:
@@ -241,10 +250,10 @@ class Supervisor:
             self._end_with_death(party, f"called exit_actor() in {message[1]}")
             peer.let_exit()
 
-    def _on_lost(self, party: int) -> None:
-        if self._connections.pop(party).was_reset and self._peers[party].host:
+    def _on_lost(self, party: int, connection: Connection) -> None:
+        if connection.was_reset and self._peers[party].host:
             # If it lives, its neighbours must not free the values that it holds.
-            self._doubted.append((party, *self._peers[party].process))
+            self._suspected.append((party, *self._peers[party].process))
             self._on_gone(party, "died, or its connection was reset")
             return
         self._dead.append(party)
@@ -254,49 +263,46 @@ class Supervisor:
 
     def _on_gone(self, party: int, how: str) -> None:
         self._running.discard(party)
-        if self.ending is None:
+        if self.close_reason is None:
             self._end_with_death(party, how)
         elif not self._running:
             self._finish()
 
     def _end_with_death(self, party: int, how: str) -> None:
-        if self.ending is not None:
+        if self.close_reason is not None:
             return
         peer = self._peers[party]
         message = f"The compiled graph has stopped: its actor {peer.description} {how}"
-        self._end(partial(current_host().death_error, message, peer.id))
+        death = partial(current_host().death_error, actor_id=peer.id)
+        self._close(CloseReason(message, death, party))
 
     def tick(self) -> None:
-        if self.ending is not None:
+        if self.close_reason is not None:
             return
-        self._listener.tick()
+        self._leader.tick()
         self._result_table.drain()
         self._mesh.tidy()
         is_collected = self._owner is not None and self._owner() is None
         submitted, completed = self._result_table.submitted, self._result_table.completed
         if is_collected and completed == submitted:
-            self._end(partial(GraphClosedError, "the compiled graph was garbage collected"))
+            self._close(CloseReason("the compiled graph was garbage collected", GraphClosedError))
         else:
             self._stalls.tick(submitted, completed)
 
-    def _tell_all(self, message: list[Any]) -> None:
-        for connection in self._connections.values():
-            connection.send(message)
-
-    def _end(self, ending: Callable[[], BaseException]) -> None:
-        if self.ending is not None:
+    def _close(self, reason: CloseReason) -> None:
+        if self.close_reason is not None:
             return
-        self.ending = self._observer.ending = ending
+        self.close_reason = self._observer.close_reason = reason
         self._end_ns = time.monotonic_ns()
-        self.settled.set()
+        self.is_ready.set()
         if self._running and self._reactor is not None:
             self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
         self._result_table.close()
-        self._listener.close()
+        self._leader.stop_listening()
         self._descriptors.clear()
         self._fetch_references()
-        self._tell_all([protocol.STOP, self._dead, self._doubted])
-        self._dead, self._doubted = [], []
+        self._leader.broadcast([protocol.STOP, self._dead, self._suspected])
+        self._dead, self._suspected = [], []
         if not self._running:
             self._finish()
 
@@ -311,14 +317,12 @@ class Supervisor:
                         _logger.debug("references were lost; reading the result will say why")
 
     def _finish(self) -> None:
-        if self.stopped.is_set:
+        if self.stopped.is_set():
             return
         self._mesh.leave()  # before closing, or the actors would take our leases for dead
-        if self._dead or self._doubted:
-            self._tell_all([protocol.STOP, self._dead, self._doubted])
-        for connection in self._connections.values():
-            connection.close()
-        self._connections.clear()
+        if self._dead or self._suspected:
+            self._leader.broadcast([protocol.STOP, self._dead, self._suspected])
+        self._leader.close()
         self._inquiries.close()
         self._observer.close()
         if self._reactor is not None:
@@ -326,8 +330,7 @@ class Supervisor:
             self._reactor.dismiss(self)
         self._alarm.close()
         self._mesh.close()
-        if self._turns is not None:
-            self._turns.leave()
+        self._forget_neighbours()
         try:
             self._mesh.tidy()
             for writer in self._writers:
@@ -338,10 +341,10 @@ class Supervisor:
             self.stopped.set()
 
 
-def stop_all(reason: str) -> None:
+def close_all(reason: str) -> None:
     supervisors = list(_live)
     for supervisor in supervisors:
-        supervisor.request_stop(reason)
+        supervisor.close(reason)
     extra = max((supervisor.extra_stop_seconds for supervisor in supervisors), default=0)
     deadline = Deadline(2 * STOP_SECONDS + extra)
     for supervisor in supervisors:
@@ -351,10 +354,13 @@ def stop_all(reason: str) -> None:
 def _forget_parent() -> None:
     """In a forked child, the graphs are the parent's."""
     for supervisor in list(_live):
-        supervisor.ending = supervisor._observer.ending = partial(GraphClosedError, FORKED)
+        supervisor.close_reason = supervisor._observer.close_reason = CloseReason(
+            FORKED, GraphClosedError
+        )
         supervisor._observer.is_forked = True
         supervisor._inquiries.reactor = None
-        supervisor.stopped.is_set = True
+        supervisor.stopped = Event()
+        supervisor.stopped.set()
         supervisor._reactor = supervisor._owner = None
     _live.clear()
 

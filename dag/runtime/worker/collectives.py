@@ -1,8 +1,8 @@
 """One member's part in a collective.
 
 A communicator hangs, or corrupts memory, if one member stays away or brings another shape. So
-each member first does all that can fail, and votes on an ordinary channel: the dtypes and shapes
-that it brings, or its failure. All see the same votes, so all go ahead or none does.
+each member first does all that can fail, and sends a header on an ordinary channel: the dtypes and
+shapes that it brings, or its failure. All see the same headers, so all go ahead or none does.
 """
 
 import math
@@ -21,16 +21,16 @@ from ....channels.communicators.host import buffers
 from ....channels.communicators.host.reduce import reducer_for
 from ....channels.transport.device.resources import Accelerator
 from ...compiler.plan import CollectiveOp
-from .headers import Ballot, Home, Shape, header_of, vote_for
+from .headers import HeaderExchange, Home, Shape, first_frame, make_header
 
-#: An allreduce on the host of up to this much, from all members together, rides on its votes.
-_RIDING_BYTES = 128 << 10
+#: An allreduce on the host of up to this much, from all members together, travels with its headers.
+_INLINE_BYTES = 128 << 10
 _ON_HOST = (CPUCommunicator, GlooCommunicator)
 
 
 class Prepared(NamedTuple):
-    vote: Message
-    #: Takes the votes, calls the communicator, and returns the results.
+    header: Message
+    #: Takes the headers, calls the communicator, and returns the results.
     run: Callable[[list[Any]], list[Any]] | None
 
 
@@ -39,73 +39,73 @@ class CollectiveCall:
         self,
         operation: CollectiveOp,
         accelerator: Accelerator,
-        ballot: Ballot,
+        exchange: HeaderExchange,
         names: dict[int, str],
     ) -> None:
         self._operation = operation
         self._kind = operation.method
         self._accelerator = accelerator
-        self._link = accelerator.links[operation.group]
-        self._members = ballot.members
-        self._size = len(ballot.members)
-        self._may_ride = self._kind == "allreduce" and ballot.is_open
+        self._member = accelerator.groups[operation.group]
+        self._members = exchange.members
+        self._size = len(exchange.members)
+        self._may_inline = self._kind == "allreduce" and exchange.is_direct
         self._names = names
-        self._is_root = operation.root == ballot.party
+        self._is_root = operation.root == exchange.party
 
     def prepare(self, inputs: list[Any]) -> Prepared:
         """Raises for what this member alone can see to be wrong."""
         if self._kind == "broadcast" and inputs[0] is None and not self._is_root:
-            return Prepared(vote_for(()), None)
-        if self._can_ride(inputs):
-            return self._prepare_riding(inputs[0])
+            return Prepared(make_header(()), None)
+        if self._can_inline(inputs):
+            return self._prepare_inline(inputs[0])
         arrays = [ndarrays.packed(array) for array in inputs]
         brought = tuple([(array.dtype, array.shape) for array in arrays])
         if (op := self._operation.op) is not None:
             for dtype, _ in brought:
                 ndarrays.check_reducible(ndarrays.dtype_name(dtype), op)
         if len(arrays) > 1:
-            return Prepared(vote_for(brought), self._prepare_buckets(arrays))
+            return Prepared(make_header(brought), self._prepare_buckets(arrays))
         (array,) = arrays
         home = None
         if self._kind == "broadcast" and self._is_root:
             home = ndarrays.library_of(array), ndarrays.device_of(array) == "cpu"
-        return Prepared(vote_for(brought, home), self._prepare_one(array))
+        return Prepared(make_header(brought, home), self._prepare_one(array))
 
-    def _can_ride(self, inputs: list[Any]) -> bool:
-        """Members whose votes agree all find the same."""
-        if not self._may_ride or type(self._link.communicator) not in _ON_HOST:
+    def _can_inline(self, inputs: list[Any]) -> bool:
+        """Members whose headers agree all find the same."""
+        if not self._may_inline or type(self._member.communicator) not in _ON_HOST:
             return False
         array = inputs[0]
         ndarrays.library_of(array)
         size = math.prod(array.shape) * array.itemsize
-        return len(inputs) == 1 and size * self._size <= _RIDING_BYTES
+        return len(inputs) == 1 and size * self._size <= _INLINE_BYTES
 
-    def _prepare_riding(self, array: Any) -> Prepared:
+    def _prepare_inline(self, array: Any) -> Prepared:
         """One round in place of two, for the small sums of tensor-parallel inference."""
         assert self._operation.op is not None
         elements, dtype = buffers.read(array)
         reducer, result = reducer_for(dtype, self._operation.op), ndarrays.empty_like(array)
         output = buffers.Output(result, "the result")
 
-        def run(votes: list[Any]) -> list[Any]:
-            reducer(output.elements, [frombuffer(vote[1], elements.dtype) for vote in votes])
+        def run(headers: list[Any]) -> list[Any]:
+            reducer(output.elements, [frombuffer(header[1], elements.dtype) for header in headers])
             output.finish()
             return [result]
 
-        return Prepared([vote_for(((array.dtype, array.shape),)), elements], run)
+        return Prepared([make_header(((array.dtype, array.shape),)), elements], run)
 
-    def settle(self, prepared: Prepared, cast: list[Any]) -> Prepared | Failure:
-        """Raises ValueError, on every member, if the votes do not agree."""
-        headers = list(map(header_of, cast))
-        if headers.count(header_of(prepared.vote)) == self._size:
+    def agree(self, prepared: Prepared, received: list[Any]) -> Prepared | Failure:
+        """Raises ValueError, on every member, if the headers do not agree."""
+        frames = list(map(first_frame, received))
+        if frames.count(first_frame(prepared.header)) == self._size:
             return prepared
-        votes = dict(zip(self._members, map(bytes, headers), strict=True))
-        for party in sorted(votes):
-            if votes[party][0] == wire.FAILURE:
-                return Failure(votes[party])
+        headers = dict(zip(self._members, map(bytes, frames), strict=True))
+        for party in sorted(headers):
+            if headers[party][0] == wire.FAILURE:
+                return Failure(headers[party])
         fields = {
-            party: wire.read_header(votes[party], wire.VOTE, tuple, object)
-            for party in sorted(votes)
+            party: wire.read_header(headers[party], wire.COLLECTIVE, tuple, object)
+            for party in sorted(headers)
         }
         layouts = {party: layout for party, (layout, _) in fields.items() if layout}
         first, expected = next(iter(layouts.items()))
@@ -119,12 +119,12 @@ class CollectiveCall:
         if prepared.run is not None:
             return prepared
         ((dtype, shape),), home = fields[self._operation.root]
-        return Prepared(prepared.vote, partial(self._follow_root, dtype, shape, home))
+        return Prepared(prepared.header, partial(self._follow_root, dtype, shape, home))
 
-    def _follow_root(self, dtype: str, shape: Shape, home: Home, votes: list[Any]) -> list[Any]:
+    def _follow_root(self, dtype: str, shape: Shape, home: Home, headers: list[Any]) -> list[Any]:
         library, on_host = home
         device = "cpu" if on_host else self._accelerator.device
-        return self._prepare_one(ndarrays.empty(library, shape, dtype, device))(votes)
+        return self._prepare_one(ndarrays.empty(library, shape, dtype, device))(headers)
 
     def _result_shape(self, shape: Shape) -> Shape:
         size = self._size
@@ -144,7 +144,7 @@ class CollectiveCall:
         result = self._allocate(source, shape) if has_result else None
         home = result if source is array or result is None else ndarrays.empty_like(array, shape)
 
-        def run(_votes: object) -> list[Any]:
+        def run(_headers: object) -> list[Any]:
             if 0 not in shape:
                 self._call(source, result)
                 if home is not result:
@@ -172,7 +172,7 @@ class CollectiveCall:
             if start:
                 buckets.append((flat, self._within_reach(flat)))
 
-        def run(_votes: object) -> list[Any]:
+        def run(_headers: object) -> list[Any]:
             for flat, reachable in buckets:
                 self._call(reachable, reachable)
                 if reachable is not flat:
@@ -183,7 +183,7 @@ class CollectiveCall:
 
     def _within_reach(self, array: Any) -> Any:
         """The array, or a copy as a tensor on our device if the communicator cannot take it."""
-        communicator = self._link.communicator
+        communicator = self._member.communicator
         if isinstance(communicator, _ON_HOST):
             return array
         if isinstance(communicator, BuiltinCommunicator):
@@ -201,7 +201,7 @@ class CollectiveCall:
         return staged
 
     def _allocate(self, like: Any, shape: Shape) -> Any:
-        communicator = self._link.communicator
+        communicator = self._member.communicator
         if isinstance(communicator, BuiltinCommunicator):
             return communicator.allocate(like, shape)
         return ndarrays.empty_like(like, shape)
@@ -210,9 +210,9 @@ class CollectiveCall:
         operation = self._operation
         arguments = [] if operation.op is None else [operation.op]
         if self._kind in ("broadcast", "reduce"):
-            arguments.append(self._link.ranks[operation.root])  # type: ignore[arg-type]
+            arguments.append(self._member.ranks[operation.root])  # type: ignore[arg-type]
         with self._accelerator.selected():
-            method_of(self._link.communicator, self._kind)(source, result, *arguments)
+            method_of(self._member.communicator, self._kind)(source, result, *arguments)
 
 
 def _show(layout: Sequence[tuple[str, Shape]]) -> str:

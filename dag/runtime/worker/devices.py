@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ....channels.communicators.builtin import BuiltinCommunicator, abandoned
-from ....channels.transport.device.resources import Accelerator, Link
+from ....channels.transport.device.resources import Accelerator, GroupMember
 from ...compiler.plan import GroupPlan
 from ..preflight import communicator_class
 from .thread_state import ThreadState
@@ -55,10 +55,10 @@ class Devices:
         self._built: list[Any] = []
         #: The given instance that is inside `initialize`, or has failed there.
         self._initializing: Any = None
-        self._is_tidying = False
+        self._is_trimming = False
         #: The name of the communicator that is being built.
         self.building: str | None = None
-        accelerator.links.update((member.plan.id, Link()) for member in memberships)
+        accelerator.groups.update((member.plan.id, GroupMember()) for member in memberships)
 
     def build(self, may_begin: Callable[[], bool], on_ready: Callable[[], None]) -> None:
         """Call on the actor's own thread, whose device and stream the communicators get."""
@@ -102,18 +102,18 @@ class Devices:
             communicator.initialize(rank)
         if not self._keep(communicator):
             return
-        link = self.accelerator.links[plan.id]
-        link.communicator = communicator
+        member = self.accelerator.groups[plan.id]
+        member.communicator = communicator
         # One that wraps a group of its own has its own ranks. Ask only for those that we address.
         peers = {party for pair in plan.pairs if self._party in pair for party in pair}
         for party, actor in zip(plan.members, membership.actors, strict=True):
-            if plan.ballots or party in peers or not plan.pairs:
-                link.ranks[party] = communicator.get_rank(actor)
+            if plan.header_channels or party in peers or not plan.pairs:
+                member.ranks[party] = communicator.get_rank(actor)
         if isinstance(communicator, BuiltinCommunicator):
             communicator.on_failure = lambda error: self._on_failure(error, plan.name, "in transit")
             pairs = [(plan.members.index(w), plan.members.index(r)) for w, r in plan.pairs]
             if membership.warms_up:
-                communicator.warm_up(pairs, collectives=bool(plan.ballots))
+                communicator.warm_up(pairs, collectives=bool(plan.header_channels))
 
     def _keep(self, communicator: Any) -> bool:
         with self._lock:
@@ -135,10 +135,10 @@ class Devices:
             self._destroy(communicator)
 
     def tick(self) -> None:
-        untidy = [end.tidy for end in self.accelerator.ipc_ends if end.is_untidy()]
-        if untidy and not self._is_tidying:
-            self._is_tidying = True
-            _in_parallel(untidy, lambda: setattr(self, "_is_tidying", False))
+        trims = [end.trim for end in self.accelerator.ipc_ends if end.has_idle()]
+        if trims and not self._is_trimming:
+            self._is_trimming = True
+            _in_parallel(trims, lambda: setattr(self, "_is_trimming", False))
 
     def destroy(self, then: Callable[[], None]) -> None:
         """Releases whoever waits inside a communicator. Aborting one may wait for another's
@@ -156,8 +156,8 @@ class Devices:
         """Once every member has stopped."""
         ends = self.accelerator.ipc_ends
         _in_parallel([end.release for end in ends], ends.clear)
-        for link in self.accelerator.links.values():
-            link.communicator = None  # it holds actor handles, and so keeps the actors alive
+        for member in self.accelerator.groups.values():
+            member.communicator = None  # it holds actor handles, and so keeps the actors alive
 
 
 def _start(target: Callable[[], None], job: str) -> threading.Thread:

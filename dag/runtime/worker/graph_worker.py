@@ -1,4 +1,4 @@
-"""An actor's membership of a graph, from joining to leaving."""
+"""One actor's part in one graph, from joining to leaving."""
 
 import logging
 import os
@@ -17,8 +17,8 @@ from ....channels.codec import Failure
 from ....channels.codec.pickling import load_codecs
 from ....channels.control.connection import Connection
 from ....channels.control.descriptors import naming_limits
-from ....channels.control.listener import dial
 from ....channels.control.reactor import Reactor
+from ....channels.control.rendezvous import connect
 from ....channels.platform.plain import has_exited
 from ....channels.transport.device.resources import Accelerator
 from ....channels.transport.device.types import IpcType
@@ -54,10 +54,10 @@ def join(instance: object, assignment: Assignment) -> Joined | None:
     load_codecs()
     spec = assignment.spec
     try:
-        sock, _, descriptors = dial(assignment.credentials, [protocol.JOIN, spec.share.party])
+        sock, _, descriptors = connect(assignment.leader, [protocol.JOIN, spec.share.party])
     except ConnectionError:
         return None
-    mesh = member = None
+    mesh = worker = None
     try:
         mesh = attach(
             spec, descriptors, [channel.route for channel in assignment.channels.values()]
@@ -65,11 +65,11 @@ def join(instance: object, assignment: Assignment) -> Joined | None:
         if isinstance(mesh, NetworkMesh) and DRIVER in mesh.controls:
             sock.close()
             sock = mesh.controls.pop(DRIVER)
-        member = GraphWorker(instance, assignment, constants, mesh)
-        member.start(sock, assignment.driver)
+        worker = GraphWorker(instance, assignment, constants, mesh)
+        worker.start(sock, assignment.driver)
     except BaseException:
-        if member is not None:
-            member.program.stop()
+        if worker is not None:
+            worker.program.stop()
         if mesh is not None:
             mesh.leave()
             mesh.close()
@@ -78,7 +78,7 @@ def join(instance: object, assignment: Assignment) -> Joined | None:
     finally:
         for descriptor in descriptors:
             descriptor.close()
-    return Joined(member.program.counter_file, member.program.annotations.profiler)
+    return Joined(worker.program.counter_file, worker.program.annotations.profiler)
 
 
 class GraphWorker:
@@ -92,13 +92,12 @@ class GraphWorker:
         self._starting = threading.Lock()
         self._is_removed = False
         self._is_stopping = False
-        self._has_said_farewell = False
+        self._has_sent_counters = False
         self._devices = self._find_devices(assignment)
         self._has_groups = bool(assignment.memberships)
         #: Whether it has communicators, or IPC mappings, that it has not given up.
         self._holds_devices = self._devices is not None
-        accelerator = None if self._devices is None else self._devices.accelerator
-        self.program = Program(instance, assignment, constants, mesh, accelerator, self._report)
+        self.program = Program(instance, assignment, constants, mesh, self._report)
 
     def _find_devices(self, assignment: Assignment) -> Devices | None:
         has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())
@@ -106,7 +105,7 @@ class GraphWorker:
             return None
         assignment.registration.apply()  # another driver's may have come since
         overlap = assignment.overlap_gpu_communication
-        accelerator = Accelerator(AcceleratorContext.get(), overlap)
+        accelerator = self._mesh.accelerator = Accelerator(AcceleratorContext.get(), overlap)
         party = self._mesh.party
         return Devices(accelerator, party, assignment.memberships, overlap, self._on_device_failure)
 
@@ -114,7 +113,7 @@ class GraphWorker:
         self._reactor = Reactor.serving(self)
         try:
             with self._starting:
-                self._loop = Scheduler.admit(driver, self)
+                self._scheduler = Scheduler.admit(driver, self)
                 self._reactor.call_soon(partial(self._connect, sock))
         except BaseException:
             self._reactor.call_soon(partial(self._reactor.dismiss, self))
@@ -122,7 +121,7 @@ class GraphWorker:
         if self._devices is not None and self._has_groups:
             try:
                 ready = partial(self._send_soon, [protocol.READY])
-                self._devices.build(self._loop.is_clear_of_stopped_graphs, ready)
+                self._devices.build(self._scheduler.is_clear_of_stopped_graphs, ready)
             except Exception as error:
                 self.on_crash(error)
 
@@ -149,18 +148,20 @@ class GraphWorker:
 
     def _on_message(self, message: list[Any]) -> None:
         if message[0] == protocol.STOP:
-            if not self._has_said_farewell:
-                self._has_said_farewell = True
-                self._connection.send([protocol.FAREWELL, self._answer(protocol.RECORD, 0)])
+            if not self._has_sent_counters:
+                self._has_sent_counters = True
+                self._connection.send([protocol.FINAL_COUNTERS, self._answer(protocol.RECORD, 0)])
             self._stop([*message[1], *self._found_dead(message[2])])
         elif message[0] == protocol.ASK:
             self._connection.send([protocol.ANSWER, message[1], self._answer(*message[2:])])
 
-    def _found_dead(self, doubted: Sequence[Sequence[int]]) -> list[int]:
+    def _found_dead(self, suspected: Sequence[Sequence[int]]) -> list[int]:
         """A process resets its connections a moment before it has ended."""
         deadline, here = Deadline(_EXIT_SECONDS), self._hosts[self._mesh.party]
-        near = [each for each in doubted if self._hosts[each[0]] == here]
-        return [party for party, pid, space in near if has_exited(pid, space, deadline.left() or 0)]
+        local = [each for each in suspected if self._hosts[each[0]] == here]
+        return [
+            party for party, pid, space in local if has_exited(pid, space, deadline.left() or 0)
+        ]
 
     def _answer(self, question: str, detail: Any = None) -> list[Any]:
         now, executor = time.monotonic_ns(), self.program.executor
@@ -169,15 +170,15 @@ class GraphWorker:
         if question == protocol.RECORD:
             events, reading = executor.record(detail), executor.read()
             return [time.monotonic_ns(), reading, events]
-        reading, stack = executor.read(), self._loop.stack() if detail else None
-        return [now, reading, stack, self._loop.activity_elsewhere(self)]
+        reading, stack = executor.read(), self._scheduler.stack() if detail else None
+        return [now, reading, stack, self._scheduler.activity_elsewhere(self)]
 
     def _on_lost(self) -> None:
         self._stop([DRIVER])
         self._finish_if_done()
 
     def _stop(self, dead: Sequence[int]) -> None:
-        self._loop.remove(self)
+        self._scheduler.remove(self)
         for party in dead:
             self._mesh.mark_dead(party)
         self._mesh.leave()
@@ -200,7 +201,7 @@ class GraphWorker:
             "The actor is unusable for this driver's graphs until it is restarted"
         )
         _logger.error("%s. It has not been killed.", reason[0].upper() + reason[1:])
-        self._loop.declare_stuck(self, ActorUnusableError(reason))
+        self._scheduler.declare_stuck(self, ActorUnusableError(reason))
 
     def tick(self) -> None:
         self._mesh.tidy()
@@ -208,7 +209,7 @@ class GraphWorker:
             self._devices.tick()
 
     def _soon(self, call: Callable[[], None]) -> None:
-        with self._starting:  # the loop's news must come after `_connect`
+        with self._starting:  # the scheduler's news must come after `_connect`
             self._reactor.call_soon(call)
 
     def _send_soon(self, message: list[Any]) -> None:
@@ -223,7 +224,7 @@ class GraphWorker:
         elif isinstance(error, CommunicatorFailed):
             self._send_soon([protocol.BROKEN, error.failure.message])
         elif isinstance(error, ActorUnusableError):
-            self._send_soon([protocol.BROKEN, Failure.of(error, "its loop").message])
+            self._send_soon([protocol.BROKEN, Failure.of(error, "its scheduler").message])
         else:
             self._send_soon([protocol.CRASHED, "".join(traceback.format_exception(error))])
 

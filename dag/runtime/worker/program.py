@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import os
 import secrets
+import struct
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,11 +21,9 @@ from ....channels._native._core import Executor, Latch, RingClosed, RingReader
 from ....channels.codec import Failure, Message, decode
 from ....channels.control.descriptors import Descriptor
 from ....channels.transport.base import EdgeWriter
-from ....channels.transport.device.resources import Accelerator
-from ....channels.transport.device.types import CommunicatorType, IpcType
 from ....channels.transport.shm.loans import lender
 from ....channels.transport.shm.mesh import Mesh
-from ...compiler.hand_overs import hand_overs
+from ...compiler.final_writes import final_writes
 from ...compiler.plan import (
     CLOCK,
     Await,
@@ -41,11 +40,12 @@ from ...nodes.patterns import assemble
 from ...nodes.steps import VISIT
 from ...observe.readings import COUNTERS_NAME, CounterFile, Reading
 from ..assignment import Assignment
-from ..driver.sequence import executions_before
 from . import stacks
 from .annotations import Annotations
 from .transfers import Action, Slots, Transfers
 
+#: A tick is a list of these. channels/_native/exec/result_table.h has the rule.
+_PREDECESSOR = struct.Struct("QQ")
 #: The async steps that are running. An event loop holds its tasks only weakly.
 _tasks: set[object] = set()
 
@@ -61,7 +61,6 @@ class Program:
         assignment: Assignment,
         constants: Sequence[Any],
         mesh: Mesh,
-        accelerator: Accelerator | None,
         report: Callable[[int, Failure], None],
     ) -> None:
         """`report` gives the driver a failure at once, ahead of the channels."""
@@ -72,18 +71,16 @@ class Program:
         self.mesh = mesh
         self._environment = assignment.environment
         self._report = report
-        if accelerator is not None:
+        if assignment.memberships:
             groups = {member.plan.id: member.plan for member in assignment.memberships}
-            self._transfers = Transfers(
-                mesh, accelerator, groups, channels, assignment.names, self._fail
-            )
+            self._transfers = Transfers(mesh, groups, channels, assignment.names, self._fail)
         self._writers: list[EdgeWriter] = []
         self._readers: list[RingReader] = []
         self._blank: Slots = [None] * plan.slots
         for slot, constant in zip(plan.constants, constants, strict=True):
             self._blank[slot] = constant
         self._operations = plan.operations
-        self._hand_overs = hand_overs(plan.operations)
+        self._final_writes = final_writes(plan.operations)
         self._stopping = Latch()
         self._arena = mesh.own_arena
         self.annotations = Annotations(assignment.profiler)
@@ -93,10 +90,10 @@ class Program:
         self._async_step: list[Any] = []
         self._async_outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self.stopped = False
-        self.namespace = mesh.namespace
-        self.is_remote = bool(assignment.hosts[mesh.party])
-        #: For a tick that has been taken from the clock and not run: what must run before it.
-        self.next_turn: list[tuple[str, int]] | None = None
+        self.graph_id = assignment.graph_id
+        #: For a tick that has been taken and not run: each graph that must come before it, with
+        #: how many of its executions.
+        self.predecessors: list[tuple[int, int]] | None = None
         self.notifier = mesh.notifier
         self.clock = mesh.ring_reader(channels[CLOCK].route)
         starts_by_reading = any(isinstance(first, Read) for first in plan.operations[:1])
@@ -114,33 +111,31 @@ class Program:
         own = [next(readers) if isinstance(op, Read) else None for op in self._operations]
         self.executor = Executor(self.counter_file.fd, self.counter_file.token, own)
 
+    def take_tick(self) -> None:
+        """Raises RingClosed if the graph has stopped, as the two `run` methods do."""
+        tick: Any = self.clock.receive()
+        self.predecessors = list(_PREDECESSOR.iter_unpack(tick if type(tick) is bytes else tick[0]))
+
     def run_once(self) -> None:
-        """Raises RingClosed if the graph has stopped."""
+        """The execution whose tick has been taken."""
+        self.predecessors = None
         lender.set(self._arena)
-        if self.next_turn is None:
-            self.executor.run_next(self.clock, self._actions, self._blank)
-        else:
-            self.next_turn = None
-            self.executor.run(self._actions, self._blank.copy())
+        self.executor.run_next(self.clock, self._actions, self._blank)
 
     def run_until(self, changed: Latch) -> None:
-        if self.next_turn is not None:
+        if self.predecessors is not None:
             self.run_once()
         lender.set(self._arena)
         serving = changed, self.gate, self.clock, self._actions, self._blank
         while self.mesh.waits_in_core and self.executor.serve(*serving):
             pass
         while self.mesh.wait((changed, self.gate)):
-            self.run_once()
-
-    def look_ahead(self) -> list[tuple[str, int]] | None:
-        if self.next_turn is None and (tick := self.clock.receive(0)) is not None:
-            self.next_turn = executions_before(tick)
-        return self.next_turn
+            self.clock.receive()
+            self.executor.run_next(self.clock, self._actions, self._blank)
 
     @property
     def begun(self) -> int:
-        return self.clock.received - (self.next_turn is not None)
+        return self.clock.received - (self.predecessors is not None)
 
     def stop(self) -> None:
         """For any thread. No further step begins. An async step that has begun goes on, as any
@@ -213,16 +208,10 @@ class Program:
 
     def _prepare_read(self, operation: Read) -> Action:
         channel = self._channels[operation.channel]
-        typ, route, mesh = channel.type, channel.route, self.mesh
-        if isinstance(typ, CommunicatorType):
-            receiver = typ.open_receiver(route, mesh, self._transfers.accelerator)
-            self._readers.append(receiver.ring)
-            return self._transfers.receiving(receiver, operation.slot, channel.label)
-        if isinstance(typ, IpcType):
-            reader = typ.open_reader(route, mesh, self._transfers.accelerator)
-        else:
-            reader = typ.create_channel(route, mesh).open_reader()
+        reader = channel.type.create_channel(channel.route, self.mesh).open_reader()
         self._readers.append(reader.ring)
+        if isinstance(operation, Receive):
+            return self._transfers.receiving(reader, operation.slot, channel.label)
         receive: Any = reader.ring.receive
         unpack, slot = reader.unpack, operation.slot
 
@@ -241,15 +230,10 @@ class Program:
 
     def _prepare_write(self, operation: Write) -> Action:
         channel = self._channels[operation.channel]
-        typ, route, mesh = channel.type, channel.route, self.mesh
-        if isinstance(typ, CommunicatorType):
-            sender = typ.open_sender(route, mesh, self._transfers.accelerator)
-            return self._transfers.sending(self._writing(operation, sender), sender, channel.label)
-        if isinstance(typ, IpcType):
-            return self._writing(
-                operation, typ.open_writer(route, mesh, self._transfers.accelerator)
-            )
-        return self._writing(operation, typ.create_channel(route, mesh).open_writer())
+        writer = channel.type.create_channel(channel.route, self.mesh).open_writer()
+        write = self._writing(operation, writer)
+        is_send = isinstance(operation, Send)
+        return self._transfers.sending(write, writer, channel.label) if is_send else write
 
     def _writing(self, operation: Write, writer: EdgeWriter) -> Action:
         self._writers.append(writer)
@@ -275,7 +259,7 @@ class Program:
 
         if not writer.is_plain:
             return write
-        writer.ring.takes_loans = operation in self._hand_overs
+        writer.ring.takes_loans = operation in self._final_writes
         return _core.writing(writer.ring, pack, slot, fail)
 
     def _prepare_compute(self, operation: Compute) -> Action:

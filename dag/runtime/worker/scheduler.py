@@ -3,8 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from ....channels._native import _core
 from .program import Program
@@ -12,7 +11,7 @@ from .thread_state import ThreadState
 
 
 class ScheduledGraph(Protocol):
-    """A graph on a loop. The callbacks must not raise. `on_crash` may come on any thread."""
+    """A graph on a scheduler. The callbacks must not raise. `on_crash` may come on any thread."""
 
     program: Program
 
@@ -28,21 +27,21 @@ class Scheduler:
 
     @classmethod
     def admit(cls, driver: str, graph: ScheduledGraph) -> "Scheduler":
-        """Call on the actor's own thread, whose state a new loop takes on."""
+        """Call on the actor's own thread, whose state a new scheduler takes on."""
         with cls._lock:
-            loop = cls._by_driver.get(driver)
-            if loop is None:
-                loop = cls(driver)
+            scheduler = cls._by_driver.get(driver)
+            if scheduler is None:
+                scheduler = cls(driver)
                 args, name = (ThreadState(),), "tensorwire-steps"
-                thread = threading.Thread(target=loop._main, args=args, name=name, daemon=True)
+                thread = threading.Thread(target=scheduler._main, args=args, name=name, daemon=True)
                 thread.start()
-                loop._thread = thread.ident
-                cls._by_driver[driver] = loop
-            if loop._stuck is not None:
-                raise copy.copy(loop._stuck)
-            loop._graphs.append(graph)
-            loop._disturb()
-            return loop
+                scheduler._thread = thread.ident
+                cls._by_driver[driver] = scheduler
+            if scheduler._stuck is not None:
+                raise copy.copy(scheduler._stuck)
+            scheduler._graphs.append(graph)
+            scheduler._interrupt()
+            return scheduler
 
     def __init__(self, driver: str) -> None:
         self._driver = driver
@@ -56,9 +55,9 @@ class Scheduler:
     def remove(self, graph: ScheduledGraph) -> None:
         with self._lock:
             graph.program.stop()
-            self._disturb()
+            self._interrupt()
 
-    def _disturb(self) -> None:
+    def _interrupt(self) -> None:
         self._changed.set()
         for graph in self._graphs:
             graph.program.notifier.interrupt()
@@ -91,18 +90,14 @@ class Scheduler:
         try:
             state.run(self._run)
         except BaseException as error:  # no one graph's fault, so they all end
-            while graphs := self._take_stock():
+            while graphs := self._drop_stopped():
                 for graph in graphs:
                     graph.program.stop()
                     graph.on_crash(error)
 
     def _run(self) -> None:
-        while graphs := self._take_stock():
-            serve: Callable[[list[ScheduledGraph], _core.Latch], None]
-            if len(graphs) == 1:
-                serve = self._serve_one
-            else:
-                serve = self._serve_in_turn if graphs[0].program.is_remote else self._serve_in_order
+        while graphs := self._drop_stopped():
+            serve = self._serve_one if len(graphs) == 1 else self._serve_in_order
             try:
                 serve(graphs, self._changed)
             except BaseException as error:
@@ -114,7 +109,7 @@ class Scheduler:
             self._running = None
             del graphs
 
-    def _take_stock(self) -> list[ScheduledGraph]:
+    def _drop_stopped(self) -> list[ScheduledGraph]:
         with self._lock:
             stopped = [graph for graph in self._graphs if graph.program.stopped]
             self._graphs = [graph for graph in self._graphs if graph not in stopped]
@@ -131,40 +126,30 @@ class Scheduler:
         self._running = graphs[0]
         graphs[0].program.run_until(changed)
 
-    def _serve_in_turn(self, graphs: list[ScheduledGraph], changed: _core.Latch) -> None:
-        """For a driver on another host; see turns.py."""
-        programs = {graph.program.namespace: graph.program for graph in graphs}
-        while True:
-            for self._running in graphs:
-                before = self._running.program.look_ahead()
-                if _core.wait((changed,), 0) is not None:  # the tick may name a new graph
-                    return
-                if before is not None and all(
-                    programs[namespace].begun >= count
-                    for namespace, count in before
-                    if namespace in programs
-                ):
-                    self._running.program.run_once()
-                    break
-            else:
-                self._running = None
-                clocks = [p.clock for p in programs.values() if p.next_turn is None]
-                _core.wait((changed, *clocks))
-
     def _serve_in_order(self, graphs: list[ScheduledGraph], changed: _core.Latch) -> None:
-        """Sequence numbers are published in order. So once any is visible, all before it are too,
-        and the least that we see next is the least there is."""
-        sources: tuple[Any, ...] = (changed, *(graph.program.clock for graph in graphs))
-        while ready := _core.wait(sources):
-            earliest = ready - 1
-            # A clock that is ready without a sequence number is closed, and running it says so. It
-            # proves nothing about the other clocks.
-            if sources[ready].sequence is not None:
-                sequences = [(graph.program.clock.sequence, i) for i, graph in enumerate(graphs)]
-                _, earliest = min((t for t in sequences if t[0] is not None), default=(0, earliest))
-            self._running = graphs[earliest]
-            self._running.program.run_once()
-            self._running = None
+        """Ticks of different graphs may pass each other on their way here. So an execution runs
+        once the predecessors that its tick lists have begun, or their graph has left."""
+        programs = {graph.program.graph_id: graph.program for graph in graphs}
+        waiting = [graph for graph in graphs if graph.program.predecessors is not None]
+
+        def is_next(graph: ScheduledGraph) -> bool:
+            before = graph.program.predecessors or ()
+            return all(programs[id_].begun >= count for id_, count in before if id_ in programs)
+
+        while True:
+            self._running = next(filter(is_next, waiting), None)
+            if self._running is not None:
+                waiting.remove(self._running)
+                self._running.program.run_once()
+                continue
+            idle = [graph for graph in graphs if graph not in waiting]
+            if not (ready := _core.wait((changed, *[graph.program.clock for graph in idle]))):
+                return
+            self._running = idle[ready - 1]
+            self._running.program.take_tick()
+            waiting.append(self._running)
+            if _core.wait((changed,), 0) is not None:  # the tick may name a graph that is new
+                return
 
 
 def _forget_parent() -> None:

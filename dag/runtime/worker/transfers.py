@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 from ....channels._native._core import RingClosed
 from ....channels.codec import Failure
-from ....channels.transport.device.communicator import Arrival, TensorReceiver, TensorSender
-from ....channels.transport.device.resources import Accelerator
+from ....channels.transport.base import EdgeReader, EdgeWriter
+from ....channels.transport.device.communicator import Arrival, TensorSender
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import Await, ChannelPlan, CollectiveOp, GroupPlan
-from .headers import Ballot
+from .headers import HeaderExchange
 
 Slots: TypeAlias = list[Any]
 Action: TypeAlias = Callable[[Slots], None]
@@ -31,23 +31,26 @@ class Transfers:
     def __init__(
         self,
         mesh: Mesh,
-        accelerator: Accelerator,
         groups: Mapping[int, GroupPlan],
         channels: Mapping[int, ChannelPlan],
         names: dict[int, str],
         fail: Fail,
     ) -> None:
-        self.accelerator = accelerator
+        self._accelerator = mesh.accelerator
         self._names = names
         self._fail = fail
-        self._ballots = {
-            group.id: Ballot(
-                group.members, [channels[c].route for c in group.ballots if c in channels], mesh
+        self._exchanges = {
+            group.id: HeaderExchange(
+                group.members,
+                [channels[c].route for c in group.header_channels if c in channels],
+                mesh,
             )
             for group in groups.values()
         }
 
-    def sending(self, write: Action, sender: TensorSender, label: str) -> Action:
+    def sending(self, write: Action, sender: EdgeWriter, label: str) -> Action:
+        assert isinstance(sender, TensorSender)
+
         def send(slots: Slots) -> None:
             write(slots)
             try:
@@ -57,10 +60,10 @@ class Transfers:
 
         return send
 
-    def receiving(self, receiver: TensorReceiver, slot: int, label: str) -> Action:
+    def receiving(self, receiver: EdgeReader, slot: int, label: str) -> Action:
         def receive(slots: Slots) -> None:
             try:
-                slots[slot] = receiver.receive(receiver.ring.receive() or b"")
+                slots[slot] = receiver.unpack(receiver.ring.receive() or b"")
             except RingClosed:
                 raise
             except BaseException as error:
@@ -83,8 +86,8 @@ class Transfers:
     def collective(self, operation: CollectiveOp) -> Action:
         from .collectives import CollectiveCall, Prepared  # only now, as it imports NumPy
 
-        ballot = self._ballots[operation.group]
-        call = CollectiveCall(operation, self.accelerator, ballot, self._names)
+        exchange = self._exchanges[operation.group]
+        call = CollectiveCall(operation, self._accelerator, exchange, self._names)
         label, uses, inputs = operation.label, operation.uses, operation.args
 
         def prepare(slots: Slots) -> Prepared | Failure:
@@ -94,27 +97,29 @@ class Transfers:
             try:
                 return call.prepare([slots[slot] for slot in inputs])
             except BaseException as error:
-                return self._fail(error, label, f"preparing it in {self._names[ballot.party]}")
+                return self._fail(error, label, f"preparing it in {self._names[exchange.party]}")
 
-        def agree(own: Prepared | Failure, votes: list[Any]) -> Prepared | Failure:
+        def agree(own: Prepared | Failure, headers: list[Any]) -> Prepared | Failure:
             if isinstance(own, Failure):
                 return own
             try:
-                return call.settle(own, votes)
+                return call.agree(own, headers)
             except ValueError as error:
                 return self._fail(error.with_traceback(None), label, "")
 
         def collective(slots: Slots) -> None:
             own = prepare(slots)
-            votes = ballot.exchange(own.message if isinstance(own, Failure) else own.vote, label)
-            agreed = agree(own, votes)
+            headers = exchange.exchange(
+                own.message if isinstance(own, Failure) else own.header, label
+            )
+            agreed = agree(own, headers)
             if isinstance(agreed, Failure):
                 for slot in operation.fills:
                     slots[slot] = agreed
                 return
             assert agreed.run is not None
             try:
-                results = agreed.run(votes)
+                results = agreed.run(headers)
             except BaseException as error:
                 raise CommunicatorFailed(error, label, "inside its communicator") from None
             for slot, result in zip(operation.results, results, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .plan import Compute, Operation, Write
 
 
-def hand_overs(operations: Sequence[Operation]) -> set[Write]:
+def final_writes(operations: Sequence[Operation]) -> set[Write]:
     """A step's result may be a view of its other results, or of an earlier step's that it took."""
     kin: dict[int, int] = {}
 
