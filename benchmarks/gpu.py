@@ -1,7 +1,7 @@
 """Times a graph's GPU edge beside raw NCCL between the same two processes. It needs no Ray.
 
 Each figure is the time for one tensor, in a stream of them that ends with a synchronisation.
-With one GPU, NCCL needs release 2.30 or later, and the two processes take turns on the device.
+With one GPU, the two processes share it by time slices, and NCCL joins them by loopback TCP.
 """
 
 import argparse

@@ -31,8 +31,9 @@ def use_gpu(index):
     if not IS_REAL:
         testing.simulate_gpu(index).slow_queries = 3
         return
-    if not second_gpu():  # NCCL 2.30 and later can put two ranks on one GPU
-        os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    if not second_gpu():
+        # NCCL refuses two ranks on one GPU of one host, so each process claims a host of its own.
+        os.environ["NCCL_HOSTID"] = f"tensorwire-{os.getpid()}"
         os.environ.setdefault("NCCL_MAX_CTAS", "4")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     torch.cuda.set_device(index)
