@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE := $(wildcard channels/_native/*/*)
+CORE := $(wildcard channels/_native/*/*.[ch])
 WORKERS ?= 2
 # Whole files, in order, so that a worker builds a module's or a folder's fixtures once.
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
@@ -44,7 +44,7 @@ chaos: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 fuzz: $(VENV)/.dev $(VENV)/.fuzz $(VENV)/.core
-	for target in control frames slot receiver; do $(BIN)/python -m tests.fuzz $$target $(ARGS) || exit; done
+	for target in control plain frames slot receiver; do $(BIN)/python -m tests.fuzz $$target $(ARGS) || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -195,12 +195,12 @@ def test_leaving_while_threads_send_receive_and_trim_frees_everything():
         ring.arenas[0].trim(0, 0)
 
     message = filled(7, 2 * MB)
-    for turn in range(10):
+    for attempt in range(10):
         with Ring() as ring:
             steps = [lambda r=ring: send(r), lambda r=ring: receive(r)] * 2
             threads = [start(until_closed, step) for step in steps]
             eventually(lambda r=ring: r.reader.received)
-            for arena in ring.arenas[:: 1 if turn % 2 else -1]:
+            for arena in ring.arenas[:: 1 if attempt % 2 else -1]:
                 arena.leave()
             assert [thread.result(DEADLINE) for thread in threads] == [None] * 4
             assert (ring.megabytes, mappings_of(ring)) == (0, 0)

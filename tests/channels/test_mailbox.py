@@ -11,10 +11,10 @@ ALMOST_DUE = """
     from tensorwire.channels.mailbox import Mailbox
 
     mailbox = Mailbox()
-    for turn in range(20_000):
-        mailbox.put(turn)
-        assert mailbox.get(None) == turn
-        assert mailbox.get(turn % 5 * 1e-6 + 1e-9) is None
+    for number in range(20_000):
+        mailbox.put(number)
+        assert mailbox.get(None) == number
+        assert mailbox.get(number % 5 * 1e-6 + 1e-9) is None
 """
 
 

@@ -26,7 +26,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=1000)
+@settings(max_examples=200)
 @given(VALUES)
 @example((2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63 - 1, -(2**63), -0.0))
 @example(["x" * 255, b"y" * 200])
@@ -35,7 +35,7 @@ def test_pickle_loads_what_it_writes(value):
         assert repr(pickle.loads(message)) == repr(value) == repr(read_in_c(message))
 
 
-@settings(max_examples=1000)
+@settings(max_examples=200)
 @given(st.data())
 def test_a_damaged_pickle_is_left_to_pickle_or_read_as_it_would(data):
     message = bytearray(_core.dump_plain((1, [2.5, None, 2**40], {"key": (b"x", True)})))
@@ -44,6 +44,14 @@ def test_a_damaged_pickle_is_left_to_pickle_or_read_as_it_would(data):
         message[at : at + 1] = data.draw(st.sampled_from([b"", b"(", b"t", b"d", b"\xff", b"\0"]))
     if (found := read_in_c(bytes(message))) is not NotImplemented:
         assert repr(found) == repr(pickle.loads(message))
+
+
+@pytest.mark.long
+@settings(max_examples=1000)
+@given(VALUES, st.data())
+def test_both_hold_for_many_more_values(value, data):
+    test_pickle_loads_what_it_writes.hypothesis.inner_test(value)
+    test_a_damaged_pickle_is_left_to_pickle_or_read_as_it_would.hypothesis.inner_test(data)
 
 
 def test_it_takes_common_values():

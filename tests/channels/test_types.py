@@ -13,7 +13,7 @@ from tensorwire.channels.transport.shm.mesh import Mesh, Route, provision
 from tests.support.values import LONG, MB
 
 HERE, NEARBY = Placement("machine", "first", 1), Placement("machine", "first", 2)
-FAR = Placement("other machine", "second", 3)
+REMOTE = Placement("other machine", "second", 3)
 ROUTE = Route(0, 0, (1,))
 TYPES = [
     SharedMemoryType(),
@@ -31,7 +31,7 @@ TYPES = [
 def test_a_type_creates_an_edge_that_carries_any_value(typ):
     route = typ.adjust(ROUTE)
     with ExitStack() as descriptors:
-        shares = provision([route], 0, "scope", descriptors)
+        shares = provision([route], 0, "namespace", descriptors)
         meshes = [Mesh(*shares[party]) for party in (0, 1)]
     chosen = pickle.loads(pickle.dumps(typ.resolve(HERE, [NEARBY])))
     writer = chosen.create_channel(route, meshes[0]).open_writer()
@@ -52,7 +52,7 @@ def test_types_are_values(typ):
 
 @pytest.mark.parametrize("typ", TYPES, ids=repr)
 def test_a_type_is_the_same_between_hosts(typ):
-    assert typ.resolve(HERE, [NEARBY, FAR]) == typ.resolve(HERE, [NEARBY])
+    assert typ.resolve(HERE, [NEARBY, REMOTE]) == typ.resolve(HERE, [NEARBY])
 
 
 def test_sizes_shape_the_route():

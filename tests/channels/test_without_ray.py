@@ -1,6 +1,5 @@
 """tensorwire.channels in an environment that has neither Ray nor torch."""
 
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -19,7 +18,7 @@ def python(tmp_path_factory):
     root = tmp_path_factory.mktemp("without_ray")
     venv.create(root, symlinks=True)
     packages = next(root.glob("lib/*/site-packages"))
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+    for entry in Path(pytest.__file__).parents[1].iterdir():
         if not entry.name.startswith(LEFT_OUT):
             (packages / entry.name).symlink_to(entry)
     (packages / "tensorwire").mkdir()
@@ -41,6 +40,34 @@ def test_the_errors_have_look_alikes(python):
     assert output == "None True True\n"
 
 
+ECHO = """
+import multiprocessing, sys
+import numpy as np
+import tensorwire.channels
+
+def double(requests, replies):
+    replies.write(2 * requests.read(120), 120)
+    requests.read(120)
+
+if __name__ == "__main__":
+    kind = getattr(tensorwire.channels, sys.argv[1])
+    with kind() as requests, kind() as replies:
+        context = multiprocessing.get_context("spawn")
+        child = context.Process(target=double, args=(requests, replies))
+        child.start()
+        requests.write(np.ones(100_000), 120)
+        print(replies.read(120).sum())
+        requests.write(None, 120)
+        child.join()
+    print(child.exitcode)
+"""
+
+
+def test_an_array_goes_to_another_process_and_back(python, kind, tmp_path):
+    assert python(scripts.write(tmp_path, ECHO), kind.__name__) == "200000.0\n0\n"
+
+
+@pytest.mark.long
 def test_the_channel_tests_pass(python):
     names = ["channel", "channel_async", "channel_processes", "codec_failures", "types"]
     files = [HERE / f"test_{name}.py" for name in names]

@@ -11,11 +11,19 @@ def test_each_fault_once(local_cluster):
 
     counts = run(0, range(len(FAULTS)), faults=list(FAULTS))
     assert len(counts) == len(FAULTS) + 2 and counts["results checked"] > 100
-    # Across nodes the count depends on placement: with only far readers, a buffer is ordinary.
+    # Across nodes the count depends on placement: with only remote readers, a buffer is ordinary.
     if nodes.COUNT == 1:
         assert counts["shared buffers made"] > 100
 
 
+@pytest.mark.long
+def test_faults_at_random(local_cluster):
+    from .run import run
+
+    assert run(1, range(40))["results checked"] > 200
+
+
+@pytest.mark.long
 def test_the_run_notices_a_step_that_is_repeated(local_cluster):
     from .run import run
 

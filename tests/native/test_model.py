@@ -47,7 +47,10 @@ def search(folder, switches, optimization):
     return run(folder / "pan", "-n", "-w22", cwd=folder).stdout
 
 
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize(
+    "scene",
+    [pytest.param(name, marks=() if name == "one_reader" else pytest.mark.long) for name in SCENES],
+)
 def test_the_protocol_holds_in_every_interleaving(tmp_path, scene):
     report = search(tmp_path, SCENES[scene].split(), "-O1")
     print(report)
@@ -55,6 +58,7 @@ def test_the_protocol_holds_in_every_interleaving(tmp_path, scene):
     assert not re.search("not completed|depth too small|reached -DMEMLIM|out of memory", report)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_broken_protocol_is_caught(tmp_path, fault):
     scene, symptom = FAULTS[fault]

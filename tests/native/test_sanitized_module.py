@@ -11,6 +11,8 @@ import pytest
 
 from .tools import CORE, ROOT, altered_core, launcher, run, sanitizer_flags
 
+pytestmark = pytest.mark.long
+
 PLAIN = "tests/channels/test_plain_values.py"
 TESTS = [PLAIN, "tests/fuzz/test_decoders.py", *sorted(ROOT.glob("tests/channels/test_core*.py"))]
 LEFT_OUT = [
@@ -30,21 +32,21 @@ LEFT_OUT = [
 # The file, a line of it, a faulty one, the test that meets the fault, and the report.
 FAULTS = {
     "overflow": (
-        "py_plain.c",
+        "py/plain.c",
         "output->next) <= bytes",
         "output->next) < bytes",
         f"{PLAIN}::test_values_of_every_length_around_a_slots_room",
         "stack-buffer-overflow",
     ),
     "shift": (
-        "py_plain.c",
+        "py/plain.c",
         "(unsigned long long)number >>",
         "(unsigned)number >>",
         f"{PLAIN}::test_it_takes_common_values",
         "runtime error: shift exponent",
     ),
     "freed": (
-        "py_action.c",
+        "exec/action.c",
         "    Action_clear(self);\n    Py_TYPE(self)->tp_free(self);",
         "    Py_TYPE(self)->tp_free(self);\n    Action_clear(self);",
         f"{PLAIN}::test_an_action_refuses_a_list_without_its_slots",
@@ -68,7 +70,9 @@ class Build:
             self.objects = {path.stem: path for path in objects}
 
     def compile(self, source, folder):
-        made, include = folder / f"{source.stem}.o", sysconfig.get_path("include")
+        """Two of the core's folders may have a file of one name."""
+        made = folder / f"{source.parent.name}_{source.stem}.o"
+        include = sysconfig.get_path("include")
         run("gcc", *self.flags, f"-I{include}", "-c", source, "-o", made, check=True)
         return made
 
@@ -102,5 +106,6 @@ def test_the_module_is_clean_under_its_tests(build):
 def test_a_fault_in_the_module_is_reported(build, tmp_path, fault):
     name, right, wrong, test, report = FAULTS[fault]
     source = altered_core(tmp_path, name, right, wrong) / name
-    done = build.test(test, **{source.stem: build.compile(source, tmp_path)})
+    faulty = build.compile(source, tmp_path)
+    done = build.test(test, **{faulty.stem: faulty})
     assert done.returncode and report in done.stderr, done.stdout + done.stderr

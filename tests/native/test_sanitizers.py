@@ -13,20 +13,20 @@ MESSAGES = 20_000
 # The file, its ordering, and a weaker one.
 WEAKENINGS = {
     "publish": (
-        "ring.c",
+        "shm/ring.c",
         "atomic_store(&tw_slot_at(end, end->position)->sequence, end->position + 1)",
         "atomic_store_explicit(&tw_slot_at(end, end->position)->sequence, end->position + 1,"
         " memory_order_relaxed)",
     ),
     "consume": (
-        "ring.c",
+        "shm/ring.c",
         "atomic_store(&end->cursors[end->reader].consumed, ++end->position)",
         "atomic_store_explicit(&end->cursors[end->reader].consumed, ++end->position,"
         " memory_order_relaxed)",
     ),
-    "release": ("pool.c", "1, memory_order_acq_rel", "1, memory_order_relaxed"),
-    "harvest": ("pool.c", "top, 0, memory_order_acquire", "top, 0, memory_order_relaxed"),
-    "exclusive": ("pool.c", "holders, memory_order_acquire", "holders, memory_order_relaxed"),
+    "release": ("shm/pool.c", "1, memory_order_acq_rel", "1, memory_order_relaxed"),
+    "harvest": ("shm/pool.c", "top, 0, memory_order_acquire", "top, 0, memory_order_relaxed"),
+    "exclusive": ("shm/pool.c", "holders, memory_order_acquire", "holders, memory_order_relaxed"),
 }
 
 # The sanitizers, a line of copy.c, a faulty one, and the report.
@@ -44,7 +44,9 @@ def build(folder, sanitizers, core=CORE):
     return lambda seed: run(*launcher(), program, MESSAGES, seed, env=os.environ | OPTIONS)
 
 
-@pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
+@pytest.mark.parametrize(
+    "sanitizers", ["thread", pytest.param("address,undefined", marks=pytest.mark.long)]
+)
 def test_the_core_is_clean_under_stress(tmp_path, sanitizers):
     done = build(tmp_path, sanitizers)(seed=1)
     assert (done.returncode, done.stderr) == (0, "")
@@ -52,6 +54,7 @@ def test_the_core_is_clean_under_stress(tmp_path, sanitizers):
     assert counts and "0" not in counts.values(), f"a path was never taken: {counts}"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("weakening", WEAKENINGS)
 def test_a_weakened_ordering_is_reported(tmp_path, weakening):
     stress = build(tmp_path, "thread", altered_core(tmp_path, *WEAKENINGS[weakening]))
@@ -64,19 +67,12 @@ def test_a_weakened_ordering_is_reported(tmp_path, weakening):
 def run_copies(folder, sanitizers, core=CORE):
     flags, program = sanitizer_flags(folder, sanitizers), folder / "copying"
     flags += ["-DMIN_SHARE_BYTES=8192u", "-Wl,--wrap=pthread_create,--wrap=sched_getaffinity"]
-    run(
-        "gcc",
-        *flags,
-        f"-I{core}/shm",
-        HERE / "copying.c",
-        core / "shm/copy.c",
-        "-o",
-        program,
-        check=True,
-    )
+    sources = HERE / "copying.c", core / "shm/copy.c"
+    run("gcc", *flags, f"-I{core}/shm", *sources, "-o", program, check=True)
     return run(*launcher(), program, env=os.environ | OPTIONS)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
 def test_shared_copies_are_clean_whichever_threads_start(tmp_path, sanitizers):
     done = run_copies(tmp_path, sanitizers)
@@ -84,6 +80,7 @@ def test_shared_copies_are_clean_whichever_threads_start(tmp_path, sanitizers):
     assert all(map(int, done.stdout.split()[1::2])), f"a path was never taken: {done.stdout}"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", COPYING_FAULTS)
 def test_a_fault_in_copying_is_reported(tmp_path, fault):
     sanitizers, right, wrong, report = COPYING_FAULTS[fault]

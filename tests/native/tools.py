@@ -60,7 +60,7 @@ def sanitizer_flags(folder, sanitizers):
 
 def altered_core(folder, name, old, new):
     """A copy of the core's sources, with one change."""
-    core = shutil.copytree(CORE, folder / "core")
+    core = shutil.copytree(CORE, folder / "core", ignore=shutil.ignore_patterns("*.so"))
     source = (core / name).read_text()
     assert source.count(old) == 1, f"{name} has changed: update this test's alteration"
     (core / name).write_text(source.replace(old, new))

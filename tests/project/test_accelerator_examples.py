@@ -51,15 +51,19 @@ def run(examples, common, local_cluster, monkeypatch, capsys):
 
 
 @pytest.fixture(scope="module")
-def distilgpt2(examples):
+def tokenizer():
     # Before the leak check starts: the hub client keeps threads and connections.
-    transformers.AutoTokenizer.from_pretrained(MODEL)
-    examples["tensor_parallel"].generate_alone(MODEL, [0], 1)
-    return MODEL
+    transformers.AutoConfig.from_pretrained(MODEL)
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
 @pytest.fixture(scope="module")
-def tiny_gpt2(distilgpt2, tmp_path_factory):
+def distilgpt2(examples, tokenizer):
+    examples["tensor_parallel"].generate_alone(MODEL, [0], 1)
+
+
+@pytest.fixture(scope="module")
+def tiny_gpt2(tokenizer, tmp_path_factory):
     """Its 5 heads split unevenly, and its weights and biases are large enough to matter."""
     config = transformers.GPT2Config(
         n_embd=40, n_head=5, n_layer=2, n_inner=51, scale_attn_by_inverse_layer_idx=True
@@ -71,10 +75,11 @@ def tiny_gpt2(distilgpt2, tmp_path_factory):
             torch.nn.init.normal_(parameter, std=0.3)
     folder = tmp_path_factory.mktemp("gpt2")
     model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(distilgpt2).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
+@pytest.mark.long
 def test_tensor_parallel_on_cpus(run, distilgpt2):
     printed = run("tensor_parallel", "--max-new-tokens=16")
     assert "2 actor(s) on the CPU" in printed and "by CPUCommunicator" in printed
@@ -117,8 +122,8 @@ def assert_trained(printed):
     ("actors", "gpus", "where", "transport"),
     [
         (3, 0, "the CPU", "CPUCommunicator"),
-        (2, 2, "one GPU each", "NcclCommunicator"),
-        (2, 1, "1/2 of a GPU each", "CPUCommunicator"),
+        pytest.param(2, 2, "one GPU each", "NcclCommunicator", marks=pytest.mark.long),
+        pytest.param(2, 1, "1/2 of a GPU each", "CPUCommunicator", marks=pytest.mark.long),
     ],
 )
 def test_data_parallel(run, actors, gpus, where, transport):
@@ -130,7 +135,7 @@ def test_data_parallel(run, actors, gpus, where, transport):
 @pytest.mark.parametrize(
     ("stages", "gpus", "where", "transport"),
     [
-        (2, 0, "the CPU", "CPUCommunicator"),
+        pytest.param(2, 0, "the CPU", "CPUCommunicator", marks=pytest.mark.long),
         (3, 3, "one GPU each", "NcclCommunicator"),
         (2, 1, "1/2 of a GPU each", "CUDA IPC"),
     ],
@@ -161,6 +166,7 @@ def test_each_microbatch_goes_there_and_back(examples, stages, microbatches):
         assert [(d, stage) for d, stage, n in passes if n == microbatch] == path
 
 
+@pytest.mark.long
 def test_the_custom_accelerator_runs_and_conforms():
     printed = scripts.run(EXAMPLES / "custom_accelerator.py", "--conformance")
     assert "by SocketCommunicator\n" in printed
@@ -228,6 +234,6 @@ def test_help(examples, capsys, name):
         ("custom_accelerator", "--elements=many", "--elements: must be a whole number"),
     ],
 )
-def test_bad_flags(examples, distilgpt2, capsys, name, flag, message):
+def test_bad_flags(examples, tokenizer, capsys, name, flag, message):
     code = exit_of(examples[name], flag)
     assert code and message in f"{code}{capsys.readouterr().err}"

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 from matplotlib.image import imread
 
 from tests.support import scripts
@@ -11,15 +12,25 @@ from tests.support import scripts
 ROOT = Path(__file__).parents[2]
 
 
-def test_heat_equals_numpy_moves_only_halos_and_is_drawn(tmp_path):
+def test_heat_equals_numpy_moves_only_halos_and_is_drawn(local_cluster, tmp_path):
     picture = tmp_path / "heat.png"
     flags = ("--size=50", "--steps=40", "--devices=3", f"--output={picture}")
-    printed = scripts.run(ROOT / "examples" / "heat.py", *flags)
+    printed = scripts.run_on(local_cluster, ROOT / "examples" / "heat.py", *flags)
     assert "equals NumPy's" in printed
     assert f"each moves {2 * 2 * 48 * 8:,} of" in printed  # two seams, both ways
     assert len(np.unique(imread(picture).reshape(-1, 4), axis=0)) > 100
 
 
+def test_the_benchmark_checks_and_times_our_engines(local_cluster):
+    program = """
+from benchmarks import arrays
+arrays.find_spec = lambda module: None
+print(*arrays.measure(arrays.SIDES["64 KB"], 1, 0.001)["heat step"])
+"""
+    assert scripts.run_forked(scripts.joining(local_cluster) + program) == "tensorwire compiled\n"
+
+
+@pytest.mark.long
 def test_the_benchmark_checks_and_times_every_engine():
     flags = ("--sizes", "64 KB", "--rounds=1", "--seconds=0.001")
     printed = scripts.run("-m", "benchmarks.arrays", *flags, cwd=ROOT)

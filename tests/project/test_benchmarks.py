@@ -17,12 +17,12 @@ ROOT = Path(__file__).parents[2]
 TINY = harness.Effort(rounds=1, seconds=0.001)
 
 
-def test_workloads_add_their_rows_to_the_saved_ones(tmp_path):
+def test_workloads_add_their_rows_to_the_saved_ones(local_cluster, tmp_path):
     pytest.importorskip("torch")
     results = tmp_path / "results.json"
     rows.save(results, rows.Row("kept", "2 s", "1 s", 2), machine="another")
     flags = ("--rounds=1", "--seconds=0.001", "--results", results)
-    printed = scripts.run("-m", "benchmarks", "pipelined", *flags, "lifecycle", cwd=ROOT)
+    printed = scripts.run_on(local_cluster, "benchmarks", "pipelined", *flags, "lifecycle")
     kept, *added = rows.load(results).values()
     assert kept["machine"] == "another"
     names = ["8 in flight through 2 actors", "compile, first result, teardown"]
@@ -75,6 +75,7 @@ def test_growth_sees_the_memory_of_a_message(local_cluster):
     assert large - small == pytest.approx(2 * 18_000_000, rel=0.1)  # the array, and its copy
 
 
+@pytest.mark.long
 def test_every_installed_peer_echoes():
     program = (
         "from benchmarks import harness, peers\n"

@@ -2,11 +2,12 @@
 
 import importlib.util
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import scripts
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -30,12 +31,13 @@ def demo():
 
 @pytest.fixture(scope="module")
 def tokenizer():
+    # Downloads before the leak check starts: the hub client keeps threads and connections.
+    transformers.AutoConfig.from_pretrained(MODEL)
     return transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
 @pytest.fixture(scope="module")
-def distilgpt2():
-    # Downloads before the leak check starts: the hub client keeps threads and connections.
+def distilgpt2(tokenizer):
     transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     return MODEL
 
@@ -76,6 +78,7 @@ def reference(name, job):
     return tokens
 
 
+@pytest.mark.long
 def test_greedy_tokens_equal_those_of_generate(demo, local_cluster, distilgpt2, tokenizer):
     ray = local_cluster
     texts = [*demo.PROMPTS, demo.PROMPTS[0], "東京の天気は", "A"]
@@ -108,6 +111,7 @@ def test_sequences_stop_at_eos_and_free_their_caches(demo, tiny_model):
     assert not first.caches and not second.caches
 
 
+@pytest.mark.long
 def test_each_stage_holds_only_its_part(demo, distilgpt2):
     first, second = (demo.Stage(distilgpt2, rank, 2) for rank in (0, 1))
     assert len(first.body.h) == 6
@@ -149,6 +153,7 @@ def test_any_number_of_stages_gives_the_same_tokens(demo, tiny_model, stages):
     tokens = demo.collect(demo.generate(job, submit, lambda result: result))
     assert tokens == reference(tiny_model, job)
     later = [name for part in parts[1:] if part.body for name, _ in part.body.named_parameters()]
+    assert parts[-1].head is not None and all(part.head is None for part in parts[:-1])
     assert not {"wte.weight", "embed_tokens.weight"} & set(later)
 
 
@@ -187,19 +192,31 @@ def test_a_terminal_shows_texts_growing_within_the_screen(demo, tokenizer, capsy
     assert screen == [row for n in (1, 2, 3) for row in (f"[{n}] > {text}", "")]
 
 
-def test_the_script_runs(distilgpt2):
-    flags = ["--max-new-tokens", "3", "--prompt", "Hello", "--prompt", "Grüße", "--prompt", "Hello"]
-    run = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert re.findall(r"^\[(\d)\] (Hello|Grüße)", run.stdout, re.M) == [
-        ("1", "Hello"),
-        ("2", "Grüße"),
-        ("3", "Hello"),
-    ]
+FLAGS = ["--max-new-tokens", "3", "--prompt", "Hello", "--prompt", "Grüße", "--prompt", "Hello"]
+
+
+def assert_generated(printed):
+    texts = re.findall(r"^\[(\d)\] (Hello|Grüße)", printed, re.M)
+    assert texts == [("1", "Hello"), ("2", "Grüße"), ("3", "Hello")]
     for label in ("tensorwire graph", "plain .remote()", "single process"):
-        assert re.search(rf"{re.escape(label)} +[\d.]+ tokens/s", run.stdout)
-    assert "the same 9 tokens" in run.stdout
-    assert "\x1b" not in run.stdout
+        assert re.search(rf"{re.escape(label)} +[\d.]+ tokens/s", printed)
+    assert "the same 9 tokens" in printed
+    assert "\x1b" not in printed
+
+
+def test_it_runs_a_tiny_model(demo, local_cluster, tokenizer, tmp_path, monkeypatch, capsys):
+    config = transformers.GPT2Config(n_embd=8, n_head=2, n_layer=2, initializer_range=0.5)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    monkeypatch.setattr(demo.local_ray, "start", lambda **options: None)
+    demo.main(["--model", str(tmp_path), *FLAGS])
+    assert_generated(capsys.readouterr().out)
+
+
+@pytest.mark.long
+def test_the_script_runs(distilgpt2):
+    assert_generated(scripts.run(SCRIPT, *FLAGS))
 
 
 def error_of(demo, *flags):
@@ -220,7 +237,7 @@ def error_of(demo, *flags):
         (["--prompt", "Hi", "--max-new-tokens", "1024"], "1 + 1024 tokens"),
     ],
 )
-def test_bad_flags(demo, distilgpt2, flags, message):
+def test_bad_flags(demo, tokenizer, flags, message):
     assert message in error_of(demo, *flags)
 
 

@@ -1,7 +1,6 @@
 """The real `tensorwire doctor`, on machines and clusters that are broken on purpose."""
 
 import itertools
-import json
 import os
 import pty
 import shutil
@@ -20,61 +19,18 @@ import tensorwire.channels
 from tensorwire.cli.cluster import pairs
 from tests.support import leaks, scripts
 
-TENSORWIRE = Path(sys.executable).with_name("tensorwire")
-#: Stand-ins for the libraries that are slow to import, where a test is not about them.
-NO_TORCH = "import sys\nsys.modules['torch'] = None\n"
-NO_RAY = NO_TORCH + "sys.modules['ray'] = None\n"
-
-
-def environment(folder=None, **variables):
-    """Modules in `folder` take the place of the installed ones."""
-    path = os.pathsep.join(filter(None, [folder and str(folder), os.environ["PYTHONPATH"]]))
-    ours = ("TENSORWIRE_", "RAY_CGRAPH_", "NCCL_", "NO_COLOR")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    return {**inherited, "PYTHONPATH": path, **variables}
-
-
-def modules(folder, **sources):
-    for name, source in sources.items():
-        scripts.write(folder, source, name=f"{name}.py")
-    return folder
-
-
-def command(*words, env=None, before=":", **options):
-    shell = ["bash", "-c", f'{before}; exec "$@"', "-", TENSORWIRE, *words]
-    done = subprocess.run(
-        shell, capture_output=True, text=True, env=env or environment(), timeout=280, **options
-    )
-    assert "Traceback" not in done.stdout + done.stderr
-    return done
-
-
-def doctor(*words, **options):
-    """The findings by place and check, after the checks that hold for every run."""
-    done = command("doctor", "--json", *words, **options)
-    report, places = json.loads(done.stdout), {}
-    for finding in report["findings"]:
-        assert finding["check"] not in places.setdefault(finding["place"], {}), done.stdout
-        places[finding["place"]][finding["check"]] = finding
-        assert bool(finding["advice"]) == (finding["status"] != "ok")
-    has_failure = any(finding["status"] == "failed" for finding in report["findings"])
-    assert (done.returncode, done.stderr) == (int(has_failure), "")
-    assert (report["status"] == "failed") == has_failure
-    return places
-
-
-def local(*words, **options):
-    (findings,) = doctor(*words, **options).values()
-    return findings
-
-
-def troubles(findings):
-    return {check: found["status"] for check, found in findings.items() if found["status"] != "ok"}
-
-
-def expect(finding, status, *texts):
-    assert finding["status"] == status, finding
-    assert all(text in f"{finding['summary']} {finding['advice']}" for text in texts), finding
+from .doctor import (
+    NO_RAY,
+    NO_TORCH,
+    TENSORWIRE,
+    command,
+    doctor,
+    environment,
+    expect,
+    local,
+    modules,
+    troubles,
+)
 
 
 def test_a_good_machine_passes_with_no_ray_started(tmp_path):
@@ -128,7 +84,7 @@ def test_a_bad_core_and_an_old_ray_are_told_apart(tmp_path, core):
         (copy / "_native" / "_core.so").write_text("not a library")
     modules(tmp_path, sitecustomize=NO_TORCH, ray="__version__ = '2.9.0'")
     found = local(env=environment(tmp_path))
-    expect(found["C core"], "failed", str(copy / "shm"), "Reinstall")
+    expect(found["C core"], "failed", str(copy / "_native"), "Reinstall")
     expect(found["Ray"], "failed", "2.9.0", "ray>=2.50,<3")
     assert found["self-test"]["status"] == "skipped" and found["memory"]["data"]["available_bytes"]
 
@@ -341,6 +297,7 @@ def visits(cluster, tmp_path_factory):
         return doctor("--address", cluster.address, cwd=away), portless.result(), port
 
 
+@pytest.mark.long
 def test_every_node_and_link_of_a_cluster_is_checked(visits):
     places, _, _ = visits
     nodes = [found for place, found in places.items() if place.startswith("node ")]
@@ -357,6 +314,7 @@ def test_every_node_and_link_of_a_cluster_is_checked(visits):
     assert all(link["round_trip_seconds"] > 0 and link["bytes_per_second"] > 0 for link in links)
 
 
+@pytest.mark.long
 def test_a_link_with_no_free_port_is_named_and_links_are_bounded(visits):
     _, done, port = visits
     (link,) = [line for line in done.stdout.splitlines() if " <-> " in line]
@@ -365,5 +323,6 @@ def test_a_link_with_no_free_port_is_named_and_links_are_bounded(visits):
     assert "tested 1 of 10 pairs" in done.stdout and "--max-links is 1" in done.stdout
 
 
+@pytest.mark.long
 def test_no_actor_is_left_behind(cluster, visits):
     leaks.eventually(lambda: count_actors(cluster) == (5, 0))

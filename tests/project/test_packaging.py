@@ -1,9 +1,9 @@
 """A wheel, an sdist and a git URL each install, and run a graph away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
-import sysconfig
 import venv
 import zipfile
 from pathlib import Path
@@ -32,6 +32,18 @@ PROGRAM = """
 """
 
 
+def test_every_folder_of_modules_is_a_declared_package():
+    folders = {
+        f"tensorwire/{path.parent.relative_to(ROOT)}".replace("dag/cli", "cli").replace("/", ".")
+        for folder in ("channels", "dag", "arrays")
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    declared = re.search(
+        r"^packages = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S
+    )
+    assert set(re.findall(r'"(.+?)"', declared[1])) == folders
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     """A repository of the working tree's files, with a wheel built from its sdist."""
@@ -49,6 +61,7 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{clone}"}
 
 
+@pytest.mark.long
 def test_the_wheel_has_every_module_and_its_types(sources):
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         shipped = set(wheel.namelist())
@@ -62,6 +75,7 @@ def test_the_wheel_has_every_module_and_its_types(sources):
     assert {"tensorwire/channels/py.typed", "tensorwire/dag/py.typed"} <= shipped
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_it_installs_and_runs_a_graph(sources, tmp_path, kind):
     venv.create(tmp_path / "env")
@@ -71,7 +85,7 @@ def test_it_installs_and_runs_a_graph(sources, tmp_path, kind):
     scripts.run("-m", "pip", "--python", python, "install", "--no-deps", sources[kind], **away)
     # Ray comes from our own environment. A plain path does not load its editable tensorwire.
     (site,) = tmp_path.glob("env/lib/python*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
     shutil.copy(ROOT / "examples" / "local_ray.py", tmp_path)
     program = scripts.write(tmp_path, "import local_ray, ray\nlocal_ray.start()\n", PROGRAM)
     command = python.with_name("tensorwire")

@@ -5,7 +5,7 @@ import itertools
 import os
 
 COUNT = int(os.environ.get("TENSORWIRE_TEST_NODES", "1"))
-_turns = itertools.count()
+_placed = itertools.count()
 
 
 def on(node):
@@ -14,5 +14,5 @@ def on(node):
 
 
 def next_place():
-    """Of four in a row, two share a far node, one has another, and one is with the driver."""
-    return {} if COUNT == 1 else on((1, 2, 1, 0)[next(_turns) % 4] % COUNT)
+    """Of four in a row, two share a remote node, one has another, and one is with the driver."""
+    return {} if COUNT == 1 else on((1, 2, 1, 0)[next(_placed) % 4] % COUNT)

@@ -74,3 +74,22 @@ def run_forked(script, *arguments, timeout=280):
     problem = f"no end in {timeout} s" if status is None else f"exit status {status}"
     assert status == 0, f"{problem}\n{stdout}\n{stderr}"
     return stdout
+
+
+_ON_JOINED_RAY = """
+import runpy, sys
+
+local_ray.start = lambda **options: None
+sys.modules["local_ray"] = local_ray
+del sys.argv[0]
+if sys.argv[0].endswith(".py"):
+    sys.path.insert(0, sys.argv[0].rpartition("/")[0])
+    runpy.run_path(sys.argv[0], run_name="__main__")
+else:
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+"""
+
+
+def run_on(ray, program, *arguments):
+    """Runs an example's path or a benchmark's module on the tests' Ray, in place of its own."""
+    return run_forked(joining(ray) + _ON_JOINED_RAY, program, *arguments)
