@@ -48,7 +48,7 @@ class Contest:
 
     def __init__(self, stages: list[Any], whole: example.Stage, job: example.Job) -> None:
         self._stages, self._whole, self._job = stages, whole, job
-        self._expected = example.collect(example.generate(job, whole.forward, lambda x: x))
+        self._expected = example.tokens_by_prompt(example.generate(job, whole.forward, lambda x: x))
 
     def _shape(self, hinted: bool, _: ModuleType, tokens: Any) -> Any:
         hidden = self._stages[0].forward.bind(tokens)
@@ -75,7 +75,7 @@ class Contest:
         with self._running(way) as calls:
             arrivals = [(event, time.perf_counter()) for event in example.generate(job, *calls)]
         events, moments = zip(*arrivals, strict=True)
-        check(example.collect(events), {0: self._expected[0]})
+        check(example.tokens_by_prompt(events), {0: self._expected[0]})
         gaps = [end - start for start, end in pairwise(moments)]
         inside = ray.get([stage.times.remote(len(gaps)) for stage in self._stages])
         # The last message ends the sequence, and is no token.
@@ -83,9 +83,9 @@ class Contest:
 
     def rate(self, way: str, _: float) -> list[float]:
         with self._running(way) as calls:
-            example.collect(example.generate(replace(self._job, max_new_tokens=2), *calls))
+            example.tokens_by_prompt(example.generate(replace(self._job, max_new_tokens=2), *calls))
             start = time.perf_counter()
-            tokens = example.collect(example.generate(self._job, *calls))
+            tokens = example.tokens_by_prompt(example.generate(self._job, *calls))
             took = time.perf_counter() - start
         check(tokens, self._expected)
         return [sum(map(len, tokens.values())) / took]

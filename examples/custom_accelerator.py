@@ -126,7 +126,7 @@ class SocketCommunicator(Communicator):
         """Every member's tensor, stacked on the host."""
         parts = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype)
         own = parts[self.rank].copy_(tensor.detach())
-        # A send may block, so pairs meet in one order everywhere, and the lower rank sends first.
+        # A send may block, so all members take the pairs in one order, lower rank first.
         for peer in range(self.size):
             if self.rank < peer:
                 self.send(own, peer)

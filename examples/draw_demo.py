@@ -30,10 +30,10 @@ def main() -> None:
 
     with demo.compile_pipeline(first, second) as graph, tempfile.TemporaryDirectory() as scratch:
         graph.visualize(folder / "demo_graph.svg")
-        demo.collect(demo.generate(job, graph.execute))  # warms up
+        demo.tokens_by_prompt(demo.generate(job, graph.execute))  # warms up
         trace = Path(scratch, "trace.json")
         with graph.profile(trace):
-            demo.collect(demo.generate(job, graph.execute))
+            demo.tokens_by_prompt(demo.generate(job, graph.execute))
         draw_timeline(trace, folder / "demo_timeline.svg")
     print(f"Drew demo_graph.svg and demo_timeline.svg in {folder}")
 

@@ -62,8 +62,8 @@ def schedule(stages: int, microbatches: int) -> Iterator[tuple[str, int, int]]:
     queues = []
     for stage in range(stages):
         ahead = stages - 1 - stage  # forward passes that fill the pipeline
-        turns = [((FORWARD, n), (BACKWARD, n - ahead)) for n in range(microbatches + ahead)]
-        queues.append(deque(each for turn in turns for each in turn if 0 <= each[1] < microbatches))
+        pairs = [((FORWARD, n), (BACKWARD, n - ahead)) for n in range(microbatches + ahead)]
+        queues.append(deque(each for pair in pairs for each in pair if 0 <= each[1] < microbatches))
     done: set[tuple[str, int, int]] = set()
     while any(queues):
         ready = []  # the passes that run side by side in this time slot

@@ -130,7 +130,7 @@ def generate(
         yield sequence, token
 
 
-def collect(events: Iterable[tuple[int, int | None]]) -> dict[int, list[int]]:
+def tokens_by_prompt(events: Iterable[tuple[int, int | None]]) -> dict[int, list[int]]:
     """The new tokens of each prompt."""
     tokens = defaultdict(list)
     for sequence, token in events:
@@ -141,9 +141,9 @@ def collect(events: Iterable[tuple[int, int | None]]) -> dict[int, list[int]]:
 
 def measure(job: Job, *calls: Callable[[Any], Any]) -> tuple[dict[int, list[int]], float]:
     """Warm up, then generate without printing. Returns the tokens and the tokens per second."""
-    collect(generate(replace(job, max_new_tokens=min(8, job.max_new_tokens)), *calls))
+    tokens_by_prompt(generate(replace(job, max_new_tokens=min(8, job.max_new_tokens)), *calls))
     start = time.perf_counter()
-    tokens = collect(generate(job, *calls))
+    tokens = tokens_by_prompt(generate(job, *calls))
     return tokens, sum(map(len, tokens.values())) / (time.perf_counter() - start)
 
 

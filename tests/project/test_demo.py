@@ -86,7 +86,7 @@ def test_greedy_tokens_equal_those_of_generate(demo, local_cluster, distilgpt2, 
     actors = [ray.remote(demo.Stage).remote(distilgpt2, rank, 2) for rank in (0, 1)]
     try:
         with demo.compile_pipeline(*actors) as graph:
-            tokens = demo.collect(demo.generate(job, graph.execute))
+            tokens = demo.tokens_by_prompt(demo.generate(job, graph.execute))
     finally:
         for actor in actors:
             ray.kill(actor)
@@ -104,7 +104,7 @@ def test_sequences_stop_at_eos_and_free_their_caches(demo, tiny_model):
         cached.append(len(first.caches))
         return first.forward(message)
 
-    tokens = demo.collect(demo.generate(job, submit, second.forward))
+    tokens = demo.tokens_by_prompt(demo.generate(job, submit, second.forward))
     assert tokens == reference(tiny_model, job)
     assert len(tokens[0]) <= 4 < max(map(len, tokens.values()))
     assert max(cached) == 2
@@ -150,7 +150,7 @@ def test_any_number_of_stages_gives_the_same_tokens(demo, tiny_model, stages):
             message = part.forward(message)
         return message
 
-    tokens = demo.collect(demo.generate(job, submit, lambda result: result))
+    tokens = demo.tokens_by_prompt(demo.generate(job, submit, lambda result: result))
     assert tokens == reference(tiny_model, job)
     later = [name for part in parts[1:] if part.body for name, _ in part.body.named_parameters()]
     assert parts[-1].head is not None and all(part.head is None for part in parts[:-1])

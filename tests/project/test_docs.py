@@ -3,15 +3,22 @@
 python  A page's blocks run in order, as one program in one process.
 sh      `tensorwire` commands really run. `make` would install, or start this very suite, so it is
         only given -n: that checks the target, and that ARGS and PYTHON reach a command.
-text    A sample of output. It is not compared, since times and pids vary.
+        `pytest` only collects. tests/project/test_packaging.py covers `pip install`.
+text    What the block before it prints, or the first command of that block. A Python block with
+        no text after it must print nothing. Text before a page's first code is a diagram.
+
+In text, `...` stands for anything, and pids and the amount of white space may differ. After the
+line `<!-- figures vary -->`, so may times, rates, shares and other numbers that are measured.
 """
 
+import ast
 import inspect
 import os
 import re
 import shlex
 import shutil
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +29,10 @@ import pytest
 from tests.support import scripts
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
+#: Their actors all import torch, and their features have tests of their own.
+SLOW_PROGRAMS = {"accelerators.md", "collectives.md", "testing.md"}
 MODULES = ["dag", "channels", "channels.collective", "channels.testing", "arrays"]
 MAIN_CLASSES = {
     "dag": ["DAGNode", "ClassMethodNode", "CompiledDAG", "CompiledDAGRef", "DAGContext"],
@@ -36,6 +46,27 @@ READERS_PROGRAM = """
     assert InputNode.__module__.startswith("tensorwire")
     print("ran")
 """
+#: A page calls `ray.init()`. This makes that call safe: see examples/local_ray.py.
+RUNNER = """
+    from examples import local_ray
+    import multiprocessing, os, ray, runpy
+
+    def init():
+        ray.init = real_init
+        {start}
+
+    real_init, ray.init = ray.init, init
+    multiprocessing.set_start_method(None, force=True)  # the default, and not the tests' server
+    runpy.run_path(os.path.abspath("page.py"), run_name="__main__")
+"""
+PYTEST = [".venv/bin/python", "-m", "pytest"]
+END_OF_BLOCK = "\f"
+FIGURES_VARY = "<!-- figures vary -->"
+FIGURE = re.compile(
+    r"(?<![\w#.])\d[\d,.]*(%| (ns|us|µs|ms|s|[KMG]?B/s)\b)"  # a time, rate or share
+    r"|(?<= )\d+(\.\d+)+( +\d+)?$",  # a version, or a queue's mean and peak
+    re.M,
+)
 
 
 class Block(NamedTuple):
@@ -43,41 +74,93 @@ class Block(NamedTuple):
     #: Of the opening fence, from 1.
     line: int
     code: str
+    figures_vary: bool = False
 
 
 def blocks_in(markdown):
-    blocks, is_open = [], False
-    for number, line in enumerate(markdown.splitlines(), start=1):
+    blocks, is_open, lines = [], False, ["", *markdown.splitlines()]
+    for number, line in enumerate(lines):
         if is_open:
             is_open = line != "```"
             blocks[-1] = blocks[-1]._replace(code=blocks[-1].code + f"{line}\n" * is_open)
         elif re.match(r"[\s>]*(```|~~~)", line):
             if line not in ("```python", "```sh", "```text"):
                 raise ValueError(f"line {number}: no test runs a block that starts with {line!r}")
-            blocks.append(Block(line[3:], number, ""))
+            blocks.append(Block(line[3:], number, "", lines[number - 1] == FIGURES_VARY))
             is_open = True
     if is_open:
         raise ValueError(f"line {blocks[-1].line}: the block is not closed")
     return blocks
 
 
-def blocks_of(page, kind):
-    return [block for block in blocks_in(page.read_text()) if block.kind == kind]
+def examples_of(page, kind):
+    """Each block of that kind, with the text that follows it, or None."""
+    blocks = blocks_in(page.read_text())
+    return [
+        (block, after if after and after.kind == "text" else None)
+        for block, after in zip(blocks, [*blocks[1:], None], strict=False)
+        if block.kind == kind
+    ]
+
+
+def commands_in(block):
+    return [words for line in block.code.splitlines() if (words := shlex.split(line, True))]
 
 
 def commands_of(page):
-    lines = [line for block in blocks_of(page, "sh") for line in block.code.splitlines()]
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
+    return [words for block, _ in examples_of(page, "sh") for words in commands_in(block)]
 
 
-def each_page(containing=""):
-    pages = [page for page in PAGES if containing in page.read_text()]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+def each_page(containing="", long=()):
+    pages = [
+        pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.name in long))
+        for page in PAGES
+        if re.search(containing, page.read_text(), re.M)
+    ]
+    return pytest.mark.parametrize("page", pages)
+
+
+def matches(printed, shown, figures_vary):
+    def normalized(text):
+        text = re.sub(r"pid \d+", "pid", text)
+        return " ".join((FIGURE.sub("#", text) if figures_vary else text).split())
+
+    pattern = ".*".join(re.escape(part.strip()) for part in normalized(shown).split("..."))
+    return re.fullmatch(pattern, normalized(printed)) is not None
+
+
+def check_output(printed, block, text):
+    shown, figures_vary = (text.code, text.figures_vary) if text else ("", False)
+    assert matches(printed, shown, figures_vary), (
+        f"the block at line {block.line} printed\n{printed}\nand the page shows\n{shown}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("printed", "shown", "figures_vary", "expected"),
+    [
+        ("a  (pid 1)\n", "a (pid 22)", False, True),
+        ("a\nb\nc\n", "a\n...\nc", False, True),
+        ("a\nb\nc\n", "a\nb", False, False),
+        ("a\n", "", False, False),
+        ("took 3 ms", "took 1.5 s", False, False),
+        ("took 3 ms, 9% busy", "took 1.5 s, 100% busy", True, True),
+        ("20 runs on A#1 in 3 ms", "21 runs on A#1 in 3 ms", True, False),
+        ("20 runs on A#1 in 3 ms", "20 runs on A#2 in 3 ms", True, False),
+    ],
+)
+def test_only_what_varies_may_differ(printed, shown, figures_vary, expected):
+    assert matches(printed, shown, figures_vary) == expected
 
 
 @each_page()
 def test_every_block_is_of_a_kind_that_is_checked(page):
-    assert {words[0] for words in commands_of(page)} <= {"make", "tensorwire"}
+    for words in commands_of(page):
+        assert (
+            words[0] in ("make", "tensorwire")
+            or words[:2] == ["pip", "install"]
+            or (words[:3] == PYTEST)
+        ), words
 
 
 @pytest.mark.parametrize("markdown", ["```py\n```", "```\n```", "  ```sh\n  ```", "~~~", "```sh"])
@@ -87,17 +170,46 @@ def test_an_unknown_or_open_block_is_refused(markdown):
 
 
 @each_page("```python")
-def test_the_pages_python_runs(page, tmp_path):
-    program = ""
-    for block in blocks_of(page, "python"):  # padded, so that a traceback has the page's lines
+def test_the_pages_python_needs_nothing_from_the_checkout(page):
+    program = ast.parse("".join(block.code for block, _ in examples_of(page, "python")))
+    imports = [node for node in ast.walk(program) if isinstance(node, (ast.Import, ast.ImportFrom))]
+    modules = [getattr(node, "module", each.name) for node in imports for each in node.names]
+    packages = {module.partition(".")[0] for module in modules}
+    assert packages - sys.stdlib_module_names <= {"numpy", "ray", "tensorwire", "torch"}
+
+
+def check_program(page, run, start):
+    """Runs the page in the working folder. `start` is the code that its `ray.init()` becomes."""
+    examples, program = examples_of(page, "python"), ""
+    for block, _ in examples:  # padded, so that a traceback has the page's lines
         program += "\n" * (block.line - program.count("\n")) + block.code
+        program += f"if __name__ == '__main__': print(end={END_OF_BLOCK!r}, flush=True)\n"
     if ".svg" in program and not shutil.which("dot") and not os.environ.get("CI"):
         pytest.skip("Graphviz is not installed")
-    (tmp_path / "page.py").write_text(program)
-    scripts.run("page.py", cwd=tmp_path)
+    Path("page.py").write_text(program)
+    *printed, at_exit = run(scripts.write(".", RUNNER.format(start=start))).split(END_OF_BLOCK)
+    for output, (block, text) in zip(printed, examples, strict=True):
+        check_output(output, block, text)
+    assert at_exit == ""
 
 
-@each_page("\ntensorwire ")
+@each_page("```python", long=SLOW_PROGRAMS)
+def test_the_pages_python_prints_what_it_shows(page, tmp_path, monkeypatch, local_cluster):
+    monkeypatch.chdir(tmp_path)
+    address = local_cluster.get_runtime_context().gcs_address
+    join = f"local_ray.send_notices_to_stderr(); ray.init({address!r})"
+    check_program(page, partial(scripts.run_forked, timeout=120), join)
+
+
+@pytest.mark.long
+def test_the_tutorial_runs_in_a_new_interpreter_with_a_ray_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    check_program(ROOT / "docs" / "tutorial.md", scripts.run, "local_ray.start(num_cpus=1)")
+
+
+@each_page(
+    r"^tensorwire (run|doctor)", long={"README.md", "observing.md"}
+)  # the doctor has its own tests
 def test_the_pages_tensorwire_commands_run(page, tmp_path, local_cluster):
     for name in READERS_FILES:
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -105,9 +217,20 @@ def test_the_pages_tensorwire_commands_run(page, tmp_path, local_cluster):
     # So "auto" is the tests' own Ray, whatever else runs on this machine.
     ours = {**os.environ, "RAY_ADDRESS": local_cluster.get_runtime_context().gcs_address}
     program = Path(sys.executable).with_name("tensorwire")
-    for name, *words in commands_of(page):
-        if name == "tensorwire":
-            assert scripts.run(*words, python=program, cwd=tmp_path, env=ours)
+    for block, text in examples_of(page, "sh"):
+        commands = [words for name, *words in commands_in(block) if name == "tensorwire"]
+        printed = [scripts.run(*each, python=program, cwd=tmp_path, env=ours) for each in commands]
+        assert all(printed)
+        if text:
+            check_output(printed[0], block, text)
+
+
+@pytest.mark.long
+@each_page(" ".join(PYTEST))
+def test_the_pages_pytest_commands_select_tests(page):
+    for words in commands_of(page):
+        if words[:3] == PYTEST:
+            assert "::test_" in scripts.run(*words[1:], "--collect-only", "-q", cwd=ROOT)
 
 
 def check_make(words):
@@ -150,7 +273,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+    assert [page.name for page in DOCS if f"](docs/{page.name}) |" not in readme] == []
 
 
 def reference():
@@ -202,6 +325,7 @@ def test_the_reference_lists_exactly_the_public_methods(module, name):
     check_parameters(owner, names)
 
 
+@pytest.mark.long
 def test_the_readmes_pictures_can_be_drawn_again(tmp_path):
     pytest.importorskip("transformers")
     if not shutil.which("dot") and not os.environ.get("CI"):
