@@ -31,8 +31,6 @@ from tests.support import scripts
 ROOT = Path(__file__).parents[2]
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
-#: Their actors all import torch, and their features have tests of their own.
-SLOW_PROGRAMS = {"accelerators.md", "collectives.md", "testing.md"}
 MODULES = ["dag", "channels", "channels.collective", "channels.testing", "arrays"]
 MAIN_CLASSES = {
     "dag": ["DAGNode", "ClassMethodNode", "CompiledDAG", "CompiledDAGRef", "DAGContext"],
@@ -123,7 +121,9 @@ def each_page(containing="", long=()):
 def matches(printed, shown, figures_vary):
     def normalized(text):
         text = re.sub(r"pid \d+", "pid", text)
-        return " ".join((FIGURE.sub("#", text) if figures_vary else text).split())
+        if figures_vary:  # stats() adds this advice if a share is low
+            text = FIGURE.sub("#", re.sub("no actor is busy half.*", "", text))
+        return " ".join(text.split())
 
     pattern = ".*".join(re.escape(part.strip()) for part in normalized(shown).split("..."))
     return re.fullmatch(pattern, normalized(printed)) is not None
@@ -193,7 +193,7 @@ def check_program(page, run, start):
     assert at_exit == ""
 
 
-@each_page("```python", long=SLOW_PROGRAMS)
+@each_page("```python")
 def test_the_pages_python_prints_what_it_shows(page, tmp_path, monkeypatch, local_cluster):
     monkeypatch.chdir(tmp_path)
     address = local_cluster.get_runtime_context().gcs_address
