@@ -4,14 +4,14 @@ x = distributed_array(data, {left: slice(0, 600), right: slice(400, None)})
 y = (np.sin(x) * x + 2).sum(axis=0).get()
 """
 
-from .array import DistributedArray, apply
-from .compiled import CompiledFunction, compile
-from .creation import distributed_array, from_chunks, from_function, full, ones, zeros
-from .devices import stop_workers
-from .functions import matmul
-from .index_maps import make_2d_index_map, replicate, split, with_halo
+from .api.array import DistributedArray, apply
+from .api.compiled import CompiledFunction, compile
+from .api.creation import distributed_array, from_chunks, from_function, full, ones, zeros
+from .api.functions import matmul
+from .api.index_maps import make_2d_index_map, replicate, split, with_halo
 from .modes import MAX, MIN, PROD, REPLICA, SUM, Mode
-from .traffic import Traffic, count_traffic
+from .run.devices import stop_workers
+from .run.traffic import Traffic, count_traffic
 
 __all__ = [
     "MAX",

@@ -1,4 +1,4 @@
-"""Arithmetic on strided boxes. A region has one ascending, non-empty range for each axis."""
+"""Arithmetic on strided payloads. A region has one ascending, non-empty range for each axis."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +28,11 @@ def shape_of(region: Region) -> Shape:
 
 def size_of(region: Region) -> int:
     return math.prod(map(len, region))
+
+
+def sort_key(region: Region) -> list[tuple[int, int, int]]:
+    # Equal ranges can differ in their stop and step.
+    return [(axis.start, axis[-1], len(axis)) for axis in region]
 
 
 def meet(first: range, second: range) -> range:
@@ -119,10 +124,10 @@ class Catalog:
             added = np.array(rows, np.int64).transpose(1, 2, 0)
             table = added.copy() if table is None else np.concatenate([table, added], axis=-1)
             self._table, listed = table, len(self.regions)
-        near = np.ones(listed, bool)
+        may_overlap = np.ones(listed, bool)
         for (firsts, lasts, _), axis in zip(table, region, strict=True):
-            near &= (firsts <= axis[-1]) & (lasts >= axis.start)
-        numbers = np.flatnonzero(near)
+            may_overlap &= (firsts <= axis[-1]) & (lasts >= axis.start)
+        numbers = np.flatnonzero(may_overlap)
         for (firsts, _, steps), axis in zip(table, region, strict=True):
             if len(numbers) >= _WORTH_A_TABLE:  # strided regions interleave
                 numbers = numbers[_in_phase(firsts[numbers], steps[numbers], axis)]

@@ -3,7 +3,8 @@ import gc
 import numpy as np
 import pytest
 
-from tensorwire.arrays import sweeper, zeros
+from tensorwire.arrays import zeros
+from tensorwire.arrays.run import sweeper
 
 
 class Holder:

@@ -13,7 +13,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tensorwire import arrays
-from tensorwire.arrays import compiled, distributed_array, split, with_halo
+from tensorwire.arrays import distributed_array, split, with_halo
+from tensorwire.arrays.api import compiled
 from tensorwire.dag import CompiledDAG
 from tests.arrays.test_lifetime import by_rows, held
 from tests.support.leaks import eventually
@@ -25,7 +26,7 @@ Point = namedtuple("Point", "first second")
 @pytest.fixture
 def x(actors):
     yield (array := by_rows(actors[:2], DATA))
-    del array._spread  # pytest holds a fixture's value until after the leak check
+    del array._chunked  # pytest holds a fixture's value until after the leak check
 
 
 def heat(u, rate):
@@ -58,7 +59,7 @@ def test_each_call_is_one_execution_and_updates_in_place(actors, x, monkeypatch)
     u = distributed_array(DATA, with_halo(split(DATA.shape, actors[:2]), DATA.shape))
     step, executed, execute = arrays.compile(heat), [], CompiledDAG.execute
     step(u, 0.0)
-    anchors = [device.anchor for device in u._spread.layout.devices]  # which take the garbage
+    anchors = [device.anchor for device in u._chunked.layout.devices]  # which take the garbage
     monkeypatch.setattr(CompiledDAG, "execute", lambda g, *a: executed.append(g) or execute(g, *a))
     with arrays.count_traffic() as traffic:
         for rate in (0.1, 0.2, 0.15):

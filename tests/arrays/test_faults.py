@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from tensorwire import arrays
-from tensorwire.arrays import distributed_array, eager, split
+from tensorwire.arrays import distributed_array, split
+from tensorwire.arrays.run import eager
 from tensorwire.dag import DAGContext
 from tests.arrays.test_lifetime import DATA, by_columns, by_rows, held
 from tests.dag import test_interrupts
@@ -126,9 +127,9 @@ def test_time_outs_for_the_users_graphs_do_not_limit_operations(actors, monkeypa
 def interrupts(monkeypatch, names, action, step=1):
     """Runs `action` with Ctrl-C at each place in these modules in turn, and yields after each."""
     folder = Path(arrays.__file__).parent
-    monkeypatch.setattr(
-        test_interrupts, "OURS", tuple(str(folder / name) for name in names.split())
-    )
+    files = [str(file) for name in names.split() for file in folder.glob(f"*/{name}.py")]
+    assert len(files) == len(names.split())
+    monkeypatch.setattr(test_interrupts, "OURS", tuple(files))
     for at in itertools.count(0, step):
         was_interrupted = test_interrupts.interrupted(action, at, anywhere=False)
         yield
@@ -183,7 +184,7 @@ def test_an_interrupted_trace_does_not_leave_the_thread_tracing(actors, monkeypa
 def test_an_interrupted_first_use_leaves_no_thread_or_graph(actors, monkeypatch):
     made = []
     make = partial(arrays.from_chunks, lambda _: np.ones(2), 2, {actors[0]: ()})
-    for _ in interrupts(monkeypatch, "devices sweeper", lambda: made.append(make())):
+    for _ in interrupts(monkeypatch, "device devices sweeper", lambda: made.append(make())):
         pass
     assert made[-1].sum().item() == 2
 
@@ -198,9 +199,9 @@ def test_many_threads_make_first_use_of_the_same_devices(actors):
         together.wait(MAX_WAIT)
         x = by_rows(actors[:3], data)
         y = by_columns(actors[number % 2 : 3], data)
-        for turn in range(15):
+        for step in range(15):
             x += y
-            expected = data * (turn + 2) + data * number
+            expected = data * (step + 2) + data * number
             np.testing.assert_array_equal(mix(x, y, float(number)).get(), expected.sum(axis=0))
         return x
 

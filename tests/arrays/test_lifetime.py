@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from tensorwire import arrays
-from tensorwire.arrays import distributed_array, run, split, store, sweeper
+from tensorwire.arrays import distributed_array, split
+from tensorwire.arrays.run import interpreter, store, sweeper
 from tests.support import leaks, scripts
 from tests.support.actors import MAX_WAIT, Worker
 from tests.support.leaks import eventually
@@ -117,12 +118,13 @@ def test_failed_operations_leave_nothing(pair, no_collector):
 
     x, y = by_rows(pair), by_columns(pair)
     for kernel in (fail_on_later_rows, Unloadable()):
-        x.copy()  # garbage, of which the failing operation carries the news
+        x.copy()  # garbage, of which the failing operation tells the actors
         with pytest.raises(ValueError, match=r"too large|cannot load"):
             arrays.apply(kernel, x, y.change_mode("sum"), dtype=float)
         eventually(lambda: held(pair) == [2, 2])
+    kind = interpreter.Interpreter
     for actor in pair:
-        assert inside(actor, lambda: sum(type(one) is run.Run for one in gc.get_objects())) == 0
+        assert not inside(actor, lambda: any(type(one) is kind for one in gc.get_objects()))
 
 
 def test_memory_stays_flat_in_a_compiled_loop(pair, no_collector):
@@ -172,7 +174,7 @@ def test_the_last_array_takes_our_graphs_threads_and_hold_on_the_actor(
 
 def test_a_loop_that_drops_every_array_does_not_compile_again(pair, monkeypatch):
     monkeypatch.setattr(sweeper, "LINGER_SECONDS", 1.0)
-    anchors = {by_rows(pair)._spread.layout.devices[0].anchor.get_id() for _ in range(20)}
+    anchors = {by_rows(pair)._chunked.layout.devices[0].anchor.get_id() for _ in range(20)}
     assert len(anchors) == 1
 
 
@@ -192,14 +194,14 @@ def test_nothing_wakes_while_arrays_are_idle(pair):
 
 ALMOST_DUE = """
     from types import SimpleNamespace
-    from tensorwire.arrays import sweeper
+    from tensorwire.arrays.run import sweeper
 
     sweeper.time = SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None)
     waiting = sweeper._Sweeper()
     waiting._lingering = {"device": 1e-9}
     for _ in range(200_000):
-        sweeper._news.put("heard")
-        assert waiting._wait() == ["heard"]
+        sweeper._collected.put("collected")
+        assert waiting._wait() == ["collected"]
         assert waiting._wait() == []
 """
 
@@ -212,29 +214,29 @@ DOOMED_DRIVER = """
     import sys
     from tensorwire import arrays
 
-    x = arrays.ones(100_000, {ray.get_actor("array keeper"): ()})
+    x = arrays.ones(100_000, {ray.get_actor("array holder"): ()})
     print("ready", flush=True)
     sys.stdin.read()
 """
 
 
 def test_a_detached_actor_frees_the_chunks_of_a_dead_driver(local_cluster, tmp_path):
-    options = {"num_cpus": 0, "name": "array keeper", "lifetime": "detached"}
-    keeper = local_cluster.remote(Worker).options(**options).remote()
+    options = {"num_cpus": 0, "name": "array holder", "lifetime": "detached"}
+    holder = local_cluster.remote(Worker).options(**options).remote()
     command = [
         sys.executable,
         scripts.write(tmp_path, scripts.joining(local_cluster), DOOMED_DRIVER),
     ]
     try:
-        ours = arrays.ones(3, {keeper: ()})
+        ours = arrays.ones(3, {holder: ()})
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
             assert b"ready\n" in driver.stdout
-            assert held([keeper]) == [2]
+            assert held([holder]) == [2]
             driver.kill()
-        eventually(lambda: held([keeper]) == [1])
+        eventually(lambda: held([holder]) == [1])
         assert ours.sum().item() == 3
     finally:
-        local_cluster.kill(keeper)
+        local_cluster.kill(holder)
 
 
 FORK_RESTART_EXIT = """

@@ -1,4 +1,4 @@
-"""Devices of every kind: the user's actors, numbered workers, many of them, and far ones."""
+"""Devices of every kind: the user's actors, numbered workers, many of them, and remote ones."""
 
 import asyncio
 import os
@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tensorwire import arrays
-from tensorwire.arrays import graphs, split
+from tensorwire.arrays import split
+from tensorwire.arrays.run import graphs
 from tensorwire.dag import InputNode
 from tensorwire.dag.errors import GraphClosedError
 from tests.arrays.test_lifetime import DATA, by_columns, by_rows
@@ -113,8 +114,8 @@ def test_many_devices_get_graphs_for_each_pattern_and_old_ones_are_evicted(actor
     monkeypatch.setattr(graphs, "MAX_SHARED_GRAPHS", 2)
     data = np.arange(80_000.0).reshape(4, -1)  # so that arrivals stay in their graph's memory
     x, moved, sessions = by_rows(actors, data), [], set()
-    for turn in (1, 2, 3, 1):
-        moved.append(x.reshard(split(data.shape, actors[turn:] + actors[:turn])))
+    for step in (1, 2, 3, 1):
+        moved.append(x.reshard(split(data.shape, actors[step:] + actors[:step])))
         assert len(graphs._shared) <= 2
         assert len(next(reversed(graphs._shared))[1]) == 4  # and not all 12 pairs
         sessions |= {graph._session for graph in graphs._shared.values()}
@@ -138,8 +139,8 @@ SEVERAL_NODES = """
     cluster = local_ray.start_nodes(1, num_cpus=1)
     try:
         os.environ["CUDA_VISIBLE_DEVICES"] = "15,13"
-        far = cluster.add_node(num_cpus=0, num_gpus=2)
-        near = ray.remote(resources={"node0": 0.1})(Worker).remote()
+        remote = cluster.add_node(num_cpus=0, num_gpus=2)
+        local = ray.remote(resources={"node0": 0.1})(Worker).remote()
 
         def place(*_):
             return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
@@ -147,9 +148,9 @@ SEVERAL_NODES = """
         with pytest.raises(ValueError, match="no device 2: the cluster has GPUs 0 to 1"):
             arrays.zeros(1, {2: ()})
         data = np.random.default_rng(0).random((300, 300))
-        x, y = by_rows([near, 0, 1], data), by_columns([1, near], data)
+        x, y = by_rows([local, 0, 1], data), by_columns([1, local], data)
         places = x[100:].call_on_chunks(place)
-        assert places == {0: [(far.node_id, "15")], 1: [(far.node_id, "13")]}, places
+        assert places == {0: [(remote.node_id, "15")], 1: [(remote.node_id, "13")]}, places
         assert ray.available_resources()["GPU"] == 2
 
         def step(a, b):
@@ -160,9 +161,9 @@ SEVERAL_NODES = """
         for function in (step, compiled, step, compiled):
             np.testing.assert_allclose(function(x, y).get(), step(expected, data))
         assert "by TCP" in str(compiled.graph.plan)
-        eventually(lambda: held([near]) == [2])
+        eventually(lambda: held([local]) == [2])
 
-        cluster.remove_node(far, allow_graceful=False)
+        cluster.remove_node(remote, allow_graceful=False)
         with pytest.raises(ray.exceptions.ActorDiedError):
             eventually(lambda: compiled(x, y) is None)
         np.testing.assert_allclose(y[:, 150:].get(), data[:, 150:])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tensorwire.arrays import regions
-from tensorwire.arrays.layout import Cell, Layout
-from tensorwire.arrays.windows import open_window
+from tensorwire.arrays.plan.layout import Cell, Layout
+from tensorwire.arrays.plan.windows import open_window
 
 from .random_arrays import random_key, random_shape
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from tensorwire import arrays
-from tensorwire.arrays import distributed_array, graphs, sweeper
+from tensorwire.arrays import distributed_array
 from tensorwire.arrays.backends import CupyBackend
+from tensorwire.arrays.run import graphs, sweeper
 from tests.gpu.rig import IS_REAL, second_gpu
 from tests.support.actors import Worker
 from tests.support.plain_cluster import PlainActor, PlainCluster
@@ -217,7 +218,7 @@ def test_single_operations_keep_pieces_on_the_gpus(actors, rows, columns):
         for actor in actors:
             actor.run(allow_downloads)
     check(moved, GRID * 2)
-    devices = sorted(x._spread.layout.devices, key=lambda device: device.number)
+    devices = sorted(x._chunked.layout.devices, key=lambda device: device.number)
     plan = str(graphs.graph_for(devices, [tuple(devices[:2])]).plan)  # it joins them all
     assert plan.count("tensors by CUDA IPC") == (2 if second_gpu() else 6)
     assert plan.count("tensors by group") == (4 if second_gpu() else 0)

@@ -11,13 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import eager
-from .devices import Device
-from .elementwise import ASSIGN
-from .kernels import Matmul, Ufunc
-from .layout import Cell, Layout
-from .modes import SUM
-from .regions import (
+from ..kernels import Matmul, Ufunc
+from ..modes import SUM
+from ..regions import (
     Catalog,
     Region,
     Shape,
@@ -29,8 +25,12 @@ from .regions import (
     whole,
     widen,
 )
+from .chunked import ChunkedArray
+from .device import Device
+from .elementwise import constant
+from .layout import Cell, Layout
+from .script import Script
 from .sources import as_one, source_of
-from .spread import Spread
 
 _MATMUL = Matmul()
 _ADD = Ufunc(np.add)
@@ -44,7 +44,7 @@ class _Side(NamedTuple):
 
     @property
     def cells(self) -> Sequence[Cell]:
-        return self.operand.layout.cells if isinstance(self.operand, Spread) else ()
+        return self.operand.layout.cells if isinstance(self.operand, ChunkedArray) else ()
 
     def block(self, task: Region) -> Region:
         *batch, i, j, k = task
@@ -74,7 +74,7 @@ class _Side(NamedTuple):
         return int(count * self.operand.dtype.itemsize)
 
 
-def matmul(left: Any, right: Any, dtype: np.dtype[Any]) -> Spread:
+def matmul(script: Script, left: Any, right: Any, dtype: np.dtype[Any]) -> ChunkedArray:
     shapes = left.shape, right.shape
     if not all(shapes):
         raise ValueError(f"matmul needs operands of at least one dimension, not {shapes}")
@@ -94,22 +94,13 @@ def matmul(left: Any, right: Any, dtype: np.dtype[Any]) -> Spread:
     shape = (*batch, left.shape[-2], right.shape[-1])
     sides, work = (_Side(left, True), _Side(right, False)), whole((*shape, left.shape[-1]))
     if not all(work):
-        return _zeros(shape, dtype, left if isinstance(left, Spread) else right).select(key)
-    return _multiply(sides, _tasks(sides, work), shape, dtype).select(key)
+        beside = left if isinstance(left, ChunkedArray) else right
+        return constant(script, 0, shape, dtype, SUM, beside.layout.devices[:1]).select(key)
+    return _multiply(script, sides, _tasks(sides, work), shape, dtype).select(key)
 
 
 def _select(operand: Any, key: Any) -> Any:
-    return operand.select(key) if isinstance(operand, Spread) else operand[key]
-
-
-def _zeros(shape: Shape, dtype: np.dtype[Any], beside: Spread) -> Spread:
-    devices = beside.layout.devices[:1]
-    cells = [Cell(devices[0], whole(shape))] if all(shape) else []
-    with eager.planning() as script:
-        result = script.create(Layout(shape, cells, devices), dtype, SUM)
-        for device, _ in cells:
-            script.compute(device, [result.piece(0)], ASSIGN, [0], [dtype])
-    return result
+    return operand.select(key) if isinstance(operand, ChunkedArray) else operand[key]
 
 
 def _tasks(sides: Sequence[_Side], work: Region) -> list[Cell]:
@@ -141,28 +132,28 @@ def _shared_out(layout: Layout) -> Iterator[Cell]:
         yield from (Cell(cell.device, share) for share in shares)
 
 
-def _multiply(sides: Sequence[_Side], tasks: Sequence[Cell], shape: Shape, dtype: Any) -> Spread:
+def _multiply(
+    script: Script, sides: Sequence[_Side], tasks: Sequence[Cell], shape: Shape, dtype: Any
+) -> ChunkedArray:
     blocks = [[Cell(device, side.block(task)) for device, task in tasks] for side in sides]
     targets = [Cell(device, task[:-1]) for device, task in tasks]
     numbers = {target: number for number, target in enumerate(dict.fromkeys(targets))}
-    with eager.planning() as script:
-        result = script.create(Layout(shape, numbers), dtype, SUM)
-        sources = [source_of(script, s.operand, own) for s, own in zip(sides, blocks, strict=True)]
-        parts = [
-            [source.parts(*cell) for cell in own]
-            for source, own in zip(sources, blocks, strict=True)
+    result = script.create(Layout(shape, numbers), dtype, SUM)
+    sources = [source_of(script, s.operand, own) for s, own in zip(sides, blocks, strict=True)]
+    parts = [
+        [source.parts(*cell) for cell in own] for source, own in zip(sources, blocks, strict=True)
+    ]
+    script.exchange()
+    begun = set()
+    for task, target in enumerate(targets):
+        factors = [
+            as_one(script, blocks[n][task], side.operand.dtype, parts[n][task])
+            for n, side in enumerate(sides)
         ]
-        script.exchange()
-        begun = set()
-        for task, target in enumerate(targets):
-            factors = [
-                as_one(script, blocks[n][task], side.operand.dtype, parts[n][task])
-                for n, side in enumerate(sides)
-            ]
-            chunk = result.piece(numbers[target])
-            term = script.temporary(chunk.chunk_shape) if target in begun else chunk
-            script.compute(target.device, [term], _MATMUL, factors, [dtype])
-            if target in begun:
-                script.apply(target.device, _ADD, [chunk, term], [chunk])
-            begun.add(target)
+        chunk = result.piece(numbers[target])
+        term = script.temporary(chunk.chunk_shape) if target in begun else chunk
+        script.compute(target.device, [term], _MATMUL, factors, [dtype])
+        if target in begun:
+            script.apply(target.device, _ADD, [chunk, term], [chunk])
+        begun.add(target)
     return result

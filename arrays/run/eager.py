@@ -2,21 +2,24 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, copy_context
 from operator import attrgetter
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
+from ..plan.chunked import next_number
+from ..plan.device import Device
+from ..plan.script import SCRATCH, Script
 from . import sweeper
-from .devices import Device
+from .devices import checked
 from .graphs import graph_for
-from .run import FloatError
-from .script import SCRATCH, Script
-from .spread import next_number
+from .interpreter import FloatError
 from .traffic import counters
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 #: The script of the function that `compile` is tracing.
 tracing: ContextVar[Script | None] = ContextVar("tracing", default=None)
@@ -29,20 +32,26 @@ _FLOAT_ERRORS = {
 }
 
 
-@contextmanager
-def planning() -> Iterator[Script]:
-    """The script for an operation, which has run by the end of the block unless it is traced."""
+def new_script() -> Script:
+    return Script(sweeper.real_storage)
+
+
+def perform(
+    planner: Callable[Concatenate[Script, _P], _T], /, *args: _P.args, **kwargs: _P.kwargs
+) -> _T:
+    """Plans an operation and runs it, or adds it to the function that is being traced."""
     script = tracing.get()
     if script is None:
-        yield (script := Script())
+        result = planner(script := new_script(), *args, **kwargs)
         run(script)
-        return
-    now = _errstate()
+        return result
+    now, edits = _errstate(), script.edits
     script.treatments = {e: now[kind] for e, kind in _FLOAT_ERRORS.items() if now[kind] != "call"}
     try:
-        yield script
-    except BaseException as error:  # half of the operation has been recorded
-        script.spoiled_by = script.spoiled_by or error
+        return planner(script, *args, **kwargs)
+    except BaseException as error:
+        if script.edits != edits:  # half of the operation has been recorded
+            script.invalidated_by = script.invalidated_by or error
         raise
 
 
@@ -68,7 +77,7 @@ def refuse_tracing(what: str) -> None:
             f"{what} needs an array's values, which do not exist while arrays.compile() traces a "
             "function; return the array, and do this outside"
         )
-        script.spoiled_by = script.spoiled_by or error
+        script.invalidated_by = script.invalidated_by or error
         raise error
 
 
@@ -81,7 +90,7 @@ class _Temporaries:
 
 
 def run(script: Script) -> dict[Device, list[Any]]:
-    """Returns each device's replies. An operation writes to existing chunks only in its last
+    """Returns each device's replies. An operation changes an array's values only in its last
     stage, which is part of one execution, so Ctrl-C finds that done wholly or not at all."""
     stages = script.finish({SCRATCH})
     devices = sorted({device for stage in stages for device in stage}, key=by_number)
@@ -108,12 +117,6 @@ def run(script: Script) -> dict[Device, list[Any]]:
     finally:
         del temporaries  # or a traceback would keep them
     return account(script.values.values(), reports)
-
-
-def checked(devices: Sequence[Device]) -> Sequence[Device]:
-    for device in devices:
-        device.check()
-    return devices
 
 
 def forget_garbage(devices: Sequence[Device], sent: Sequence[set[int]]) -> None:
@@ -168,7 +171,7 @@ def _treat_float_error(error: str, treatment: str, where: str) -> None:
 
 def _callers_level() -> int:
     frame: Any = sys._getframe(1)
-    level, ours = 1, (str(__package__), "contextlib", "numpy")
+    level, ours = 1, ("tensorwire.arrays", "contextlib", "numpy")
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(ours):
         frame, level = frame.f_back, level + 1
     return level

@@ -5,17 +5,19 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...channels.finalizers import on_collection
+from ..modes import Mode
+from ..plan.chunked import Storage
+from ..plan.device import Device
+from ..plan.layout import Layout
 from . import graphs
 
-if TYPE_CHECKING:
-    from .devices import Device
-
-#: How long a device outlasts its arrays, so that a loop does not compile in every turn.
+#: How long a device outlasts its arrays, so that a loop does not compile in every iteration.
 LINGER_SECONDS = 2.0
 #: Collected arrays ride on the next operation, or are sent by themselves after this long.
 _SWEEP_SECONDS = 0.05
@@ -23,34 +25,38 @@ _ARRAY, _DEVICE = range(2)
 
 _lock = threading.RLock()
 _running: "_Sweeper | None" = None
-#: The kind and number of each thing that has been collected.
-_news: SimpleQueue[tuple[int, int]] = SimpleQueue()
-_arrays: dict[int, tuple[weakref.ref[Any], Sequence["Device"]]] = {}
+#: The kind and number of each thing that has been collected. Not an Event, whose `set` is Python
+#: code: see `on_collection`.
+_collected: SimpleQueue[tuple[int, int]] = SimpleQueue()
+_arrays: dict[int, tuple[weakref.ref[Any], Sequence[Device]]] = {}
 _devices: dict[int, weakref.ref[Any]] = {}
 
 
-def watch(device: "Device") -> None:
+def watch(device: Device) -> None:
     """Its shared graphs go when it is collected."""
     global _running
     with _lock:
-        _devices[device.number] = _on_collection(device, (_news.put, (_DEVICE, device.number)))
+        report = partial(_collected.put, (_DEVICE, device.number))
+        _devices[device.number] = on_collection(device, report)
         if _running is None:
             sweeper = _Sweeper()  # whose thread ends at once if Ctrl-C keeps it from being named
             threading.Thread(target=sweeper.main, name="tensorwire-arrays", daemon=True).start()
             _running = sweeper
 
 
-def free_with(owner: object, number: int, devices: Sequence["Device"]) -> None:
+def real_storage(layout: Layout, dtype: Any, mode: Mode) -> Storage:
+    """Its chunks are freed when it is collected."""
+    storage = Storage(layout, dtype, mode, is_real=True)
+    assert storage.number is not None
+    free_with(storage, storage.number, layout.devices)
+    return storage
+
+
+def free_with(owner: object, number: int, devices: Sequence[Device]) -> None:
     """The devices free the array of this number when `owner` is collected."""
-    marks = [(device.garbage.add, number) for device in devices]
-    _arrays[number] = _on_collection(owner, *marks, (_news.put, (_ARRAY, number))), devices
-
-
-def _on_collection(owner: object, *calls: tuple[Callable[[Any], None], Any]) -> weakref.ref[Any]:
-    """The callback runs no Python code, where Ctrl-C would be lost and would cut it short: one
-    `next` makes all the calls, and takes the dead reference for its default."""
-    lazy_calls = [map(function, (argument,)) for function, argument in calls]
-    return weakref.ref(owner, partial(next, zip(*lazy_calls, strict=False)))
+    marks = [partial(device.garbage.add, number) for device in devices]
+    report = partial(_collected.put, (_ARRAY, number))
+    _arrays[number] = on_collection(owner, *marks, report), devices
 
 
 class _Sweeper:
@@ -61,7 +67,7 @@ class _Sweeper:
 
     def main(self) -> None:
         while self._is_needed():
-            self._hear(self._wait())
+            self._mark_due(self._wait())
             self._sweep(time.monotonic())
 
     def _is_needed(self) -> bool:
@@ -73,12 +79,12 @@ class _Sweeper:
 
     def _wait(self) -> list[tuple[int, int]]:
         """With no timed `get`, which can block for ever if its time runs out as it begins."""
-        news = [] if self._due or self._lingering else [_news.get()]
+        collected = [] if self._due or self._lingering else [_collected.get()]
         time.sleep(_SWEEP_SECONDS)  # not on the queue, or every collected array would wake us
-        return news + [_news.get_nowait() for _ in range(_news.qsize())]
+        return collected + [_collected.get_nowait() for _ in range(_collected.qsize())]
 
-    def _hear(self, news: Sequence[tuple[int, int]]) -> None:
-        for kind, number in news:
+    def _mark_due(self, collected: Sequence[tuple[int, int]]) -> None:
+        for kind, number in collected:
             if kind == _DEVICE:
                 graphs.forget(number)
                 _devices.pop(number, None)
@@ -98,7 +104,7 @@ class _Sweeper:
         self._lingering = {device: end for device, end in self._lingering.items() if end > now}
 
 
-def _send_garbage(device: "Device") -> Any:
+def _send_garbage(device: Device) -> Any:
     garbage = device.garbage.copy()
     try:
         (ref,) = device.anchor.execute(((tuple(garbage), (), ()), (), ()))
@@ -109,8 +115,8 @@ def _send_garbage(device: "Device") -> Any:
 
 
 def _forget_parent() -> None:
-    global _lock, _running, _news
-    _lock, _running, _news = threading.RLock(), None, SimpleQueue()
+    global _lock, _running, _collected
+    _lock, _running, _collected = threading.RLock(), None, SimpleQueue()
     _devices.clear()
 
 

@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ..dag import CompiledDAG, InputNode
-from . import eager, graphs, run
+from ...dag import CompiledDAG, InputNode
+from ..backends import as_host_array
+from ..plan.chunked import ChunkedArray, Storage
+from ..plan.device import Device
+from ..plan.script import SCRATCH, Script
+from ..plan.tracer import Tape, Tracer, kind_of, replay
+from ..run import eager, graphs, interpreter
+from ..run.devices import checked
+from ..run.sweeper import real_storage
 from .array import DistributedArray
-from .backends import as_host_array
-from .deferred import Deferred, Tape, kind_of, replay
-from .devices import Device
-from .script import SCRATCH, Script, real_storage
-from .spread import Spread, Storage
 
 #: How many different sets of layouts, dtypes and fixed arguments one function keeps graphs for.
 MAX_VERSIONS = 16
@@ -127,10 +129,10 @@ class _Arguments:
         """Visits in the order that `_rebuilt` does."""
         kind = type(value)
         if kind is DistributedArray:
-            spread = value._spread
+            chunked = value._chunked
             self.arrays.append(value)
-            position = self.storages.setdefault(spread.storage, len(self.storages))
-            return position, spread.storage.layout, spread.window, spread.dtype, spread.mode
+            position = self.storages.setdefault(chunked.storage, len(self.storages))
+            return position, chunked.storage.layout, chunked.window, chunked.dtype, chunked.mode
         if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             return kind, *map(self.describe, value)
         if kind is dict:
@@ -158,20 +160,20 @@ class _Version:
     """The function, for arguments of one description."""
 
     def __init__(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
-        script, self._name = Script(is_traced=True), name
+        script, self._name = Script(real_storage=None), name
         self._tape = Tape()
         stand_ins: dict[Storage, Storage] = {}
         seen: list[DistributedArray] = []
 
         def stand_in(value: Any) -> Any:
             if isinstance(value, _CHANGING):
-                return Deferred(self._tape, _as_changing(value))
+                return Tracer(self._tape, _as_changing(value))
             if not isinstance(value, DistributedArray):
                 return value
-            real = value._spread.storage
+            real = value._chunked.storage
             if real not in stand_ins:
                 stand_ins[real] = script.create(real.layout, real.dtype, real.mode).storage
-            seen.append(DistributedArray(Spread(stand_ins[real], value._spread.window)))
+            seen.append(DistributedArray(ChunkedArray(stand_ins[real], value._chunked.window)))
             return seen[-1]
 
         args, kwargs = _rebuilt((args, dict(sorted(kwargs.items()))), stand_in)
@@ -199,11 +201,11 @@ class _Version:
             returned = eager.trace(script, functools.partial(function, *args, **kwargs))
         finally:
             self._tape.is_finished = True
-        if script.spoiled_by is not None:
+        if script.invalidated_by is not None:
             raise RuntimeError(
                 f"{self._name} cannot be compiled, since it caught an error that came of being "
-                f"traced: {script.spoiled_by}"
-            ) from script.spoiled_by
+                f"traced: {script.invalidated_by}"
+            ) from script.invalidated_by
         if _shape_of_containers((args, kwargs)) != containers:
             raise TypeError(
                 f"{self._name} changes a list or dict that it was given; return the new values"
@@ -215,9 +217,9 @@ class _Version:
 
         def note(value: Any) -> None:
             if isinstance(value, DistributedArray):
-                if value._spread.storage in script.made:
-                    found.append(value._spread.storage)
-            elif any(isinstance(one, (DistributedArray, Deferred)) for one in _members(value)):
+                if value._chunked.storage in script.made:
+                    found.append(value._chunked.storage)
+            elif any(isinstance(one, (DistributedArray, Tracer)) for one in _members(value)):
                 raise TypeError(
                     f"{self._name} returns arrays in a {type(value).__name__}; "
                     "use a tuple, list or dict"
@@ -230,24 +232,28 @@ class _Version:
         last = {device: n for n, stage in enumerate(self._stages) for device in stage}
         with InputNode() as given:
             latest: dict[Device, Any] = {d: given[n] for n, d in enumerate(self._devices)}
-            boxes: dict[Device, dict[int, Any]] = {}
+            payloads: dict[Device, dict[int, Any]] = {}
             for position, (programs, pairs) in enumerate(
                 zip(self._stages, self._pairs, strict=True)
             ):
-                arrived, boxes = boxes, {}
+                arrived, payloads = payloads, {}
                 for device, program in programs.items():
                     receivers = [receiver for sender, receiver in pairs if sender is device]
                     own = arrived.get(device, {})
                     numbers = [receiver.number for receiver in receivers]
-                    stage = run.Stage(program, list(own), numbers, last[device] == position)
+                    stage = interpreter.Stage(program, list(own), numbers, last[device] == position)
                     label = f"{self._name}, stage {position}"
                     arguments = device.store, stage, latest[device], *own.values()
                     latest[device], *sent = graphs.step(
-                        device, label, run.compiled_stage, *arguments, boxes=len(receivers)
+                        device,
+                        label,
+                        interpreter.compiled_stage,
+                        *arguments,
+                        payloads=len(receivers),
                     )
-                    for receiver, box in zip(receivers, sent, strict=True):
-                        box = graphs.carrying(box, (device, receiver))
-                        boxes.setdefault(receiver, {})[device.number] = box
+                    for receiver, payload in zip(receivers, sent, strict=True):
+                        payload = graphs.carrying(payload, (device, receiver))
+                        payloads.setdefault(receiver, {})[device.number] = payload
             return graphs.compile_graph(list(latest.values()))
 
     def call(self, given: _Arguments) -> Any:
@@ -263,15 +269,17 @@ class _Version:
 
         def made_real(value: Any) -> Any:
             if isinstance(value, DistributedArray):
-                spread = value._spread
+                chunked = value._chunked
                 for seen, array in zip(self._arrays, given.arrays, strict=True):
                     if value is seen:
                         return array
-                storage = real.get(spread.storage)
+                storage = real.get(chunked.storage)
                 return (
-                    value if storage is None else DistributedArray(Spread(storage, spread.window))
+                    value
+                    if storage is None
+                    else DistributedArray(ChunkedArray(storage, chunked.window))
                 )
-            return value.scalar(values) if isinstance(value, Deferred) else _private(value)
+            return value.scalar(values) if isinstance(value, Tracer) else _private(value)
 
         return _rebuilt(self._returned, made_real)
 
@@ -288,14 +296,14 @@ class _Version:
                 )
 
     def _execute(self, numbers: Sequence[int | None], values: Mapping[int, Any]) -> None:
-        devices = eager.checked(self._devices)
+        devices = checked(self._devices)
         assert self.graph is not None
         if self.graph.is_teardown:
             self.graph = self._compile()
         garbage = [device.garbage.copy() for device in devices]
         taken = [[value_of(values) for value_of in own] for own in self._values]
-        orders = [(tuple(g), numbers, own) for g, own in zip(garbage, taken, strict=True)]
-        reports = [ref.get() for ref in self.graph.execute(*orders)]
+        bindings = [(tuple(g), numbers, own) for g, own in zip(garbage, taken, strict=True)]
+        reports = [ref.get() for ref in self.graph.execute(*bindings)]
         eager.forget_garbage(devices, garbage)
         eager.account(taken, list(zip(devices, reports, strict=True)))
 
@@ -309,6 +317,6 @@ def _shape_of_containers(value: Any) -> Any:
 
 
 def _members(value: Any) -> Iterator[Any]:
-    yield from getattr(value, "__dict__", {}).values() if not isinstance(value, Deferred) else ()
+    yield from getattr(value, "__dict__", {}).values() if not isinstance(value, Tracer) else ()
     if isinstance(value, (dict, list, tuple)):
         yield from value.values() if isinstance(value, dict) else value

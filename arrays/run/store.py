@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import backends
-from .modes import REPLICA, Mode
-from .regions import Shape
+from .. import backends
+from ..modes import REPLICA, Mode
+from ..regions import Shape
 
 #: A chunk by its number: an array, or a Placeholder.
 Table: TypeAlias = dict[int, Any]
@@ -41,7 +41,7 @@ class Placeholder:
         if is_filled and self._mode is not REPLICA:
             np.copyto(self._data, self._mode.identity(self._dtype))  # keeps -0.0 on a GPU
 
-    def settle(self) -> Any:
+    def materialize(self) -> Any:
         while self.updates:
             self.apply(*self.updates[0])
             del self.updates[0]  # only now, so that running out of memory loses nothing

@@ -1,4 +1,4 @@
-"""An array as the driver knows it: chunks on devices, seen through a window."""
+"""A distributed array as the driver knows it: chunks on devices, seen through a window."""
 
 from functools import cached_property
 from itertools import count
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..modes import REPLICA, Mode
+from ..regions import Region, Shape, relative, shape_of
 from .layout import Cell, Layout
-from .modes import REPLICA, Mode
-from .regions import Region, Shape, relative, shape_of
 from .windows import Window, open_window
 
 next_number = count().__next__
@@ -46,7 +46,7 @@ class Piece(NamedTuple):
         return Piece(self.storage, self.number, self.chunk_shape, window)
 
 
-class Spread:
+class ChunkedArray:
     def __init__(self, storage: Storage, window: Window | None = None) -> None:
         if window == open_window(storage.layout.shape):
             window = None
@@ -81,17 +81,17 @@ class Spread:
         """Whether each chunk has the array's values, and not parts to be combined."""
         return self.mode is REPLICA or not self.layout.has_overlaps
 
-    def select(self, key: Any) -> "Spread":
-        return Spread(self.storage, self._window().select(key))
+    def select(self, key: Any) -> "ChunkedArray":
+        return ChunkedArray(self.storage, self._window().select(key))
 
-    def transpose(self, order: tuple[int, ...]) -> "Spread":
-        return Spread(self.storage, self._window().transpose(order))
+    def transpose(self, order: tuple[int, ...]) -> "ChunkedArray":
+        return ChunkedArray(self.storage, self._window().transpose(order))
 
     def _window(self) -> Window:
         return self.window or open_window(self.shape)
 
     def is_same_as(self, other: object) -> bool:
-        return isinstance(other, Spread) and (other.storage, other.window) == (
+        return isinstance(other, ChunkedArray) and (other.storage, other.window) == (
             self.storage,
             self.window,
         )

@@ -1,4 +1,4 @@
-"""The driver's view of the actors that hold chunks.
+"""Finds or starts the device for each key of an index map.
 
 Each device has a graph of its own, its *anchor*, which keeps its store alive whatever happens to
 other actors. Only arrays and compiled functions keep a Device for long. When it is collected its
@@ -11,56 +11,35 @@ import threading
 import uuid
 import weakref
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 
-from ..channels.platform.error_types import HAS_RAY
-from ..dag import CompiledDAG
-from ..dag.errors import GraphClosedError
+from ...channels.platform.error_types import HAS_RAY
+from ...dag.errors import GraphClosedError
+from ..plan.device import Device
 from . import graphs, sweeper
 from .store import StoreName
 
 if HAS_RAY:
-    from ..dag.compat import workers
+    from ...dag.compat import workers
 
-_numbers = count()
 _lock = threading.RLock()
 _known: "weakref.WeakValueDictionary[Any, Device]" = weakref.WeakValueDictionary()
 
 
-class Device:
-    def __init__(self, key: Any, actor: Any) -> None:
-        self.key = key
-        self.actor = actor
-        self.number = next(_numbers)
-        self.store = StoreName(uuid.uuid4().hex)
-        self.anchor: CompiledDAG
-        self.is_gpu = False
-        self.machine = ""
-        #: The arrays that it has yet to be told to free.
-        self.garbage: set[int] = set()
-        self.was_stopped = False
-        sweeper.watch(self)
-
-    def check(self) -> None:
-        if self.was_stopped:
-            raise GraphClosedError(f"this array was on {self}, which stop_workers() has ended")
-        if self.anchor.is_teardown:
-            raise self.anchor._session.closed_error()
-
-    def __repr__(self) -> str:
-        return name_of(self.key)
-
-
-def name_of(key: Any) -> str:
-    return f"device {key}" if hasattr(key, "__index__") else repr(key)
+def checked(devices: Sequence[Device]) -> Sequence[Device]:
+    for device in devices:
+        if device.was_stopped:
+            raise GraphClosedError(f"this array was on {device}, which stop_workers() has ended")
+        if device.anchor.is_teardown:
+            raise device.anchor._session.closed_error()
+    return devices
 
 
 def devices_for(keys: Sequence[Any]) -> list[Device]:
     keys = list(map(_check_key, keys))
     found = {key: _living(key) for key in keys}
     missing = [key for key, device in found.items() if device is None]
-    new = [Device(key, workers.worker(key) if isinstance(key, int) else key) for key in missing]
+    new = list(map(_new_device, missing))
     if len(new) > 1:
         graphs.graph_for(new, ())  # needed anyway, and it has them all start up at once
     for device in new:
@@ -70,6 +49,13 @@ def devices_for(keys: Sequence[Any]) -> list[Device]:
         with _lock:  # another thread may have been quicker
             found[device.key] = _known[device.key] = _living(device.key) or device
     return [device for device in map(found.get, keys) if device is not None]
+
+
+def _new_device(key: Any) -> Device:
+    actor = workers.worker(key) if isinstance(key, int) else key
+    device = Device(key, actor, StoreName(uuid.uuid4().hex))
+    sweeper.watch(device)
+    return device
 
 
 def _living(key: Any) -> Device | None:

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from . import eager, elementwise
-from .backends import as_host_array, check_dtype, is_instance
-from .deferred import Deferred
-from .devices import Device
-from .elementwise import ASSIGN
-from .kernels import CupyKernel, Function, Kernel, Ufunc
-from .products import matmul
-from .script import Script
-from .spread import Spread
+from ..backends import as_host_array, check_dtype, is_instance
+from ..kernels import CupyKernel, Function, Kernel, Ufunc
+from ..plan import elementwise
+from ..plan.chunked import ChunkedArray
+from ..plan.device import Device
+from ..plan.elementwise import ASSIGN
+from ..plan.products import matmul
+from ..plan.tracer import Tracer
+from ..run import eager
+from ..run.eager import perform
 
 _UFUNC_OPTIONS = {"dtype", "casting", "signature"}
 #: They choose a memory order or a subclass, which a distributed array does not show.
@@ -24,7 +25,7 @@ _PYTHON_NUMBERS = (bool, int, float, complex)
 
 def as_operand(value: Any) -> Any:
     """Python's numbers stay what they are, since NumPy promotes them by other rules."""
-    if isinstance(value, (Spread, Deferred, np.generic)) or type(value) in _PYTHON_NUMBERS:
+    if isinstance(value, (ChunkedArray, Tracer, np.generic)) or type(value) in _PYTHON_NUMBERS:
         return value
     array = as_host_array(value)
     return array if array.ndim else array[()]
@@ -32,9 +33,9 @@ def as_operand(value: Any) -> Any:
 
 def sample_of(operand: Any, length: int = 0) -> Any:
     """What NumPy needs to choose a dtype."""
-    if isinstance(operand, Deferred):
+    if isinstance(operand, Tracer):
         operand = operand.sample
-    if not isinstance(operand, (Spread, np.ndarray)):
+    if not isinstance(operand, (ChunkedArray, np.ndarray)):
         return operand
     return np.ones([length] * max(len(operand.shape), 1 - length), operand.dtype)
 
@@ -47,9 +48,9 @@ def _empty_samples(operands: Sequence[Any]) -> list[Any]:
 def call_ufunc(
     ufunc: np.ufunc,
     operands: Sequence[Any],
-    outs: Sequence[Spread | None],
+    outs: Sequence[ChunkedArray | None],
     options: Mapping[str, Any],
-) -> list[Spread]:
+) -> list[ChunkedArray]:
     options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
     mask = options.pop("where", True)
     if unknown := options.keys() - _UFUNC_OPTIONS:
@@ -65,7 +66,7 @@ def call_ufunc(
     can_fail = ufunc is np.power and not masks and dtypes[0].kind == "i"  # on a negative exponent
     if len(outs) == 1 and outs[0] is not None and not can_fail:
         kernel = Ufunc(ufunc, options, bool(masks))
-        elementwise.write(kernel, [*operands, *masks], outs[0], bool(masks))
+        perform(elementwise.write, kernel, [*operands, *masks], outs[0], bool(masks))
         return [outs[0]]
     return _deliver(Ufunc(ufunc, options), operands, dtypes, outs, masks)
 
@@ -73,7 +74,7 @@ def call_ufunc(
 def _ufunc_dtypes(
     ufunc: np.ufunc,
     operands: Sequence[Any],
-    outs: Sequence[Spread | None],
+    outs: Sequence[ChunkedArray | None],
     options: Mapping[str, Any],
 ) -> list[Any]:
     samples = _empty_samples(operands)
@@ -95,9 +96,9 @@ def _deliver(
     kernel: Kernel,
     operands: Sequence[Any],
     dtypes: Sequence[Any],
-    outs: Sequence[Spread | None],
+    outs: Sequence[ChunkedArray | None],
     masks: Sequence[Any] = (),
-) -> list[Spread]:
+) -> list[ChunkedArray]:
     """The outputs that were given are assigned once every device has its results. They may differ
     in layout, and a kernel that fails on one device must leave them as they were."""
     given = [out for out in outs if out is not None]
@@ -105,29 +106,37 @@ def _deliver(
         raise ValueError(f"the outputs differ in shape: {[out.shape for out in given]}")
     if given:
         elementwise.result_shape([*operands, *masks], given[0])
-    results = elementwise.compute(kernel, operands, dtypes, given[0].layout if given else None)
+    results = perform(
+        elementwise.compute, kernel, operands, dtypes, given[0].layout if given else None
+    )
     for out, result in zip(outs, results, strict=True):
         if out is not None:
-            elementwise.write(ASSIGN, [result, *masks], out, bool(masks))
+            perform(elementwise.write, ASSIGN, [result, *masks], out, bool(masks))
     return [out or result for out, result in zip(outs, results, strict=True)]
 
 
-def _call_matmul(operands: Sequence[Any], out: Spread | None, options: Mapping[str, Any]) -> Spread:
+def _call_matmul(
+    operands: Sequence[Any], out: ChunkedArray | None, options: Mapping[str, Any]
+) -> ChunkedArray:
     if not all(map(elementwise.shape_of_operand, operands)):
         raise ValueError("matmul needs operands of at least one dimension; for a scalar, use *")
-    if not any(isinstance(operand, Spread) for operand in operands):
+    if not any(isinstance(operand, ChunkedArray) for operand in operands):
         raise TypeError("one of matmul's operands must be a distributed array")
     dtype = np.matmul(*(np.empty((0, 0), operand.dtype) for operand in operands), **options).dtype
-    return into(matmul(operands[0], operands[1], dtype), out, options.get("casting", "same_kind"))
+    return into(
+        perform(matmul, operands[0], operands[1], dtype), out, options.get("casting", "same_kind")
+    )
 
 
-def into(result: Spread, out: Spread | None, casting: Any = "same_kind") -> Spread:
+def into(
+    result: ChunkedArray, out: ChunkedArray | None, casting: Any = "same_kind"
+) -> ChunkedArray:
     if out is None:
         return result
     if out.shape != result.shape:
         raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
     check_cast(result.dtype, out.dtype, casting)
-    elementwise.write(ASSIGN, [result], out)
+    perform(elementwise.write, ASSIGN, [result], out)
     return out
 
 
@@ -136,12 +145,12 @@ def check_cast(source: Any, target: Any, casting: Any) -> None:
         raise TypeError(f"cannot cast {source} to {target} by the rule {casting!r}")
 
 
-def assign(target: Spread, value: Any, mask: Any = True) -> None:
+def assign(target: ChunkedArray, value: Any, mask: Any = True) -> None:
     if target.is_same_as(value):  # as after `array[key] += 1`
         return
     while len(shape := elementwise.shape_of_operand(value)) > len(target.shape) and shape[0] == 1:
-        value = value.select(0) if isinstance(value, Spread) else as_operand(value[0])
-    if not isinstance(value, (Spread, Deferred, np.ndarray)):
+        value = value.select(0) if isinstance(value, ChunkedArray) else as_operand(value[0])
+    if not isinstance(value, (ChunkedArray, Tracer, np.ndarray)):
         cell = np.empty((), target.dtype)
         cell[...] = value  # so that one that does not fit fails here
         value = cell[()]
@@ -150,23 +159,27 @@ def assign(target: Spread, value: Any, mask: Any = True) -> None:
         # Only some of the elements may fail to convert, so none is written until all have.
         _deliver(ASSIGN, [value], [target.dtype], [target], masks)
         return
-    elementwise.write(ASSIGN, [value, *masks], target, bool(masks))
+    perform(elementwise.write, ASSIGN, [value, *masks], target, bool(masks))
 
 
-def call_numpy(function: Callable[..., Any], operands: Sequence[Any], **options: Any) -> Spread:
+def call_numpy(
+    function: Callable[..., Any], operands: Sequence[Any], **options: Any
+) -> ChunkedArray:
     """One of NumPy's that works element by element, and is no ufunc."""
     dtype = check_dtype(function(*_empty_samples(operands), **options).dtype)
-    return elementwise.compute(Function(function, options, is_trusted=True), operands, [dtype])[0]
+    return perform(
+        elementwise.compute, Function(function, options, is_trusted=True), operands, [dtype]
+    )[0]
 
 
 def call_kernel(
-    function: Any, operands: Sequence[Any], outs: Sequence[Spread], dtype: Any
-) -> list[Spread]:
+    function: Any, operands: Sequence[Any], outs: Sequence[ChunkedArray], dtype: Any
+) -> list[ChunkedArray]:
     is_cupys = is_instance(function, "cupy", "ElementwiseKernel")
     if not callable(function):
         raise TypeError(f"the kernel must be callable, not {function!r}")
-    spreads = [one for one in (*operands, *outs) if isinstance(one, Spread)]
-    if not spreads:
+    distributed = [one for one in (*operands, *outs) if isinstance(one, ChunkedArray)]
+    if not distributed:
         raise TypeError("one of the operands must be a distributed array")
     kernel = Function(CupyKernel.of(function), is_trusted=True) if is_cupys else Function(function)
     operands = [*operands, *outs] if is_cupys else operands
@@ -178,14 +191,14 @@ def call_kernel(
     else:
         elementwise.result_shape(operands)
         dtypes = probe(
-            spreads[0].layout.devices[0], kernel, [sample_of(one, 1) for one in operands]
+            distributed[0].layout.devices[0], kernel, [sample_of(one, 1) for one in operands]
         )
     return _deliver(kernel, operands, dtypes, outs or [None] * len(dtypes))
 
 
 def probe(device: Device, kernel: Function, samples: Sequence[Any]) -> list[Any]:
     """On a device, since the driver may lack what the function needs."""
-    script = Script()
+    script = eager.new_script()
     script.emit(device, "probe", kernel, samples)
     dtypes: list[Any] = eager.run(script)[device][0]
     return dtypes

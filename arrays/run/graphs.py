@@ -9,16 +9,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import permutations
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
-from ..dag import ClassMethodNode, CompiledDAG, InputNode, MultiOutputNode
-from ..dag.nodes.base import Adopters
-from ..dag.nodes.steps import PARENT_CLASS_NODE_KEY, VISIT
-from ..dag.runtime.cluster import Cluster
-from . import run
-
-if TYPE_CHECKING:
-    from .devices import Device
+from ...dag import ClassMethodNode, CompiledDAG, InputNode, MultiOutputNode
+from ...dag.nodes.base import Adopters
+from ...dag.nodes.steps import PARENT_CLASS_NODE_KEY, VISIT
+from ...dag.runtime.cluster import Cluster
+from ..plan.device import Device, Pair, stays_on_gpu
+from . import interpreter
 
 #: Up to this many devices share one graph that joins them all, and so compile once.
 MAX_FULLY_JOINED = 8
@@ -29,8 +27,6 @@ _UNLIMITED = dict.fromkeys(
     ["submit_timeout", "get_timeout", "max_inflight_executions", "max_buffered_results"], -1
 )
 
-Pair: TypeAlias = tuple["Device", "Device"]
-
 #: For actors that are not Ray's, whose handles are then the keys of index maps.
 cluster: Cluster | None = None
 _lock = threading.RLock()
@@ -38,20 +34,16 @@ _lock = threading.RLock()
 _shared: OrderedDict[tuple[Any, ...], CompiledDAG] = OrderedDict()
 
 
-def step(device: "Device", label: str, function: Any, *args: Any, boxes: int = 0) -> list[Any]:
-    """Binds a function that returns one value of its own, and then the boxes."""
-    options = {"name": label, "num_returns": 1 + boxes}
+def step(device: Device, label: str, function: Any, *args: Any, payloads: int = 0) -> list[Any]:
+    """Binds a function that returns one value of its own, and then the payloads."""
+    options = {"name": label, "num_returns": 1 + payloads}
     other, name = {PARENT_CLASS_NODE_KEY: device.actor}, Adopters.actor_name(device.actor)
     nodes = ClassMethodNode(VISIT, (function, *args), {}, options, other, name)._returns()
     return list(nodes) if isinstance(nodes, tuple) else [nodes]
 
 
-def stays_on_gpu(pair: Pair) -> bool:
-    return pair[0].is_gpu and pair[1].is_gpu
-
-
 def carrying(node: Any, pair: Pair) -> Any:
-    """Only a GPU's box, a snapshot, may be hinted: the schedule can put off a hinted send."""
+    """Only a GPU's payload, a snapshot, may be hinted: the schedule can put off a hinted send."""
     return node.with_tensor_transport() if stays_on_gpu(pair) else node
 
 
@@ -62,32 +54,37 @@ def compile_graph(outputs: Sequence[Any]) -> CompiledDAG:
     return CompiledDAG._on_cluster(cluster, node, **_UNLIMITED)
 
 
-def build(devices: Sequence["Device"], pairs: Sequence[Pair]) -> CompiledDAG:
+def build(devices: Sequence[Device], pairs: Sequence[Pair]) -> CompiledDAG:
     """It takes a message for each device, and gives each one's report."""
     with InputNode() as given:
         if not pairs:
-            steps = [step(d, _LABEL, run.alone, d.store, given[n]) for n, d in enumerate(devices)]
+            steps = [
+                step(d, _LABEL, interpreter.without_exchange, d.store, given[n])
+                for n, d in enumerate(devices)
+            ]
             return compile_graph([only for (only,) in steps])
         receivers: dict[Device, list[Device]] = {device: [] for device in devices}
-        boxes: dict[Device, dict[int, Any]] = {device: {} for device in devices}
+        payloads: dict[Device, dict[int, Any]] = {device: {} for device in devices}
         for sender, receiver in pairs:
             receivers[sender].append(receiver)
         begun = []
         for position, (device, own) in enumerate(receivers.items()):
             arguments = device.store, given[position], [receiver.number for receiver in own]
-            first, *sent = step(device, _LABEL, run.before_exchange, *arguments, boxes=len(own))
+            first, *sent = step(
+                device, _LABEL, interpreter.before_exchange, *arguments, payloads=len(own)
+            )
             begun.append(first)
-            for receiver, box in zip(own, sent, strict=True):
-                boxes[receiver][device.number] = carrying(box, (device, receiver))
+            for receiver, payload in zip(own, sent, strict=True):
+                payloads[receiver][device.number] = carrying(payload, (device, receiver))
         return compile_graph(
             [
-                step(device, _LABEL, run.after_exchange, first, list(own), *own.values())[0]
-                for first, (device, own) in zip(begun, boxes.items(), strict=True)
+                step(device, _LABEL, interpreter.after_exchange, first, list(own), *own.values())[0]
+                for first, (device, own) in zip(begun, payloads.items(), strict=True)
             ]
         )
 
 
-def graph_for(devices: Sequence["Device"], pairs: Iterable[Pair]) -> CompiledDAG:
+def graph_for(devices: Sequence[Device], pairs: Iterable[Pair]) -> CompiledDAG:
     """`devices` are in the order of their numbers."""
     if len(devices) == 1:
         return devices[0].anchor

@@ -3,23 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .regions import Catalog, Region, Shape, share_out, subtract
-
-if TYPE_CHECKING:
-    from .devices import Device
+from ..regions import Catalog, Region, Shape, share_out, sort_key, subtract
+from .device import Device
 
 
 class Cell(NamedTuple):
-    device: "Device"
+    device: Device
     region: Region
 
 
 class Layout:
     """Immutable. A cell's position is the number of its chunk."""
 
-    def __init__(self, shape: Shape, cells: Iterable[Cell], spare: Iterable["Device"] = ()) -> None:
+    def __init__(self, shape: Shape, cells: Iterable[Cell], spare: Iterable[Device] = ()) -> None:
         """An array with no elements has no cells, so it remembers `spare` for its results."""
         self.shape = shape
         self.cells = tuple(cells)
@@ -47,6 +45,11 @@ class Layout:
     def _catalog(self) -> Catalog:
         return Catalog([cell.region for cell in self.cells])
 
+    @property
+    def listing_order(self) -> list[int]:
+        """The numbers of the cells, in the order that an index map lists each device's."""
+        return sorted(range(len(self.cells)), key=lambda n: sort_key(self.cells[n].region))
+
     @cached_property
     def has_overlaps(self) -> bool:
         return any(
@@ -72,11 +75,11 @@ class Layout:
     @cached_property
     def shares(self) -> list[list[Region]]:
         """As `firsts`, but devices that hold the same region divide it, to divide the work."""
-        twins: dict[Region, dict[Device, int]] = defaultdict(dict)
+        by_region: dict[Region, dict[Device, int]] = defaultdict(dict)
         for number, (device, region) in enumerate(self.cells):
-            twins[region].setdefault(device, number)
+            by_region[region].setdefault(device, number)
         shares: list[list[Region]] = [[] for _ in self.cells]
-        for holders in twins.values():
+        for holders in by_region.values():
             numbers = list(holders.values())
             for region in self._beyond(numbers[0], range(numbers[0])):
                 for number, share in zip(numbers, share_out(region, len(numbers)), strict=False):

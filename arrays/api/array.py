@@ -8,15 +8,17 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from . import elementwise, operations, placing, reductions
-from .backends import check_dtype
-from .deferred import Deferred
-from .eager import refuse_tracing
+from ..backends import check_dtype
+from ..kernels import Call
+from ..modes import REPLICA, Mode, check_mode
+from ..plan import elementwise, placement, reductions
+from ..plan.chunked import ChunkedArray
+from ..plan.tracer import Tracer
+from ..regions import Shape
+from ..run import readback
+from ..run.eager import perform, refuse_tracing
+from . import operations
 from .index_maps import IndexMap, check_axes, index_map_of, layout_of
-from .kernels import Call
-from .modes import Mode, check_mode
-from .regions import Shape
-from .spread import Spread
 
 _REDUCTIONS = {
     np.add: "sum",
@@ -38,18 +40,18 @@ class DistributedArray(NDArrayOperatorsMixin):
     #: What `__array_function__` does for each of NumPy's functions.
     _functions: ClassVar[dict[Any, Callable[..., Any]]] = {}
 
-    def __init__(self, spread: Spread) -> None:
-        if not isinstance(spread, Spread):
+    def __init__(self, chunked: ChunkedArray) -> None:
+        if not isinstance(chunked, ChunkedArray):
             raise TypeError("make a DistributedArray with distributed_array(array, index_map)")
-        self._spread = spread
+        self._chunked = chunked
 
     @property
     def shape(self) -> Shape:
-        return self._spread.shape
+        return self._chunked.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._spread.dtype
+        return self._chunked.dtype
 
     @property
     def ndim(self) -> int:
@@ -70,21 +72,21 @@ class DistributedArray(NDArrayOperatorsMixin):
 
     @property
     def mode(self) -> Mode:
-        return self._spread.mode
+        return self._chunked.mode
 
     @property
     def index_map(self) -> IndexMap:
         """For each device, the index of each of its chunks: a slice for every axis."""
-        return index_map_of(self._spread.layout)
+        return index_map_of(self._chunked.layout)
 
     @property
     def devices(self) -> list[Any]:
-        return [device.key for device in self._spread.layout.devices]
+        return [device.key for device in self._chunked.layout.devices]
 
     def get(self) -> np.ndarray[Any, Any]:
         """A NumPy copy, in the driver."""
         refuse_tracing("get()")
-        values: np.ndarray[Any, Any] = placing.get(self._spread)
+        values: np.ndarray[Any, Any] = readback.get(self._chunked)
         return values
 
     def item(self) -> Any:
@@ -98,7 +100,7 @@ class DistributedArray(NDArrayOperatorsMixin):
     def all_chunks(self) -> dict[Any, list[np.ndarray[Any, Any]]]:
         """NumPy copies of the chunks as they are stored, listed as in `index_map`."""
         refuse_tracing("all_chunks()")
-        return placing.all_chunks(self._spread)
+        return readback.all_chunks(self._chunked)
 
     def call_on_chunks(self, reader: Any, /, *args: Any, **kwargs: Any) -> dict[Any, list[Any]]:
         """Calls `reader(chunk, index, *args, **kwargs)` in each chunk's actor, and returns the
@@ -107,21 +109,24 @@ class DistributedArray(NDArrayOperatorsMixin):
         The chunk has the array's values in any mode. It is lent: do not write to it, and copy it
         to keep it."""
         refuse_tracing("call_on_chunks()")
-        return placing.call_on_chunks(self._spread, Call(reader, args, kwargs))
+        call = Call(reader, args, kwargs)
+        values = self if self._chunked.holds_values else self.change_mode(REPLICA)
+        return readback.call_on_chunks(values._chunked, call)
 
     def change_mode(self, mode: Any) -> "DistributedArray":
         """The same values in another mode, or this very array if it has that mode."""
         mode = check_mode(mode, self.dtype)
-        return (
-            self if mode is self.mode else DistributedArray(placing.change_mode(self._spread, mode))
-        )
+        if mode is self.mode:
+            return self
+        return DistributedArray(perform(placement.change_mode, self._chunked, mode))
 
     def reshard(self, index_map: Mapping[Any, Any]) -> "DistributedArray":
         """A copy in another layout and the same mode."""
-        return DistributedArray(placing.reshard(self._spread, layout_of(index_map, self.shape)))
+        layout = layout_of(index_map, self.shape)
+        return DistributedArray(perform(placement.reshard, self._chunked, layout))
 
     def copy(self, order: Any = None) -> "DistributedArray":
-        return DistributedArray(placing.copy(self._spread))
+        return DistributedArray(perform(placement.copy, self._chunked))
 
     def astype(
         self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True
@@ -130,7 +135,7 @@ class DistributedArray(NDArrayOperatorsMixin):
         target = check_dtype(np.empty(0, self.dtype).astype(dtype).dtype)
         if target == self.dtype and not copy:
             return self
-        (result,) = elementwise.compute(elementwise.ASSIGN, [self._spread], [target])
+        (result,) = perform(elementwise.compute, elementwise.ASSIGN, [self._chunked], [target])
         return DistributedArray(result)
 
     def transpose(self, *axes: Any) -> "DistributedArray":
@@ -139,7 +144,7 @@ class DistributedArray(NDArrayOperatorsMixin):
         order = check_axes(given, self.ndim)[:: -1 if given is None else 1]
         if len(order) != self.ndim:
             raise ValueError(f"transpose needs each of the {self.ndim} axes once, not {given!r}")
-        return DistributedArray(self._spread.transpose(order))
+        return DistributedArray(self._chunked.transpose(order))
 
     @property
     def T(self) -> "DistributedArray":
@@ -156,10 +161,10 @@ class DistributedArray(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> "DistributedArray":
         """A view."""
-        return DistributedArray(self._spread.select(key))
+        return DistributedArray(self._chunked.select(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        operations.assign(self._spread.select(key), unwrap(value))
+        operations.assign(self._chunked.select(key), unwrap(value))
 
     def fill(self, value: Any) -> None:
         if np.ndim(value):
@@ -167,14 +172,14 @@ class DistributedArray(NDArrayOperatorsMixin):
         self[...] = value
 
     def _reduce(self, method: str, axis: Any, dtype: Any, out: Any, keepdims: bool) -> Any:
-        target = unwrap_out(out)
+        target, axes = unwrap_out(out), check_axes(axis, self.ndim)
         if method == "mean":
-            result = reductions.mean(self._spread, axis, keepdims, dtype)
+            result = perform(reductions.mean, self._chunked, axes, keepdims, dtype)
         else:
             widens = method in ("sum", "prod") and self.dtype.kind in "biufc"
             if dtype is None and target is not None and widens:
                 dtype = np.result_type(self.dtype, target.dtype)  # NumPy's rule
-            result = reductions.reduce(self._spread, method, axis, keepdims, dtype)
+            result = perform(reductions.reduce, self._chunked, method, axes, keepdims, dtype)
         operations.into(result, target, "unsafe")
         return DistributedArray(result) if out is None else out
 
@@ -223,7 +228,7 @@ class DistributedArray(NDArrayOperatorsMixin):
         return wrap(operations.call_ufunc(ufunc, list(map(unwrap, inputs)), targets, options), outs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not all(issubclass(kind, (DistributedArray, np.ndarray, Deferred)) for kind in types):
+        if not all(issubclass(kind, (DistributedArray, np.ndarray, Tracer)) for kind in types):
             return NotImplemented
         if function not in self._functions:
             raise unsupported(f"{function.__module__}.{function.__name__}")
@@ -294,7 +299,7 @@ class DistributedArray(NDArrayOperatorsMixin):
         raise AttributeError(f"a distributed array has no attribute {name!r}")
 
     def __repr__(self) -> str:
-        layout = self._spread.layout
+        layout = self._chunked.layout
         return (
             f"DistributedArray(shape={self.shape}, dtype={self.dtype}, mode={self.mode.name}, "
             f"chunks={len(layout.cells)}, devices={len(layout.devices)})"
@@ -310,7 +315,7 @@ def _is_known(value: Any) -> bool:
     is_cupys = type(value).__module__.partition(".")[0] == "cupy"
     return (
         override is np.ndarray.__array_ufunc__
-        or isinstance(value, (DistributedArray, Deferred))
+        or isinstance(value, (DistributedArray, Tracer))
         or is_cupys
     )
 
@@ -320,19 +325,19 @@ def unsupported(what: str) -> TypeError:
 
 
 def unwrap(value: Any) -> Any:
-    return value._spread if isinstance(value, DistributedArray) else operations.as_operand(value)
+    return value._chunked if isinstance(value, DistributedArray) else operations.as_operand(value)
 
 
-def unwrap_out(out: Any) -> Spread | None:
+def unwrap_out(out: Any) -> ChunkedArray | None:
     if out is not None and not isinstance(out, DistributedArray):
         raise TypeError(
             f"the output must be a distributed array, not {type(out).__name__}: writing there "
             "would gather the result. Use get() to do that"
         )
-    return None if out is None else out._spread
+    return None if out is None else out._chunked
 
 
-def wrap(results: Sequence[Spread], outs: Sequence[Any] = ()) -> Any:
+def wrap(results: Sequence[ChunkedArray], outs: Sequence[Any] = ()) -> Any:
     arrays = [
         DistributedArray(result) if out is None else out
         for result, out in zip(results, outs or [None] * len(results), strict=True)

@@ -1,5 +1,6 @@
 """The ordinary numbers and arrays among a compiled function's arguments, whose values change from
-call to call. Arithmetic on them is recorded, and repeated in the driver before each call."""
+call to call. While the function is traced, a Tracer stands for each. Arithmetic on it is recorded,
+and repeated in the driver before each call."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .backends import as_host_array
+from ..backends import as_host_array
 
 LEAKED = (
     "this stands for an argument only while arrays.compile() traces its function; return it from "
@@ -20,7 +21,7 @@ _numbers = count()
 
 class Tape:
     def __init__(self) -> None:
-        #: How each Deferred comes about: its number, a function or None for an argument, that
+        #: How each Tracer comes about: its number, a function or None for an argument, that
         #: function's arguments, and the kind of its value.
         self.entries: list[tuple[int, Callable[..., Any] | None, Any, Any, Any]] = []
         self.is_finished = False
@@ -31,7 +32,7 @@ def kind_of(value: Any) -> tuple[Any, ...]:
     return type(value), getattr(value, "shape", ()), getattr(value, "dtype", None)
 
 
-class Deferred:
+class Tracer:
     def __init__(
         self, tape: Tape, sample: Any, function: Any = None, args: Any = (), kwargs: Any = None
     ) -> None:
@@ -59,14 +60,14 @@ class Deferred:
             raise RuntimeError(LEAKED)
         if kwargs.get("out") is not None:
             _refuse_writing()
-        sample = _call(function, args, kwargs, lambda deferred: deferred.sample)
+        sample = _call(function, args, kwargs, lambda tracer: tracer.sample)
         if not isinstance(sample, (np.ndarray, np.generic, int, float, complex)):
             name = getattr(function, "__name__", function)
             raise TypeError(
                 f"{name} of a compiled function's argument must give one array or number"
             )
         named = {name: _snapshot(one) for name, one in kwargs.items()}
-        return Deferred(self._tape, sample, function, _snapshot(args), named)
+        return Tracer(self._tape, sample, function, _snapshot(args), named)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(hasattr(one, "index_map") for one in kwargs.get("out", ())):
@@ -77,7 +78,7 @@ class Deferred:
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if function in (np.shape, np.ndim, np.size, np.result_type):
-            return _call(function, args, kwargs, lambda deferred: deferred.sample)
+            return _call(function, args, kwargs, lambda tracer: tracer.sample)
         return self._derive(function, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
@@ -106,7 +107,7 @@ class Deferred:
         _refuse_writing()
 
     def __repr__(self) -> str:
-        return f"Deferred(shape={self.shape}, dtype={self.dtype})"
+        return f"Tracer(shape={self.shape}, dtype={self.dtype})"
 
 
 _METHODS = {"astype", "conj", "copy", "max", "mean", "min", "prod", "reshape", "sum", "transpose"}
@@ -128,20 +129,20 @@ def _call_method(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(value, name)(*args, **kwargs)
 
 
-def _call(function: Any, args: Any, kwargs: Any, value_of: Callable[[Deferred], Any]) -> Any:
+def _call(function: Any, args: Any, kwargs: Any, value_of: Callable[[Tracer], Any]) -> Any:
     def filled(one: Any) -> Any:
         if type(one) in (list, tuple):
             return type(one)(map(filled, one))
-        return value_of(one) if isinstance(one, Deferred) else one
+        return value_of(one) if isinstance(one, Tracer) else one
 
     return function(*map(filled, args), **{name: filled(one) for name, one in kwargs.items()})
 
 
 def replay(tape: Tape, arguments: Sequence[Any]) -> dict[int, Any]:
-    """The value of every Deferred, by its number. The tape begins with the arguments."""
+    """The value of every Tracer, by its number. The tape begins with the arguments."""
     values = {entry[0]: value for entry, value in zip(tape.entries, arguments, strict=False)}
     for number, function, args, kwargs, kind in tape.entries[len(values) :]:
-        values[number] = _call(function, args, kwargs, lambda deferred: deferred.scalar(values))
+        values[number] = _call(function, args, kwargs, lambda tracer: tracer.scalar(values))
         if kind_of(values[number]) != kind:
             raise ValueError(
                 f"{getattr(function, '__name__', function)} gave another shape or type than when "
@@ -157,16 +158,16 @@ def _add_operators() -> None:
     def reflected(function: Any) -> Any:
         return lambda right, left: right._derive(function, left, right)
 
-    def in_place(deferred: Deferred, _: Any) -> Any:
+    def in_place(tracer: Tracer, _: Any) -> Any:
         """The plain operator replaces a number. An array's other names would miss that."""
-        return _refuse_writing() if isinstance(deferred.sample, np.ndarray) else NotImplemented
+        return _refuse_writing() if isinstance(tracer.sample, np.ndarray) else NotImplemented
 
     for name in "neg pos abs invert lt le gt ge eq ne".split():  # noqa: SIM905
-        setattr(Deferred, f"__{name}__", forward(getattr(operator, f"__{name}__")))
+        setattr(Tracer, f"__{name}__", forward(getattr(operator, f"__{name}__")))
     for name in "add sub mul truediv floordiv mod pow matmul and or xor".split():  # noqa: SIM905
-        setattr(Deferred, f"__{name}__", forward(getattr(operator, f"__{name}__")))
-        setattr(Deferred, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
-        setattr(Deferred, f"__i{name}__", in_place)
+        setattr(Tracer, f"__{name}__", forward(getattr(operator, f"__{name}__")))
+        setattr(Tracer, f"__r{name}__", reflected(getattr(operator, f"__{name}__")))
+        setattr(Tracer, f"__i{name}__", in_place)
 
 
 _add_operators()

@@ -2,35 +2,34 @@
 
 Within a stage devices work alone. What one fetches from another in a stage, it has in the next.
 The same script either runs once, on the shared graphs, or becomes a graph of its own.
+
+An instruction is the name of a method of the Interpreter, and its arguments. A *name* is (slot, chunk
+number), and a slot stands for an array. A *view* is a name, an index and a transposition; the
+last two may be None. Among operands, whatever is not a tuple is a scalar.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import sweeper
-from .deferred import LEAKED
-from .devices import Device
-from .graphs import Pair, stays_on_gpu
+from ..modes import REPLICA, Mode
+from ..regions import Shape
+from .chunked import ChunkedArray, Piece, Storage
+from .device import Device, Pair, stays_on_gpu
 from .layout import Layout
-from .modes import REPLICA, Mode
-from .regions import Shape
-from .run import Instruction, Name, View
-from .spread import Piece, Spread, Storage
+from .tracer import LEAKED
 
+Name: TypeAlias = tuple[int, int]
+View: TypeAlias = tuple[int, int, Any, Any]
+Instruction: TypeAlias = tuple[Any, ...]
+
+#: How `assemble` may treat a part: copy it now, let it wait, or keep that very array.
+BORROWED, WAITS, OWNED = range(3)
 #: The slot of the temporaries.
 SCRATCH = 0
-
-
-def real_storage(layout: Layout, dtype: np.dtype[Any], mode: Mode) -> Storage:
-    """Its chunks are freed when it is collected."""
-    storage = Storage(layout, dtype, mode, is_real=True)
-    assert storage.number is not None
-    sweeper.free_with(storage, storage.number, layout.devices)
-    return storage
 
 
 @dataclass
@@ -44,8 +43,12 @@ class Stage:
 
 
 class Script:
-    def __init__(self, is_traced: bool = False) -> None:
-        self.is_traced = is_traced
+    def __init__(self, real_storage: Callable[[Layout, Any, Mode], Storage] | None) -> None:
+        """Without `real_storage` it is a trace, whose arrays get chunks only in each call."""
+        self._real_storage = real_storage
+        self.is_traced = real_storage is None
+        #: Rises whenever a planner adds to it.
+        self.edits = 0
         #: The slot of each array that it touches.
         self.slots: dict[Storage | None, int] = {None: SCRATCH}
         self.made: set[Storage] = set()
@@ -55,28 +58,29 @@ class Script:
         self.values: dict[Device, list[Any]] = defaultdict(list)
         self._fetched: dict[Pair, list[tuple[Piece, Piece]]] = defaultdict(list)
         #: For a trace: an error after which it would not do what its function does.
-        self.spoiled_by: BaseException | None = None
+        self.invalidated_by: BaseException | None = None
         #: For a trace: what its function has set with `numpy.errstate`, by NumPy's words.
         self.treatments: dict[str, str] = {}
         self._treatments_told: dict[Device, dict[str, str]] = {}
-        self._temporaries = 0
         self._used: list[Name] = []
 
-    def create(self, layout: Layout, dtype: np.dtype[Any], mode: Mode = REPLICA) -> Spread:
+    def create(self, layout: Layout, dtype: np.dtype[Any], mode: Mode = REPLICA) -> ChunkedArray:
         """The caller gives each of its chunks a value."""
-        if self.is_traced:
+        self.edits += 1
+        if self._real_storage is None:
             storage = Storage(layout, dtype, mode, is_real=False)
         else:
-            storage = real_storage(layout, dtype, mode)
+            storage = self._real_storage(layout, dtype, mode)
         self.made.add(storage)
-        return Spread(storage)
+        return ChunkedArray(storage)
 
     def temporary(self, shape: Shape) -> Piece:
-        self._temporaries += 1
-        return Piece(None, self._temporaries, shape)
+        self.edits += 1
+        return Piece(None, self.edits, shape)
 
     def name(self, piece: Piece) -> Name:
         """For the arguments of the next `emit`, as are `view` and `views`."""
+        self.edits += 1
         storage = piece.storage
         slot = self.slots.get(storage)
         if slot is None:

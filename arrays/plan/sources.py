@@ -4,14 +4,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from .deferred import Deferred
-from .devices import Device
+from ..modes import REPLICA, Mode
+from ..regions import (
+    Catalog,
+    Region,
+    Shape,
+    as_index,
+    cover,
+    relative,
+    shape_of,
+    size_of,
+    take_from,
+)
+from .chunked import ChunkedArray, Piece
+from .device import Device
 from .layout import Cell, Layout
-from .modes import REPLICA, Mode
-from .regions import Catalog, Region, Shape, as_index, cover, relative, shape_of, size_of, take_from
-from .run import BORROWED, OWNED, WAITS
-from .script import Script
-from .spread import Piece, Spread
+from .script import BORROWED, OWNED, WAITS, Script
+from .tracer import Tracer
 
 #: Pieces, and the region that each stands for.
 Parts: TypeAlias = list[tuple[Piece, Region]]
@@ -59,10 +68,10 @@ class FromDriver(Source):
         parts = []
         for part in missing:
             index = (*as_index(part), ...)
-            is_deferred = isinstance(self._value, Deferred)
-            value = partial(self._value.part, index) if is_deferred else self._value[index]
+            is_tracer = isinstance(self._value, Tracer)
+            value = partial(self._value.part, index) if is_tracer else self._value[index]
             piece = self._script.put(device, value, shape_of(part))
-            if is_deferred or not self._script.is_traced:  # a constant serves every run
+            if is_tracer or not self._script.is_traced:  # a constant serves every run
                 self.unshared.add(piece.number)
             parts.append((piece, part))
         return parts
@@ -107,7 +116,7 @@ class FromDevices(Source):
 
 def source_of(script: Script, operand: Any, wanted: Sequence[Cell]) -> Source:
     """May `exchange`, so make all of an operation's sources before asking any for parts."""
-    if not isinstance(operand, Spread):
+    if not isinstance(operand, ChunkedArray):
         return FromDriver(script, operand)
     if operand.holds_values:
         return FromDevices(script, operand.layout, operand.piece)
@@ -126,7 +135,7 @@ def source_of(script: Script, operand: Any, wanted: Sequence[Cell]) -> Source:
     return FromDevices(script, Layout(operand.shape, cells), pieces.__getitem__)
 
 
-def _contributions(script: Script, operand: Spread, cell: Cell) -> tuple[Parts, set[int]]:
+def _contributions(script: Script, operand: ChunkedArray, cell: Cell) -> tuple[Parts, set[int]]:
     parts, arrivals = [], set()
     for number, common in operand.layout.overlapping(cell.region):
         holder, held = operand.layout.cells[number]

@@ -9,10 +9,22 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.exceptions import AxisError
 
-from .devices import devices_for, name_of
-from .layout import Cell, Layout
-from .regions import Index, Region, Shape, as_index, describe, divide, size_of, subtract, whole
-from .windows import expand_key, pick
+from ..plan.device import name_of
+from ..plan.layout import Cell, Layout
+from ..plan.windows import expand_key, pick
+from ..regions import (
+    Index,
+    Region,
+    Shape,
+    as_index,
+    describe,
+    divide,
+    size_of,
+    sort_key,
+    subtract,
+    whole,
+)
+from ..run.devices import devices_for
 
 IndexMap: TypeAlias = dict[Any, list[Index]]
 
@@ -53,7 +65,7 @@ def layout_of(index_map: Any, shape: Shape) -> Layout:
     if gaps:
         others = f" and {len(gaps) - 1} other region(s)" if gaps[1:] else ""
         raise ValueError(
-            f"index_map leaves a gap: no device holds {describe(min(gaps, key=_order))}{others}, "
+            f"index_map leaves a gap: no device holds {describe(min(gaps, key=sort_key))}{others}, "
             f"{sum(map(size_of, gaps))} of the elements of shape {shape}"
         )
     keys = [key for key in regions if regions[key]] or list(regions)[:1]
@@ -70,17 +82,7 @@ def index_map_of(layout: Layout) -> IndexMap:
     regions: dict[Any, list[Region]] = {device.key: [] for device in layout.devices}
     for device, region in layout.cells:
         regions[device.key].append(region)
-    return {key: list(map(as_index, sorted(own, key=_order))) for key, own in regions.items()}
-
-
-def listing_order(layout: Layout) -> list[int]:
-    """The numbers of the cells, in the order that `index_map_of` lists each device's."""
-    return sorted(range(len(layout.cells)), key=lambda number: _order(layout.cells[number].region))
-
-
-def _order(region: Region) -> list[tuple[int, int, int]]:
-    # Equal ranges can differ in their stop and step.
-    return [(axis.start, axis[-1], len(axis)) for axis in region]
+    return {key: list(map(as_index, sorted(own, key=sort_key))) for key, own in regions.items()}
 
 
 def _regions_by_key(index_map: Any, shape: Shape) -> dict[Any, list[Region]]:
@@ -98,7 +100,7 @@ def _regions_by_key(index_map: Any, shape: Shape) -> dict[Any, list[Region]]:
                 regions.append(_region_of(index, shape))
             except (IndexError, TypeError, ValueError) as error:
                 raise type(error)(f"index_map gives {name_of(key)} {index!r}: {error}") from None
-        by_key[key] = sorted(filter(all, regions), key=_order)
+        by_key[key] = sorted(filter(all, regions), key=sort_key)
     return by_key
 
 

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from . import eager, operations, placing
+from ..backends import as_host_array, check_dtype
+from ..kernels import Call, OfPosition
+from ..modes import PROD, REPLICA, SUM, Mode, check_mode
+from ..plan import placement
+from ..plan.layout import Layout
+from ..plan.tracer import Tracer
+from ..regions import ONLY
+from ..run.eager import perform
+from . import operations
 from .array import DistributedArray, unwrap
-from .backends import as_host_array, check_dtype
-from .deferred import Deferred
-from .elementwise import blank_copies
 from .index_maps import check_shape, layout_of
-from .kernels import Call, OfPosition
-from .layout import Layout
-from .modes import PROD, REPLICA, SUM, Mode, check_mode
-from .regions import ONLY, as_index
 
 
 def distributed_array(
@@ -24,14 +25,14 @@ def distributed_array(
 
     A device is an actor's handle, or an integer for a worker that the library starts. Chunks may
     overlap and be strided, but must leave no gap."""
-    is_ours = isinstance(array, (DistributedArray, Deferred))
+    is_ours = isinstance(array, (DistributedArray, Tracer))
     values = unwrap(array) if is_ours else as_host_array(array)
     mode = check_mode(mode, values.dtype)
     if isinstance(array, DistributedArray) and array.mode is mode:
         return array.reshard(index_map)
     layout = layout_of(index_map, values.shape)
     owned = layout.firsts if mode in (SUM, PROD) else None
-    return DistributedArray(placing.place(values, layout, mode, owned))
+    return DistributedArray(perform(placement.place, values, layout, mode, owned))
 
 
 def full(
@@ -51,11 +52,7 @@ def full(
 def filled(
     layout: Layout, value: Any, dtype: np.dtype[Any], mode: Mode = REPLICA
 ) -> DistributedArray:
-    with eager.planning() as script:
-        result = script.create(layout, dtype, mode)
-        for number, (device, _) in enumerate(layout.cells):
-            chunk = result.piece(number)
-            script.emit(device, "allocate", script.name(chunk), chunk.chunk_shape, dtype)
+    result = perform(placement.allocate, layout, dtype, mode)
     operations.assign(result, value)
     return DistributedArray(result)
 
@@ -88,13 +85,8 @@ def from_function(
     if dtype is None:
         dtype = operations.probe(layout.devices[0], kernel, [ONLY] * len(layout.shape))[0]
     dtype = check_dtype(dtype)
-    with eager.planning() as script:
-        result = script.create(layout, dtype, check_mode(mode, dtype))
-        for number, (device, region) in enumerate(layout.cells):
-            script.compute(device, [result.piece(number)], kernel, region, [dtype])
-        if result.mode in (SUM, PROD):
-            blank_copies(script, result)
-    return DistributedArray(result)
+    mode = check_mode(mode, dtype)
+    return DistributedArray(perform(placement.from_function, kernel, layout, dtype, mode))
 
 
 def from_chunks(
@@ -114,10 +106,4 @@ def from_chunks(
     call, dtype = Call(supplier, tuple(args), {}), check_dtype(dtype)
     mode = check_mode(mode, dtype)
     layout = layout_of(index_map, check_shape(shape))
-    with eager.planning() as script:
-        result = script.create(layout, dtype, mode)
-        for number, (device, region) in enumerate(layout.cells):
-            chunk = result.piece(number)
-            kind = chunk.chunk_shape, dtype
-            script.emit(device, "supply", script.name(chunk), call, as_index(region), kind)
-    return DistributedArray(result)
+    return DistributedArray(perform(placement.from_chunks, call, layout, dtype, mode))

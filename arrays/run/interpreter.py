@@ -1,9 +1,4 @@
-"""One device's part in a script, as its actor runs it.
-
-An instruction is the name of a method of Run, and its arguments. A *name* is (slot, chunk
-number), and a slot stands for an array. A *view* is a name, an index and a transposition; the
-last two may be None. Among operands, whatever is not a tuple is a scalar.
-"""
+"""One device's part in a script, as its actor runs it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,27 +6,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..channels.platform import current_host
-from .modes import Mode
-from .regions import Shape
+from ...channels.platform import current_host
+from ..modes import Mode
+from ..plan.script import BORROWED, OWNED, Instruction, Name, View
+from ..regions import Shape
 from .store import Placeholder, Store
 
-Name: TypeAlias = tuple[int, int]
-View: TypeAlias = tuple[int, int, Any, Any]
-Instruction: TypeAlias = tuple[Any, ...]
 MethodFinder: TypeAlias = Callable[[str], Callable[..., Any]]
 #: NumPy's words for it, and its treatment if a compiled function has set one.
 FloatError: TypeAlias = tuple[str, str | None]
 
-#: How `assemble` may treat a part: copy it now, let it wait, or keep that very array.
-BORROWED, WAITS, OWNED = range(3)
 
-
-class Run:
-    def __init__(self, find_method: MethodFinder, store: Store, order: Sequence[Any]) -> None:
-        """The order has the arrays that were collected; the array in each slot, or None for one
+class Interpreter:
+    def __init__(self, find_method: MethodFinder, store: Store, bindings: Sequence[Any]) -> None:
+        """`bindings` has the arrays that were collected; the array in each slot, or None for one
         that lasts only as long as the run; and the values for `take`."""
-        garbage, numbers, self._values = order
+        garbage, numbers, self._values = bindings
         for number in garbage:
             store.tables.pop(number, None)
         self._find_method = find_method
@@ -50,11 +40,11 @@ class Run:
         self,
         instructions: Sequence[Instruction],
         senders: Sequence[int],
-        boxes: Sequence[Any],
+        payloads: Sequence[Any],
         receivers: Sequence[int],
     ) -> list[Any]:
-        """Takes a box from each sender, and returns one for each receiver."""
-        self._inbox = dict(zip(senders, boxes, strict=True))
+        """Takes a payload from each sender, and returns one for each receiver."""
+        self._inbox = dict(zip(senders, payloads, strict=True))
         self._backend.enter()
         with np.errstate(all="call", call=self._note):
             for method, *arguments in instructions:
@@ -79,7 +69,7 @@ class Run:
         except KeyError:
             raise LookupError("a chunk is missing, as it is after its actor restarts") from None
         if type(array) is Placeholder:
-            array = self._tables[slot][number] = array.settle()
+            array = self._tables[slot][number] = array.materialize()
         if index is not None:
             array = array[index]
         return array if order is None else array.transpose(order)
@@ -154,8 +144,10 @@ class Run:
         return self._backend.to_host(array)[...]
 
     def receive(self, sender: int, names: Sequence[Name], stays_on_gpu: bool) -> None:
-        box = self._inbox.pop(sender)
-        arrays = self._backend.unpack(box) if stays_on_gpu else map(self._backend.from_host, box)
+        payload = self._inbox.pop(sender)
+        arrays = (
+            self._backend.unpack(payload) if stays_on_gpu else map(self._backend.from_host, payload)
+        )
         for name, array in zip(names, arrays, strict=True):
             self._keep(name, array)
 
@@ -188,9 +180,9 @@ class Run:
 # The steps of the graphs. Each takes what `VISIT` gives first.
 
 
-def alone(find_method: MethodFinder, store: Store, message: Sequence[Any]) -> Any:
-    order, instructions, _ = message
-    run = Run(find_method, store, order)
+def without_exchange(find_method: MethodFinder, store: Store, message: Sequence[Any]) -> Any:
+    bindings, instructions, _ = message
+    run = Interpreter(find_method, store, bindings)
     run.stage(instructions, (), (), ())
     return run.report()
 
@@ -198,17 +190,17 @@ def alone(find_method: MethodFinder, store: Store, message: Sequence[Any]) -> An
 def before_exchange(
     find_method: MethodFinder, store: Store, message: Sequence[Any], receivers: Sequence[int]
 ) -> Any:
-    order, instructions, rest = message
-    run = Run(find_method, store, order)
-    boxes = run.stage(instructions, (), (), receivers)
-    return ((run, rest), *boxes) if boxes else (run, rest)
+    bindings, instructions, rest = message
+    run = Interpreter(find_method, store, bindings)
+    payloads = run.stage(instructions, (), (), receivers)
+    return ((run, rest), *payloads) if payloads else (run, rest)
 
 
 def after_exchange(
-    _: MethodFinder, begun: tuple[Run, Any], senders: Sequence[int], *boxes: Any
+    _: MethodFinder, begun: tuple[Interpreter, Any], senders: Sequence[int], *payloads: Any
 ) -> Any:
     run, instructions = begun
-    run.stage(instructions, senders, boxes, ())
+    run.stage(instructions, senders, payloads, ())
     return run.report()
 
 
@@ -223,10 +215,10 @@ class Stage:
 
 
 def compiled_stage(
-    find_method: MethodFinder, store: Store, stage: Stage, begun: Any, *boxes: Any
+    find_method: MethodFinder, store: Store, stage: Stage, begun: Any, *payloads: Any
 ) -> Any:
-    """`begun` is the order for a device's first stage, and the run for the others."""
-    run = begun if type(begun) is Run else Run(find_method, store, begun)
-    sent = run.stage(stage.instructions, stage.senders, boxes, stage.receivers)
+    """`begun` is the bindings for a device's first stage, and the run for the others."""
+    run = begun if type(begun) is Interpreter else Interpreter(find_method, store, begun)
+    sent = run.stage(stage.instructions, stage.senders, payloads, stage.receivers)
     result = run.report() if stage.is_last else run
     return (result, *sent) if sent else result

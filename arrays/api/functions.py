@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..backends import check_dtype
+from ..plan.reductions import divided
+from ..run.eager import perform
 from . import operations
 from .array import DistributedArray, unsupported, unwrap, unwrap_out
-from .backends import check_dtype
 from .creation import filled
 from .index_maps import check_axes
-from .reductions import divided
 
 _functions = DistributedArray._functions
 
@@ -144,7 +145,8 @@ def _var(
     count = math.prod(a.shape[each] for each in check_axes(axis, _distributed(a).ndim))
     squares = np.square(np.abs(a - a.mean(axis, dtype, keepdims=True)))
     total = unwrap(squares.sum(axis, dtype, keepdims=keepdims))
-    result = operations.into(divided(total, max(count - ddof, 0), total.dtype), unwrap_out(out))
+    variance = perform(divided, total, max(count - ddof, 0), total.dtype)
+    result = operations.into(variance, unwrap_out(out))
     return DistributedArray(result) if out is None else out
 
 
@@ -207,7 +209,7 @@ def _squeeze(a: DistributedArray, axis: Any = None) -> DistributedArray:
 @_implements(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
     dtype = check_dtype(a.dtype if dtype is None else dtype)
-    return filled(_distributed(a)._spread.layout, unwrap(fill_value), dtype)
+    return filled(_distributed(a)._chunked.layout, unwrap(fill_value), dtype)
 
 
 @_implements(np.zeros_like, np.empty_like)

@@ -1,6 +1,6 @@
 """Plans any function that works element by element.
 
-An operand is a Spread, a NumPy array, a Deferred or a scalar.
+An operand is a ChunkedArray, a NumPy array, a Tracer or a scalar.
 """
 
 import math
@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from . import eager
-from .deferred import Deferred
-from .devices import Device
-from .kernels import Assign, Kernel
+from ..kernels import Assign, Kernel
+from ..modes import Mode
+from ..regions import Region, Shape, intersect, narrow, shape_of, size_of, subtract, whole, widen
+from .chunked import ChunkedArray, Piece
+from .device import Device
 from .layout import Cell, Layout
-from .regions import Region, Shape, intersect, narrow, shape_of, size_of, subtract, whole, widen
 from .script import Script
 from .sources import Parts, as_one, source_of
-from .spread import Piece, Spread
+from .tracer import Tracer
 
 #: A chunk is computed in pieces that follow its operands', which saves copying them together,
 #: unless there would be more than this.
@@ -29,7 +29,7 @@ def shape_of_operand(operand: Any) -> Shape:
     return tuple(getattr(operand, "shape", ()))
 
 
-def result_shape(operands: Sequence[Any], out: Spread | None = None) -> Shape:
+def result_shape(operands: Sequence[Any], out: ChunkedArray | None = None) -> Shape:
     shapes = [shape_of_operand(operand) for operand in operands]
     distinct = set(shapes) - {()}
     try:
@@ -43,55 +43,75 @@ def result_shape(operands: Sequence[Any], out: Spread | None = None) -> Shape:
 
 
 def compute(
-    kernel: Kernel, operands: Sequence[Any], dtypes: Sequence[Any], layout: Layout | None = None
-) -> list[Spread]:
+    script: Script,
+    kernel: Kernel,
+    operands: Sequence[Any],
+    dtypes: Sequence[Any],
+    layout: Layout | None = None,
+) -> list[ChunkedArray]:
     layout = layout or _result_layout(operands, result_shape(operands))
-    with eager.planning() as script:
-        results = [script.create(layout, dtype) for dtype in dtypes]
-        gathered = _gather(script, operands, layout, layout.cells)
-        for number, (cell, inputs) in enumerate(zip(layout.cells, gathered, strict=True)):
-            chunks = [result.piece(number) for result in results]
-            pieces = _pieces(script, cell, operands, inputs)
-            if len(pieces) == 1:
-                script.compute(cell.device, chunks, kernel, pieces[0][1], dtypes)
-                continue
-            for chunk, dtype in zip(chunks, dtypes, strict=True):
-                script.emit(cell.device, "allocate", script.name(chunk), chunk.chunk_shape, dtype)
-            for region, arguments in pieces:
-                outputs = [chunk.part(region, cell.region) for chunk in chunks]
-                script.apply(cell.device, kernel, arguments, outputs)
+    results = [script.create(layout, dtype) for dtype in dtypes]
+    gathered = _gather(script, operands, layout, layout.cells)
+    for number, (cell, inputs) in enumerate(zip(layout.cells, gathered, strict=True)):
+        chunks = [result.piece(number) for result in results]
+        pieces = _pieces(script, cell, operands, inputs)
+        if len(pieces) == 1:
+            script.compute(cell.device, chunks, kernel, pieces[0][1], dtypes)
+            continue
+        for chunk, dtype in zip(chunks, dtypes, strict=True):
+            script.emit(cell.device, "allocate", script.name(chunk), chunk.chunk_shape, dtype)
+        for region, arguments in pieces:
+            outputs = [chunk.part(region, cell.region) for chunk in chunks]
+            script.apply(cell.device, kernel, arguments, outputs)
     return results
 
 
-def write(kernel: Kernel, operands: Sequence[Any], out: Spread, is_masked: bool = False) -> None:
+def write(
+    script: Script,
+    kernel: Kernel,
+    operands: Sequence[Any],
+    out: ChunkedArray,
+    is_masked: bool = False,
+) -> None:
     """As if every operand were read before anything is written. `out` keeps its layout and mode."""
     result_shape(operands, out)
     layout = out.layout
     if is_masked and not out.holds_values:
-        write(ASSIGN, [out], out)  # what the mask leaves must be whole in the copy that stays
+        # What the mask leaves must be whole in the copy that stays.
+        write(script, ASSIGN, [out], out)
     owned = [[cell.region] for cell in layout.cells] if out.holds_values else layout.firsts
     numbers = [number for number, regions in enumerate(owned) for _ in regions]
     cells = [
         Cell(c.device, r) for c, regions in zip(layout.cells, owned, strict=True) for r in regions
     ]
-    with eager.planning() as script:
-        script.written.add(out.storage)
-        gathered = _gather(script, operands, layout if out.holds_values else None, cells)
-        work = []
-        for cell, inputs in zip(cells, gathered, strict=True):
-            for operand, parts in zip(operands, inputs, strict=True):
-                if isinstance(operand, Spread) and not out.is_same_as(operand):
-                    _snapshot_aliases(script, cell.device, parts, out)
-            work.append(_pieces(script, cell, operands, inputs))
-        for number, pieces in zip(numbers, work, strict=True):
-            device, held = layout.cells[number]
-            for region, arguments in pieces:
-                script.apply(device, kernel, arguments, [out.piece(number).part(region, held)])
-        if not out.holds_values:
-            blank_copies(script, out)
+    script.written.add(out.storage)
+    gathered = _gather(script, operands, layout if out.holds_values else None, cells)
+    work = []
+    for cell, inputs in zip(cells, gathered, strict=True):
+        for operand, parts in zip(operands, inputs, strict=True):
+            if isinstance(operand, ChunkedArray) and not out.is_same_as(operand):
+                _snapshot_aliases(script, cell.device, parts, out)
+        work.append(_pieces(script, cell, operands, inputs))
+    for number, pieces in zip(numbers, work, strict=True):
+        device, held = layout.cells[number]
+        for region, arguments in pieces:
+            script.apply(device, kernel, arguments, [out.piece(number).part(region, held)])
+    if not out.holds_values:
+        blank_copies(script, out)
 
 
-def blank_copies(script: Script, array: Spread) -> None:
+def constant(
+    script: Script, value: Any, shape: Shape, dtype: Any, mode: Mode, devices: Sequence[Device]
+) -> ChunkedArray:
+    """One chunk on the first device: the result of reducing or multiplying no elements."""
+    cells = [Cell(devices[0], whole(shape))] if all(shape) else []
+    result = script.create(Layout(shape, cells, devices), dtype, mode)
+    if cells:
+        script.compute(devices[0], [result.piece(0)], ASSIGN, [value], [dtype])
+    return result
+
+
+def blank_copies(script: Script, array: ChunkedArray) -> None:
     """Leaves the identity in all but the first copy of each element."""
     identity = array.mode.identity(array.dtype)
     for number, (device, held) in enumerate(array.layout.cells):
@@ -99,7 +119,7 @@ def blank_copies(script: Script, array: Spread) -> None:
             script.apply(device, ASSIGN, [identity], [array.piece(number).part(region, held)])
 
 
-def _snapshot_aliases(script: Script, device: Device, parts: Parts, out: Spread) -> None:
+def _snapshot_aliases(script: Script, device: Device, parts: Parts, out: ChunkedArray) -> None:
     for position, (piece, region) in enumerate(parts):
         if piece.storage is out.storage:
             parts[position] = script.temporary(shape_of(region)), region
@@ -121,9 +141,9 @@ def _gather(
         for operand in operands:
             if id(operand) in sources:
                 inputs.append(sources[id(operand)].parts(device, narrow(region, operand.shape)))
-            elif isinstance(operand, Spread):
+            elif isinstance(operand, ChunkedArray):
                 inputs.append([(operand.piece(number), region)])
-            elif isinstance(operand, Deferred):
+            elif isinstance(operand, Tracer):
                 inputs.append(script.put(device, operand.scalar, ()))
             else:
                 inputs.append(operand)
@@ -134,12 +154,12 @@ def _gather(
 
 def _is_array(operand: Any) -> bool:
     return isinstance(
-        operand.sample if isinstance(operand, Deferred) else operand, (Spread, np.ndarray)
+        operand.sample if isinstance(operand, Tracer) else operand, (ChunkedArray, np.ndarray)
     )
 
 
 def _is_aligned(operand: Any, layout: Layout | None) -> bool:
-    return isinstance(operand, Spread) and operand.layout == layout and operand.holds_values
+    return isinstance(operand, ChunkedArray) and operand.layout == layout and operand.holds_values
 
 
 def _pieces(
@@ -180,8 +200,8 @@ def _within(region: Region, operand: Any, piece: Piece, part: Region | None) -> 
 
 def _result_layout(operands: Sequence[Any], shape: Shape) -> Layout:
     """That of the first distributed operand which is as large as any."""
-    spreads = [operand for operand in operands if isinstance(operand, Spread)]
-    first = max(spreads, key=lambda spread: math.prod(spread.shape))
+    distributed = [operand for operand in operands if isinstance(operand, ChunkedArray)]
+    first = max(distributed, key=lambda chunked: math.prod(chunked.shape))
     layout = first.layout
     if not all(shape):
         return Layout(shape, (), layout.devices[:1])
@@ -190,13 +210,13 @@ def _result_layout(operands: Sequence[Any], shape: Shape) -> Layout:
             Cell(device, widen(held, first.shape, whole(shape))) for device, held in layout.cells
         ]
         return Layout(shape, cells)
-    others = [other for other in spreads if other.shape == shape and other.layout != layout]
+    others = [other for other in distributed if other.shape == shape and other.layout != layout]
     if others and first.window is not None and layout.has_overlaps:
-        return _common_ground(layout, others) or layout
+        return _local_layout(layout, others) or layout
     return layout
 
 
-def _common_ground(layout: Layout, others: Sequence[Spread]) -> Layout | None:
+def _local_layout(layout: Layout, others: Sequence[ChunkedArray]) -> Layout | None:
     """The cells, cut down to where their devices have all operands, if those still cover the
     array. Shifted slices of an array with halos do, and so a stencil moves nothing."""
     cells = []

@@ -1,0 +1,1 @@
+"""What users call: NumPy's interface and its rules, on top of `plan` and `run`."""
