@@ -184,7 +184,7 @@ class NcclCommunicator:
     """On the current GPU. Creating it blocks until every rank has come."""
 
     def __init__(self, ndev: int, commId: bytes, rank: int, config: None = None) -> None:
-        self._links: list[nccl_links.Link] = []
+        self._links: list[nccl_links.Connection] = []
         self._size, self._rank = as_c("int", ndev), as_c("int", rank)
         if type(commId) is not bytes or config is not None:
             raise TypeError(f"expected an id of bytes and no config, not {commId!r} and {config!r}")

@@ -22,7 +22,7 @@ _POLL_MS = 20
 _GOODBYE_SECONDS = 2.0
 
 
-class Link:
+class Connection:
     """Messages to and from one rank, queued by topic. Never blocks. Without a socket, it leads
     back to this rank."""
 
@@ -112,7 +112,7 @@ class Link:
                 self._socket.close()
 
 
-def advance(links: Iterable[Link], is_done: Callable[[], bool]) -> None:
+def advance(links: Iterable[Connection], is_done: Callable[[], bool]) -> None:
     """Move messages until `is_done`, which may raise."""
     links = list(links)
     while True:
@@ -150,7 +150,7 @@ def _answer(listener: socket.socket) -> socket.socket:
     return connection
 
 
-def _greet(link: Link, greeting: list[Any]) -> list[Any]:
+def _greet(link: Connection, greeting: list[Any]) -> list[Any]:
     def has_answered() -> bool:
         if link.has_ended and not link.inbox["hello"]:
             raise ConnectionError("a rank left while the communicator was being created")
@@ -162,17 +162,19 @@ def _greet(link: Link, greeting: list[Any]) -> list[Any]:
     return answer
 
 
-def connect(unique_id: bytes, size: int, rank: int, uuid: str) -> list[Link]:
+def connect(unique_id: bytes, size: int, rank: int, uuid: str) -> list[Connection]:
     """A link to each rank, once all have come. Raises ValueError if they do not form a group."""
-    links, owners = {rank: Link(None)}, [(uuid, rank)]
+    links, owners = {rank: Connection(None)}, [(uuid, rank)]
     with socket.socket(socket.AF_UNIX) as listener, ExitStack() as undo:
         try:
             listener.bind(_address(unique_id, rank))
         except OSError:
             raise ValueError(f"rank {rank} has joined twice") from None
         listener.listen(size)
-        for turn in range(size - 1):
-            link = Link(_dial(_address(unique_id, turn)) if turn < rank else _answer(listener))
+        for peer in range(size - 1):
+            link = Connection(
+                _dial(_address(unique_id, peer)) if peer < rank else _answer(listener)
+            )
             undo.callback(link.close)
             peer, peer_size, peer_uuid = _greet(link, [rank, size, uuid])
             if peer_size != size:

@@ -12,7 +12,7 @@ import numpy
 
 from . import findings, memory
 from .memory import Access
-from .nccl_links import Link
+from .nccl_links import Connection
 
 # Apart from the communicators' own tables, so that a mistake there shows.
 #: By NCCL's number: the name and the size.
@@ -74,7 +74,7 @@ def _describe(header: list[Any]) -> str:
 class Transfer:
     """One rank's part in a send, a recv or a collective."""
 
-    def __init__(self, call: NcclCall, links: list[Link], index: int) -> None:
+    def __init__(self, call: NcclCall, links: list[Connection], index: int) -> None:
         self.call, self.links, self._index = call, links, index
         self.is_collective = call.name not in ("send", "recv")
         assert call.count is not None and call.datatype is not None

@@ -12,7 +12,11 @@ from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
 from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
 from tensorwire.channels.platform.reduce_op import ReduceOp
 from tensorwire.channels.testing import simulate_gpu, violations
-from tensorwire.channels.testing.conformance import _select, check_communicator, conformance_checks
+from tensorwire.channels.testing.conformance.runner import (
+    _select,
+    check_communicator,
+    conformance_checks,
+)
 
 pytest.importorskip("torch")
 

@@ -1,51 +1,29 @@
 """Processes with simulated GPUs, since the device must never be registered in pytest's own."""
 
-import atexit
 import functools
 import gc
 import os
 import pickle
-import signal
-import socket
-import subprocess
-import sys
 import threading
 import traceback
 from concurrent.futures import Future
-from contextlib import suppress
 from importlib import import_module
-from multiprocessing.connection import Connection
 
 from tensorwire.channels.testing import current_simulation, simulate_gpu, violations
+from tests.support import children
 
 MAX_WAIT = 120
-
-
-@functools.cache
-def _nursery():
-    """A process that imports torch once, and forks the others. It ends when this one does."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
-        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-    atexit.register(lambda: (ours.close(), process.wait()))
-    ours.settimeout(MAX_WAIT)
-    return ours
-
-
-def _ask_nursery(request, *descriptors):
-    socket.send_fds(_nursery(), [pickle.dumps(request)], descriptors)
-    return int(_nursery().recv(32))
 
 
 class GpuProcess:
     """Runs module-level functions, one at a time."""
 
     def __init__(self, *gpu_ids):
-        ours, theirs = socket.socketpair()
+        self._connection, theirs = children.CONTEXT.Pipe()
         with theirs:
-            self.pid = _ask_nursery(gpu_ids, theirs.fileno())
-        self._connection = Connection(ours.detach())
+            self._process = children.CONTEXT.Process(target=_serve, args=(theirs, *gpu_ids))
+            self._process.start()
+        self.pid = self._process.pid
 
     def start(self, function, *args, **kwargs):
         self._connection.send((function.__module__, function.__name__, args, kwargs))
@@ -64,7 +42,9 @@ class GpuProcess:
         return self
 
     def __exit__(self, *_):
-        _ask_nursery(self.pid)
+        self._process.kill()
+        self._process.join()
+        self._process.close()
         self._connection.close()
 
 
@@ -108,9 +88,8 @@ def _run(module, name, args, kwargs):
     return value
 
 
-def _serve(descriptor, *gpu_ids):
+def _serve(connection, *gpu_ids):
     simulate_gpu(*gpu_ids)
-    connection = Connection(descriptor)
     while True:
         try:
             request = connection.recv()
@@ -122,30 +101,3 @@ def _serve(descriptor, *gpu_ids):
         except BaseException:
             connection.send((traceback.format_exc(), None))
             violations(clear=True)
-
-
-def _run_nursery(requests):
-    """GPU ids with a socket ask for a child, and a child's pid for its end."""
-    import_module("torch")
-    for name in ("torch.distributed.tensor", "pytest"):  # which each child would import
-        with suppress(ImportError):
-            import_module(name)
-    gc.freeze()
-    while True:
-        message, descriptors, *_ = socket.recv_fds(requests, 1024, 1)
-        if not message:
-            os._exit(0)
-        request = pickle.loads(message)
-        if not descriptors:
-            os.kill(request, signal.SIGKILL)
-            pid, _ = os.waitpid(request, 0)
-        elif pid := os.fork():
-            os.close(descriptors[0])
-        else:
-            requests.close()
-            _serve(descriptors[0], *request)
-        requests.send(b"%d" % pid)
-
-
-if __name__ == "__main__":
-    _run_nursery(socket.socket(fileno=int(sys.argv[1])))

@@ -264,6 +264,7 @@ def check_distilgpt2():
     assert model.lm_head.weight.grad.device.type == "sim"
 
 
+@pytest.mark.long
 def test_distilgpt2_runs(gpu):
     pytest.importorskip("transformers")
     gpu.call(check_distilgpt2)

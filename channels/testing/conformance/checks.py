@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from ..errors import ChannelError
-from ..platform.reduce_op import ReduceOp
-from .conformance_cases import (
+from ...errors import ChannelError
+from ...platform.reduce_op import ReduceOp
+from .cases import (
     COLLECTIVES,
     REDUCTIONS,
     Collective,
@@ -29,7 +29,7 @@ from .conformance_cases import (
     transposed,
     written_late,
 )
-from .conformance_member import Member, require
+from .member import Member, require
 
 _Function = Callable[[Member], None]
 

@@ -1,4 +1,4 @@
-"""Checks that a Communicator keeps its contract, between real processes."""
+"""Chooses the checks, runs them on every member, and reports."""
 
 import pickle
 import time
@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..arguments import Deadline, check_count, check_timeout
-from ..communicators.base import missing_methods
-from .conformance_checks import CHECKS
-from .conformance_crew import ActorCrew, MemberLost, ProcessCrew
-from .conformance_member import serve
-
-__all__ = ["ConformanceError", "check_communicator", "conformance_checks"]
+from ...arguments import Deadline, check_count, check_timeout
+from ...communicators.base import missing_methods
+from .checks import CHECKS
+from .pools import ActorPool, MemberLost, ProcessPool
+from .worker import serve
 
 _LIBRARIES = ("torch", "numpy", "cupy")
 #: For a process to start, join its group or answer, however short the checks' time-out.
@@ -89,8 +87,8 @@ def check_communicator(
     if actors is None:
         _check_pickles(communicator)
         _check_pickles(setup)
-    crew = ProcessCrew(len(handles)) if actors is None else ActorCrew(actors)
-    run = _Run(crew, communicator, handles, libraries, seconds)
+    pool = ProcessPool(len(handles)) if actors is None else ActorPool(actors)
+    run = _Run(pool, communicator, handles, libraries, seconds)
     try:
         run.check_all(names, setup, device)
     finally:
@@ -165,13 +163,13 @@ class _Run:
 
     def __init__(
         self,
-        crew: ProcessCrew | ActorCrew,
+        pool: ProcessPool | ActorPool,
         subject: Any,
         handles: list[Any],
         libraries: list[str],
         timeout: float | None,
     ) -> None:
-        self._crew, self._subject, self._handles = crew, subject, handles
+        self._pool, self._subject, self._handles = pool, subject, handles
         self._libraries, self._timeout = libraries, timeout
         self._token = uuid.uuid4().hex
         self._members = list(range(len(handles)))
@@ -184,7 +182,7 @@ class _Run:
         stage, hangs = "setup", 0
         try:
             opened = [
-                self._crew.submit(index, serve, self._token, "open", index, self._handles)
+                self._pool.submit(index, serve, self._token, "open", index, self._handles)
                 for index in self._members
             ]
             for reply in opened:
@@ -212,12 +210,12 @@ class _Run:
 
     def close(self) -> None:
         try:
-            replies = [self._crew.submit(i, serve, self._token, "close") for i in self._members]
+            replies = [self._pool.submit(i, serve, self._token, "close") for i in self._members]
             for reply in replies:
                 with suppress(MemberLost):
                     reply(15)
         finally:
-            self._crew.close()
+            self._pool.close()
 
     @property
     def _setup_timeout(self) -> float | None:
@@ -236,11 +234,11 @@ class _Run:
         is_final = CHECKS[name].is_final
         self._ask(self._members, "begin", "check", name, self._libraries[: 1 if is_final else None])
         if name == "peer_death":
-            assert isinstance(self._crew, ProcessCrew)
+            assert isinstance(self._pool, ProcessPool)
             time.sleep(0.2)
-            self._crew.kill(self._members.pop())
+            self._pool.kill(self._members.pop())
         try:
-            self._collect(self._members, self._timeout)
+            self._await_outcomes(self._members, self._timeout)
         except _Failed as failure:
             self._fail(name, failure)
             return failure
@@ -259,18 +257,18 @@ class _Run:
             raise
 
     def _ask(self, members: list[int], *request: Any) -> list[Any]:
-        replies = [self._crew.submit(index, serve, self._token, *request) for index in members]
+        replies = [self._pool.submit(index, serve, self._token, *request) for index in members]
         return [reply(_ANSWER_SECONDS) for reply in replies]
 
     def _task(self, members: list[int], seconds: float | None, *task: Any) -> list[Any]:
         self._ask(members, "begin", *task)
-        return self._collect(members, seconds)
+        return self._await_outcomes(members, seconds)
 
-    def _collect(self, members: list[int], seconds: float | None) -> list[Any]:
+    def _await_outcomes(self, members: list[int], seconds: float | None) -> list[Any]:
         """Stops at the first failure, since the others may then wait for that member for ever."""
         deadline, waiting, results = Deadline(seconds), list(members), {}
         while waiting:
-            is_last_look, complaints = deadline.passed, []
+            is_overdue, complaints = deadline.passed, []
             for index, outcome in zip(waiting, self._ask(waiting, "outcome", 0.1), strict=True):
                 if outcome is not None:
                     is_ok, results[index] = outcome
@@ -278,6 +276,6 @@ class _Run:
             waiting = [index for index in waiting if index not in results]
             if complaints:
                 raise _Failed("; ".join(complaints))
-            if waiting and is_last_look:
+            if waiting and is_overdue:
                 raise _Hung(f"members {waiting} hung: they had not finished after {seconds:g} s")
         return [results[index] for index in members]

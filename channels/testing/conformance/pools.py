@@ -19,7 +19,7 @@ class MemberLost(Exception):
     """A member's process has died, or no longer answers."""
 
 
-class ActorCrew:
+class ActorPool:
     def __init__(self, actors: Sequence[Any]) -> None:
         self._actors = list(actors)
 
@@ -41,7 +41,7 @@ class ActorCrew:
         """The actors are the caller's."""
 
 
-class ProcessCrew:
+class ProcessPool:
     def __init__(self, size: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._processes: list[Any] = []

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy
 
-from ..platform.reduce_op import ReduceOp
-from .conformance_member import Member
+from ...platform.reduce_op import ReduceOp
+from .member import Member
 
 COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce", "alltoall")
 REDUCTIONS = ("allreduce", "reducescatter", "reduce")
