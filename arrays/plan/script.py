@@ -3,8 +3,8 @@
 Within a stage devices work alone. What one fetches from another in a stage, it has in the next.
 The same script either runs once, on the shared graphs, or becomes a graph of its own.
 
-An instruction is the name of a method of the Interpreter, and its arguments. A *name* is (slot, chunk
-number), and a slot stands for an array. A *view* is a name, an index and a transposition; the
+An instruction is the name of a method of the Interpreter, and its arguments. A *name* is (slot,
+chunk number), and a slot stands for an array. A *view* is a name, an index and a transposition; the
 last two may be None. Among operands, whatever is not a tuple is a scalar.
 """
 

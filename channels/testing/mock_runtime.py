@@ -92,7 +92,7 @@ class _Shared(Allocation):
         self.unfinished[writes, region, stream] = stream.clock[stream]
         self._lock_unfinished()
 
-    def settle(self) -> None:
+    def unlock_finished(self) -> None:
         done = [k for k, tick in self.unfinished.items() if tick <= streams.host_clock.get(k[2], 0)]
         for key in done:
             del self.unfinished[key]
@@ -120,12 +120,12 @@ _allocated: dict[int, _Shared] = {}
 _opened: dict[int, _Shared] = {}
 
 
-def _settle() -> None:
+def _unlock_finished() -> None:
     for shared in (*_allocated.values(), *_opened.values()):
-        shared.settle()
+        shared.unlock_finished()
 
 
-streams.host_observers.append(_settle)
+streams.host_observers.append(_unlock_finished)
 
 
 def allocations() -> dict[int, int]:

@@ -171,10 +171,9 @@ def connect(unique_id: bytes, size: int, rank: int, uuid: str) -> list[Connectio
         except OSError:
             raise ValueError(f"rank {rank} has joined twice") from None
         listener.listen(size)
-        for peer in range(size - 1):
-            link = Connection(
-                _dial(_address(unique_id, peer)) if peer < rank else _answer(listener)
-            )
+        for lower in range(size - 1):  # it dials each lower rank, and then answers the others
+            sock = _dial(_address(unique_id, lower)) if lower < rank else _answer(listener)
+            link = Connection(sock)
             undo.callback(link.close)
             peer, peer_size, peer_uuid = _greet(link, [rank, size, uuid])
             if peer_size != size:

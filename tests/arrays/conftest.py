@@ -1,4 +1,5 @@
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -19,7 +20,17 @@ def short_linger():
     """Or the leak check after each test would wait for it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sweeper, "LINGER_SECONDS", 0.05)
+        patch.setattr(sweeper, "_SWEEP_SECONDS", 0.01)
         yield
+
+
+@pytest.fixture(autouse=True)
+def sweeper_has_finished():
+    """The leak check would wait for that too, but with a full garbage collection at each look."""
+    yield
+    for thread in threading.enumerate():
+        if thread.name == "tensorwire-arrays":
+            thread.join(0.2)
 
 
 @pytest.fixture(scope="package")

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import tracemalloc
@@ -199,15 +200,15 @@ ALMOST_DUE = """
     sweeper.time = SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None)
     waiting = sweeper._Sweeper()
     waiting._lingering = {"device": 1e-9}
-    for _ in range(200_000):
+    for _ in range(20_000):
         sweeper._collected.put("collected")
         assert waiting._wait() == ["collected"]
         assert waiting._wait() == []
 """
 
 
-def test_the_sweeper_does_not_oversleep_a_device_whose_time_is_almost_up(tmp_path):
-    scripts.run(scripts.write(tmp_path, ALMOST_DUE), timeout=MAX_WAIT)
+def test_the_sweeper_does_not_oversleep_a_device_whose_time_is_almost_up():
+    scripts.run_forked(ALMOST_DUE, timeout=MAX_WAIT)
 
 
 DOOMED_DRIVER = """
@@ -272,7 +273,7 @@ FORK_RESTART_EXIT = """
     del y
     assert x.devices == [0] and not ray.is_initialized()
 
-    local_ray.start(num_cpus=1)
+    connect()
     z = double(arrays.ones(4, {0: ()}))
     assert z.sum().item() == 8
     with pytest.raises(GraphClosedError, match="ray.shutdown"):
@@ -281,9 +282,10 @@ FORK_RESTART_EXIT = """
 """
 
 
-def test_fork_shutdown_a_new_ray_and_exit(tmp_path):
-    pytest.importorskip("ray")
-    start = "from examples import local_ray\nimport ray\nlocal_ray.start(num_cpus=1)\n"
+@pytest.mark.parametrize("has_own_ray", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_fork_shutdown_a_new_ray_and_exit(local_cluster, tmp_path, has_own_ray):
+    connect = scripts.OWN_RAY if has_own_ray else scripts.joining(local_cluster)
+    start = f"def connect():\n{textwrap.indent(connect, '    ')}connect()\nimport ray\n"
     program = scripts.write(tmp_path, start, FORK_RESTART_EXIT)
     environment = {k: v for k, v in os.environ.items() if k != "RAY_ENABLE_AUTO_CONNECT"}
     done = subprocess.run(

@@ -103,6 +103,20 @@ def test_numbered_workers_are_started_once_and_can_be_stopped(actors):
         arrays.stop_workers()
 
 
+def test_a_numbered_worker_takes_that_gpu_of_the_cluster(local_cluster, monkeypatch):
+    first, *others = local_cluster.nodes()
+    nodes = [{**first, "Resources": {"GPU": 2}}, *others]
+    monkeypatch.setattr(local_cluster, "nodes", lambda: nodes)
+    with pytest.raises(ValueError, match="no device 2: the cluster has GPUs 0 to 1"):
+        arrays.zeros(1, {2: ()})
+    try:
+        seen = by_rows([1]).call_on_chunks(lambda *_: os.environ["CUDA_VISIBLE_DEVICES"])
+    finally:
+        arrays.stop_workers()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    assert seen == {1: [visible.split(",")[1] if visible else "1"]}
+
+
 @pytest.mark.parametrize(("key", "error"), [(-1, ValueError), (True, TypeError), ("a", TypeError)])
 def test_a_key_that_is_no_device_is_refused(key, error):
     with pytest.raises(error, match="device"):
@@ -174,6 +188,7 @@ SEVERAL_NODES = """
 """
 
 
+@pytest.mark.long
 def test_workers_on_the_declared_gpus_of_another_node(tmp_path):
     pytest.importorskip("ray")
     assert "done" in scripts.run(scripts.write(tmp_path, SEVERAL_NODES))

@@ -13,6 +13,10 @@ from .random_arrays import random_array, random_shape, random_values
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
+def long(*starts):
+    return [pytest.param(start, marks=pytest.mark.long) for start in starts]
+
+
 def draw(seed, actors):
     rng = random.Random(seed)
     devices = actors[: rng.choice([2, 2, 3, 4])]
@@ -64,14 +68,14 @@ def check_compiled(seed, actors):
     assert_nothing_else_is_shared(results, expected)
 
 
-@pytest.mark.parametrize("start", range(0, 40, 10))
+@pytest.mark.parametrize("start", [0, 10, *long(20, 30)])
 def test_chains_equal_numpys(actors, start):
     for seed in range(start, start + 10):
         print("seed", seed)
         check_one_by_one(seed, actors)
 
 
-@pytest.mark.parametrize("start", range(1000, 1012, 6))
+@pytest.mark.parametrize("start", [1000, *long(1006)])
 def test_compiled_chains_equal_numpys(actors, start):
     for seed in range(start, start + 6):
         print("seed", seed)

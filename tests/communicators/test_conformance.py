@@ -1,8 +1,9 @@
 """Our communicators pass the suite, and broken ones fail the check that is about their fault."""
 
+import multiprocessing
 import os
 import threading
-from multiprocessing import active_children, resource_tracker
+from multiprocessing import active_children
 
 import numpy
 import pytest
@@ -11,12 +12,14 @@ from tensorwire.channels import ChannelError
 from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
 from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
 from tensorwire.channels.platform.reduce_op import ReduceOp
-from tensorwire.channels.testing import simulate_gpu, violations
-from tensorwire.channels.testing.conformance.runner import (
-    _select,
+from tensorwire.channels.testing import (
     check_communicator,
     conformance_checks,
+    simulate_gpu,
+    violations,
 )
+from tensorwire.channels.testing.conformance.runner import _select
+from tests.support import children
 
 pytest.importorskip("torch")
 
@@ -24,10 +27,10 @@ EVERYTHING = list(conformance_checks())
 DEFAULT = [name for name in EVERYTHING if name != "peer_death"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _resource_tracker():
-    """multiprocessing keeps a pipe from its first child on, which is no test's leak."""
-    resource_tracker.ensure_running()
+@pytest.fixture
+def forked(monkeypatch):
+    """The suite's processes come from the fork server, and need not import torch again."""
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: children.CONTEXT)
 
 
 class Idle:
@@ -57,13 +60,19 @@ def failures(*arguments, **options):
     return caught.value.failures
 
 
-def test_cpu_communicator_passes_with_three_members():
+def test_the_suite_spawns_its_own_members():
+    options = {"libraries": "numpy", "only": "send_recv"}
+    assert check_communicator(CPUCommunicator, **options) == ["send_recv"]
+    assert not active_children()
+
+
+def test_cpu_communicator_passes_with_three_members(forked):
     options = {"world_size": 3, "libraries": "numpy", "peer_death": True}
     assert check_communicator(CPUCommunicator, **options) == EVERYTHING
     assert not active_children()
 
 
-def test_nccl_communicator_passes_with_three_members():
+def test_nccl_communicator_passes_with_three_members(forked):
     """tests/gpu runs every check with two. Those left out here gain nothing from a third."""
     skip = ["send_dtypes", "send_rare_dtypes", "send_large", "send_layouts"]
     skip += ["collective_dtypes", "collective_large", "collective_layouts"]
@@ -257,7 +266,7 @@ class CrashesAfterItsPeerComplains(CrashesInItsLastMember):
 
 @pytest.mark.parametrize("kind", [Crashes, CrashesInItsLastMember, CrashesAfterItsPeerComplains])
 @pytest.mark.parametrize("later", [["reduce"], []], ids=["with a later check", "as the last check"])
-def test_a_crash_is_reported_under_its_check_with_what_was_not_run(kind, later):
+def test_a_crash_is_reported_under_its_check_with_what_was_not_run(forked, kind, later):
     with pytest.raises(AssertionError) as caught:
         check_communicator(kind, libraries="numpy", only=["allreduce", "allgather", *later])
     found = caught.value.failures
@@ -274,7 +283,7 @@ class CrashesInDestroy(CPUCommunicator):
         super().destroy()
 
 
-def test_a_crash_after_the_last_check_is_a_failure():
+def test_a_crash_after_the_last_check_is_a_failure(forked):
     found = failures(CrashesInDestroy, libraries="numpy", only="ranks")
     assert found == {"clean-up": "member 1 died with exit code 9"}
 

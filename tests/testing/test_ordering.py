@@ -15,7 +15,7 @@ def gpu():
         yield process
 
 
-def settled(*shape):
+def synchronized(*shape):
     tensor = torch.ones(shape, device="sim")
     torch.sim.synchronize()
     return tensor
@@ -47,7 +47,7 @@ NON_WAITS = [
 
 
 def run_pair(earlier, wait, later):
-    tensor, first, second = settled(4), MockStream(), MockStream()
+    tensor, first, second = synchronized(4), MockStream(), MockStream()
     try:
         with torch.sim.stream(first):
             ACTIONS[earlier](tensor)
@@ -77,7 +77,7 @@ def test_a_conflict_needs_a_wait(gpu, earlier, later):
 @on_gpu
 def test_reads_do_not_conflict_nor_do_separate_elements(gpu):
     run_pair("read", NON_WAITS[0], "read")
-    tensor, side = settled(4, 4), MockStream()
+    tensor, side = synchronized(4, 4), MockStream()
     tensor[:, 0].add_(1)
     with side:
         tensor[:, 1].add_(2)
@@ -90,7 +90,7 @@ def test_reads_do_not_conflict_nor_do_separate_elements(gpu):
 
 @on_gpu
 def test_an_event_covers_only_what_came_before_it(gpu):
-    early, late, side = settled(1), settled(1), MockStream()
+    early, late, side = synchronized(1), synchronized(1), MockStream()
     early.add_(1)
     side.wait_stream(torch.sim.current_stream())
     late.add_(1)
@@ -103,7 +103,7 @@ def test_an_event_covers_only_what_came_before_it(gpu):
 
 @on_gpu
 def test_only_a_blocking_copy_makes_the_host_wait(gpu):
-    tensor, side = settled(2), MockStream()
+    tensor, side = synchronized(2), MockStream()
     tensor.copy_(torch.zeros(2), non_blocking=True)
     with side, pytest.raises(Violation):
         tensor.cpu()
@@ -115,7 +115,7 @@ def test_only_a_blocking_copy_makes_the_host_wait(gpu):
 
 @on_gpu
 def test_fresh_memory_may_still_be_in_use_on_its_stream(gpu):
-    settled(1).add_(1)
+    synchronized(1).add_(1)
     fresh = torch.empty(2, device="sim")
     with MockStream(), pytest.raises(Violation):
         fresh.zero_()
@@ -125,7 +125,7 @@ def test_fresh_memory_may_still_be_in_use_on_its_stream(gpu):
 @pytest.mark.parametrize("care", ["none", "record_stream", "wait", "synchronize"])
 @on_gpu
 def test_a_free_must_follow_other_streams(gpu, care):
-    view, side = settled(4)[1:], MockStream()
+    view, side = synchronized(4)[1:], MockStream()
     with side:
         view.sum()
     if care == "record_stream":
@@ -188,7 +188,7 @@ def test_the_log_and_the_count_of_device_synchronizations(gpu):
 
 @on_gpu
 def test_many_threads_with_streams_of_their_own(gpu):
-    shared = settled(8)
+    shared = synchronized(8)
 
     def work():
         with MockStream():

@@ -90,7 +90,6 @@ def test_a_swallowed_violation_of_a_dead_actor_fails_the_block(ray):
 
 
 USERS_TESTS = """
-    from examples import local_ray
     import pytest, ray, torch
 
     pytest_plugins = ["tensorwire.channels.testing.plugin"]
@@ -108,15 +107,15 @@ USERS_TESTS = """
     @pytest.mark.parametrize("wait", [True, False])
     def test_it(simulated_gpus, wait):
         if not ray.is_initialized():
-            local_ray.start(num_cpus=2)
+            import connect
         ray.get(Worker.remote().run.remote(wait))
 """
 
 
-def test_the_fixture_with_a_ray_that_starts_inside_it(tmp_path):
-    pytest.importorskip("ray")
+def test_the_fixture_with_a_driver_that_connects_inside_it(ray, tmp_path):
+    scripts.write(tmp_path, scripts.joining(ray), name="connect.py")
     path = scripts.write(tmp_path, USERS_TESTS, name="test_users.py")
-    program = f"import pytest; pytest.main(['-q', {str(path)!r}])"
-    output = scripts.run("-c", program, cwd=tmp_path)
+    options = ["-q", f"--rootdir={tmp_path}", f"--basetemp={tmp_path / 'inner'}", str(path)]
+    output = scripts.run_forked(f"import pytest; pytest.main({options!r})")
     assert "2 passed, 1 error" in output, output
     assert "teardown of test_it[False]" in output and "unordered free" in output
