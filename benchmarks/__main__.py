@@ -13,7 +13,7 @@ import ray
 from . import local_ray, rows
 from .harness import Effort
 
-#: The module of each workload. It is imported when its turn comes, as some are slow to import.
+#: The module of each workload. It is imported only when it runs, as some are slow to import.
 WORKLOADS = {
     **dict.fromkeys(("small", "tails", "pipelined", "lifecycle", "crowds"), "messages"),
     **dict.fromkeys(("tensors", "shared"), "tensors"),
@@ -24,24 +24,24 @@ WORKLOADS = {
     "demo": "language_model",
     "hosts": "hosts",
 }
-#: A run with shorter turns only shows that the workloads work, so it must not replace figures.
-SHORTEST_SAVED_TURN = 0.25
+#: A run with shorter trials only shows that the workloads work, so it must not replace figures.
+SHORTEST_SAVED_TRIAL = 0.25
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="workload", help=", ".join(WORKLOADS))
-    add("--rounds", type=int, default=3, help="turns for each engine (3)")
-    add("--seconds", type=float, default=1.0, help="length of a turn (1)")
-    usual = f"build/{rows.RESULTS.name}, for turns of at least {SHORTEST_SAVED_TURN} s"
+    add("--rounds", type=int, default=3, help="trials for each engine (3)")
+    add("--seconds", type=float, default=1.0, help="length of a trial (1)")
+    usual = f"build/{rows.RESULTS.name}, for trials of at least {SHORTEST_SAVED_TRIAL} s"
     add("--results", type=Path, help=f"a JSON file to merge the rows into ({usual})")
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.names if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     if arguments.rounds < 1 or not 0 < arguments.seconds < float("inf"):
         parser.error("--rounds and --seconds must be positive")
-    if arguments.seconds >= SHORTEST_SAVED_TURN:
+    if arguments.seconds >= SHORTEST_SAVED_TRIAL:
         arguments.results = arguments.results or rows.RESULTS
     try:
         if arguments.results:

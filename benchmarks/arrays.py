@@ -53,19 +53,23 @@ def diffused(u: Any) -> Any:
     return result
 
 
-def median_time(operation: Callable[[], Any], calls: int, settle: Callable[[], Any] = int) -> float:
+def median_time(
+    operation: Callable[[], Any], calls: int, clean_up: Callable[[], Any] = int
+) -> float:
     times = []
     for _ in range(calls):
-        settle()
+        clean_up()
         start = time.perf_counter()
         operation()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-def timed(operation: Callable[[], Any], seconds: float, settle: Callable[[], Any] = int) -> float:
+def timed(operation: Callable[[], Any], seconds: float, clean_up: Callable[[], Any] = int) -> float:
     operation()
-    return median_time(operation, max(3, int(seconds / median_time(operation, 1, settle))), settle)
+    return median_time(
+        operation, max(3, int(seconds / median_time(operation, 1, clean_up))), clean_up
+    )
 
 
 def expected_sums(side: int) -> dict[str, float]:
@@ -107,13 +111,15 @@ def ours(side: int, is_compiled: bool) -> Iterator[Engine]:
 
 
 class DTensorMember:
-    def __init__(self, rank: int, meeting: str, side: int) -> None:
+    def __init__(self, rank: int, rendezvous: str, side: int) -> None:
         import torch
         from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
-        torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+        torch.distributed.init_process_group(
+            "gloo", f"file://{rendezvous}", rank=rank, world_size=2
+        )
         mesh, rows = init_device_mesh("cpu", (2,)), range(rank * side // 2, (rank + 1) * side // 2)
         x, w = (
             DTensor.from_local(torch.from_numpy(on_host(rows, columns)), mesh, [Shard(0)])
@@ -145,7 +151,7 @@ def dtensor(side: int) -> Iterator[Engine]:
     """Timed inside its processes, so with no driver to wait for."""
     with tempfile.TemporaryDirectory() as folder:
         kind = ray.remote(num_cpus=0)(DTensorMember)
-        members = [kind.remote(rank, f"{folder}/meeting", side) for rank in range(2)]
+        members = [kind.remote(rank, f"{folder}/rendezvous", side) for rank in range(2)]
 
         def slower(name: str, calls: int) -> float:
             return float(max(ray.get([member.time.remote(name, calls) for member in members])))
@@ -199,7 +205,7 @@ def dask(side: int, has_processes: bool) -> Iterator[Engine]:
 
         inputs = len(cluster.scheduler.tasks) if has_processes else 0
 
-        def settle() -> None:
+        def clean_up() -> None:
             """Dask would give the last result again, until it has forgotten that."""
             while has_processes and len(cluster.scheduler.tasks) > inputs:
                 gc.collect(1)
@@ -208,7 +214,7 @@ def dask(side: int, has_processes: bool) -> Iterator[Engine]:
         def engine(name: str, seconds: float) -> tuple[float, float]:
             operation = operations[WORKLOADS.index(name)]
             result = operation()[1:-1, 1:-1] if name == "heat step" else operation()
-            return timed(lambda: held(operation()), seconds, settle), float(
+            return timed(lambda: held(operation()), seconds, clean_up), float(
                 result.sum(dtype=float).compute()
             )
 
@@ -217,27 +223,27 @@ def dask(side: int, has_processes: bool) -> Iterator[Engine]:
 
 def measure(side: int, rounds: int, seconds: float) -> dict[str, dict[str, float]]:
     """Each engine is closed before the next starts."""
-    entrants: dict[str, Callable[[], Any]] = {
+    candidates: dict[str, Callable[[], Any]] = {
         "tensorwire": lambda: ours(side, is_compiled=False),
         "compiled": lambda: ours(side, is_compiled=True),
     }
     if find_spec("torch"):
-        entrants["DTensor"] = lambda: dtensor(side)
+        candidates["DTensor"] = lambda: dtensor(side)
     if find_spec("distributed"):
-        entrants["Dask"] = lambda: dask(side, has_processes=True)
-        entrants["Dask, threads"] = lambda: dask(side, has_processes=False)
+        candidates["Dask"] = lambda: dask(side, has_processes=True)
+        candidates["Dask, threads"] = lambda: dask(side, has_processes=False)
     expected = expected_sums(side)
     times: dict[str, dict[str, list[float]]] = {name: {} for name in WORKLOADS}
     for _ in range(rounds):
-        for entrant, start in entrants.items():
+        for candidate, start in candidates.items():
             with start() as engine:
                 for name in WORKLOADS:
                     median, total = engine(name, seconds)
                     if not np.isclose(total, expected[name], rtol=1e-4):
                         raise AssertionError(
-                            f"{entrant}: {name} sums to {total}, not {expected[name]}"
+                            f"{candidate}: {name} sums to {total}, not {expected[name]}"
                         )
-                    times[name].setdefault(entrant, []).append(median)
+                    times[name].setdefault(candidate, []).append(median)
                 del engine
     return {name: {e: statistics.median(t) for e, t in row.items()} for name, row in times.items()}
 
@@ -245,8 +251,8 @@ def measure(side: int, rounds: int, seconds: float) -> dict[str, dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.arrays", description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=list(SIDES), default=list(SIDES))
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each engine (3)")
-    parser.add_argument("--seconds", type=float, default=0.5, help="length of a turn (0.5)")
+    parser.add_argument("--rounds", type=int, default=3, help="trials for each engine (3)")
+    parser.add_argument("--seconds", type=float, default=0.5, help="length of a trial (0.5)")
     options = parser.parse_args()
     if options.rounds < 1 or not options.seconds > 0:
         parser.error("--rounds and --seconds must be positive")

@@ -19,8 +19,8 @@ _PIPE_BYTES = 1 << 16
 _NO_STATE = b"."
 
 
-def _serve(stage: Any, inlet: Path, outlet: Path, width: int) -> None:
-    with open(inlet, "rb", buffering=0) as source, open(outlet, "wb", buffering=0) as sink:
+def _serve(stage: Any, incoming: Path, outgoing: Path, width: int) -> None:
+    with open(incoming, "rb", buffering=0) as source, open(outgoing, "wb", buffering=0) as sink:
         while data := source.read(_PIPE_BYTES):
             if stage.first:
                 _, hidden = stage.forward(marshal.loads(data))

@@ -55,7 +55,7 @@ class Member:
             "ours": lambda tensor: communicator.allreduce(tensor, tensor, ReduceOp.SUM),
         }
 
-    def turn(self, engine: str, size: int, calls: int) -> list[float]:
+    def trial(self, engine: str, size: int, calls: int) -> list[float]:
         """The time of each call, in place, as Gloo requires. Each one doubles the elements."""
         import torch
 
@@ -101,8 +101,8 @@ def _in_graph(members: list[Any], size: int, seconds: float) -> float:
 
 def _median(members: list[Any], engine: str, size: int, calls: int) -> float:
     """Of the slower member."""
-    turns = ray.get([member.turn.remote(engine, size, calls) for member in members])
-    return float(max(map(statistics.median, turns)))
+    trials = ray.get([member.trial.remote(engine, size, calls) for member in members])
+    return float(max(map(statistics.median, trials)))
 
 
 def collectives(effort: Effort) -> Iterator[Row]:

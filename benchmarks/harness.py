@@ -1,4 +1,4 @@
-"""Runs one graph on both engines, on the same actors, in turn."""
+"""Runs one graph on both engines, on the same actors, alternately."""
 
 import math
 import os
@@ -27,8 +27,8 @@ OURS: ModuleType = tensorwire.dag
 
 #: Given an engine and its InputNode, binds a graph and returns its output.
 Shape = Callable[[ModuleType, Any], Any]
-#: Takes a turn of about so many seconds, and returns its samples.
-Entrant = Callable[[float], list[float]]
+#: Runs one trial of about so many seconds, and returns its samples.
+Candidate = Callable[[float], list[float]]
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Turns:
-    """The samples of each turn that one entrant took."""
+class Trials:
+    """The samples of each trial of one candidate."""
 
     samples: list[list[float]]
 
@@ -49,7 +49,7 @@ class Turns:
 
     @property
     def tail(self) -> float:
-        """The 99th percentile of all turns together."""
+        """The 99th percentile of all trials together."""
         ordered = sorted(chain.from_iterable(self.samples))
         return ordered[math.ceil(0.99 * len(ordered)) - 1]
 
@@ -150,42 +150,44 @@ def sample(graph: Any, expected: Any, seconds: float) -> list[float]:
     return repeat(lambda: get(execute(1)), expected, seconds)
 
 
-def latency(engine: ModuleType, shape: Shape, expected: Any) -> Entrant:
-    def turn(seconds: float) -> list[float]:
+def latency(engine: ModuleType, shape: Shape, expected: Any) -> Candidate:
+    def trial(seconds: float) -> list[float]:
         with compiled(engine, shape) as graph:
             return sample(graph, expected, seconds)
 
-    return turn
+    return trial
 
 
-def race(entrants: Mapping[str, Entrant], effort: Effort) -> dict[str, Turns]:
-    """They take turns, so that a slow spell of the machine falls on all of them."""
-    found = {name: Turns([]) for name in entrants}
+def interleave(candidates: Mapping[str, Candidate], effort: Effort) -> dict[str, Trials]:
+    """They alternate, so that a slow spell of the machine falls on all of them."""
+    found = {name: Trials([]) for name in candidates}
     for _ in range(effort.rounds):
-        for name, entrant in entrants.items():
-            found[name].samples.append(entrant(effort.seconds))
+        for name, candidate in candidates.items():
+            found[name].samples.append(candidate(effort.seconds))
     return found
 
 
-def medians(name: str, found: Mapping[str, Turns]) -> Iterator[Row]:
-    """A row for each rival of the entrant "tensorwire"."""
-    for rival, turns in found.items():
+def medians(name: str, found: Mapping[str, Trials]) -> Iterator[Row]:
+    """A row for each rival of the candidate "tensorwire"."""
+    for rival, trials in found.items():
         if rival != "tensorwire":
-            yield Row.of_times(name, turns.median, found["tensorwire"].median, rival)
+            yield Row.of_times(name, trials.median, found["tensorwire"].median, rival)
 
 
-def race_graphs(
-    shapes: Sequence[Shape], expected: Any, effort: Effort, others: Mapping[str, Entrant] = {}
-) -> dict[str, Turns]:
+def interleave_graphs(
+    shapes: Sequence[Shape], expected: Any, effort: Effort, others: Mapping[str, Candidate] = {}
+) -> dict[str, Trials]:
     """Ray gets the best of `shapes`, and tensorwire the last."""
     rays = {f"Ray {i}": latency(RAY, shape, expected) for i, shape in enumerate(shapes)}
-    found = race({**rays, "tensorwire": latency(OURS, shapes[-1], expected), **others}, effort)
-    best = min([found.pop(name) for name in rays], key=lambda turns: turns.median)
+    found = interleave(
+        {**rays, "tensorwire": latency(OURS, shapes[-1], expected), **others}, effort
+    )
+    best = min([found.pop(name) for name in rays], key=lambda trials: trials.median)
     return {"Ray": best, **found}
 
 
 def compare(name: str, shapes: Sequence[Shape], expected: Any, effort: Effort) -> Row:
-    return next(medians(name, race_graphs(shapes, expected, effort)))
+    return next(medians(name, interleave_graphs(shapes, expected, effort)))
 
 
 def chain_of(actors: list[Any]) -> Shape:

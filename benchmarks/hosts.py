@@ -14,8 +14,8 @@ from .harness import OURS, Effort, chain_of, compare, compiled, sample, workers
 from .rows import Row
 from .tensors import tensor_edge
 
-_NEAR, _FAR = ({"resources": {f"node{node}": 0.001}} for node in range(2))
-#: In each turn of the raw socket.
+_LOCAL, _REMOTE = ({"resources": {f"node{node}": 0.001}} for node in range(2))
+#: In each trial of the raw socket.
 _RAW_BYTES = 768 << 20
 
 
@@ -23,14 +23,14 @@ def hosts(effort: Effort) -> Iterator[Row]:
     ray.shutdown()
     cluster = local_ray.start_nodes(2, log_to_driver=False)
     try:
-        with workers(1, **_NEAR) as near, workers(1, **_FAR) as far:
-            yield compare("echo, 1 actor on another node", [chain_of(far)], 1, effort)
-            shapes = [partial(tensor_edge, near + far, hinted) for hinted in (False, True)]
+        with workers(1, **_LOCAL) as local, workers(1, **_REMOTE) as remote:
+            yield compare("echo, 1 actor on another node", [chain_of(remote)], 1, effort)
+            shapes = [partial(tensor_edge, local + remote, hinted) for hinted in (False, True)]
             for label, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
-                ray.get([actor.prepare.remote(size) for actor in near + far])
+                ray.get([actor.prepare.remote(size) for actor in local + remote])
                 name = f"tensor to another node, {label}"
                 yield compare(name, shapes, 1.0, effort)
-                raw, ours = _beside_a_socket(near[0], far[0], shapes[-1], size, effort)
+                raw, ours = _beside_a_socket(local[0], remote[0], shapes[-1], size, effort)
                 yield Row.of_times(name, raw, ours, "raw socket")
     finally:
         ray.shutdown()

@@ -14,14 +14,14 @@ import ray
 
 from . import local_ray
 from .bare_pipes import piped
-from .harness import OURS, RAY, Effort, check, compiled, race
+from .harness import OURS, RAY, Effort, check, compiled, interleave
 from .rows import Row
 
 sys.modules.setdefault("local_ray", local_ray)  # a script imports it by this name
 from examples import pipeline_generate as example  # noqa: E402
 
 MODEL, WIDTH = "distilbert/distilgpt2", 768
-#: For each prompt, in a turn of one second. No turn has more than the model has room for.
+#: For each prompt, in a trial of one second. No trial has more than the model has room for.
 NEW_TOKENS, MOST_TOKENS = 32, 1000
 
 #: How `generate` submits a message, and gets its result.
@@ -101,8 +101,8 @@ def demo(effort: Effort) -> Iterator[Row]:
         contest = Contest(stages, whole, example.Job(prompts, count, stop_tokens=[]))
 
         def medians(measure: Callable[[str, float], list[float]], *ways: str) -> dict[str, float]:
-            found = race({way: partial(measure, way) for way in ways}, effort)
-            return {way: turns.median for way, turns in found.items()}
+            found = interleave({way: partial(measure, way) for way in ways}, effort)
+            return {way: trials.median for way, trials in found.items()}
 
         ray.get([stage.times.remote(1) for stage in stages])
         hints = ("Ray, hinted", "Ray, unhinted")

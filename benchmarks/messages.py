@@ -18,14 +18,14 @@ from .harness import (
     RAY,
     Effort,
     Shape,
-    Turns,
+    Trials,
     chain_of,
     check,
     compare,
     compiled,
+    interleave,
+    interleave_graphs,
     medians,
-    race,
-    race_graphs,
     repeat,
     workers,
 )
@@ -46,17 +46,19 @@ while os.getppid() == parent:
 """
 
 #: What `small` sampled, for `tails`.
-_sampled: dict[str, dict[str, Turns]] = {}
+_sampled: dict[str, dict[str, Trials]] = {}
 
 
-def _race_chain(actors: list[Any], effort: Effort) -> dict[str, Turns]:
+def _interleave_chain(actors: list[Any], effort: Effort) -> dict[str, Trials]:
     def plain() -> Any:
         value = 1
         for actor in actors:
             value = actor.echo.remote(value)
         return ray.get(value)
 
-    return race_graphs([chain_of(actors)], 1, effort, {".remote()": partial(repeat, plain, 1)})
+    return interleave_graphs(
+        [chain_of(actors)], 1, effort, {".remote()": partial(repeat, plain, 1)}
+    )
 
 
 def small(effort: Effort) -> Iterator[Row]:
@@ -66,7 +68,7 @@ def small(effort: Effort) -> Iterator[Row]:
             return engine.MultiOutputNode([actor.echo.bind(value) for actor in actors])
 
         for name, length in CHAINS.items():
-            found = _sampled[name] = _race_chain(actors[:length], effort)
+            found = _sampled[name] = _interleave_chain(actors[:length], effort)
             yield Row.of_times(name, found["Ray"].median, found["tensorwire"].median)
         yield compare("fan-out to 4", [fan_out], [1] * 4, effort)
 
@@ -104,7 +106,7 @@ def pipelined(effort: Effort) -> Iterator[Row]:
     """The time per execution, when each result that is read makes room for another."""
     with workers(2) as actors:
         rays, ours = (partial(_in_flight, engine, chain_of(actors)) for engine in (RAY, OURS))
-        found = race({"Ray": rays, "tensorwire": ours}, effort)
+        found = interleave({"Ray": rays, "tensorwire": ours}, effort)
         yield from medians(f"{WINDOW} in flight through 2 actors", found)
 
 
@@ -123,9 +125,9 @@ def lifecycle(effort: Effort) -> Iterator[Row]:
     """A chain over 2 running actors, each of which has been in a graph of both engines."""
     with workers(2) as actors:
         rays, ours = (partial(_lives, engine, chain_of(actors)) for engine in (RAY, OURS))
-        entrants = {"Ray": rays, "tensorwire": ours}
-        race(entrants, Effort(rounds=1, seconds=1e-9))  # the actors import what each needs
-        yield from medians("compile, first result, teardown", race(entrants, effort))
+        candidates = {"Ray": rays, "tensorwire": ours}
+        interleave(candidates, Effort(rounds=1, seconds=1e-9))  # the actors import what each needs
+        yield from medians("compile, first result, teardown", interleave(candidates, effort))
 
 
 @contextmanager
@@ -149,7 +151,9 @@ def crowds(effort: Effort) -> Iterator[Row]:
     with workers(8) as actors:
         # Ray's graph would make them import torch one after another.
         ray.get([actor.prepare.remote(4) for actor in actors])
-        yield from medians("chain of 8", _race_chain(actors, effort))
+        yield from medians("chain of 8", _interleave_chain(actors, effort))
         with busy_cores():
             for name, length in CHAINS.items():
-                yield from medians(f"{name}, every core busy", _race_chain(actors[:length], effort))
+                yield from medians(
+                    f"{name}, every core busy", _interleave_chain(actors[:length], effort)
+                )

@@ -25,7 +25,17 @@ from typing import Any
 
 from tensorwire.channels import Channel
 
-from .harness import OURS, Effort, Entrant, chain_of, latency, medians, race, repeat, workers
+from .harness import (
+    OURS,
+    Candidate,
+    Effort,
+    chain_of,
+    interleave,
+    latency,
+    medians,
+    repeat,
+    workers,
+)
 from .rows import Row
 
 #: One side's calls to send and to receive.
@@ -94,8 +104,8 @@ def _channel_ends(_: str) -> tuple[End, End]:
 
 
 def _pipe_ends(_: str) -> tuple[End, End]:
-    near, far = multiprocessing.Pipe()
-    return partial(_pipe_end, near), partial(_pipe_end, far)
+    local, remote = multiprocessing.Pipe()
+    return partial(_pipe_end, local), partial(_pipe_end, remote)
 
 
 def _named_ends(end: Callable[[str, int], Any], folder: str) -> tuple[End, End]:
@@ -112,10 +122,10 @@ def _echo(end: End, ready: Any) -> None:
 
 def _round_trips(ends: Callable[[str], tuple[End, End]], value: Any, seconds: float) -> list[float]:
     with ExitStack() as stack:
-        near, far = ends(stack.enter_context(tempfile.TemporaryDirectory()))
+        local, remote = ends(stack.enter_context(tempfile.TemporaryDirectory()))
         waiting, ready = map(stack.enter_context, multiprocessing.Pipe(duplex=False))
-        process = multiprocessing.get_context("spawn").Process(target=_echo, args=(far, ready))
-        send, receive = stack.enter_context(near())
+        process = multiprocessing.get_context("spawn").Process(target=_echo, args=(remote, ready))
+        send, receive = stack.enter_context(local())
         process.start()
         stack.callback(process.join)
         stack.callback(process.kill)
@@ -138,15 +148,15 @@ def _skip(peer: str, reason: str) -> None:
 
 def channels(effort: Effort) -> Iterator[Row]:
     word = b"8 bytes."
-    entrants: dict[str, Entrant] = {"tensorwire": partial(_round_trips, _channel_ends, word)}
+    candidates: dict[str, Candidate] = {"tensorwire": partial(_round_trips, _channel_ends, word)}
     optional = (("iceoryx2", "iceoryx2", _iceoryx_end, 1), ("pyzmq", "zmq", _zmq_end, word))
     for peer, module, end, value in optional:
         if find_spec(module):
-            entrants[peer] = partial(_round_trips, partial(_named_ends, end), value)
+            candidates[peer] = partial(_round_trips, partial(_named_ends, end), value)
         else:
             _skip(peer, f"it is not installed (pip install {peer})")
-    entrants["Pipe"] = partial(_round_trips, _pipe_ends, word)
-    yield from medians("bare channel, echo between 2 processes", race(entrants, effort))
+    candidates["Pipe"] = partial(_round_trips, _pipe_ends, word)
+    yield from medians("bare channel, echo between 2 processes", interleave(candidates, effort))
 
 
 def _monarch_calls(python: str, seconds: float) -> list[float]:
@@ -167,5 +177,5 @@ def monarch(effort: Effort) -> Iterator[Row]:
     python = str(MONARCH_PYTHON) if MONARCH_PYTHON.exists() else sys.executable
     with workers(1) as actors:
         ours = latency(OURS, chain_of(actors), 1)
-        found = race({"Monarch": partial(_monarch_calls, python), "tensorwire": ours}, effort)
+        found = interleave({"Monarch": partial(_monarch_calls, python), "tensorwire": ours}, effort)
         yield from medians("echo, 1 actor", found)

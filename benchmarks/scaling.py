@@ -1,7 +1,7 @@
 """What ten times the steps, readers, bytes or executions in flight cost in time and memory.
 
 Memory is the peak of Python's and NumPy's allocations in the driver and the actors, plus the
-graph's shared memory. It is taken in a turn of its own, because tracing allocations is slow.
+graph's shared memory. It is taken in a trial of its own, because tracing allocations is slow.
 """
 
 import os
@@ -19,7 +19,7 @@ import ray
 
 from tensorwire.dag import as_completed
 
-from .harness import OURS, Effort, chain_of, check, compiled, race, workers
+from .harness import OURS, Effort, chain_of, check, compiled, interleave, workers
 from .rows import Growth, duration
 
 #: Given a size, builds a graph, and gives the work to time on it, which checks its own result.
@@ -114,8 +114,8 @@ def _memory(case: Case, size: int, actors: list[Any]) -> int:
 
 
 def _time(name: str, case: Case, n: int, effort: Effort) -> Growth:
-    found = race({str(size): partial(_times, case, size) for size in (n, 10 * n)}, effort)
-    small, large = (turns.median for turns in found.values())
+    found = interleave({str(size): partial(_times, case, size) for size in (n, 10 * n)}, effort)
+    small, large = (trials.median for trials in found.values())
     return Growth(name, n, duration(small), duration(large), large / small)
 
 

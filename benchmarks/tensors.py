@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from .harness import OURS, Effort, latency, medians, race, race_graphs, repeat, workers
+from .harness import OURS, Effort, interleave, interleave_graphs, latency, medians, repeat, workers
 from .rows import Row
 
 SIZES = {"4 KB": 4 << 10, "1 MB": 1 << 20, "64 MB": 64 << 20}
@@ -35,7 +35,7 @@ def tensors(effort: Effort) -> Iterator[Row]:
         for name, size in SIZES.items():
             ray.get([actor.prepare.remote(size) for actor in actors])
             floor = {"one plain copy": one_copy} if name == "64 MB" else {}
-            found = race_graphs(shapes, 1.0, effort, floor)
+            found = interleave_graphs(shapes, 1.0, effort, floor)
             yield from medians(f"tensor, actor to actor, {name}", found)
 
 
@@ -48,8 +48,10 @@ def shared(effort: Effort) -> Iterator[Row]:
 
         for name, size in SIZES.items():
             ray.get([actor.prepare.remote(size) for actor in actors])
-            entrants = {
+            candidates = {
                 "ordinary tensor": latency(OURS, partial(tensor_edge, actors, True), 1.0),
                 "tensorwire": latency(OURS, partial(in_place, size // 4), 1.0),
             }
-            yield from medians(f"shared_empty, actor to actor, {name}", race(entrants, effort))
+            yield from medians(
+                f"shared_empty, actor to actor, {name}", interleave(candidates, effort)
+            )

@@ -66,16 +66,22 @@ def test_the_suite_spawns_its_own_members():
     assert not active_children()
 
 
-def test_cpu_communicator_passes_with_three_members(forked):
-    options = {"world_size": 3, "libraries": "numpy", "peer_death": True}
-    assert check_communicator(CPUCommunicator, **options) == EVERYTHING
+#: These run with two members, below and in tests/gpu. A third only repeats them.
+REPEATS = ["send_dtypes", "send_rare_dtypes", "send_large", "send_layouts"]
+REPEATS += ["collective_dtypes", "collective_large", "collective_layouts"]
+MORE_REPEATS = [*REPEATS, "collective_rare_dtypes", "send_order", "snapshot"]
+
+
+@pytest.mark.parametrize("skip", [MORE_REPEATS, pytest.param([], marks=pytest.mark.long)])
+def test_cpu_communicator_passes_with_three_members(forked, skip):
+    options = {"world_size": 3, "libraries": "numpy", "peer_death": True, "skip": skip}
+    passed = check_communicator(CPUCommunicator, **options)
+    assert passed == [name for name in EVERYTHING if name not in skip]
     assert not active_children()
 
 
-def test_nccl_communicator_passes_with_three_members(forked):
-    """tests/gpu runs every check with two. Those left out here gain nothing from a third."""
-    skip = ["send_dtypes", "send_rare_dtypes", "send_large", "send_layouts"]
-    skip += ["collective_dtypes", "collective_large", "collective_layouts"]
+@pytest.mark.parametrize("skip", [MORE_REPEATS, pytest.param(REPEATS, marks=pytest.mark.long)])
+def test_nccl_communicator_passes_with_three_members(forked, skip):
     options = {"world_size": 3, "setup": simulate_gpu, "peer_death": True, "skip": skip}
     passed = check_communicator(NcclCommunicator, "sim", **options)
     assert passed == [name for name in EVERYTHING if name not in skip]

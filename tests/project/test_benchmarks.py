@@ -48,9 +48,9 @@ def test_a_file_of_something_else_is_not_overwritten(tmp_path, text):
     assert other.read_text() == text
 
 
-def test_the_tail_is_of_all_turns_and_the_median_of_their_medians():
-    turns = harness.Turns([[*range(101, 201)], [*range(1, 100)], [100]])
-    assert (turns.median, turns.tail) == (100, 198)
+def test_the_tail_is_of_all_trials_and_the_median_of_their_medians():
+    trials = harness.Trials([[*range(101, 201)], [*range(1, 100)], [100]])
+    assert (trials.median, trials.tail) == (100, 198)
 
 
 def test_a_wrong_result_stops_a_benchmark():

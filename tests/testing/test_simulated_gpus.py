@@ -115,7 +115,13 @@ USERS_TESTS = """
 def test_the_fixture_with_a_driver_that_connects_inside_it(ray, tmp_path):
     scripts.write(tmp_path, scripts.joining(ray), name="connect.py")
     path = scripts.write(tmp_path, USERS_TESTS, name="test_users.py")
-    options = ["-q", f"--rootdir={tmp_path}", f"--basetemp={tmp_path / 'inner'}", str(path)]
+    options = [
+        "-q",
+        "-Wignore",
+        f"--rootdir={tmp_path}",
+        f"--basetemp={tmp_path / 'inner'}",
+        str(path),
+    ]
     output = scripts.run_forked(f"import pytest; pytest.main({options!r})")
     assert "2 passed, 1 error" in output, output
     assert "teardown of test_it[False]" in output and "unordered free" in output
