@@ -14,12 +14,12 @@ from .accelerator.context import (
     set_default_communicator,
     unregister_accelerator_context,
 )
+from .channel import Channel, TcpChannel
 from .communicators.base import Communicator, TorchTensorAllocator
 from .communicators.nccl.communicator import NcclCommunicator
 from .errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
 from .platform.reduce_op import ReduceOp
-from .standalone.channel import Channel, wait_any, wait_any_async
-from .standalone.tcp_channel import TcpChannel
+from .selecting import wait_any, wait_any_async
 from .transport.shm.loans import shared_empty
 from .types import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
 

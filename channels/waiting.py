@@ -1,14 +1,17 @@
 """Waiting off the hot path: one event, and one way to time a long wait and warn of it."""
 
 import logging
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from .arguments import Deadline
 from .errors import ChannelTimeoutError
 
-__all__ = ["FIRST_WARNING_SECONDS", "Event", "SlowWait"]
+__all__ = ["FIRST_WARNING_SECONDS", "Event", "SlowWait", "warning_if_slow"]
 
 #: Later warnings come whenever the wait has doubled.
 FIRST_WARNING_SECONDS = 30.0
@@ -103,3 +106,20 @@ class SlowWait:
     def until(self, event: Event, awaited: Callable[[], str]) -> None:
         while not event.is_set():
             event.wait(self.seconds_left(awaited()))
+
+
+@contextmanager
+def warning_if_slow(waiter: str, awaited: str) -> Iterator[None]:
+    """`SlowWait`'s warnings, for a call that blocks where it cannot give them."""
+    done = Event()
+    warn = partial(SlowWait(waiter).until, done, lambda: awaited)
+    thread = threading.Thread(target=warn, name="tensorwire-warn", daemon=True)
+    try:
+        if not sys.is_finalizing():  # it would never start
+            with suppress(RuntimeError):
+                thread.start()
+        yield
+    finally:
+        done.set()
+        if thread.is_alive():
+            thread.join()

@@ -59,8 +59,9 @@ class Connection:
 
     def close(self) -> None:
         """What the kernel has accepted still reaches the peer."""
-        self._stop()
-        self.socket.close()
+        if not self.closed:
+            self._stop()
+            self.socket.close()
 
     def detach(self, reply: list[Any]) -> socket.socket:
         """In place of `close`: send a last, short message, and give up the socket."""

@@ -175,15 +175,21 @@ def dial(
     credentials: Credentials, request: list[Any]
 ) -> tuple[socket.socket, list[Any], list[Descriptor]]:
     """Connect and make a request; blocks. Raises ConnectionError if the listener is gone."""
+    sock = dial_unix(credentials)
+    return sock, *ask(sock, request)
+
+
+def dial_unix(credentials: Credentials) -> socket.socket:
+    """Connect, and prove the secret."""
     sock = not_inherited(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     try:
         sock.settimeout(HANDSHAKE_SECONDS)
         sock.connect(f"\0{credentials.name}")
         prove(sock, credentials)
-        return sock, *ask(sock, request)
     except BaseException:
         sock.close()
         raise
+    return sock
 
 
 def prove(sock: socket.socket, credentials: Credentials) -> None:

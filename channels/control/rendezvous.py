@@ -5,8 +5,9 @@ then stays, and its loss is the sign that the process at the other end has gone.
 """
 
 import socket
+import time
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -15,7 +16,7 @@ from ..platform import current_host
 from . import sockets
 from .connection import Connection
 from .descriptors import Descriptor, naming_limits
-from .listener import Credentials, Listener, dial
+from .listener import HANDSHAKE_SECONDS, Credentials, Listener, ask, dial_unix
 from .reactor import Reactor
 from .sockets import Endpoint, PortRange
 
@@ -130,14 +131,37 @@ class Leader(Generic[_Member]):
 
 @naming_limits()
 def connect(
-    leader: LeaderAddress, request: list[Any]
+    leader: LeaderAddress, request: list[Any], may_be_paused: Callable[[], bool] | None = None
 ) -> tuple[socket.socket, list[Any], list[Descriptor]]:
-    """Blocks until the leader replies. Raises ConnectionError if it is gone or out of reach."""
-    if not leader.is_remote:
-        return dial(leader.credentials, request)
-    assert leader.endpoint is not None
-    own = current_host().address()
-    sock, reply = sockets.reach(
-        leader.endpoint, leader.credentials, request, own, leader.peer_timeout
-    )
-    return sock, reply, []
+    """Blocks until the leader replies. Raises ConnectionError if it is gone or out of reach.
+
+    A leader that says nothing is given a minute, or as long as `may_be_paused` is true. The request
+    is never repeated."""
+    endpoint = leader.endpoint if leader.is_remote else None
+    with sockets.naming_ends(current_host().address(), endpoint) if endpoint else nullcontext():
+        sock = _dial(leader, endpoint, may_be_paused)
+        if may_be_paused is not None:
+            sock.settimeout(None)
+            if endpoint is not None:
+                sockets.set_peer_timeout(sock, leader.peer_timeout)
+        reply, descriptors = ask(sock, request)
+        if endpoint is not None:
+            sockets.stop_probing(sock)
+    return sock, reply, descriptors
+
+
+def _dial(
+    leader: LeaderAddress, endpoint: Endpoint | None, may_be_paused: Callable[[], bool] | None
+) -> socket.socket:
+    timeout = min(leader.peer_timeout, HANDSHAKE_SECONDS / 2)
+    while True:
+        began = time.monotonic()
+        try:
+            if endpoint is None:
+                return dial_unix(leader.credentials)
+            return sockets.dial_tcp(endpoint, leader.credentials, timeout)
+        except OSError:
+            # Only a handshake takes this long to fail, so the host did take the connection.
+            was_silent = time.monotonic() - began >= HANDSHAKE_SECONDS
+            if not (was_silent and may_be_paused is not None and may_be_paused()):
+                raise

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..arguments import Deadline, check_timeout
 from .descriptors import not_inherited
-from .listener import Credentials, ask, prove
+from .listener import Credentials, prove
 
 #: The first and the last.
 PortRange: TypeAlias = tuple[int, int]
@@ -32,6 +32,15 @@ class Endpoint(NamedTuple):
 
     def __str__(self) -> str:
         return f"{f'[{self.address}]' if ':' in self.address else self.address}:{self.port}"
+
+
+def check_address(address: object) -> str:
+    if not isinstance(address, str):
+        raise TypeError(f"address must be a host name or an IP address, not {address!r}")
+    name = address.strip().strip("[]")
+    if not name.strip("0.:*"):
+        raise ValueError(f"address must be one that others can dial, not the wildcard {address!r}")
+    return name
 
 
 def check_port_range(value: Any, name: str = "port_range") -> PortRange:
@@ -86,22 +95,7 @@ def listen(address: str, ports: PortRange | None) -> tuple[socket.socket, Endpoi
     )
 
 
-def reach(
-    endpoint: Endpoint,
-    credentials: Credentials,
-    request: list[Any],
-    own_address: str,
-    timeout: float,
-) -> tuple[socket.socket, list[Any]]:
-    """Connect, prove the secret, and make a request. Raises ConnectionError, naming both ends."""
-    with naming_ends(own_address, endpoint):
-        sock = meet(endpoint, credentials, timeout)
-        reply, _ = ask(sock, request)
-        stop_probing(sock)
-    return sock, reply
-
-
-def meet(endpoint: Endpoint, credentials: Credentials, timeout: float) -> socket.socket:
+def dial_tcp(endpoint: Endpoint, credentials: Credentials, timeout: float) -> socket.socket:
     """Connect, and prove the secret."""
     sock = not_inherited(socket.create_connection(endpoint, timeout))
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

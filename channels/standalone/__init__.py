@@ -1,1 +1,1 @@
-"""Channel and TcpChannel, which need neither a graph nor Ray."""
+"""What is behind a Channel or a TcpChannel, neither of which needs a graph."""

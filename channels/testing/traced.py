@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..standalone.channel import Channel
+from ..channel import Channel
 
 __all__ = ["TracedChannel", "TracedOperation"]
 
@@ -30,8 +30,8 @@ class TracedChannel(Channel):
     def _class_on_arrival() -> type[Channel]:
         return TracedChannel
 
-    def _forget_seats(self) -> None:
-        super()._forget_seats()
+    def _forget_endpoints(self) -> None:
+        super()._forget_endpoints()
         self.operations = []
 
     @contextmanager

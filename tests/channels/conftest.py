@@ -1,6 +1,7 @@
 import pytest
 
 from tensorwire.channels import Channel, TcpChannel
+from tests.channels.kinds import AllRemote
 
 
 @pytest.fixture
@@ -9,7 +10,10 @@ def on_loopback(monkeypatch):
     monkeypatch.delenv("TENSORWIRE_PORT_RANGE", raising=False)
 
 
-@pytest.fixture(params=[Channel, TcpChannel], ids=["shm", "tcp"])
+@pytest.fixture(
+    params=[Channel, AllRemote, pytest.param(TcpChannel, marks=pytest.mark.long)],
+    ids=["shm", "tcp", "mixed"],
+)
 def kind(request, on_loopback):
-    """Each class of standalone channel."""
+    """Shared memory, TCP, and a TcpChannel on one host, where the order of joining decides."""
     return request.param

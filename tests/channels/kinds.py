@@ -1,7 +1,20 @@
 """For tests that run on each class of channel."""
 
-from tensorwire.channels import Channel, SharedMemoryType
+from dataclasses import replace
+
+from tensorwire.channels import Channel, SharedMemoryType, TcpChannel
 from tests.support.values import LONG
+
+
+class AllRemote(TcpChannel):
+    """Every process, this one too, takes its creator for one on another host."""
+
+    def _set_up(self, origin):
+        super()._set_up(replace(origin, address=replace(origin.address, machine="elsewhere")))
+
+
+def public_name(kind):
+    return "Channel" if kind is Channel else "TcpChannel"
 
 
 def once_across(kind, timeout):

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import (
-    Channel,
     ChannelClosedError,
     ChannelTimeoutError,
     SharedMemoryType,
@@ -22,7 +21,7 @@ from tensorwire.channels import (
     wait_any,
 )
 from tensorwire.channels.transport.shm import memory
-from tests.channels.kinds import once_across, with_room_for
+from tests.channels.kinds import AllRemote, once_across, public_name, with_room_for
 from tests.support import leaks
 from tests.support.values import LONG, MB, both_sizes, through
 
@@ -40,14 +39,14 @@ def short_idle_time(monkeypatch):
 @pytest.mark.parametrize("timeout", [0, 0.01])
 def test_a_time_out_uses_nothing_up(kind, size, timeout):
     with with_room_for(kind, 2) as channel:
-        for turn in range(3):
+        for number in range(3):
             with pytest.raises(ChannelTimeoutError, match="nothing was written"):
                 channel.read(timeout)
-            channel.write(np.full(size, turn), once_across(kind, timeout))
+            channel.write(np.full(size, number), once_across(kind, timeout))
             channel.write("second", once_across(kind, timeout))
             with pytest.raises(TimeoutError, match="stayed full"):
                 channel.write(np.full(size, -1), timeout)
-            assert (channel.read(once_across(kind, timeout)) == turn).all()
+            assert (channel.read(once_across(kind, timeout)) == number).all()
             assert channel.read(once_across(kind, timeout)) == "second"
 
 
@@ -195,6 +194,7 @@ def test_a_held_value_pins_only_its_own_block(kind):
     leaks.eventually(lambda: own_bytes() == 0)
 
 
+@pytest.mark.usefixtures("short_idle_time")
 def test_memory_falls_back_after_a_large_message(kind):
     with kind() as channel:
         channel.write(bytes(64 * MB))
@@ -209,7 +209,7 @@ def test_buffer_size_is_what_stays_ready_and_not_a_limit(kind):
         for size in (4 * MB, 32 * MB):
             channel.write(bytes(size))
             assert len(channel.read()) == size
-        ends = 1 if kind is Channel else 2
+        ends = 2 if kind is AllRemote else 1
         leaks.eventually(lambda: own_bytes() < ends * 5 * MB)
         assert own_bytes() >= ends * 4 * MB
 
@@ -218,7 +218,7 @@ def test_a_channel_is_one_object_in_a_process_and_can_be_sent(kind):
     with kind(2) as channel:
         assert copy.deepcopy(channel) is pickle.loads(pickle.dumps(channel)) is channel
         assert through([channel])[0] is channel
-        assert repr(channel).startswith(f"{kind.__name__}(num_readers=2")
+        assert repr(channel).startswith(f"{public_name(kind)}(num_readers=2")
 
 
 def test_wait_any_gives_the_ready_sources_in_order_and_consumes_nothing(kind):

@@ -19,12 +19,12 @@ from tensorwire.channels import (
     ChannelError,
     ChannelTimeoutError,
     SharedMemoryType,
-    TcpChannel,
     wait_any,
 )
-from tensorwire.channels.standalone import channel as channel_module
-from tensorwire.channels.standalone import endpoints as roles
-from tests.channels.kinds import create
+from tensorwire.channels import channel as channel_module
+from tensorwire.channels.standalone import creator as creator_module
+from tensorwire.channels.standalone.endpoint import ChannelEndpoint
+from tests.channels.kinds import create, public_name
 from tests.support import leaks
 from tests.support.values import (
     LONG,
@@ -73,12 +73,14 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.long)]
+)
 def test_a_script_keeps_its_classes_and_starts_neither_torch_nor_ray(kind, method, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)
     done = subprocess.run(
-        [sys.executable, script, method, kind.__name__],
+        [sys.executable, script, method, public_name(kind)],
         capture_output=True,
         text=True,
         timeout=LONG,
@@ -183,7 +185,7 @@ def test_a_late_reader_gets_the_values_of_a_channel_that_was_closed_and_dropped(
 
 
 def test_a_dropped_channel_does_not_wait_for_ever_for_its_readers(kind, monkeypatch, caplog):
-    monkeypatch.setattr(roles, "_LATECOMER_SECONDS", 0.1)
+    monkeypatch.setattr(creator_module, "_LATE_READER_SECONDS", 0.1)
     with kind(2) as channel:
         pickle.dumps(channel)
         channel.write(np.ones(MB, "u1"))
@@ -199,7 +201,7 @@ def has_left(process):
     return lambda: leaks.our_kinds(process.process.pid)[leaks.ARENA] == 0
 
 
-def test_a_reader_that_gets_a_finished_channel_again_takes_no_second_seat(kind):
+def test_a_reader_that_gets_a_finished_channel_again_does_not_join_twice(kind):
     with peer(None) as first, peer(None) as second, kind(2) as channel:
         channel.write("once")
         channel.close()
@@ -283,22 +285,31 @@ def test_those_who_join_after_a_death_are_told_of_it(kind):
                 use()
 
 
-def stay_seated(channel, held):
+def never_leave(channel, held):
     """As if the control thread were held up, and had not yet noted how the channel ended."""
-    roles.Seat._may_leave = lambda self: False
+    ChannelEndpoint._may_leave = lambda self: False
 
 
-@pytest.mark.parametrize("kind", [TcpChannel], indirect=True)
+def close_and_drop(_, held):
+    held.pop("channel").close()
+
+
 def test_a_reader_that_saw_a_death_is_told_of_it_when_it_writes(kind):
-    """A shared-memory channel's creator stays to tell the writer itself."""
-    with kind(2) as channel, peer(channel) as doomed, peer(channel) as watcher:
+    """The creator has left, which alone would look like a close."""
+    with (
+        peer(None) as creator,
+        creator(create, kind, 2) as channel,
+        peer(channel) as doomed,
+        peer(channel) as watcher,
+    ):
         doomed(join_as_reader)
-        watcher(stay_seated)
+        watcher(never_leave)
         watcher(join_as_reader)
         doomed.kill()
         with pytest.raises(ChannelBrokenError):
             watcher(read)
-        leaks.eventually(channel._seats[0]._left.is_set)
+        creator(close_and_drop)
+        leaks.eventually(has_left(creator))
         with pytest.raises(ChannelBrokenError, match="reader 1 of 2 exited"):
             watcher(write, 1)
 
@@ -314,7 +325,7 @@ def test_the_creator_is_not_needed_once_all_have_joined(kind):
 
 
 @pytest.mark.parametrize("end", ["reader", "writer"])
-def test_nobody_waits_for_a_seat_that_a_killed_creator_left_empty(kind, end):
+def test_nobody_waits_for_a_member_that_a_killed_creator_cannot_admit(kind, end):
     with peer(None) as creator, creator(create, kind, 1, ONE_SLOT) as channel:
         getattr(channel, f"ensure_registered_as_{end}")()
         creator.kill()
@@ -339,7 +350,7 @@ def test_joining_after_the_creator_has_closed_is_a_close(kind):
         assert list(channel) == []
 
 
-def test_a_paused_creator_cannot_hold_up_a_time_out_or_lose_the_seat(kind, monkeypatch):
+def test_a_paused_creator_cannot_hold_up_a_time_out_or_lose_the_place(kind, monkeypatch):
     monkeypatch.setattr(channel_module, "_JOIN_SECONDS", 0.01)
     with peer(None) as creator, creator(create, kind) as channel:
         creator.signal(signal.SIGSTOP)

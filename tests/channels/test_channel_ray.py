@@ -70,7 +70,7 @@ def is_counted(ray, object_id):
     return object_id in map(os.fsdecode, counts)
 
 
-def test_an_actor_keeps_its_seat_from_call_to_call(kind, call):
+def test_an_actor_keeps_its_place_from_call_to_call(kind, call):
     with kind() as channel:
         for number in range(3):
             call(Channel.write, channel, np.full(MB, number), on=0)

@@ -10,20 +10,21 @@ import pytest
 
 from tensorwire.channels import Channel, ChannelBrokenError, ChannelError, wait_any
 from tensorwire.channels.control import listener as listener_module
+from tensorwire.channels.control.rendezvous import LeaderAddress
 from tests.support import leaks
 from tests.support.values import LONG, peer, read
 
 
-def test_closing_the_last_channel_turns_away_a_guest_that_is_halfway_in():
+def test_closing_the_last_channel_turns_away_a_client_that_is_halfway_in():
     gc.disable()
     try:
-        with socket.socket(socket.AF_UNIX) as guest:
+        with socket.socket(socket.AF_UNIX) as client:
             with Channel() as channel:
-                credentials = channel._origin.credentials
-                guest.connect(f"\0{credentials.name}")
-                listener_module._exchange_proofs(guest, credentials)
+                credentials = channel._origin.address.credentials
+                client.connect(f"\0{credentials.name}")
+                listener_module._exchange_proofs(client, credentials)
             leaks.eventually(lambda: not any("tensorwire" in t.name for t in threading.enumerate()))
-            assert wait_any([guest], 0) == [guest]
+            assert wait_any([client], 0) == [client]
     finally:
         gc.enable()
 
@@ -32,7 +33,7 @@ def test_a_channel_from_another_host_says_so_rather_than_seem_empty():
     with Channel() as channel:
         arrive, (origin, kind) = channel.__reduce__()
         elsewhere = dataclasses.replace(
-            origin, machine="other", credentials=type(origin.credentials)()
+            origin, machine="other", address=LeaderAddress(listener_module.Credentials())
         )
         with pytest.raises(ChannelError, match="another host"):
             list(arrive(elsewhere, kind))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,17 +19,22 @@ from tensorwire.channels import (
     Channel,
     ChannelBrokenError,
     ChannelClosedError,
+    ChannelTimeoutError,
+    SharedMemoryType,
     TcpChannel,
     wait_any,
+    waiting,
 )
-from tensorwire.channels.control import framing, sockets
+from tensorwire.channels.control import framing, rendezvous, sockets
 from tensorwire.channels.control import listener as listener_module
-from tensorwire.channels.standalone import links, outbox
-from tensorwire.channels.standalone import tcp_endpoints as seats
-from tensorwire.channels.standalone.tcp_creator import TcpCreator
+from tensorwire.channels.standalone import endpoint as endpoint_module
+from tensorwire.channels.standalone.creator import Creator
+from tensorwire.channels.standalone.remote import Downlink, Uplink
 from tensorwire.channels.transport.tcp import records
-from tests.channels.kinds import create
+from tensorwire.channels.transport.tcp.sender import Sender
+from tests.channels.kinds import AllRemote, create
 from tests.support import leaks, scripts
+from tests.support.ports import free_ports
 from tests.support.values import LONG, MB, close, drain, join_as_reader, peer, read, write
 
 _LISTENING = "0A"
@@ -77,13 +82,14 @@ def pause_after(_, held, kind, name):
     setattr(kind, name, pausing)
 
 
-def as_seen_from(channel, **changes):
-    """Another process's copy of the channel, with these facts about it changed."""
+def as_seen_from(channel, machine=None, **changes):
+    """Another process's copy of the channel, with these facts about its address changed."""
     arrive, (origin, kind) = channel.__reduce__()
-    credentials = listener_module.Credentials(
-        secret=changes.pop("credentials", origin.credentials).secret
-    )
-    return arrive(dataclasses.replace(origin, credentials=credentials, **changes), kind)
+    secret = changes.pop("credentials", origin.address.credentials).secret
+    credentials = listener_module.Credentials(secret=secret)
+    address = dataclasses.replace(origin.address, credentials=credentials, **changes)
+    origin = dataclasses.replace(origin, address=address, machine=machine or origin.machine)
+    return arrive(origin, kind)
 
 
 def arenas_of(process):
@@ -92,16 +98,65 @@ def arenas_of(process):
 
 
 def test_the_ends_share_no_memory():
-    with TcpChannel() as channel, peer(channel) as writer, peer(channel) as reader:
+    with AllRemote() as channel, peer(channel) as writer, peer(channel) as reader:
         writer(write, np.arange(MB))
         assert (reader(read) == np.arange(MB)).all()
         assert arenas_of(writer) and arenas_of(reader)
         assert not arenas_of(writer) & arenas_of(reader)
 
 
+def test_each_reader_gets_its_own_transport():
+    """Only one that joins after the writer is known to share a host with it."""
+    one_slot = SharedMemoryType(num_shm_buffers=1)
+    with TcpChannel(2, one_slot) as channel, ExitStack() as stack:
+        writer, early, late = (stack.enter_context(peer(channel)) for _ in range(3))
+        early(join_as_reader)
+        writer(write, np.arange(MB))
+        for reader in (late, early):
+            with pytest.raises(ChannelTimeoutError):
+                writer(write_briefly)
+            assert (reader(read) == np.arange(MB)).all()
+        assert arenas_of(late) == arenas_of(writer) and not tcp_sockets(late.process.pid)
+        assert arenas_of(early) - arenas_of(writer)
+        writer(write, "last")
+        assert [early(read), late(read)] == ["last"] * 2
+        early.kill()
+        with pytest.raises(ChannelBrokenError, match="reader 1 of 2 exited"):
+            late(read)
+
+
+def write_briefly(channel, held):
+    channel.write("no room", 0.05)
+
+
+def test_readers_of_both_kinds_outlive_the_creator():
+    with peer(None) as creator, creator(create, TcpChannel, 2) as channel, ExitStack() as stack:
+        writer, early, late = (stack.enter_context(peer(channel)) for _ in range(3))
+        early(join_as_reader)
+        writer(write, 1)
+        assert late(read) == 1
+        creator.kill()
+        writer(write, 2)
+        late(close)
+        assert (early(drain), late(drain)) == ([1, 2], [2])
+
+
+def join_from_afar(channel, held):
+    rendezvous.LeaderAddress.is_remote = True
+    return list(channel)
+
+
+def test_the_creator_serves_a_late_remote_reader_from_a_dead_writers_memory():
+    with TcpChannel() as channel, peer(channel) as writer, peer(channel) as late:
+        writer(write, 1, bytes(MB))
+        writer(close)
+        writer.kill()
+        assert late(join_from_afar) == [1, bytes(MB)]
+
+
 def test_listeners_keep_to_the_address_and_the_range_and_a_readers_closes_once_called():
-    before, ports = listeners(), range(23_410, 23_420)
-    with TcpChannel(address="127.0.0.2", port_range=ports) as channel, peer(channel) as reader:
+    before, ports = listeners(), free_ports(2)
+    with AllRemote(address="127.0.0.2", port_range=ports) as channel, peer(channel) as reader:
         reader(join_as_reader)
         opened = (listeners() - before) | listeners(reader.process.pid) - before
         assert [(address, port in ports) for address, port in opened] == [("127.0.0.2", True)] * 2
@@ -110,12 +165,13 @@ def test_listeners_keep_to_the_address_and_the_range_and_a_readers_closes_once_c
         assert listeners(reader.process.pid) <= before
 
 
-def test_a_full_range_is_named_and_costs_no_seat(monkeypatch):
+def test_a_full_range_is_named_and_uses_up_no_reader(monkeypatch):
     monkeypatch.setattr(sockets, "_PORT_WAIT_SECONDS", 0.01)
-    with socket.create_server(("127.0.0.1", 23_421)) as squatter:
-        with pytest.raises(OSError, match="from 23421 to 23421 is in use on 127"):
-            TcpChannel(port_range=23_421)
-        with TcpChannel(port_range="23421-23422") as channel:
+    first, last = free_ports(2)
+    with socket.create_server(("127.0.0.1", first)) as squatter:
+        with pytest.raises(OSError, match=f"from {first} to {first} is in use on 127"):
+            AllRemote(port_range=first)
+        with AllRemote(port_range=f"{first}-{last}") as channel:
             channel.write("kept")
             with pytest.raises(OSError, match="widen the range"):
                 channel.read(LONG)
@@ -133,7 +189,7 @@ def test_a_full_range_is_named_and_costs_no_seat(monkeypatch):
 )
 def test_bad_settings(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
-        TcpChannel(**{name: value})
+        AllRemote(**{name: value})
 
 
 @pytest.mark.parametrize(
@@ -141,22 +197,22 @@ def test_bad_settings(name, value):
 )
 def test_garbage_at_any_listener_is_turned_away(junk):
     before = listeners()
-    with TcpChannel() as channel:
+    with AllRemote() as channel:
         channel.ensure_registered_as_reader()
         opened = listeners() - before
         assert len(opened) == 2
         for endpoint in opened:
-            with socket.create_connection(endpoint, LONG) as stranger:
-                stranger.recv(listener_module._GREETING.size, socket.MSG_WAITALL)
-                stranger.sendall(junk)
+            with socket.create_connection(endpoint, LONG) as client:
+                client.recv(listener_module._GREETING.size, socket.MSG_WAITALL)
+                client.sendall(junk)
                 with suppress(ConnectionResetError):
-                    assert stranger.recv(1) == b""
+                    assert client.recv(1) == b""
         channel.write("unharmed")
         assert channel.read(LONG) == "unharmed"
 
 
-def test_a_wrong_secret_gets_no_seat_and_closes_nothing():
-    with TcpChannel() as channel:
+def test_a_wrong_secret_cannot_join_and_closes_nothing():
+    with AllRemote() as channel:
         with as_seen_from(
             channel, credentials=listener_module.Credentials(), machine="other"
         ) as impostor:
@@ -168,7 +224,7 @@ def test_a_wrong_secret_gets_no_seat_and_closes_nothing():
 
 
 def test_an_unreachable_creator_is_named_and_not_taken_for_a_close():
-    with TcpChannel() as channel, socket.socket() as deaf:
+    with AllRemote() as channel, socket.socket() as deaf:
         deaf.bind(("127.0.0.2", 0))
         endpoint = sockets.Endpoint(*deaf.getsockname())
         with pytest.raises(ChannelBrokenError) as raised:
@@ -176,18 +232,13 @@ def test_an_unreachable_creator_is_named_and_not_taken_for_a_close():
     assert f"127.0.0.1 cannot reach 127.0.0.2 on port {endpoint.port}" in str(raised.value)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def has_left(channel):
-    return channel._seats[0]._left.wait(LONG)
+    return channel._endpoints[0]._left.wait(LONG)
 
 
 @pytest.mark.parametrize("where", ["creator", "elsewhere"])
 def test_a_late_reader_that_would_get_its_creators_port_does_not_call_itself(where):
-    with TcpChannel(port_range=free_port()) as channel, peer(channel) as other:
+    with AllRemote(port_range=free_ports(1)) as channel, peer(channel) as other:
         channel.close()
         assert has_left(channel)
         with pytest.raises(ChannelClosedError):
@@ -196,17 +247,17 @@ def test_a_late_reader_that_would_get_its_creators_port_does_not_call_itself(whe
 
 def test_a_reader_holds_no_port_until_its_creator_has_answered(monkeypatch, caplog):
     """Nobody would answer there, and others may call it in search of their own creators."""
-    monkeypatch.setattr(seats, "FIRST_WARNING_SECONDS", 0.05)
+    monkeypatch.setattr(waiting, "FIRST_WARNING_SECONDS", 0.05)
     before = listeners()
     with (
         peer(None) as creator,
-        creator(create, TcpChannel) as channel,
+        creator(create, AllRemote) as channel,
         ThreadPoolExecutor() as pool,
     ):
         pause(creator)
         joining = pool.submit(channel.ensure_registered_as_reader)
         try:
-            leaks.eventually(lambda: "Joining a TcpChannel" in caplog.text)
+            leaks.eventually(lambda: "Joining a channel" in caplog.text)
             assert listeners() <= before
         finally:
             creator.signal(signal.SIGCONT)
@@ -214,10 +265,10 @@ def test_a_reader_holds_no_port_until_its_creator_has_answered(monkeypatch, capl
 
 
 def test_a_silent_server_on_the_port_of_this_processs_old_channel_is_not_called():
-    channel = TcpChannel()
+    channel = AllRemote()
     channel.close()
     assert has_left(channel)
-    with socket.create_server(channel._origin.endpoint) as server:
+    with socket.create_server(channel._origin.address.endpoint) as server:
         for use in (channel.read, lambda timeout: channel.write(1, timeout)):
             with pytest.raises(ChannelClosedError):
                 use(LONG)
@@ -225,12 +276,12 @@ def test_a_silent_server_on_the_port_of_this_processs_old_channel_is_not_called(
 
 
 def test_a_silent_server_on_a_dead_creators_port_does_not_pass_for_a_pause(monkeypatch):
-    for module in (listener_module, links):
+    for module in (listener_module, rendezvous):
         monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
-    with peer(None) as creator, creator(create, TcpChannel) as channel:
+    with peer(None) as creator, creator(create, AllRemote) as channel:
         creator.kill()
         with (
-            socket.create_server(channel._origin.endpoint),
+            socket.create_server(channel._origin.address.endpoint),
             pytest.raises(ChannelBrokenError, match="exited before this one joined"),
         ):
             channel.read(LONG)
@@ -239,10 +290,10 @@ def test_a_silent_server_on_a_dead_creators_port_does_not_pass_for_a_pause(monke
 @contextmanager
 def speaking_first(greeting, endpoint):
     def greet():
-        with server.accept()[0] as guest, suppress(ConnectionResetError):
-            guest.settimeout(LONG)
-            guest.sendall(greeting)
-            assert guest.recv(1) == b""
+        with server.accept()[0] as client, suppress(ConnectionResetError):
+            client.settimeout(LONG)
+            client.sendall(greeting)
+            assert client.recv(1) == b""
 
     with socket.create_server(endpoint) as server, ThreadPoolExecutor() as pool:
         server.settimeout(LONG)
@@ -255,9 +306,9 @@ def speaking_first(greeting, endpoint):
 def greeted_by(greeting):
     """A channel whose creator has died, and whose port a server that speaks first has taken."""
     with peer(None) as creator:
-        channel = creator(create, TcpChannel)
+        channel = creator(create, AllRemote)
         creator.kill()
-    with speaking_first(greeting, channel._origin.endpoint):
+    with speaking_first(greeting, channel._origin.address.endpoint):
         yield channel
 
 
@@ -285,7 +336,7 @@ def test_whatever_answers_on_a_dead_creators_port_its_death_is_named(greeting):
 @pytest.mark.parametrize("kind", FOREIGN_GREETINGS)
 def test_another_program_is_not_taken_for_another_release(kind):
     with (
-        TcpChannel() as channel,
+        AllRemote() as channel,
         speaking_first(FOREIGN_GREETINGS[kind], ("127.0.0.1", 0)) as endpoint,
         pytest.raises(ChannelClosedError),
     ):
@@ -294,7 +345,7 @@ def test_another_program_is_not_taken_for_another_release(kind):
 
 def test_another_release_is_named():
     with (
-        TcpChannel() as channel,
+        AllRemote() as channel,
         speaking_first(OTHER_RELEASE, ("127.0.0.1", 0)) as endpoint,
         pytest.raises(
             RuntimeError, match=f"protocol {listener_module.VERSION + 1}, .* the same release"
@@ -305,7 +356,7 @@ def test_another_release_is_named():
 
 def test_an_unreachable_reader_is_named_at_both_ends(monkeypatch):
     listen = sockets.listen
-    with TcpChannel() as channel, socket.socket() as deaf:
+    with AllRemote() as channel, socket.socket() as deaf:
         deaf.bind(("127.0.0.2", 0))
         endpoint = sockets.Endpoint(*deaf.getsockname())
         monkeypatch.setattr(sockets, "listen", lambda *where: (listen(*where)[0], endpoint))
@@ -318,7 +369,7 @@ def test_an_unreachable_reader_is_named_at_both_ends(monkeypatch):
 
 def test_close_waits_out_a_paused_reader_which_is_not_taken_for_lost():
     with (
-        TcpChannel(peer_timeout=3) as channel,
+        AllRemote(peer_timeout=3) as channel,
         peer(channel) as writer,
         peer(channel) as reader,
         ThreadPoolExecutor() as pool,
@@ -338,7 +389,7 @@ def test_close_waits_out_a_paused_reader_which_is_not_taken_for_lost():
 @pytest.fixture
 def close_in_spite_of(monkeypatch, caplog):
     """Closes a channel, and resumes the paused process once a warning has those words."""
-    monkeypatch.setattr(seats, "FIRST_WARNING_SECONDS", 0.05)
+    monkeypatch.setattr(waiting, "FIRST_WARNING_SECONDS", 0.05)
 
     def run(channel, paused, words):
         with ThreadPoolExecutor() as pool:
@@ -353,7 +404,7 @@ def close_in_spite_of(monkeypatch, caplog):
 
 
 def test_a_long_close_says_whom_it_waits_for(close_in_spite_of):
-    with TcpChannel() as channel, peer(channel) as reader:
+    with AllRemote() as channel, peer(channel) as reader:
         reader(join_as_reader)
         pause(reader)
         channel.write(bytes(32 * MB))
@@ -362,18 +413,18 @@ def test_a_long_close_says_whom_it_waits_for(close_in_spite_of):
 
 @pytest.mark.parametrize("writes", [True, False], ids=["writer", "bystander"])
 def test_a_long_close_names_a_paused_creator(close_in_spite_of, writes):
-    with peer(None) as creator, creator(create, TcpChannel) as channel:
+    with peer(None) as creator, creator(create, AllRemote) as channel:
         if writes:
             channel.write(1)
         pause(creator)
-        close_in_spite_of(channel, creator, f"its creator at {channel._origin.endpoint}")
+        close_in_spite_of(channel, creator, f"its creator at {channel._origin.address.endpoint}")
 
 
 def test_a_creators_long_close_names_a_paused_late_reader(close_in_spite_of):
-    with TcpChannel() as channel, peer(channel) as writer, peer(channel) as late:
+    with AllRemote() as channel, peer(channel) as writer, peer(channel) as late:
         writer(write, 1)
         writer(close)
-        late(pause_after, links.Porch, "admit")
+        late(pause_after, Downlink, "accept")
         late.start(drain)
         wait_until_paused(late)
         close_in_spite_of(channel, late, "for its values to reach reader 1 of 1")
@@ -411,16 +462,16 @@ def close_inside(channel, held, name):
 
 @pytest.mark.parametrize("name", ["encode", "decode"], ids=["sending", "receiving"])
 def test_a_close_on_a_thread_that_carries_the_values_does_not_wait_for_itself(name):
-    with TcpChannel() as channel, peer(channel) as both:
+    with AllRemote() as channel, peer(channel) as both:
         assert both(close_inside, name) == [MB]
 
 
 def test_one_late_readers_close_does_not_cut_short_anothers_values(monkeypatch):
-    monkeypatch.setattr(seats, "SETTLE_SECONDS", 0.2)
+    monkeypatch.setattr(endpoint_module, "SETTLE_SECONDS", 0.2)
     sent = [bytes(MB), bytes(2 * MB)]
-    with TcpChannel(2) as channel, peer(channel) as writer, peer(channel) as hasty:
+    with AllRemote(2) as channel, peer(channel) as writer, peer(channel) as hasty:
         writer(write, *sent)
-        writer(pause_after, links.Link, "send")  # halfway through leaving them with the creator
+        writer(pause_after, Sender, "flush")  # halfway through leaving them with the creator
         writer.start(close)
         wait_until_paused(writer)
         hasty(join_as_reader)
@@ -432,7 +483,7 @@ def test_one_late_readers_close_does_not_cut_short_anothers_values(monkeypatch):
 
 def test_a_late_reader_that_the_creator_cannot_reach_is_told_so(monkeypatch):
     listen = sockets.listen
-    with TcpChannel(2) as channel, peer(channel) as writer, socket.socket() as deaf:
+    with AllRemote(2) as channel, peer(channel) as writer, socket.socket() as deaf:
         writer(write, 1)
         writer(close)
         deaf.bind(("127.0.0.2", 0))
@@ -445,31 +496,20 @@ def test_a_late_reader_that_the_creator_cannot_reach_is_told_so(monkeypatch):
 
 
 def test_the_last_late_reader_is_told_so_before_the_creator_leaves(monkeypatch):
-    def feed_to_the_end(estate, *args):
-        """So the call fails between the creator's decision to look, and its look."""
-        feed(estate, *args)
-        estate.wait_until_sent()
-
-    def review_first(self, *args):
-        self.review()
-        seat_reader(self, *args)
-
-    listen, feed, seat_reader = sockets.listen, outbox.Outbox.feed, TcpCreator._seat_reader
-    with TcpChannel() as channel, peer(channel) as writer, socket.socket() as deaf:
+    listen = sockets.listen
+    with AllRemote() as channel, peer(channel) as writer, socket.socket() as deaf:
         writer(write, 1)
         writer(close)
         deaf.bind(("127.0.0.2", 0))
         endpoint = sockets.Endpoint(*deaf.getsockname())
         monkeypatch.setattr(sockets, "listen", lambda *where: (listen(*where)[0], endpoint))
-        monkeypatch.setattr(outbox.Outbox, "feed", feed_to_the_end)
-        monkeypatch.setattr(TcpCreator, "_seat_reader", review_first)
         with pytest.raises(ChannelBrokenError, match=f"127.0.0.2 on port {endpoint.port}"):
             channel.read(LONG)
 
 
 def dawdle_around_calling(_, held):
-    feed = outbox.Outbox.feed
-    outbox.Outbox.feed = lambda *args: (time.sleep(0.3), feed(*args), time.sleep(0.3))
+    serve = Uplink.serve
+    Uplink.serve = lambda *args: (time.sleep(0.3), serve(*args), time.sleep(0.3))
 
 
 def close_own(_, held):
@@ -477,7 +517,7 @@ def close_own(_, held):
 
 
 def test_a_creator_may_close_and_exit_as_soon_as_a_late_reader_has_joined():
-    with peer(None) as creator, creator(create, TcpChannel, 2) as channel, peer(channel) as writer:
+    with peer(None) as creator, creator(create, AllRemote, 2) as channel, peer(channel) as writer:
         writer(write, 1)
         writer(close)
         creator(close_own)
@@ -489,23 +529,23 @@ def test_a_creator_may_close_and_exit_as_soon_as_a_late_reader_has_joined():
 
 
 def test_a_reader_that_closed_and_exited_before_the_writer_called_breaks_nothing(monkeypatch):
-    monkeypatch.setattr(seats, "SETTLE_SECONDS", 0.2)
-    with TcpChannel(2) as channel, peer(channel) as writer, peer(channel) as hasty:
+    monkeypatch.setattr(endpoint_module, "SETTLE_SECONDS", 0.2)
+    with AllRemote(2) as channel, peer(channel) as writer, peer(channel) as hasty:
         writer(write, 1)
         writer(dawdle_around_calling)
         pause(writer)
         hasty(join_as_reader)
         hasty(close)
-        leaks.eventually(lambda: channel._seats[0]._has_told)
+        leaks.eventually(lambda: channel._endpoints[0]._has_told_writer)
         hasty.kill()
         writer.signal(signal.SIGCONT)
         assert list(channel) == [1]
 
 
 def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
-    for module in (listener_module, links):
+    for module in (listener_module, rendezvous):
         monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
-    with TcpChannel() as channel, peer(channel) as reader:
+    with AllRemote() as channel, peer(channel) as reader:
         reader(join_as_reader)
         pause(reader)
         channel.write(1)
@@ -515,14 +555,16 @@ def test_a_pause_that_outlasts_a_handshake_breaks_nothing(monkeypatch):
 
 
 def test_a_creator_that_pauses_on_a_request_is_asked_only_once(monkeypatch):
-    for module in (listener_module, links):
+    for module in (listener_module, rendezvous):
         monkeypatch.setattr(module, "HANDSHAKE_SECONDS", 0.5)
     with (
         peer(None) as creator,
-        creator(create, TcpChannel) as channel,
+        creator(create, AllRemote) as channel,
         ThreadPoolExecutor() as pool,
     ):
-        creator(pause_after, TcpCreator, "_feed_heirs")  # the seat is taken, and not yet sent
+        creator(
+            pause_after, Creator, "_serve_late_readers"
+        )  # the request has taken effect
         joining = pool.submit(channel.ensure_registered_as_reader)
         wait_until_paused(creator)
         time.sleep(1.2)
@@ -534,7 +576,7 @@ def test_a_creator_that_pauses_on_a_request_is_asked_only_once(monkeypatch):
 
 @pytest.mark.parametrize("joined", [True, False])
 def test_values_that_a_killed_writer_had_not_sent_do_not_pass_for_a_close(joined):
-    with TcpChannel() as channel, peer(channel) as writer, peer(channel) as reader:
+    with AllRemote() as channel, peer(channel) as writer, peer(channel) as reader:
         if joined:
             writer(write, 0)
             reader(read)
@@ -549,7 +591,7 @@ def test_values_that_a_killed_writer_had_not_sent_do_not_pass_for_a_close(joined
 
 
 def test_a_closed_channel_outlives_its_creator_when_that_was_the_writer():
-    with peer(None) as creator, creator(create, TcpChannel) as channel:
+    with peer(None) as creator, creator(create, AllRemote) as channel:
         channel.ensure_registered_as_reader()
         creator(write_and_close, pickle.dumps(channel))
         creator.kill()
@@ -563,7 +605,7 @@ def write_and_close(_, held, pickled):
 
 def test_more_frames_than_one_system_call_takes():
     sent = [np.full(70_000 if number % 100 == 0 else number % 7, number) for number in range(3000)]
-    with TcpChannel() as channel:
+    with AllRemote() as channel:
         channel.write(sent)
         assert all(map(np.array_equal, sent, received := channel.read(LONG)))
         assert len(received) == len(sent)
@@ -571,12 +613,12 @@ def test_more_frames_than_one_system_call_takes():
 
 def test_wait_any_mixes_both_classes_and_sockets():
     ours, theirs = socket.socketpair()
-    with ours, theirs, Channel() as near, TcpChannel() as far:
-        sources = [near, far, ours]
+    with ours, theirs, Channel() as local, AllRemote() as remote:
+        sources = [local, remote, ours]
         assert wait_any(sources, 0) == []
-        far.write(1)
-        assert wait_any(sources, LONG) == [far]
-        near.write(2)
+        remote.write(1)
+        assert wait_any(sources, LONG) == [remote]
+        local.write(2)
         theirs.send(b"x")
         assert wait_any(sources, LONG) == sources
 
@@ -586,7 +628,7 @@ def cpu_seconds(channel, held):
 
 
 def test_an_idle_channel_does_not_spin_whether_full_or_empty():
-    with TcpChannel(2) as channel, peer(channel) as behind, peer(channel) as writer:
+    with AllRemote(2) as channel, peer(channel) as behind, peer(channel) as writer:
         behind(join_as_reader)
         writer(write, *range(64))
         assert [channel.read(LONG) for _ in range(64)] == list(range(64))
@@ -599,11 +641,12 @@ def test_an_idle_channel_does_not_spin_whether_full_or_empty():
 CUT_LINK = """
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from tensorwire.channels import SharedMemoryType, TcpChannel
+from tensorwire.channels import SharedMemoryType
+from tests.channels.kinds import AllRemote
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 one_slot = SharedMemoryType(num_shm_buffers=1)
-idle, busy, unwritten = (TcpChannel(1, one_slot, peer_timeout=3) for _ in range(3))
+idle, busy, unwritten = (AllRemote(1, one_slot, peer_timeout=3) for _ in range(3))
 for channel in (idle, busy):
     channel.write(0)
     channel.read()

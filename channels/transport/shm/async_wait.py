@@ -61,7 +61,7 @@ async def wait_async(
 ) -> None:
     """Return when a source was ready or time is up; the caller looks again to learn which.
 
-    `targets` are the sources' notifiers and descriptors. Other tasks always get a turn, and
+    `targets` are the sources' notifiers and descriptors. Other tasks always get to run, and
     cancelling uses nothing up.
     """
     await asyncio.sleep(0)
@@ -89,24 +89,24 @@ async def wait_async(
             await woken
 
 
-class Lines(dict[asyncio.AbstractEventLoop, "deque[asyncio.Future[None]]"]):
-    """Gives the tasks of each loop their turns in the order of asking. Empty if none waits."""
+class TaskQueues(dict[asyncio.AbstractEventLoop, "deque[asyncio.Future[None]]"]):
+    """Lets the tasks of each loop go in the order of asking. Empty if none waits."""
 
     @contextmanager
-    def place(self) -> Iterator["asyncio.Future[None]"]:
+    def enter(self) -> Iterator["asyncio.Future[None]"]:
         """A future that is done once the tasks ahead have left the block."""
         loop = asyncio.get_running_loop()
-        line, turn = self.setdefault(loop, deque()), loop.create_future()
-        line.append(turn)
-        _wake(line[0])
+        queue, own = self.setdefault(loop, deque()), loop.create_future()
+        queue.append(own)
+        _wake(queue[0])
         try:
-            yield turn
+            yield own
         finally:
-            line.remove(turn)
-            if not line:
+            queue.remove(own)
+            if not queue:
                 del self[loop]
             elif not loop.is_closed():
-                _wake(line[0])
+                _wake(queue[0])
 
 
 def _wake(woken: "asyncio.Future[None]") -> None:

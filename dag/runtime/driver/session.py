@@ -18,7 +18,7 @@ from ....channels.closing import CloseReason
 from ....channels.codec import Bundle, Failure, Fetchable, Message, decode
 from ....channels.control.descriptors import Descriptor
 from ....channels.platform import Placement
-from ....channels.transport.shm.async_wait import Lines, wait_async
+from ....channels.transport.shm.async_wait import TaskQueues, wait_async
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import CLOCK, Plan
 from ...errors import CapacityExceededError
@@ -56,7 +56,7 @@ class Session:
         self._driver = driver
         self._constants = constants
         self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
-        self._lines = Lines()  # the tasks that wait for room
+        self._lines = TaskQueues()  # the tasks that wait for room
         self._labels = [plan.channels[channel].label for channel in driver.results]
         inputs, results = (
             [c.type.create_channel(c.route, mesh) for c in map(plan.channels.__getitem__, ids)]
@@ -151,7 +151,7 @@ class Session:
 
     async def _commit_in_order(self, prepared_messages: tuple[Any, ...]) -> Entry | None:
         deadline = Deadline(self._submit_timeout)
-        with self._lines.place() as at_front:
+        with self._lines.enter() as at_front:
             await at_front  # those ahead time out first, so this wait is bounded too
             while (
                 entry := self.result_table.commit(prepared_messages, 0)

@@ -1,0 +1,151 @@
+"""What the creator, the writer and the readers of a channel have in common: when they leave.
+
+Processes that share the ring watch each other's liveness pipes. The creator holds the pipe of a
+member that has not joined, so nobody waits for a process that can no longer come.
+"""
+
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+
+from .._native import _core
+from ..closing import CloseReason
+from ..control.descriptors import Descriptor
+from ..control.monitor import PeerMonitor
+from ..control.reactor import Reactor
+from ..transport.tcp import relay
+from ..waiting import Event
+from .origin import Origin
+from .ring import CLOSED, ChannelRing, loss_of
+
+#: The longest that `close` waits for anything but the delivery of values.
+SETTLE_SECONDS = 2.0
+
+_logger = logging.getLogger("tensorwire")
+
+
+def log_refusal(error: OSError) -> None:
+    _logger.warning("A process is waiting to join a channel: %s", error)
+
+
+class ChannelEndpoint:
+    """One role in one process. It keeps its `owner`, the Channel, alive until that is closed here.
+
+    The methods up to `wait_until_left` are for any thread, and the rest for the reactor's.
+    """
+
+    role: str
+
+    def __init__(
+        self,
+        owner: object,
+        origin: Origin,
+        channel_ring: ChannelRing,
+        watched: Mapping[int, Descriptor],
+        held: Sequence[Descriptor],
+    ) -> None:
+        """`watched` has the peers' liveness pipes. `held` is closed on leaving."""
+        self.origin, self._channel_ring = origin, channel_ring
+        self.notifier: _core.Notifier = channel_ring.notifier
+        self._watched, self._held = watched, held
+        self._owner: object | None = owner
+        self._owner_ref = weakref.ref(owner)
+        self._is_open = False
+        #: Nothing more is to be heard from the other side about a close.
+        self._settled = Event()
+        self._left = Event()
+
+    def start(self) -> None:
+        self._reactor = Reactor.serving(self)
+        self._monitor: PeerMonitor[int] = PeerMonitor(self._reactor)
+        self._reactor.call_soon(self._open)
+
+    @property
+    def reason(self) -> CloseReason | None:
+        return self._channel_ring.reason
+
+    def why_shut(self) -> BaseException:
+        self.review()
+        return (self.reason or CLOSED).error()
+
+    def close(self) -> None:
+        self._owner = None
+        self._shut(CLOSED)
+
+    def _shut(self, reason: CloseReason) -> None:
+        self._channel_ring.shut(reason)
+        self.review()
+
+    def review(self) -> None:
+        """Leave now, rather than at the next tick, if there is nothing more to do."""
+        if self._is_open or not self._left.is_set():
+            self._reactor.call_soon(self.tick)
+
+    def has_unfinished(self) -> bool:
+        """Whether a shut channel still has a use here, for as long as the Channel is kept."""
+        return False
+
+    def _wait_until_sent(self) -> None:
+        """With no limit: the values are nowhere else, and this process may exit next."""
+
+    def wait_until_left(self) -> None:
+        # A finalizer may close on a thread that does the work, or after all of those have stopped.
+        is_relay = threading.current_thread().name == relay.THREAD_NAME
+        if is_relay or self._reactor.is_this_thread() or sys.is_finalizing():
+            return
+        self._settled.wait(SETTLE_SECONDS)
+        self._wait_until_sent()
+        if not self.has_unfinished():
+            self._left.wait(SETTLE_SECONDS)
+            self._reactor.wait_if_idle(SETTLE_SECONDS)
+
+    def _open(self) -> None:
+        self._is_open = True
+        for peer, pipe in self._watched.items():
+            self._monitor.watch(peer, pipe, self._on_hang_up)
+        self.review()
+
+    def _on_hang_up(self, peer: int) -> None:
+        self._shut(loss_of(peer, self.origin.route))  # unless it was closed first
+        self._channel_ring.arena.mark_dead(peer)
+
+    def tick(self) -> None:
+        if not self._is_open:
+            return
+        if not self._left.is_set():
+            self._channel_ring.trim()
+            reason = self.reason
+            self._update(reason)
+            if reason is None or not self._may_leave():
+                return
+            self.origin.note_departure(self.role, reason)
+            self._leave()
+        if not self._keeps_references():
+            self._is_open = False
+            self._release()
+        self._left.set()
+
+    def _update(self, reason: CloseReason | None) -> None:
+        """Do what is due, and tell whoever must hear that the channel is shut."""
+        if reason is not None:
+            self._settled.set()
+
+    def _may_leave(self) -> bool:
+        return not (self.has_unfinished() and self._owner_ref() is not None)
+
+    def _leave(self) -> None:
+        self._channel_ring.leave()
+        for descriptor in self._held:  # afterwards, or the others would free the values held here
+            descriptor.close()
+        self._owner = None
+        self._settled.set()
+
+    def _keeps_references(self) -> bool:
+        """After leaving: whether some reader may still fetch references through this process."""
+        return False
+
+    def _release(self) -> None:
+        self._monitor.close()
+        self._reactor.dismiss(self)

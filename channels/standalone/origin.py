@@ -1,0 +1,133 @@
+"""Who made a channel, how to reach that process, and what it means if it cannot be reached."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..closing import CloseReason
+from ..control.descriptors import Descriptor
+from ..control.rendezvous import LeaderAddress, NetworkConfig, connect
+from ..control.sockets import PortRange
+from ..errors import ChannelBrokenError, ChannelError
+from ..platform import Host
+from ..platform.plain import pid_space
+from ..transport.shm.mesh import Route
+from ..waiting import warning_if_slow
+from .ring import CLOSED
+
+#: The roles. The last two are also requests to the creator, as is CLOSE.
+CREATE, READ, WRITE = _ROLES = "create", "read", "write"
+CLOSE = "close"
+
+_REMEMBERED = 4096
+_EXITING = 0x4  # PF_EXITING, which is set before a process's descriptors are closed
+
+#: Why this process has left each channel, by name and role. A channel can be passed here again,
+#: and must then end the same way, and not take another process's place.
+_departures: dict[tuple[str, str], CloseReason] = {}
+os.register_at_fork(after_in_child=_departures.clear)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """It travels with the channel."""
+
+    route: Route
+    address: LeaderAddress
+    port_range: PortRange | None
+    machine: str
+    pid_space: int
+    pid: int
+    started: str | None
+
+    @classmethod
+    def here(cls, route: Route, address: LeaderAddress, port_range: PortRange | None) -> "Origin":
+        pid = os.getpid()
+        return cls(route, address, port_range, _machine(), pid_space(), pid, _start_time(pid))
+
+    @property
+    def name(self) -> str:
+        return self.address.credentials.name
+
+    @property
+    def creator(self) -> str:
+        """For a warning."""
+        return f"its creator at {self.address.endpoint or f'pid {self.pid}'}"
+
+    @property
+    def reader_network(self) -> NetworkConfig:
+        """Where a reader in this process listens for the writer."""
+        endpoint = self.address.endpoint
+        own = endpoint.address if endpoint and self.machine == _machine() else None
+        return NetworkConfig(own, self.port_range, self.address.peer_timeout)
+
+    @property
+    def _is_visible(self) -> bool:
+        """Whether this process can tell if the creator is alive."""
+        return self.machine == _machine() and self.pid_space == pid_space()
+
+    def may_be_alive(self) -> bool:
+        return not self._is_visible or _start_time(self.pid) == self.started
+
+    def note_departure(self, role: str, reason: CloseReason) -> None:
+        _departures[self.name, role] = reason
+        if len(_departures) > _REMEMBERED:
+            del _departures[next(iter(_departures))]
+
+    def ask_creator(self, request: list[Any]) -> tuple[socket.socket, list[Any], list[Descriptor]]:
+        """It waits out a pause. Raises a ChannelError if the creator has gone, or refuses."""
+        for role in (request[0], CREATE):  # once the creator has left, its port may be anyone's
+            if (reason := _departures.get((self.name, role))) is not None:
+                raise reason.error()
+        waiter = f"{'closing' if request[0] == CLOSE else 'joining'} a channel"
+        try:
+            with warning_if_slow(waiter, self.creator):
+                sock, reply, descriptors = connect(self.address, request, self.may_be_alive)
+        except (ConnectionError, TimeoutError) as error:
+            raise self.why_absent(error) from None
+        except RuntimeError as error:
+            if self.may_be_alive():
+                raise
+            raise self.why_absent(error) from None  # what seemed another release has its port
+        if reply[0] == "refused":
+            sock.close()
+            raise CloseReason.from_wire(reply[1:]).error()
+        return sock, reply, descriptors
+
+    def why_absent(self, error: Exception) -> BaseException:
+        """Only a close may pass for the end of the values: iterating stops quietly at that."""
+        for role in _ROLES:
+            if (reason := _departures.get((self.name, role))) is not None:
+                return reason.error()
+        if not self.may_be_alive():
+            return ChannelBrokenError(
+                f"the process that created the channel (pid {self.pid}) exited before this one "
+                "joined; it must outlive the first read or write of each of the others"
+            )
+        if self.address.endpoint is None and self.machine != _machine():
+            return ChannelError(
+                "the channel was created on another host or in another network namespace, and "
+                "its memory cannot be shared from there; use a TcpChannel"
+            )
+        was_refused = not self.address.is_remote or isinstance(error.__context__, ConnectionError)
+        if self.address.endpoint is None or (was_refused and self._is_visible):
+            return CLOSED.error()
+        # From afar, a creator that has closed and gone looks like one that cannot be reached.
+        return ChannelBrokenError(
+            f"the process that created the channel has left it, or is out of reach: {error}"
+        )
+
+
+def _machine() -> str:
+    return Host().placement().machine
+
+
+def _start_time(pid: int) -> str | None:
+    """Tells a process from a later one with its pid. None once it is exiting."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    return None if int(fields[6]) & _EXITING else fields[19].decode()
