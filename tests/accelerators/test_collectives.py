@@ -1,22 +1,41 @@
 """Collectives in a graph, on real actors with no GPU."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
 import torch
 
 import tensorwire.dag as tw
-from tensorwire.channels import CPUCommunicator, ReduceOp, register_accelerator_context
+from tensorwire.channels import (
+    ChannelError,
+    CPUCommunicator,
+    ReduceOp,
+    register_accelerator_context,
+)
 from tensorwire.dag import ActorUnusableError, CompileError, InputNode, MultiOutputNode
+from tensorwire.dag.runtime.worker import graph_worker
 from tests.accelerators.test_edges import calls_on
 from tests.support import rays_communicator
 from tests.support.actors import MAX_WAIT, Gate, chain
 from tests.support.leaks import eventually
+from tests.support.plain_cluster import compile_plain
 from tests.support.rays_communicator import Rendezvous
 
 KINDS = ["allreduce", "allgather", "reducescatter", "broadcast", "reduce", "alltoall"]
+
+
+def count_as_stuck_sooner():
+    graph_worker.STUCK_SECONDS = 0.1
+
+
+def wait_until_usable(actor):
+    def try_to_compile():
+        try:
+            return chain(actor.echo)
+        except ActorUnusableError:
+            return None
+
+    with eventually(try_to_compile) as graph:
+        assert graph.execute(3).get(MAX_WAIT) == 3
 
 
 def compiled(actors, kind, **options):
@@ -231,16 +250,20 @@ def test_overlapping_groups_and_several_graphs_do_not_deadlock(workers):
     assert got == [(16 * n, 4 * n) for n in range(30)]
 
 
-def test_a_death_releases_the_other_members(ray, workers, spawn, gate):
-    victim = spawn()
-    pid = ray.get(victim.pid.remote())
-    with compiled([*workers[:2], victim], "allreduce") as graph:
+def test_a_death_releases_the_other_members(plain, gate):
+    def summing(actors):
+        with InputNode() as inp:
+            inputs = [actor.bind("obey", inp[rank]) for rank, actor in enumerate(actors)]
+        return compile_plain(MultiOutputNode(tw.allreduce.bind(inputs)), get_timeout=MAX_WAIT)
+
+    *survivors, victim = plain(), plain(), plain()
+    with summing([*survivors, victim]) as graph:
         refs = graph.execute(torch.ones(1), torch.ones(1), gate)
         gate.wait_until_reached()
-        os.kill(pid, signal.SIGKILL)
-        with pytest.raises(ray.exceptions.ActorDiedError, match=f"pid {pid}"):
+        victim.process.kill()
+        with pytest.raises(ChannelError, match=rf"its actor Worker \(pid {victim.process.pid} "):
             refs[0].get()
-    with compiled(workers[:2], "allreduce") as graph:
+    with summing(survivors) as graph:
         assert results(graph, torch.ones(1), torch.ones(1)) == [2, 2]
 
 
@@ -254,13 +277,8 @@ class NeverLetsGo(Rendezvous):
 
 
 def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, workers, spawn, gate):
-    def hurry(_):
-        from tensorwire.dag.runtime.worker import graph_worker as member
-
-        member.STUCK_SECONDS = 0.1
-
     stuck = spawn()
-    ray.get(stuck.__ray_call__.remote(hurry))
+    ray.get(stuck.obey.remote(count_as_stuck_sooner))
     given = rays_communicator.instance([stuck, workers[0]], NeverLetsGo)
     given.gate = gate
     with chain(stuck.echo) as bystander:
@@ -276,13 +294,5 @@ def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, work
     assert ray.get(stuck.echo.remote("alive")) == "alive"
     with chain(workers[0].echo) as released:
         assert released.execute(2).get(MAX_WAIT) == 2
-
-    def usable():
-        try:
-            return chain(stuck.echo)
-        except ActorUnusableError:
-            return None
-
     gate.open()
-    with eventually(usable) as again:
-        assert again.execute(3).get(MAX_WAIT) == 3
+    wait_until_usable(stuck)

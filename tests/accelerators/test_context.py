@@ -98,18 +98,16 @@ def test_a_registration_with_rays_own_function_counts_and_is_visible_there(ray, 
         assert not graph.execute(as_ray_sees_it).get() and not as_ray_sees_it()
 
 
-def add_device_module(count):
-    """A vendor's package adds its module to torch as an attribute."""
-    module = types.SimpleNamespace(is_available=lambda: True, device_count=lambda: count)
-    torch.widget = module
-
-
-def test_a_module_that_ray_does_not_know_has_its_own_devices(ray, spawn):
+def test_a_module_that_ray_does_not_know_has_its_own_devices(ray, workers):
     def count():
-        add_device_module(count=3)
-        return AcceleratorContext("widget", Rendezvous).accelerator_count
+        # A vendor's package adds its module to torch as an attribute.
+        torch.widget = types.SimpleNamespace(is_available=lambda: True, device_count=lambda: 3)
+        try:
+            return AcceleratorContext("widget", Rendezvous).accelerator_count
+        finally:
+            del torch.widget
 
-    assert ray.get(spawn().obey.remote(count)) == 3
+    assert ray.get(workers[0].obey.remote(count)) == 3
 
 
 def test_a_registration_that_an_actor_cannot_load_matters_only_if_it_is_needed(
@@ -130,7 +128,7 @@ LOGICAL_GPUS = """
     from tensorwire.channels import AcceleratorContext
     from tensorwire.channels.platform import current_host
 
-    local_ray.start(num_gpus=4)
+    local_ray.start(num_cpus=2, num_gpus=4)
 
     @ray.remote(num_gpus=1)
     class Probe:
@@ -142,13 +140,16 @@ LOGICAL_GPUS = """
             except RuntimeError as error:
                 return str(error)
 
-        def facts(self):
+        def gpu(self):
+            return str(ray.get_gpu_ids()[0])
+
+        def module_name(self):
             import torch
-            return str(ray.get_gpu_ids()[0]), AcceleratorContext.get().module_name
+            return AcceleratorContext.get().module_name
 
     first, second = Probe.remote(), Probe.remote()
-    (own, name), actor = max(((ray.get(a.facts.remote()), a) for a in (first, second)), key=str)
-    assert name == "cpu"
+    own, actor = max(((ray.get(a.gpu.remote()), a) for a in (first, second)), key=str)
+    assert ray.get(actor.module_name.remote()) == "cpu"
     found = ray.get([actor.look.remote(visible) for visible in (own, f"7,{own}", None, "7")])
     assert found[:3] == [{0: own}, {1: own}, {int(own): own}], found
     assert f"GPU {own}, but CUDA_VISIBLE_DEVICES is '7'" in found[3]
@@ -157,8 +158,8 @@ LOGICAL_GPUS = """
 """
 
 
-def test_rays_gpu_ids_become_torchs_indexes_with_or_without_the_variable(tmp_path):
-    assert "fine" in scripts.run(scripts.write(tmp_path, LOGICAL_GPUS))
+def test_rays_gpu_ids_become_torchs_indexes_with_or_without_the_variable():
+    assert "fine" in scripts.run_forked(LOGICAL_GPUS)
 
 
 def test_importing_channels_imports_neither_torch_nor_cupy():

@@ -73,7 +73,7 @@ def test_any_value_arrives_whole(through):
     assert type(got.hidden["w"]) is torch.nn.Parameter and got.hidden["w"].requires_grad
 
 
-@pytest.mark.usefixtures("patient_teardown")
+@pytest.mark.usefixtures("long_stop_timeout")
 def test_only_the_tensors_take_the_communicator(ray, workers):
     a, b = workers[:2]
     calls_on(ray, a), calls_on(ray, b)
@@ -132,7 +132,7 @@ def test_a_static_shape_is_sent_once():
     route, accelerator = Route(0, 0, (1,)), Accelerator(AcceleratorContext.get(), False)
     accelerator.groups[0] = GroupMember()
     with ExitStack() as descriptors:
-        mesh = Mesh(*provision([route], 0, "scope", descriptors)[0])
+        mesh = Mesh(*provision([route], 0, "namespace", descriptors)[0])
     sender = TensorSender(route, mesh, accelerator, 0, TensorOptions("default", True, True))
     layouts = []
     for _ in range(2):
@@ -175,7 +175,7 @@ def test_one_value_reaches_several_actors_itself_and_the_driver(workers):
     assert results == [10, 10, 11, 12, 13]
 
 
-@pytest.mark.usefixtures("patient_teardown")
+@pytest.mark.usefixtures("long_stop_timeout")
 def test_an_instances_other_actors_are_initialized_too(ray, workers):
     calls_on(ray, workers[2])
     with edge(workers[0], workers[1], rays_communicator.instance(workers[:3])) as graph:
@@ -190,13 +190,13 @@ def test_one_of_our_instances_serves_several_graphs_at_once(workers):
         assert [ref.get().item() for ref in refs] == [n // 2 for n in range(40)]
 
 
-def test_an_actor_may_compile_a_graph_that_it_is_a_member_of(ray, workers, spawn):
+def test_an_actor_may_compile_a_graph_that_it_is_a_member_of(ray, workers):
     def drive(other):
         me = ray.get_runtime_context().current_actor
         with edge(me, other, "nccl") as graph:
             return graph.execute(torch.ones(2)).get().tolist()
 
-    assert ray.get(spawn().apply.remote(drive, workers[0]), timeout=MAX_WAIT) == [1, 1]
+    assert ray.get(workers[1].apply.remote(drive, workers[0]), timeout=MAX_WAIT) == [1, 1]
 
 
 class FailsToJoin(Rendezvous):

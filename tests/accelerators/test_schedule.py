@@ -13,6 +13,7 @@ from tensorwire.dag.compiler import Sizing, make_plan, trace
 from tensorwire.dag.compiler.check import check
 from tensorwire.dag.compiler.plan import CollectiveOp, Compute, Read, Receive, Send, Write
 from tests.accelerators.test_placement import CPU, GPU0, GPU1, GPU2
+from tests.dag.helpers import repeat
 from tests.dag.test_compiler import plan_of, step, with_operations
 
 
@@ -20,7 +21,7 @@ def waits_of(plan, party, cost):
     """One execution, as (what to wait for, its key, what must agree, how long it takes)."""
     for op in plan.actors[party - 1].operations:
         if isinstance(op, CollectiveOp):
-            yield "meet", (op.group, plan.groups[op.group].members), op.label, cost(op.label)
+            yield "rendezvous", (op.group, plan.groups[op.group].members), op.label, cost(op.label)
         elif isinstance(op, Compute):
             yield "work", None, None, cost(op.label)
         elif isinstance(op, (Read, Write)):
@@ -28,7 +29,7 @@ def waits_of(plan, party, cost):
             if isinstance(op, (Send, Receive)):
                 for reader in route.readers if isinstance(op, Send) else (party,):
                     key = plan.channels[op.channel].type.group, (route.writer, reader)
-                    yield "meet", key, op.channel, 0
+                    yield "rendezvous", key, op.channel, 0
             elif isinstance(op, Write):
                 yield from (("put", (route.id, r), None, 0) for r in route.readers if r)
             elif route.writer:
@@ -43,12 +44,12 @@ def finishing_time(plan, cost=lambda _: 1, executions=1):
 
     def advance(party):
         kind, key, label, duration = left[party][-1]
-        together = key[1] if kind == "meet" else (party,)
+        together = key[1] if kind == "rendezvous" else (party,)
         if any(not left[p] or left[p][-1][:2] != (kind, key) for p in together):
             return False
         if kind in ("put", "take") and (key in queued) == (kind == "put"):
             return False
-        assert all(left[p][-1][2] == label for p in together), "the wrong transfers met"
+        assert all(left[p][-1][2] == label for p in together), "the wrong transfers were matched"
         time = max(now[p] for p in together) + duration
         if kind == "put":
             time = queued[key] = max(time, emptied[key])
@@ -86,9 +87,10 @@ def random_plan(rng):
     return make_plan(flow, [CPU, *(rng.choice(choices) for _ in flow.actors)], Sizing())
 
 
-def test_no_random_graph_deadlocks_with_rendezvous_sends():
+@pytest.mark.parametrize("seeds", [range(300), repeat(range(300, 1500))], ids=str)
+def test_no_random_graph_deadlocks_with_rendezvous_sends(seeds):
     kinds = set()
-    for seed in range(1500):
+    for seed in seeds:
         plan = random_plan(random.Random(seed))
         assert finishing_time(plan, executions=3) is not None, f"seed {seed}\n{plan}"
         kinds.update(type(op) for actor in plan.actors for op in actor.operations)
@@ -153,7 +155,9 @@ def one_f_one_b(stages, batches, rng):
 
 
 @pytest.mark.parametrize(("forward", "backward"), [(1, 1), (1, 2), (2, 7)])
-@pytest.mark.parametrize(("stages", "batches"), [(2, 2), (2, 8), (3, 5), (4, 2), (4, 8), (8, 32)])
+@pytest.mark.parametrize(
+    ("stages", "batches"), [(2, 2), (2, 8), (3, 5), (4, 2), (4, 8), repeat(8, 32)]
+)
 def test_1f1b_keeps_its_textbook_bubble(stages, batches, forward, backward):
     for seed in range(5):
         plan = plan_of(one_f_one_b(stages, batches, random.Random(seed)))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.dag.helpers import repeat
 from tests.support import scripts
 
 PROGRAM = """
@@ -132,7 +133,9 @@ PROGRAM = """
 """
 
 
-@pytest.mark.parametrize("arguments", [("auto", "gpus"), ("auto", "cpus"), ("nccl", "cpus")])
-def test_the_whole_sequence(ray, tmp_path, arguments):
+@pytest.mark.parametrize(
+    ("transport", "devices"), [("auto", "gpus"), repeat("auto", "cpus"), ("nccl", "cpus")]
+)
+def test_the_whole_sequence(ray, tmp_path, transport, devices):
     program = scripts.write(tmp_path, scripts.joining(ray), PROGRAM)
-    assert "served" in scripts.run(program, *arguments)
+    assert "served" in scripts.run_forked(program, transport, devices)

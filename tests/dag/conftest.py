@@ -1,9 +1,13 @@
+import functools
 import itertools
+import pkgutil
 
 import pytest
 
+from tensorwire.channels.platform import Host
 from tests.support.actors import MAX_WAIT, Gate, Worker
 from tests.support.nodes import next_place
+from tests.support.plain_cluster import PlainActor
 
 
 @pytest.fixture
@@ -11,14 +15,22 @@ def ray(local_cluster):
     return local_cluster
 
 
+@functools.cache  # each folder that imports the fixture would start its own
+def _start_workers(ray):
+    kind = ray.remote(Worker)
+    return [kind.options(name=f"worker-{n}", **next_place()).remote() for n in range(4)]
+
+
 @pytest.fixture(scope="session")
 def _worker_pool(local_cluster):
-    return [local_cluster.remote(Worker).options(**next_place()).remote() for _ in range(4)]
+    return _start_workers(local_cluster)
 
 
 @pytest.fixture
 def workers(ray, _worker_pool):
-    """Four actors with empty logs. Tests share them, since each takes a second to start."""
+    """Four actors with empty logs, which another driver finds as "worker-0" and so on.
+
+    Tests share them. One that harms an actor uses `spawn`."""
     ray.get([actor.__ray_call__.remote(lambda self: self.log.clear()) for actor in _worker_pool])
     return _worker_pool
 
@@ -38,7 +50,51 @@ def spawn(ray):
 
 
 @pytest.fixture
-def patient_teardown(monkeypatch):
+def plain(monkeypatch):
+    """Starts an actor that is a plain process, in milliseconds. The test may patch or harm it.
+
+    There is then no cloudpickle, and errors are not Ray's."""
+    # If Ray is running, the driver would count as a host apart from these actors.
+    monkeypatch.setattr("tensorwire.channels.platform.ray_host.RAY_HOST", Host())
+    monkeypatch.setenv("TENSORWIRE_ADDRESS", "127.0.0.1")
+    started = []
+
+    def start(kind=Worker):
+        started.append(PlainActor(kind))
+        return started[-1]
+
+    yield start
+    for actor in started:
+        actor.end()
+
+
+@pytest.fixture
+def patch_in(ray):
+    """As `monkeypatch.setattr` with a dotted name, in a shared actor."""
+    undo = []
+
+    def replace(actor, path, value):
+        prefix, _, name = path.rpartition(".")
+        owner = pkgutil.resolve_name(prefix)
+        vars(actor).setdefault("replaced", []).append((owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
+
+    def patch(actor, path, value):
+        ray.get(actor.__ray_call__.remote(replace, path, value))
+        undo.append(actor)
+
+    yield patch
+    ray.get([a.__ray_call__.remote(lambda actor: setattr(*actor.replaced.pop())) for a in undo])
+
+
+@pytest.fixture
+def frequent_ticks(monkeypatch):
+    """The driver's housekeeping, which includes the stall log, does not wait a second."""
+    monkeypatch.setattr("tensorwire.channels.control.reactor.TICK_SECONDS", 0.05)
+
+
+@pytest.fixture
+def long_stop_timeout(monkeypatch):
     """For tests that need every actor to have stopped, however loaded the machine is."""
     monkeypatch.setattr("tensorwire.dag.runtime.driver.supervisor.STOP_SECONDS", MAX_WAIT)
 

@@ -1,6 +1,5 @@
 """Actors and drivers that die, pause or never start; and recovery."""
 
-import ctypes
 import logging
 import os
 import signal
@@ -10,18 +9,21 @@ import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 
-from tensorwire.channels import ChannelClosedError
+from tensorwire.channels import ChannelClosedError, ChannelError
 from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.compat import cluster
 from tensorwire.dag.runtime.driver import observer
+from tests.dag.helpers import gil_trap, plain_chain
 from tests.support import leaks, scripts
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import MB, Unloadable, crash, exit_actor, fatal_to_copy, stopped
 from tests.support.leaks import eventually
+from tests.support.plain_cluster import compile_plain
 
 
 class Victim(Worker):
@@ -82,14 +84,14 @@ def test_a_death_half_way_through_a_write_tears_no_message(ray, spawn, workers):
     assert ray.get(workers[0].history.remote()) == []
 
 
-@pytest.mark.usefixtures("patient_teardown")
-def test_a_result_held_after_its_writer_was_killed_keeps_only_its_own_memory(ray, spawn):
-    writer, hoarder = spawn(Victim), spawn(Victim)
+@pytest.mark.usefixtures("long_stop_timeout")
+def test_a_result_held_after_its_writer_was_killed_keeps_only_its_own_memory(plain):
+    writer, hoarder = plain(), plain()
     with InputNode() as n:
-        made = writer.apply.bind(lambda n: np.full(8 * MB, n, np.uint8), n)
-        graph = MultiOutputNode([made, hoarder.record.bind(made)]).compile()
+        made = writer.bind("apply", np.full, 8 * MB, n, np.uint8)
+        graph = compile_plain(MultiOutputNode([made, hoarder.bind("record", made)]))
     held = [graph.execute(n)[0].get(MAX_WAIT) for n in range(6)][3]
-    pids = ray.get([writer.pid.remote(), hoarder.pid.remote()])
+    pids = [writer.process.pid, hoarder.process.pid]
     with suppress(ProcessLookupError), stopped(pids[1]):  # or it may stop in good order first
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
@@ -97,16 +99,17 @@ def test_a_result_held_after_its_writer_was_killed_keeps_only_its_own_memory(ray
     assert (held == 3).all()
 
 
-def test_leaving_the_block_reports_a_death_that_nobody_has_seen(ray, spawn):
-    with pytest.raises(ray.exceptions.ActorDiedError), chain(spawn(Victim).obey) as graph:
-        graph.execute(lambda: os._exit(1))
-    with chain(spawn(Victim).obey) as graph, pytest.raises(ray.exceptions.ActorDiedError):
-        graph.execute(lambda: os._exit(1)).get(MAX_WAIT)
+def test_leaving_the_block_reports_a_death_that_nobody_has_seen(plain):
+    with pytest.raises(ChannelError, match="died"), plain_chain((plain(), "obey")) as graph:
+        graph.execute(partial(os._exit, 1))
+    with plain_chain((plain(), "obey")) as graph, pytest.raises(ChannelError, match="died"):
+        graph.execute(partial(os._exit, 1)).get(MAX_WAIT)
 
 
-def test_a_paused_actor_is_not_taken_for_dead(ray, spawn, workers, caplog, monkeypatch):
+@pytest.mark.usefixtures("frequent_ticks")
+def test_a_paused_actor_is_not_taken_for_dead(ray, workers, caplog, monkeypatch):
     monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.5)
-    victim = spawn(Victim)
+    victim = workers[1]
     with chain(victim.echo, workers[0].echo) as graph:
         with stopped(ray.get(victim.pid.remote())):
             ref = graph.execute("late")
@@ -117,14 +120,20 @@ def test_a_paused_actor_is_not_taken_for_dead(ray, spawn, workers, caplog, monke
         assert ref.get(MAX_WAIT) == "late"
 
 
-def test_an_actor_that_holds_the_gil_is_not_taken_for_dead(spawn):
-    with chain(spawn(Victim).obey) as graph:
-        ref = graph.execute(lambda: ctypes.PyDLL(None).sleep(3))
-        with pytest.raises(TimeoutError):
-            ref.get(0.1)
-        assert ref.get(MAX_WAIT) == 0
+@pytest.mark.usefixtures("frequent_ticks")
+def test_an_actor_that_holds_the_gil_is_not_taken_for_dead(workers, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.5)
+    with chain(workers[0].obey) as graph:
+        with gil_trap(tmp_path) as trap:
+            ref = graph.execute(trap)
+            with pytest.raises(TimeoutError):
+                ref.get(0.1)
+            eventually(lambda: "holds the GIL" in caplog.text)
+            assert not graph.is_teardown
+        assert ref.get(MAX_WAIT) is None
 
 
+@pytest.mark.usefixtures("frequent_ticks")
 def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkeypatch):
     monkeypatch.setattr(observer, "ANSWER_SECONDS", MAX_WAIT)
     with InputNode() as x:
@@ -132,7 +141,7 @@ def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkey
     with output.compile() as graph:
         graph.execute(gate)
         gate.wait_until_reached()
-        monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.5)
+        monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.1)
         eventually(lambda: "is running" in caplog.text)
         _, culprit, *stack = caplog.records[-1].getMessage().splitlines()
         assert "is running Worker.obey" in culprit and "in obey" in stack[0]
@@ -140,8 +149,8 @@ def test_a_long_wait_says_who_is_stuck_and_in_what(workers, gate, caplog, monkey
         gate.open()
 
 
-def test_teardown_with_an_actor_paused(ray, spawn):
-    victim = spawn(Victim)
+def test_teardown_with_an_actor_paused(ray, workers):
+    victim = workers[0]
     graph = chain(victim.record)
     graph.execute(np.ones(MB)).get(MAX_WAIT)
     with stopped(ray.get(victim.pid.remote())):
@@ -150,7 +159,7 @@ def test_teardown_with_an_actor_paused(ray, spawn):
         assert again.execute(1).get(MAX_WAIT) == 1
     assert ray.get(victim.apply.remote(len, victim.history.remote())) == 1
     assert ray.get(victim.history.remote())[0].sum() == MB
-    ray.kill(victim)  # it holds a value
+    ray.get(victim.__ray_call__.remote(lambda self: self.log.clear()))  # it holds a value
 
 
 DRIVER = """
@@ -158,8 +167,9 @@ DRIVER = """
     import numpy as np
     from tests.support.actors import Gate, Worker, chain
 
-    detached = ray.remote(Worker).options(name="detached", lifetime="detached").remote()
-    graph = chain(ray.get_actor("borrowed").obey, detached.echo)
+    options = {"name": sys.argv[3], "lifetime": "detached", "get_if_exists": True}
+    second = ray.remote(Worker).options(**options).remote()
+    graph = chain(ray.get_actor("worker-0").obey, second.echo)
     held = graph.execute(np.ones(1 << 20)).get()
     gate = Gate(sys.argv[2], "driver")
     graph.execute(gate)
@@ -178,21 +188,24 @@ DRIVER = """
 """
 
 
-@pytest.mark.parametrize("ending", ["killed", "exits", "shutdown"])
-def test_actors_outlive_their_driver(ray, spawn, tmp_path, ending):
-    borrowed = spawn(name="borrowed")
+@pytest.mark.parametrize(
+    ("fate", "name"), [("killed", "worker-1"), ("exits", "its-own"), ("shutdown", "worker-1")]
+)
+def test_actors_outlive_their_driver(ray, workers, tmp_path, fate, name):
+    """The first actor is borrowed. The second is too, or is a detached one of that driver's."""
     program = scripts.write(tmp_path, scripts.joining(ray), DRIVER)
-    status = subprocess.call([sys.executable, program, ending, tmp_path], timeout=MAX_WAIT)
-    detached = ray.get_actor("detached")
+    status = subprocess.call([sys.executable, program, fate, tmp_path, name], timeout=MAX_WAIT)
+    second = ray.get_actor(name)
     try:
-        assert status == (-signal.SIGKILL if ending == "killed" else 0)
+        assert status == (-signal.SIGKILL if fate == "killed" else 0)
         eventually(lambda: leaks.shared_bytes() == 0)  # although a step is still running
-        with chain(borrowed.echo, detached.echo) as graph:
+        with chain(workers[0].echo, second.echo) as graph:
             assert graph.execute(1).get(MAX_WAIT) == 1
     finally:
         (tmp_path / "driver.open").touch()
-        ray.kill(detached)
-    eventually(lambda: ray.get(borrowed.apply.remote(leaks.our_threads)) == [])
+        if name == "its-own":
+            ray.kill(second)
+    eventually(lambda: ray.get(workers[0].apply.remote(leaks.our_threads)) == [])
 
 
 def test_an_actor_that_failed_in_its_constructor(ray, spawn, workers):
@@ -220,8 +233,9 @@ def test_an_actor_that_cannot_be_scheduled_is_named_while_it_is_pending(
 
 @pytest.mark.parametrize("fatal", [False, True])
 def test_a_compilation_that_fails_half_way_leaves_nothing(ray, spawn, workers, fatal):
+    reader = spawn(Victim) if fatal else workers[1]
     with InputNode() as x:
-        output = spawn(Victim).collect.bind(workers[0].echo.bind(x), Unloadable(fatal))
+        output = reader.collect.bind(workers[0].echo.bind(x), Unloadable(fatal))
     error, text = (ray.exceptions.ActorDiedError, "Victim") if fatal else (ValueError, "a number")
     with pytest.raises(error, match=text):
         output.compile()
@@ -272,8 +286,8 @@ def test_recover_can_time_out_and_be_tried_again(ray, spawn, gate, tmp_path):
         assert graph.execute(time.time).get(MAX_WAIT) > 0
 
 
-def test_teardown_ends_a_recover_that_is_waiting(spawn, gate):
-    actor = spawn()
+def test_teardown_ends_a_recover_that_is_waiting(workers, gate):
+    actor = workers[0]
     graph = chain(actor.echo)
     actor.obey.remote(gate)
     gate.wait_until_reached()

@@ -1,6 +1,6 @@
 """Unchanged Ray programs on tensorwire. Each runs in a process of its own."""
 
-import shutil
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tensorwire.dag.compat.versions import check_ray_version
+from tests.dag.helpers import repeat
 from tests.support import scripts
 
 TENSORWIRE = Path(sys.executable).with_name("tensorwire")
@@ -52,14 +53,23 @@ RAY_PROGRAM = """
 """
 
 
-@pytest.mark.parametrize("target", [["program.py"], ["-m", "program"]])
-def test_tensorwire_run(ray, tmp_path, target):
+def test_tensorwire_run(ray, tmp_path):
     scripts.write(tmp_path, scripts.joining(ray), RAY_PROGRAM)
-    printed = scripts.run("run", *target, "--help", "--", "-m", python=TENSORWIRE, cwd=tmp_path)
-    assert "__main__ ['--help', '--', '-m']" in printed
+    words = "run", "program.py", "--help", "--", "-m"
+    assert "__main__ ['--help', '--', '-m']" in scripts.run(*words, python=TENSORWIRE, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("first", ["ray", "ray.dag", "tensorwire.channels", "tensorwire.dag"])
+def test_tensorwire_run_of_a_module(tmp_path):
+    program = "import sys, ray.dag\nprint(__name__, sys.argv[1:], ray.dag.InputNode.__module__)"
+    scripts.write(tmp_path, program)
+    words = "run", "-m", "program", "--help", "--", "-m"
+    printed = scripts.run(*words, python=TENSORWIRE, cwd=tmp_path)
+    assert printed.startswith("__main__ ['--help', '--', '-m'] tensorwire.")
+
+
+@pytest.mark.parametrize(
+    "first", ["ray", repeat("ray.dag"), repeat("tensorwire.channels"), "tensorwire.dag"]
+)
 def test_run_leaves_importing_ray_to_the_program(tmp_path, first):
     program = f"""
         import os, sys
@@ -106,20 +116,21 @@ SERVE = """
     class Pipeline:
         def __init__(self, greeter):
             self.greeter = greeter
-            actors = [ray.remote(Worker).remote() for _ in range(2)]
             with InputNode() as n:
-                self.graph = actors[1].add.bind(actors[0].add.bind(n, 1), 10).compile()
+                self.graph = ray.remote(Worker).remote().add.bind(n, 11).compile()
 
         async def __call__(self, n):
             return await self.greeter.remote(await (await self.graph.execute_async(n)))
 
-    serve.start(http_options={"location": "NoServer"})
+    if not IS_IN_PROCESS:
+        serve.start(http_options={"location": "NoServer"})
     with InputNode():  # Serve's bind is Serve's even here
         application = Pipeline.bind(Greeter.bind())
-    handle = serve.run(application, route_prefix=None)
+    handle = serve.run(application, route_prefix=None, _local_testing_mode=IS_IN_PROCESS)
     responses = [handle.remote(n) for n in range(20)]
     assert [r.result() for r in responses] == [f"hello {n + 11}" for n in range(20)]
-    serve.shutdown()
+    if not IS_IN_PROCESS:
+        serve.shutdown()
 """
 
 DIRECT_TRANSPORT = """
@@ -144,11 +155,19 @@ DIRECT_TRANSPORT = """
 """
 
 
-@pytest.mark.parametrize("program", [SERVE, DIRECT_TRANSPORT], ids=["serve", "direct transport"])
-def test_rays_libraries_work_after_install(ray, tmp_path, program):
+def run_after_install(ray, tmp_path, *parts):
     install = "import tensorwire.dag\ntensorwire.dag.install()\n"
-    path = scripts.write(tmp_path, install, scripts.joining(ray), program, "print('done')")
-    assert "done" in scripts.run(path)
+    path = scripts.write(tmp_path, install, scripts.joining(ray), *parts, "print('done')")
+    return scripts.run_forked(path)
+
+
+@pytest.mark.parametrize("is_in_process", [True, repeat(False)])
+def test_serve_works_after_install(ray, tmp_path, is_in_process):
+    assert "done" in run_after_install(ray, tmp_path, f"IS_IN_PROCESS = {is_in_process}\n", SERVE)
+
+
+def test_direct_transport_works_after_install(ray, tmp_path):
+    assert "done" in run_after_install(ray, tmp_path, DIRECT_TRANSPORT)
 
 
 #: All that the rest of Ray imports from its engine.
@@ -167,23 +186,21 @@ STUBS = {
 def ray_without_engine(tmp_path):
     """A folder with a Ray of links to the real one, less its compiled graphs."""
     real, copy = Path(find_spec("ray").origin).parent, tmp_path / "site" / "ray"
-    shutil.copytree(
-        real,
-        copy,
-        copy_function=lambda source, target: Path(target).symlink_to(source),
-        ignore=shutil.ignore_patterns("__pycache__", "rllib", "tests"),
-    )
-    for folder in ("dag", "experimental/channel"):
-        shutil.rmtree(copy / folder)
     for name, text in STUBS.items():
-        (copy / name).parent.mkdir(exist_ok=True)
-        (copy / name).unlink(missing_ok=True)
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
         (copy / name).write_text(text)
+    for folder in (".", "experimental"):
+        for entry in (real / folder).iterdir():
+            if entry.name != "__pycache__" and not (link := copy / folder / entry.name).exists():
+                link.symlink_to(entry)
     return copy.parent
 
 
-def test_ray_may_delete_its_engine(tmp_path, ray_without_engine, monkeypatch):
+def test_ray_may_delete_its_engine(ray, tmp_path, ray_without_engine, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ray_without_engine), prepend=":")
+    # Ray gives a job's actors the variables in its runtime_env.
+    for_actors = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
+    joining = scripts.joining(ray).replace("namespace=", f"runtime_env={for_actors}, namespace=")
     before_install = """
         import ray.dag
         assert not hasattr(ray.dag, "InputNode")
@@ -191,6 +208,7 @@ def test_ray_may_delete_its_engine(tmp_path, ray_without_engine, monkeypatch):
         from tests.support.actors import Worker
 
         actor = ray.remote(Worker).remote()
+        assert ray.get(actor.obey.remote(lambda: ray.__file__)) == ray.__file__
         with InputNode() as n:
             negated = ray.remote(lambda n: -n).bind(actor.echo.bind(n))
             output = ray.remote(Worker).bind().echo.bind(negated)
@@ -198,7 +216,7 @@ def test_ray_may_delete_its_engine(tmp_path, ray_without_engine, monkeypatch):
             assert ray.get(graph.execute(-3)) == 3
         install()
     """
-    program = scripts.write(tmp_path, scripts.OWN_RAY, before_install, RAY_PROGRAM)
+    program = scripts.write(tmp_path, joining, before_install, RAY_PROGRAM)
     assert "__main__ []" in scripts.run(program)
 
 

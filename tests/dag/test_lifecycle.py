@@ -17,7 +17,7 @@ from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.leaks import eventually
 
 
-@pytest.mark.usefixtures("patient_teardown")
+@pytest.mark.usefixtures("long_stop_timeout")
 def test_actors_keep_their_state_and_the_same_nodes_compile_again(ray, workers):
     with InputNode() as x:
         output = workers[0].record.bind(x)
@@ -73,7 +73,7 @@ def test_results_survive_a_teardown_that_gives_up_on_an_actor(workers, gate):
     with InputNode() as inp:
         shared = a.echo.bind(inp[0])
         stuck = b.apply.bind(lambda _, gate: gate and gate.pass_through(), shared, inp[1])
-        graph = MultiOutputNode([shared, stuck]).compile()
+        graph = MultiOutputNode([shared, stuck]).compile(teardown_timeout=0)
     held = graph.execute(np.ones(1 << 18), None)[0].get(MAX_WAIT)
     graph.execute(np.ones(1 << 18), gate)
     gate.wait_until_reached()
@@ -94,7 +94,7 @@ def test_an_error_in_the_block_does_not_wait_for_submitted_work(workers, gate):
 def test_teardown_timeout_lets_submitted_work_finish(workers, gate):
     graph = chain(workers[0].obey, teardown_timeout=-1)
     ref = graph.execute(gate)
-    opener = threading.Timer(2, gate.open)
+    opener = threading.Timer(1.6, gate.open)  # later than a teardown gives up by default
     opener.start()
     graph.teardown()
     opener.join()
@@ -118,15 +118,15 @@ def test_a_collected_graph_finishes_its_work_and_then_goes(workers, gate):
     eventually(lambda: leaks.shared_bytes() == 0)
 
 
-@pytest.mark.parametrize("ending", ["teardown", "collection"])
-def test_a_graph_keeps_its_actors_alive_for_as_long_as_it_runs(ray, ending):
+@pytest.mark.parametrize("end", ["teardown", "collection"])
+def test_a_graph_keeps_its_actors_alive_for_as_long_as_it_runs(ray, end):
     gc.disable()  # no cycle may be what holds the handle
     try:
         graph = chain(ray.remote(Worker).remote().obey)
         ref = graph.execute(os.getpid)
         pid = ref.get(MAX_WAIT)
         assert graph.execute(1).get(MAX_WAIT) == 1
-        if ending == "teardown":
+        if end == "teardown":
             graph.teardown()
         else:
             del graph
@@ -185,7 +185,7 @@ def test_graphs_that_cross_two_actors_in_opposite_directions(ray, workers):
 
 def test_tearing_down_one_graph_releases_those_queued_behind_it(workers, gate):
     shared, upstream, *_ = workers
-    blocked = chain(upstream.obey, shared.echo)
+    blocked = chain(upstream.obey, shared.echo, teardown_timeout=0)
     with chain(shared.echo) as other:
         blocked.execute(gate)
         ref = other.execute("behind")
@@ -222,16 +222,18 @@ def test_actors_are_drivers_too_and_may_share_actors(ray, spawn, workers):
     ray.get([driver.stop.remote() for driver in drivers])
 
 
-def test_another_driver_process_shares_an_actor(ray, spawn, tmp_path):
-    actor = spawn(name="shared-worker")
+def test_another_driver_process_shares_an_actor(ray, workers, tmp_path):
+    actor = workers[0]
     program = """
         from tests.support.actors import chain
-        with chain(ray.get_actor("shared-worker").record) as graph:
+        with chain(ray.get_actor("worker-0").record) as graph:
             print(ray.get(graph.execute("theirs")))
     """
     with chain(actor.record) as graph:
         graph.execute("before").get(MAX_WAIT)
-        assert "theirs" in scripts.run(scripts.write(tmp_path, scripts.joining(ray), program))
+        assert "theirs" in scripts.run_forked(
+            scripts.write(tmp_path, scripts.joining(ray), program)
+        )
         graph.execute("after")
     assert ray.get(actor.history.remote()) == ["before", "theirs", "after"]
 

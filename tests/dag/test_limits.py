@@ -1,5 +1,6 @@
-"""Running out of memory or descriptors, forks, and strangers at the listener."""
+"""Running out of memory or descriptors, forks, and connections without the secret."""
 
+import ctypes
 import os
 import resource
 import signal
@@ -10,14 +11,15 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tensorwire.channels import ChannelClosedError
+from tensorwire.channels import ChannelClosedError, ChannelError
 from tensorwire.channels.control.listener import Credentials, dial
 from tensorwire.channels.transport.shm import memory
 from tensorwire.dag import InputNode
 from tensorwire.dag.compat.cluster import RayCluster
-from tensorwire.dag.runtime.worker import graph_worker as member
+from tensorwire.dag.runtime.worker import graph_worker
+from tests.dag.helpers import plain_chain
 from tests.support import leaks
-from tests.support.actors import MAX_WAIT, Worker, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.faults import (
     MB,
     in_a_child,
@@ -25,7 +27,6 @@ from tests.support.faults import (
     limited,
     out_of_descriptors,
 )
-from tests.support.plain_cluster import PlainActor, compile_plain
 
 
 def test_a_message_larger_than_memory_is_refused_and_the_graph_goes_on(workers):
@@ -60,15 +61,16 @@ def test_a_cgroups_limit_is_named_and_its_page_cache_counts_as_free(tmp_path, mo
         memory.admit(31 * MB)
 
 
-def test_when_the_kernel_refuses_every_block_the_error_still_arrives(ray, spawn, workers):
-    actor = spawn()
-    ray.get(actor.apply.remote(lambda: signal.signal(signal.SIGXFSZ, signal.SIG_IGN) and None))
-    with chain(actor.obey, workers[0].echo) as graph:
-        with limited(ray.get(actor.pid.remote()), resource.RLIMIT_FSIZE, 32 * MB):
-            with pytest.raises(MemoryError, match=r"Worker\.obey"):
-                graph.execute(lambda: np.ones(MB)).get(MAX_WAIT)
+def test_when_the_kernel_refuses_every_block_the_error_still_arrives(plain):
+    actor = plain()
+    actor.call("apply", signal.signal, signal.SIGXFSZ, signal.SIG_IGN)
+    with plain_chain((actor, "obey"), (plain(), "echo")) as graph:
+        with limited(actor.process.pid, resource.RLIMIT_FSIZE, 32 * MB):
+            with pytest.raises(MemoryError) as caught:
+                graph.execute(partial(np.ones, MB)).get(MAX_WAIT)
+            assert "Worker.obey" in str(caught.value.__cause__)
             assert graph.execute("small").get(MAX_WAIT) == "small"
-        assert graph.execute(lambda: np.ones(MB)).get(MAX_WAIT).sum() == MB
+        assert graph.execute(partial(np.ones, MB)).get(MAX_WAIT).sum() == MB
 
 
 def address_space(pid):
@@ -77,48 +79,40 @@ def address_space(pid):
 
 
 @pytest.mark.parametrize("who", ["actor", "driver"])
-def test_a_reader_that_cannot_map_a_message_fails_only_that_execution(ray, spawn, workers, who):
-    actor = spawn()
-    pid = os.getpid() if who == "driver" else ray.get(actor.pid.remote())
-    with chain(workers[0].obey, actor.echo) as graph:
+def test_a_reader_that_cannot_map_a_message_fails_only_that_execution(plain, who):
+    actor = plain()
+    pid = os.getpid() if who == "driver" else actor.process.pid
+    with plain_chain((plain(), "obey"), (actor, "echo")) as graph:
         graph.execute(0).get(MAX_WAIT)
         with limited(pid, resource.RLIMIT_AS, address_space(pid) + 200 * MB):
             with pytest.raises(MemoryError, match="ulimit -v"):
-                graph.execute(lambda: np.zeros(400 * MB, np.uint8)).get(MAX_WAIT)
+                graph.execute(partial(np.zeros, 400 * MB, np.uint8)).get(MAX_WAIT)
             assert graph.execute(1).get(MAX_WAIT) == 1
 
 
-@pytest.fixture(scope="module")
-def plain_workers():
-    """Not Ray's, whose own calls stall when descriptors run out."""
-    actors = [PlainActor(Worker) for _ in range(2)]
-    yield actors
-    for actor in actors:
-        actor.end()
+@pytest.fixture
+def steps(plain):
+    """Not on Ray's actors, whose own calls stall when descriptors run out."""
+    return [(plain(), "echo"), (plain(), "echo")]
 
 
-def plain_chain(first, second):
-    with InputNode() as x:
-        return compile_plain(second.bind("echo", first.bind("echo", x)))
-
-
-def test_a_running_graph_needs_no_new_descriptors(plain_workers):
-    with plain_chain(*plain_workers) as graph:
+def test_a_running_graph_needs_no_new_descriptors(steps):
+    with plain_chain(*steps) as graph:
         graph.execute(np.ones(1)).get(MAX_WAIT)
-        with out_of_descriptors(plain_workers[0].process.pid), out_of_descriptors(os.getpid()):
+        with out_of_descriptors(steps[0][0].process.pid), out_of_descriptors(os.getpid()):
             found = [graph.execute(np.ones(n * MB)).get(MAX_WAIT).sum() for n in (1, 2)]
         assert found == [MB, 2 * MB]
 
 
 @pytest.mark.parametrize("who", ["actor", "driver"])
-def test_compiling_with_too_few_descriptors_names_the_limit(plain_workers, who):
-    pid = os.getpid() if who == "driver" else plain_workers[1].process.pid
-    plain_chain(*plain_workers).teardown()
-    for spare in range(100):  # so each descriptor that compiling opens is refused in its turn
+def test_compiling_with_too_few_descriptors_names_the_limit(steps, who):
+    pid = os.getpid() if who == "driver" else steps[1][0].process.pid
+    plain_chain(*steps).teardown()
+    for spare in range(100):  # so each descriptor that compiling opens is refused once
         leaks.eventually(lambda: leaks.shared_bytes() == 0)
         try:
             with out_of_descriptors(pid, spare):
-                graph = plain_chain(*plain_workers)
+                graph = plain_chain(*steps)
             break
         except OSError as error:
             assert "ulimit -n" in str(error), f"with {spare} to spare"
@@ -157,7 +151,7 @@ def test_a_forked_driver_keeps_its_values_and_harms_nothing(workers):
         assert graph.execute(1).get(MAX_WAIT) == 1
 
 
-def test_a_step_may_run_a_data_loader_over_what_it_received(spawn):
+def test_a_step_may_run_a_data_loader_over_what_it_received(workers):
     import torch
 
     def load(rows):
@@ -166,28 +160,26 @@ def test_a_step_may_run_a_data_loader_over_what_it_received(spawn):
         )
         return sum(int(batch.sum()) for batch in loader)
 
-    with InputNode() as rows, spawn().apply.bind(load, rows).compile() as graph:
+    with InputNode() as rows, workers[0].apply.bind(load, rows).compile() as graph:
         refs = [graph.execute(torch.full((256, 1024), n)) for n in range(3)]
         assert [ref.get(MAX_WAIT) for ref in refs] == [n * 256 * 1024 for n in range(3)]
 
 
-@pytest.mark.parametrize("fork", ["os.fork", "C fork, which runs no Python hooks"])
-def test_an_actors_child_does_not_hide_its_death(ray, spawn, gate, fork):
-    def fork_and_die():
-        import ctypes
-
-        if (os.fork if fork == "os.fork" else ctypes.PyDLL(None).fork)() == 0:
-            gate.pass_through()
-        os._exit(0)
-
-    graph = chain(spawn(Worker).obey)
-    with pytest.raises(ray.exceptions.ActorDiedError):
-        graph.execute(fork_and_die).get(MAX_WAIT)
+def fork_and_die(gate, runs_hooks):
+    if (os.fork if runs_hooks else ctypes.PyDLL(None).fork)() == 0:
+        gate.pass_through()
+    os._exit(0)
 
 
-def knock(credentials, payload):
-    """Send `payload` to the graph's own listener. Returns all that comes back, and any
-    descriptors."""
+@pytest.mark.parametrize("runs_hooks", [True, False], ids=["os.fork", "C fork"])
+def test_an_actors_child_does_not_hide_its_death(plain, gate, runs_hooks):
+    graph = plain_chain((plain(), "obey"))
+    with pytest.raises(ChannelError, match="died"):
+        graph.execute(partial(fork_and_die, gate, runs_hooks)).get(MAX_WAIT)
+
+
+def send_raw(credentials, payload):
+    """Send `payload` to the graph's own listener. Returns the bytes and descriptors sent back."""
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(MAX_WAIT)
         sock.connect(f"\0{credentials.name}")
@@ -204,16 +196,16 @@ def knock(credentials, payload):
             answer, descriptors = answer + data, descriptors + fds
 
 
-def test_strangers_get_nothing_and_the_graph_goes_on(workers, monkeypatch):
-    credentials_by_party, silent = [], socket.socket(socket.AF_UNIX)
+def test_bad_connections_get_nothing_and_the_graph_goes_on(workers, monkeypatch):
+    seen, silent = [], socket.socket(socket.AF_UNIX)
     call = RayCluster.call
 
-    def knock_before_the_actors_do(self, function, calls, timeout):
-        if function is member.join:
-            credentials_by_party.append(credentials := calls[0][2][0].credentials)
+    def connect_before_the_actors_do(self, function, calls, timeout):
+        if function is graph_worker.join:
+            seen.append(credentials := calls[0][2][0].credentials)
             silent.connect(f"\0{credentials.name}")
             for payload in (b"", b"\x80\x05K\x01.", bytes(64), os.urandom(4000)):
-                answer, descriptors = knock(credentials, payload)
+                answer, descriptors = send_raw(credentials, payload)
                 assert len(answer) <= 36 and not descriptors  # only the greeting
             with pytest.raises(ConnectionError):
                 dial(replace(credentials, secret=Credentials().secret), ["join", 1])
@@ -222,11 +214,11 @@ def test_strangers_get_nothing_and_the_graph_goes_on(workers, monkeypatch):
                     dial(credentials, request)
         return call(self, function, calls, timeout)
 
-    monkeypatch.setattr(RayCluster, "call", knock_before_the_actors_do)
+    monkeypatch.setattr(RayCluster, "call", connect_before_the_actors_do)
     with silent, chain(workers[0].echo) as graph:
         assert graph.execute(1).get(MAX_WAIT) == 1
         with pytest.raises(ConnectionRefusedError):  # once all have joined, there is no listener
-            dial(credentials_by_party[0], ["join", 1])
+            dial(seen[0], ["join", 1])
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

@@ -18,37 +18,17 @@ from tensorwire.dag import InputNode, MultiOutputNode
 from tensorwire.dag.runtime import protocol
 from tensorwire.dag.runtime.driver import supervisor
 from tensorwire.dag.runtime.worker import thread_state
+from tests.dag.helpers import plain_chain
 from tests.hosts import rig
 from tests.support import faults, leaks
-from tests.support.actors import MAX_WAIT, Worker, chain
+from tests.support.actors import MAX_WAIT, chain
 from tests.support.faults import MB
 from tests.support.leaks import eventually
-from tests.support.plain_cluster import PlainActor, compile_plain
-
-
-@pytest.fixture
-def plain():
-    """Starts an actor that is a plain process, and that the test may patch or harm."""
-    started = []
-
-    def start():
-        started.append(PlainActor(Worker))
-        return started[-1]
-
-    yield start
-    for actor in started:
-        actor.end()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _resource_tracker():
-    """multiprocessing keeps a pipe from its first child on, which is no test's leak."""
-    PlainActor(Worker).end()
+from tests.support.plain_cluster import compile_plain
 
 
 def one_step(actor, method="echo", **options):
-    with InputNode() as value:
-        return compile_plain(actor.bind(method, value), **options)
+    return plain_chain((actor, method), **options)
 
 
 def on_reactor(graph, call):
@@ -81,28 +61,28 @@ def break_method(_instance, kind, name):
 # Deaths
 
 
-@pytest.mark.parametrize("address", [rig.DRIVER, "127.0.0.2"], ids=["near", "far"])
+@pytest.mark.parametrize("address", [rig.DRIVER, "127.0.0.2"], ids=["local", "remote"])
 def test_survivors_free_the_memory_of_every_actor_that_died(plain, monkeypatch, address):
     # The second death counts only while the graph is still stopping.
     monkeypatch.setattr("tensorwire.dag.runtime.driver.supervisor.STOP_SECONDS", MAX_WAIT)
     monkeypatch.setenv("TENSORWIRE_ADDRESS", rig.DRIVER)
-    first, writer, keeper = plain(), plain(), plain()
-    for actor in (first, writer, keeper):
+    first, writer, survivor = plain(), plain(), plain()
+    for actor in (first, writer, survivor):
         actor.run(rig.move_to, address)
     with InputNode() as n:
         made = writer.bind("apply", filled, n)
-        kept = keeper.bind("apply", len, keeper.bind("record", made))
+        kept = survivor.bind("apply", len, survivor.bind("record", made))
         graph = compile_plain(MultiOutputNode([first.bind("echo", n), kept]))
     for n in range(6):
         graph.execute(n)[0].get(MAX_WAIT)
-    keeper.run(keep_only, 3)
+    survivor.run(keep_only, 3)
     with faults.stopped(writer.process.pid):
         first.process.kill()
         eventually(lambda: graph.is_teardown)
         writer.process.kill()
     graph.teardown()
-    eventually(lambda: leaks.shared_bytes([keeper.process.pid]) < 9 * MB, MAX_WAIT / 4)
-    assert keeper.run(holds_only, 3)
+    eventually(lambda: leaks.shared_bytes([survivor.process.pid]) < 9 * MB, MAX_WAIT / 4)
+    assert survivor.run(holds_only, 3)
 
 
 def keep_only(instance, n):
@@ -141,18 +121,18 @@ def test_a_send_that_the_kernel_puts_off_is_not_a_death(plain, monkeypatch, code
     assert not refusals
 
 
-def test_closing_a_listener_sends_away_a_guest_that_has_not_asked_yet(plain):
-    with one_step(plain()) as graph, socket.socket(socket.AF_UNIX) as guest:
-        entrance, reactor = listener_module.Listener(), graph._session.supervisor._reactor
-        reactor.call_soon(partial(entrance.open, reactor, raise_error, raise_error))
-        guest.settimeout(MAX_WAIT / 4)
-        guest.connect(f"\0{entrance.credentials.name}")
-        listener_module._exchange_proofs(guest, entrance.credentials)
-        reactor.call_soon(entrance.close)
-        assert guest.recv(1) == b""
+def test_closing_a_listener_closes_a_connection_that_has_sent_no_request(plain):
+    with one_step(plain()) as graph, socket.socket(socket.AF_UNIX) as client:
+        listener, reactor = listener_module.Listener(), graph._session.supervisor._reactor
+        reactor.call_soon(partial(listener.open, reactor, raise_error, raise_error))
+        client.settimeout(MAX_WAIT / 4)
+        client.connect(f"\0{listener.credentials.name}")
+        listener_module._exchange_proofs(client, listener.credentials)
+        reactor.call_soon(listener.close)
+        assert client.recv(1) == b""
 
 
-# The actor's loop
+# The actor's scheduler
 
 
 def test_a_graph_that_cannot_be_closed_harms_no_other(plain):
@@ -163,7 +143,7 @@ def test_a_graph_that_cannot_be_closed_harms_no_other(plain):
         assert staying.execute(1).get(MAX_WAIT / 4) == 1
 
 
-def test_a_loop_that_cannot_start_says_why(plain):
+def test_a_scheduler_that_cannot_start_says_why(plain):
     actor = plain()
     actor.run(break_method, thread_state.ThreadState, "run")
     with pytest.raises(Exception, match="put here by the test"), one_step(actor) as graph:
@@ -209,7 +189,7 @@ def test_a_step_that_is_awaiting_at_teardown_goes_on_and_holds_up_no_graph(ray, 
     eventually(lambda: ray.get(actor.history.remote()) == ["began", "began", "ended", "ended"])
 
 
-@pytest.mark.usefixtures("patient_teardown")
+@pytest.mark.usefixtures("long_stop_timeout")
 def test_a_step_that_waits_for_a_blocked_event_loop_never_begins_after_teardown(ray, spawn, gate):
     actor = spawn(Waiter)
     graph = chain(actor.step)

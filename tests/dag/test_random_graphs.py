@@ -5,8 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.dag.helpers import repeat
 from tests.support import random_graphs
-from tests.support.plain_cluster import PlainActor, compile_plain
+from tests.support.plain_cluster import compile_plain
 from tests.support.random_graphs import Mixer
 
 ACTORS = 3
@@ -36,13 +37,14 @@ def exercise(seed, bind, compile_graph, states):
     assert states() == [mixer.state for mixer in mixers], f"seed {seed}"
 
 
-def test_on_ray(ray, spawn):
+@pytest.mark.parametrize("seeds", [range(8), repeat(range(8, 60))], ids=str)
+def test_on_ray(ray, spawn, seeds):
     actors = [spawn(Mixer) for _ in range(ACTORS)]
 
     def bind(actor, returns, args, kwargs):
         return actors[actor].mix.options(num_returns=returns).bind(*args, **kwargs)
 
-    for seed in range(60):
+    for seed in seeds:
         ray.get([actor.reset.remote() for actor in actors])
         exercise(
             seed,
@@ -52,19 +54,14 @@ def test_on_ray(ray, spawn):
         )
 
 
-@pytest.fixture(scope="module")
-def plain_actors():
-    actors = [PlainActor(Mixer) for _ in range(ACTORS)]
-    yield actors
-    for actor in actors:
-        actor.end()
+@pytest.mark.parametrize("seeds", [range(1000, 1012), repeat(range(1012, 1060))], ids=str)
+def test_on_plain_processes(plain, seeds):
+    actors = [plain(Mixer) for _ in range(ACTORS)]
 
-
-def test_on_plain_processes(plain_actors):
     def bind(actor, returns, args, kwargs):
-        return plain_actors[actor].bind("mix", *args, num_returns=returns, **kwargs)
+        return actors[actor].bind("mix", *args, num_returns=returns, **kwargs)
 
-    for seed in range(1000, 1060):
-        for actor in plain_actors:
+    for seed in seeds:
+        for actor in actors:
             actor.call("reset")
-        exercise(seed, bind, compile_plain, lambda: [a.call("get_state") for a in plain_actors])
+        exercise(seed, bind, compile_plain, lambda: [a.call("get_state") for a in actors])

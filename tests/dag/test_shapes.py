@@ -224,7 +224,7 @@ def test_binding_outside_the_block(workers):
 
 
 def test_remote_functions_are_steps_on_actors_with_their_resources(ray, workers):
-    @ray.remote(resources={"widget": 1})
+    @ray.remote(resources={"widget": 2})
     def resources(_):
         return ray.get_runtime_context().get_assigned_resources()
 
@@ -236,9 +236,10 @@ def test_remote_functions_are_steps_on_actors_with_their_resources(ray, workers)
     with InputNode() as text:
         left, right = halves.bind(text)
         output = MultiOutputNode([resources.bind(left), workers[0].echo.bind(right), bound_earlier])
-    for _ in range(3):  # there are two widgets, so each graph must give its one back
-        assigned, *rest = once(output, "abcd")
-        assert assigned["widget"] == 1 and rest == ["cd", ("wx", "yz")]
+    assigned, *rest = once(output, "abcd")
+    assert assigned["widget"] == 2 and rest == ["cd", ("wx", "yz")]
+    with InputNode() as text:  # there are only two widgets, so the first graph gave them back
+        assert once(resources.bind(text), "")["widget"] == 2
 
 
 def test_a_task_option_that_a_step_cannot_honour_is_warned_of(ray):

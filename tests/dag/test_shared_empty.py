@@ -1,4 +1,4 @@
-"""Buffers that are handed over without a copy."""
+"""Buffers that are sent without a copy."""
 
 import os
 
@@ -8,10 +8,12 @@ import torch
 
 from tensorwire.channels import shared_empty
 from tensorwire.dag import InputNode, MultiOutputNode
+from tests.dag.helpers import plain_chain
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import MB
 from tests.support.leaks import eventually
+from tests.support.plain_cluster import compile_plain
 
 
 class Maker(Worker):
@@ -37,6 +39,9 @@ class Maker(Worker):
     def extremes(self, buffer, *_):
         return int(buffer.min()), int(buffer.max())
 
+    def with_parts(self, buffer):
+        return buffer, buffer[:3], buffer[1:]
+
     def resend(self, _):
         return self.log[0]
 
@@ -47,11 +52,6 @@ class Maker(Worker):
             os._exit(0)
         os.waitpid(child, 0)
         return buffer
-
-
-class AsyncMaker(Maker):
-    async def make_later(self, value):
-        return self.make_and_keep(value)
 
 
 def is_all(buffer, value):
@@ -91,95 +91,118 @@ def test_torch_computes_into_it_in_place(workers):
     assert stayed and is_all(result, 3)
 
 
-@pytest.mark.parametrize(("kind", "method"), [(Maker, "make_and_keep"), (AsyncMaker, "make_later")])
-def test_the_reader_gets_the_very_memory(ray, spawn, kind, method):
-    maker = spawn(kind)
-    with chain(getattr(maker, method)) as graph:
+def test_the_reader_gets_the_very_memory(plain):
+    maker = plain(Maker)
+    with plain_chain((maker, "make_and_keep")) as graph:
+        received = graph.execute(1).get(MAX_WAIT)
+        assert is_all(received, 1) and leaks.shared_bytes() < 5 * MB
+        maker.call("overwrite", 2)
+        assert is_all(received, 2)
+
+
+def test_so_does_the_reader_of_an_async_actor(ray, spawn):
+    class AsyncMaker:
+        async def make(self, value):
+            self.buffer = shared_empty((4, MB), np.uint8)
+            self.buffer[...] = value
+            return self.buffer
+
+        async def overwrite(self, value):
+            self.buffer[...] = value
+
+    maker = spawn(AsyncMaker)
+    with chain(maker.make) as graph:
         received = graph.execute(1).get(MAX_WAIT)
         assert is_all(received, 1) and leaks.shared_bytes() < 5 * MB
         ray.get(maker.overwrite.remote(2))
         assert is_all(received, 2)
 
 
-def test_a_later_write_reaches_no_other_value(ray, spawn):
-    maker = spawn(Maker)
+def test_a_later_write_reaches_no_other_value(plain):
+    maker = plain(Maker)
     with InputNode() as n:
-        kept, other = maker.make_and_keep.bind(n), maker.apply.bind(np.full, 4 * MB, n, np.uint8)
-    with MultiOutputNode([kept, other]).compile() as graph:
+        kept, other = (
+            maker.bind("make_and_keep", n),
+            maker.bind("apply", np.full, 4 * MB, n, np.uint8),
+        )
+    with compile_plain(MultiOutputNode([kept, other])) as graph:
         others = [graph.execute(n)[1].get(MAX_WAIT) for n in range(6)]  # `kept` is dropped here
-        ray.get(maker.overwrite.remote(99))
+        maker.call("overwrite", 99)
         assert [is_all(other, n) for n, other in enumerate(others)] == [True] * 6
 
 
-def test_blocks_are_reused_and_held_values_stay(spawn):
-    with chain(spawn(Maker).make) as graph:
+def test_blocks_are_reused_and_held_values_stay(plain):
+    with plain_chain((plain(Maker), "make")) as graph:
         held = [graph.execute(n).get(MAX_WAIT) for n in range(3)]
         assert all(is_all(graph.execute(n).get(MAX_WAIT), n) for n in range(3, 60))
         assert leaks.shared_bytes() < 10 * 4 * MB
     assert [is_all(buffer, n) for n, buffer in enumerate(held)] == [True] * 3
 
 
-def test_a_value_that_its_actor_still_needs_is_copied(spawn):
-    maker, spoiler = spawn(Maker), spawn(Maker)
+def test_a_value_that_its_actor_still_needs_is_copied(plain):
+    maker, spoiler = plain(Maker), plain(Maker)
     with InputNode() as n:
-        made = maker.make.bind(n)
-        output = maker.extremes.bind(made, spoiler.spoil.bind(made))
-    with output.compile() as graph:
+        made = maker.bind("make", n)
+        output = maker.bind("extremes", made, spoiler.bind("spoil", made))
+    with compile_plain(output) as graph:
         assert graph.execute(7).get(MAX_WAIT) == (7, 7)
 
 
-def test_so_is_one_that_another_value_may_be_a_view_of(spawn):
-    maker, spoiler = spawn(Maker), spawn(Maker)
+def test_so_is_one_that_another_value_may_be_a_view_of(plain):
+    maker, spoiler = plain(Maker), plain(Maker)
     with InputNode() as n:
-        made = maker.make.bind(n)
-        output = maker.extremes.bind(made, spoiler.spoil.bind(maker.echo.bind(made)))
-    with output.compile() as graph:
+        made = maker.bind("make", n)
+        output = maker.bind("extremes", made, spoiler.bind("spoil", maker.bind("echo", made)))
+    with compile_plain(output) as graph:
         assert graph.execute(7).get(MAX_WAIT) == (7, 7)
 
 
-def test_several_readers_do_not_see_each_others_writes(spawn):
-    maker, spoiler, looker = spawn(Maker), spawn(Maker), spawn(Maker)
+def test_several_readers_do_not_see_each_others_writes(plain):
+    maker, spoiler, looker = plain(Maker), plain(Maker), plain(Maker)
     with InputNode() as n:
-        made = maker.make.bind(n)
-        output = looker.extremes.bind(made, spoiler.spoil.bind(made))
-    with output.compile() as graph:
+        made = maker.bind("make", n)
+        output = looker.bind("extremes", made, spoiler.bind("spoil", made))
+    with compile_plain(output) as graph:
         assert list(graph.map(range(10))) == [(n, n) for n in range(10)]
 
 
-def test_a_second_send_and_a_part_are_copies(ray, spawn):
-    maker = spawn(Maker)
-    with chain(maker.make_and_keep) as making, chain(maker.resend) as resending:
+def test_a_second_send_and_a_part_are_copies(plain):
+    maker = plain(Maker)
+    with (
+        plain_chain((maker, "make_and_keep")) as making,
+        plain_chain((maker, "resend")) as resending,
+    ):
         making.execute(1).get(MAX_WAIT)
         again = resending.execute(0).get(MAX_WAIT)
-        ray.get(maker.overwrite.remote(2))
+        maker.call("overwrite", 2)
         assert is_all(again, 1)
     with InputNode() as n:
-        parts = maker.apply.bind(lambda made: (made, made[:3], made[1:]), maker.make.bind(n))
-    with parts.compile() as graph:
+        parts = maker.bind("with_parts", maker.bind("make", n))
+    with compile_plain(parts) as graph:
         whole, head, tail = graph.execute(5).get(MAX_WAIT)
     whole[...] = 0
     assert is_all(head, 5) and is_all(tail, 5)
 
 
-def test_it_outlives_its_graph_and_is_then_freed(ray, spawn):
-    maker = spawn(Maker)
-    with chain(maker.make_and_keep) as graph:
+def test_it_outlives_its_graph_and_is_then_freed(plain):
+    maker = plain(Maker)
+    with plain_chain((maker, "make_and_keep")) as graph:
         for n in range(3):
             graph.execute(n).get(MAX_WAIT)
-    assert [is_all(kept, n) for n, kept in enumerate(ray.get(maker.history.remote()))] == [True] * 3
-    ray.get(maker.forget.remote())
+    assert [is_all(kept, n) for n, kept in enumerate(maker.call("history"))] == [True] * 3
+    maker.call("forget")
     eventually(lambda: leaks.shared_bytes() == 0)
 
 
-def test_one_that_is_never_sent_is_reused(spawn):
-    maker = spawn(Maker)
-    with InputNode() as n, maker.extremes.bind(maker.make.bind(n)).compile() as graph:
+def test_one_that_is_never_sent_is_reused(plain):
+    maker = plain(Maker)
+    with InputNode() as n, compile_plain(maker.bind("extremes", maker.bind("make", n))) as graph:
         assert list(graph.map(range(40))) == [(n, n) for n in range(40)]
         assert leaks.shared_bytes() < 3 * 4 * MB
 
 
-def test_a_forked_child_cannot_write_to_it(spawn):
-    with chain(spawn(Maker).fork_and_write) as graph:
+def test_a_forked_child_cannot_write_to_it(plain):
+    with plain_chain((plain(Maker), "fork_and_write")) as graph:
         assert [is_all(graph.execute(n).get(MAX_WAIT), n) for n in range(3)] == [True] * 3
 
 

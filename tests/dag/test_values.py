@@ -14,6 +14,7 @@ from tests.support.faults import larger_than_any_machine
 from tests.support.leaks import eventually
 
 MB = 1 << 20
+IDLE_SECONDS = "tensorwire.channels.transport.shm.memory.IDLE_SECONDS"
 
 
 @pytest.mark.parametrize("hint", [None, "auto", "shm"])
@@ -72,7 +73,8 @@ def test_constants_are_writable_snapshots(workers):
         assert [graph.execute(1).get(MAX_WAIT) for _ in range(2)] == [1, 2]
 
 
-def test_memory_follows_the_largest_message_and_falls_back(workers):
+@pytest.mark.usefixtures("frequent_ticks")
+def test_memory_follows_the_largest_message_and_falls_back(workers, monkeypatch):
     with InputNode() as blob:
         output = workers[0].apply.bind(len, blob)
     with output.compile() as graph:
@@ -80,17 +82,24 @@ def test_memory_follows_the_largest_message_and_falls_back(workers):
             size = 2_000_000 + 2_000 * step
             assert graph.execute(b"x" * size).get(MAX_WAIT) == size
         assert 2 * MB < leaks.shared_bytes() < 20 * MB
+        monkeypatch.setattr(IDLE_SECONDS, 0.1)
         eventually(lambda: graph.execute(b"small").get(MAX_WAIT) and leaks.shared_bytes() < MB)
 
 
-def test_results_that_nobody_reads_give_their_memory_back(workers):
+@pytest.mark.usefixtures("frequent_ticks")
+def test_results_that_nobody_reads_give_their_memory_back(workers, monkeypatch, patch_in):
     with chain(workers[0].echo, workers[1].echo) as graph:
         graph.execute(np.ones(50 * MB, np.uint8))
         assert leaks.shared_bytes() > 50 * MB
+        monkeypatch.setattr(IDLE_SECONDS, 0.1)
+        for actor in workers[:2]:
+            patch_in(actor, IDLE_SECONDS, 0.1)
         eventually(lambda: leaks.shared_bytes() < MB)
 
 
-def test_buffer_size_bytes_keeps_that_much_ready_and_limits_nothing(workers):
+@pytest.mark.usefixtures("frequent_ticks")
+def test_buffer_size_bytes_keeps_that_much_ready_and_limits_nothing(workers, monkeypatch):
+    monkeypatch.setattr(IDLE_SECONDS, 0.1)
     with InputNode() as blob:
         output = workers[0].apply.bind(len, blob)
     with output.compile(_buffer_size_bytes=4e6) as graph:
@@ -151,7 +160,7 @@ def test_an_idle_graph_sleeps(ray, workers):
     with chain(workers[0].echo) as graph:
         assert graph.execute(1).get(MAX_WAIT) == 1
         before = ray.get(workers[0].__ray_call__.remote(steps_thread_seconds))
-        time.sleep(2)
+        time.sleep(1.1)  # past a tick of housekeeping
         assert ray.get(workers[0].__ray_call__.remote(steps_thread_seconds)) < before + 0.02
 
 

@@ -4,7 +4,18 @@ from functools import partial
 import pytest
 
 from tensorwire.channels.transport.shm.mesh import Route
-from tests.dag.conftest import _worker_pool, gate, new_gate, patient_teardown, ray, spawn, workers
+from tests.dag.conftest import (
+    _worker_pool,
+    frequent_ticks,
+    gate,
+    long_stop_timeout,
+    new_gate,
+    patch_in,
+    plain,
+    ray,
+    spawn,
+    workers,
+)
 from tests.hosts.conftest import _loopback_pool, actors, footprint, plain_driver
 
 __all__ = [
@@ -12,9 +23,12 @@ __all__ = [
     "_worker_pool",
     "actors",
     "footprint",
+    "frequent_ticks",
     "gate",
+    "long_stop_timeout",
     "new_gate",
-    "patient_teardown",
+    "patch_in",
+    "plain",
     "plain_driver",
     "ray",
     "spawn",

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tensorwire.dag.runtime.worker.annotations import TORCH_FOLDER
+from tests.dag.helpers import plain_chain
 from tests.support.actors import MAX_WAIT, chain
 
 TORCH, NVTX = "RAY_CGRAPH_ENABLE_TORCH_PROFILING", "RAY_CGRAPH_ENABLE_NVTX_PROFILING"
@@ -69,18 +70,24 @@ def note_ranges(worker):
     nvtx.annotate = Noted
 
 
-def test_nvtx_with_and_without_its_package(ray, spawn, monkeypatch):
+def block_nvtx(_worker, is_blocked):
+    sys.modules.pop("nvtx", None)
+    if is_blocked:
+        sys.modules["nvtx"] = None
+
+
+def test_nvtx_with_and_without_its_package(plain, monkeypatch):
     pytest.importorskip("nvtx")
-    actor = spawn()
+    actor = plain()
     monkeypatch.setenv(NVTX, "1")
-    ray.get(actor.obey.remote(lambda: sys.modules.update(nvtx=None)))
+    actor.run(block_nvtx, True)
     with pytest.raises(ImportError, match=r"NVTX_PROFILING is set.*pip install nvtx"):
-        chain(actor.echo)
-    ray.get(actor.obey.remote(lambda: sys.modules.pop("nvtx")))
-    ray.get(actor.__ray_call__.remote(note_ranges))
-    with chain(actor.record) as graph:
+        plain_chain((actor, "echo"))
+    actor.run(block_nvtx, False)
+    actor.run(note_ranges)
+    with plain_chain((actor, "record")) as graph:
         assert graph.execute("ran").get(MAX_WAIT) == "ran"
-    log = [line for line in ray.get(actor.history.remote()) if line != "freeing values"]
+    log = [line for line in actor.call("history") if line != "freeing values"]
     assert log == ["reading input", "Worker.record", "ran", "writing Worker.record"]
 
 

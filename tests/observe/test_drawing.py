@@ -102,19 +102,11 @@ def chain(count):
     return node
 
 
-@pytest.fixture(scope="module")
-def _actors(local_cluster):
-    actors = [local_cluster.remote(Worker).remote() for _ in range(2)]
-    yield actors
-    for actor in actors:
-        local_cluster.kill(actor)
-
-
 @pytest.fixture
-def graph(local_cluster, _actors, tmp_path, monkeypatch):
+def graph(workers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with InputNode() as inp:
-        output = _actors[1].add.bind(_actors[0].echo.bind(inp), 1)
+        output = workers[1].add.bind(workers[0].echo.bind(inp), 1)
     with output.experimental_compile() as compiled:
         yield compiled
 
@@ -188,13 +180,13 @@ def test_steps_lie_inside_their_actor_and_host():
         }
 
     steps = [node for node in groups(svg, "node") if node.find(f"{SVG}path") is not None]
-    near, far = "host 0 (10.0.0.1)", "host 1 (10.0.0.2)"
+    local, remote = "host 0 (10.0.0.1)", "host 1 (10.0.0.2)"
     assert {texts(node)[0]: around(bounds(node)) for node in steps} == {
-        "split": {"A#1", near},
-        "norm": {"A#1", near},
-        "layer": {"B#2", far},
-        "head": {"C#3", far},
-        "log": {"D#4", far},
+        "split": {"A#1", local},
+        "norm": {"A#1", local},
+        "layer": {"B#2", remote},
+        "head": {"C#3", remote},
+        "log": {"D#4", remote},
     }
 
 

@@ -23,7 +23,7 @@ from tests.accelerators.test_placement import (
 from tests.dag.test_compiler import step
 from tests.support.actors import chain
 
-FAR = replace(CPU, machine="there")
+REMOTE = replace(CPU, machine="there")
 SHM, GIVEN = "shared memory", CPUCommunicator(2, ["A", "B"])
 
 
@@ -46,9 +46,9 @@ def way_of(label, printed):
         (GIVEN, CPU, CPU, "CPUCommunicator", "the hint gives this communicator"),
         ("nccl", REGISTERED, REGISTERED, "Hccl", "this one is registered"),
         ("nccl", CPU, CPU, "CPUCommunicator", "neither actor has a GPU"),
-        ("nccl", CPU, FAR, "Gloo", "neither actor has a GPU; different hosts"),
+        ("nccl", CPU, REMOTE, "Gloo", "neither actor has a GPU; different hosts"),
         ("auto", GPU0, replace(GPU1, obstacle="no CuPy"), SHM, "cannot be used: no CuPy"),
-        ("auto", CPU, FAR, "TCP", "neither actor has an accelerator; different hosts"),
+        ("auto", CPU, REMOTE, "TCP", "neither actor has an accelerator; different hosts"),
         ("auto", GPU0, CPU, SHM, "only one actor has an accelerator"),
         ("auto", GPU0, NPU0, SHM, "different kinds of accelerator"),
         ("auto", GPU0, GPU1, "NCCL", "the actors have an accelerator each"),
@@ -79,7 +79,7 @@ def test_reasons_from_options():
 def test_reasons_with_no_hint_and_at_the_driver():
     with InputNode() as inp:
         output = step("B", "g", step("A", "f", inp)).with_tensor_transport("nccl")
-    printed = explained(output, CPU, FAR)
+    printed = explained(output, CPU, REMOTE)
     assert way_of("input", printed) == (SHM, "same host")
     assert way_of("A.f", printed) == ("TCP", "no tensor hint; different hosts")
     assert way_of("B.g", printed) == ("TCP", "the driver is in no communicator; different hosts")

@@ -23,10 +23,11 @@ from tensorwire.dag.errors import GraphClosedError
 from tensorwire.dag.observe.trace import Clock, Probe, fit_clocks
 from tensorwire.dag.runtime.driver import profiling
 from tests.dag.test_interrupts import interrupted
-from tests.hosts.rig import ONE, actors_on, pipeline
-from tests.support.actors import MAX_WAIT, chain
+from tests.hosts.rig import ONE, move_to, pipeline
+from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import stopped
 from tests.support.leaks import eventually
+from tests.support.plain_cluster import PlainActor
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +83,7 @@ class Trace:
         return [span["args"]["execution"] for span in self.of(track, "computing")]
 
 
-def settle(graph):
+def wait_until_idle(graph):
     eventually(lambda: all(actor.state == "idle" for actor in graph.status().actors))
 
 
@@ -94,7 +95,7 @@ def test_every_actor_has_a_track_and_every_edge_its_arrows(workers, path):
         output = MultiOutputNode([c.add.bind(first, hinted), first])
     with output.compile() as graph, graph.profile(path):
         list(graph.map(range(20)))
-        settle(graph)
+        wait_until_idle(graph)
     trace = Trace(path)
     assert list(trace.tracks.values()) == ["driver", "Worker#1", "Worker#2", "Worker#3"]
     assert trace.arrows == {(edge.writer, edge.reader): 20 for edge in graph.status().edges}
@@ -130,7 +131,7 @@ def test_it_switches_on_and_off_twice(workers, tmp_path):
     with chain(workers[0].echo) as graph:
         for name, expected in [("one.json", [3, 4]), ("two.json.gz", [8, 9])]:
             list(graph.map(range(3)))
-            settle(graph)
+            wait_until_idle(graph)
             with graph.profile(tmp_path / name) as profile:
                 for again in (profile, graph.profile(tmp_path / "nested.json")):
                     with pytest.raises(RuntimeError, match="being profiled already"):
@@ -178,7 +179,7 @@ def test_an_exception_leaves_a_trace_with_the_step_that_is_stuck(workers, gate, 
     assert stuck["dur"] >= 50_000
 
 
-@pytest.mark.usefixtures("patient_teardown")
+@pytest.mark.usefixtures("long_stop_timeout")
 def test_teardown_in_the_block_loses_nothing(workers, path):
     graph = chain(workers[0].echo, workers[1].echo)
     with graph.profile(path):
@@ -190,7 +191,7 @@ def test_teardown_in_the_block_loses_nothing(workers, path):
     assert Trace(path).spans
 
 
-@pytest.mark.usefixtures("patient_teardown")
+@pytest.mark.usefixtures("long_stop_timeout")
 def test_a_death_in_the_block_loses_only_that_actors_track(ray, spawn, workers, path):
     graph = chain(workers[0].echo, spawn(max_restarts=1).obey)
     with pytest.warns(UserWarning) as warned, graph.profile(path):
@@ -204,8 +205,8 @@ def test_a_death_in_the_block_loses_only_that_actors_track(ray, spawn, workers, 
 
 
 def test_a_paused_actor_holds_up_neither_end_of_the_block(ray, workers, path, monkeypatch):
-    monkeypatch.setattr(profiling, "ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr(profiling, "UPLOAD_SECONDS", 0.5)
+    monkeypatch.setattr(profiling, "ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(profiling, "UPLOAD_SECONDS", 0.2)
     with chain(workers[0].echo) as graph:
         with (
             stopped(ray.get(workers[0].pid.remote())),
@@ -308,13 +309,9 @@ def test_neighbours_share_a_clock_unless_theirs_differ():
     assert [clock(0) for _, clock in sorted(fit_clocks([0, 1, 1], rounds))] == [5000, 9000]
 
 
-def _now(_instance):
-    return time.monotonic()
-
-
 @pytest.fixture
 def skewed(tmp_path, plain_driver):
-    """Two actors on one far host, whose clock is a day ahead."""
+    """Two actors on one remote host, whose clock is a day ahead."""
     command = ["unshare", "--time", "--monotonic", "86400"]
     if not shutil.which("unshare") or subprocess.run([*command, "true"]).returncode:
         pytest.skip("time namespaces are not permitted here")
@@ -326,20 +323,22 @@ def skewed(tmp_path, plain_driver):
     multiprocessing.resource_tracker.ensure_running()
     multiprocessing.set_executable(str(python))
     try:
-        actors = actors_on(ONE, ONE)
+        actors = [PlainActor(Worker, fresh=True) for _ in range(2)]
     finally:
         multiprocessing.set_executable(usual)
     try:
-        if actors[0].run(_now) - time.monotonic() < 80_000:
+        if actors[0].call("obey", time.monotonic) - time.monotonic() < 80_000:
             pytest.skip("this kernel does not enter a time namespace at exec")
+        for actor in actors:
+            actor.run(move_to, ONE)
         yield actors
     finally:
         for actor in actors:
             actor.end()
 
 
-@pytest.mark.usefixtures("patient_teardown")
-def test_a_far_hosts_clock_is_aligned(actors, skewed, path):
+@pytest.mark.usefixtures("long_stop_timeout")
+def test_a_remote_hosts_clock_is_aligned(actors, skewed, path):
     graph = pipeline(*skewed, actors[3], method="obey")
     start = time.monotonic()
     with graph.profile(path):

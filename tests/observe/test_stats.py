@@ -19,7 +19,7 @@ OVERHEAD = 300
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
+def long_answer_timeout(monkeypatch):
     monkeypatch.setattr(observer, "ANSWER_SECONDS", MAX_WAIT)
 
 
@@ -73,7 +73,7 @@ def test_counts_and_bytes_between_hosts(actors):
         check_counts(graph, ["TCP"] * 3)
 
 
-@pytest.mark.usefixtures("patient_teardown")
+@pytest.mark.usefixtures("long_stop_timeout")
 def test_before_any_run_after_a_reset_and_after_teardown(workers):
     with chain(workers[0].echo, workers[1].echo) as graph:
         fresh = graph.stats()

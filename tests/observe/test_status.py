@@ -1,7 +1,6 @@
 """Who a time-out, the stall log and `status` blame."""
 
 import asyncio
-import ctypes
 import gc
 import itertools
 import os
@@ -11,16 +10,19 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tensorwire.channels.platform import Host
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 from tensorwire.dag.errors import GraphClosedError
 from tensorwire.dag.runtime.driver import inquiries, observer, stalls
+from tests.dag.helpers import gil_trap
 from tests.dag.test_interrupts import interrupted
 from tests.hosts.rig import MB, pipeline
 from tests.support import scripts
@@ -30,7 +32,7 @@ from tests.support.leaks import eventually
 
 
 @pytest.fixture
-def patient(monkeypatch):
+def long_answer_timeout(monkeypatch):
     """For tests in which every actor answers, however loaded the machine is."""
     monkeypatch.setattr(observer, "ANSWER_SECONDS", MAX_WAIT)
     monkeypatch.setattr(observer, "_HASTY_SECONDS", MAX_WAIT)
@@ -75,7 +77,9 @@ WAITS = {
 }
 
 
-def test_every_time_out_names_the_culprit_and_not_its_victims(ray, workers, gate, patient):
+def test_every_time_out_names_the_culprit_and_not_its_victims(
+    ray, workers, gate, long_answer_timeout
+):
     a, b, c, _ = workers
     pid = ray.get(b.pid.remote())
     with chain(a.echo, b.obey, c.echo, get_timeout=0.05, submit_timeout=0.05) as graph:
@@ -99,7 +103,9 @@ def test_every_time_out_names_the_culprit_and_not_its_victims(ray, workers, gate
         graph.drain(MAX_WAIT)
 
 
-def test_a_slow_reader_is_blamed_and_not_the_writer_that_it_blocks(workers, gate, tight, patient):
+def test_a_slow_reader_is_blamed_and_not_the_writer_that_it_blocks(
+    workers, gate, tight, long_answer_timeout
+):
     with chain(workers[0].obey, workers[1].obey) as graph:
         refs = [graph.execute(order) for order in [lambda: gate, *[lambda: bytes(100_000)] * 9]]
         gate.wait_until_reached()
@@ -109,7 +115,9 @@ def test_a_slow_reader_is_blamed_and_not_the_writer_that_it_blocks(workers, gate
         gate.open()
 
 
-def test_polling_asks_nobody_and_errors_still_pickle(workers, gate, monkeypatch, patient):
+def test_polling_asks_nobody_and_errors_still_pickle(
+    workers, gate, monkeypatch, long_answer_timeout
+):
     with chain(workers[0].obey, submit_timeout=0) as graph:
         ref = graph.execute(gate)
         gate.wait_until_reached()
@@ -126,7 +134,7 @@ def test_polling_asks_nobody_and_errors_still_pickle(workers, gate, monkeypatch,
         gate.open()
 
 
-def test_a_later_executions_slow_step_is_innocent(workers, new_gate, patient):
+def test_a_later_executions_slow_step_is_innocent(workers, new_gate, long_answer_timeout):
     first, second = new_gate(), new_gate()
     with chain(workers[0].obey, workers[1].obey) as graph:
         refs = graph.execute(lambda: first), graph.execute(second)
@@ -136,7 +144,7 @@ def test_a_later_executions_slow_step_is_innocent(workers, new_gate, patient):
         first.open(), second.open()
 
 
-def test_the_member_that_is_late_for_a_collective_is_blamed(workers, gate, patient):
+def test_the_member_that_is_late_for_a_collective_is_blamed(workers, gate, long_answer_timeout):
     with InputNode() as inp:
         sums = allreduce.bind([actor.obey.bind(inp[n]) for n, actor in enumerate(workers[:3])])
     with MultiOutputNode(sums).compile() as graph:
@@ -146,7 +154,7 @@ def test_the_member_that_is_late_for_a_collective_is_blamed(workers, gate, patie
         gate.open()
 
 
-def test_an_actor_that_is_busy_in_another_graph_says_with_what(workers, gate, patient):
+def test_an_actor_that_is_busy_in_another_graph_says_with_what(workers, gate, long_answer_timeout):
     a, b, *_ = workers
     with chain(a.obey) as other, chain(a.echo, b.echo) as graph:
         other.execute(gate)
@@ -171,7 +179,9 @@ class Napper:
         gate.pass_through()
 
 
-def test_an_async_step_shows_what_it_awaits_and_what_blocks_its_loop(spawn, new_gate, patient):
+def test_an_async_step_shows_what_it_awaits_and_what_blocks_its_loop(
+    spawn, new_gate, long_answer_timeout
+):
     actor = spawn(Napper)
     step, before, during = new_gate(), new_gate(), new_gate()
 
@@ -191,20 +201,6 @@ def test_an_async_step_shows_what_it_awaits_and_what_blocks_its_loop(spawn, new_
         during.wait_until_reached()
         assert functions()[:5] == ["nap", "doze", "sleep", "hog", "pass_through"]
         during.open(), step.open()
-
-
-def hold_the_gil(path):
-    """Until someone opens the pipe to write."""
-    os.close(ctypes.PyDLL(None).open(os.fsencode(path), os.O_RDONLY))
-
-
-@contextmanager
-def gil_trap(folder):
-    os.mkfifo(path := folder / "pipe")
-    try:
-        yield lambda: hold_the_gil(path)
-    finally:
-        open(path, "wb").close()
 
 
 def test_a_step_that_holds_the_gil_is_seen_from_outside(workers, tmp_path):
@@ -254,7 +250,26 @@ def test_a_writer_held_by_a_paused_readers_socket_is_not_blamed(actors, monkeypa
         eventually(lambda: states(graph) == ["idle", "idle"])
 
 
-FAR = """
+def test_a_paused_actor_on_another_host_is_seen_by_a_ray_task(ray, workers, gate, patch_in):
+    def elsewhere(_host):
+        """Ray adds the node's id, which is where the task goes."""
+        return replace(placement, machine="elsewhere")
+
+    placement = ray.get(workers[0].obey.remote(lambda: Host().placement()))
+    patch_in(workers[0], "tensorwire.channels.platform.Host.placement", elsewhere)
+    with chain(workers[0].obey) as graph:
+        ref = graph.execute(gate)
+        gate.wait_until_reached()
+        with stopped(placement.pid):
+            status = eventually(lambda: (s := graph.status()).actors[0].is_paused and s)
+            assert re.search(PAUSED_IN_OBEY, str(status)) and "TCP" in str(status)
+            assert graph.stats().bottleneck.label == "Worker.obey"
+        gate.open()
+        assert ref.get(MAX_WAIT) == "passed"
+
+
+PAUSED_IN_OBEY = r"held up by\n.*running Worker.obey, for .*Its process is paused"
+TWO_NODES = """
     from examples import local_ray
     import ray
     from tests.support.actors import MAX_WAIT, Gate, Worker, chain
@@ -279,14 +294,15 @@ FAR = """
 """
 
 
+@pytest.mark.long
 def test_a_paused_actor_on_another_node_is_seen_from_its_host(tmp_path):
-    program = scripts.write(tmp_path, FAR.replace('"."', repr(str(tmp_path))))
+    program = scripts.write(tmp_path, TWO_NODES.replace('"."', repr(str(tmp_path))))
     printed = scripts.run(program)
-    assert re.search(r"held up by\n.*running Worker.obey, for .*Its process is paused", printed)
-    assert "TCP" in printed
+    assert re.search(PAUSED_IN_OBEY, printed) and "TCP" in printed
 
 
-def test_the_log_repeats_the_report(workers, gate, caplog, monkeypatch, patient):
+@pytest.mark.usefixtures("frequent_ticks")
+def test_the_log_repeats_the_report(workers, gate, caplog, monkeypatch, long_answer_timeout):
     with chain(workers[0].obey, workers[1].echo) as graph:
         ref = graph.execute(gate)
         gate.wait_until_reached()
@@ -319,8 +335,8 @@ def test_the_logs_intervals_double_and_begin_again_after_progress(monkeypatch):
     assert reports == [(0, 30), (0, 60), (0, 120), (0, 1000), (1, 30)]
 
 
-@pytest.mark.usefixtures("patient_teardown")
-def test_status_after_a_death_recovery_and_teardown(ray, spawn, workers, patient):
+@pytest.mark.usefixtures("long_stop_timeout")
+def test_status_after_a_death_recovery_and_teardown(ray, spawn, workers, long_answer_timeout):
     graph = chain(workers[0].echo, spawn(max_restarts=1).obey)
     graph.execute(1).get(MAX_WAIT)
     pid = graph.status().actors[1].pid
@@ -340,7 +356,7 @@ def test_status_after_a_death_recovery_and_teardown(ray, spawn, workers, patient
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_is_refused_and_disturbs_nothing(workers, patient):
+def test_a_forked_child_is_refused_and_disturbs_nothing(workers, long_answer_timeout):
     def is_refused():
         for ask in (graph.status, graph.stats, graph.profile().__enter__):
             with pytest.raises(GraphClosedError, match="forked child"):
@@ -352,7 +368,7 @@ def test_a_forked_child_is_refused_and_disturbs_nothing(workers, patient):
         assert graph.status().actors[0].answers
 
 
-def test_many_threads_may_ask_through_work_and_teardown(workers, patient):
+def test_many_threads_may_ask_through_work_and_teardown(workers, long_answer_timeout):
     graph = chain(workers[0].echo, workers[1].echo)
 
     def ask():
@@ -368,7 +384,7 @@ def test_many_threads_may_ask_through_work_and_teardown(workers, patient):
         assert [future.result(MAX_WAIT) for future in asking] == [None] * 6
 
 
-def test_ctrl_c_anywhere_in_status_leaves_it_working(workers, patient):
+def test_ctrl_c_anywhere_in_status_leaves_it_working(workers, long_answer_timeout):
     with chain(workers[0].echo) as graph:
         for at in itertools.count():
             if not interrupted(graph.status, at, anywhere=False):
@@ -377,7 +393,9 @@ def test_ctrl_c_anywhere_in_status_leaves_it_working(workers, patient):
         assert at > 20
 
 
-def test_reports_and_refs_keep_neither_a_graph_nor_its_own_actors(ray, tmp_path, patient):
+def test_reports_and_refs_keep_neither_a_graph_nor_its_own_actors(
+    ray, tmp_path, long_answer_timeout
+):
     gate = Gate(tmp_path)
     with InputNode() as inp:
         output = ray.remote(Worker).bind().obey.bind(inp)

@@ -1,20 +1,28 @@
 """Graphs written for CUDA and NCCL, unchanged, on Ray actors with simulated GPUs. Here the
-stand-ins are asked what was done, and made to fail."""
+mocks are asked what was done, and made to fail."""
 
 import os
 import signal
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from tensorwire.channels import AcceleratorContext, ChannelBrokenError
+from tensorwire.channels.platform import current_host
 from tensorwire.channels.testing import current_simulation, simulated_gpus
+from tensorwire.channels.transport.device import manifest
 from tensorwire.channels.transport.device.communicator import Arrival
 from tensorwire.dag import ActorUnusableError, InputNode, MultiOutputNode, allreduce
+from tests.accelerators.test_collectives import count_as_stuck_sooner, wait_until_usable
+from tests.accelerators.test_edges import edge
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.leaks import eventually
+from tests.support.rays_communicator import CALLS, Rendezvous, instance, take_calls
+
+IDLE_SECONDS = "tensorwire.channels.transport.shm.memory.IDLE_SECONDS"
 
 
 class Stage(Worker):
@@ -96,7 +104,7 @@ def test_overlap_uses_streams_of_its_own_and_nothing_synchronizes_a_device(stage
         assert ask(stage, lambda simulation: simulation.device_synchronizations) == 0
 
 
-def test_the_stand_ins_would_catch_a_missing_wait_on_an_edge(_pool, stages, ask):
+def test_the_mocks_would_catch_a_missing_wait_on_an_edge(_pool, stages, ask):
     def forget_to_wait(simulation):
         simulation.finish, Arrival.finish = Arrival.finish, lambda self: self.tensors[0]
 
@@ -120,13 +128,17 @@ def device_memory(simulation):
     return len(simulation.runtime.allocations()) + len(simulation.runtime.mappings())
 
 
-def test_ipc_reuses_its_buffers_and_returns_them_when_idle_and_at_teardown(stages, ask):
+def test_ipc_reuses_its_buffers_and_returns_them_when_idle_and_at_teardown(stages, ask, patch_in):
     with pipeline(*stages[2:]) as graph:
         assert graph.execute(1).get() == 1
         assert list(graph.map([1000] * 50, window=20)) == [1000] * 50
         assert [ask(stage, copies) for stage in stages[2:]] == [50, 50]
         assert 1 <= ask(stages[2], device_memory) <= 4
+        for stage in stages[2:]:
+            patch_in(stage, IDLE_SECONDS, 0.1)
         eventually(lambda: not any(ask(stage, device_memory) for stage in stages[2:]))
+        for stage in stages[2:]:  # so that only the teardown can free the next one
+            patch_in(stage, IDLE_SECONDS, MAX_WAIT)
         assert graph.execute(5).get() == 5 and ask(stages[3], copies) == 51
     eventually(lambda: not any(ask(stage, device_memory) for stage in stages[2:]))
     assert not ask(stages[2], transfers)
@@ -209,6 +221,7 @@ def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask):
 
 def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(ray, stages, spawn, ask):
     stuck = spawn(Stage, num_gpus=1)
+    ray.get(stuck.obey.remote(count_as_stuck_sooner))
     graph = summing([stages[0], stuck])
     ask(stuck, lambda simulation: simulation.nccl.faults.stick())
     graph.execute(2)
@@ -219,3 +232,65 @@ def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(ray, stages, spaw
     with chain(stages[0].echo) as released:
         assert released.execute(1).get(MAX_WAIT) == ray.get(stuck.echo.remote(1))
     ask(stuck, reset)
+    wait_until_usable(stuck)
+
+
+class NotesItsDevice(Rendezvous):
+    def destroy(self):
+        CALLS.append(("device", torch.cuda.current_device()))
+        super().destroy()
+
+
+def test_a_communicator_is_destroyed_with_its_device_current(ray, stages, spawn):
+    def is_destroyed():
+        calls.extend(ray.get(actor.apply.remote(take_calls)))
+        return ("destroy",) in calls
+
+    actor, calls = spawn(Worker, num_gpus=2), []
+    ray.get(actor.obey.remote(lambda: torch.cuda.set_device(1)))
+    edge(actor, stages[0], instance([actor, stages[0]], NotesItsDevice)).teardown()
+    eventually(is_destroyed)
+    assert ("device", 1) in calls
+
+
+def test_ipc_carries_dtypes_that_numpy_cannot_name(stages):
+    def packed_floats():
+        return torch.arange(4, dtype=torch.uint8, device="cuda").view(torch.float4_e2m1fn_x2)
+
+    with edge(*stages[2:], "auto") as graph:
+        assert "CUDA IPC" in str(graph.plan)
+        for _ in range(2):  # through the host, and then by IPC
+            got = graph.execute(packed_floats).get()
+            assert got.dtype == torch.float4_e2m1fn_x2
+            assert got.view(torch.uint8).tolist() == [0, 1, 2, 3]
+
+
+def test_ipc_is_tried_again_when_its_first_message_was_not_sent(ray, stages, ask):
+    def fail_next_message():
+        def assemble(*_):
+            manifest.assemble = original
+            raise MemoryError("no room")
+
+        original, manifest.assemble = manifest.assemble, assemble
+
+    with edge(*stages[2:], "auto") as graph:
+        ray.get(stages[2].apply.remote(fail_next_message))
+        with pytest.raises(MemoryError):
+            graph.execute(lambda: torch.ones(2, device="cuda")).get()
+        for _ in range(2):
+            assert graph.execute(lambda: torch.ones(2, device="cuda")).get().tolist() == [1, 1]
+        assert ask(stages[3], copies) == 1
+
+
+def test_an_actor_that_chose_its_own_gpu_takes_tensors_on_an_unhinted_edge(ray, stages, spawn):
+    def choose_a_gpu():
+        os.environ["CUDA_VISIBLE_DEVICES"] = f"GPU-{uuid.uuid4()}"
+        host = current_host()  # Ray has no resource for the simulated device, as it has for CUDA
+        host.assigned_devices = lambda _: type(host).assigned_devices(host, "cuda")
+
+    reader = spawn(Worker, num_gpus=1)
+    ray.get(reader.apply.remote(choose_a_gpu))
+    with InputNode() as inp:
+        output = reader.apply.bind(lambda tensor: tensor.is_cuda, stages[2].obey.bind(inp))
+    with output.compile(get_timeout=MAX_WAIT) as graph:
+        assert graph.execute(lambda: torch.ones(2, device="cuda")).get() is True
