@@ -31,7 +31,7 @@ PROGRAM = """
 import ctypes, signal, socket, sys, threading
 from contextlib import closing, nullcontext
 from tensorwire.channels.communicators.nccl.device import Mark
-from tensorwire.channels.communicators import nccl_events
+from tensorwire.channels.communicators.nccl import events as nccl_events
 
 signal.alarm(60)
 driver = ctypes.CDLL(sys.argv[1])

@@ -56,8 +56,8 @@ def test_an_error_between_calls_aborts_and_fails_later_calls(me):
 def fails_between_calls_after_ctrl_c(me, at):
     communicator, freed = me.join(size=1), len(frees(me))
     handle = communicator._handle
-    until(lambda: handle._is_idle and handle._alarms._notifier.locked())
-    was_interrupted = interrupted(handle.borrowed("a call").__enter__, at, within="_rouse")
+    until(lambda: handle._is_idle and handle._wakeup._waiters and not handle._wakeup.is_set())
+    was_interrupted = interrupted(handle.borrowed("a call").__enter__, at, within="_wake_watchdog")
     leave_unfinished(me, communicator)
     me.faults.async_error = 6
     until(lambda: len(frees(me)) > freed)
@@ -208,7 +208,7 @@ def test_destroy_gives_a_thread_inside_nccl_time_to_leave(me):
     until(lambda: me.faults.stuck)
     with mock.patch.multiple(nccl_handle, LEAVE_POLLS=10**6, CLOSE_SECONDS=MAX_WAIT):
         destroyed = begin(communicator.destroy)
-        until(lambda: communicator._handle._verdict)
+        until(lambda: communicator._handle._close_reason)
         time.sleep(0.2)
         assert not frees(me)
         me.faults.release()

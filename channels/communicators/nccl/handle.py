@@ -1,14 +1,14 @@
 """The life of one NCCL handle: joining, watching for errors, and the abort.
 
 CuPy's handle has no lock, can be freed twice, and blocks in its destructor. So one thread, the
-keeper, creates it and frees it, and everyone else borrows it.
+watchdog, creates it and frees it, and everyone else borrows it.
 
-1. Only the keeper frees the handle, once, and by `abort`: NCCL's `destroy` waits for peers.
-2. `_verdict` is set before the abort, and nothing borrows the handle once it is set.
+1. Only the watchdog frees the handle, once, and by `abort`: NCCL's `destroy` waits for peers.
+2. `_close_reason` is set before the abort, and nothing borrows the handle once it is set.
 3. An abort completes the events of unfinished work. So an event means that a buffer is whole
-   only if there is still no verdict afterwards.
+   only if there is still no close reason afterwards.
 4. Arrays are held until their work has ended, which keeps the allocator from reusing them.
-5. A query of an event can block until the abort. So the keeper makes none, and nobody makes one
+5. A query of an event can block until the abort. So the watchdog makes none, and nobody makes one
    under the lock.
 """
 
@@ -21,11 +21,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from ...arguments import Deadline
+from ...closing import CloseReason
 from ...errors import ChannelBrokenError, ChannelClosedError, ChannelError
-from ...mailbox import Mailbox
+from ...waiting import Event
 from .events import Reaper
 
 logger = logging.getLogger(__name__)
@@ -43,15 +45,10 @@ CLOSE_SECONDS = 5.0
 OnFailure = Callable[[BaseException], None]
 
 
-class _Verdict(NamedTuple):
-    kind: type[ChannelError]
-    message: str
-    cause: BaseException | None = None
-
-    def error(self) -> ChannelError:
-        error = self.kind(self.message)
-        error.__cause__ = self.cause
-        return error
+def _broken_by(cause: BaseException | None, message: str) -> ChannelBrokenError:
+    error = ChannelBrokenError(message)
+    error.__cause__ = cause
+    return error
 
 
 @dataclass
@@ -74,16 +71,16 @@ class Handle:
     ) -> None:
         self._label, self._timeout, self._get_on_failure = label, timeout, get_on_failure
         self._lock = threading.RLock()  # a signal handler may close
-        self._alarms: Mailbox[None] = Mailbox()
+        self._wakeup = Event()
         self._raw: Any = None
-        self._verdict: _Verdict | None = None
+        self._close_reason: CloseReason | None = None
         self._inside: Work | None = None
         self._pending: deque[Work] = deque()
         self._last_progress = 0.0
         self._is_idle = self._must_close = self._was_given_up = False
         self._joined, self._freed = threading.Event(), threading.Event()
         self._pid = os.getpid()
-        self._keeper: threading.Thread | None = None
+        self._watchdog: threading.Thread | None = None
 
     def open(
         self,
@@ -91,13 +88,16 @@ class Handle:
         select_device: Callable[[], AbstractContextManager[Any]],
         abandoned: threading.Event | None,
     ) -> None:
-        """Nothing interrupts NCCL's own wait for the group, so it is the keeper that waits."""
-        keeper = threading.Thread(
-            target=self._keep, args=(create, select_device), name="tensorwire-nccl", daemon=True
+        """Nothing interrupts NCCL's own wait for the group, so it is the watchdog that waits."""
+        watchdog = threading.Thread(
+            target=self._run_watchdog,
+            args=(create, select_device),
+            name="tensorwire-nccl",
+            daemon=True,
         )
         _live.add(self)
-        keeper.start()
-        self._keeper = keeper
+        watchdog.start()
+        self._watchdog = watchdog
         deadline = Deadline(self._timeout)
         try:
             while not self._joined.wait(POLL_SECONDS):
@@ -113,8 +113,8 @@ class Handle:
 
     def check(self) -> None:
         """Raises if it has failed or been closed."""
-        if self._verdict is not None:
-            raise self._verdict.error()
+        if self._close_reason is not None:
+            raise self._close_reason.error()
 
     @contextmanager
     def borrowed(self, name: str) -> Iterator[Any]:
@@ -123,7 +123,7 @@ class Handle:
             with self._lock:
                 self.check()
                 self._inside, raw = Work(name, time.monotonic()), self._raw
-                self._rouse()
+                self._wake_watchdog()
             yield raw
         except Exception as error:  # CuPy raises KeyError for a status that it does not know
             self.fail(f"{name} raised {type(error).__name__}: {error}", error)
@@ -135,10 +135,10 @@ class Handle:
         """Watch enqueued work, and hold its arrays."""
         work = Work(name, time.monotonic(), is_done, held)
         with self._lock:
-            work.is_wanted = self._verdict is None
+            work.is_wanted = self._close_reason is None
             if not self._freed.is_set():
                 self._pending.append(work)
-                self._rouse()
+                self._wake_watchdog()
         self._reap(until=work)
         return work
 
@@ -160,39 +160,39 @@ class Handle:
             work.is_wanted = False
             raise
 
-    def fail(self, reason: str, cause: BaseException | None = None) -> None:
-        """The first verdict stands."""
-        verdict = _Verdict(ChannelBrokenError, f"{self._label} has failed: {reason}", cause)
+    def fail(self, why: str, cause: BaseException | None = None) -> None:
+        """The first reason stands."""
+        reason = CloseReason(f"{self._label} has failed: {why}", partial(_broken_by, cause))
         with self._lock:
-            if self._verdict is not None:
+            if self._close_reason is not None:
                 return
-            self._verdict = verdict
+            self._close_reason = reason
         on_failure = self._get_on_failure() if self._joined.is_set() else None
         if on_failure is None:
             self.close_later()
             return
-        # Not on the keeper, because the callee's `destroy` waits for that.
+        # Not on the watchdog, because the callee's `destroy` waits for that.
         threading.Thread(
-            target=self._report, args=(on_failure, verdict), name="tensorwire-nccl", daemon=True
+            target=self._report, args=(on_failure, reason), name="tensorwire-nccl", daemon=True
         ).start()
 
     def close_later(self) -> None:
         """Takes no lock, so the garbage collector may call it."""
         self._must_close = True
-        self._alarms.put(None)
+        self._wakeup.set()
 
     def close(self) -> None:
         if self._pid != os.getpid():
-            return  # a forked child has no keeper, and the handle is its parent's
-        self._condemn()
+            return  # a forked child has no watchdog, and the handle is its parent's
+        self._refuse_calls()
         self.close_later()
-        keeper = self._keeper
-        if keeper is None or keeper is threading.current_thread() or self._was_given_up:
+        watchdog = self._watchdog
+        if watchdog is None or watchdog is threading.current_thread() or self._was_given_up:
             return
         if not self._joined.is_set():
-            return  # there is nothing to abort yet; the keeper does it if the group ever forms
-        keeper.join(CLOSE_SECONDS)
-        if keeper.is_alive():
+            return  # there is nothing to abort yet; the watchdog does it if the group ever forms
+        watchdog.join(CLOSE_SECONDS)
+        if watchdog.is_alive():
             self._give_up()
 
     def _give_up(self) -> None:
@@ -207,22 +207,22 @@ class Handle:
                 inside.name if inside else "abort",
             )
 
-    def _report(self, on_failure: OnFailure, verdict: _Verdict) -> None:
+    def _report(self, on_failure: OnFailure, reason: CloseReason) -> None:
         try:
-            on_failure(verdict.error())
+            on_failure(reason.error())
         except Exception:
             logger.exception("on_failure of %s raised, so it is aborted now", self._label)
             self.close_later()
 
-    def _condemn(self) -> None:
+    def _refuse_calls(self) -> None:
         with self._lock:
-            if self._verdict is None:
-                self._verdict = _Verdict(ChannelClosedError, f"{self._label} was destroyed")
+            if self._close_reason is None:
+                self._close_reason = CloseReason(f"{self._label} was destroyed")
 
-    def _rouse(self) -> None:
+    def _wake_watchdog(self) -> None:
         if self._is_idle:
-            self._alarms.put(None)
-            self._is_idle = False  # last, so that after Ctrl-C the next call rings again
+            self._wakeup.set()
+            self._is_idle = False  # last, so that after Ctrl-C the next call wakes it again
 
     def _has_ended(self, work: Work) -> bool:
         try:
@@ -254,7 +254,7 @@ class Handle:
                 return False
         return True
 
-    def _keep(
+    def _run_watchdog(
         self, create: Callable[[], Any], select_device: Callable[[], AbstractContextManager[Any]]
     ) -> None:
         try:
@@ -263,7 +263,7 @@ class Handle:
                 self._joined.set()
                 try:
                     self._watch(reaper)
-                    self._settle(reaper)
+                    self._drain(reaper)
                 finally:
                     self._abort(reaper)
         except Exception as error:
@@ -279,11 +279,12 @@ class Handle:
         while not self._must_close:
             with self._lock:
                 has_work = self._inside is not None or bool(self._pending)
-                self._is_idle = is_idle = self._verdict is not None or not has_work
+                self._is_idle = is_idle = self._close_reason is not None or not has_work
             if not is_idle:
                 self._look(reaper)
-            # After work it takes one more nap, so that a busy caller need not wake it each time.
-            self._alarms.get(None if is_idle else POLL_SECONDS)
+            # After work it polls once more, so that a busy caller need not wake it each time.
+            self._wakeup.wait(None if is_idle else POLL_SECONDS)
+            self._wakeup.clear()
 
     def _look(self, reaper: Reaper) -> None:
         self._poll()
@@ -295,10 +296,10 @@ class Handle:
             if waited > self._timeout:
                 self.fail(f"{oldest.name} did not finish within {self._timeout:g} s")
 
-    def _settle(self, reaper: Reaper) -> None:
+    def _drain(self, reaper: Reaper) -> None:
         """Give what is under way its chance to end by itself."""
-        self._condemn()
-        is_healthy = self._verdict is not None and self._verdict.kind is ChannelClosedError
+        self._refuse_calls()
+        is_healthy = self._close_reason is not None and self._close_reason.is_clean
         drain, polls = Deadline(DRAIN_SECONDS), 0
         while True:
             reaper.reap()
@@ -315,7 +316,7 @@ class Handle:
             time.sleep(POLL_SECONDS)
 
     def _abort(self, reaper: Reaper) -> None:
-        self._condemn()
+        self._refuse_calls()
         with self._lock:
             raw, self._raw = self._raw, None
             unfinished = [work.name for work in (*self._pending, self._inside) if work]
