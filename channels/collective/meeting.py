@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from ..communicators.cpu.group import name_ranks
+from ..control.group import name_ranks
 from ..errors import ChannelBrokenError, ChannelTimeoutError
 from .backends import Offer
 from .errors import MismatchError

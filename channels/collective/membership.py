@@ -15,8 +15,9 @@ from itertools import cycle, islice
 from typing import Any
 
 from ..communicators.builtin import BuiltinCommunicator, abandoned
-from ..communicators.cpu.group import FIRST_WARNING_SECONDS, name_ranks
+from ..control.group import name_ranks
 from ..errors import ChannelBrokenError, ChannelClosedError
+from ..waiting import FIRST_WARNING_SECONDS
 from . import declarations
 from .backends import GLOO, NCCL, SHM, Means, Offer, choose_transport
 from .declarations import Place, Terms
@@ -269,9 +270,7 @@ class Membership:
 
     def _may_end_unseen(self, rank: int) -> bool:
         """Where the communicator knows, its word stands: a peer may leave, and then end."""
-        if (communicator := self._communicator) is None:
-            return True
-        return not communicator.has_left(rank) if self.transport == GLOO else self.transport != SHM
+        return self._communicator is None or self.transport not in (SHM, GLOO)
 
     def _bad_news(self, peers: Sequence[tuple[int, Any]]) -> BaseException | None:
         try:

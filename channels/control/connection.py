@@ -155,9 +155,10 @@ class Connection:
         return data
 
     def _lose(self) -> None:
-        on_lost = self.on_lost
-        self.close()
-        on_lost()
+        if not self.closed:  # a callback may have detached the socket
+            on_lost = self.on_lost
+            self.close()
+            on_lost()
 
 
 def _ignore(*_: object) -> None:

@@ -219,7 +219,8 @@ class Rendezvous:
         if self._store is None:
             address = LeaderAddress(self._credentials())
         elif (record := self._store.get(self._id)) is not None:
-            address, self._record = _unpack(record), record
+            address = LeaderAddress.from_wire(framing.unpack(record[framing.LENGTH.size :]))
+            self._record = record
         else:
             self._record = None
             return False
@@ -280,7 +281,10 @@ class Rendezvous:
             own, other = (
                 unless_leading.enter_context(not_inherited(s)) for s in socket.socketpair()
             )
-            is_stale, self._record = self._record is not None, _pack(leader.address)
+            is_stale, self._record = (
+                self._record is not None,
+                framing.pack(leader.address.to_wire()),
+            )
             self._coordinator = Coordinator(leader, self.rank, self.size, self._is_named)
             if store is not None and not store.set(self._id, self._record, overwrite=is_stale):
                 return False
@@ -393,15 +397,3 @@ class Rendezvous:
         if (reactor := self._reactor) is not None and not self._is_joining:
             self._reactor = None
             reactor.dismiss(self)
-
-
-def _pack(address: LeaderAddress) -> bytes:
-    name, secret = address.credentials.name, address.credentials.secret
-    return framing.pack([name, secret, address.machine, address.endpoint, address.peer_timeout])
-
-
-def _unpack(record: bytes) -> LeaderAddress:
-    name, secret, machine, endpoint, peer_timeout = framing.unpack(record[framing.LENGTH.size :])
-    return LeaderAddress(
-        Credentials(name, secret), machine, sockets.Endpoint(*endpoint), peer_timeout
-    )

@@ -47,6 +47,16 @@ class LeaderAddress:
     def is_remote(self) -> bool:
         return self.endpoint is not None and self.machine != current_host().placement().machine
 
+    def to_wire(self) -> list[Any]:
+        """Of a leader that listens on a port."""
+        name, secret = self.credentials.name, self.credentials.secret
+        return [name, secret, self.machine, self.endpoint, self.peer_timeout]
+
+    @classmethod
+    def from_wire(cls, fields: Sequence[Any]) -> "LeaderAddress":
+        name, secret, machine, endpoint, peer_timeout = fields
+        return cls(Credentials(name, secret), machine, Endpoint(*endpoint), peer_timeout)
+
 
 class Leader(Generic[_Member]):
     """Made on any thread, and then used on the reactor's. It listens on a Unix socket, and with

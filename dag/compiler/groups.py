@@ -120,12 +120,10 @@ class Grouper:
     def describe(self, group: Group) -> str:
         first = self._placements[group.members[0]]
         if isinstance(group.transport, int):
-            name = self._flow.communicators[group.transport].name
-        elif group.transport is Way.CPU or not (first.communicator or first.device):
-            name = "CPUCommunicator"
-        else:
-            name = first.communicator or "NcclCommunicator"
-        return "GlooCommunicator" if name == "CPUCommunicator" and self.spans_hosts(group) else name
+            return self._flow.communicators[group.transport].name
+        if group.transport is Way.CPU or not (first.communicator or first.device):
+            return "CPUCommunicator"
+        return first.communicator or "NcclCommunicator"
 
     def _names(self, parties: Iterable[int]) -> str:
         return ", ".join(f"{self._flow.actors[party - 1]}#{party}" for party in parties)

@@ -42,7 +42,7 @@ class GroupPlan:
     given: int | None
     #: Whether they build one for the CPU, whatever their AcceleratorContext says.
     on_host: bool
-    #: If so, Gloo takes the place of a CPUCommunicator.
+    #: If so, a CPUCommunicator uses TCP between the hosts.
     spans_hosts: bool
     #: The (writer, reader) of its edges.
     pairs: tuple[tuple[int, int], ...]

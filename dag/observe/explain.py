@@ -35,9 +35,10 @@ def reason_for(plan: Plan, channel: ChannelPlan, reader: int) -> str:
     reasons = [channel.reasons[reader]] if reader in channel.reasons else []
     if not reasons and DRIVER not in (writer, reader):
         reasons.append("no tensor hint")
+    is_remote = bool(plan.hosts) and plan.hosts[reader] != plan.hosts[writer]
     if transport == "shared memory":
         reasons.append("same host")
-    elif transport in ("TCP", "Gloo"):
+    elif transport == "TCP" or (transport in ("CPUCommunicator", "Gloo") and is_remote):
         reasons.append("different hosts")
     return "; ".join(reasons)
 

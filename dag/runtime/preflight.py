@@ -12,6 +12,7 @@ from ...channels.accelerator.context import inherit, is_plain_cpu, registered_co
 from ...channels.codec import Bundle
 from ...channels.communicators.builtin import BuiltinCommunicator
 from ...channels.control.descriptors import naming_limits
+from ...channels.control.sockets import PortRange
 from ...channels.platform import Placement, current_host
 from ..compiler.plan import GroupPlan
 
@@ -65,9 +66,7 @@ def locate(_instance: object, registration: Registration) -> Placement:
 
 
 def communicator_class(group: GroupPlan, context: AcceleratorContext) -> Any:
-    kind = channels.CPUCommunicator if group.on_host else context.communicator_cls
-    needs_network = group.spans_hosts and kind is channels.CPUCommunicator
-    return channels.GlooCommunicator if needs_network else kind
+    return channels.CPUCommunicator if group.on_host else context.communicator_cls
 
 
 def prepare_groups(
@@ -75,6 +74,8 @@ def prepare_groups(
     registration: Registration,
     party: int,
     groups: Sequence[tuple[GroupPlan, type | None]],
+    port_range: PortRange | None,
+    peer_timeout: float,
 ) -> dict[int, Any]:
     """Takes the class of each group that was given one. Returns an id for those it leads."""
     registration.apply()
@@ -82,7 +83,11 @@ def prepare_groups(
     for group, given in groups:
         kind: Any = given or communicator_class(group, AcceleratorContext.get())
         _check_usable(kind)
-        if party == group.members[0]:
+        if party != group.members[0]:
+            continue
+        if group.spans_hosts and hasattr(kind, "id_across_hosts"):
+            ids[group.id] = kind.id_across_hosts(port_range, peer_timeout)
+        else:
             ids[group.id] = kind.generate_communicator_id()
     return ids
 

@@ -15,7 +15,7 @@ from tensorwire.channels.collective.notes import Notes
 from tensorwire.channels.platform.ray_members import this_worker
 from tests.collective import members
 from tests.collective.members import add, all_fail, join, join_and_add, on, start, status
-from tests.communicators.cpu_members import begin
+from tests.communicators.members import begin
 from tests.support import scripts
 from tests.support.leaks import eventually
 

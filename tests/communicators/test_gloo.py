@@ -1,90 +1,204 @@
-"""GlooCommunicator keeps the contract, and gives CPUCommunicator's results."""
+"""What only GlooCommunicator does."""
 
 import itertools
-from multiprocessing import resource_tracker
+import multiprocessing
+import os
+import re
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tensorwire.channels import GlooCommunicator, ReduceOp
-from tensorwire.channels.communicators.gloo.link import INLINE_BYTES
+from tensorwire.channels import (
+    ChannelBrokenError,
+    ChannelError,
+    ChannelTimeoutError,
+    GlooCommunicator,
+)
+from tensorwire.channels.communicators.gloo import communicator
+from tensorwire.channels.platform.store import open_store
 from tensorwire.channels.testing.conformance import check_communicator, conformance_checks
-from tests.support import leaks
+from tests.support import children, leaks, scripts
 
-from . import cpu_members
-from .cpu_members import on_each
-from .gloo_members import LARGE, group, on_loopback  # noqa: F401
+from .members import (
+    GLOO,
+    LARGE,
+    MAX_WAIT,
+    assert_raised,
+    begin,
+    copies,
+    errors_of,
+    listening,
+    on_each,
+    on_kinds,
+    total,
+)
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _resource_tracker():
-    """multiprocessing keeps a pipe from its first child on, which is no test's leak."""
-    resource_tracker.ensure_running()
-
-
-def test_it_conforms_for_torch_and_numpy():
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.long)])
+def test_it_conforms_for_torch_and_numpy(world_size, monkeypatch):
+    monkeypatch.setenv("TENSORWIRE_ADDRESS", "127.0.0.1")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: children.CONTEXT)
     passed = check_communicator(
-        GlooCommunicator, world_size=3, libraries=("torch", "numpy"), peer_death=True
+        GlooCommunicator, world_size=world_size, libraries=("torch", "numpy"), peer_death=True
     )
     assert passed == list(conformance_checks())
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_reductions_give_the_very_bytes_that_shared_memory_gives(size):
-    dtypes = (torch.bool, torch.int8, torch.uint16, torch.bfloat16, torch.float32)
-    dtypes += (torch.float8_e4m3fn, torch.complex64)
+@on_kinds(GLOO)
+def test_a_collective_that_fails_part_way_leaves_its_buffer_alone_and_can_be_repeated(
+    kind, monkeypatch
+):
+    def times_out_in_the_second_round(*arguments):
+        if next(rounds) == 1:
+            raise ChannelTimeoutError("rank 1 timed out")
+        return swap(*arguments)
 
-    def run(member, rank):
-        results, generator = [], torch.Generator().manual_seed(rank)
-        for dtype, op, count in itertools.product(dtypes, ReduceOp, (7, 100_003)):
-            source = (torch.rand(count, generator=generator) * 100).floor_().to(dtype)
-            try:
-                member.allreduce(source, source, op)
-                results.append(source.view(torch.uint8).numpy().tobytes())
-            except ValueError as error:
-                results.append(str(error))
-        return results
-
-    with group(size) as ours, cpu_members.group(size) as reference:
-        is_same = on_each(ours, run) == on_each(reference, run)  # too long to print
-        assert is_same
-
-
-def test_messages_on_either_side_of_every_threshold_arrive_in_order():
-    sizes = [n + step for n in (1, INLINE_BYTES, 1 << 20) for step in (-1, 0, 1)] * 3
-
-    def run(member, rank):
-        for number, size in enumerate(sizes):
-            member.send(np.full(size, number + rank, "u1"), 1 - rank)
-            received = member.recv(size, "u1", 1 - rank)
-            assert received.flags.writeable and (received == number + 1 - rank).all()
-
-    with group(2) as members:
-        on_each(members, run)
+    arrays = np.ones((2, 1 << 20))
+    with kind.group(2) as members:
+        rounds, swap = itertools.count(), members[1]._peers.swap
+        monkeypatch.setattr(members[1]._peers, "swap", times_out_in_the_second_round)
+        for error in errors_of(members, lambda m, rank: m.allreduce(arrays[rank], arrays[rank])):
+            assert_raised(error, ChannelTimeoutError, "rank 1 timed out")
+        assert (arrays == 1).all()
+        on_each(members, lambda member, rank: member.allreduce(arrays[rank], arrays[rank]))
+        assert (arrays == 2).all()
 
 
-def test_a_one_way_stream_keeps_only_a_bounded_backlog():
-    def run(member, rank):
-        for number in range(3000):
-            if rank:
-                assert member.recv((), "i8", 0) == number
-            else:
-                member.send(np.array(number), 1)
+@on_kinds(GLOO)
+def test_a_repeat_is_never_paired_with_the_next_call_of_a_peer_that_completed(kind, monkeypatch):
+    def times_out_once_the_peer_has_finished(*arguments):
+        swap(*arguments)
+        assert theirs.result(MAX_WAIT) == 2
+        raise ChannelTimeoutError("rank 0 timed out")
 
-    with group(2) as members:
-        on_each(members, run)
-        leaks.eventually(lambda: len(members[0]._group.peers[1].link._unconfirmed) < 200)
+    with kind.group(2) as members:
+        theirs, swap = begin(total, members[1]), members[0]._peers.swap
+        with monkeypatch.context() as patch, pytest.raises(ChannelTimeoutError):
+            patch.setattr(members[0]._peers, "swap", times_out_once_the_peer_has_finished)
+            total(members[0])
+        for failures in (1, 2):
+            for error in errors_of(members, total):
+                assert_raised(error, ValueError, f"after {failures} that failed")
 
 
-@pytest.mark.parametrize("count", [4, LARGE])
-def test_buffers_may_overlap(count):
-    def run(member, rank):
-        memory = np.arange(3 * count + 1.0) + rank
-        member.allgather(memory[1 : count + 1], memory[:-1])
-        return memory[:-1]
+@on_kinds(GLOO)
+def test_an_unknown_interface_is_named(kind, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    for error in errors_of(copies(kind.unjoined(2), 2), kind.join):
+        assert_raised(error, ChannelError, "cannot listen on interface absent0")
 
-    expected = np.concatenate([np.arange(1.0, count + 1) + rank for rank in range(3)])
-    with group(3) as members:
-        assert all((found == expected).all() for found in on_each(members, run))
+
+class DiesOnceItHasAnAddress(GlooCommunicator):
+    def _connect(self, group, rendezvous):
+        def gather(value):
+            values = real_gather(value)
+            if isinstance(value, bytes):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return values
+
+        real_gather, rendezvous.gather = rendezvous.gather, gather
+        super()._connect(group, rendezvous)
+
+
+@on_kinds(GLOO)
+def test_a_member_that_is_killed_as_gloo_connects_fails_its_peer(kind, monkeypatch):
+    monkeypatch.setattr(communicator, "_CONNECT_SECONDS", 0.3)
+    member = kind.unjoined(2)
+    doomed = DiesOnceItHasAnAddress(2, member._comm_id, store=member._store)
+    joining = begin(kind.join, member, 0)
+    leaks.eventually(lambda: member._store.get(member._comm_id))  # it leads, so it hears all
+    with kind.process(doomed, 1):
+        error = joining.exception(MAX_WAIT)
+    # Gloo chooses who calls whom, and a dying process can still be called.
+    assert isinstance(error, ChannelBrokenError)
+    assert re.search("cannot connect to its peers on 127.0.0.1|rank 1 has ended", str(error))
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="generate_communicator_id"):
+        GlooCommunicator(2, 7, 0)
+    with pytest.raises(ValueError, match="same comm_id"):
+        GlooCommunicator(2, rank=0)
+    with pytest.raises(TypeError, match="store must have"):
+        GlooCommunicator(2, store="here")
+
+
+@on_kinds(GLOO)
+def test_no_socket_or_native_thread_outlives_the_group(kind):
+    def held():
+        names = (leaks._read(path) for path in Path("/proc/self/task").glob("*/comm"))
+        return listening(), sum("gloo" in name for name in names)
+
+    before = leaks.eventually(lambda: not held()[1] and held())
+    with kind.group(3) as members:
+        assert on_each(members, lambda member, _: total(member, 1, LARGE)) == [3] * 3
+        assert len(held()[0] - before[0]) == 3 and held()[1]
+    leaks.eventually(lambda: held() == before)
+
+
+def test_torch_is_needed_only_to_join():
+    program = """if True:
+        import sys
+        from tensorwire.channels import GlooCommunicator
+        member = GlooCommunicator(2)
+        assert "torch" not in sys.modules
+        sys.modules["torch"] = None
+        try:
+            member.check_usable()
+        except ImportError as error:
+            print(error)
+    """
+    assert "GlooCommunicator needs torch" in scripts.run("-c", program)
+
+
+def test_the_users_own_group_and_environment_are_left_alone():
+    program = """if True:
+        import os, torch, torch.distributed as dist
+        from tests.communicators.members import GLOO, assert_usable
+        os.environ["TENSORWIRE_ADDRESS"] = "127.0.0.1"
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        before = dict(os.environ)
+        with GLOO.group(2) as members:
+            assert not dist.is_initialized() and dict(os.environ) == before
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            assert_usable(members)
+        with GLOO.group(2) as members:
+            assert_usable(members)
+        dist.all_reduce(value := torch.ones(1))
+        print(value.item(), dist.get_world_size())
+        dist.destroy_process_group()
+    """
+    assert scripts.run_forked(program).split()[-2:] == ["1.0", "1"]
+
+
+def test_actors_meet_in_rays_store_and_listen_on_the_nodes_address(local_cluster):
+    ray = local_cluster
+
+    @ray.remote(num_cpus=0)
+    class Member:
+        def join(self, communicator, rank):
+            os.environ.pop("GLOO_SOCKET_IFNAME", None)
+            before = listening()
+            self.communicator = communicator
+            communicator.initialize(rank)
+            return listening() - before
+
+        def total(self, value):
+            return total(self.communicator, value)
+
+    actors = [Member.remote() for _ in range(2)]
+    communicator = GlooCommunicator(2, actors)
+    store = open_store(communicator._comm_id)
+    first = actors[0].join.remote(communicator, 0)
+    leaks.eventually(lambda: store.get(communicator._comm_id))
+    opened = ray.get([first, actors[1].join.remote(communicator, 1)], timeout=MAX_WAIT)
+    address = np.array(ray.util.get_node_ip_address().split(".")[::-1], "u1").tobytes().hex()
+    assert [[name.split(":")[0] for name in each] for each in opened] == [[address.upper()]] * 2
+    assert ray.get([actor.total.remote(2) for actor in actors], timeout=MAX_WAIT) == [4, 4]
+    assert store.get(communicator._comm_id) is None
+    for actor in actors:
+        ray.kill(actor)

@@ -1,26 +1,39 @@
-"""What CPUCommunicator and GlooCommunicator do alike when members disagree, are late or leave."""
+"""Host groups whose members disagree, are late or are interrupted."""
 
+import itertools
+import os
+import random
+import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
-from tensorwire.channels import ChannelClosedError, ReduceOp
-from tensorwire.channels.communicators.cpu import group as cpu_group
+from tensorwire.channels import (
+    ChannelClosedError,
+    ChannelError,
+    ChannelTimeoutError,
+    ReduceOp,
+    waiting,
+)
 from tests.support import leaks
 
-from . import cpu_members, gloo_members
-from .calls import blocked, receive, total
-from .cpu_members import MAX_WAIT, begin, errors_of, on_each
-from .gloo_members import LARGE, assert_raised, on_loopback  # noqa: F401
-
-
-@pytest.fixture(params=["cpu", "gloo"])
-def group(request):
-    if request.param == "cpu":
-        return cpu_members.group
-    pytest.importorskip("torch")
-    return gloo_members.group
+from .interrupts import interrupted
+from .members import (
+    LARGE,
+    MAX_WAIT,
+    ONE_HOST,
+    TWO_HOSTS,
+    assert_raised,
+    assert_usable,
+    begin,
+    errors_of,
+    on_each,
+    on_kinds,
+    receive,
+    total,
+)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +46,8 @@ def group(request):
         (lambda m: m.allgather(np.ones(0), np.ones(0)), "allgather of 0"),
     ],
 )
-def test_members_that_disagree_all_hear_both_sides_and_go_on(group, odd, words):
-    with group(3) as members:
+def test_members_that_disagree_all_hear_both_sides_and_go_on(kind, odd, words):
+    with kind.group(3) as members:
         for error in errors_of(members, lambda m, rank: odd(m) if rank == 2 else total(m)):
             assert_raised(error, ValueError, words)
             assert_raised(error, ValueError, "allreduce (SUM) of 2 elements of float64")
@@ -42,8 +55,8 @@ def test_members_that_disagree_all_hear_both_sides_and_go_on(group, odd, words):
 
 
 @pytest.mark.parametrize("wrong", [np.ones(LARGE), np.ones(2), np.ones(0), np.ones(1, "i8")])
-def test_a_recv_of_the_wrong_thing_uses_up_one_message(group, wrong):
-    with group(2) as (first, second):
+def test_a_recv_of_the_wrong_thing_uses_up_one_message(kind, wrong):
+    with kind.group(2) as (first, second):
         first.send(wrong, 1)
         first.send(np.array([5.0]), 1)
         with pytest.raises(ValueError, match=f"sent {len(wrong)} elements of {wrong.dtype}"):
@@ -51,59 +64,177 @@ def test_a_recv_of_the_wrong_thing_uses_up_one_message(group, wrong):
         assert receive(second, 0) == 5
 
 
-def test_a_long_wait_warns_at_doubling_intervals(group, monkeypatch, caplog):
-    with group(2) as members:
-        monkeypatch.setattr(cpu_group, "FIRST_WARNING_SECONDS", 0.05)
-        waiting = begin(total, members[0])
+def test_a_recv_against_a_collective_is_a_disagreement(kind):
+    def run(member, rank):
+        total(member)
+        return receive(member, 0) if rank == 2 else total(member)
+
+    with kind.group(3) as members:
+        for error in errors_of(members, run):
+            assert_raised(
+                error, ValueError, "rank 2 called recv of 1 elements of float64, and rank 0"
+            )
+        assert_usable(members)
+
+
+def test_a_long_wait_warns_at_doubling_intervals(kind, monkeypatch, caplog):
+    with kind.group(2) as members:
+        monkeypatch.setattr(waiting, "FIRST_WARNING_SECONDS", 0.05)
+        late = begin(total, members[0])
         leaks.eventually(lambda: len(caplog.records) >= 3)
-        assert total(members[1]) == waiting.result(MAX_WAIT) == 2
+        assert total(members[1]) == late.result(MAX_WAIT) == 2
     for index, record in enumerate(caplog.records[:3]):
         assert "for rank 1 in collective 1 (allreduce" in record.getMessage()
         assert record.args[1] >= 0.05 * 2**index
 
 
-def test_destroy_fails_local_waiters_and_cascades_to_the_others(group):
-    with group(4) as members:
-        waiters = [blocked(receive, members[rank], rank - 1) for rank in (1, 2, 3)]
-        members[1].destroy()
-        members[1].destroy()
-        own, *others = (waiter.exception(MAX_WAIT) for waiter in waiters)
-        assert_raised(own, ChannelClosedError, "was destroyed")
-        for error in others:
-            assert_raised(error, ChannelClosedError, "rank 1 has destroyed")
-        for error in errors_of(members, total):
-            assert_raised(error, ChannelClosedError, "rank 1")
+def test_a_recv_or_send_that_timed_out_can_be_repeated(kind):
+    with kind.group(2, {1: 0.05}) as (first, second):
+        unused = np.zeros(1)
+        with pytest.raises(ChannelTimeoutError, match="rank 0 to send"):
+            second.recv((1,), "f8", 0, lambda *_: unused)
+        first.send(np.array([5.0]), 1)
+        with pytest.raises(ChannelTimeoutError, match="rank 0 to receive"):
+            for sent in range(10_000):
+                second.send(np.array([float(sent)]), 0)
+        second._peers._timeout = None
+        assert (receive(second, 0), unused) == (5, 0)
+        last = begin(second.send, np.array([float(sent)]), 0)
+        assert [receive(first, 1)[0] for _ in range(sent + 1)] == list(range(sent + 1))
+        last.result(MAX_WAIT)
 
 
-def test_destroy_releases_a_collective_that_also_waits_for_another(group):
-    with group(3) as members:
-        waiting = blocked(total, members[0])
-        members[2].destroy()
-        assert_raised(waiting.exception(MAX_WAIT), ChannelClosedError, "rank 2")
+def has_heard(member, peer, messages):
+    """Waits until that many of the peer's collective messages have reached the member."""
+    (link,) = (link for link in member._group.collective if link.rank == peer)
+
+    def count():
+        link.fetch(0)
+        return link.reader.received
+
+    return leaks.eventually(lambda: count() >= messages)
 
 
 @pytest.mark.parametrize("count", [2, LARGE])
-def test_a_collective_completes_though_those_who_finish_first_leave(group, count):
-    def run(member, _):
-        try:
-            return total(member, 1, count)
-        finally:
-            member.destroy()
+def test_a_collective_that_timed_out_fails_for_latecomers_too(kind, count):
+    with kind.group(3, {0: 0.05}) as members:
+        early = begin(total, members[1], 9, count)
+        assert has_heard(members[0], 1, 1)
+        with pytest.raises(ChannelTimeoutError, match="rank 2 in collective 1"):
+            total(members[0], 9, count)
+        assert_raised(early.exception(MAX_WAIT), ChannelTimeoutError, "rank 0 timed out")
+        assert has_heard(members[2], 0, 2)
+        with pytest.raises(ChannelTimeoutError, match="rank 0 timed out"):
+            total(members[2], 9, count)
+        assert_usable(members)
 
-    for _ in range(10):
-        with group(4) as members:
-            assert on_each(members, run) == [4] * 4
+
+def test_a_member_catches_up_after_many_time_outs(kind):
+    calls = 7 if kind is ONE_HOST else 30  # more than the ring to the peer holds
+    with kind.group(2, {0: 0.001}) as members:
+        members[0]._peers._brief = 0.001
+        for _ in range(calls):
+            with pytest.raises(ChannelTimeoutError):
+                total(members[0], 9)
+        members[0]._peers._timeout = None
+        next_call = begin(total, members[0], 0)
+        link, number = members[1]._group.collective[0], (calls + 1).to_bytes(8, "big")
+        leaks.eventually(lambda: link.fetch(0.01) or (link.inbox and link.inbox[-1][0] > number))
+        for _ in range(calls):
+            with pytest.raises(ChannelError):
+                total(members[1], 9)
+        assert total(members[1], 1) == next_call.result(MAX_WAIT) == 1
 
 
-def test_destroy_at_any_moment_gives_only_its_own_error(group):
-    def run(member, _):
-        while True:
-            assert total(member, 1, LARGE) == total(member) == 3
+@on_kinds(ONE_HOST, TWO_HOSTS)
+def test_no_call_gets_another_calls_data_however_the_time_outs_fall(kind):
+    def run(member, rank):
+        chance, succeeded = random.Random(rank), 0
+        for number in range(90):
+            time.sleep(chance.choice([0, 0, 0, 0, 0.001, 0.04]))
+            member._peers._timeout = chance.choice([0, 0.02, MAX_WAIT]) if number % 3 else MAX_WAIT
+            member._peers._brief = min(member._peers._timeout, 0.001)
+            try:
+                assert total(member, number, (2, LARGE)[number % 5 == 0]) == 4 * number
+                succeeded += 1
+            except ChannelError as error:
+                assert number % 3 and f"after {MAX_WAIT} s" not in str(error), error
+        return succeeded
 
-    for trial in range(20):
-        with group(3) as members:
-            running = [begin(run, member, None) for member in members]
-            time.sleep(trial**2 / 20_000)
-            members[trial % 3].destroy()
-            for future in running:
-                assert_raised(future.exception(MAX_WAIT), ChannelClosedError, f"rank {trial % 3}")
+    with kind.group(4) as members:
+        assert max(on_each(members, run)) < 90
+        assert_usable(members)
+
+
+def test_ctrl_c_fails_the_collective_for_all_and_the_next_works(kind):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def once_waiting(member):
+        leaks.eventually(lambda: member._peers.calls)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    def has_notice(member):
+        (link,) = member._group.collective
+        link.fetch(0)
+        return any(b"!failed" in header for header, _ in link.inbox)
+
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with kind.group(2) as members:
+            begin(once_waiting, members[0])
+            with pytest.raises(KeyboardInterrupt):
+                total(members[0], 9)
+            leaks.eventually(partial(has_notice, members[1]))
+            with pytest.raises(ChannelError, match="rank 0 gave it up with KeyboardInterrupt"):
+                total(members[1], 9)
+            assert_usable(members)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@on_kinds(ONE_HOST, TWO_HOSTS)
+def test_ctrl_c_at_any_point_of_a_collective_gives_no_wrong_result(kind):
+    with kind.group(2) as (first, second):
+        for at in itertools.count():
+            array, theirs = np.full(2, at + 1.0), begin(total, second)
+            assert has_heard(first, 1, first._group.collective[0].reader.received + 1)
+            was_interrupted = interrupted(partial(first.allreduce, array, array), at)
+            if first._peers.calls < second._peers.calls:  # it had not begun
+                first.allreduce(array, array)
+            error = theirs.exception(MAX_WAIT)
+            assert "KeyboardInterrupt" in str(error) if error else theirs.result() == at + 2
+            assert_usable([first, second])
+            if not was_interrupted:
+                break
+        assert at > 10
+
+
+def test_ctrl_c_at_any_point_of_a_send_delivers_all_of_it_or_none(kind):
+    with kind.group(2) as (first, second):
+        for at in itertools.count():
+            was_interrupted = interrupted(partial(first.send, np.full(20_000, at), 1), at)
+            first.send(np.full(20_000, -1), 1)
+            while ((received := second.recv(20_000, int, 0)) != -1).any():
+                assert (received == at).all()
+            if not was_interrupted:
+                break
+        assert at > 5
+
+
+@on_kinds(ONE_HOST)
+def test_a_member_that_is_interrupted_as_it_fails_leaves_nobody_waiting(kind):
+    def fail():
+        with pytest.raises(ChannelClosedError):
+            first.send(value, 2)
+
+    value = np.ones(1)
+    for at in itertools.count():
+        with kind.group(3, {1: MAX_WAIT}) as (first, second, third):
+            third.destroy()
+            if not interrupted(fail, at, within="why_shut"):
+                break
+            fail()
+            with pytest.raises(ChannelClosedError, match="rank 2"):
+                receive(second, 0)
+    assert at > 5

@@ -1,6 +1,7 @@
 """The private memory that large results of CPU and Gloo groups are lent."""
 
 import _thread
+import gc
 import itertools
 import operator
 import signal
@@ -63,6 +64,26 @@ def test_ctrl_c_at_any_point_of_a_take_leaks_no_block(blocks, monkeypatch):
         if not was_cut:
             break
     assert at > 5
+
+
+def test_a_collection_in_the_middle_of_a_take_does_not_use_up_a_ctrl_c():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    def collect_and_take():
+        garbage.clear()
+        gc.collect(1)
+        take(pool)
+
+    pool, finalized = HostPool(), []
+    take(pool)
+    for at in itertools.count():
+        garbage = [Cycle()]
+        weakref.finalize(garbage[0], finalized.append, at)
+        if not interrupted(collect_and_take, at):
+            break
+    assert at > 5 and finalized and gc.isenabled()
 
 
 def test_a_block_is_kept_for_a_while_and_lent_again(blocks):

@@ -13,7 +13,7 @@ from tensorwire.channels.communicators.nccl import cupy_binding
 from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
 from tensorwire.channels.platform.reduce_op import ReduceOp
 
-from .cpu_members import begin
+from .members import begin
 from .simulated_pair import MAX_WAIT, on_both, pair, until  # noqa: F401
 
 TRANSFERS = ("send", "recv", "allReduce", "allGather", "reduceScatter", "reduce", "broadcast")

@@ -19,8 +19,8 @@ from tensorwire.channels.communicators.nccl import handle as nccl_handle
 from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
 from tensorwire.channels.platform.reduce_op import ReduceOp
 
-from .cpu_members import begin
 from .interrupts import interrupted
+from .members import begin
 from .simulated_pair import MAX_WAIT, on_both, pair, until  # noqa: F401
 
 

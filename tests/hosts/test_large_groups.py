@@ -41,8 +41,6 @@ def results(graph, orders):
 
 @pytest.mark.parametrize("hosts", [[ONE], [ONE, TWO]], ids=["one far host", "two hosts"])
 def test_an_allreduce_with_failures_and_mismatches(plain_driver, _members, hosts):
-    if len(hosts) > 1:
-        pytest.importorskip("torch", reason="Gloo joins members on several hosts")
     for rank, member in enumerate(_members):
         member.run(move_to, hosts[rank % len(hosts)])
     sums = [[SIZE * (SIZE + 1) / 2] * 3] * SIZE

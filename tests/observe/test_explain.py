@@ -46,7 +46,7 @@ def way_of(label, printed):
         (GIVEN, CPU, CPU, "CPUCommunicator", "the hint gives this communicator"),
         ("nccl", REGISTERED, REGISTERED, "Hccl", "this one is registered"),
         ("nccl", CPU, CPU, "CPUCommunicator", "neither actor has a GPU"),
-        ("nccl", CPU, REMOTE, "Gloo", "neither actor has a GPU; different hosts"),
+        ("nccl", CPU, REMOTE, "CPUCommunicator", "neither actor has a GPU; different hosts"),
         ("auto", GPU0, replace(GPU1, obstacle="no CuPy"), SHM, "cannot be used: no CuPy"),
         ("auto", CPU, REMOTE, "TCP", "neither actor has an accelerator; different hosts"),
         ("auto", GPU0, CPU, SHM, "only one actor has an accelerator"),

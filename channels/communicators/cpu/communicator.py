@@ -1,27 +1,21 @@
-"""A communicator for the processes of one host, on shared memory."""
+"""A communicator on shared memory within a host, and on TCP between hosts."""
 
-import math
-import weakref
-from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 from numpy import may_share_memory
 
+from ...control.group import Rendezvous, is_group_id, new_group_id
+from ...platform import current_host
 from ...platform.reduce_op import ReduceOp
-from .. import ndarrays
-from ..host import algorithms as algorithms
-from ..host.buffers import Output, in_place, wrap
-from ..host.communicator import HostCommunicator, reduction_call
-from ..host.pool import HostPool
-from .group import Group
-from .join import join, new_id
-from .messages import Messenger
+from ..host import algorithms
+from ..host.buffers import in_place
+from ..host.communicator import HostCommunicator, reduction_call, spans_hosts
+from ..host.group import HostGroup
+from .shared_memory import SharedMemory
+from .tcp import TcpBridge
 
 __all__ = ["CPUCommunicator"]
-
-MAX_WORLD_SIZE = 256
-#: Below this, malloc reuses memory well enough.
-_POOLED_BYTES = 1 << 20
 
 
 class CPUCommunicator(HostCommunicator):
@@ -32,48 +26,39 @@ class CPUCommunicator(HostCommunicator):
     leaves `recv_buf` undefined; the members can go on to their next one together.
 
     Outside a graph, pickle one `CPUCommunicator(world_size)` to each process and `initialize` it.
+    For members on several hosts, give it an id from `id_across_hosts()`.
     """
 
     #: With no allocator, `recv` gives the shared memory itself, which saves a copy.
     _hands_over_memory = True
-    _max_world_size = MAX_WORLD_SIZE
-    _algorithms = algorithms
-    _group: Group | None = None
-    _pool: HostPool | None = None
 
     @classmethod
     def generate_communicator_id(cls) -> str:
-        """It holds the secret that lets a process into the group."""
-        return new_id()
+        """For members on one host. It holds the secret that lets a process into the group."""
+        return new_group_id()
 
-    def _join(self, rank: int) -> None:
-        group, pool = Group(rank, self._world_size), HostPool()
-        try:
-            join(group, self._comm_id, self._timeout, self._stop_check())
-            group.on_death, group.on_tick = self._death_reporter(), pool.trim
-            # A process that exits with its communicator alive has died, as far as peers know.
-            weakref.finalize(self, _release, group, pool).atexit = False
-            group.start()
-        except BaseException:
-            group.leave()
-            raise
-        self._group, self._pool, self._peers = group, pool, Messenger(group, self._timeout)
-        if self._is_destroyed:
-            self.destroy()
+    @classmethod
+    def _most_members(cls, comm_id: Any) -> int:
+        is_local = not (spans_hosts(comm_id) or isinstance(comm_id, Rendezvous))
+        return 256 if is_local else super()._most_members(comm_id)
 
-    def destroy(self) -> None:
-        self._is_destroyed = True
-        group, pool = self._group, self._pool
-        if group is not None and pool is not None:
-            _release(group, pool)
+    def _is_id(self, comm_id: str) -> bool:
+        return is_group_id(comm_id) or spans_hosts(comm_id)
 
-    def allocate(self, like: Any, shape: Sequence[int]) -> Any:
-        size = math.prod(shape) * like.itemsize
-        is_pooled = size >= _POOLED_BYTES and ndarrays.device_of(like) == "cpu"
-        if not is_pooled or self._pool is None or self._is_destroyed:
-            return super().allocate(like, shape)
-        library, dtype = ndarrays.library_of(like), ndarrays.dtype_name(like.dtype)
-        return wrap(self._pool.take(size), library, tuple(shape), dtype)
+    def _connect(self, group: HostGroup, rendezvous: Rendezvous) -> None:
+        own = current_host().placement().machine
+        machines, ids = zip(*rendezvous.gather([own, new_group_id()]), strict=True)
+        local = [rank for rank, machine in enumerate(machines) if machine == own]
+        if len(local) == group.size:
+            group.add(SharedMemory(group, local, rendezvous))
+        else:
+            if len(local) > 1:
+                group.add(_share_host(group, local, ids[local[0]], rendezvous))
+            self._bridge = bridge = TcpBridge(group, machines)
+            group.add(bridge)
+            bridge.connect(rendezvous, self._network())
+        rendezvous.gather()
+        rendezvous.close()
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         if not self._allreduce_at_once(send_buf, recv_buf, op):
@@ -103,31 +88,19 @@ class CPUCommunicator(HostCommunicator):
             raise
         return True
 
-    def _run(
-        self,
-        words: bytes,
-        algorithm: Callable[..., None],
-        send_buf: Any,
-        source: Any,
-        output: Output | None,
-        *options: Any,
-    ) -> None:
-        peers, target = self._peers or self._messenger(), None
-        if output is not None:
-            source = None if source is None else output.apart_from(source)
-            target = output.elements
-        made = peers.calls
-        try:
-            peers.begin(words)
-            algorithm(peers, source, target, *options)
-        except BaseException as error:
-            if peers.calls != made:
-                peers.give_up(error)
-            raise
-        if output is not None:
-            output.finish()
 
-
-def _release(group: Group, pool: HostPool) -> None:
-    group.leave()
-    pool.close()
+def _share_host(
+    group: HostGroup, ranks: list[int], group_id: str, rendezvous: Rendezvous
+) -> SharedMemory:
+    """Descriptors cannot cross hosts, so this host's members meet once more by themselves."""
+    local = Rendezvous(
+        group_id,
+        ranks.index(group.rank),
+        len(ranks),
+        timeout=rendezvous.timeout,
+        is_cancelled=rendezvous.is_cancelled,
+    )
+    rendezvous.watch(lambda _, reason: local.close(reason))
+    with closing(local):
+        local.gather()
+        return SharedMemory(group, ranks, local)

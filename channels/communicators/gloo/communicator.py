@@ -1,48 +1,40 @@
-"""A communicator for processes on any hosts, over torch's Gloo."""
+"""A communicator for processes on any hosts, whose bytes travel over torch's Gloo."""
 
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
-import numpy as np
-
+from ...control.group import Rendezvous
+from ...errors import ChannelBrokenError, ChannelError
+from ...platform import current_host
 from ...platform.store import Store
-from ..base import TorchTensorAllocator
-from ..host.buffers import Output, read
+from ..host.buffers import Output
 from ..host.communicator import HostCommunicator
-from . import algorithms as algorithms
-from .group import Group
-from .join import distributed, join, new_id
-from .link import NOTHING
-from .messages import Messenger
+from ..host.group import HostGroup
+from .bridge import GlooBridge
 
 __all__ = ["GlooCommunicator"]
 
-#: A member has a socket and a thread for each peer.
-MAX_WORLD_SIZE = 1024
+#: For each attempt to connect, once every address is known. Gloo waits five times as long to be
+#: called, and cannot be interrupted.
+_CONNECT_SECONDS = 10.0
 
 
 class GlooCommunicator(HostCommunicator):
-    """Carries torch, NumPy and CuPy arrays; those on a device pass through the host. Results are
-    those of CPUCommunicator. The traffic is neither encrypted nor authenticated.
+    """As CPUCommunicator, with the same results. The traffic is neither encrypted nor
+    authenticated.
 
-    `send` takes a snapshot, and waits only when the peer is far behind. Every collective waits
-    for all members, and reduces in rank order.
-
-    A call that times out leaves its buffers alone, and can be repeated. So can a collective or a
-    `recv` that is interrupted, though its result may have been written. If a member follows such
-    a collective with a different one, or with different elements, the first counts as made, and
-    fails with ChannelError on those who have not finished it.
+    A collective that fails leaves its buffers alone, so all members can repeat it. If it fails on
+    some members and completes on others, every later one raises ValueError: a repeat would be
+    paired with the others' next call.
 
     Outside a graph, pickle one `GlooCommunicator(world_size)` to each process and `initialize` it.
     The members meet in `store`: by default Ray's, or without Ray one that serves this machine.
     """
 
-    _max_world_size = MAX_WORLD_SIZE
-    _algorithms = algorithms
-    _group: Group | None = None
+    _completed_calls = 0
 
     def __init__(self, *args: Any, store: Store | None = None, **kwargs: Any) -> None:
         if store is not None and not all(hasattr(store, it) for it in Store.__abstractmethods__):
@@ -52,72 +44,93 @@ class GlooCommunicator(HostCommunicator):
 
     @classmethod
     def generate_communicator_id(cls) -> str:
-        return new_id()
+        return cls.id_across_hosts()
 
     @classmethod
     def check_usable(cls) -> None:
-        distributed()
+        _distributed()
 
-    def _join(self, rank: int) -> None:
-        group = Group(rank, self._world_size)
-        group.on_death = self._death_reporter()
-        try:
-            join(group, self._comm_id, self._store, self._timeout, self._stop_check())
-            weakref.finalize(self, group.begin_to_leave).atexit = False
-        except BaseException:
-            group.leave()
-            raise
-        self._group, self._peers = group, Messenger(group, self._timeout)
-        if self._is_destroyed:
-            self.destroy()
-
-    def destroy(self) -> None:
-        """What has been sent is still delivered, in the background if that takes long."""
-        self._is_destroyed = True
-        if self._group is not None:
-            self._group.leave()
-
-    def has_left(self, rank: int) -> bool:
-        """Whether that peer has said that it makes no more calls."""
-        return self._group is not None and self._group.peers[rank].cause is not None
-
-    def recv(
-        self,
-        shape: Sequence[int],
-        dtype: Any,
-        peer_rank: int,
-        allocator: TorchTensorAllocator | None = None,
-    ) -> Any:
-        array = super().recv(shape, dtype, peer_rank, allocator)
-        self._peers.use_up(self._check_peer(peer_rank))
-        return array
+    def _connect(self, group: HostGroup, rendezvous: Rendezvous) -> None:
+        self._bridge = GlooBridge(group, _create_gloo_group(rendezvous), rendezvous)
+        group.add(self._bridge)
+        rendezvous.gather()
 
     def _run(
         self,
-        words: bytes,
+        call: bytes,
         algorithm: Callable[..., None],
-        send_buf: Any,
         source: Any,
         output: Output | None,
         *options: Any,
     ) -> None:
-        peers, target = self._messenger(), None if output is None else output.elements
-        source = NOTHING.view(target.dtype) if source is None and target is not None else source
+        if failures := self._messenger().calls - self._completed_calls:
+            call += b", after %d that failed" % failures
+        result = None
+        if output is not None:
+            elements = output.elements
+            result = Output(self.allocate(elements, elements.shape), "recv_buf")
+        super()._run(call, algorithm, source, result, *options)
+        if output is not None and result is not None:
+            output.elements[...] = result.elements
+            output.finish()
+        self._completed_calls += 1
 
-        def compute(snapshot: Any) -> None:
-            algorithm(peers, snapshot, target, *options)
-            if output is not None:
-                output.finish()
 
-        peers.run(words, source, compute, partial(_restore, send_buf))
+def _distributed() -> Any:
+    """`torch.distributed`, if it has Gloo."""
+    try:
+        module = import_module("torch.distributed")
+    except ImportError as error:
+        raise ImportError(f"GlooCommunicator needs torch; install it ({error})") from error
+    if not (module.is_available() and module.is_gloo_available()):
+        raise RuntimeError("GlooCommunicator needs Gloo, and this torch was built without it")
+    return module
 
 
-def _restore(send_buf: Any, before: Any) -> None:
-    """Put back elements that a result has overwritten. A repeat of the call would otherwise count
-    as a new one, and be paired with the peers' next."""
-    if len(before) and not np.array_equal(before, read(send_buf)[0].view(np.uint8)):
-        with suppress(ValueError):  # NumPy may refuse
-            if isinstance(send_buf, np.ndarray) and not send_buf.flags.writeable:
-                send_buf = send_buf.view()
-                send_buf.flags.writeable = True
-            Output(send_buf, "send_buf").fill(before)
+def _create_gloo_group(rendezvous: Rendezvous) -> Any:
+    gloo, rank = _distributed().ProcessGroupGloo, rendezvous.rank
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip()
+    host = current_host().address()
+    place = f"interface {interface}" if interface else host
+    others = ", ".join(
+        dict.fromkeys(p for r, p in enumerate(rendezvous.gather(place)) if r != rank)
+    )
+    where = {"interface": interface} if interface else {"hostname": host}
+    options = gloo._Options()
+    options._timeout = timedelta(seconds=_CONNECT_SECONDS)
+    options._threads = 1  # for Gloo's own collectives, which are not used
+    try:
+        try:
+            options._devices = [gloo.create_device(**where, lazy_init=False)]
+        except TypeError:  # a torch that always connects at once
+            options._devices = [gloo.create_device(**where)]
+    except RuntimeError as error:
+        raise ChannelError(
+            f"rank {rank} cannot listen on {place}; GLOO_SOCKET_IFNAME chooses the network "
+            f"interface ({error})"
+        ) from None
+    store = _store_for(rendezvous)  # Gloo does not keep it alive
+    try:
+        return gloo(store, rank, rendezvous.size, options)
+    except RuntimeError as error:
+        raise ChannelBrokenError(
+            f"rank {rank}, on {place}, cannot connect to its peers on {others}: {error}"
+        ) from None
+    finally:
+        del options  # a traceback would keep its device listening
+
+
+def _store_for(rendezvous: Rendezvous) -> Any:
+    class Addresses(_distributed().Store):  # type: ignore[misc]
+        """Gloo sets one key, and then gets one for each peer. Each ends in a rank."""
+
+        def set(self, key: str, value: bytes) -> None:
+            self.by_rank = rendezvous.gather(bytes(value))
+
+        def get(self, key: str) -> bytes:
+            return bytes(self.by_rank[int(key.rpartition("/")[2])])
+
+        def wait(self, keys: list[str], timeout: object = None) -> None:
+            """`set` has waited for all."""
+
+    return Addresses()

@@ -1,1 +1,1 @@
-"""What the communicators that work in host memory share: buffers, reductions and algorithms."""
+"""What the communicators that work in host memory share: everything but how bytes travel."""

@@ -1,4 +1,4 @@
-"""The collectives of a CPU group, as rounds of pieces of flat NumPy arrays.
+"""The collectives of a host group, as rounds of pieces of flat NumPy arrays.
 
 Pieces are small enough to stay in cache from one member's copy to the next one's read, and they
 bound the shared memory in use. Each round sends its part of `source` before it writes the same
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from ..cpu.messages import Messenger
+from .messenger import Messenger
 from .reduce import Reducer
 
 __all__ = ["DIRECT_BYTES", "allgather", "alltoall", "broadcast", "reduce", "reducescatter"]
@@ -17,6 +17,8 @@ __all__ = ["DIRECT_BYTES", "allgather", "alltoall", "broadcast", "reduce", "redu
 _PIECE_BYTES = 256 << 10
 #: What a member sends in one round, to all its peers together.
 _ROUND_BYTES = 1 << 20
+#: A round over a network costs far more, so its pieces are this many times larger.
+_NETWORK_FACTOR = 16
 #: Up to this much in all, sending whole arrays is quicker than a second round. They fit
 #: in one piece.
 DIRECT_BYTES = 128 << 10
@@ -25,6 +27,7 @@ DIRECT_BYTES = 128 << 10
 def _slices(peers: Messenger, array: Any, count: int, pieces: int = 1) -> Iterator[slice]:
     """They cover `count` elements, with this many pieces in each."""
     piece_bytes = min(_PIECE_BYTES, _ROUND_BYTES // peers.size)
+    piece_bytes *= _NETWORK_FACTOR if peers.uses_network else 1
     step = pieces * max(1, piece_bytes // array.itemsize)
     return (slice(start, start + step) for start in range(0, count or 1, step))
 

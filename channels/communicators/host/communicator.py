@@ -1,32 +1,54 @@
 """What the communicators that work in host memory have in common: they check each call, say in
-words what it is, and give flat NumPy arrays to their own algorithms."""
+words what it is, and give flat NumPy arrays to the algorithms. A subclass connects the members."""
 
 import math
 import operator
+import re
+import uuid
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from ...arguments import check_count
-from ...errors import ChannelClosedError, ChannelError
+from ...closing import CloseReason
+from ...control import sockets
+from ...control.descriptors import naming_limits
+from ...control.group import Rendezvous, is_group_id
+from ...control.rendezvous import NetworkConfig
+from ...errors import ChannelClosedError
 from ...platform.reduce_op import ReduceOp
+from ...platform.store import Store, current_job, open_store
 from .. import ndarrays
 from ..base import TorchTensorAllocator
 from ..builtin import BuiltinCommunicator, abandoned
+from . import algorithms
+from .bridge import Bridge
 from .buffers import Output, check_carried, read, wrap
+from .group import HostGroup
+from .messenger import Messenger
 from .reduce import Reducer, reducer_for
+
+#: A key in the store; the job whose store it is, as actors may belong to several; and settings.
+_ID_ACROSS_HOSTS = re.compile(
+    r"tensorwire-hosts-\w{32}:(?P<job>\w*):(?P<ports>[\d-]*):(?P<peer_timeout>[\d.]+)"
+)
+#: Below this, malloc reuses memory well enough.
+_POOLED_BYTES = 1 << 20
+#: After this long, `destroy` returns and what was sent is delivered in the background.
+_DESTROY_SECONDS = 1.0
 
 _Self = TypeVar("_Self", bound="HostCommunicator")
 
 
 class HostCommunicator(BuiltinCommunicator):
-    _max_world_size: ClassVar[int]
-    #: A module with a function for each collective.
-    _algorithms: Any
-    #: Sends and receives, once the group is joined.
-    _peers: Any = None
+    """In place of an id it takes a Rendezvous that has formed, which it then owns."""
+
+    _store: Store | None = None
+    _group: HostGroup | None = None
+    _bridge: Bridge | None = None
+    _peers: Messenger | None = None
     _is_destroyed = False
 
     def __init__(
@@ -40,7 +62,7 @@ class HostCommunicator(BuiltinCommunicator):
         *,
         timeout: float | None = None,
     ) -> None:
-        check_count(world_size, "world_size", self._max_world_size)
+        check_count(world_size, "world_size", self._most_members(comm_id))
         super().__init__(
             world_size,
             comm_id,
@@ -55,6 +77,20 @@ class HostCommunicator(BuiltinCommunicator):
         if rank is not None:
             self.initialize(rank)
 
+    @classmethod
+    def id_across_hosts(
+        cls, port_range: Any = None, peer_timeout: float = sockets.DEFAULT_PEER_TIMEOUT
+    ) -> str:
+        """An id for members on any hosts. They meet in Ray's store, and while they join, each
+        host listens on one port of the range."""
+        ports = "" if port_range is None else "{}-{}".format(*sockets.check_port_range(port_range))
+        seconds = sockets.check_peer_timeout(peer_timeout)
+        return f"tensorwire-hosts-{uuid.uuid4().hex}:{current_job() or ''}:{ports}:{seconds}"
+
+    @classmethod
+    def _most_members(cls, comm_id: Any) -> int:
+        return 1024
+
     def get_transport_name(self) -> str:
         return "cpu"
 
@@ -63,14 +99,75 @@ class HostCommunicator(BuiltinCommunicator):
         twin._is_destroyed = False
         return twin
 
-    def _stop_check(self) -> Callable[[], bool]:
-        """For joining: whether to give up."""
-        unwanted = abandoned.get()
-        return lambda: self._is_destroyed or (unwanted is not None and unwanted.is_set())
+    @naming_limits()
+    def _join(self, rank: int) -> None:
+        rendezvous, unwanted, owner = self._rendezvous(rank), abandoned.get(), weakref.ref(self)
+        rendezvous.is_cancelled = lambda: self._is_destroyed or bool(unwanted and unwanted.is_set())
+        group = HostGroup(rank, self._world_size, partial(_report, owner))
+        try:
+            if self._world_size > 1:
+                self._connect(group, rendezvous)
+            else:
+                rendezvous.gather()
+                rendezvous.close()
+            group.start(self)
+            if self._bridge is not None:
+                self._bridge.start()
+        except BaseException as error:
+            rendezvous.close(CloseReason.broken(f"rank {rank} could not join: {error!r}"))
+            group.leave()
+            self._bridge = None
+            raise
+        finally:
+            rendezvous.is_cancelled = bool  # it must not keep the communicator alive
+        self._group, self._peers = group, Messenger(group, self._timeout, bool(self._bridge))
+        if self._is_destroyed:
+            self.destroy()
 
-    def _death_reporter(self) -> Callable[[ChannelError], None]:
-        """It does not keep the communicator alive."""
-        return partial(_report, weakref.ref(self))
+    def _rendezvous(self, rank: int) -> Rendezvous:
+        comm_id, store = self._comm_id, None
+        if isinstance(comm_id, Rendezvous):
+            return comm_id
+        if not (isinstance(comm_id, str) and self._is_id(comm_id)):
+            name = type(self).__name__
+            raise ValueError(f"comm_id must come from {name}.generate_communicator_id()")
+        if self._store is not None:
+            store = self._store
+        elif not is_group_id(comm_id):
+            found = _ID_ACROSS_HOSTS.fullmatch(comm_id)
+            store = open_store(comm_id, found["job"] if found else None)
+        size, timeout = self._world_size, self._timeout
+        return Rendezvous(
+            comm_id, rank, size, store=store, network=self._network(), timeout=timeout
+        )
+
+    def _is_id(self, comm_id: str) -> bool:
+        return bool(comm_id)
+
+    def _network(self) -> NetworkConfig:
+        if (found := _ID_ACROSS_HOSTS.fullmatch(str(self._comm_id))) is None:
+            return NetworkConfig()
+        ports = sockets.check_port_range(found["ports"]) if found["ports"] else None
+        return NetworkConfig(None, ports, float(found["peer_timeout"]))
+
+    @abstractmethod
+    def _connect(self, group: HostGroup, rendezvous: Rendezvous) -> None:
+        """Add a transport for every peer. It succeeds on all members or on none."""
+
+    def destroy(self) -> None:
+        self._is_destroyed = True
+        if self._group is not None:
+            self._group.leave()
+            if self._bridge is not None:
+                self._bridge.wait_until_closed(_DESTROY_SECONDS)
+
+    def allocate(self, like: Any, shape: Sequence[int]) -> Any:
+        size = math.prod(shape) * like.itemsize
+        is_pooled = size >= _POOLED_BYTES and ndarrays.device_of(like) == "cpu"
+        if not is_pooled or self._group is None or self._is_destroyed:
+            return super().allocate(like, shape)
+        library, dtype = ndarrays.library_of(like), ndarrays.dtype_name(like.dtype)
+        return wrap(self._group.pool.take(size), library, tuple(shape), dtype)
 
     def check_array(self, array: Any) -> None:
         check_carried(array)
@@ -106,14 +203,14 @@ class HostCommunicator(BuiltinCommunicator):
         source, dtype = read(send_buf)
         words, reducer = reduction_call("allreduce", dtype, len(source), ndarrays.as_reduce_op(op))
         output = _output(recv_buf, dtype, len(source))
-        self._run(words, self._algorithms.reduce, send_buf, source, output, reducer, None)
+        self._run(words, algorithms.reduce, source, output, reducer, None)
 
     def reduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp, root: int) -> None:
         root, op = self._check_rank(root, "root"), ndarrays.as_reduce_op(op)
         source, dtype = read(send_buf)
         words, reducer = reduction_call(f"reduce to rank {root}", dtype, len(source), op)
         output = _output(recv_buf, dtype, len(source)) if root == self._joined_rank() else None
-        self._run(words, self._algorithms.reduce, send_buf, source, output, reducer, root)
+        self._run(words, algorithms.reduce, source, output, reducer, root)
 
     def reducescatter(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         source, dtype = read(send_buf)
@@ -121,19 +218,19 @@ class HostCommunicator(BuiltinCommunicator):
             "reducescatter", dtype, len(source), ndarrays.as_reduce_op(op)
         )
         output = _output(recv_buf, dtype, self._share_of(len(source)))
-        self._run(words, self._algorithms.reducescatter, send_buf, source, output, reducer)
+        self._run(words, algorithms.reducescatter, source, output, reducer)
 
     def allgather(self, send_buf: Any, recv_buf: Any) -> None:
         source, dtype = read(send_buf)
         output = _output(recv_buf, dtype, len(source) * self._world_size)
         words = b"allgather of " + _contents(dtype, len(source))
-        self._run(words, self._algorithms.allgather, send_buf, source, output)
+        self._run(words, algorithms.allgather, source, output)
 
     def alltoall(self, send_buf: Any, recv_buf: Any) -> None:
         source, dtype = read(send_buf)
         output = _output(recv_buf, dtype, self._share_of(len(source)) * self._world_size)
         words = b"alltoall of " + _contents(dtype, len(source))
-        self._run(words, self._algorithms.alltoall, send_buf, source, output)
+        self._run(words, algorithms.alltoall, source, output)
 
     def broadcast(self, send_buf: Any, recv_buf: Any, root: int) -> None:
         root = self._check_rank(root, "root")
@@ -143,21 +240,33 @@ class HostCommunicator(BuiltinCommunicator):
             output.expect(dtype, len(source))
         contents = _contents(output.dtype, len(output.elements))
         words = b"broadcast from rank %d of %s" % (root, contents)
-        self._run(words, self._algorithms.broadcast, send_buf, source, output, root)
+        self._run(words, algorithms.broadcast, source, output, root)
 
-    @abstractmethod
     def _run(
         self,
-        words: bytes,
+        call: bytes,
         algorithm: Callable[..., None],
-        send_buf: Any,
         source: Any,
         output: Output | None,
         *options: Any,
     ) -> None:
-        """One collective. `source` has `send_buf`'s elements, or is None if none are sent."""
+        """One collective. `source` is None if this member sends no elements."""
+        peers, target = self._peers or self._messenger(), None
+        if output is not None:
+            source = None if source is None else output.apart_from(source)
+            target = output.elements
+        made = peers.calls
+        try:
+            peers.begin(call)
+            algorithm(peers, source, target, *options)
+        except BaseException as error:
+            if peers.calls != made:
+                peers.give_up(error)
+            raise
+        if output is not None:
+            output.finish()
 
-    def _messenger(self) -> Any:
+    def _messenger(self) -> Messenger:
         if self._peers is None:
             raise ChannelClosedError("this communicator has not joined its group; initialize it")
         return self._peers
@@ -170,13 +279,17 @@ class HostCommunicator(BuiltinCommunicator):
         return count // self._world_size
 
 
+def spans_hosts(comm_id: object) -> bool:
+    return isinstance(comm_id, str) and _ID_ACROSS_HOSTS.fullmatch(comm_id) is not None
+
+
 def _output(recv_buf: Any, dtype: str, count: int) -> Output:
     output = Output(recv_buf, "recv_buf")
     output.expect(dtype, count)
     return output
 
 
-def _report(owner: "weakref.ref[HostCommunicator]", error: ChannelError) -> None:
+def _report(owner: "weakref.ref[HostCommunicator]", error: BaseException) -> None:
     communicator = owner()
     if communicator is not None and communicator.on_failure is not None:
         communicator.on_failure(error)

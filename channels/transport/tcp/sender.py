@@ -64,6 +64,10 @@ class Sender:
         return not (self._unsent or self._offers)
 
     @property
+    def uncredited_bytes(self) -> int:
+        return sum(window.total for window in self._windows.values())
+
+    @property
     def events(self) -> int:
         """What to poll the socket for."""
         return select.POLLIN | select.POLLOUT if self._unsent else select.POLLIN

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .... import channels
 from ....channels import ChannelTimeoutError
 from ....channels.arguments import Deadline
 from ....channels.codec import Bundle
@@ -134,13 +133,15 @@ class Launcher:
         return self._cluster.call(preflight.locate, calls, timeout)
 
     def _prepare_groups(self, plan: Plan, deadline: Deadline) -> dict[int, list[Membership]]:
-        instances = list(map(self._given_to, plan.groups))
+        bound = self._bindings.communicators
+        instances = [None if group.given is None else bound[group.given] for group in plan.groups]
         asked: dict[int, list[tuple[GroupPlan, type | None]]] = defaultdict(list)
         for group, given in zip(plan.groups, instances, strict=True):
             if given is None or isinstance(given, BuiltinCommunicator):
                 for party in group.members:
                     asked[party].append((group, None if given is None else type(given)))
-        arguments = {party: (self._registration, party, own) for party, own in asked.items()}
+        network = self._settings.port_range, self._settings.peer_timeout
+        arguments = {p: (self._registration, p, own, *network) for p, own in asked.items()}
         answers = self._call(deadline, preflight.prepare_groups, arguments)
         ids = {group: comm_id for answer in answers for group, comm_id in answer.items()}
         memberships = defaultdict(list)
@@ -149,13 +150,6 @@ class Launcher:
             for party in group.members:
                 memberships[party].append(Membership(group, actors, ids.get(group.id), given))
         return memberships
-
-    def _given_to(self, group: GroupPlan) -> Any:
-        given = None if group.given is None else self._bindings.communicators[group.given]
-        if group.spans_hosts and type(given) is channels.CPUCommunicator:
-            actors = given.get_actor_handles()
-            return channels.GlooCommunicator(len(actors), actors, timeout=given._timeout)
-        return given
 
     def has_same_processes(self, timeout: float | None) -> bool:
         pairs = zip(self._locate(timeout), self._placements, strict=True)

@@ -1,4 +1,4 @@
-"""The messages of a CPU group. Each is a header and a payload.
+"""The messages of a host group. Each is a header and a payload.
 
 A collective is a series of rounds, in which every member sends one piece, perhaps an empty one,
 to every other. Its header is the call's number, and then what the call is, in words.
@@ -17,8 +17,11 @@ from typing import Any, NoReturn
 from numpy import frombuffer
 
 from ..._native._core import RingClosed, wait
+from ...control.group import name_ranks
 from ...errors import ChannelError, ChannelTimeoutError
-from .group import Group, Link, Vigil, name_ranks
+from ...waiting import SlowWait
+from .group import HostGroup
+from .links import Link
 
 __all__ = ["Messenger"]
 
@@ -31,8 +34,8 @@ _ERRORS = {_TIMED_OUT: ChannelTimeoutError, _DISAGREED: ValueError, _FAILED: Cha
 
 
 class Messenger:
-    def __init__(self, group: Group, timeout: float | None) -> None:
-        self.rank, self.size = group.rank, group.size
+    def __init__(self, group: HostGroup, timeout: float | None, uses_network: bool) -> None:
+        self.rank, self.size, self.uses_network = group.rank, group.size, uses_network
         self._group, self._links = group, group.collective
         self._timeout = timeout
         self._brief = _BRIEF_SECONDS if timeout is None else min(timeout, _BRIEF_SECONDS)
@@ -48,9 +51,9 @@ class Messenger:
         try:
             prepared = link.writer.stage([what, payload])
             if not link.writer.send(prepared, self._brief):
-                vigil = self._vigil()
+                slow_wait = self._slow_wait()
                 awaited = f"rank {peer} to receive what it was sent earlier"
-                while not link.writer.send(prepared, vigil.seconds_left(awaited)):
+                while not link.writer.send(prepared, slow_wait.seconds_left(awaited)):
                     pass
         except RingClosed:
             raise self._group.why_shut(link) from None
@@ -109,21 +112,19 @@ class Messenger:
             notice = _TIMED_OUT if is_late else _FAILED, why.encode(errors="replace")
         if notice and not self._group.has_left:  # shut rings say that better
             for link in self._links:
-                link.owed = [self._header[:_NUMBER_BYTES] + notice[0], notice[1]]
-                link.settle()
+                link.notice = [self._header[:_NUMBER_BYTES] + notice[0], notice[1]]
+                link.flush_notice()
 
-    def _vigil(self) -> Vigil:
-        return Vigil(self.rank, self._timeout, self._brief)
+    def _slow_wait(self) -> SlowWait:
+        return SlowWait(f"rank {self.rank}", self._timeout, self._brief)
 
     def _call(self) -> str:
         return f"collective {self.calls} ({self._header[_NUMBER_BYTES:].decode()})"
 
     def _await_round(self, pieces: list[Any], unsent: Sequence[Link], unheard: list[Link]) -> None:
         """Until all is sent, and this round's message is first in each of the unheard inboxes."""
-        vigil, number = self._vigil(), self._header[:_NUMBER_BYTES]
-        prepared_messages = {
-            link: link.writer.stage([self._header, pieces[link.rank]]) for link in unsent
-        }
+        slow_wait, number = self._slow_wait(), self._header[:_NUMBER_BYTES]
+        staged = {link: link.writer.stage([self._header, pieces[link.rank]]) for link in unsent}
         while True:
             still_open = [link for link in self._links if self._catch_up(link)]
             for link in unheard:
@@ -131,25 +132,20 @@ class Messenger:
                     self._fail(_FAILED, b"rank %d gave it up, and has gone on" % link.rank)
                 if not link.inbox and link not in still_open:
                     raise self._group.why_shut(link)
-            for link, prepared in list(prepared_messages.items()):
+            for link, prepared in list(staged.items()):
                 try:
                     if link.writer.send(prepared, 0):
-                        del prepared_messages[link]
+                        del staged[link]
                 except RingClosed:
                     raise self._group.why_shut(link) from None
-            absent = {
-                link.rank for link in (*prepared_messages, *(it for it in unheard if not it.inbox))
-            }
+            absent = {link.rank for link in (*staged, *(it for it in unheard if not it.inbox))}
             if not absent:
                 break
-            writers, readers = (
-                [it.writer for it in prepared_messages],
-                [it.reader for it in still_open],
-            )
+            sources = *(it.writer for it in staged), *(it.reader for it in still_open)
             if self._group.has_left:
                 raise RingClosed
             awaited = f"{name_ranks(absent)} in {self._call()}"
-            wait((*writers, *readers), vigil.seconds_left(awaited))
+            wait(sources, slow_wait.seconds_left(awaited))
         if others := [link for link in unheard if link.inbox[0][0] != self._header]:
             self._notice = ()
             error = self._disagreement(self._header[_NUMBER_BYTES:], others[0])
@@ -180,7 +176,7 @@ class Messenger:
 
     def _await_message(self, link: Link, what: bytes) -> Any:
         """A peer that waits for this thread in the next collective is never going to send."""
-        vigil = self._vigil()
+        slow_wait = self._slow_wait()
         other = self._links[(link.rank - self.rank) % self.size - 1]
         number = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big")
         is_watching = self._thread == get_ident()
@@ -198,7 +194,7 @@ class Messenger:
                 raise error
             is_watching = is_open and not headers
             sources = (link.reader, other.reader) if is_watching else (link.reader,)
-            wait(sources, vigil.seconds_left(f"rank {link.rank} to send"))
+            wait(sources, slow_wait.seconds_left(f"rank {link.rank} to send"))
 
 
 def _take_in(link: Link, number: bytes) -> bool:

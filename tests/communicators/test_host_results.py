@@ -1,5 +1,6 @@
-"""What CPUCommunicator's calls give, for each algorithm, dtype and arrangement of buffers."""
+"""What a host group's calls give, for each algorithm, dtype and arrangement of buffers."""
 
+import itertools
 import os
 import warnings
 from functools import reduce
@@ -8,13 +9,12 @@ import numpy as np
 import pytest
 
 from tensorwire.channels.communicators import ndarrays
-from tensorwire.channels.communicators.cpu.communicator import CPUCommunicator
 from tensorwire.channels.communicators.host.reduce import reduce_into
 from tensorwire.channels.platform.reduce_op import ReduceOp
 from tensorwire.channels.transport.shm import memory
 from tests.support import leaks, scripts
 
-from .cpu_members import group, on_each
+from .members import GLOO, ONE_HOST, TWO_HOSTS, on_each, on_kinds
 
 torch = pytest.importorskip("torch")
 SUM = ReduceOp.SUM
@@ -33,9 +33,9 @@ def same_bits(found, expected):
     return found.tobytes() == np.asarray(expected).tobytes()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [1, 2, 3, pytest.param(5, marks=pytest.mark.long)])
 @pytest.mark.parametrize("in_place", [False, True])
-def test_every_collective_is_exact_in_rank_order(size, in_place):
+def test_every_collective_is_exact_in_rank_order(kind, size, in_place):
     def check(member, rank):
         for count in COUNTS:
             given = inputs(size, count * size)
@@ -57,13 +57,13 @@ def test_every_collective_is_exact_in_rank_order(size, in_place):
                 assert same_bits(target[received], before if expected is None else expected), call
                 assert in_place or same_bits(source, given[rank])
 
-    with group(size) as members:
+    with kind.group(size) as members:
         on_each(members, check)
 
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("count", [12, 300_000])
-def test_buffers_may_overlap_in_any_way(size, count):
+def test_buffers_may_overlap_in_any_way(kind, size, count):
     given = inputs(size, count)
 
     def check(member, rank):
@@ -78,11 +78,11 @@ def test_buffers_may_overlap_in_any_way(size, count):
             member.allgather(space[start : start + count], space)
             assert same_bits(space, given)
 
-    with group(size) as members:
+    with kind.group(size) as members:
         on_each(members, check)
 
 
-def test_any_layout_and_library_on_either_side():
+def test_any_layout_and_library_on_either_side(kind):
     values = np.arange(24, dtype=np.float32).reshape(4, 6)
 
     def forms():
@@ -122,15 +122,59 @@ def test_any_layout_and_library_on_either_side():
         member.allreduce(scalar, scalar, "sum")
         assert scalar.item() == 3
 
-    with group(2) as members:
+    with kind.group(2) as members:
         on_each(members, check)
 
 
-def test_every_dtype_moves():
+@on_kinds(TWO_HOSTS, GLOO)
+@pytest.mark.parametrize("size", [2, 3])
+def test_reductions_give_the_very_bytes_that_shared_memory_gives(kind, size):
+    dtypes = (torch.bool, torch.int8, torch.uint16, torch.bfloat16, torch.float32)
+    dtypes += (torch.float8_e4m3fn, torch.complex64)
+
+    def run(member, rank):
+        results, generator = [], torch.Generator().manual_seed(rank)
+        for dtype, op, count in itertools.product(dtypes, ReduceOp, (7, 100_003)):
+            source = (torch.rand(count, generator=generator) * 100).floor_().to(dtype)
+            try:
+                member.allreduce(source, source, op)
+                results.append(source.view(torch.uint8).numpy().tobytes())
+            except ValueError as error:
+                results.append(str(error))
+        return results
+
+    with kind.group(size) as ours, ONE_HOST.group(size) as reference:
+        is_same = on_each(ours, run) == on_each(reference, run)  # too long to print
+        assert is_same
+
+
+def test_messages_on_either_side_of_every_threshold_arrive_in_order(kind):
+    sizes = [0, 1, *range((64 << 10) - 48, (64 << 10) + 2), 1 << 20, 0, 1]
+
+    def run(member, rank):
+        for number, size in enumerate(sizes):
+            member.send(np.full(size, number + rank, "u1"), 1 - rank)
+            received = member.recv(size, "u1", 1 - rank)
+            assert received.flags.writeable and (received == number + 1 - rank).all()
+
+    with kind.group(2) as members:
+        on_each(members, run)
+
+
+@on_kinds(TWO_HOSTS, GLOO)
+def test_an_array_of_several_rounds_over_the_network(kind):
+    given = inputs(3, 3_300_001)
+    expected = reduce(np.add, given)
+    with kind.group(3) as members:
+        on_each(members, lambda member, rank: member.allreduce(given[rank], given[rank], SUM))
+    assert all(same_bits(found, expected) for found in given)
+
+
+def test_every_dtype_moves(kind):
     names = {str(d) for d in vars(torch).values() if isinstance(d, torch.dtype)}
     dtypes = [getattr(torch, name[6:]) for name in sorted(names) if not name.startswith("torch.q")]
     raw = torch.arange(64, dtype=torch.uint8) % 2
-    with group(2) as (first, second), warnings.catch_warnings():
+    with kind.group(2) as (first, second), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # that some are experimental
         for dtype in dtypes:
             first.send(raw.view(dtype), 1)
@@ -193,7 +237,7 @@ def test_bad_arguments_raise_before_anything_is_sent():
     good, frozen, freed = np.ones(4), np.ones(4), torch.ones(8, dtype=torch.float64)[4:]
     frozen.flags.writeable = False
     freed.untyped_storage().resize_(0)
-    with group(2) as (member, peer):
+    with ONE_HOST.group(2) as (member, peer):
         for kind, words, call, *arguments in [
             (TypeError, "list", member.allreduce, [1.0], good, SUM),
             (TypeError, "sparse", member.send, torch.eye(2).to_sparse(), 1),
@@ -223,9 +267,9 @@ def test_bad_arguments_raise_before_anything_is_sent():
         assert (totals == 2).all()
 
 
-def test_sends_are_snapshots_that_pass_collectives_and_outlive_the_group():
+def test_sends_are_snapshots_that_pass_collectives_and_outlive_the_group(kind):
     value = np.zeros(1 << 18)
-    with group(2) as (first, second):
+    with kind.group(2) as (first, second):
         for number in range(3):
             value[:] = number
             first.send(value, 1)
@@ -239,7 +283,7 @@ def test_sends_are_snapshots_that_pass_collectives_and_outlive_the_group():
 
 def test_a_large_collective_takes_little_shared_memory_and_returns_it(monkeypatch):
     before = leaks.shared_bytes([os.getpid()])
-    with group(3) as members:
+    with ONE_HOST.group(3) as members:
         idle = leaks.shared_bytes([os.getpid()])
         on_each(members, lambda member, _: member.allreduce(a := np.ones(4 << 20), a, SUM))
         assert idle - before < 1 << 20
@@ -255,7 +299,7 @@ def test_a_results_memory_is_used_again_only_when_no_view_is_left(monkeypatch):
         return any(start <= address < stop for start, stop in ranges)
 
     like = torch.ones(1, dtype=torch.bfloat16)
-    with group(1) as (member,):
+    with ONE_HOST.group(1) as (member,):
         result = member.allocate(like, (1024, 32768)).fill_(3)
         assert (result.shape, result.dtype) == (
             (1024, 32768),
@@ -291,10 +335,3 @@ def test_numpy_needs_no_torch():
         print(totals, "torch" in sys.modules)
     """
     assert scripts.run("-c", program) == "[2050.0, 2050.0, 2050.0] False\n"
-
-
-def test_a_group_of_one_needs_no_id():
-    member, array = CPUCommunicator(1, rank=0), np.array([3, -3])
-    member.allreduce(array, array, ReduceOp.AVG)
-    assert (array.tolist(), member.get_transport_name()) == ([3, -3], "cpu")
-    member.destroy()
