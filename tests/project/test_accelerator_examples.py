@@ -13,6 +13,7 @@ from tests.support import scripts
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("hub_session")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ("tensor_parallel", "data_parallel", "pipeline_1f1b", "custom_accelerator")

@@ -11,6 +11,7 @@ from tests.support import scripts
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("hub_session")
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "pipeline_generate.py"
 MODEL = "distilbert/distilgpt2"

@@ -57,6 +57,7 @@ def preload(script, environment):
     import_module("pytest")
     with suppress(ImportError):
         import_module("torch.distributed.tensor")
+        import_module("torch._dynamo")  # as every optimizer does
     Hidden("torch", needs="numpy")
     if not has_numpy:
         Hidden("numpy")
