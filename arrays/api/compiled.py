@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ...dag import CompiledDAG, InputNode
+from ...dag import CompiledDAG
 from ..backends import as_host_array
 from ..plan.chunked import ChunkedArray, Storage
-from ..plan.device import Device
 from ..plan.script import SCRATCH, Script
 from ..plan.tracer import Tape, Tracer, kind_of, replay
-from ..run import eager, graphs, interpreter
+from ..run import eager, graphs
 from ..run.devices import checked
 from ..run.sweeper import real_storage
 from .array import DistributedArray
@@ -229,32 +228,12 @@ class _Version:
         return found
 
     def _compile(self) -> CompiledDAG:
-        last = {device: n for n, stage in enumerate(self._stages) for device in stage}
-        with InputNode() as given:
-            latest: dict[Device, Any] = {d: given[n] for n, d in enumerate(self._devices)}
-            payloads: dict[Device, dict[int, Any]] = {}
-            for position, (programs, pairs) in enumerate(
-                zip(self._stages, self._pairs, strict=True)
-            ):
-                arrived, payloads = payloads, {}
-                for device, program in programs.items():
-                    receivers = [receiver for sender, receiver in pairs if sender is device]
-                    own = arrived.get(device, {})
-                    numbers = [receiver.number for receiver in receivers]
-                    stage = interpreter.Stage(program, list(own), numbers, last[device] == position)
-                    label = f"{self._name}, stage {position}"
-                    arguments = device.store, stage, latest[device], *own.values()
-                    latest[device], *sent = graphs.step(
-                        device,
-                        label,
-                        interpreter.compiled_stage,
-                        *arguments,
-                        payloads=len(receivers),
-                    )
-                    for receiver, payload in zip(receivers, sent, strict=True):
-                        payload = graphs.carrying(payload, (device, receiver))
-                        payloads.setdefault(receiver, {})[device.number] = payload
-            return graphs.compile_graph(list(latest.values()))
+        return graphs.compile_stages(
+            lambda position: f"{self._name}, stage {position}",
+            self._devices,
+            self._stages,
+            self._pairs,
+        )
 
     def call(self, given: _Arguments) -> Any:
         real: dict[Storage | None, Storage] = dict(zip(self._given, given.storages, strict=True))
@@ -302,8 +281,8 @@ class _Version:
             self.graph = self._compile()
         garbage = [device.garbage.copy() for device in devices]
         taken = [[value_of(values) for value_of in own] for own in self._values]
-        bindings = [(tuple(g), numbers, own) for g, own in zip(garbage, taken, strict=True)]
-        reports = [ref.get() for ref in self.graph.execute(*bindings)]
+        requests = [(tuple(g), numbers, own) for g, own in zip(garbage, taken, strict=True)]
+        reports = [ref.get() for ref in self.graph.execute(*requests)]
         eager.forget_garbage(devices, garbage)
         eager.account(taken, list(zip(devices, reports, strict=True)))
 

@@ -152,14 +152,9 @@ def _var(
 
 @_implements(np.std)
 def _std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: float = 0,
-    keepdims: bool = False,
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *rest: Any, **named: Any
 ) -> Any:
-    return np.sqrt(_var(a, axis, dtype, None, ddof, keepdims), out=out)
+    return np.sqrt(_var(a, axis, dtype, None, *rest, **named), out=out)
 
 
 @_implements(np.transpose)

@@ -44,7 +44,7 @@ def devices_for(keys: Sequence[Any]) -> list[Device]:
         graphs.graph_for(new, ())  # needed anyway, and it has them all start up at once
     for device in new:
         device.anchor = graphs.build([device], ())
-        (ref,) = device.anchor.execute((((), (), ()), [("describe",)], ()))
+        (ref,) = device.anchor.execute(((), (), (), [("describe",)]))
         device.is_gpu, device.machine = ref.get()[0][0]
         with _lock:  # another thread may have been quicker
             found[device.key] = _known[device.key] = _living(device.key) or device

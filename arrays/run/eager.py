@@ -104,15 +104,15 @@ def run(script: Script) -> dict[Device, list[Any]]:
         for position in range(max(len(stages) - 1, 1)):
             graph = graph_for(checked(devices), script.stages[position].pairs)
             garbage = [device.garbage.copy() for device in devices]
-            messages = []
+            requests = []
             for device, collected in zip(devices, garbage, strict=True):
                 before = stages[position].get(device, [])
                 after = stages[position + 1].get(device, []) if stages[1:] else []
                 if position + 2 < len(stages):
                     after, stages[position + 1][device] = _split_after_arrivals(after)
                 values = _values_taken(script.values.get(device, ()), [*before, *after])
-                messages.append(((tuple(collected), numbers, values), before, after))
-            reports += zip(devices, [ref.get() for ref in graph.execute(*messages)], strict=True)
+                requests.append((tuple(collected), numbers, values, before, after))
+            reports += zip(devices, [ref.get() for ref in graph.execute(*requests)], strict=True)
             forget_garbage(devices, garbage)
     finally:
         del temporaries  # or a traceback would keep them

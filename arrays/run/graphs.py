@@ -7,7 +7,7 @@ so it serves any operation. An actor runs one driver's executions in order acros
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -16,7 +16,8 @@ from ...dag.nodes.base import Adopters
 from ...dag.nodes.steps import PARENT_CLASS_NODE_KEY, VISIT
 from ...dag.runtime.cluster import Cluster
 from ..plan.device import Device, Pair, stays_on_gpu
-from . import interpreter
+from ..plan.script import Instruction
+from .interpreter import Stage, run_stage
 
 #: Up to this many devices share one graph that joins them all, and so compile once.
 MAX_FULLY_JOINED = 8
@@ -34,54 +35,52 @@ _lock = threading.RLock()
 _shared: OrderedDict[tuple[Any, ...], CompiledDAG] = OrderedDict()
 
 
-def step(device: Device, label: str, function: Any, *args: Any, payloads: int = 0) -> list[Any]:
-    """Binds a function that returns one value of its own, and then the payloads."""
-    options = {"name": label, "num_returns": 1 + payloads}
+def compile_stages(
+    label_of: Callable[[int], str],
+    devices: Sequence[Device],
+    stages: Sequence[Mapping[Device, Sequence[Instruction] | None]],
+    pairs: Sequence[Sequence[Pair]],
+) -> CompiledDAG:
+    """A graph with a step for each device in each stage, after which that stage's `pairs` send.
+    It takes a request for each device, and gives each one's report: see `Interpreter`."""
+    last = {device: position for position, stage in enumerate(stages) for device in stage}
+    with InputNode() as given:
+        latest: dict[Device, Any] = {device: given[n] for n, device in enumerate(devices)}
+        in_transit: dict[Device, dict[int, Any]] = {}
+        for position, (programs, joined) in enumerate(zip(stages, pairs, strict=True)):
+            arrived, in_transit = in_transit, {}
+            receivers: dict[Device, list[Device]] = {device: [] for device in programs}
+            for sender, receiver in joined:
+                receivers[sender].append(receiver)
+            for device, program in programs.items():
+                own, numbers = arrived.get(device, {}), [to.number for to in receivers[device]]
+                stage = Stage(program, list(own), numbers, last[device] == position)
+                label = label_of(position)
+                latest[device], *sent = _bind(device, label, stage, latest[device], *own.values())
+                for receiver, payload in zip(receivers[device], sent, strict=True):
+                    # Only a GPU's payload is a snapshot, and a hinted send can be put off.
+                    if stays_on_gpu((device, receiver)):
+                        payload.with_tensor_transport()
+                    in_transit.setdefault(receiver, {})[device.number] = payload
+        output = MultiOutputNode(list(latest.values()))
+        if cluster is None:
+            return CompiledDAG(output, **_UNLIMITED)
+        return CompiledDAG._on_cluster(cluster, output, **_UNLIMITED)
+
+
+def _bind(device: Device, label: str, stage: Stage, *inputs: Any) -> list[Any]:
+    """The nodes for what `run_stage` returns."""
+    options = {"name": label, "num_returns": 1 + len(stage.receivers)}
     other, name = {PARENT_CLASS_NODE_KEY: device.actor}, Adopters.actor_name(device.actor)
-    nodes = ClassMethodNode(VISIT, (function, *args), {}, options, other, name)._returns()
+    arguments = run_stage, device.store, stage, *inputs
+    nodes = ClassMethodNode(VISIT, arguments, {}, options, other, name)._returns()
     return list(nodes) if isinstance(nodes, tuple) else [nodes]
 
 
-def carrying(node: Any, pair: Pair) -> Any:
-    """Only a GPU's payload, a snapshot, may be hinted: the schedule can put off a hinted send."""
-    return node.with_tensor_transport() if stays_on_gpu(pair) else node
-
-
-def compile_graph(outputs: Sequence[Any]) -> CompiledDAG:
-    node = MultiOutputNode(list(outputs))
-    if cluster is None:
-        return CompiledDAG(node, **_UNLIMITED)
-    return CompiledDAG._on_cluster(cluster, node, **_UNLIMITED)
-
-
 def build(devices: Sequence[Device], pairs: Sequence[Pair]) -> CompiledDAG:
-    """It takes a message for each device, and gives each one's report."""
-    with InputNode() as given:
-        if not pairs:
-            steps = [
-                step(d, _LABEL, interpreter.without_exchange, d.store, given[n])
-                for n, d in enumerate(devices)
-            ]
-            return compile_graph([only for (only,) in steps])
-        receivers: dict[Device, list[Device]] = {device: [] for device in devices}
-        payloads: dict[Device, dict[int, Any]] = {device: {} for device in devices}
-        for sender, receiver in pairs:
-            receivers[sender].append(receiver)
-        begun = []
-        for position, (device, own) in enumerate(receivers.items()):
-            arguments = device.store, given[position], [receiver.number for receiver in own]
-            first, *sent = step(
-                device, _LABEL, interpreter.before_exchange, *arguments, payloads=len(own)
-            )
-            begun.append(first)
-            for receiver, payload in zip(own, sent, strict=True):
-                payloads[receiver][device.number] = carrying(payload, (device, receiver))
-        return compile_graph(
-            [
-                step(device, _LABEL, interpreter.after_exchange, first, list(own), *own.values())[0]
-                for first, (device, own) in zip(begun, payloads.items(), strict=True)
-            ]
-        )
+    """For any operation: one stage, or one on each side of an exchange."""
+    sends = [pairs, ()] if pairs else [()]
+    return compile_stages(lambda _: _LABEL, devices, [dict.fromkeys(devices)] * len(sends), sends)
 
 
 def graph_for(devices: Sequence[Device], pairs: Iterable[Pair]) -> CompiledDAG:

@@ -17,11 +17,23 @@ MethodFinder: TypeAlias = Callable[[str], Callable[..., Any]]
 FloatError: TypeAlias = tuple[str, str | None]
 
 
+@dataclass(frozen=True)
+class Stage:
+    """One step of a graph on one device."""
+
+    #: None if they come with each request.
+    instructions: Sequence[Instruction] | None
+    senders: Sequence[int]
+    receivers: Sequence[int]
+    is_last: bool
+
+
 class Interpreter:
-    def __init__(self, find_method: MethodFinder, store: Store, bindings: Sequence[Any]) -> None:
-        """`bindings` has the arrays that were collected; the array in each slot, or None for one
-        that lasts only as long as the run; and the values for `take`."""
-        garbage, numbers, self._values = bindings
+    def __init__(self, find_method: MethodFinder, store: Store, request: Sequence[Any]) -> None:
+        """A request has the arrays that were collected; the array in each slot, or None for one
+        that lasts only as long as the run; the values for `take`; and then the instructions of
+        each stage that has none of its own."""
+        garbage, numbers, self._values, *self._programs = request
         for number in garbage:
             store.tables.pop(number, None)
         self._find_method = find_method
@@ -36,21 +48,16 @@ class Interpreter:
         self._outbox: dict[int, Any] = {}
         self._inbox: dict[int, Any] = {}
 
-    def stage(
-        self,
-        instructions: Sequence[Instruction],
-        senders: Sequence[int],
-        payloads: Sequence[Any],
-        receivers: Sequence[int],
-    ) -> list[Any]:
+    def run(self, stage: Stage, payloads: Sequence[Any]) -> list[Any]:
         """Takes a payload from each sender, and returns one for each receiver."""
-        self._inbox = dict(zip(senders, payloads, strict=True))
+        instructions = self._programs.pop(0) if stage.instructions is None else stage.instructions
+        self._inbox = dict(zip(stage.senders, payloads, strict=True))
         self._backend.enter()
         with np.errstate(all="call", call=self._note):
             for method, *arguments in instructions:
                 getattr(self, method)(*arguments)
         self._inbox = {}
-        return [self._outbox.pop(receiver, None) for receiver in receivers]
+        return [self._outbox.pop(receiver, None) for receiver in stage.receivers]
 
     def report(self) -> tuple[list[Any], int, list[FloatError]]:
         return self._replies, self._sent_bytes, self._float_errors
@@ -177,48 +184,12 @@ class Interpreter:
         self._keep(name, chunk)
 
 
-# The steps of the graphs. Each takes what `VISIT` gives first.
-
-
-def without_exchange(find_method: MethodFinder, store: Store, message: Sequence[Any]) -> Any:
-    bindings, instructions, _ = message
-    run = Interpreter(find_method, store, bindings)
-    run.stage(instructions, (), (), ())
-    return run.report()
-
-
-def before_exchange(
-    find_method: MethodFinder, store: Store, message: Sequence[Any], receivers: Sequence[int]
-) -> Any:
-    bindings, instructions, rest = message
-    run = Interpreter(find_method, store, bindings)
-    payloads = run.stage(instructions, (), (), receivers)
-    return ((run, rest), *payloads) if payloads else (run, rest)
-
-
-def after_exchange(
-    _: MethodFinder, begun: tuple[Interpreter, Any], senders: Sequence[int], *payloads: Any
-) -> Any:
-    run, instructions = begun
-    run.stage(instructions, senders, payloads, ())
-    return run.report()
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One step of a compiled function on one device."""
-
-    instructions: Sequence[Instruction]
-    senders: Sequence[int]
-    receivers: Sequence[int]
-    is_last: bool
-
-
-def compiled_stage(
+def run_stage(
     find_method: MethodFinder, store: Store, stage: Stage, begun: Any, *payloads: Any
 ) -> Any:
-    """`begun` is the bindings for a device's first stage, and the run for the others."""
-    run = begun if type(begun) is Interpreter else Interpreter(find_method, store, begun)
-    sent = run.stage(stage.instructions, stage.senders, payloads, stage.receivers)
-    result = run.report() if stage.is_last else run
+    """A step of a graph, which takes what `VISIT` gives first. `begun` is the request for a
+    device's first stage, and its interpreter for the others."""
+    interpreter = begun if type(begun) is Interpreter else Interpreter(find_method, store, begun)
+    sent = interpreter.run(stage, payloads)
+    result = interpreter.report() if stage.is_last else interpreter
     return (result, *sent) if sent else result

@@ -107,7 +107,7 @@ class _Sweeper:
 def _send_garbage(device: Device) -> Any:
     garbage = device.garbage.copy()
     try:
-        (ref,) = device.anchor.execute(((tuple(garbage), (), ()), (), ()))
+        (ref,) = device.anchor.execute((tuple(garbage), (), (), ()))
     except Exception:  # it is tried again, unless the graph has stopped and its store has gone
         return None
     device.garbage -= garbage

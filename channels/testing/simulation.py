@@ -11,6 +11,7 @@ from typing import Any
 
 from ..accelerator import context
 from ..communicators.nccl import cupy_binding
+from ..communicators.nccl.communicator import NcclCommunicator
 from . import findings, gpus, memory, mock_nccl, mock_runtime, streams
 
 
@@ -92,7 +93,6 @@ def simulate_gpu(*gpu_ids: int) -> Simulation:
 
 
 def _start(ids: list[int]) -> None:
-    from ..communicators.nccl.communicator import NcclCommunicator
     from . import as_cuda, device
 
     device.register()
@@ -107,13 +107,13 @@ class SimulatedGpus:
     """What `simulated_gpus()` gives."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._forgiven = path, 0
+        self._path, self._cleared = path, 0
 
     def violations(self, clear: bool = False) -> list[str]:
         """Those of all its actors, dead ones too. `clear` keeps them from failing the block."""
         with open(self._path) as file:
-            found = file.read().splitlines()[self._forgiven :]
-        self._forgiven += len(found) if clear else 0
+            found = file.read().splitlines()[self._cleared :]
+        self._cleared += len(found) if clear else 0
         return found
 
 

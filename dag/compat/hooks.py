@@ -28,6 +28,9 @@ from ..runtime.driver.supervisor import close_all
 from . import adopt
 from .versions import check_ray_version
 
+#: The modules of `ray.dag` in which Ray still has a node class of its own.
+_rays_modules: set[str] = set()
+
 
 class Policy:
     #: `install`, once it has been called. Every bind is then ours, and actors call it too.
@@ -71,7 +74,7 @@ def _hook_actor_methods() -> None:
     original = getattr(ray.actor.ActorMethod, "_bind", None)
 
     def _bind(method: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        if original is None or not _has_rays("class_node") or _is_ours(args, kwargs):
+        if original is None or "class_node" not in _rays_modules or _is_ours(args, kwargs):
             return _bind_method(method, args or (), kwargs or {}, options)
         bound = original(method, args, kwargs, **options)
         adopt.count_bind(bound)
@@ -92,13 +95,6 @@ def ray_module(name: str) -> ModuleType:
         module.__path__ = []
         setattr(ray_module(parent), child, module)
         return module
-
-
-_rays_modules: set[str] = set()
-
-
-def _has_rays(module: str) -> bool:
-    return module in _rays_modules
 
 
 def _hook_constructor(module_name: str, ours: Callable[..., DAGNode]) -> None:
@@ -155,13 +151,13 @@ def _add_after() -> None:
         return ours.after(*others)
 
     for module, name in (("class_node", "ClassMethodNode"), ("function_node", "FunctionNode")):
-        if _has_rays(module):
+        if module in _rays_modules:
             getattr(ray_module(f"ray.dag.{module}"), name).after = after
 
 
 def _hook_class_node_methods() -> None:
     unbound = getattr(ray_module("ray.dag.class_node"), "_UnboundClassMethodNode", None)
-    if unbound is None or not _has_rays("class_node"):
+    if unbound is None or "class_node" not in _rays_modules:
         return
     original = unbound.bind
 

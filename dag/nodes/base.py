@@ -46,6 +46,12 @@ def as_node(value: Any) -> "DAGNode | None":
     return value if isinstance(value, DAGNode) else Adopters.node(value)
 
 
+def is_collection(value: Any) -> bool:
+    """Whether it may be a list of nodes."""
+    is_single = isinstance(value, (str, bytes, Mapping)) or as_node(value) is not None
+    return not is_single and isinstance(value, Iterable)
+
+
 @contextmanager
 def refusing_nodes() -> Iterator[None]:
     """A node that is met while pickling a constant was hidden where `bind` does not look."""

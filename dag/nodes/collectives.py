@@ -1,12 +1,12 @@
 """Collectives: one call that several actors make together, and the nodes for its results."""
 
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ...channels import ReduceOp, TorchTensorType
 from ...channels.communicators.ndarrays import as_reduce_op
-from .base import DAGNode, as_node
+from .base import DAGNode, as_node, is_collection
 from .steps import ClassMethodNode, FunctionNode, ReturnNode, StepNode
 
 
@@ -64,11 +64,6 @@ def _check_root(kind: str, root: Any, size: int) -> int:
     return operator.index(root)
 
 
-def _is_collection(value: Any) -> bool:
-    is_text = isinstance(value, (str, bytes, Mapping))
-    return as_node(value) is None and isinstance(value, Iterable) and not is_text
-
-
 def _one_for_each_actor(kind: str, items: Sequence[Any]) -> list[DAGNode]:
     if not items:
         raise ValueError(f"{kind}.bind needs a node from each member, and was given an empty list")
@@ -88,10 +83,10 @@ def _one_for_each_actor(kind: str, items: Sequence[Any]) -> list[DAGNode]:
 
 
 def _bind(kind: str, input_nodes: Any, op: ReduceOp | None, root: Any, transport: Any) -> list[Any]:
-    if not _is_collection(input_nodes):
+    if not is_collection(input_nodes):
         raise ValueError(f"{kind}.bind takes a list of nodes, not {input_nodes!r}")
     items = list(input_nodes)
-    is_bucketed = bool(items) and all(map(_is_collection, items))
+    is_bucketed = bool(items) and all(map(is_collection, items))
     if is_bucketed and kind != "allreduce":
         raise ValueError(f"{kind}.bind takes a list of nodes; only allreduce takes a list of lists")
     rows = [_one_for_each_actor(kind, list(row)) for row in (items if is_bucketed else [items])]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from .base import DAGNode, as_node, fill
+from .base import DAGNode, as_node, fill, is_collection
 from .inputs import InputNode, current_input
 from .outputs import MultiOutputNode
 from .signatures import (
@@ -91,10 +91,9 @@ def calls_of(steps: Any, where: str) -> list[StepNode]:
     pending = [steps]
     for item in pending:
         node = as_node(item)
-        is_collection = isinstance(item, Iterable) and not isinstance(item, (str, bytes, Mapping))
         if isinstance(node, StepNode):
             calls[node._call] = None
-        elif not isinstance(node, MultiOutputNode) and (node is not None or not is_collection):
+        elif not isinstance(node, MultiOutputNode) and not is_collection(item):
             raise TypeError(f"{where} takes what binding a method or function gave, not {item!r}")
         elif id(item) not in opened:
             opened[id(item)] = item
