@@ -80,7 +80,14 @@ def worker(**options):
 
 @in_the_driver
 def test_the_doctor_checks_every_node_and_link(cluster):
+    def living():
+        return {
+            name for name, actor in ray._private.state.actors().items() if actor["State"] != "DEAD"
+        }
+
+    before = living()
     places = doctor("--address", cluster.address)
+    leaks.eventually(lambda: living() <= before)
     found = [findings for place, findings in places.items() if place.startswith("node ")]
     assert [findings["self-test"]["status"] for findings in found] == ["ok"] * 3
     assert not troubles(places["links"]), places["links"]

@@ -20,9 +20,8 @@ WEAKENINGS = {
     ),
     "consume": (
         "shm/ring.c",
-        "atomic_store(&end->cursors[end->reader].consumed, ++end->position)",
-        "atomic_store_explicit(&end->cursors[end->reader].consumed, ++end->position,"
-        " memory_order_relaxed)",
+        "atomic_store(&end->cursors[end->reader].consumed, count)",
+        "atomic_store_explicit(&end->cursors[end->reader].consumed, count, memory_order_relaxed)",
     ),
     "release": ("shm/pool.c", "1, memory_order_acq_rel", "1, memory_order_relaxed"),
     "harvest": ("shm/pool.c", "top, 0, memory_order_acquire", "top, 0, memory_order_relaxed"),

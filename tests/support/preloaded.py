@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from contextlib import suppress
 from importlib import import_module
 
@@ -19,6 +20,7 @@ _MODULES = (
     "tensorwire.arrays",
 )
 
+sys.dont_write_bytecode = False  # as in conftest.py; multiprocessing passes -B on
 for _name in _MODULES:
     with suppress(ImportError):  # a machine with a GPU need not have Ray
         import_module(_name)
