@@ -45,14 +45,14 @@ class Counts(NamedTuple):
     #: Descriptors of sockets and arenas, and notifiers, while the graph runs.
     driver: int
     busiest_actor: int
-    #: What one process of a far host holds while the graph compiles.
-    busiest_lobby: int
+    #: What the rendezvous leader of a remote host holds while the graph compiles.
+    busiest_leader: int
 
 
 def count(plan: Plan) -> Counts:
     wirings = wire([channel.route for channel in plan.channels], plan.hosts, DRIVER)
     held: dict[int, set[object]] = defaultdict(set)
-    lobbies = [0]
+    leaders = [0]
     for wiring in wirings:
         common: set[object] = set(wiring.peers)
         for route in wiring.routes:
@@ -63,10 +63,10 @@ def count(plan: Plan) -> Counts:
                 common |= own
         for party, keys in wiring.keys.items():
             held[party] |= set(keys)
-        lobbies.append(len(common) if wiring.host else 0)
+        leaders.append(len(common) if wiring.host else 0)
     totals = [len(held[party]) + len(held[relay_of(party)]) for party in range(len(plan.hosts))]
     connections = sum(len(wiring.peers) for wiring in wirings) // 2
-    return Counts(connections, totals[DRIVER], max(totals[1:]), max(lobbies))
+    return Counts(connections, totals[DRIVER], max(totals[1:]), max(leaders))
 
 
 def plan_for(shape: str, actors: int) -> Plan:
@@ -78,7 +78,7 @@ def plan_for(shape: str, actors: int) -> Plan:
 
 
 def main() -> None:
-    print("| Graph | Actors | Connections | Driver | Busiest actor | Busiest lobby | Planning |")
+    print("| Graph | Actors | Connections | Driver | Busiest actor | Busiest leader | Planning |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for shape in SHAPES:
         for actors in (10, 100, 1000):

@@ -43,7 +43,7 @@ class TimedStage(example.Stage):
         return self._times[-last:]
 
 
-class Contest:
+class Comparison:
     """Every way to run the model must give the tokens that one process gives."""
 
     def __init__(self, stages: list[Any], whole: example.Stage, job: example.Job) -> None:
@@ -98,7 +98,7 @@ def demo(effort: Effort) -> Iterator[Row]:
     whole = example.Stage(MODEL, 0, 1)  # first, so that only one process downloads
     stages = [ray.remote(num_cpus=0)(TimedStage).remote(rank) for rank in range(2)]
     try:
-        contest = Contest(stages, whole, example.Job(prompts, count, stop_tokens=[]))
+        comparison = Comparison(stages, whole, example.Job(prompts, count, stop_tokens=[]))
 
         def medians(measure: Callable[[str, float], list[float]], *ways: str) -> dict[str, float]:
             found = interleave({way: partial(measure, way) for way in ways}, effort)
@@ -107,13 +107,13 @@ def demo(effort: Effort) -> Iterator[Row]:
         ray.get([stage.times.remote(1) for stage in stages])
         hints = ("Ray, hinted", "Ray, unhinted")
         others = (".remote()", "bare pipes")
-        times = medians(contest.outside, *hints, *others, "tensorwire")
+        times = medians(comparison.outside, *hints, *others, "tensorwire")
         best = min(hints, key=times.__getitem__)
         name = "distilgpt2, time per token outside the model"
         for rival, way in (("Ray", best), *zip(others, others, strict=True)):
             yield Row.of_times(name, times[way], times["tensorwire"], rival)
 
-        rates = medians(contest.rate, best, ".remote()", "one process", "tensorwire")
+        rates = medians(comparison.rate, best, ".remote()", "one process", "tensorwire")
         name, ours = "distilgpt2, tokens per second with two prompts", rates.pop("tensorwire")
         for way, theirs in rates.items():
             rival = "Ray" if way == best else way
