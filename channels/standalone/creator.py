@@ -51,7 +51,8 @@ class Creator(ChannelEndpoint):
         number = len(route.readers) + 1
         with ExitStack() as on_error:
             self._leader = on_error.enter_context(closing(Leader[int](network=network)))
-            origin = Origin.here(route, self._leader.address, network and network.port_range)
+            port_range = network.port_range if network else None
+            origin = Origin.here(route, self._leader.address, port_range)
             self._common = [new_memfd(route), *(new_eventfd() for _ in range(number + 1))]
             pipes = [liveness_pipe() for _ in range(number)]
             self._pipes = [end for end, _ in pipes]

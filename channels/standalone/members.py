@@ -196,8 +196,9 @@ class RemoteReader(Reader):
         super()._update(self._channel_ring.reason)
 
     def _leave(self) -> None:
-        for connections in (self._leader, self._downlink, self._creator):
-            connections.close()
+        self._leader.close()
+        self._downlink.close()
+        self._creator.close()
         super()._leave()
 
 

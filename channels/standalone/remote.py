@@ -84,8 +84,8 @@ class _Connections:
     def close(self) -> None:
         self._monitor.close()
         if self._relay is not None:
-            self._relay, relay = None, self._relay
-            relay.close()
+            self._relay.close()
+            self._relay = None
 
 
 class Uplink(_Connections):

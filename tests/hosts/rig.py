@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from tensorwire.channels.platform import Host
 from tensorwire.dag import InputNode, MultiOutputNode
@@ -19,11 +20,20 @@ from tests.support.actors import Worker
 from tests.support.plain_cluster import PlainActor, PlainCluster, compile_plain
 
 MB = 1 << 20
-#: No other test's socket has these addresses.
-DRIVER, ONE, TWO = "127.0.77.1", "127.0.77.2", "127.0.77.3"
+#: No other test's socket has these addresses, nor has another test run's. Children inherit them.
+_SUBNET = os.environ.setdefault(
+    f"TESTS_SUBNET_{os.environ.get('PYTEST_XDIST_WORKER', '')}",
+    f"127.{1 + os.getpid() // 256 % 250}.{os.getpid() % 256}",
+)
+DRIVER, ONE, TWO = (f"{_SUBNET}.{host}" for host in (1, 2, 3))
 
 _TCP_INFO_BYTES_RECEIVED = 128
 _placement = Host.placement
+
+
+def long(*values):
+    """Parameters that repeat a check, for the long suite."""
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def move_to(_instance, address):

@@ -1,4 +1,4 @@
-"""Ports, strangers, options and interruptions while a graph's hosts are being connected."""
+"""Ports, unknown clients, options and interruptions while a graph's hosts are being connected."""
 
 import gc
 import itertools
@@ -23,16 +23,16 @@ from tests.support import leaks
 from tests.support.actors import MAX_WAIT
 from tests.support.faults import out_of_descriptors, stopped
 from tests.support.plain_cluster import compile_plain
+from tests.support.ports import free_ports
 
-from .rig import DRIVER, ONE, TWO, WatchedCluster, actors_on, listeners, pattern, pipeline
+from .rig import DRIVER, ONE, TWO, WatchedCluster, actors_on, listeners, long, pattern, pipeline
 
-#: Below the ports that the kernel hands out.
-PORTS = range(20_200, 20_204)
+PORTS = free_ports(4)
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    """A failed compilation waits for a far actor that never joined to say that it has stopped."""
+def short_stop(monkeypatch):
+    """A failed compile waits to hear that a remote actor has stopped, though it never joined."""
     monkeypatch.setattr(supervisor, "STOP_SECONDS", 0.02)
 
 
@@ -84,10 +84,10 @@ def test_a_full_range_is_named(actors, monkeypatch):
         pipeline(*actors, port_range=PORTS[0])
 
 
-def test_strangers_are_refused_and_do_no_harm(actors):
+def test_clients_without_the_secret_are_refused_and_do_no_harm(actors):
     refused = []
 
-    def knock(endpoint):
+    def try_to_connect(endpoint):
         idle.enter_context(socket.create_connection(endpoint, MAX_WAIT)).sendall(b"half")
         socket.create_connection(endpoint, MAX_WAIT).close()
         with pytest.raises(ConnectionError):
@@ -105,7 +105,7 @@ def test_strangers_are_refused_and_do_no_harm(actors):
         if call == "_dial":
             for endpoint in listeners().union(*(actor.run(listeners) for actor in actors)):
                 if endpoint[0] in (DRIVER, ONE, TWO):
-                    knock(endpoint)
+                    try_to_connect(endpoint)
 
     with ExitStack() as idle, watched(actors, hook) as graph:
         assert sorted(refused) == [DRIVER, ONE, TWO]
@@ -138,8 +138,8 @@ def test_ways_to_write_a_range(value):
     assert sockets.check_port_range(value) == (7, 9)
 
 
-@pytest.mark.parametrize("who", ["driver", "first on its host", "second on its host"])
-def test_running_out_of_descriptors_is_named_and_leaves_nothing(actors, footprint, impatient, who):
+@pytest.mark.parametrize("who", ["driver", "first on its host", long("second on its host")])
+def test_running_out_of_descriptors_is_named_and_leaves_nothing(actors, footprint, short_stop, who):
     pids = [os.getpid(), *(actor.process.pid for actor in actors)]
     pid = pids[["driver", "first on its host", "second on its host"].index(who)]
     for spare in itertools.count(1):
@@ -155,7 +155,7 @@ def test_running_out_of_descriptors_is_named_and_leaves_nothing(actors, footprin
     assert spare > 5
 
 
-def finish_handing_over(_worker):
+def finish_sending_descriptors(_worker):
     done = threading.Event()
     Reactor._current.call_soon(done.set)
     assert done.wait(MAX_WAIT)
@@ -163,18 +163,18 @@ def finish_handing_over(_worker):
 
 def test_a_paused_neighbour_does_not_hide_a_death(actors):
     """The first actor on a host has made all of that host's connections."""
-    keeper, (victim,) = actors[0], actors_on(ONE)
+    first, (victim,) = actors[0], actors_on(ONE)
 
     class Pausing(WatchedCluster):
         def call(self, function, calls, timeout):
             answers = super().call(function, calls, timeout)
             if function.__name__ == "join":
-                keeper.run(finish_handing_over)
-                pause.enter_context(stopped(keeper.process.pid))
+                first.run(finish_sending_descriptors)
+                pause.enter_context(stopped(first.process.pid))
             return answers
 
     with InputNode() as value:
-        output = victim.bind("echo", keeper.bind("echo", value))
+        output = victim.bind("echo", first.bind("echo", value))
     with ExitStack() as pause, CompiledDAG._on_cluster(Pausing(id), output) as graph:
         ref, pid = graph.execute(1), victim.process.pid
         victim.end()
@@ -182,7 +182,7 @@ def test_a_paused_neighbour_does_not_hide_a_death(actors):
             ref.get(MAX_WAIT)
 
 
-def test_an_interrupted_compile_leaves_nothing(actors, footprint, impatient):
+def test_an_interrupted_compile_leaves_nothing(actors, footprint, short_stop):
     graphs = []
     for at in itertools.count(0, 5):
         if not interrupted(lambda: graphs.append(pipeline(actors[0])), at, anywhere=False):

@@ -39,7 +39,7 @@ def results(graph, orders):
     return [ref.get(MAX_WAIT).tolist() for ref in graph.execute(orders)]
 
 
-@pytest.mark.parametrize("hosts", [[ONE], [ONE, TWO]], ids=["one far host", "two hosts"])
+@pytest.mark.parametrize("hosts", [[ONE], [ONE, TWO]], ids=["one remote host", "two hosts"])
 def test_an_allreduce_with_failures_and_mismatches(plain_driver, _members, hosts):
     for rank, member in enumerate(_members):
         member.run(move_to, hosts[rank % len(hosts)])

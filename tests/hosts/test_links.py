@@ -14,6 +14,7 @@ import pytest
 from tensorwire.channels import ChannelError
 from tensorwire.channels.control.sockets import set_peer_timeout
 from tensorwire.dag import InputNode
+from tensorwire.dag.runtime.driver import supervisor
 from tests.native.rig import isolated
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, Worker
@@ -21,7 +22,7 @@ from tests.support.faults import stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 
 from .network import ADDRESSES, Network, Unavailable, inside
-from .rig import MB, Footprint, actors_on, bytes_received, fan_out, pattern, pipeline
+from .rig import MB, Footprint, actors_on, bytes_received, fan_out, long, pattern, pipeline
 
 PEER_TIMEOUT = 3
 LONGER = PEER_TIMEOUT + 1
@@ -97,16 +98,22 @@ def wait_for_traffic(actor=None):
     leaks.eventually(lambda: received() > before + MB // 4)
 
 
-@pytest.mark.parametrize("harm", ["cut", "unplugged"])
-def test_an_idle_graph_notices_a_lost_link_to_the_driver(network, actors, footprint, harm):
-    a, neighbour, b, near = actors
-    with pipeline(a, neighbour, b, near) as graph:
+@pytest.mark.parametrize("harm", ["cut", long("unplugged")])
+def test_an_idle_graph_notices_a_lost_link_to_the_driver(
+    network, actors, footprint, harm, monkeypatch
+):
+    # The cut host may time out first and stop, and `b` then reports its connection to `neighbour`.
+    # The driver holds such a report back while it waits for a better cause.
+    monkeypatch.setattr(supervisor, "_CAUSE_SECONDS", MAX_WAIT)
+    a, neighbour, b, local = actors
+    with pipeline(a, neighbour, b, local) as graph:
         assert graph.execute(pattern(MB)).get(MAX_WAIT).size == MB
         with getattr(network, harm)("one", "driver"):
             leaks.eventually(lambda: graph.is_teardown)
-            either = "|".join(naming(actor, "one") for actor in (a, neighbour))
-            with pytest.raises(ChannelError, match=f"({either}).* cannot be reached"):
+            named = naming(a, "one") + r".* cannot be reached from the driver on 192\.0\.2\.1: "
+            with pytest.raises(ChannelError, match=named + "its host, or the link") as raised:
                 graph.execute(1)
+            assert re.findall(r"pid (\d+)", str(raised.value)) == [str(a.process.pid)]
             assert footprint.is_restored(*actors)
 
 
@@ -130,10 +137,10 @@ def test_a_cut_in_large_messages_to_and_from_the_driver(network, actors, footpri
             assert footprint.is_restored()
 
 
-@pytest.mark.parametrize("size", [0, 32 * MB], ids=["idle", "in a large message"])
+@pytest.mark.parametrize("size", [long(0), 32 * MB], ids=["idle", "in a large message"])
 def test_a_cut_between_two_actors_only(network, actors, footprint, size):
-    a, _, b, near = actors
-    with pipeline(near, a, b) as graph, network.slowed("one", "two", bytes_per_second=2 * MB):
+    a, _, b, local = actors
+    with pipeline(local, a, b) as graph, network.slowed("one", "two", bytes_per_second=2 * MB):
         assert graph.execute(1).get(MAX_WAIT) == 1
         refs = []
         if size:
@@ -151,7 +158,7 @@ def test_a_cut_between_two_actors_only(network, actors, footprint, size):
                 assert re.search(naming(b, "two"), error)
                 assert "cannot be reached" in error
             assert footprint.is_restored(*actors)
-            with pipeline(a, near, b) as detour:
+            with pipeline(a, local, b) as detour:
                 assert detour.execute(3).get(MAX_WAIT) == 3
 
 
@@ -236,14 +243,15 @@ def test_a_paused_driver_does_not_fail(network):
 
 
 @pytest.mark.parametrize(
-    ("harm", "source", "target"), [("cut", "one", "driver"), ("unplugged", "two", "one")]
+    ("harm", "source", "target"),
+    [long("cut", "one", "driver"), ("unplugged", "two", "one")],
 )
 def test_an_unreachable_peer_fails_compilation(network, actors, footprint, harm, source, target):
-    a, _, b, near = actors
+    a, _, b, local = actors
     message = f"{ADDRESSES[source]} cannot reach {ADDRESSES[target]} on port 20123"
     with getattr(network, harm)(source, target):
         with pytest.raises(ConnectionError, match=message) as kept:
-            pipeline(near, a, b, port_range=20123)
+            pipeline(local, a, b, port_range=20123)
         assert footprint.is_restored(), kept
-    with pipeline(near, a, b, port_range=20123) as graph:
+    with pipeline(local, a, b, port_range=20123) as graph:
         assert graph.execute(1).get(MAX_WAIT) == 1

@@ -1,4 +1,4 @@
-"""One driver's executions reach a far actor in the order submitted, across graphs too."""
+"""One driver's executions reach a remote actor in the order submitted, across graphs too."""
 
 import itertools
 import random
@@ -29,8 +29,8 @@ def _first(number, _padding):
 
 
 def test_a_small_execution_does_not_overtake_a_large_one(actors):
-    a, neighbour, b, near = actors
-    with recording(b, a) as slow, recording(a) as quick, recording(near, neighbour, a) as third:
+    a, neighbour, b, local = actors
+    with recording(b, a) as slow, recording(a) as quick, recording(local, neighbour, a) as third:
         graphs, paddings = [slow, quick, third], [pattern(4 * MB), None, None]
         refs = [graphs[n % 3].execute(n, paddings[n % 3]) for n in range(60)]
         assert [ref.get(MAX_WAIT) for ref in refs] == list(range(60))

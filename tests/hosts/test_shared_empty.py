@@ -35,12 +35,12 @@ def spoil(buffer):
 
 @pytest.mark.parametrize(
     ("places", "is_shared", "is_handed_over"),
-    [(["near"], True, True), (["far"], False, False), (["near", "far"], True, False)],
+    [(["local"], True, True), (["remote"], False, False), (["local", "remote"], True, False)],
 )
 def test_it_is_handed_over_only_when_no_reader_is_on_another_host(
     actors, places, is_shared, is_handed_over
 ):
-    maker, readers = actors[0], {"near": actors[1], "far": actors[2]}
+    maker, readers = actors[0], {"local": actors[1], "remote": actors[2]}
     with InputNode() as seed:
         made = maker.bind("apply", make, seed)
         output = MultiOutputNode([readers[place].bind("apply", spoil, made) for place in places])

@@ -19,7 +19,7 @@ from tests.support.faults import fatal_to_copy, larger_than_any_machine, stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 from tests.support.random_graphs import Mixer
 
-from .rig import MB, ONE, TWO, actors_on, bytes_received, fan_out, move_to, pattern, pipeline
+from .rig import MB, ONE, TWO, actors_on, bytes_received, fan_out, long, move_to, pattern, pipeline
 
 
 def received_during(action, actors):
@@ -42,10 +42,10 @@ def spoil(array):
 
 @pytest.mark.parametrize("from_an_actor", [False, True])
 def test_a_large_value_for_several_readers_on_one_host_crosses_once(actors, from_an_actor):
-    *readers, writer, near = actors
+    *readers, writer, local = actors
     with InputNode() as value:
         source = writer.bind("echo", value) if from_an_actor else value
-        output = MultiOutputNode([r.bind("apply", spoil, source) for r in (*readers, near)])
+        output = MultiOutputNode([r.bind("apply", spoil, source) for r in (*readers, local)])
     value = pattern(8 * MB)
 
     def run():
@@ -145,7 +145,7 @@ MANY_FRAMES = {
 }
 
 
-@pytest.mark.parametrize("kind", MANY_FRAMES)
+@pytest.mark.parametrize("kind", ["small", long("large"), "mixed", "empty", "layouts"])
 def test_values_of_many_frames(actors, kind):
     def described(arrays):
         return [(array.dtype, array.shape, zlib.crc32(array.tobytes())) for array in arrays]
@@ -182,7 +182,7 @@ def test_no_memory_on_the_receiving_host_fails_one_execution(actors, from_an_act
         assert all(map(np.array_equal, graph.execute(large).get(MAX_WAIT), large))
 
 
-@pytest.mark.parametrize("from_an_actor", [False, True])
+@pytest.mark.parametrize("from_an_actor", [long(False), True])
 def test_a_huge_value_crosses_only_to_a_host_with_memory_for_it(actors, from_an_actor):
     poor, _, rich, _ = actors
     with InputNode() as value:
@@ -214,7 +214,7 @@ def test_a_huge_value_reaches_one_host_while_the_next_is_paused(actors):
         assert [ref.get(MAX_WAIT) for ref in refs] == [OFFER_BYTES] * 2
 
 
-@pytest.mark.parametrize("from_an_actor", [False, True])
+@pytest.mark.parametrize("from_an_actor", [False, long(True)])
 def test_a_reader_that_dies_before_it_answers_an_offer_fails_the_waiter(actors, from_an_actor):
     (doomed,) = actors_on(TWO)
     try:

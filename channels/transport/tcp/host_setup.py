@@ -63,7 +63,7 @@ class HostSetup:
         self.error: OSError | None = None
         self._open[config.namespace] = self
         try:
-            self._leader = leader = Leader(network=config.network)
+            self._leader = leader = Leader[Connection](network=config.network)
             self.address = leader.address
             self._memory = provision(
                 wiring.routes, config.driver, config.namespace, self._descriptors
