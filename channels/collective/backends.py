@@ -16,12 +16,12 @@ from ..communicators.cpu.communicator import CPUCommunicator
 from ..communicators.nccl import cupy_binding
 from ..communicators.nccl.communicator import NcclCommunicator
 from ..communicators.nccl.device import Side, find_device
+from ..errors import MismatchError
 from ..platform import current_host
-from .errors import MismatchError
 
 NCCL, GLOO, SHM = "NCCL", "GLOO", "SHM"
-#: As a choice: the class that the members have registered.
-REGISTERED = "REGISTERED"
+#: With NCCL and GLOO, the transports that a back end can come to.
+CPU, REGISTERED = "CPU", "REGISTERED"
 
 _logger = logging.getLogger("tensorwire")
 _BUILT_IN = {NCCL: NCCL, "ACCELERATOR": NCCL, GLOO: GLOO, "TORCH_GLOO": GLOO, SHM: SHM}
@@ -131,8 +131,8 @@ def _obstacle(kind: type) -> str | None:
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What a member tells the others of its means."""
+class MemberInfo:
+    """What a member tells the others, so that rank 0 can choose a transport."""
 
     backend: str
     machine: str
@@ -142,7 +142,7 @@ class Offer:
     obstacle: str | None = None
 
 
-class Means:
+class LocalBackend:
     """Made on the caller's thread, whose current device the communicator gets."""
 
     def __init__(self, choice: Choice) -> None:
@@ -157,30 +157,37 @@ class Means:
         elif choice.name == NCCL and (gpu := _identify_gpu()):
             obstacle = _obstacle(NcclCommunicator)
             self._side = None if obstacle else find_device()
-        self.offer = Offer(
+        self.info = MemberInfo(
             choice.name, current_host().placement().machine, class_name, gpu, obstacle
         )
 
-    def kind(self, transport: str) -> Any:
+    def _class_of(self, transport: str) -> Any:
         if transport == GLOO:
             return _gloo()
-        return {NCCL: NcclCommunicator, SHM: CPUCommunicator, REGISTERED: self._kind}[transport]
+        return {NCCL: NcclCommunicator, CPU: CPUCommunicator, REGISTERED: self._kind}[transport]
 
     def selected(self) -> AbstractContextManager[Any]:
         if self._context is not None:
             return self._context.get_device_context(self._device)
         return nullcontext() if self._side is None else self._side.select()
 
+    def new_id(self, transport: str) -> Any:
+        """None for the host communicators, which take the group's rendezvous instead."""
+        if transport in (CPU, GLOO):
+            return None
+        with self.selected():
+            return self._class_of(transport).generate_communicator_id()
+
     def build(self, transport: str, world_size: int, comm_id: Any, rank: int) -> Any:
-        kind = self.kind(transport)
+        kind = self._class_of(transport)
         with self.selected():
             if issubclass(kind, BuiltinCommunicator):
                 return kind(world_size, comm_id, rank)
             # Members may be tasks, and real handles would keep actors alive. So ranks stand in.
             return kind(world_size, comm_id, rank, list(range(world_size)), self._stream, False)
 
-    def is_at_hand(self, array: Any) -> bool:
-        """Whether a registered class can take it as it is."""
+    def takes_as_is(self, array: Any) -> bool:
+        """Whether a registered class can take it with no copy."""
         is_tensor = ndarrays.library_of(array) == ndarrays.TORCH
         return is_tensor and array.device == self._device and ndarrays.is_packed(array)
 
@@ -200,30 +207,34 @@ def _identify_gpu() -> str | None:
     return None
 
 
-def choose_transport(offers: Sequence[Offer]) -> str:
-    """For members that have asked for one back end, in rank order. One process decides for all."""
-    backend = offers[0].backend
-    elsewhere = [rank for rank, offer in enumerate(offers) if offer.machine != offers[0].machine]
+def choose_transport(members: Sequence[MemberInfo]) -> str:
+    """Rank 0 decides for all."""
+    asked = [m.backend.lower() + (f" ({m.class_name})" if m.class_name else "") for m in members]
+    for rank, other in enumerate(asked):
+        if other != asked[0]:
+            raise MismatchError(f"rank 0 has the back end {asked[0]}, and rank {rank} has {other}")
+    backend = members[0].backend
+    elsewhere = [rank for rank, each in enumerate(members) if each.machine != members[0].machine]
     if backend == SHM and elsewhere:
         raise MismatchError(
             f"the shm back end needs one host, and ranks 0 and {elsewhere[0]} are on different "
             f"ones; use gloo"
         )
     if backend in (SHM, GLOO):
-        return backend
-    gpus = {(offer.machine, offer.gpu) for offer in offers if offer.gpu is not None}
-    if offers[0].class_name is None and len(gpus) < len(offers):
+        return CPU if backend == SHM else GLOO
+    gpus = {(member.machine, member.gpu) for member in members if member.gpu is not None}
+    if members[0].class_name is None and len(gpus) < len(members):
         if gpus:
             _logger.warning(
                 "NCCL needs a GPU for each member, and these %d members have %d. "
                 "Their group goes through host memory.",
-                len(offers),
+                len(members),
                 len(gpus),
             )
-        return GLOO if elsewhere else SHM
-    for rank, offer in enumerate(offers):
-        if offer.obstacle is not None:
+        return CPU
+    for rank, member in enumerate(members):
+        if member.obstacle is not None:
             raise RuntimeError(
-                f"the {backend.lower()} back end is not available on rank {rank}: {offer.obstacle}"
+                f"the {backend.lower()} back end is not available on rank {rank}: {member.obstacle}"
             )
-    return NCCL if offers[0].class_name is None else REGISTERED
+    return NCCL if members[0].class_name is None else REGISTERED

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ..platform.reduce_op import ReduceOp
-from .group import check_array, check_arrays
 from .groups import get_group_handle
+from .handle import check_array, check_arrays
 
 
 def allreduce(tensor: Any, group_name: str = "default", op: Any = ReduceOp.SUM) -> None:

@@ -1,38 +1,36 @@
-"""The places that `create_collective_group` holds for its actors.
+"""What `create_collective_group` leaves in Ray's store for its actors.
 
-Each is a key, `place/<actor>/<token>/<rank>/<world size>`, and the token tells one creation from
-the next. A member's group lasts as long as its key, and it removes the key when it leaves.
-While they are being written, there is also a key `declaring/<token>`.
+    rank/<actor>/<token>/<rank>/<world size>   the GroupConfig; the token tells creations apart
+    declaring/<token>                          there while those keys are being written
+    leader/<token>                             the leader's address, while the group forms
+
+A member's group lasts as long as its key, and the member removes the key when it leaves.
 """
 
+import io
+import pickle
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..platform import current_host
+from ..platform.store import open_store
 from .backends import Choice
-from .notes import Notes
 
-__all__ = [
-    "Place",
-    "Terms",
-    "dead_ranks",
-    "declare",
-    "finish",
-    "is_complete",
-    "is_standing",
-    "places",
-]
+__all__ = ["Assignment", "Declarations", "GroupConfig", "dead_ranks", "dumps", "leader_key"]
 
 
 @dataclass(frozen=True)
-class Terms:
+class GroupConfig:
     choice: Choice
-    #: Seconds that a call waits for the members to meet.
+    #: Seconds that a call waits for all members to come.
     timeout: float | None
 
 
 @dataclass(frozen=True)
-class Place:
+class Assignment:
+    """One actor's rank in a created group."""
+
     actor_id: str
     token: str
     rank: int
@@ -40,45 +38,61 @@ class Place:
 
     @property
     def key(self) -> str:
-        return f"place/{self.actor_id}/{self.token}/{self.rank}/{self.world_size}"
+        return f"rank/{self.actor_id}/{self.token}/{self.rank}/{self.world_size}"
 
 
-def declare(notes: Notes, actor_ids: Sequence[str], ranks: Sequence[int], terms: Terms) -> None:
-    token = uuid.uuid4().hex
-    held = [Place(id_, token, rank, len(ranks)) for id_, rank in zip(actor_ids, ranks, strict=True)]
-    try:
-        notes.put(f"declaring/{token}", True)
-        for place in held:
-            notes.put(place.key, terms)
-    except BaseException:
-        for place in held:
-            notes.store.delete(place.key)
-        raise
-    finally:
-        finish(notes, token)
+class Declarations:
+    """The keys of one group name."""
+
+    def __init__(self, group_name: str) -> None:
+        self.store = open_store(f"collective/{group_name}")
+
+    def declare(self, actor_ids: Sequence[str], ranks: Sequence[int], config: GroupConfig) -> None:
+        token, value, pairs = uuid.uuid4().hex, dumps(config), zip(actor_ids, ranks, strict=True)
+        assignments = [Assignment(actor_id, token, rank, len(ranks)) for actor_id, rank in pairs]
+        try:
+            self.store.set(f"declaring/{token}", b"yes")
+            for assignment in assignments:
+                self.store.set(assignment.key, value)
+        except BaseException:
+            self.withdraw(assignments)
+            raise
+        self.store.delete(f"declaring/{token}")
+
+    def withdraw(self, assignments: Sequence[Assignment]) -> None:
+        """Remove all keys of these groups, whose creator or leader may have been killed."""
+        for assignment in assignments:
+            self.store.delete(assignment.key)
+        for token, assignment in {each.token: each for each in assignments}.items():
+            self.store.delete(f"declaring/{token}")
+            self.store.delete(leader_key(assignment))
+
+    def is_complete(self, token: str) -> bool:
+        """Whether all assignments have been written, so that a missing one has been given up."""
+        return self.store.get(f"declaring/{token}") is None
+
+    def assignments(self, actor_id: str | None = None) -> list[Assignment]:
+        keys = self.store.keys("rank/" if actor_id is None else f"rank/{actor_id}/")
+        rows = (key.split("/")[1:] for key in keys)
+        return [Assignment(actor, token, int(rank), int(size)) for actor, token, rank, size in rows]
+
+    def config(self, assignment: Assignment) -> GroupConfig | None:
+        found = self.store.get(assignment.key)
+        return None if found is None else pickle.loads(found)
 
 
-def finish(notes: Notes, token: str) -> None:
-    notes.store.delete(f"declaring/{token}")
+def leader_key(assignment: Assignment | None) -> str:
+    return f"leader/{assignment.token if assignment else ''}"
 
 
-def is_complete(notes: Notes, token: str) -> bool:
-    """Whether all its places have been written, so that a missing one has been given up."""
-    return notes.get(f"declaring/{token}") is None
+def dumps(value: object) -> bytes:
+    """With Ray's pickler, which takes classes that other processes cannot import."""
+    file = io.BytesIO()
+    current_host().pickler(file).dump(value)
+    return file.getvalue()
 
 
-def places(notes: Notes, actor_id: str | None = None) -> list[Place]:
-    keys = notes.store.keys("place/" if actor_id is None else f"place/{actor_id}/")
-    fields = (key.split("/")[1:] for key in keys)
-    return [Place(actor, token, int(rank), int(size)) for actor, token, rank, size in fields]
-
-
-def is_standing(held: Sequence[Place]) -> bool:
-    """Whether these are all the places of a group, and none of its actors is dead."""
-    return bool(held) and len(held) >= held[0].world_size and not dead_ranks(held)
-
-
-def dead_ranks(held: Sequence[Place]) -> list[int]:
+def dead_ranks(assignments: Sequence[Assignment]) -> list[int]:
     from ..platform.ray_members import is_actor_dead
 
-    return [place.rank for place in held if is_actor_dead(place.actor_id)]
+    return [each.rank for each in assignments if is_actor_dead(each.actor_id)]

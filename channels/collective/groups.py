@@ -11,14 +11,10 @@ from typing import Any
 from ..accelerator.context import inherit
 from ..arguments import check_timeout
 from ..imported import imported
-from . import declarations
 from .backends import GLOO, NCCL, Choice, check_available, resolve
-from .declarations import Place, Terms
-from .errors import RankError
-from .group import Group
-from .meeting import clear_seats
+from .declarations import Assignment, Declarations, GroupConfig, dead_ranks
+from .handle import GroupHandle
 from .membership import Membership
-from .notes import Notes
 
 DEFAULT_TIMEOUT_MS = 30_000
 #: Ray's NCCL groups ignore `gloo_timeout`, and wait this long for each other.
@@ -34,6 +30,10 @@ _memberships: dict[str, Membership] = {}
 _created: dict[str, list["weakref.ref[Any]"]] = {}
 
 
+class RankError(ValueError, AssertionError):
+    """A rank or world size is out of range. Ray raises either type, by back end."""
+
+
 def init_collective_group(
     world_size: int,
     rank: int,
@@ -43,21 +43,21 @@ def init_collective_group(
 ) -> None:
     """Join a group, in an actor or a task. With gloo it returns once all members have come, and
     otherwise at once. `gloo_timeout` is in milliseconds, and limits the wait for the members."""
-    worker = _require_worker()
+    _require_worker()
     _check_name(group_name)
     world_size, rank = _integer(world_size, "world_size"), _integer(rank, "rank")
     if world_size < 1:
         raise RankError(f"world_size must be 1 or more, not {world_size}")
     if not 0 <= rank < world_size:
         raise RankError(f"rank must be from 0 to {world_size - 1}, not {rank}")
-    terms = _terms(resolve(backend), gloo_timeout)
+    config = _config(resolve(backend), gloo_timeout)
     with _lock:
         if (earlier := _memberships.get(group_name)) and not earlier.is_lost():
             raise RuntimeError(f"this process is in a group {group_name!r} already; destroy it")
         _leave(group_name)
-        membership = Membership(group_name, world_size, rank, terms, worker, None)
+        membership = Membership(group_name, world_size, rank, config, None)
         _memberships[group_name] = membership
-    if terms.choice.name == GLOO:
+    if config.choice.name == GLOO:
         try:
             membership.communicator()
         except BaseException:
@@ -77,7 +77,7 @@ def create_collective_group(
     is next free, or at its first call."""
     _check_name(group_name)
     actors, ranks = list(actors), [_integer(rank, "each rank") for rank in ranks]
-    _check_roster(actors, _integer(world_size, "world_size"), ranks)
+    _check_ranks(actors, _integer(world_size, "world_size"), ranks)
     if not _is_ray_running():
         raise RuntimeError("create_collective_group needs actors, and Ray is not running")
     from ..platform.ray_members import call_each, id_of, is_of_this_job
@@ -85,38 +85,38 @@ def create_collective_group(
     actor_ids = [id_of(actor) for actor in actors]
     if len(set(actor_ids)) < len(actor_ids):
         raise RuntimeError("an actor can have only one rank in a group")
-    if strangers := [actor for actor in actors if not is_of_this_job(actor)]:
+    if foreign := [actor for actor in actors if not is_of_this_job(actor)]:
         raise RuntimeError(
-            f"{strangers[0]} belongs to another Ray job, which has group names of its own; "
+            f"{foreign[0]} belongs to another Ray job, which has group names of its own; "
             f"have that job's actors call init_collective_group"
         )
     try:
         choice = resolve(backend)
     except ValueError as error:
         raise RuntimeError(str(error)) from None  # Ray's type
-    terms, notes = _terms(choice, gloo_timeout), Notes(group_name)
-    if held := declarations.places(notes):
-        if declarations.is_standing(held):
+    config, declarations = _config(choice, gloo_timeout), Declarations(group_name)
+    if held := declarations.assignments():
+        if len(held) >= held[0].world_size and not dead_ranks(held):
             raise RuntimeError(f"there is a group {group_name!r} already; destroy it")
         _dissolve(group_name, held, actors)
-    declarations.declare(notes, actor_ids, ranks, terms)
+    declarations.declare(actor_ids, ranks, config)
     _created[group_name] = [weakref.ref(actor) for actor in actors]
     call_each(actors, _catch_up, group_name, timeout=0)
 
 
 def destroy_collective_group(group_name: str = "default") -> None:
     """A member leaves. On the driver, or in a creator that is no member, it ends for all."""
-    if (worker := _this_worker()) is not None:
+    if _is_worker():
         with _lock:
             is_member = group_name in _memberships
             _leave(group_name)
-            if not is_member and (place := _own_place(group_name, worker)):
-                Notes(group_name).store.delete(place.key)
+            if not is_member and (own := _own_assignment(group_name)):
+                Declarations(group_name).store.delete(own.key)
                 is_member = True
         if is_member or group_name not in _created:
             _created.pop(group_name, None)
             return
-    held = declarations.places(Notes(group_name)) if _is_ray_running() else []
+    held = Declarations(group_name).assignments() if _is_ray_running() else []
     if not held and group_name not in _created:
         raise RuntimeError(
             f"create_collective_group has made no group {group_name!r}; one from "
@@ -127,7 +127,7 @@ def destroy_collective_group(group_name: str = "default") -> None:
 
 def is_group_initialized(group_name: str = "default") -> bool:
     """Whether this process is in a group of that name, which has not failed."""
-    return _this_worker() is not None and _find_working(group_name) is not None
+    return _is_worker() and _find_working(group_name) is not None
 
 
 def get_rank(group_name: str = "default") -> int:
@@ -142,7 +142,7 @@ def get_collective_group_size(group_name: str = "default") -> int:
     return -1 if membership is None else membership.world_size
 
 
-def get_group_handle(group_name: str = "default") -> Group:
+def get_group_handle(group_name: str = "default") -> GroupHandle:
     """Raises RuntimeError if there is no such group here, and its failure if it has failed."""
     membership = _find(group_name) or _join_from_environment(group_name)
     if membership is None:
@@ -151,7 +151,7 @@ def get_group_handle(group_name: str = "default") -> Group:
             f"create_collective_group on the driver"
         )
     membership.check()
-    return Group(membership)
+    return GroupHandle(membership)
 
 
 def _find_working(name: str) -> Membership | None:
@@ -164,25 +164,26 @@ def _find(name: str) -> Membership | None:
         membership.refresh()
         if membership.failure is None:
             return membership
-    worker = _require_worker()
+    _require_worker()
     with _lock:
-        membership, place = _memberships.get(name), _own_place(name, worker)
-        if place is None or (membership and (membership.place == place or not membership.failure)):
+        membership, own = _memberships.get(name), _own_assignment(name)
+        if own is None or (membership and (membership.assignment == own or not membership.failure)):
             return membership
         _leave(name)
-        terms = Notes(name).get(place.key)
-        if terms is None:
+        if (config := Declarations(name).config(own)) is None:
             return None
-        if terms.choice.context is not None:
-            inherit(terms.choice.context)
-        _memberships[name] = Membership(name, place.world_size, place.rank, terms, worker, place)
+        if config.choice.context is not None:
+            inherit(config.choice.context)
+        _memberships[name] = Membership(name, own.world_size, own.rank, config, own)
         return _memberships[name]
 
 
-def _own_place(name: str, worker: Any) -> Place | None:
-    if worker.actor_id is None or not isinstance(name, str):
+def _own_assignment(name: str) -> Assignment | None:
+    from ..platform.ray_members import own_actor_id
+
+    if (actor_id := own_actor_id()) is None or not isinstance(name, str):
         return None
-    return next(iter(declarations.places(Notes(name), worker.actor_id)), None)
+    return next(iter(Declarations(name).assignments(actor_id)), None)
 
 
 def _join_from_environment(name: str) -> Membership | None:
@@ -216,44 +217,38 @@ def _catch_up(_instance: object, name: str) -> None:
         _logger.warning("This actor cannot join the group %r: %r", name, error)
 
 
-def _dismiss(_instance: object, name: str) -> None:
+def _leave_if_withdrawn(_instance: object, name: str) -> None:
     with _lock:
         membership = _memberships.get(name)
-        if membership is not None and membership.place and membership.is_superseded():
+        if membership is not None and membership.assignment and membership.is_superseded():
             _leave(name)
 
 
-def _dissolve(name: str, held: list[Place], candidates: list[Any]) -> None:
+def _dissolve(name: str, held: list[Assignment], candidates: list[Any]) -> None:
     if not _is_ray_running():
         return
-    from ..platform.ray_members import call_each, id_of
+    from ..platform.ray_members import call_each, id_of, own_actor_id
 
-    notes, worker = Notes(name), _this_worker()
-    for place in held:
-        notes.store.delete(place.key)
+    Declarations(name).withdraw(held)
+    _leave_if_withdrawn(None, name)
     known = [actor for ref in _created.get(name, ()) if (actor := ref()) is not None]
     actors = {id_of(actor): actor for actor in (*known, *candidates)}
-    others = {place.actor_id for place in held} - {worker and worker.actor_id}
-    if worker is not None:
-        _dismiss(None, name)
+    others = {assignment.actor_id for assignment in held} - {own_actor_id()}
     reachable = [actor for actor_id, actor in actors.items() if actor_id in others]
-    call_each(reachable, _dismiss, name, timeout=_CONFIRM_SECONDS)
-    for token in {place.token for place in held}:
-        clear_seats(notes, token)
-        declarations.finish(notes, token)  # its creator may have been killed
+    call_each(reachable, _leave_if_withdrawn, name, timeout=_CONFIRM_SECONDS)
 
 
-def _terms(choice: Choice, gloo_timeout: float | None) -> Terms:
+def _config(choice: Choice, gloo_timeout: float | None) -> GroupConfig:
     milliseconds = check_timeout(gloo_timeout, "gloo_timeout")
     check_available(choice)
     if choice.name == NCCL and milliseconds == DEFAULT_TIMEOUT_MS:
-        return Terms(choice, _NCCL_TIMEOUT_SECONDS)
+        return GroupConfig(choice, _NCCL_TIMEOUT_SECONDS)
     if gloo_timeout is None or milliseconds == 0:  # as in Ray
         milliseconds = DEFAULT_TIMEOUT_MS
-    return Terms(choice, None if milliseconds is None else milliseconds / 1000)
+    return GroupConfig(choice, None if milliseconds is None else milliseconds / 1000)
 
 
-def _check_roster(actors: list[Any], world_size: int, ranks: list[int]) -> None:
+def _check_ranks(actors: list[Any], world_size: int, ranks: list[int]) -> None:
     if world_size < 1 or not len(actors) == len(ranks) == world_size:
         raise RuntimeError(
             f"a group needs one or more members, each with an actor and a rank; world_size is "
@@ -279,15 +274,14 @@ def _is_ray_running() -> bool:
     return ray is not None and bool(ray.is_initialized())
 
 
-def _this_worker() -> Any:
+def _is_worker() -> bool:
     if not _is_ray_running():
-        return None
-    from ..platform.ray_members import this_worker
+        return False
+    from ..platform.ray_members import is_worker
 
-    return this_worker()
+    return is_worker()
 
 
-def _require_worker() -> Any:
-    if (worker := _this_worker()) is None:
+def _require_worker() -> None:
+    if not _is_worker():
         raise RuntimeError("only a Ray actor or task can be a member of a named group")
-    return worker

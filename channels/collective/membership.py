@@ -1,84 +1,88 @@
 """The life of one process in one named group.
 
-A thread of its own, the steward, meets the other members, has the communicator built, and then
-watches for what a communicator cannot see: a death that NCCL does not report, or a driver that
-has destroyed the group while this member is stuck in a call. It sleeps while the group is idle.
+A thread of its own joins the rendezvous and has the communicator built. Then it watches for what a
+communicator cannot see, such as a creator that has destroyed the group while this member is stuck
+in a call. It sleeps while the group is idle.
+
+A host communicator takes over the rendezvous, and notices deaths by itself. With any other, the
+member keeps the rendezvous and hears of deaths from it.
 """
 
 import copy
 import logging
 import os
+import pickle
 import threading
 import time
-from collections.abc import Callable, Sequence
-from itertools import cycle, islice
+from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
+from ..closing import CloseReason
 from ..communicators.builtin import BuiltinCommunicator, abandoned
-from ..control.group import name_ranks
-from ..errors import ChannelBrokenError, ChannelClosedError
-from ..waiting import FIRST_WARNING_SECONDS
-from . import declarations
-from .backends import GLOO, NCCL, SHM, Means, Offer, choose_transport
-from .declarations import Place, Terms
-from .meeting import Agreement, Card, Meeting
-from .notes import Notes
+from ..control.group import Rendezvous, name_ranks
+from ..errors import ChannelBrokenError, ChannelClosedError, MismatchError
+from ..waiting import Event, SlowWait
+from .backends import CPU, GLOO, NCCL, LocalBackend, MemberInfo, choose_transport
+from .declarations import Assignment, Declarations, GroupConfig, dead_ranks, dumps, leader_key
 
 __all__ = ["Membership"]
 
 _WATCH_SECONDS = 0.5
 #: Work on a device outlasts its call, so such a group is watched for good, ever more rarely.
 _IDLE_WATCH_SECONDS = 10.0
-#: A call waits this long for a steward that it has woken to ask Ray whether the group still stands.
-_NEWS_SECONDS = 1.0
-_PEERS_PER_LOOK = 16
+#: A call after idleness waits this long to hear from Ray whether the group still exists.
+_REFRESH_SECONDS = 1.0
+_PEERS_PER_CHECK = 16
 _CLOSE_SECONDS = 10.0
 
 _logger = logging.getLogger("tensorwire")
 
 
 class Membership:
-    """It starts to join at once. `place` is given if `create_collective_group` holds one."""
+    """It starts to join at once. It has an `assignment` if `create_collective_group` made it."""
 
     def __init__(
-        self, name: str, world_size: int, rank: int, terms: Terms, worker: Any, place: Place | None
+        self, name: str, size: int, rank: int, config: GroupConfig, assignment: Assignment | None
     ) -> None:
-        self.name, self.world_size, self.rank, self.place = name, world_size, rank, place
-        self.means = Means(terms.choice)
+        self.name, self.world_size, self.rank, self.assignment = name, size, rank, assignment
+        self.backend = LocalBackend(config.choice)
         self.transport = ""
         self.failure: BaseException | None = None
-        self._timeout = terms.timeout
-        self._notes = Notes(name)
-        card = Card(rank, world_size, self.means.offer, worker)
-        self._meeting = Meeting(self._notes, place.token if place else "-", card, self._decide)
+        self._who, self._declarations = f"rank {rank} of group {name!r}", Declarations(name)
+        self._rendezvous = Rendezvous(
+            leader_key(assignment),
+            rank,
+            size,
+            store=self._declarations.store,
+            timeout=config.timeout,
+            is_cancelled=self._is_cancelled,
+            is_named=True,
+        )
         self._communicator: Any = None
-        self._peers: list[tuple[int, Any]] = []
-        self._next_peers = cycle(self._peers)
-        self._lock, self._turn = threading.Lock(), threading.Lock()
-        self._wake, self._ended = threading.Event(), threading.Event()
-        #: Set once it has joined or failed to, and its keys are gone.
-        self._settled = threading.Event()
-        self._awaited_since: float | None = None
+        self._lock, self._call_lock = threading.Lock(), threading.Lock()
+        self._wake, self._refreshed, self._ended = Event(), Event(), threading.Event()
+        #: Set once it has joined or failed to, and once it has failed or is sure to.
+        self._settled, self._lost = Event(), Event()
         #: The name of the call in progress, and when it began.
         self._call: tuple[str, float] | None = None
-        self._used_at, self._is_dozing = time.monotonic(), False
-        self._has_news, self._pid = threading.Event(), os.getpid()
-        self._warned: tuple[float, float] = (0.0, 0.0)
+        self._used_at = self._checked_at = time.monotonic()
+        self._is_asleep, self._pid = False, os.getpid()
         try:
-            self._meeting.enter()
-            self._steward = _start(self._serve)
-        except BaseException:  # the card of a living process would block every later meeting
+            self._thread = _start(self._serve)
+        except BaseException:  # or the thread would hold this rank against every later join
             self.end(self._closed())
-            self._meeting.leave()
             raise
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.transport in (CPU, GLOO)
 
     def communicator(self) -> Any:
         """Waits for the group to form. The time-out counts from the first such wait."""
         if not self._settled.is_set():
-            self._awaited_since = self._awaited_since or time.monotonic()
-            self._wake.set()
-            while not self._settled.wait(_WATCH_SECONDS):  # Ray cancels a task between waits
-                pass
+            self._rendezvous.start_clock()
+            self._settled.wait()
         self.check()
         return self._communicator
 
@@ -87,16 +91,16 @@ class Membership:
             raise _fresh(self.failure)
 
     def refresh(self) -> None:
-        """A steward that dozes has not heard if the creator has ended the group meanwhile."""
+        """A thread that is asleep has not heard if the creator has ended the group meanwhile."""
         self._used_at = time.monotonic()
-        if self._is_dozing and self._pid == os.getpid():  # a forked child has no steward
+        if self._is_asleep and self._pid == os.getpid():  # a forked child has no such thread
             self._wake.set()
-            if self.place is not None:
-                self._has_news.wait(_NEWS_SECONDS)
+            if self.assignment is not None:
+                self._refreshed.wait(_REFRESH_SECONDS)
 
     def run(self, name: str, work: Callable[[], None]) -> None:
         """One call at a time, whatever its thread."""
-        with self._turn:
+        with self._call_lock:
             try:
                 self._call = name, time.monotonic()
                 self.refresh()
@@ -109,132 +113,94 @@ class Membership:
                 raise
             finally:
                 self._used_at, self._call = time.monotonic(), None
-        if self.transport not in (SHM, GLOO):
+        if not self.is_on_host:
             self.check()  # an abort ends a device's work as if it were complete
 
     def is_lost(self) -> bool:
-        """Whether it has failed, or is sure to."""
-        has_failed = not self._settled.is_set() and self._meeting.failure() is not None
-        return has_failed or bool(self.failure or self._bad_news(self._peers))
+        """Whether it has failed, or is sure to. It gives news that is on its way time to arrive."""
+        return self._is_withdrawn() or self._lost.wait(_WATCH_SECONDS)
 
     def is_superseded(self) -> bool:
         """Whether a group that is created under its name takes its place."""
-        return self.is_lost() if self.place is None else self._bad_news(()) is not None
+        return self.is_lost() if self.assignment is None else self._is_withdrawn()
 
-    def end(self, reason: BaseException) -> None:
-        """The first reason stands. The steward does the rest."""
+    def end(self, error: BaseException, for_all: CloseReason | None = None) -> None:
+        """The first error stands. With `for_all` the others fail too, and otherwise it leaves."""
         with self._lock:
-            self.failure = self.failure or reason
-        self._ended.set()
-        self._wake.set()
+            self.failure = self.failure or error
+            is_handed_over = self.is_on_host and self._settled.is_set()
+        try:
+            if not is_handed_over:
+                self._rendezvous.close(for_all, linger=not self.is_on_host)
+        finally:
+            for event in (self._lost, self._ended, self._wake):
+                event.set()
 
     def close(self) -> None:
         self.end(self._closed())
-        self._steward.join(_CLOSE_SECONDS)
-        if self._steward.is_alive():
+        self._thread.join(_CLOSE_SECONDS)
+        if self._thread.is_alive():
             _logger.error("The communicator of group %r is still being destroyed.", self.name)
 
     def _closed(self) -> ChannelClosedError:
         return ChannelClosedError(f"the group {self.name!r} was destroyed")
 
-    def _decide(self, offers: Sequence[Offer]) -> tuple[str, Any]:
-        transport = choose_transport(offers)
-        with self.means.selected():
-            return transport, self.means.kind(transport).generate_communicator_id()
+    def _fail_all(self, reason: CloseReason) -> None:
+        self.end(reason.error(), reason)
+
+    def _fail_to_join(self, error: BaseException) -> None:
+        self.end(error, CloseReason.broken(f"rank {self.rank} could not join: {error}"))
 
     def _serve(self) -> None:
         try:
-            try:
-                self._build(self._meet())
-            except BaseException as error:
-                self.end(error)
-            self._meeting.leave(self.failure)
-            if self.failure is None:
-                self._settled.set()
-                self._watch()
+            self._join()
+            self._settled.set()
+            self._watch()
         except BaseException as error:
-            self.end(error)
+            self._fail_to_join(error)
         finally:
             try:
                 self._release()
             finally:
                 self._settled.set()
 
-    def _release(self) -> None:
-        with self._lock:
-            communicator, self._communicator = self._communicator, None
+    def _join(self) -> None:
+        rendezvous = self._rendezvous
+        members = [MemberInfo(*each) for each in rendezvous.gather(astuple(self.backend.info))]
+        rendezvous.timeout = None
+        decision = rendezvous.gather(self._decide(members) if self.rank == 0 else None)[0]
+        self.transport, comm_id = pickle.loads(decision)
+        if not self.is_on_host:
+            rendezvous.watch(self._on_departure)
+        # On a thread that can be left behind, as a constructor may wait for a dead peer.
+        _start(lambda: self._construct(rendezvous if self.is_on_host else comm_id))
+        wait = SlowWait(self._who)
+        while self._communicator is None and not self._is_cancelled():
+            self._sleep(min(_WATCH_SECONDS, wait.seconds_left("its communicator to be built")))
+        self.check()
+        if not self.is_on_host:
+            rendezvous.gather()  # so that nobody has a communicator unless all have
+
+    def _decide(self, members: list[MemberInfo]) -> bytes | None:
         try:
-            if self.place is not None:
-                self._notes.store.delete(self.place.key)
-        finally:
-            self._destroy(communicator)
+            transport = choose_transport(members)
+            return dumps((transport, self.backend.new_id(transport)))
+        except MismatchError as error:
+            self._fail_all(CloseReason(str(error), MismatchError))
+        except Exception as error:
+            self._fail_all(CloseReason(f"the group cannot form: {error}", RuntimeError))
+        return None
 
-    def _destroy(self, communicator: Any) -> None:
-        if communicator is not None:
-            try:
-                with self.means.selected():
-                    communicator.destroy()
-            except Exception:
-                _logger.exception("The communicator of group %r could not be destroyed.", self.name)
-
-    def _nap(self, seconds: float | None) -> None:
-        self._wake.wait(seconds)
-        self._wake.clear()
-
-    def _meet(self) -> Agreement:
-        looked_at = time.monotonic()
-        while (agreement := self._meeting.step()) is None:
-            now, since = time.monotonic(), self._awaited_since
-            if since is not None and self._timeout is not None and now - since >= self._timeout:
-                self._meeting.call_off(self._meeting.timeout_error(self._timeout))
-                continue
-            if now - looked_at >= _WATCH_SECONDS:
-                looked_at = now
-                self._check_places()
-                self._warn("its members to meet", since)
-            pause = max(0.002, (now - self._meeting.stirred_at) / 10)
-            self._nap(min(pause, _WATCH_SECONDS if since is None else 0.05))
-            self.check()
-        return agreement
-
-    def _check_places(self) -> None:
-        if self.place is None:
-            return
-        is_declared = declarations.is_complete(self._notes, self.place.token)  # before listing
-        held = [each for each in declarations.places(self._notes) if each.token == self.place.token]
-        if self.place not in held:
-            raise self._closed()
-        held.sort(key=lambda each: (each.rank - self.rank) % self.world_size)
-        if dead := declarations.dead_ranks(held[1 : 1 + _PEERS_PER_LOOK]):
-            self._meeting.call_off(self._death_of(dead))
-        elif is_declared and (gone := set(range(self.world_size)) - {each.rank for each in held}):
-            words = f"{name_ranks(gone)} left the group {self.name!r}, or it was destroyed"
-            self._meeting.call_off(ChannelClosedError(f"{words}, before it had formed"))
-
-    def _build(self, agreement: Agreement) -> None:
-        """On a thread that can be left behind, as a constructor may wait for a dead peer."""
-        self.transport = agreement.transport
-        everyone = list(enumerate(agreement.workers))
-        self._peers = everyone[self.rank + 1 :] + everyone[: self.rank]
-        self._next_peers = cycle(self._peers)
-        began = time.monotonic()
-        _start(lambda: self._construct(agreement))
-        while True:
-            self._nap(_WATCH_SECONDS)
-            if self._communicator is not None:
-                return
-            if news := self._meeting.failure() or self.failure or self._look():
-                raise news
-            self._warn("its communicator to be built", began)
-
-    def _construct(self, agreement: Agreement) -> None:
+    def _construct(self, comm_id: Any) -> None:
         abandoned.set(self._ended)
         try:
-            built = self.means.build(self.transport, self.world_size, agreement.comm_id, self.rank)
+            built = self.backend.build(self.transport, self.world_size, comm_id, self.rank)
         except BaseException as error:
-            self.end(error)
+            self._fail_to_join(error)
             return
-        if self.transport == NCCL and isinstance(built, BuiltinCommunicator):
+        if self.is_on_host:  # what a member sent before it died can still be received
+            built.on_failure = lambda _: self._lost.set()
+        elif self.transport == NCCL and isinstance(built, BuiltinCommunicator):
             built.on_failure = self.end
         with self._lock:
             if self.failure is None:
@@ -242,61 +208,80 @@ class Membership:
         self._wake.set()
         self._destroy(built)
 
+    def _is_cancelled(self) -> bool:
+        """Asked while the group forms. Only Ray knows of an actor that has not connected."""
+        own, now = self.assignment, time.monotonic()
+        if own is not None and now - self._checked_at >= _WATCH_SECONDS:
+            self._checked_at = now
+            if self._is_withdrawn():
+                self.end(self._closed())
+            elif not self._rendezvous.is_formed:
+                self._check_peers(own)
+        return self.failure is not None
+
+    def _check_peers(self, own: Assignment) -> None:
+        is_declared = self._declarations.is_complete(own.token)  # before listing
+        held = [each for each in self._declarations.assignments() if each.token == own.token]
+        held.sort(key=lambda each: (each.rank - self.rank) % self.world_size)
+        gone, group = set(range(self.world_size)) - {each.rank for each in held}, repr(self.name)
+        if dead := dead_ranks(held[1 : 1 + _PEERS_PER_CHECK]):
+            message = f"the process of {name_ranks(dead)} of group {group} has ended"
+            self._fail_all(CloseReason.broken(message))
+        elif is_declared and gone:
+            message = f"{name_ranks(gone)} left the group {group}, or it was destroyed"
+            self._fail_all(CloseReason(f"{message}, before it had formed"))
+
+    def _on_departure(self, _rank: int, reason: CloseReason) -> None:
+        if self._communicator is None or not reason.is_clean:
+            self._fail_all(reason)
+
     def _watch(self) -> None:
-        is_on_host = self.transport in (SHM, GLOO)
+        has_idle_watch = self.assignment is not None and not self.is_on_host
+        watched: tuple[str, float] | None = None
         while self.failure is None:
-            self._has_news.clear()
-            self._is_dozing = True  # before looking, so that no call begins unseen
+            self._refreshed.clear()
+            self._is_asleep = True  # before looking, so that no call begins unseen
             idle = 0.0 if self._call else time.monotonic() - self._used_at
-            if is_idle := idle > 4 * _WATCH_SECONDS:
-                self._nap(None if is_on_host else min(idle / 4, _IDLE_WATCH_SECONDS))
-            self._is_dozing = False
-            if is_idle and (news := self.failure or self._bad_news(())):
-                self.end(news)
-            self._has_news.set()
+            if idle > 4 * _WATCH_SECONDS:
+                self._sleep(min(idle / 4, _IDLE_WATCH_SECONDS) if has_idle_watch else None)
+            self._is_asleep = False
+            if self.failure is None and self._is_withdrawn():
+                self.end(self._closed())
+            self._refreshed.set()
             self._ended.wait(_WATCH_SECONDS)
-            call = self._call
-            is_waiting = call is not None and time.monotonic() - call[1] >= _WATCH_SECONDS
-            # On the host, what a member sent before it ended can still be received.
-            if news := self._look() if is_waiting or not is_on_host else self._bad_news(()):
-                self.end(news)
-            elif call is not None and not is_on_host:  # the others warn by themselves
-                self._warn(*call)
+            if (call := self._call) and not self.is_on_host:  # the others warn by themselves
+                if call is not watched:
+                    watched, wait = call, SlowWait(self._who, waited=time.monotonic() - call[1])
+                wait.seconds_left(call[0])
 
-    def _look(self) -> BaseException | None:
-        count = min(len(self._peers), _PEERS_PER_LOOK)
-        peers = list(islice(self._next_peers, count))
-        return self._bad_news([peer for peer in peers if self._may_end_unseen(peer[0])])
+    def _sleep(self, seconds: float | None) -> None:
+        self._wake.wait(seconds)
+        self._wake.clear()
 
-    def _may_end_unseen(self, rank: int) -> bool:
-        """Where the communicator knows, its word stands: a peer may leave, and then end."""
-        return self._communicator is None or self.transport not in (SHM, GLOO)
-
-    def _bad_news(self, peers: Sequence[tuple[int, Any]]) -> BaseException | None:
+    def _is_withdrawn(self) -> bool:
+        own = self.assignment
         try:
-            if self.place is not None and self._notes.store.get(self.place.key) is None:
-                return self._closed()
-            if dead := [rank for rank, worker in peers if worker.has_ended()]:
-                return self._death_of(dead)
+            return own is not None and self._declarations.store.get(own.key) is None
         except Exception:  # a formed group does not need Ray's control service
             _logger.debug("Ray cannot be asked about group %r", self.name, exc_info=True)
-        return None
+            return False
 
-    def _death_of(self, ranks: Sequence[int]) -> ChannelBrokenError:
-        return ChannelBrokenError(
-            f"the process of {name_ranks(ranks)} of group {self.name!r} has ended"
-        )
+    def _release(self) -> None:
+        with self._lock:
+            communicator, self._communicator = self._communicator, None
+        try:
+            if self.assignment is not None:
+                self._declarations.store.delete(self.assignment.key)
+        finally:
+            self._destroy(communicator)
 
-    def _warn(self, what: str, since: float | None) -> None:
-        if since is None:
-            return
-        waited = time.monotonic() - since
-        due = 2 * self._warned[1] if self._warned[0] == since else FIRST_WARNING_SECONDS
-        if waited >= due:
-            self._warned = since, waited
-            _logger.warning(
-                "Rank %d of group %r has waited %.0f s for %s.", self.rank, self.name, waited, what
-            )
+    def _destroy(self, communicator: Any) -> None:
+        if communicator is not None:
+            try:
+                with self.backend.selected():
+                    communicator.destroy()
+            except Exception:
+                _logger.exception("The communicator of group %r could not be destroyed.", self.name)
 
 
 def _start(target: Callable[[], None]) -> threading.Thread:

@@ -67,7 +67,7 @@ class Coordinator:
         """A member has closed."""
         if rank in self._leader.members:
             self._lingering.add(rank) if lingers else self._leader.drop(rank)
-            self._on_gone(rank, reason, is_replaceable=reason.is_clean)
+            self._on_gone(rank, reason, is_replaceable=reason.is_clean and reason.peer == rank)
 
     def _on_request(self, connection: Connection, request: list[Any]) -> None:
         _, rank, size = request

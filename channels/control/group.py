@@ -253,8 +253,12 @@ class Rendezvous:
             self._changed.set()
 
         threading.Thread(target=run, name="tensorwire-connect", daemon=True).start()
+        # A silent program may have taken a dead leader's port, and would block the name.
+        deadline = Deadline(address.peer_timeout if self._is_named else None)
         try:
             while not outcome.done():
+                if deadline.passed:
+                    raise TimeoutError("the leader does not answer")
                 self._pause("the leader of its group to answer")
         except BaseException:
             outcome.add_done_callback(lambda done: done.exception() or done.result()[0].close())
@@ -281,10 +285,8 @@ class Rendezvous:
             own, other = (
                 unless_leading.enter_context(not_inherited(s)) for s in socket.socketpair()
             )
-            is_stale, self._record = (
-                self._record is not None,
-                framing.pack(leader.address.to_wire()),
-            )
+            is_stale = self._record is not None
+            self._record = framing.pack(leader.address.to_wire())
             self._coordinator = Coordinator(leader, self.rank, self.size, self._is_named)
             if store is not None and not store.set(self._id, self._record, overwrite=is_stale):
                 return False

@@ -1,44 +1,19 @@
-"""What named groups need of Ray: who a process is, whether it has ended, and calls to actors."""
+"""What named groups need of Ray: who a process is, which actors are dead, and calls to them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.core.generated.gcs_pb2 import WorkerTableData
 
-__all__ = ["Worker", "call_each", "id_of", "is_actor_dead", "is_of_this_job", "this_worker"]
-
-
-@dataclass(frozen=True)
-class Worker:
-    """One process. An actor that restarts is another."""
-
-    id: str
-    node_id: str
-    actor_id: str | None
-
-    def has_ended(self) -> bool:
-        """As far as Ray's control service knows."""
-        accessor = ray._private.state.state._connect_and_get_accessor()
-        record = accessor.get_worker_info(ray.WorkerID.from_hex(self.id))
-        if record and not WorkerTableData.FromString(record).is_alive:
-            return True
-        # Nobody reports the workers of a node that is lost.
-        if self.actor_id is None:
-            return any(node["NodeID"] == self.node_id and not node["Alive"] for node in ray.nodes())
-        actor = ray._private.state.actors(self.actor_id)
-        if actor.get("State") == "ALIVE":
-            return bool(actor["Address"]["NodeID"] != self.node_id)
-        return bool(actor.get("State") == "DEAD")
+__all__ = ["call_each", "id_of", "is_actor_dead", "is_of_this_job", "is_worker", "own_actor_id"]
 
 
-def this_worker() -> Worker | None:
-    """None on a driver."""
-    context = ray.get_runtime_context()
-    if context.worker.mode != ray.WORKER_MODE:
-        return None
-    return Worker(context.get_worker_id(), context.get_node_id(), context.get_actor_id())
+def is_worker() -> bool:
+    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def own_actor_id() -> str | None:
+    return ray.get_runtime_context().get_actor_id() if is_worker() else None
 
 
 def id_of(actor: object) -> str:

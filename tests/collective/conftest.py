@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tensorwire.channels import unregister_accelerator_context
-from tensorwire.channels.collective.notes import Notes
+from tensorwire.channels.collective.declarations import Declarations
 from tests.collective.members import leave, on
 from tests.dag.conftest import _worker_pool, gate, new_gate, ray, spawn, workers
 from tests.support.leaks import eventually, our_threads
@@ -20,7 +20,7 @@ def name(workers):
     yield name
     unregister_accelerator_context()
     on(workers, leave, name)
-    eventually(lambda: not Notes(name).store.keys())
+    eventually(lambda: not Declarations(name).store.keys())
     eventually(lambda: "tensorwire-group" not in itertools.chain(*on(workers, _threads)))
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import collective as col
+from tensorwire.channels.collective import groups
+from tests.support.leaks import eventually
 
 ray = pytest.importorskip("ray")
 
@@ -40,10 +42,23 @@ def join_and_add(rank, size, name, backend="shm", **options):
     return add(rank, name)
 
 
+def await_connection(_index, name):
+    """Until this member leads, or has been accepted by the leader."""
+    eventually(lambda: groups._memberships[name]._rendezvous._connection)
+
+
 def add(_index, name):
     """Gives the sum of rank + 1 over the members."""
     value = np.array([col.get_rank(name) + 1.0])
     col.allreduce(value, name)
+    return value.item()
+
+
+def pass_on(_index, name):
+    """Rank 0 sends a 5 to rank 1."""
+    rank = col.get_rank(name)
+    value = np.array([rank + 5])
+    (col.recv if rank else col.send)(value, 1 - rank, name)
     return value.item()
 
 

@@ -90,7 +90,10 @@ def test_a_constructor_that_raises_fails_every_member(workers, name, register):
     all_fail([second], OSError, "no such fabric")
 
 
-def test_a_death_that_the_communicator_cannot_see_is_found(ray, spawn, workers, name, register):
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_death_that_the_communicator_cannot_see_is_found(
+    ray, spawn, workers, name, register, has_left
+):
     class Blind(Rendezvous):
         def allreduce(self, send_buf, recv_buf, op):
             eventually(lambda: self.closed, 300)
@@ -99,6 +102,9 @@ def test_a_death_that_the_communicator_cannot_see_is_found(ray, spawn, workers, 
     actors = [workers[0], spawn()]
     col.create_collective_group(actors, 2, [0, 1], "blind", name)
     on(actors, transport, name)
+    if has_left:
+        on(actors[1:], members.leave, name)
+    assert on(actors[:1], members.status, name) == [(True, 0, 2)]
     waiting = start(actors[:1], add, name)
     ray.kill(actors[1])
     all_fail(waiting, ChannelBrokenError, "the process of rank 1")

@@ -103,7 +103,7 @@ def test_a_barrier_is_not_taken_for_an_allreduce(workers, name, backend):
     all_fail(start(workers[:2], differ), ValueError, "disagree")
 
 
-def test_arrays_with_no_plain_elements_is_refused(spawn, name):
+def test_arrays_with_no_plain_elements_are_refused(workers, name):
     def blunder(_rank):
         import torch
 
@@ -122,9 +122,8 @@ def test_arrays_with_no_plain_elements_is_refused(spawn, name):
         with pytest.raises(ValueError, match="freed"):
             col.reducescatter(torch.ones(1000), [freed], name)
 
-    actors = [spawn()]
-    on(actors, join, 1, name)
-    on(actors, blunder)
+    on(workers[:1], join, 1, name)
+    on(workers[:1], blunder)
 
 
 def test_a_driver_is_no_member(ray):

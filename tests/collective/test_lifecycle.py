@@ -3,13 +3,14 @@
 import os
 import signal
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelBrokenError, ChannelClosedError, ChannelError
 from tensorwire.channels import collective as col
-from tensorwire.channels.collective.notes import Notes
+from tensorwire.channels.collective.declarations import Declarations
 from tensorwire.channels.platform import current_host
 from tests.collective import members
 from tests.collective.members import add, all_fail, join, join_and_add, join_as, on, start, status
@@ -24,21 +25,16 @@ def test_members_may_join_one_after_another_and_a_pair_needs_no_third(workers, n
         on([workers[rank]], join_as, rank, 3, name, "nccl")
         assert on([workers[rank]], status, name) == [(True, rank, 3)]
 
-    def pass_on(rank):
-        value = np.array([rank + 5])
-        (col.recv if rank else col.send)(value, 1 - rank, name)
-        return value.item()
-
-    assert on(workers[:2], pass_on) == [5, 5]
-    eventually(lambda: not Notes(name).store.keys())
+    assert on(workers[:2], members.pass_on, name) == [5, 5]
+    eventually(lambda: not Declarations(name).store.keys())
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_a_name_serves_again_at_once(workers, name, backend):
     def rounds(index):
         sums = []
-        for turn in range(6):
-            sums.append(join_and_add((index + turn) % 3, 3, name, backend))
+        for number in range(6):
+            sums.append(join_and_add((index + number) % 3, 3, name, backend))
             col.destroy_collective_group(name)
         return sums, status(index, name)
 
@@ -79,7 +75,9 @@ def test_the_environment_can_name_a_group(workers, name):
 
 def test_a_missing_member_is_named_to_all_and_the_name_serves_again(workers, name):
     on(workers[:1], join_as, 3, 4, name)
+    on(workers[:1], members.await_connection, name)
     on(workers[1:2], join_as, 1, 4, name, gloo_timeout=300)
+    on(workers[1:2], members.await_connection, name)
     all_fail(start(workers[1:2], add, name), TimeoutError, "waiting for ranks 0, 2 to join")
     all_fail(start(workers[:1], add, name), TimeoutError, "waiting for ranks 0, 2 to join")
     assert on(workers[:2], status, name) == [OUTSIDE] * 2
@@ -89,7 +87,7 @@ def test_a_missing_member_is_named_to_all_and_the_name_serves_again(workers, nam
 def test_gloo_waits_for_its_members_in_init(workers, name):
     alone = start(workers[:1], join, 2, name, "gloo", gloo_timeout=300)
     all_fail(alone, TimeoutError, "waiting for rank 1 to join")
-    assert not Notes(name).store.keys()
+    assert not Declarations(name).store.keys()
 
 
 @pytest.mark.parametrize(
@@ -107,32 +105,28 @@ def test_members_that_disagree_are_told_how(workers, name, second, complaint):
     assert on(workers[:2], join_and_add, 2, name) == [3, 3]
 
 
-def join_from_own_host(rank, name, backend):
-    host = type(current_host())
+def add_from_own_host(rank, name, backend):
     elsewhere = replace(current_host().placement(), machine=f"host {rank}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host, "placement", lambda _self: elsewhere)
-        join(rank, 2, name, backend)
+    with mock.patch.object(type(current_host()), "placement", lambda _self: elsewhere):
+        return join_and_add(rank, 2, name, backend), members.transport(rank, name)
 
 
-def test_across_hosts_shm_is_refused_and_nccl_falls_back_on_gloo(workers, name):
-    on(workers[:2], join_from_own_host, name, "shm")
-    all_fail(start(workers[:2], add, name), ValueError, "ranks 0 and 1 are on different")
-    on(workers[:2], join_from_own_host, name, "nccl")
-    assert on(workers[:2], members.transport, name) == ["GlooCommunicator"] * 2
-    assert on(workers[:2], add, name) == [3, 3]
+def test_across_hosts_shm_is_refused_and_nccl_falls_back_on_tcp(workers, name):
+    refused = start(workers[:2], add_from_own_host, name, "shm")
+    all_fail(refused, ValueError, "ranks 0 and 1 are on different")
+    assert on(workers[:2], add_from_own_host, name, "nccl") == [(3, "CPUCommunicator")] * 2
 
 
 def test_the_keys_of_killed_members_mislead_nobody(ray, spawn, workers, name):
     doomed = [spawn(), spawn()]
     on(doomed, join, 3, name, "nccl")
-    assert Notes(name).store.keys("card/")
+    eventually(lambda: Declarations(name).store.keys("leader/"))
     for pid in on(doomed, lambda _index: os.getpid()):
         os.kill(pid, signal.SIGKILL)
     assert on(workers[:3], join_and_add, 3, name) == [6, 6, 6]
 
 
-@pytest.mark.parametrize("backend", ["shm", "gloo"])
+@pytest.mark.parametrize("backend", ["shm", pytest.param("gloo", marks=pytest.mark.long)])
 def test_a_death_fails_the_others_and_the_group_can_be_created_anew(
     ray, spawn, workers, name, backend
 ):
@@ -145,6 +139,18 @@ def test_a_death_fails_the_others_and_the_group_can_be_created_anew(
     all_fail(start(actors[:2], add, name), ChannelBrokenError, "rank")
     col.create_collective_group(workers[:3], 3, [2, 1, 0], backend, name)
     assert on(workers[:3], add, name) == [6, 6, 6]
+
+
+def test_a_restarted_actor_takes_its_rank_in_a_group_that_has_not_formed(ray, spawn, workers, name):
+    actors = [spawn(max_restarts=1, max_task_retries=-1), *workers[:2]]
+    for rank in (0, 1):
+        on([actors[rank]], join_as, rank, 3, name)
+        on([actors[rank]], members.await_connection, name)
+    (pid,) = on(actors[:1], lambda _index: os.getpid())
+    os.kill(pid, signal.SIGKILL)
+    for rank in (0, 2):
+        on([actors[rank]], join_as, rank, 3, name)
+    assert on(actors, add, name) == [6, 6, 6]
 
 
 def test_an_actor_that_dies_before_it_joins_is_named(ray, spawn, workers, name, gate):
@@ -199,7 +205,7 @@ def test_a_group_does_not_keep_its_actors_alive(ray, name):
     col.destroy_collective_group(name)
 
 
-def test_a_bad_roster_creates_nothing(workers, name):
+def test_a_bad_list_of_members_creates_nothing(workers, name):
     a, b = workers[:2]
     for kind, match, arguments in [
         (RuntimeError, "2 actors and 1 ranks", ([a, b], 2, [0])),
@@ -211,16 +217,26 @@ def test_a_bad_roster_creates_nothing(workers, name):
     ]:
         with pytest.raises(kind, match=match):
             col.create_collective_group(*arguments, group_name=name)
-    assert not Notes(name).store.keys()
+    assert not Declarations(name).store.keys()
 
 
-def test_two_jobs_use_one_name(ray, workers, name, tmp_path):
+def test_another_job_has_names_of_its_own_and_cannot_use_our_actors(
+    ray, spawn, workers, name, tmp_path
+):
+    on([spawn(name="elsewhere", namespace="groups")], lambda _index: None)
     on(workers[:1], join, 2, name)
     program = f"""
+        from tensorwire.channels import collective
         from tests.collective.members import join_and_add, on
         from tests.support.actors import Worker
         print("sums", on([ray.remote(Worker).remote() for _ in "ab"], join_and_add, 2, {name!r}))
+        try:
+            actors = [ray.get_actor("elsewhere", "groups")]
+            collective.create_collective_group(actors, 1, [0], "shm", "other")
+        except RuntimeError as error:
+            print(error)
     """
-    assert "sums [3.0, 3.0]" in scripts.run(scripts.write(tmp_path, scripts.joining(ray), program))
+    printed = scripts.run_forked(scripts.write(tmp_path, scripts.joining(ray), program))
+    assert "sums [3.0, 3.0]" in printed and "another Ray job" in printed
     on(workers[1:2], join_as, 1, 2, name)
     assert on(workers[:2], add, name) == [3, 3]

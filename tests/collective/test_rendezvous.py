@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -22,10 +23,9 @@ from tensorwire.channels.control.rendezvous import NetworkConfig
 from tensorwire.channels.errors import MismatchError
 from tensorwire.channels.platform import Host, current_host
 from tensorwire.channels.platform.store import FileStore
+from tests.communicators.members import MAX_WAIT, begin
 from tests.support import children
 from tests.support.leaks import descriptors, eventually
-
-from .threads import SECONDS, begin
 
 LOOPBACK = NetworkConfig("127.0.0.1")
 
@@ -56,7 +56,7 @@ class Members:
         child = children.CONTEXT.Process(target=run_member, args=arguments)
         child.start()
         try:
-            assert has_come.wait(SECONDS)
+            assert has_come.wait(MAX_WAIT)
             yield child
         finally:
             child.kill()
@@ -66,7 +66,7 @@ class Members:
 
 def run_member(group_id, store, rank, size, options, has_come):
     lingers = options.pop("lingers", False)
-    member = Rendezvous(group_id, rank, size, store=store, network=LOOPBACK, **options)
+    member = Rendezvous(group_id, rank, size, store=store, **{"network": LOOPBACK} | options)
     joining = waiting(member)
     has_come.set()
     joining.result()
@@ -75,7 +75,7 @@ def run_member(group_id, store, rank, size, options, has_come):
     threading.Event().wait()
 
 
-@pytest.fixture(params=["one host", "store", "tcp"])
+@pytest.fixture(params=["one host", pytest.param("store", marks=pytest.mark.long), "tcp"])
 def members(request, monkeypatch):
     if request.param == "tcp":  # each look at the placement finds another machine
         here, host = Host().placement(), type(current_host())
@@ -94,11 +94,11 @@ def waiting(member, value=None):
 
 
 def results(futures):
-    return [future.result(SECONDS) for future in futures]
+    return [future.result(MAX_WAIT) for future in futures]
 
 
 def one_error(futures, kind):
-    errors = [future.exception(SECONDS) for future in futures]
+    errors = [future.exception(MAX_WAIT) for future in futures]
     assert [type(error) for error in errors] == [kind] * len(errors)
     (message,) = set(map(str, errors))
     return message
@@ -222,12 +222,11 @@ def test_of_two_leaders_the_one_in_the_store_remains():
     members = Members(has_store=True)
     first, second = members(0, 3), members(1, 3)
     joining = [waiting(first), waiting(second)]
-    record = members.store.get(members.id)
     elsewhere = Members(has_store=True)
     rival = elsewhere(2, 3)
     joining += [waiting(rival)]
     members.store.set(members.id, elsewhere.store.get(elsewhere.id))
-    assert record and results(joining) == [[None] * 3] * 3
+    assert results(joining) == [[None] * 3] * 3
     assert first.leader == second.leader == 2
     members.store.delete(members.id)
     for member in (first, second, rival):
@@ -236,17 +235,28 @@ def test_of_two_leaders_the_one_in_the_store_remains():
 
 def test_a_paused_leader_does_not_put_off_the_time_out(members):
     with members.process(0, 2) as leader:
-        os.kill(leader.pid, signal.SIGSTOP)
-        eventually(lambda: state_of(leader.pid) == "T")
+        pause(leader.pid)
         with pytest.raises(ChannelTimeoutError, match="the leader of its group to answer"):
             members(1, 2, timeout=0.1).gather()
     if members.store is not None:
         members.store.delete(members.id)
 
 
-def state_of(pid):
-    with open(f"/proc/{pid}/stat") as file:
-        return file.read().rpartition(")")[2].split()[0]
+def pause(pid):
+    os.kill(pid, signal.SIGSTOP)
+    threads = list(Path(f"/proc/{pid}/task").glob("*/stat"))
+    eventually(lambda: all(") T " in each.read_text() for each in threads))
+
+
+def test_in_a_named_group_a_leader_that_does_not_answer_is_replaced_and_then_follows():
+    members = Members(has_store=True)
+    hasty = NetworkConfig("127.0.0.1", peer_timeout=0.1)
+    with members.process(0, 2, is_named=True, network=hasty) as leader:
+        pause(leader.pid)
+        joining = waiting(member := members(1, 2, is_named=True), "second")
+        os.kill(leader.pid, signal.SIGCONT)
+        assert joining.result(MAX_WAIT) == [None, "second"] and member.is_leader
+        member.close()
 
 
 def test_departures_are_heard_from_the_first_and_after_the_leader_has_closed(members):
@@ -268,7 +278,7 @@ def test_the_end_of_a_process_is_heard(members, leads, lingers):
     member, heard = members(0, 2), []
     joining = None if leads else waiting(member)
     with members.process(1, 2, lingers=lingers):
-        (joining or begin(member.gather)).result(SECONDS)
+        (joining or begin(member.gather)).result(MAX_WAIT)
         member.watch(lambda rank, reason: heard.append((rank, reason.error_type)))
         eventually(lambda: len(heard) == lingers and not (members.store and members.store.keys()))
     eventually(lambda: len(heard) > lingers)

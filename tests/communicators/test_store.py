@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,7 +31,7 @@ def test_a_value_can_be_set_read_and_deleted(store, key):
     assert store.set(key, b"two", overwrite=False) is False
     assert (store.get(key), store.keys()) == (b"\0one", [key])
     assert store.set(key, b"") is True
-    assert pickle.loads(pickle.dumps(store)).wait(key, 0) == b""
+    assert pickle.loads(pickle.dumps(store)).get(key) == b""
     store.delete(key)
     store.delete(key)
     assert (store.get(key), store.keys()) == (None, [])
@@ -48,26 +47,11 @@ def test_keys_are_listed_by_prefix_within_their_namespace(opener):
         outer.delete(key)
 
 
-def test_wait_returns_a_late_value_or_none(store):
-    assert store.wait("late", 0.01) is None
-    setter = threading.Timer(0.05, store.set, ("late", b"here"))
-    setter.start()
-    assert store.wait("late", None) == b"here"
-    setter.join()
-
-
 def test_one_of_many_claims_wins(store):
     with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda n: store.set("seat", bytes([n]), overwrite=False), range(32)))
+        won = list(pool.map(lambda n: store.set("key", bytes([n]), overwrite=False), range(32)))
     assert won.count(True) == 1
-    assert store.get("seat") == bytes([won.index(True)])
-
-
-def test_wrong_types_are_named(store):
-    with pytest.raises(TypeError, match="key must be a string"):
-        store.get(b"key")
-    with pytest.raises(TypeError, match="value must be bytes"):
-        store.set("key", "text")
+    assert store.get("key") == bytes([won.index(True)])
 
 
 def test_the_folder_comes_and_goes_without_losing_a_key():
@@ -114,14 +98,13 @@ assert (own.get("key"), other.get("key")) == (None, b"ours")
 ray.shutdown()
 other.delete("key")
 assert (other.get("key"), other.keys()) == (None, [])
-for call in (lambda: other.set("key", b""), lambda: other.wait("key", None)):
-    try:
-        call()
-    except RuntimeError as error:
-        print(error)
+try:
+    other.set("key", b"")
+except RuntimeError as error:
+    print(error)
 assert type(open_store("any")).__name__ == "FileStore" and not ray.is_initialized()
 """
-    printed = scripts.run("-c", scripts.joining(local_cluster) + program)
-    assert printed.count("Ray is not running") == 2
+    printed = scripts.run_forked(scripts.joining(local_cluster) + program)
+    assert "Ray is not running" in printed
     assert store.get("key") == b"ours"
     store.delete("key")

@@ -11,15 +11,14 @@ from ..communicators import ndarrays
 from ..communicators.base import method_of
 from ..communicators.builtin import BuiltinCommunicator
 from ..communicators.host.buffers import check_carried
+from ..errors import MismatchError
 from ..platform.reduce_op import ReduceOp
-from .backends import GLOO, SHM
-from .errors import MismatchError
 from .membership import Membership
 
-__all__ = ["Group", "check_array", "check_arrays"]
+__all__ = ["GroupHandle", "check_array", "check_arrays"]
 
 
-class Group:
+class GroupHandle:
     """One member's handle. Every call checks its arguments before it waits for anyone."""
 
     def __init__(self, membership: Membership) -> None:
@@ -42,7 +41,7 @@ class Group:
 
     def backend(self) -> str:
         """As it was asked for. `communicator` shows what that has come to."""
-        return self._membership.means.offer.backend
+        return self._membership.backend.info.backend
 
     @property
     def communicator(self) -> Any:
@@ -117,17 +116,17 @@ class Group:
 
     def barrier(self) -> None:
         communicator = self.communicator
-        if self._membership.transport in (SHM, GLOO):
+        if self._membership.is_on_host:
             token = np.zeros(0)  # so that a peer's allreduce of one number is a disagreement
             self._run("barrier", token, lambda: communicator.allreduce(token, token, ReduceOp.SUM))
             return
         token = self._reachable(np.zeros(1, np.float32))
 
-        def meet() -> None:
+        def synchronize() -> None:
             communicator.allreduce(token, token, ReduceOp.SUM)
             token.item()  # on a device, the call has only been enqueued
 
-        self._run("barrier", token, meet)
+        self._run("barrier", token, synchronize)
 
     def _call(self, name: str, array: Any, *arguments: Any) -> None:
         method = method_of(self.communicator, name)
@@ -138,13 +137,13 @@ class Group:
         if isinstance(self.communicator, BuiltinCommunicator):
             membership.run(name, work)
         elif 0 not in array.shape:  # as in graphs, a registered class gets no empty tensor
-            with membership.means.selected():
+            with membership.backend.selected():
                 membership.run(name, work)
 
     def _reachable(self, array: Any, is_read: bool = True) -> Any:
         """The array, or a stand-in on this member's device if the communicator cannot take it."""
         communicator, membership = self.communicator, self._membership
-        if membership.transport in (SHM, GLOO):
+        if membership.is_on_host:
             return array
         check_carried(array)
         if isinstance(communicator, BuiltinCommunicator):
@@ -153,9 +152,9 @@ class Group:
                 return array
             except ValueError:
                 pass
-        elif membership.means.is_at_hand(array):
+        elif membership.backend.takes_as_is(array):
             return array.detach().reshape(array.shape or (1,))
-        staged = membership.means.empty(array.shape or (1,), array.dtype)
+        staged = membership.backend.empty(array.shape or (1,), array.dtype)
         if is_read:
             ndarrays.copy(staged, array)
         return staged
