@@ -11,6 +11,7 @@ from tensorwire.channels._native._core import CLOSED, RingClosed, wait
 from tensorwire.channels.closing import CloseReason
 from tensorwire.channels.codec import Encoder
 from tensorwire.channels.transport.base import EdgeReader, EdgeWriter
+from tensorwire.channels.transport.tcp import records
 from tensorwire.channels.transport.tcp.receiver import Inbound, Receiver
 from tensorwire.channels.transport.tcp.relay import Outbound, Relay
 from tensorwire.channels.transport.tcp.sender import Sender
@@ -153,6 +154,14 @@ def test_the_reason_for_a_shut_follows_the_last_message_and_then_the_loss(parts)
         assert target.reader.receive(DEADLINE) == b"%d" % number
     assert parts.ends.get(timeout=DEADLINE) == ("rank 3 died", ChannelBrokenError, 3)
     assert target.reader.receive(0) == b"%d" % (CAPACITY - 1)
+    assert parts.lost.get(timeout=DEADLINE) == "source"
+
+
+def test_a_malformed_record_is_reported_though_earlier_messages_wait_for_room(parts):
+    target, relay, (ours, theirs) = parts.ring(1), parts.relay(), parts.connection()
+    records_sent = [records.encode(route, b"message")[0][0] for route in (0, 0, 1)]
+    ours.sendall(b"".join(records_sent))
+    relay.add("source", Receiver(theirs, [Inbound(0, target.writer, CAPACITY)]))
     assert parts.lost.get(timeout=DEADLINE) == "source"
 
 

@@ -149,10 +149,12 @@ class Relay(Generic[_Peer]):
         with self._lock:
             self._users.add(threading.get_ident())
         try:
+            wakeups, may_have_input = self._wakeups.fileno(), True
             while not self._is_closed:
                 with self._lock:
-                    rings = self._pump()
-                if not rings or wait((*rings, self._wakeups.fileno())) == len(rings):
+                    rings = self._pump(may_have_input)
+                # Rings come first, but cannot starve the sockets: their windows would fill.
+                if may_have_input := not rings or wait((*rings, wakeups)) == len(rings):
                     self._sleep(0 if rings else -1)
         except BaseException as error:
             cause = explain(error) if isinstance(error, OSError) else error
@@ -168,11 +170,12 @@ class Relay(Generic[_Peer]):
             if fd == self._subscription.fileno():
                 self._subscription.clear()
 
-    def _pump(self) -> list[Any]:
+    def _pump(self, may_have_input: bool) -> list[Any]:
         """Do all that can be done now, and return the rings to wait for."""
         while self._calls:
             self._calls.popleft()()
-        self._read()
+        if may_have_input:
+            self._read()
         if self._is_stale or (self._sendable and wait(self._sendable, 0) is not None):
             self._is_stale = False
             self._sendable = tuple([it.ring for it in tuple(self._outbound) if self._queue(it)])
@@ -222,9 +225,13 @@ class Relay(Generic[_Peer]):
                 end.read()  # a reader that asked to close before it went has broken nothing
             self._end(end, error)
         fd = end.socket.fileno()
-        if end in self._ended and not (isinstance(end, Receiver) and end.is_backlogged):
+        cause = self._ended.get(end)
+        # A fault on this side is reported at once, as nobody else knows of it.
+        is_draining = isinstance(end, Receiver) and end.is_backlogged and isinstance(cause, OSError)
+        if cause is not None and not is_draining:
             self._unflushed.discard(end)
-            if not isinstance(cause := self._ended.pop(end), RingClosed):
+            del self._ended[end]
+            if not isinstance(cause, RingClosed):
                 self._on_lost(self._peers[end], cause)
             return ()
         if fd in self._open and self._open[fd][1] != end.events:

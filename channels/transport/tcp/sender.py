@@ -95,8 +95,9 @@ class Sender:
         """Give the kernel what it will take, and return whether that was all."""
         unsent = self._unsent
         while unsent:
+            batch = unsent[:_BUFFERS_PER_CALL]
             try:
-                sent = self.socket.sendmsg(unsent[:_BUFFERS_PER_CALL], (), socket.MSG_NOSIGNAL)
+                sent = self.socket.sendmsg(batch, (), socket.MSG_NOSIGNAL)
             except BlockingIOError:
                 return False
             done = 0
@@ -108,6 +109,8 @@ class Sender:
                     break
                 sent, done = sent - length, done + 1
             del unsent[:done]
+            if done < len(batch):  # it is full, and trying again now would send only scraps
+                return False
         return not self._offers
 
     def discard(self) -> None:

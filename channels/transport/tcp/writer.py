@@ -1,5 +1,6 @@
 """The writing end of an edge that has readers on other hosts."""
 
+import select
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -63,12 +64,23 @@ class TcpWriter:
             while not self.try_send(message):
                 wait(self.sources)
             while not self.flush():
-                wait(self.sources)
+                self._await_sockets()
         except RingClosed:
             if self._is_broken:
                 self._has_left.wait()  # the driver finds the cause, and then stops everyone
             raise
         return True
+
+    def _await_sockets(self) -> None:
+        """A full socket takes too long to be worth spinning for, and counts as writing."""
+        sources = self.sources
+        if not any(events & select.POLLOUT for _, events in sources):
+            wait(sources)  # for the answer to an offer
+            return
+        poller = select.poll()
+        for sock, events in sources:
+            poller.register(sock, events)
+        poller.poll()
 
     def _has_credit(self) -> bool:
         if self._is_broken:
