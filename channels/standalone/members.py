@@ -215,8 +215,9 @@ def _creator_lost(origin: Origin, member: int) -> CloseReason:
 def join(role: str, owner: object, origin: Origin) -> ChannelEndpoint:
     with ExitStack() as on_error:  # at once, so that the others do not wait for us
         sock, reply, descriptors = origin.ask_creator([role])
-        for resource in (sock, *descriptors):
-            on_error.callback(resource.close)
+        on_error.enter_context(sock)
+        for descriptor in descriptors:
+            on_error.callback(descriptor.close)
         endpoint: ChannelEndpoint
         if reply[0] == "listen":
             sock.close()
