@@ -229,6 +229,8 @@ class Rendezvous:
         except ChannelTimeoutError:
             raise
         except (ConnectionError, TimeoutError, BlockingIOError) as error:
+            # Its future makes a cycle with these frames, which would keep the caller alive.
+            error.__traceback__ = None
             if self._has_resigned and address.is_remote:  # so that leader was alive just now
                 self._hint = f"; {error}"
             return False
