@@ -146,14 +146,15 @@ def test_dropping_a_graph_runs_no_code_that_could_swallow_it(
 def test_a_real_signal_ends_each_wait(workers, spawn, gate, waiting_in):
     graph = chain(workers[0].obey, teardown_timeout=-1)
     ref = graph.execute(gate)
+    pending = spawn(resources={"widget": 3})  # now, so that the signal does not land in Ray's code
     waits = {
         "get": ref.get,
         "execute": lambda: [graph.execute(0) for _ in itertools.count()],
         "drain": graph.drain,
-        "compile": lambda: chain(spawn(resources={"widget": 3}).echo),
+        "compile": lambda: chain(pending.echo),
         "teardown": graph.teardown,
     }
-    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+    timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
