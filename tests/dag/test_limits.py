@@ -202,7 +202,7 @@ def test_bad_connections_get_nothing_and_the_graph_goes_on(workers, monkeypatch)
 
     def connect_before_the_actors_do(self, function, calls, timeout):
         if function is graph_worker.join:
-            seen.append(credentials := calls[0][2][0].credentials)
+            seen.append(credentials := calls[0][2][0].leader.credentials)
             silent.connect(f"\0{credentials.name}")
             for payload in (b"", b"\x80\x05K\x01.", bytes(64), os.urandom(4000)):
                 answer, descriptors = send_raw(credentials, payload)
