@@ -279,7 +279,9 @@ class Rendezvous:
         try:
             leader: Leader[int] = Leader(credentials, self._network)
         except OSError as error:
-            if store is None and error.errno == errno.EADDRINUSE:
+            # The quicker member may also have taken the last port of the range.
+            is_taken = error.errno == errno.EADDRINUSE
+            if is_taken and (store is None or store.get(self._id) not in (None, self._record)):
                 return False
             raise
         with ExitStack() as unless_leading:

@@ -130,7 +130,7 @@ def test_a_collective_that_timed_out_fails_for_latecomers_too(kind, count):
 
 
 def test_a_member_catches_up_after_many_time_outs(kind):
-    calls = 7 if kind is ONE_HOST else 30  # more than the ring to the peer holds
+    calls = 7 if kind is ONE_HOST else 30  # more than a ring, or a connection's window, holds
     with kind.group(2, {0: 0.001}) as members:
         members[0]._peers._brief = 0.001
         for _ in range(calls):

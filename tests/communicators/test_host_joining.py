@@ -8,6 +8,7 @@ from concurrent.futures import wait
 import numpy as np
 import pytest
 
+from tensorwire import dag
 from tensorwire.channels import (
     ChannelBrokenError,
     ChannelClosedError,
@@ -16,10 +17,14 @@ from tensorwire.channels import (
     ReduceOp,
 )
 from tensorwire.channels.communicators.builtin import abandoned
+from tensorwire.channels.communicators.host import bridge
 from tensorwire.channels.control import sockets
 from tensorwire.channels.control.group import Rendezvous
 from tensorwire.channels.platform.store import FileStore
+from tests.hosts import rig
 from tests.support import leaks
+from tests.support.plain_cluster import compile_plain
+from tests.support.ports import free_ports
 
 from .members import (
     GLOO,
@@ -42,13 +47,13 @@ from .members import (
 )
 
 
-@pytest.mark.parametrize("came", [(0, 1), (1, 3)])
+@pytest.mark.parametrize("came", [(1, 3), pytest.param((0, 1), marks=pytest.mark.long)])
 def test_a_time_out_names_the_missing_on_all_and_joining_can_be_repeated(kind, came):
     members = copies(kind.unjoined(4), 4)
     missing = ", ".join(str(rank) for rank in range(4) if rank not in came)
     with destroyed(members):
         patient = blocked(kind.join, members[came[0]], came[0])
-        members[came[1]]._timeout = 1
+        members[came[1]]._timeout = 2
         hurried = begin(kind.join, members[came[1]], came[1])
         for joining in (patient, hurried):
             error = joining.exception(MAX_WAIT)
@@ -174,3 +179,52 @@ def test_bad_construction_is_refused():
         CPUCommunicator(2, rank=0)
     with pytest.raises(ChannelClosedError, match="initialize"):
         total(CPUCommunicator(2))
+
+
+@on_kinds(GLOO)
+def test_two_members_may_race_for_the_only_port(kind, monkeypatch):
+    def listen(address, ports):
+        both_would_lead.wait(MAX_WAIT)
+        try:
+            return real_listen(address, ports)
+        except OSError:
+            leaks.eventually(lambda: members[0]._store.get(members[0]._comm_id))
+            raise
+
+    both_would_lead, real_listen = threading.Barrier(2), sockets.listen
+    monkeypatch.setattr(sockets, "listen", listen)
+    monkeypatch.setattr(sockets, "_PORT_WAIT_SECONDS", 0.2)
+    members = copies(kind.unjoined(2, kind.new_id(port_range=free_ports(1))), 2)
+    with destroyed(members):
+        on_each(members, kind.join)
+        assert_usable(members)
+
+
+def record_ports(_instance):
+    def listen(address, ports):
+        sockets.asked.append(ports)
+        return real_listen(address, ports)
+
+    real_listen, sockets.listen, sockets.asked = sockets.listen, listen, []
+
+
+def what_the_graph_used(_instance):
+    (running,) = bridge._running
+    return type(running).__name__, set(sockets.asked), running._network.peer_timeout
+
+
+@on_kinds(TWO_HOSTS)
+def test_a_graph_joins_its_hosts_over_tcp_with_its_own_settings(kind):
+    ports, actors = free_ports(2), rig.actors_on(rig.ONE, rig.TWO)
+    try:
+        for actor in actors:
+            actor.run(record_ports)
+        with dag.InputNode() as count:
+            sums = dag.allreduce.bind([actor.bind("apply", np.ones, count) for actor in actors])
+        with compile_plain(dag.MultiOutputNode(sums), port_range=ports, peer_timeout=7) as graph:
+            assert all((ref.get(MAX_WAIT) == 2).all() for ref in graph.execute(LARGE))
+            for actor in actors:
+                assert actor.run(what_the_graph_used) == ("TcpBridge", {(ports[0], ports[1])}, 7)
+    finally:
+        for actor in actors:
+            actor.end()

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from tensorwire.channels.communicators import ndarrays
-from tensorwire.channels.communicators.host.reduce import reduce_into
+from tensorwire.channels.communicators.host.buffers import read
+from tensorwire.channels.communicators.host.reduce import reducer_for
 from tensorwire.channels.platform.reduce_op import ReduceOp
 from tensorwire.channels.transport.shm import memory
 from tests.support import leaks, scripts
@@ -228,8 +229,9 @@ def test_reductions_at_the_edges_of_their_dtypes(dtype, op, parts, expected):
 
     for index in range(len(parts)):
         tensors = [tensor(part) for part in parts]
+        elements = [read(each)[0] for each in tensors]
         with np.errstate(all="raise"):
-            reduce_into(tensors[index], tensors, ReduceOp[op])
+            reducer_for(dtype, ReduceOp[op])(elements[index], elements)
         assert numbers(tensors[index]) == numbers(tensor(expected))
 
 

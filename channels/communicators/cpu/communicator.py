@@ -54,9 +54,9 @@ class CPUCommunicator(HostCommunicator):
         else:
             if len(local) > 1:
                 group.add(_share_host(group, local, ids[local[0]], rendezvous))
-            self._bridge = bridge = TcpBridge(group, machines)
+            self._bridge = bridge = TcpBridge(group, machines, self._network())
             group.add(bridge)
-            bridge.connect(rendezvous, self._network())
+            bridge.connect(rendezvous)
         rendezvous.gather()
         rendezvous.close()
 

@@ -33,39 +33,39 @@ _KEEPALIVE = -1
 class TcpBridge(Bridge):
     """`machines` has each rank's."""
 
-    def __init__(self, group: HostGroup, machines: Sequence[str]) -> None:
+    def __init__(self, group: HostGroup, machines: Sequence[str], network: NetworkConfig) -> None:
         peers = [rank for rank, machine in enumerate(machines) if machine != machines[group.rank]]
         super().__init__(group, peers, direct_slots(group.size), direct_slots(group.size))
-        self._machines = machines
+        self._machines, self._network = machines, network
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         self._senders: list[Sender] = []
         self._half_closed: set[int] = set()
         self._relay: Relay[int] = Relay(self._on_connection_end)
 
-    def connect(self, rendezvous: Rendezvous, network: NetworkConfig) -> None:
+    def connect(self, rendezvous: Rendezvous) -> None:
         """The members of a host listen one after another, so that one port serves them all."""
         rank, machines = self._group.rank, self._machines
         own_round = machines[:rank].count(machines[rank])
         for round_ in range(max(map(machines.count, set(machines)))):
             is_called = round_ == own_round and rank < max(self.links)
-            with self._listening(rendezvous, network) if is_called else nullcontext() as own:
+            with self._listening(rendezvous) if is_called else nullcontext() as own:
                 for peer, address in enumerate(rendezvous.gather(own)):
                     if address is not None and peer < rank and peer in self.links:
                         leader = LeaderAddress.from_wire(address)
                         for purpose in (rank, peer, _KEEPALIVE):
                             sock = connect(leader, ["connect", rank, purpose])[0]
-                            self._keep(peer, purpose, sock, network)
+                            self._keep(peer, purpose, sock)
                 rendezvous.gather()
 
     @contextmanager
-    def _listening(self, rendezvous: Rendezvous, network: NetworkConfig) -> Iterator[list[Any]]:
+    def _listening(self, rendezvous: Rendezvous) -> Iterator[list[Any]]:
         def on_request(connection: Connection, request: list[Any]) -> None:
-            self._keep(request[1], request[2], connection.detach(["welcome"]), network)
+            self._keep(request[1], request[2], connection.detach(["welcome"]))
 
         def on_error(error: OSError) -> None:
             rendezvous.close(CloseReason.broken(f"rank {rendezvous.rank} could not join: {error}"))
 
-        leader: Leader[int] = Leader(None, network)
+        leader: Leader[int] = Leader(None, self._network)
         with ExitStack() as on_failure:
             on_failure.callback(leader.close)
             reactor = Reactor.serving(leader)
@@ -77,14 +77,15 @@ class TcpBridge(Bridge):
             reactor.call_soon(leader.close)
             reactor.call_soon(partial(reactor.dismiss, leader))
 
-    def _keep(self, peer: int, purpose: int, sock: socket.socket, network: NetworkConfig) -> None:
+    def _keep(self, peer: int, purpose: int, sock: socket.socket) -> None:
         self._sockets[peer, purpose] = sock
         prepare = sockets.set_peer_timeout if purpose == _KEEPALIVE else sockets.prepare_for_data
-        prepare(sock, network.peer_timeout)
+        prepare(sock, self._network.peer_timeout)
 
     def watch(self, monitor: PeerMonitor[int]) -> None:
         for peer in self.links:
-            monitor.watch(peer, self._sockets[peer, _KEEPALIVE], self._on_lost)
+            if (keepalive := self._sockets.pop((peer, _KEEPALIVE), None)) is not None:
+                monitor.watch(peer, keepalive, self._on_lost)
 
     def trim(self) -> None:
         super().trim()
@@ -137,8 +138,9 @@ class TcpBridge(Bridge):
 
     def _disconnect(self) -> None:
         self._relay.close()
-        if not self._senders:  # or the relay and the monitor have them
-            for sock in self._sockets.copy().values():
+        for peer, purpose in tuple(self._sockets):
+            is_the_relays = purpose != _KEEPALIVE and self._senders
+            if not is_the_relays and (sock := self._sockets.pop((peer, purpose), None)):
                 sock.close()
 
 

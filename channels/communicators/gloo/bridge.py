@@ -17,11 +17,12 @@ import weakref
 from contextlib import suppress
 from datetime import timedelta
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 from ..._native._core import OPEN, RingClosed
 from ...closing import CloseReason
 from ...control.group import Rendezvous
+from ...control.monitor import PeerMonitor
 from ..host.bridge import SLOTS, Bridge
 from ..host.group import HostGroup
 from ..host.links import LANES, Link, direct_slots
@@ -57,8 +58,10 @@ class GlooBridge(Bridge):
         self._threads: list[threading.Thread] = []
         _bridges.add(self)
 
-    def _start_threads(self) -> None:
+    def watch(self, monitor: PeerMonitor[int]) -> None:
         self._rendezvous.watch(self._on_departure)
+
+    def _start_threads(self) -> None:
         for ends, lane, run in product(self._ends.values(), LANES, (self._receive, self._send)):
             thread = threading.Thread(None, run, "tensorwire-gloo", (ends[lane], lane), daemon=True)
             thread.start()
@@ -88,7 +91,7 @@ class GlooBridge(Bridge):
         try:
             while state == OPEN:
                 try:
-                    header, payload = link.reader.receive()  # type: ignore[misc]
+                    header, payload = cast("list[Any]", link.reader.receive())
                 except RingClosed:
                     header, payload, state = b"", b"", link.state()
                 size = self._in_flight[link] = memoryview(payload).nbytes

@@ -17,7 +17,6 @@ from contextlib import ExitStack, closing
 from ..._native._core import Arena, create_arena
 from ...closing import CloseReason
 from ...control.descriptors import Descriptor, new_eventfd
-from ...control.monitor import PeerMonitor
 from ...waiting import Event
 from .group import HostGroup
 from .links import DIED, LANES, LOST, Arenas, Link, direct_slots, state_of
@@ -27,7 +26,7 @@ __all__ = ["SLOTS", "Bridge"]
 #: A member that leaves waits this long for each message to arrive, and longer for large ones.
 _LINGER_SECONDS = 10.0
 _SLOWEST_BYTES_PER_SECOND = 10e6
-#: Of a ring that only hands messages to a thread.
+#: Messages that may be on their way in one lane, where nothing else sets a limit.
 SLOTS = 16
 
 _logger = logging.getLogger("tensorwire")
@@ -43,12 +42,11 @@ class Bridge(ABC):
         self._group = group
         self._thread = threading.Thread(target=self._run, name="tensorwire-bridge", daemon=True)
         self._is_leaving, self._is_delivered = Event(), Event()
-        #: The lanes on which the peer's last message has come, and those where ours has not.
+        #: The lanes on which the peer's last message has come.
         self._ended: set[Link] = set()
-        self._undelivered: set[Link] = set()
-        outward = ((slots_out, (1,)), (SLOTS, (1,))) * len(peers)
         # A late member must find the notice behind each piece of the calls that have timed out.
-        inward = ((slots_in, (1,)), (max(SLOTS, 2 * direct_slots(group.size)), (1,))) * len(peers)
+        collective = max(SLOTS, 2 * direct_slots(group.size)), (1,)
+        outward, inward = (((n, (1,)), collective) * len(peers) for n in (slots_out, slots_in))
         with ExitStack() as stack:
             opened = [Descriptor.opened(create_arena, 2, rings) for rings in (outward, inward)]
             opened += [new_eventfd(), new_eventfd()]
@@ -57,14 +55,11 @@ class Bridge(ABC):
         self.links = _links(peers, *self._members_arenas.by_writer)
         #: The same rings from the other side: each reader has what the member has sent.
         self._ends = _links(peers, *reversed(self._arenas.by_writer))
-        self._undelivered.update(end for ends in self._ends.values() for end in ends)
+        self._undelivered = {end for ends in self._ends.values() for end in ends}
 
     def start(self) -> None:
-        self._thread.start()
         _running.add(self)
-
-    def watch(self, monitor: PeerMonitor[int]) -> None:  # noqa: B027
-        """The threads see a connection end."""
+        self._thread.start()
 
     def trim(self) -> None:
         self._members_arenas.trim()
@@ -77,7 +72,7 @@ class Bridge(ABC):
             self._release()
 
     def wait_until_closed(self, seconds: float | None) -> None:
-        if self._thread.is_alive():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(seconds)
 
     @abstractmethod

@@ -141,11 +141,11 @@ class Messenger:
             absent = {link.rank for link in (*staged, *(it for it in unheard if not it.inbox))}
             if not absent:
                 break
-            sources = *(it.writer for it in staged), *(it.reader for it in still_open)
+            writers, readers = [it.writer for it in staged], [it.reader for it in still_open]
             if self._group.has_left:
                 raise RingClosed
             awaited = f"{name_ranks(absent)} in {self._call()}"
-            wait(sources, slow_wait.seconds_left(awaited))
+            wait((*writers, *readers), slow_wait.seconds_left(awaited))
         if others := [link for link in unheard if link.inbox[0][0] != self._header]:
             self._notice = ()
             error = self._disagreement(self._header[_NUMBER_BYTES:], others[0])

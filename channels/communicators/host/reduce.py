@@ -10,11 +10,10 @@ import numpy as np
 from ...imported import imported
 from ...platform.reduce_op import ReduceOp
 from .. import ndarrays
-from .buffers import Output, read
 
-__all__ = ["Reducer", "reduce_into", "reducer_for"]
+__all__ = ["Reducer", "reducer_for"]
 
-#: Takes `out` and `parts`, flat as from `host_buffers.read`. `out` may be one of the parts.
+#: Takes `out` and `parts`, flat as from `buffers.read`. `out` may be one of the parts.
 Reducer: TypeAlias = Callable[[Any, Sequence[Any]], None]
 
 _UFUNCS = {"SUM": "add", "AVG": "add", "PRODUCT": "multiply", "MAX": "maximum", "MIN": "minimum"}
@@ -25,20 +24,6 @@ _BLOCK = 32768
 _QUIET = Context() if int(np.__version__.partition(".")[0]) >= 2 else None
 if _QUIET is not None:
     _QUIET.run(np.seterr, all="ignore")
-
-
-def reduce_into(out: Any, parts: Sequence[Any], op: ReduceOp) -> None:
-    """The arrays have one dtype and one number of elements, in any layout. They may overlap."""
-    if not len(parts):
-        raise ValueError("there is nothing to reduce: parts is empty")
-    output, sources = Output(out, "out"), []
-    reducer = reducer_for(output.dtype, ndarrays.as_reduce_op(op))
-    for part in parts:
-        elements, dtype = read(part)
-        output.expect(dtype, len(elements))
-        sources.append(output.apart_from(elements))
-    reducer(output.elements, sources)
-    output.finish()
 
 
 @lru_cache(maxsize=256)

@@ -10,6 +10,7 @@ from tests.support import scripts
 pytest.importorskip("torch")
 
 
+@pytest.mark.long
 def test_the_benchmark_times_both_engines():
     pytest.importorskip("ray")
     command = ("-m", "benchmarks", "collectives", "--rounds=1", "--seconds=0.01")
