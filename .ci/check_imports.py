@@ -1,6 +1,7 @@
 """Checks that imports point one way and form no circle, and that Ray stays in its two folders.
 
-Every import counts, those inside functions and under TYPE_CHECKING too.
+Every import counts, those inside functions and under TYPE_CHECKING too. The exception is one under
+TYPE_CHECKING that is marked `# public return type`, which users' editors and type checkers need.
 """
 
 import ast
@@ -26,7 +27,13 @@ def module_of(file: str) -> str:
 
 def imports_of(file: str, root: Path) -> Iterator[tuple[int, str]]:
     package = module_of(Path(file).with_name("__init__.py").as_posix())
-    for node in ast.walk(ast.parse((root / file).read_text(), file)):
+    source = (root / file).read_text()
+    lines, nodes = source.splitlines(), list(ast.walk(ast.parse(source, file)))
+    for node in nodes:
+        is_typing = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for statement in node.body if is_typing else ():
+            if lines[statement.lineno - 1].endswith("# public return type"):
+                nodes.remove(statement)
         if isinstance(node, ast.Import):
             yield from ((node.lineno, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from ...channels import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
 from .patterns import Constant, Pattern, assemble, capture, leaves
 
+if TYPE_CHECKING:
+    from ..graph import CompiledDAG  # public return type
+
 _Node = TypeVar("_Node", bound="DAGNode")
 
 #: Counts binds. It fixes the order of an actor's steps, whichever handle they were bound on.
@@ -30,7 +33,7 @@ class Consumers:
     """What a node's methods call to compile, run and draw it. Those are all built on nodes, so
     `tensorwire.dag` fills them in."""
 
-    compile: Callable[..., Any]
+    compile: Callable[..., "CompiledDAG"]
     evaluate: Callable[["DAGNode", dict["DAGNode", Any], Any], None]
     draw: Callable[["DAGNode", Collection[str] | None, Collection[str] | None], dict[str, str]]
 
@@ -149,11 +152,11 @@ class DAGNode:
     def type_hint(self, typ: ChannelType) -> None:
         self.with_type_hint(typ)
 
-    def experimental_compile(self, *args: Any, **options: Any) -> Any:
+    def experimental_compile(self, *args: Any, **options: Any) -> "CompiledDAG":
         """Compile the graph that ends here into a `CompiledDAG`, which lists the options."""
         return Consumers.compile(self, *args, **options)
 
-    def compile(self, *args: Any, **options: Any) -> Any:
+    def compile(self, *args: Any, **options: Any) -> "CompiledDAG":
         """The same as `experimental_compile`."""
         return self.experimental_compile(*args, **options)
 

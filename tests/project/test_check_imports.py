@@ -61,3 +61,10 @@ def test_a_package_may_export_modules_that_import_each_other_one_way(tmp_path):
         "dag/b.py": "",
     }
     assert check(tmp_path, files)[0] == 0
+
+
+def test_a_marked_import_for_a_return_type_is_allowed_only_under_type_checking(tmp_path):
+    back = "from .a import Name  # public return type"
+    for guard, status in (("TYPE_CHECKING", 0), ("True", 1)):
+        files = {"dag/a.py": "from . import b", "dag/b.py": f"if {guard}:\n    {back}"}
+        assert check(tmp_path, files)[0] == status
