@@ -141,8 +141,7 @@ class RingReader:
     def release(self, count: int, /) -> None:
         """Give back the slots of the first `count` messages."""
     @property
-    def sequence(self) -> int | None:
-        """The next message's place among all commits of its process; None if there is none."""
+    def has_message(self) -> bool: ...
     @property
     def received(self) -> int: ...
     #: A transport adds what comes beside the ring.

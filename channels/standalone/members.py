@@ -117,7 +117,7 @@ class Reader(ChannelEndpoint):
     ring: RingReader
 
     def has_unfinished(self) -> bool:
-        return self.ring.sequence is not None
+        return self.ring.has_message
 
     def tick(self) -> None:
         super().tick()

@@ -13,7 +13,7 @@ from tests.support.values import through
 # Ray's exceptions wrap ours; test_without_ray runs these again on plain processes.
 pytestmark = [pytest.mark.usefixtures("local_cluster")] if HAS_RAY else []
 
-SLOT_BYTES = 472
+SLOT_BYTES = 480
 
 
 class TwoArguments(Exception):

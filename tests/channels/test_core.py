@@ -24,7 +24,7 @@ from tests.native.rig import (
     start_asleep,
 )
 
-SIZES = [0, 1, 455, 456, 457, 471, 472, 473, 4096, BLOCK - 1, BLOCK, BLOCK + 1, MB + 1]
+SIZES = [0, 1, 463, 464, 465, 479, 480, 481, 4096, BLOCK - 1, BLOCK, BLOCK + 1, MB + 1]
 
 
 def frames_of(message):

@@ -175,7 +175,7 @@ def kill_a_writer():
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         reader_arena.mark_dead(0)
-        while reader.sequence is not None:
+        while reader.has_message:
             check(reader.receive(0))
         reader_arena.leave()
         print(ring.megabytes)

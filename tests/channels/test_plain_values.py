@@ -80,7 +80,7 @@ def test_values_of_every_length_around_a_slots_room():
     messages = [_core.dump_plain([bytes(255), "x" * length, 2**40]) for length in range(256)]
     fitting = list(filter(None, messages))
     assert [len(read_in_c(message)[1]) for message in fitting] == list(range(len(fitting)))
-    assert len(fitting[-1]) == 472
+    assert len(fitting[-1]) == 480
 
 
 def test_a_pickle_that_is_cut_short_is_left_to_pickle():

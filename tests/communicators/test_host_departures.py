@@ -136,7 +136,7 @@ def test_a_death_fails_even_those_who_wait_on_the_living(kind, victim):
         heard = []
         members[2].on_failure = heard.append
         held = members[1].recv((LARGE,), "f8", victim)
-        leaks.eventually(lambda: members[1]._group.direct[victim].reader.sequence is not None)
+        leaks.eventually(lambda: members[1]._group.direct[victim].reader.has_message)
         members[3 - victim].destroy()
         waiters = [blocked(receive, members[1], 2), blocked(receive, members[2], 1)]
         child.kill()

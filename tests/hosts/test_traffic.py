@@ -122,7 +122,7 @@ def test_many_routes_of_one_connection_read_in_the_opposite_order(actors):
 
 
 def test_values_of_awkward_sizes(actors):
-    edges = [0, 472, LEASE_MIN_BYTES, 2 * LEASE_MIN_BYTES, 512 << 10]
+    edges = [0, 480, LEASE_MIN_BYTES, 2 * LEASE_MIN_BYTES, 512 << 10]
     sizes = [edge + step for edge in edges for step in range(-48, 3) if edge + step >= 0]
     values = [pattern(size, size) for size in sizes]
     with pipeline(*actors) as graph:

@@ -104,7 +104,6 @@ static void send_one(Party *self, uint64_t number) {
     while (!tw_ring_reached(&self->end, tw_ring_floor(&self->end), &room)) await(self, room);
     tw_slot *slot = tw_slot_at(&self->end, number);
     slot->header = header;
-    slot->commit_sequence = number;
     if (header.block)
         tw_block_share(&self->arena, header.block, ring->members, ring->readers);
     else
@@ -181,7 +180,6 @@ static void *run_reader(void *party) {
     Party *self = party;
     for (tw_slot *slot; (slot = next_message(self));) {
         uint64_t number = self->end.position;
-        CHECK(slot->commit_sequence == number);
         if (slot->header.block)
             take_block(self, (Held){slot->header.block, slot->header.bytes, number});
         else

@@ -121,7 +121,7 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
     entry_append(entry, self);
     tw_ring_note_cpu(writer_at(self, 0)->end.ring);
     for (Py_ssize_t i = 0; i < count; i++)
-        writer_publish(writer_at(self, i), staged[i], 0);
+        writer_publish(writer_at(self, i), staged[i]);
     for (Py_ssize_t i = 0; i < count; i++) writer_wake_readers(writer_at(self, i));
     return Py_NewRef(entry);
 }

@@ -194,7 +194,7 @@ uint64_t prepared_fill_slot(RingWriter *writer, PyObject *staged, tw_slot *slot)
 /* writer.c */
 bool writer_is_closed(const RingWriter *writer);
 int writer_probe(PyObject *writer, Watch *watch);
-void writer_publish(RingWriter *writer, PyObject *staged, uint64_t sequence);
+void writer_publish(RingWriter *writer, PyObject *staged);
 void writer_wake_readers(RingWriter *writer);
 PyObject *writer_send(RingWriter *writer, PyObject *message, uint64_t deadline);
 

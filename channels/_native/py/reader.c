@@ -158,9 +158,8 @@ static PyObject *RingReader_release(RingReader *self, PyObject *argument) {
     Py_RETURN_NONE;
 }
 
-static PyObject *RingReader_sequence(RingReader *self, void *Py_UNUSED(closure)) {
-    tw_slot *slot = self->arena->left ? NULL : tw_ring_peek(&self->end);
-    return slot ? PyLong_FromUnsignedLongLong(slot->commit_sequence) : Py_NewRef(Py_None);
+static PyObject *RingReader_has_message(RingReader *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(!self->arena->left && tw_ring_peek(&self->end));
 }
 
 static PyObject *RingReader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -200,7 +199,7 @@ static PyMethodDef RingReader_methods[] = {
 };
 
 static PyGetSetDef RingReader_properties[] = {
-    {"sequence", (getter)RingReader_sequence, NULL, NULL, NULL},
+    {"has_message", (getter)RingReader_has_message, NULL, NULL, NULL},
     {0},
 };
 

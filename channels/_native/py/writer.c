@@ -31,11 +31,10 @@ static void raise_floor(RingWriter *self) {
 }
 
 /* Cannot fail. The caller has seen room, and wakes the readers afterwards. */
-void writer_publish(RingWriter *self, PyObject *staged, uint64_t sequence) {
+void writer_publish(RingWriter *self, PyObject *staged) {
     tw_slot *slot = tw_slot_at(&self->end, self->end.position);
     self->sent_before[slot - self->end.slots] = self->sent_bytes;
     self->sent_bytes += prepared_fill_slot(self, staged, slot);
-    slot->commit_sequence = sequence;
     tw_ring_publish(&self->end);
     raise_floor(self);
 }
@@ -52,7 +51,7 @@ static PyObject *send_staged(RingWriter *self, PyObject *staged, uint64_t deadli
     if (ready == WAIT_TIMED_OUT) Py_RETURN_FALSE;
     if (writer_is_closed(self)) return raise_closed();
     if (prepared_check(self, staged)) return NULL;
-    writer_publish(self, staged, 0);
+    writer_publish(self, staged);
     writer_wake_readers(self);
     Py_RETURN_TRUE;
 }

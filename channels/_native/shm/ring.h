@@ -29,7 +29,7 @@
 #include "wait.h"
 
 #define TW_SLOT_BYTES 512
-#define TW_INLINE_BYTES (TW_SLOT_BYTES - 40)
+#define TW_INLINE_BYTES (TW_SLOT_BYTES - 32)
 
 /* OPEN moves, once, to CLOSED or to BROKEN plus the number of the member that was lost.
  * Messages already published stay readable. */
@@ -45,7 +45,6 @@ typedef struct {
 
 typedef struct {
     _Atomic uint64_t sequence;
-    uint64_t commit_sequence; /* orders messages across the rings of one process */
     tw_slot_header header;
     char payload[TW_INLINE_BYTES];
 } tw_slot;

@@ -98,7 +98,7 @@ class Messenger:
                 pieces[link.rank] = frombuffer(inbox.popleft()[1], dtype)
                 # A member that comes after a peer has given up must fail too, though the peer's
                 # piece is here. Otherwise one might repeat the call while the other went on.
-                if inbox or link.reader.sequence is not None:
+                if inbox or link.reader.has_message:
                     self._catch_up(link)
         except (RingClosed, IndexError):  # leaving empties the inboxes
             raise self._group.why_shut(link) from None
@@ -202,7 +202,7 @@ def _take_in(link: Link, number: bytes) -> bool:
     inbox, is_open = link.inbox, True
     try:
         link.fetch(0)
-        while link.reader.sequence is not None:
+        while link.reader.has_message:
             link.fetch(0)
     except RingClosed:
         is_open = False
