@@ -155,6 +155,30 @@ def threads_of(_instance):
     return leaks.our_threads()
 
 
+def hold_the_reactor(_instance, gate):
+    Reactor._current.call_soon(gate.pass_through)
+
+
+def test_an_actor_that_hears_late_of_a_teardown_keeps_the_order(plain, new_gate, monkeypatch):
+    """As one that is paused, or holds the GIL, for longer than teardown waits."""
+    monkeypatch.setattr(supervisor, "STOP_SECONDS", 0.01)
+    actor, in_step, in_reactor = plain(), new_gate(), new_gate()
+    with plain_chain((actor, "obey"), (actor, "record")) as staying:
+        leaving = one_step(actor, "record", teardown_timeout=0)
+        staying.execute(in_step)
+        in_step.wait_until_reached()
+        actor.run(hold_the_reactor, in_reactor)
+        in_reactor.wait_until_reached()
+        leaving.execute("earlier")
+        leaving.teardown()
+        assert leaving._session.supervisor.stopped.wait(MAX_WAIT)
+        later = staying.execute("later")
+        in_step.open()
+        later.get(MAX_WAIT)
+        assert actor.call("history") == ["passed", "earlier", "later"]
+        in_reactor.open()
+
+
 class Waiter:
     def __init__(self):
         self.log, self.released = [], False
@@ -315,6 +339,41 @@ def test_stopping_all_graphs_while_others_start(plain):
         for graph in starting:
             graph.teardown()
     assert all(graph.is_teardown for graph in graphs)
+
+
+def test_a_graph_that_stops_as_another_starts_is_not_kept(plain):
+    def profile(frame, event, function):
+        is_linking = frame.f_code is supervisor.Supervisor.start.__code__
+        if is_linking and event == "c_call" and function.__name__ == "append":
+            first.teardown()
+
+    actor = plain()
+    first = one_step(actor)
+    sys.setprofile(profile)
+    try:
+        second = one_step(actor)
+    finally:
+        sys.setprofile(None)
+    with second:
+        assert first.is_teardown
+        assert second._session.result_table.neighbours == []
+
+
+def test_a_teardown_just_before_recover_starts_the_graph_leaves_nothing(plain, monkeypatch):
+    start = supervisor.Supervisor.start
+
+    def start_late(self):
+        self.close("torn down by another thread")
+        assert self.stopped.wait(MAX_WAIT)
+        return start(self)
+
+    graph = one_step(plain())
+    graph._launcher.close("as after a death")
+    monkeypatch.setattr(supervisor.Supervisor, "start", start_late)
+    with graph, pytest.raises(ChannelClosedError, match="by another thread"):
+        graph.recover()
+    assert not supervisor._live
+    eventually(lambda: Reactor._current is None, MAX_WAIT / 4)
 
 
 @pytest.mark.parametrize("way", ["sync", "async", "unpicklable"])

@@ -117,12 +117,21 @@ class Supervisor:
         for other in neighbours:
             self._result_table.neighbours.append(other._result_table)
             other._result_table.neighbours.append(self._result_table)
-        if self.close_reason is not None:  # another thread has closed all graphs meanwhile
-            self._forget_neighbours()
+        for supervisor in (self, *neighbours):
+            if not supervisor._peers:  # it has stopped meanwhile, and may have missed the above
+                supervisor._unregister()
         return [other for other in neighbours if other.close_reason is None]
 
-    def _forget_neighbours(self) -> None:
+    def _unregister(self) -> None:
+        """Undoes `start`. It may be repeated."""
+        _live.discard(self)
+        if self._reactor is not None:
+            self._reactor.dismiss(self)
         own = self._result_table
+        if self._running.difference(self._observer.final_counters):
+            # An actor that has not answered STOP may yet run what it has queued. So this graph
+            # stays among its neighbours' predecessors.
+            own.neighbours.clear()
         while own.neighbours:
             with suppress(IndexError, ValueError):
                 own.neighbours.pop().neighbours.remove(own)
@@ -327,17 +336,15 @@ class Supervisor:
         self._observer.close()
         if self._reactor is not None:
             self._reactor.unwatch(self._alarm)
-            self._reactor.dismiss(self)
         self._alarm.close()
         self._mesh.close()
-        self._forget_neighbours()
         try:
             self._mesh.tidy()
             for writer in self._writers:
                 writer.close()
         finally:
             self._peers, self._owner = {}, None
-            _live.discard(self)
+            self._unregister()
             self.stopped.set()
 
 
