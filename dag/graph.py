@@ -81,7 +81,7 @@ class CompiledDAG:
         self._was_torn_down = False
         self._launcher = Launcher(flow, bindings, self._settings, cluster)
         try:
-            self._plan, self._session = self._launcher.launch()
+            self._session = self._launcher.launch()
             self._session.supervisor.close_with(self)
         except BaseException:
             self._launcher.close("the graph failed to start")
@@ -91,11 +91,11 @@ class CompiledDAG:
     @property
     def plan(self) -> Plan:
         """The channels, and each actor's schedule. Print it."""
-        return self._plan
+        return self._session.plan
 
     def explain(self, file: IO[str] | None = None) -> None:
         """Print the plan: each edge's transport and why, and each actor's schedule."""
-        print(explain(self._plan, self._session.observer.places), file=file)
+        print(explain(self.plan, self._session.observer.places), file=file)
 
     def visualize(
         self,
@@ -170,7 +170,7 @@ class CompiledDAG:
         Each item is the one argument of an execution. A failed one raises in its place.
         """
         if window is None:
-            window = max(_MIN_MAP_WINDOW, 2 * len(self._plan.actors))
+            window = max(_MIN_MAP_WINDOW, 2 * len(self.plan.actors))
         window = check_count(window, "window")
         return self._map(
             iter(inputs), min(window, self._settings.max_inflight_executions or window)
@@ -195,10 +195,11 @@ class CompiledDAG:
         """Wait until all that was submitted has finished. Errors stay with their refs."""
         session = self._session
         marker, seconds = session.result_table.marker(), session.seconds(timeout)
-        if marker is not None and not marker.wait(seconds):
-            raise session.timed_out(marker, seconds)
-        if marker is not None and not marker.complete:
-            raise session.closed_error()
+        if marker is not None:
+            if not marker.wait(seconds):
+                raise session.timed_out(marker, seconds)
+            if not marker.complete:
+                raise session.closed_error()
 
     async def drain_async(self, timeout: float | None = None) -> None:
         session = self._session
@@ -275,11 +276,11 @@ class CompiledDAG:
             return
         launcher.close("an actor of the compiled graph was restarted")
         try:
-            plan, session = launcher.launch(deadline.left())
+            session = launcher.launch(deadline.left())
             session.supervisor.close_with(self)
             with self._pausing:
                 session.result_table.hold(len(self._pauses))
-                self._plan, self._session = plan, session
+                self._session = session
         except BaseException:
             if self.is_teardown:
                 launcher.close("the graph failed to recover")
@@ -290,9 +291,8 @@ class CompiledDAG:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            if error_type is None and not (
-                self._session.has_raised_close_reason or self._was_torn_down
-            ):
+            is_known_closed = self._session.has_raised_close_reason or self._was_torn_down
+            if error_type is None and not is_known_closed:
                 self.drain()
         finally:
             self.teardown()
@@ -305,7 +305,7 @@ class CompiledDAG:
 
     def __repr__(self) -> str:
         state = "stopped" if self.is_teardown else "running"
-        count = len(self._plan.actors)
+        count = len(self.plan.actors)
         return f"CompiledDAG({self._id[:8]}, {count} actor{'s' * (count != 1)}, {state})"
 
 

@@ -118,7 +118,7 @@ class Communicator(ABC):
             raise ValueError(f"alltoall cannot split {count} elements among {size} members")
         outgoing = ndarrays.packed(send_buf).reshape(size, length)
         incoming = ndarrays.empty_like(outgoing)
-        # Pairs meet in one order everywhere, the lower rank sending first, as sends may block.
+        # Pairs exchange in one order everywhere, the lower rank sending first, as sends may block.
         for peer in range(size):
             if peer == rank:
                 ndarrays.copy(incoming[peer], outgoing[peer])

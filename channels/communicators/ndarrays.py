@@ -1,5 +1,5 @@
 """What the communicators know of arrays: torch's, NumPy's and CuPy's, their dtypes, and how
-each back end reduces them. No library is imported before one of its arrays is met."""
+NCCL reduces them. No library is imported before one of its arrays is met."""
 
 import sys
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from ..platform.reduce_op import ReduceOp
 
 TORCH, NUMPY, CUPY = "torch", "numpy", "cupy"
-NCCL, GLOO = "nccl", "gloo"
 
 #: The dtypes that NCCL reduces on every GPU, and its numbers for them.
 NCCL_TYPES = {
@@ -28,7 +27,6 @@ NCCL_TYPES = {
     "bfloat16": 9,
 }
 NCCL_OPS = {ReduceOp.SUM: 0, ReduceOp.PRODUCT: 1, ReduceOp.MAX: 2, ReduceOp.MIN: 3, ReduceOp.AVG: 4}
-_NATIVE = {NCCL: set(NCCL_TYPES), GLOO: set(NCCL_TYPES) - {"uint32", "uint64"}}
 
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _FLOATS = {"float16", "bfloat16", "float32", "float64", "float128"}
@@ -287,7 +285,7 @@ def check_reducible(dtype: str, op: ReduceOp) -> None:
 
 
 class Reduction(NamedTuple):
-    """How a back end gets the right result for a dtype and an operation."""
+    """How NCCL gets the right result for a dtype and an operation."""
 
     #: "view" the memory as `dtype`; "convert" to it and back; or "gather" and reduce locally.
     method: str
@@ -298,26 +296,19 @@ class Reduction(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def reduction_for(backend: str, dtype: str, op: ReduceOp) -> Reduction:
+def reduction_for(dtype: str, op: ReduceOp) -> Reduction:
     check_reducible(dtype, op)
     if dtype == "bool":  # a sum would leave bytes above 1
         is_any = op in (ReduceOp.SUM, ReduceOp.MAX)
         return Reduction("view", "uint8", ReduceOp.MAX if is_any else ReduceOp.MIN)
     if dtype in _COMPLEX_PARTS:
-        is_product = op is ReduceOp.PRODUCT
-        return (
-            Reduction("gather", dtype, op)
-            if is_product
-            else Reduction("view", _COMPLEX_PARTS[dtype], op)
-        )
+        if op is ReduceOp.PRODUCT:
+            return Reduction("gather", dtype, op)
+        return Reduction("view", _COMPLEX_PARTS[dtype], op)
     if dtype in _TINY_FLOATS:
         return Reduction("convert", "float32", op)
-    if op is ReduceOp.AVG and dtype in _INTEGERS:  # in 64 bits, so that the sum does not wrap
-        if dtype == "uint64":
-            return Reduction("view" if backend == NCCL else "gather", dtype, op)
-        return Reduction("convert", "int64", ReduceOp.SUM, divides=True)
-    if dtype in _NATIVE[backend]:
-        return Reduction("view", dtype, op)
-    if dtype in ("uint64", "float128"):
-        return Reduction("gather", dtype, op)
-    return Reduction("convert", "int64" if dtype == "uint32" else "int32", op)
+    if op is ReduceOp.AVG and dtype in _INTEGERS and dtype != "uint64":
+        return Reduction("convert", "int64", ReduceOp.SUM, divides=True)  # so the sum does not wrap
+    if dtype in ("int16", "uint16"):
+        return Reduction("convert", "int32", op)
+    return Reduction("view", dtype, op)

@@ -54,7 +54,7 @@ class _Wait(NamedTuple):
     is_write: bool
     channel: int | None
     #: For a rendezvous: what all its parties agree on, and how many they are.
-    meeting: tuple[object, int] | None = None
+    rendezvous: tuple[object, int] | None = None
 
 
 _Threads = list[tuple[int, list[_Wait]]]
@@ -108,13 +108,13 @@ def _simulate(plan: Plan, threads: _Threads) -> None:
         waits = threads[thread][1]
         while progress[thread] < _EXECUTIONS * len(waits):
             execution, position = divmod(progress[thread], len(waits))
-            is_write, channel, meeting = waits[position]
-            if meeting is not None:
-                blocked[meeting].append(thread)
-                if len(blocked[meeting]) == meeting[1]:
-                    for met in blocked.pop(meeting):
-                        progress[met] += 1
-                        runnable.append(met)
+            is_write, channel, rendezvous = waits[position]
+            if rendezvous is not None:
+                blocked[rendezvous].append(thread)
+                if len(blocked[rendezvous]) == rendezvous[1]:
+                    for arrived in blocked.pop(rendezvous):
+                        progress[arrived] += 1
+                        runnable.append(arrived)
                 break
             assert channel is not None
             if unread[channel] if is_write else written[channel] <= execution:

@@ -1,6 +1,6 @@
 """The compiler's result: printable data that says what each party does in one execution."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -64,7 +64,7 @@ class Read:
 
 
 class Receive(Read):
-    """Meets a Send. Its slot is of use only after an Await."""
+    """Matches a Send. Its slot is of use only after an Await."""
 
     def __str__(self) -> str:
         return f"RECEIVE  %{self.slot} <- channel {self.channel}"
@@ -160,9 +160,6 @@ class ActorPlan:
     constants: Mapping[int, int]
     operations: tuple[Operation, ...]
 
-    def channels(self) -> list[int]:
-        return [CLOCK, *(op.channel for op in self.operations if isinstance(op, (Read, Write)))]
-
 
 @dataclass(frozen=True)
 class DriverPlan:
@@ -183,12 +180,18 @@ class Plan:
     driver: DriverPlan
     #: Actor i is party i + 1.
     actors: tuple[ActorPlan, ...]
-    groups: tuple[GroupPlan, ...] = ()
+    groups: tuple[GroupPlan, ...]
     #: Of each party, numbered from the driver's 0.
-    hosts: tuple[int, ...] = ()
+    hosts: tuple[int, ...]
 
     def party_name(self, party: int) -> str:
         return "driver" if party == DRIVER else f"{self.actors[party - 1].name}#{party}"
+
+    def party_names(self, parties: Iterable[int]) -> str:
+        return ", ".join(map(self.party_name, parties))
+
+    def is_remote(self, channel: ChannelPlan, reader: int) -> bool:
+        return self.hosts[reader] != self.hosts[channel.route.writer]
 
     def edges(self) -> list[ChannelPlan]:
         """The channels that carry the graph's values."""
@@ -200,15 +203,14 @@ class Plan:
             return self.groups[channel.type.group].short_name
         if isinstance(channel.type, IpcType):
             return "CUDA IPC"
-        is_near = not self.hosts or self.hosts[reader] == self.hosts[channel.route.writer]
-        return "shared memory" if is_near else "TCP"
+        return "TCP" if self.is_remote(channel, reader) else "shared memory"
 
     def __str__(self) -> str:
         lines = ["channels"]
         for channel in self.channels:
             route = channel.route
-            readers = ", ".join(map(self.party_name, route.readers))
-            remote = ", ".join(self.party_name(reader) for host in route.remote for reader in host)
+            readers = self.party_names(route.readers)
+            remote = self.party_names(reader for host in route.remote for reader in host)
             lines.append(
                 f"  {route.id}: {channel.label}: {self.party_name(route.writer)} -> {readers} "
                 f"({channel.type}, {route.capacity} deep{remote and f'; by TCP to {remote}'})"
@@ -216,8 +218,7 @@ class Plan:
         if self.groups:
             lines.append("groups")
         for group in self.groups:
-            members = ", ".join(map(self.party_name, group.members))
-            lines.append(f"  {group.id}: {group.name} of {members}")
+            lines.append(f"  {group.id}: {group.name} of {self.party_names(group.members)}")
         for party, actor in enumerate(self.actors, start=1):
             lines.append(self.party_name(party))
             if actor.constants:

@@ -60,7 +60,7 @@ class _Router:
         self._flow = flow
         self._placements = placements
         self._sizing = sizing
-        self._readers = _remote_readers(flow)
+        self._readers = _outside_readers(flow)
         share = _SLOT_BUDGET // len(self._readers)
         self._capacity = max(_MIN_CAPACITY, min(DEFAULT_CAPACITY, share))
         machines: dict[str, int] = {}
@@ -181,7 +181,7 @@ class _Router:
 _PLAIN = SharedMemoryType()
 
 
-def _remote_readers(flow: Flow) -> dict[Value, dict[int, None]]:
+def _outside_readers(flow: Flow) -> dict[Value, dict[int, None]]:
     readers: dict[Value, dict[int, None]] = defaultdict(dict)
     for step in flow.steps:
         for operand in step.operands():

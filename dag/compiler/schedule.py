@@ -48,14 +48,15 @@ class _ActorScheduler:
         self._slots: dict[Value | Fixed, int] = {}
         self._constants: dict[int, int] = {}
         #: The operations of each step or transfer.
-        self._turns: list[list[Operation]] = []
-        self._last_turn: dict[int, int] = {}
+        self._blocks: list[list[Operation]] = []
+        #: By slot, the index of a block.
+        self._last_use: dict[int, int] = {}
         #: The channel of each slot that has been received and not yet awaited.
         self._arriving: dict[int, int] = {}
 
     def add(self, index: int, step: Step, is_awaited: bool) -> None:
-        turn: list[Operation] = []
-        self._turns.append(turn)
+        block: list[Operation] = []
+        self._blocks.append(block)
         made = [Value(index, part) for part in range(step.returns)]
         done = Value(index, DONE)
         call: dict[str, Any] = {
@@ -69,28 +70,28 @@ class _ActorScheduler:
             "concurrency_group": step.concurrency_group,
         }
         if (collective := step.collective) is None:
-            turn.append(Compute(**call))
+            block.append(Compute(**call))
         else:
             group, root = self._routing.group_of[collective.first], collective.root
-            turn.append(CollectiveOp(**call, group=group, op=collective.op, root=root))
+            block.append(CollectiveOp(**call, group=group, op=collective.op, root=root))
         for value in (*made, done):
             for channel in self._routing.by_value.get(value, ()):
                 if not isinstance(channel.type, CommunicatorType):
-                    turn.append(Write(channel.route.id, self._slots[value], step.label))
+                    block.append(Write(channel.route.id, self._slots[value], step.label))
 
     def send(self, transfer: Transfer, label: str) -> None:
-        self._turns.append([])
-        self._turns[-1].append(Send(transfer.channel.route.id, self._use(transfer.value), label))
+        self._blocks.append([])
+        self._blocks[-1].append(Send(transfer.channel.route.id, self._use(transfer.value), label))
 
     def receive(self, transfer: Transfer) -> None:
-        self._turns.append([])
+        self._blocks.append([])
         channel, slot = transfer.channel.route.id, self._new_slot(transfer.value)
-        self._turns[-1].append(Receive(channel, slot))
+        self._blocks[-1].append(Receive(channel, slot))
         self._arriving[slot] = channel
 
     def _new_slot(self, operand: Value | Fixed) -> int:
         slot = self._slots[operand] = len(self._slots)
-        self._last_turn[slot] = len(self._turns) - 1
+        self._last_use[slot] = len(self._blocks) - 1
         return slot
 
     def _use(self, operand: Value | Fixed) -> int:
@@ -100,23 +101,23 @@ class _ActorScheduler:
                 self._constants[slot] = operand.index
             else:
                 channel = self._routing.channel_to(operand, self._party)
-                self._turns[-1].append(Read(channel.route.id, slot))
+                self._blocks[-1].append(Read(channel.route.id, slot))
         slot = self._slots[operand]
         if slot in self._arriving:
-            self._turns[-1].append(Await(self._arriving.pop(slot), slot))
-        self._last_turn[slot] = len(self._turns) - 1
+            self._blocks[-1].append(Await(self._arriving.pop(slot), slot))
+        self._last_use[slot] = len(self._blocks) - 1
         return slot
 
     def finish(self, name: str) -> ActorPlan:
-        unused_after: list[list[int]] = [[] for _ in self._turns]
-        for slot, turn in self._last_turn.items():
+        unused_after: list[list[int]] = [[] for _ in self._blocks]
+        for slot, block in self._last_use.items():
             if slot not in self._constants:
-                unused_after[turn].append(slot)
-        # The last turn's values go with the execution.
-        for operations, slots in zip(self._turns[:-1], unused_after, strict=False):
+                unused_after[block].append(slot)
+        # The last block's values go with the execution.
+        for operations, slots in zip(self._blocks[:-1], unused_after, strict=False):
             if slots:
                 operations.append(Free(tuple(slots)))
-        flat = tuple(operation for operations in self._turns for operation in operations)
+        flat = tuple(operation for operations in self._blocks for operation in operations)
         return ActorPlan(name, len(self._slots), self._constants, flat)
 
 

@@ -1,4 +1,4 @@
-"""The plan, for people: where each value goes and why, and what each actor does in turn."""
+"""The plan, for people: where each value goes and why, and what each actor does, in order."""
 
 from collections.abc import Iterator, Mapping
 
@@ -21,8 +21,7 @@ def explain(plan: Plan, places: Mapping[int, Place]) -> str:
     if plan.groups:
         lines.append("")
     for group in plan.groups:
-        members = ", ".join(map(plan.party_name, group.members))
-        lines.append(f"group {group.id}: {group.name} of {members}")
+        lines.append(f"group {group.id}: {group.name} of {plan.party_names(group.members)}")
     for party in range(1, len(plan.actors) + 1):
         host, pid = places[party]
         lines += ["", f"{plan.party_name(party)} (pid {pid} on {host})"]
@@ -35,7 +34,7 @@ def reason_for(plan: Plan, channel: ChannelPlan, reader: int) -> str:
     reasons = [channel.reasons[reader]] if reader in channel.reasons else []
     if not reasons and DRIVER not in (writer, reader):
         reasons.append("no tensor hint")
-    is_remote = bool(plan.hosts) and plan.hosts[reader] != plan.hosts[writer]
+    is_remote = plan.is_remote(channel, reader)
     if transport == "shared memory":
         reasons.append("same host")
     elif transport == "TCP" or (transport in ("CPUCommunicator", "Gloo") and is_remote):
@@ -54,7 +53,7 @@ def _schedule(plan: Plan, party: int) -> Iterator[str]:
             if isinstance(operation, Read):
                 peers = f"<- {channel.label} from {plan.party_name(channel.route.writer)}"
             else:
-                peers = f"-> {', '.join(map(plan.party_name, channel.route.readers))}"
+                peers = f"-> {plan.party_names(channel.route.readers)}"
             yield f"{verb:8} %{operation.slot} {peers}"
         else:
             yield str(operation)

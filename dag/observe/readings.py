@@ -1,6 +1,7 @@
-"""What an actor's Counters says. channels/_native/exec/executor.c has the layout."""
+"""Reads an actor's counters. channels/_native/exec/executor.c has the layout."""
 
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -15,6 +16,8 @@ from ...channels.arguments import Deadline
 COUNTERS_NAME = "tensorwire-counters"
 _HEADER = struct.Struct("7Q")
 _SIX_WORDS = struct.Struct("6Q")
+#: In the headings of py-spy's dump.
+_WANTED_THREADS = re.compile("tensorwire-steps|gil|MainThread")
 
 
 class OpStats(NamedTuple):
@@ -54,7 +57,7 @@ class Reading:
     current: int | None
     since_ns: int
     is_blocked: bool
-    #: By the operation in progress, so remote.
+    #: By the operation in progress, so far.
     waited_ns: int
     op_stats: tuple[OpStats, ...]
 
@@ -71,7 +74,7 @@ class Reading:
 
 
 class CounterFile(NamedTuple):
-    """Where a counters can be read from outside, on its own host."""
+    """Where an actor's counters can be read from outside, on its own host."""
 
     pid: int
     fd: int
@@ -79,10 +82,8 @@ class CounterFile(NamedTuple):
 
 
 def peek(files: list[CounterFile], spy_seconds: float) -> list[Any]:
-    """For each: the time, the counters's bytes, whether its process is paused, and its stack; or
-    None.
-
-    It asks nothing of those processes."""
+    """For each file: the time, its bytes, whether its process is paused, and that process's stack;
+    or None. It asks nothing of those processes."""
     deadline = Deadline(spy_seconds)
     return [_peek(CounterFile(*file), deadline) for file in files]
 
@@ -90,9 +91,7 @@ def peek(files: list[CounterFile], spy_seconds: float) -> list[Any]:
 def _peek(file: CounterFile, deadline: Deadline) -> Any:
     path = Path(f"/proc/{file.pid}/fd/{file.fd}")
     try:
-        if COUNTERS_NAME not in os.readlink(
-            path
-        ):  # in a container, the pid may be another process's
+        if COUNTERS_NAME not in os.readlink(path):  # in a container, the pid may be another's
             return None
         data = path.read_bytes()
         state = Path(f"/proc/{file.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
@@ -114,8 +113,5 @@ def _spy_on(pid: int, seconds: float | None) -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     threads = done.stdout.decode(errors="replace").split("\nThread ")[1:]
-    telling = [one for one in threads if any(mark in one.partition("\n")[0] for mark in _TELLING)]
-    return "\n".join(f"Thread {one.rstrip()}" for one in telling) or None
-
-
-_TELLING = ("tensorwire-steps", "gil", "MainThread")
+    wanted = [one for one in threads if _WANTED_THREADS.search(one.partition("\n")[0])]
+    return "\n".join(f"Thread {one.rstrip()}" for one in wanted) or None

@@ -120,7 +120,7 @@ class _PlanSketcher:
         return self._sketch
 
     def _calls(self, party: int) -> Iterator[tuple[Compute, dict[int, ChannelPlan]]]:
-        """Each with the channel of every slot that the actor has read so remote."""
+        """Each with the channel of every slot that the actor has read so far."""
         arrived = {}
         for operation in self._plan.actors[party - 1].operations:
             if isinstance(operation, Read):
@@ -181,10 +181,8 @@ class _PlanSketcher:
         if channel is not None:
             arrow = arrow._replace(transport=self._plan.transport(channel, reader))
             if self._has_details:
-                depth, why = (
-                    f"depth {channel.route.capacity}",
-                    reason_for(self._plan, channel, reader),
-                )
+                depth = f"depth {channel.route.capacity}"
+                why = reason_for(self._plan, channel, reader)
                 arrow = arrow._replace(details=(depth, *filter(None, why.split("; "))))
         elif not is_after and reader != DRIVER:
             boxes = self._sketch.boxes

@@ -1,7 +1,7 @@
 """All that the driver has learned of a graph at one moment, and its edges' two ends."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..compiler.flow import DRIVER
@@ -16,8 +16,6 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class ActorState:
-    """Of one actor."""
-
     reading: Reading | None = None
     answers: bool = False
     is_paused: bool = False
@@ -37,9 +35,9 @@ class Snapshot:
     submitted: int
     completed: int
     #: The driver's end of each result's channel.
-    results: Mapping[int, OpStats] = field(default_factory=dict)
-    ending: str | None = None
-    dead: frozenset[int] = frozenset()
+    results: Mapping[int, OpStats]
+    why_closed: str | None
+    dead: frozenset[int]
 
 
 class Edge(NamedTuple):

@@ -84,7 +84,7 @@ class GraphStats(text.Report):
         return "\n".join(
             [
                 f"{self.executions:,} executions in {text.duration(self.seconds)}",
-                *map(text.printable, self._verdict()),
+                *map(text.printable, self._summary()),
                 "",
                 *text.table(steps, numeric=range(2, 8)),
                 "",
@@ -92,7 +92,7 @@ class GraphStats(text.Report):
             ]
         )
 
-    def _verdict(self) -> Iterator[str]:
+    def _summary(self) -> Iterator[str]:
         if unseen := [actor.name for actor in self.actors if actor.busy_share is None]:
             yield f"no figures could be had from {', '.join(unseen)}"
         if (worst := self.bottleneck) is None:
@@ -105,11 +105,8 @@ class GraphStats(text.Report):
 
 
 def stats_of(snapshot: Snapshot, baseline: Snapshot | None) -> GraphStats:
-    plan, actor_states, elapsed = (
-        snapshot.plan,
-        dict(snapshot.actor_states),
-        _elapsed_ns(snapshot, baseline),
-    )
+    plan, actor_states = snapshot.plan, dict(snapshot.actor_states)
+    elapsed = _elapsed_ns(snapshot, baseline)
     for party, actor_state in snapshot.actor_states.items():
         if (reading := actor_state.reading) is not None:
             before = None if baseline is None else baseline.actor_states[party].reading
@@ -195,11 +192,8 @@ def _busy_ns(operation: Operation | None, op_stats: OpStats) -> int:
 
 
 def _edge_stats(plan: Plan, edge: Edge, queued: int | None, span: int) -> EdgeStats:
-    writing, reading, route = (
-        edge.writing or OpStats(),
-        edge.reading or OpStats(),
-        edge.channel.route,
-    )
+    writing, reading = edge.writing or OpStats(), edge.reading or OpStats()
+    route = edge.channel.route
     write_ns, read_ns = _busy_ns(None, writing), _busy_ns(None, reading)
     return EdgeStats(
         label=edge.channel.label,
@@ -245,10 +239,8 @@ def _step_stats(
             written[operation.slot] += max(edges[operation.channel, one].bytes for one in readers)
     for position, (operation, op_stats) in enumerate(work):
         if isinstance(operation, Compute):
-            read, ns = (
-                [inputs[s] for s in operation.uses if s in inputs],
-                _busy_ns(operation, op_stats),
-            )
+            read = [inputs[slot] for slot in operation.uses if slot in inputs]
+            ns = _busy_ns(operation, op_stats)
             step = StepStats(
                 label=operation.label,
                 actor=plan.party_name(party),

@@ -146,10 +146,10 @@ def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
         for edge in found
     )
     execution = snapshot.completed if execution is None else execution
-    is_unfinished = snapshot.ending is None and snapshot.completed <= execution < snapshot.submitted
-    culprits = _culprits(actors, execution) if is_unfinished else ()
+    is_unfinished = snapshot.completed <= execution < snapshot.submitted
+    culprits = _culprits(actors, execution) if is_unfinished and snapshot.why_closed is None else ()
     return GraphStatus(
-        snapshot.submitted, snapshot.completed, actors, edges, culprits, snapshot.ending
+        snapshot.submitted, snapshot.completed, actors, edges, culprits, snapshot.why_closed
     )
 
 
@@ -176,6 +176,7 @@ def _actor_status(snapshot: Snapshot, party: int, fed: _Ends) -> ActorStatus:
     if reading is not None and reading.current is not None:
         operation = plan.actors[party - 1].operations[reading.current]
     state, activity, seconds = _state(snapshot, party, operation, fed)
+    method = None
     if isinstance(operation, Compute) and state == "running":
         method = operation.method
         if method.isidentifier() and not operation.label.endswith(f".{method}"):
@@ -187,7 +188,7 @@ def _actor_status(snapshot: Snapshot, party: int, fed: _Ends) -> ActorStatus:
         pid=snapshot.places[party].pid,
         state=state,
         activity=activity,
-        method=operation.method if isinstance(operation, Compute) and state == "running" else None,
+        method=method,
         seconds=seconds,
         finished=None if reading is None else reading.finished,
         answers=actor_state.answers,
@@ -205,30 +206,28 @@ def _state(
         return "dead", "has died", None
     if reading is None:
         return "unknown", "cannot be seen from here", None
-    if snapshot.ending is not None:
+    if snapshot.why_closed is not None:
         return "stopped", "has left the graph", None
     seconds = _seconds(reading)
     if operation is not None:
-        is_blocked = reading.is_blocked or _is_sending_to_the_silent(snapshot, party, operation)
-        return (*doing(plan, operation, is_blocked), seconds)
+        is_blocked = reading.is_blocked or _has_silent_reader(snapshot, operation)
+        return (*_doing(plan, operation, is_blocked), seconds)
     if reading.finished >= snapshot.submitted:
         return "idle", "is idle", seconds
     if actor_state.elsewhere is not None:
         return "busy", f"{actor_state.elsewhere[0]} in another graph", actor_state.elsewhere[1]
     first = next(iter(plan.actors[party - 1].operations), None)
     if isinstance(first, Read) and (first.channel, party) not in fed:
-        return (*doing(plan, first, is_blocked=True), seconds)
+        return (*_doing(plan, first, is_blocked=True), seconds)
     return "waiting", f"has yet to begin execution {reading.finished}", None
 
 
-def _is_sending_to_the_silent(snapshot: Snapshot, party: int, operation: Operation) -> bool:
+def _has_silent_reader(snapshot: Snapshot, operation: Operation) -> bool:
     """A socket that nobody reads holds its writer in the kernel, which looks like work."""
     if not isinstance(operation, Write):
         return False
     plan, channel = snapshot.plan, snapshot.plan.channels[operation.channel]
-    remote = (
-        r for r in channel.route.readers if r != DRIVER and plan.hosts[r] != plan.hosts[party]
-    )
+    remote = (r for r in channel.route.readers if r != DRIVER and plan.is_remote(channel, r))
     return any(not snapshot.actor_states[reader].answers for reader in remote)
 
 
@@ -236,7 +235,7 @@ def _seconds(reading: Reading) -> float | None:
     return (reading.now_ns - reading.since_ns) / 1e9 if reading.since_ns else None
 
 
-def doing(plan: Plan, operation: Operation, is_blocked: bool) -> tuple[str, str]:
+def _doing(plan: Plan, operation: Operation, is_blocked: bool) -> tuple[str, str]:
     """A state, and its words."""
     if isinstance(operation, CollectiveOp):
         return "communicating", f"is in {operation.label} with its other members"
@@ -246,9 +245,7 @@ def doing(plan: Plan, operation: Operation, is_blocked: bool) -> tuple[str, str]
         return "running", "is freeing values"
     label, route = plan.channels[operation.channel].label, plan.channels[operation.channel].route
     if isinstance(operation, Write):
-        readers = ", ".join(map(plan.party_name, route.readers[:3])) + ", ..." * bool(
-            route.readers[3:]
-        )
+        readers = plan.party_names(route.readers[:3]) + (", ..." if route.readers[3:] else "")
         if isinstance(operation, Send):
             return "communicating", f"is sending {label} to {readers} by a communicator"
         if is_blocked:

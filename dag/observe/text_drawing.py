@@ -62,8 +62,8 @@ class _Lanes:
     def draw(self, box: int, mark: str, sources: Collection[int]) -> str:
         columns = self._columns
         tapped = [column for column, source in enumerate(columns) if source in sources]
-        ending = [c for c in tapped if self._last_reader.get(columns[c] or 0) == box]
-        own = ending[0] if ending else columns.index(None)
+        finished = [c for c in tapped if self._last_reader.get(columns[c] or 0) == box]
+        own = finished[0] if finished else columns.index(None)
         left, right = min([own, *tapped]), max([own, *tapped])
         across = " " * (2 * left) + "-" * (2 * (right - left) + 1)
         # A lane that is only crossed stays unbroken.
@@ -73,7 +73,7 @@ class _Lanes:
         ]
         for column in tapped:
             cells[2 * column] = "+"
-        for column in ending:
+        for column in finished:
             cells[2 * column], columns[column] = "'", None
         cells[2 * own] = mark
         if self._last_reader.get(box, 0) > box:

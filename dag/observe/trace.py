@@ -61,7 +61,7 @@ def _bounds(probes: Sequence[Probe]) -> tuple[int, int]:
 def fit_clocks(
     hosts: Sequence[int], *rounds: Mapping[int, Sequence[Probe]]
 ) -> Iterator[tuple[int, Clock]]:
-    """By party. Neighbours get one clock, or its error would dwarf a hop between them."""
+    """By party. Actors on one host get one clock, or its error would dwarf a hop between them."""
     by_host: dict[int, list[int]] = defaultdict(list)
     for party in {party for probes in rounds for party in probes}:
         by_host[hosts[party]].append(party)
@@ -220,8 +220,9 @@ def _step_labels(operations: Sequence[Operation]) -> list[str]:
     """For each operation, the step that it serves."""
     first_user: dict[int, str] = {}
     for operation in operations:
-        for slot in operation.uses if isinstance(operation, Compute) else ():
-            first_user.setdefault(slot, getattr(operation, "label", ""))
+        if isinstance(operation, Compute):
+            for slot in operation.uses:
+                first_user.setdefault(slot, operation.label)
     return [
         first_user.get(one.slot, "")
         if isinstance(one, (Read, Await))

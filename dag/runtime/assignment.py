@@ -2,14 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...channels.codec import Bundle
 from ...channels.control.rendezvous import LeaderAddress
 from ...channels.transport.tcp.host_setup import EndpointSpec
-from ..compiler.plan import ActorPlan, ChannelPlan
+from ..compiler.plan import ActorPlan, ChannelPlan, GroupPlan
 from .cluster import ActorEnvironment
 from .preflight import Registration
-from .worker.devices import Membership
+
+
+@dataclass(frozen=True)
+class Membership:
+    plan: GroupPlan
+    #: In the order of `plan.members`.
+    actors: list[Any]
+    comm_id: Any
+    #: The user's instance, if there is one.
+    given: Any
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class Assignment:
     environment: ActorEnvironment
     registration: Registration
     memberships: Sequence[Membership]
+    #: Whether its communicators open their connections before the first execution.
+    warms_up: bool
     #: Of the parties in its groups.
     names: dict[int, str]
     overlap_gpu_communication: bool

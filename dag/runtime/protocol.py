@@ -20,7 +20,7 @@ A suspected actor is a party, a pid and its namespace: its connection from anoth
 as it also is when a process dies with messages unread, and only its neighbours can tell which. The
 driver repeats STOP with any later deaths, and then closes the connection. An actor that has joined
 never closes first, so a connection that the driver loses is a death. An actor on another host
-collects its descriptors from that host's leader, and its connection is among them.
+gets its descriptors from that host's leader, and its connection is among them.
 """
 
 JOIN = "join"
@@ -36,6 +36,6 @@ ANSWER = "answer"
 TIME = "time"
 STATUS = "status"
 RECORD = "record"
-FINAL_COUNTERS = "farewell"
+FINAL_COUNTERS = "final counters"
 STOP = "stop"
 STOPPED = "stopped"

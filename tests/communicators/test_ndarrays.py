@@ -7,7 +7,7 @@ import numpy
 import pytest
 
 from tensorwire.channels.communicators import ndarrays
-from tensorwire.channels.communicators.ndarrays import GLOO, NCCL, Reduction
+from tensorwire.channels.communicators.ndarrays import Reduction
 from tensorwire.channels.platform.reduce_op import ReduceOp
 
 torch = pytest.importorskip("torch")
@@ -136,27 +136,27 @@ def test_the_numbers_are_those_of_the_real_binding():
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype", "op", "expected"),
+    ("dtype", "op", "expected"),
     [
-        (NCCL, "bfloat16", "AVG", ("view", "bfloat16", "AVG", False)),
-        (NCCL, "bool", "SUM", ("view", "uint8", "MAX", False)),
-        (NCCL, "bool", "PRODUCT", ("view", "uint8", "MIN", False)),
-        (NCCL, "int8", "AVG", ("convert", "int64", "SUM", True)),
-        (NCCL, "uint16", "MAX", ("convert", "int32", "MAX", False)),
-        (NCCL, "complex64", "SUM", ("view", "float32", "SUM", False)),
-        (NCCL, "complex64", "PRODUCT", ("gather", "complex64", "PRODUCT", False)),
-        (NCCL, "float8_e5m2", "MIN", ("convert", "float32", "MIN", False)),
-        (GLOO, "uint32", "SUM", ("convert", "int64", "SUM", False)),
-        (GLOO, "uint64", "MAX", ("gather", "uint64", "MAX", False)),
+        ("bfloat16", "AVG", ("view", "bfloat16", "AVG", False)),
+        ("bool", "SUM", ("view", "uint8", "MAX", False)),
+        ("bool", "PRODUCT", ("view", "uint8", "MIN", False)),
+        ("int8", "AVG", ("convert", "int64", "SUM", True)),
+        ("uint16", "MAX", ("convert", "int32", "MAX", False)),
+        ("complex64", "SUM", ("view", "float32", "SUM", False)),
+        ("complex64", "PRODUCT", ("gather", "complex64", "PRODUCT", False)),
+        ("float8_e5m2", "MIN", ("convert", "float32", "MIN", False)),
+        ("uint32", "SUM", ("view", "uint32", "SUM", False)),
+        ("uint64", "AVG", ("view", "uint64", "AVG", False)),
     ],
 )
-def test_how_a_dtype_is_reduced(backend, dtype, op, expected):
+def test_how_a_dtype_is_reduced(dtype, op, expected):
     method, carrier, real_op, divides = expected
     plan = Reduction(method, carrier, ReduceOp[real_op], divides)
-    assert ndarrays.reduction_for(backend, dtype, ReduceOp[op]) == plan
+    assert ndarrays.reduction_for(dtype, ReduceOp[op]) == plan
 
 
 @pytest.mark.parametrize(("dtype", "op"), [("bool", "AVG"), ("complex64", "MAX"), ("<U3", "SUM")])
 def test_a_reduction_without_meaning_is_refused(dtype, op):
     with pytest.raises(ValueError, match="has no meaning"):
-        ndarrays.reduction_for(NCCL, dtype, ReduceOp[op])
+        ndarrays.reduction_for(dtype, ReduceOp[op])

@@ -1,4 +1,4 @@
-"""Combines arrays in this process's memory, in the order given, as `reduction_for` prescribes."""
+"""Combines arrays in this process's memory, in the order given, by the same rules as NCCL's."""
 
 from collections.abc import Callable, Sequence
 from contextvars import Context

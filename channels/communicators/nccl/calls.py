@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import ndarrays
-from ..ndarrays import NCCL, NCCL_OPS, NCCL_TYPES, TORCH, Reduction
+from ..ndarrays import NCCL_OPS, NCCL_TYPES, TORCH, Reduction
 from .device import LaunchOrder, Side
 from .handle import Handle, Work
 
@@ -107,7 +107,7 @@ class Call:
     def reduce(self, method: str, send_buf: Any, recv_buf: Any, op: object, *root: int) -> None:
         """Any of NCCL's three reductions. `recv_buf` is None on a member that gets nothing."""
         dtype = ndarrays.dtype_name(send_buf.dtype)
-        plan = ndarrays.reduction_for(NCCL, dtype, ndarrays.as_reduce_op(op))
+        plan = ndarrays.reduction_for(dtype, ndarrays.as_reduce_op(op))
         if not _span(send_buf)[1]:
             return
         if plan.method == "view":

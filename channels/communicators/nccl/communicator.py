@@ -230,13 +230,13 @@ class NcclCommunicator(BuiltinCommunicator):
 
     @contextmanager
     def _call(self, name: str, *arrays: Any) -> Iterator[Call]:
-        """On the right device and stream, in its turn, and watched from then on."""
+        """On the right device and stream, one thread at a time, and watched from then on."""
         handle = self._open_handle()
         side, *others = map(self._side_of, arrays)
         if any(other.library != side.library for other in others):
             raise TypeError(f"{name} needs two torch tensors or two CuPy arrays, not one of each")
         deadline = Deadline(self._timeout)
-        while not self._order.turn.acquire(timeout=POLL_SECONDS):
+        while not self._order.lock.acquire(timeout=POLL_SECONDS):
             check_nothing_stuck()
             if deadline.passed:
                 handle.fail(f"{name} waited {self._timeout:g} s for another thread's NCCL call")
@@ -252,7 +252,7 @@ class NcclCommunicator(BuiltinCommunicator):
                 finally:
                     call.finish(arrays)
         finally:
-            self._order.turn.release()
+            self._order.lock.release()
         handle.check()
 
 

@@ -156,7 +156,7 @@ class LaunchOrder:
     unless they run in the same order everywhere. It orders one communicator's by itself."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self._last: tuple[object, int, Mark] | None = None
 
     def follow(self, owner: object, side: Side, stream: Any, address: int) -> None:
@@ -184,7 +184,7 @@ def launch_order(device_index: int) -> LaunchOrder:
 
 def _forget_parent() -> None:
     for order in _orders.values():
-        order.turn = threading.Lock()
+        order.lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

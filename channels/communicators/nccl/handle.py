@@ -78,7 +78,7 @@ class Handle:
         self._pending: deque[Work] = deque()
         self._last_progress = 0.0
         self._is_idle = self._must_close = self._was_given_up = False
-        self._joined, self._freed = threading.Event(), threading.Event()
+        self._joined, self._freed = Event(), Event()
         self._pid = os.getpid()
         self._watchdog: threading.Thread | None = None
 

@@ -62,7 +62,7 @@ class TensorSender(EdgeWriter):
             return value.message
         # With overlap, the next step may write to its buffer while this one is still being sent.
         split = self._outgoing = self._splitter.split(value, copies=self._overlaps)
-        layout = split.layout if self._splitter.settled is None else None
+        layout = split.layout if self._splitter.fixed_layout is None else None
         return manifest.assemble(split.rest, layout, [])
 
     def transmit(self) -> None:
@@ -70,7 +70,7 @@ class TensorSender(EdgeWriter):
         split, self._outgoing = self._outgoing, None
         if split is None:
             return
-        self._splitter.settle(split.layout)
+        self._splitter.fix_layout(split.layout)
         tensors = [tensor for tensor in split.tensors if tensor.numel()]
         if not tensors:
             return

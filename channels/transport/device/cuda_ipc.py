@@ -130,17 +130,14 @@ class IpcWriter(EdgeWriter, IpcEnd):
         try:
             with self._lock:
                 self._read_receipts()
-                is_on_device = bool(self._works)
-                note = (
-                    self._copy_to_buffer(split.tensors if is_on_device else [])
-                    if split.tensors
-                    else None
-                )
+                is_on_device, note = bool(self._works), None
+                if split.tensors:
+                    note = self._copy_to_buffer(split.tensors if is_on_device else [])
             frames = [] if note and is_on_device else list(map(_host_bytes, split.tensors))
         except BaseException:
             self.withdraw(split.rest or b"")
             raise
-        self._splitter.settle(split.layout)
+        self._splitter.fix_layout(split.layout)
         return manifest.assemble(split.rest, split.layout, frames, note)
 
     def _read_receipts(self) -> None:

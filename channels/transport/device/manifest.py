@@ -47,7 +47,7 @@ class Splitter:
         self._static_shape = static_shape
         self._direct_return = direct_return
         #: With a static shape, the layout that has been sent.
-        self.settled: Layout | None = None
+        self.fixed_layout: Layout | None = None
 
     def split(self, value: Any, copies: bool = False) -> Split:
         is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -62,10 +62,10 @@ class Splitter:
             else:
                 rest = self.encoder.encode(value)
             layout = tuple((ndarrays.dtype_name(t.dtype), tuple(t.shape)) for t in found)
-            if self.settled is not None and layout != self.settled:
+            if (fixed := self.fixed_layout) is not None and layout != fixed:
                 raise ValueError(
-                    f"static_shape=True promises tensors like the first, {_show(self.settled)}, "
-                    f"but these are {_show(layout)}; remove static_shape to let them change"
+                    f"static_shape=True promises tensors like the first, [{show(fixed)}], "
+                    f"but these are [{show(layout)}]; remove static_shape to let them change"
                 )
             return Split(
                 rest, list(map(_packed_copy if copies else ndarrays.packed, found)), layout
@@ -76,10 +76,10 @@ class Splitter:
         finally:
             found.clear()
 
-    def settle(self, layout: Layout) -> None:
+    def fix_layout(self, layout: Layout) -> None:
         """Once its message has been sent."""
         if self._static_shape:
-            self.settled = layout
+            self.fixed_layout = layout
 
 
 def _packed_copy(tensor: Any) -> Any:
@@ -87,8 +87,8 @@ def _packed_copy(tensor: Any) -> Any:
     return ndarrays.snapshot(tensor) if packed is tensor else packed
 
 
-def _show(layout: Layout) -> str:
-    return f"[{', '.join(f'{dtype}{list(shape)}' for dtype, shape in layout)}]"
+def show(layout: Layout) -> str:
+    return ", ".join(f"{dtype}{list(shape)}" for dtype, shape in layout)
 
 
 def assemble(

@@ -40,16 +40,17 @@ class Accelerator:
         self.device = "cpu"
         if self._device is not None:
             self.device = ndarrays.device_of(ndarrays.empty("torch", (0,), "uint8", self._device))
-        self.has_streams = self.device != "cpu"
         #: Whether transfers run on streams of their own.
-        self.overlaps = overlaps and self.has_streams
+        self.overlaps = overlaps and self.device != "cpu"
         #: By group.
         self.groups: dict[int, GroupMember] = {}
         self.ipc_ends: list[DeviceBuffers] = []
 
     def selected(self) -> AbstractContextManager[Any]:
         """Makes the device current."""
-        return self.context.get_device_context(self._device) if self.has_streams else nullcontext()
+        if self.device == "cpu":
+            return nullcontext()
+        return self.context.get_device_context(self._device)
 
     def current_stream(self) -> Any:
         with self.selected():

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....channels.control.descriptors import Descriptor, naming_limits
-from ....channels.control.listener import Credentials
 from ....channels.control.rendezvous import LeaderAddress, NetworkConfig
 from ....channels.transport.shm.mesh import provision
 from ....channels.transport.tcp.host_setup import EndpointSpec, HostSetup, MeshConfig
@@ -25,12 +24,12 @@ class Allocation:
     specs: dict[int, EndpointSpec]
     #: For the parties on the driver's host.
     descriptors: dict[int, list[Descriptor]]
-    #: For the others, where to collect theirs.
-    credentials_by_party: dict[int, Credentials]
+    #: For the others, where to get theirs.
+    leaders: dict[int, LeaderAddress]
 
 
 def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -> Allocation:
-    """Close `leftovers` once the parties have collected their endpoint specs, or never will. If a
+    """Close `leftovers` once the parties have taken their descriptors, or never will. If a
     host has turned them away, that raises the reason."""
     routes, namespace = [channel.route for channel in plan.channels], uuid.uuid4().hex
     if not any(plan.hosts):
@@ -43,16 +42,16 @@ def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -
     leftovers.callback(HostSetup.close_if_open, namespace)
     setup = HostSetup(config, home)
     leftovers.callback(_close, setup)
-    leaders = {next(iter(wiring.keys)): wiring for wiring in others}
-    opened = call(_open, {party: (config, w, setup.address) for party, w in leaders.items()})
+    wirings = {next(iter(wiring.keys)): wiring for wiring in others}  # by who sets its host up
+    opened = call(_open, {party: (config, w, setup.address) for party, w in wirings.items()})
     addresses = dict(enumerate([setup.address, *(address for address, _ in opened)]))
-    call(_dial, dict.fromkeys(leaders, (namespace, addresses)))
+    call(_dial, dict.fromkeys(wirings, (namespace, addresses)))
     allocation = Allocation(
         dict(setup.specs), {party: setup.take(party) for party in home.keys}, {}
     )
     for address, specs in opened:
         allocation.specs.update(specs)
-        allocation.credentials_by_party.update(dict.fromkeys(specs, address.credentials))
+        allocation.leaders.update(dict.fromkeys(specs, LeaderAddress(address.credentials)))
     return allocation
 
 

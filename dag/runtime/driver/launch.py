@@ -5,7 +5,6 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,6 @@ from ....channels.codec import Bundle
 from ....channels.codec.pickling import load_codecs
 from ....channels.communicators.builtin import BuiltinCommunicator
 from ....channels.control.descriptors import naming_limits
-from ....channels.control.rendezvous import LeaderAddress
 from ....channels.platform import Placement, current_host
 from ....channels.transport.tcp.mesh import attach
 from ....channels.waiting import SlowWait
@@ -27,10 +25,9 @@ from ...nodes import ClassNode
 from ...nodes.base import refusing_nodes
 from ...settings import TORCH_PROFILER, Settings
 from .. import preflight
-from ..assignment import Assignment
+from ..assignment import Assignment, Membership
 from ..cluster import Cluster
 from ..worker import graph_worker
-from ..worker.devices import Membership
 from .hosts import Allocation, allocate
 from .session import Session
 from .supervisor import Peer, Supervisor
@@ -62,7 +59,7 @@ class Launcher:
         self._registration = preflight.Registration.of_this_process(flow.may_use_accelerators())
 
     @naming_limits()
-    def launch(self, timeout: float | None = None) -> tuple[Plan, Session]:
+    def launch(self, timeout: float | None = None) -> Session:
         """If it raises, nothing stays allocated, apart from the actors that `release` ends."""
         deadline = Deadline(timeout)
         load_codecs()
@@ -80,18 +77,14 @@ class Launcher:
             allocation = allocate(plan, self._settings, partial(self._call, deadline), leftovers)
             session = self._open_session(plan, allocation, placements)
             neighbours = session.supervisor.start()
-            if neighbours:  # their executions and a warm-up would have no common order
-                session.supervisor.warms_up = False
-                for own in memberships.values():
-                    own[:] = [replace(membership, warms_up=False) for membership in own]
-            joined = self._join(plan, session, allocation, memberships, deadline)
+            joined = self._join(session, allocation, memberships, deadline)
             leftovers.close()  # now, as they would hide a death
             if joined and plan.groups:
                 _wait_for_groups(plan, session.supervisor, deadline)
             _wait_for_warm_ups(neighbours, deadline)
             if session.supervisor.close_reason is not None or not joined:
                 raise session.closed_error()
-            return plan, session
+            return session
         except BaseException:
             with leftovers:  # after the supervisor, which hands out their descriptors
                 self.close("the graph failed to start")
@@ -99,16 +92,15 @@ class Launcher:
 
     def _join(
         self,
-        plan: Plan,
         session: Session,
         allocation: Allocation,
         memberships: dict[int, list[Membership]],
         deadline: Deadline,
     ) -> bool:
-        ends = _channels_by_party(plan)
+        ends = _channels_by_party(session.plan)
         assignments = {
-            party: (self._assign(plan, session, allocation, party, ends, memberships),)
-            for party in range(1, len(plan.actors) + 1)
+            party: (self._assign(session, allocation, party, ends, memberships),)
+            for party in range(1, len(self._actors) + 1)
         }
         answers = self._call(deadline, graph_worker.join, assignments)
         for party, joined in zip(assignments, answers, strict=True):
@@ -215,20 +207,18 @@ class Launcher:
 
     def _assign(
         self,
-        plan: Plan,
         session: Session,
         allocation: Allocation,
         party: int,
         ends: dict[int, dict[int, ChannelPlan]],
         memberships: dict[int, list[Membership]],
     ) -> Assignment:
+        plan = session.plan
         groups = [m.plan.members for m in memberships[party] if m.plan.header_channels]
         return Assignment(
             driver=f"{_PROCESS}-{os.getpid()}",
             graph_id=session.result_table.id,
-            leader=LeaderAddress(allocation.credentials_by_party[party])
-            if plan.hosts[party]
-            else session.supervisor.address,
+            leader=allocation.leaders.get(party, session.supervisor.address),
             spec=allocation.specs[party],
             hosts=plan.hosts,
             plan=plan.actors[party - 1],
@@ -237,6 +227,7 @@ class Launcher:
             environment=self._cluster.environment,
             registration=self._registration,
             memberships=memberships[party],
+            warms_up=session.supervisor.warms_up,
             names={member: plan.party_name(member) for member in {party}.union(*groups)},
             overlap_gpu_communication=self._settings.overlap_gpu_communication,
             profiler=self._settings.profiler,
@@ -253,7 +244,7 @@ def _channels_by_party(plan: Plan) -> dict[int, dict[int, ChannelPlan]]:
 
 def _wait_for_groups(plan: Plan, supervisor: Supervisor, deadline: Deadline) -> None:
     def awaited() -> str:
-        names = ", ".join(map(plan.party_name, sorted(supervisor.unready)))
+        names = plan.party_names(sorted(supervisor.unready))
         return f"communicators that are still being built in {names}"
 
     SlowWait("a graph", deadline.left()).until(supervisor.is_ready, awaited)

@@ -118,6 +118,7 @@ class Observer:
             for channel, ring in self._results.items()
         }
         completed, reason = self._result_table.completed, self.close_reason
+        why_closed = None if reason is None else str(reason.error()).strip().partition("\n")[0]
         return Snapshot(
             plan=self.plan,
             places=self.places,
@@ -125,7 +126,7 @@ class Observer:
             submitted=max(submitted, completed),
             completed=completed,
             results=results,
-            ending=None if reason is None else str(reason.error()).strip().partition("\n")[0],
+            why_closed=why_closed,
             dead=self.dead,
         )
 

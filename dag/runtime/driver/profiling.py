@@ -97,7 +97,7 @@ class Profile:
 
     def _warn(self, parties: list[int], message: str) -> None:
         if parties:
-            names = ", ".join(map(self._session.observer.plan.party_name, parties))
+            names = self._session.observer.plan.party_names(parties)
             warnings.warn(message.format(self.path, names), stacklevel=3)
 
     def _probe(self) -> dict[int, list[Probe]]:

@@ -53,10 +53,10 @@ class Session:
     ) -> None:
         driver = plan.driver
         self._settings = settings
-        self._driver = driver
+        self.plan = plan
         self._constants = constants
         self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
-        self._lines = TaskQueues()  # the tasks that wait for room
+        self._waiting_tasks = TaskQueues()  # for room to submit
         self._labels = [plan.channels[channel].label for channel in driver.results]
         inputs, results = (
             [c.type.create_channel(c.route, mesh) for c in map(plan.channels.__getitem__, ids)]
@@ -70,14 +70,11 @@ class Session:
             *(w.ring for w in self._writers),
         )
         limit = settings.max_inflight_executions or 0
-        self.result_table = ResultTable(
-            self._rings, tuple(reader.ring for reader in readers), limit
-        )
+        result_rings = tuple(reader.ring for reader in readers)
+        self.result_table = ResultTable(self._rings, result_rings, limit)
         self.notifier = mesh.notifier
         in_groups = (party for group in plan.groups for party in group.members)
-        rings = {
-            channel: reader.ring for channel, reader in zip(driver.results, readers, strict=True)
-        }
+        rings = dict(zip(driver.results, result_rings, strict=True))
         self.observer = Observer(plan, placements, self.result_table, rings, call_beside)
         self.supervisor = Supervisor(
             mesh,
@@ -88,7 +85,7 @@ class Session:
             in_groups,
             self.observer,
         )
-        #: Whether anyone has been told why the graph ended.
+        #: Whether anyone has been told why the graph closed.
         self.has_raised_close_reason = False
         # What the commonest graphs need, ready to hand.
         takes_one = list(driver.inputs) in ([None], [0]) and not driver.echoes
@@ -97,7 +94,7 @@ class Session:
         self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
         self._outputs_are_results = driver.outputs == tuple(range(len(results)))
         self._may_commit_plain = takes_one and self._writers[0].is_plain
-        self._may_settle_plain = (
+        self._may_resolve_plain = (
             self._outputs_are_results
             and all(unpack is decode for unpack in self._unpackers)
             and settings.get_timeout is None
@@ -134,7 +131,7 @@ class Session:
             prepared_messages = tuple(
                 map(lambda ring, message: ring.stage(message), self._rings, messages)
             )
-            is_first = asyncio.get_running_loop() not in self._lines
+            is_first = asyncio.get_running_loop() not in self._waiting_tasks
             entry = self.result_table.commit(prepared_messages, 0) if is_first else None
             if entry is None:
                 entry = await self._commit_in_order(prepared_messages)
@@ -146,12 +143,13 @@ class Session:
         if entry is None:
             self._withdraw(messages)
             raise await _in_thread(self._submit_timeout, self._no_room)
-        refs = [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs or (0,)]
-        return refs[0] if self._outputs is None else refs[: len(self._outputs)]
+        if self._outputs is None:
+            return CompiledDAGRef(self, entry, 0, echoes)
+        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
 
     async def _commit_in_order(self, prepared_messages: tuple[Any, ...]) -> Entry | None:
         deadline = Deadline(self._submit_timeout)
-        with self._lines.enter() as at_front:
+        with self._waiting_tasks.enter() as at_front:
             await at_front  # those ahead time out first, so this wait is bounded too
             while (
                 entry := self.result_table.commit(prepared_messages, 0)
@@ -215,16 +213,15 @@ class Session:
 
     def closed_error(self) -> BaseException:
         self.has_raised_close_reason = True
-        return (
-            self.supervisor.close_reason or CloseReason("the compiled graph has stopped")
-        ).error()
+        reason = self.supervisor.close_reason or CloseReason("the compiled graph has stopped")
+        return reason.error()
 
     def seconds(self, timeout: float | None) -> float | None:
         return self._settings.get_timeout if timeout is None else check_timeout(timeout)
 
     def resolve(self, entry: Entry, echoes: Bundle | None, timeout: float | None) -> Any:
         """Wait for the outcome: a list of the outputs, or something whose `error()` to raise."""
-        if timeout is None and self._may_settle_plain and (outcome := entry.set_plain_result()):
+        if timeout is None and self._may_resolve_plain and (outcome := entry.set_plain_result()):
             return outcome
         seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
         if not entry.wait(seconds):
@@ -271,9 +268,9 @@ class Session:
 
     def _arrange(self, results: list[Any], echoes: Bundle | None) -> list[Any]:
         values = results + (echoes.open() if echoes else [])
-        if self._driver.constants:
+        if self.plan.driver.constants:
             values += self._constants.open()
-        return [assemble(output, values.__getitem__) for output in self._driver.outputs]
+        return [assemble(output, values.__getitem__) for output in self.plan.driver.outputs]
 
     def _check_buffered(self, entry: Entry, limit: int) -> None:
         if entry.unclaimed_before >= limit:

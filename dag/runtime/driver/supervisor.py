@@ -84,7 +84,7 @@ class Supervisor:
         #: How much longer than usual the actors get to stop.
         self.extra_stop_seconds = 0.0
         self._owner: weakref.ref[Any] | None = None
-        self._end_ns = 0
+        self._closed_ns = 0
         self._alarm = mesh.subscribe_to_alarm()
         try:
             self._leader: Leader[int] = Leader()
@@ -99,8 +99,10 @@ class Supervisor:
         self.stopped = Event()
         #: The actors whose communicators are not built yet.
         self.unready = frozenset(in_groups)
-        #: Set once there are none, or the graph has ended.
+        #: Set once there are none, or the graph has closed.
         self.is_ready = Event()
+        #: Only if the actors run no other graph. A warm-up has no place in the order of executions,
+        #: so two members could put it on opposite sides of another graph's transfer, and deadlock.
         self.warms_up = bool(self.unready)
 
     # For any thread.
@@ -120,7 +122,10 @@ class Supervisor:
         for supervisor in (self, *neighbours):
             if not supervisor._peers:  # it has stopped meanwhile, and may have missed the above
                 supervisor._unregister()
-        return [other for other in neighbours if other.close_reason is None]
+        running = [other for other in neighbours if other.close_reason is None]
+        if running:
+            self.warms_up = False
+        return running
 
     def _unregister(self) -> None:
         """Undoes `start`. It may be repeated."""
@@ -141,13 +146,13 @@ class Supervisor:
             self._reactor.call_soon(call)
 
     def close(self, reason: str) -> None:
-        end = partial(self._close, CloseReason(reason, GraphClosedError))
+        close = partial(self._close, CloseReason(reason, GraphClosedError))
         if self._reactor is None and not self.stopped.is_set():  # `start` did not get through
             try:
                 self._reactor = Reactor.serving(self)
             except (OSError, RuntimeError):  # there is no reactor, so nothing is shared with one
-                end()
-        self._soon(end)
+                close()
+        self._soon(close)
 
     def wait_until_stopped(self, deadline: Deadline | None = None) -> None:
         """After `close`. The deadline only matters if the reactor itself is held up."""
@@ -193,9 +198,9 @@ class Supervisor:
         )
         how = f"cannot be reached from {source}: {why or 'its host, or the link to it, is lost'}"
         if why is None:
-            self._end_with_death(named, how)
+            self._close_for_death(named, how)
         else:
-            self._reactor.call_later(_CAUSE_SECONDS, partial(self._end_with_death, named, how))
+            self._reactor.call_later(_CAUSE_SECONDS, partial(self._close_for_death, named, how))
 
     def _on_host_lost(self, pair: tuple[int, int]) -> None:
         lost = [party for party, peer in self._peers.items() if peer.host == pair[1]]
@@ -249,14 +254,13 @@ class Supervisor:
         elif message[0] == protocol.ANSWER:
             self._inquiries.hear(party, message[1], message[2])
         elif message[0] == protocol.FINAL_COUNTERS:
-            self._observer.final_counters[party] = Answer(
-                self._end_ns, time.monotonic_ns(), message[1]
-            )
+            answer = Answer(self._closed_ns, time.monotonic_ns(), message[1])
+            self._observer.final_counters[party] = answer
         elif message[0] == protocol.CRASHED:
-            self._end_with_death(party, f"stopped on an internal error:\n{message[1]}")
+            self._close_for_death(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:
             peer = self._peers[party]
-            self._end_with_death(party, f"called exit_actor() in {message[1]}")
+            self._close_for_death(party, f"called exit_actor() in {message[1]}")
             peer.let_exit()
 
     def _on_lost(self, party: int, connection: Connection) -> None:
@@ -273,11 +277,11 @@ class Supervisor:
     def _on_gone(self, party: int, how: str) -> None:
         self._running.discard(party)
         if self.close_reason is None:
-            self._end_with_death(party, how)
+            self._close_for_death(party, how)
         elif not self._running:
             self._finish()
 
-    def _end_with_death(self, party: int, how: str) -> None:
+    def _close_for_death(self, party: int, how: str) -> None:
         if self.close_reason is not None:
             return
         peer = self._peers[party]
@@ -302,7 +306,7 @@ class Supervisor:
         if self.close_reason is not None:
             return
         self.close_reason = self._observer.close_reason = reason
-        self._end_ns = time.monotonic_ns()
+        self._closed_ns = time.monotonic_ns()
         self.is_ready.set()
         if self._running and self._reactor is not None:
             self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
@@ -360,10 +364,9 @@ def close_all(reason: str) -> None:
 
 def _forget_parent() -> None:
     """In a forked child, the graphs are the parent's."""
+    reason = CloseReason(FORKED, GraphClosedError)
     for supervisor in list(_live):
-        supervisor.close_reason = supervisor._observer.close_reason = CloseReason(
-            FORKED, GraphClosedError
-        )
+        supervisor.close_reason = supervisor._observer.close_reason = reason
         supervisor._observer.is_forked = True
         supervisor._inquiries.reactor = None
         supervisor.stopped = Event()

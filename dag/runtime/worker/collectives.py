@@ -6,7 +6,7 @@ shapes that it brings, or its failure. All see the same headers, so all go ahead
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from ....channels.communicators.base import method_of
 from ....channels.communicators.builtin import BuiltinCommunicator
 from ....channels.communicators.host import buffers
 from ....channels.communicators.host.reduce import reducer_for
+from ....channels.transport.device import manifest
 from ....channels.transport.device.resources import Accelerator
 from ...compiler.plan import CollectiveOp
 from .headers import HeaderExchange, Home, Shape, first_frame, make_header
@@ -113,8 +114,8 @@ class CollectiveCall:
             if layout != expected:
                 raise ValueError(
                     f"the members of {self._operation.label} must bring the same shapes and "
-                    f"dtypes, but {self._names[first]} has {_show(expected)} and "
-                    f"{self._names[party]} has {_show(layout)}"
+                    f"dtypes, but {self._names[first]} has {manifest.show(expected)} and "
+                    f"{self._names[party]} has {manifest.show(layout)}"
                 )
         if prepared.run is not None:
             return prepared
@@ -213,7 +214,3 @@ class CollectiveCall:
             arguments.append(self._member.ranks[operation.root])  # type: ignore[arg-type]
         with self._accelerator.selected():
             method_of(self._member.communicator, self._kind)(source, result, *arguments)
-
-
-def _show(layout: Sequence[tuple[str, Shape]]) -> str:
-    return ", ".join(f"{dtype}{list(shape)}" for dtype, shape in layout)

@@ -8,30 +8,16 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ....channels.communicators.builtin import BuiltinCommunicator, abandoned
 from ....channels.transport.device.resources import Accelerator, GroupMember
-from ...compiler.plan import GroupPlan
+from ..assignment import Assignment, Membership
 from ..preflight import communicator_class
 from .thread_state import ThreadState
 
 _logger = logging.getLogger("tensorwire")
-
-
-@dataclass(frozen=True)
-class Membership:
-    plan: GroupPlan
-    #: In the order of `plan.members`.
-    actors: list[Any]
-    comm_id: Any
-    #: The user's instance, if there is one.
-    given: Any
-    #: Only for actors that run no other graph. A warm-up has no place in the order of executions,
-    #: so two members could put it on opposite sides of another graph's transfer, and deadlock.
-    warms_up: bool = True
 
 
 class Devices:
@@ -40,15 +26,14 @@ class Devices:
     def __init__(
         self,
         accelerator: Accelerator,
-        party: int,
-        memberships: Sequence[Membership],
-        overlap: bool,
+        assignment: Assignment,
         on_failure: Callable[[BaseException, str, str], None],
     ) -> None:
         self.accelerator = accelerator
-        self._party = party
-        self._memberships = memberships
-        self._overlap = overlap
+        self._party = assignment.spec.share.party
+        self._memberships = assignment.memberships
+        self._overlap = assignment.overlap_gpu_communication
+        self._warms_up = assignment.warms_up
         self._on_failure = on_failure
         self._abandoned = threading.Event()
         self._lock = threading.Lock()
@@ -56,9 +41,7 @@ class Devices:
         #: The given instance that is inside `initialize`, or has failed there.
         self._initializing: Any = None
         self._is_trimming = False
-        #: The name of the communicator that is being built.
-        self.building: str | None = None
-        accelerator.groups.update((member.plan.id, GroupMember()) for member in memberships)
+        accelerator.groups.update((member.plan.id, GroupMember()) for member in self._memberships)
 
     def build(self, may_begin: Callable[[], bool], on_ready: Callable[[], None]) -> None:
         """Call on the actor's own thread, whose device and stream the communicators get."""
@@ -73,15 +56,12 @@ class Devices:
         for membership in self._memberships:
             if self._abandoned.is_set():
                 return
-            self.building = membership.plan.name
             try:
                 with self.accelerator.selected():
                     self._build(membership)
             except BaseException as error:
                 self._on_failure(error, membership.plan.name, "joining its group")
                 return
-            finally:
-                self.building = None
         on_ready()
 
     def _build(self, membership: Membership) -> None:
@@ -111,8 +91,8 @@ class Devices:
                 member.ranks[party] = communicator.get_rank(actor)
         if isinstance(communicator, BuiltinCommunicator):
             communicator.on_failure = lambda error: self._on_failure(error, plan.name, "in transit")
-            pairs = [(plan.members.index(w), plan.members.index(r)) for w, r in plan.pairs]
-            if membership.warms_up:
+            if self._warms_up:
+                pairs = [(plan.members.index(w), plan.members.index(r)) for w, r in plan.pairs]
                 communicator.warm_up(pairs, collectives=bool(plan.header_channels))
 
     def _keep(self, communicator: Any) -> bool:

@@ -106,8 +106,7 @@ class GraphWorker:
         assignment.registration.apply()  # another driver's may have come since
         overlap = assignment.overlap_gpu_communication
         accelerator = self._mesh.accelerator = Accelerator(AcceleratorContext.get(), overlap)
-        party = self._mesh.party
-        return Devices(accelerator, party, assignment.memberships, overlap, self._on_device_failure)
+        return Devices(accelerator, assignment, self._on_device_failure)
 
     def start(self, sock: socket.socket, driver: str) -> None:
         self._reactor = Reactor.serving(self)

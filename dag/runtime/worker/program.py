@@ -71,9 +71,7 @@ class Program:
         self.mesh = mesh
         self._environment = assignment.environment
         self._report = report
-        if assignment.memberships:
-            groups = {member.plan.id: member.plan for member in assignment.memberships}
-            self._transfers = Transfers(mesh, groups, channels, assignment.names, self._fail)
+        self._transfers = Transfers(mesh, assignment, self._fail)
         self._writers: list[EdgeWriter] = []
         self._readers: list[RingReader] = []
         self._blank: Slots = [None] * plan.slots
@@ -112,7 +110,7 @@ class Program:
         self.executor = Executor(self.counter_file.fd, self.counter_file.token, own)
 
     def take_tick(self) -> None:
-        """Raises RingClosed if the graph has stopped, as the two `run` methods do."""
+        """Raises RingClosed if the graph has stopped, as `run_once` and `run_until` do."""
         tick: Any = self.clock.receive()
         self.predecessors = list(_PREDECESSOR.iter_unpack(tick if type(tick) is bytes else tick[0]))
 

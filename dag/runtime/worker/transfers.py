@@ -4,7 +4,7 @@ Until a communicator is called, an error fails one execution, and the peers lear
 ring. An error inside one leaves its members out of step, so it ends the graph.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ....channels._native._core import RingClosed
@@ -12,7 +12,8 @@ from ....channels.codec import Failure
 from ....channels.transport.base import EdgeReader, EdgeWriter
 from ....channels.transport.device.communicator import Arrival, TensorSender
 from ....channels.transport.shm.mesh import Mesh
-from ...compiler.plan import Await, ChannelPlan, CollectiveOp, GroupPlan
+from ...compiler.plan import Await, CollectiveOp
+from ..assignment import Assignment
 from .headers import HeaderExchange
 
 Slots: TypeAlias = list[Any]
@@ -28,25 +29,15 @@ class CommunicatorFailed(Exception):
 
 
 class Transfers:
-    def __init__(
-        self,
-        mesh: Mesh,
-        groups: Mapping[int, GroupPlan],
-        channels: Mapping[int, ChannelPlan],
-        names: dict[int, str],
-        fail: Fail,
-    ) -> None:
+    def __init__(self, mesh: Mesh, assignment: Assignment, fail: Fail) -> None:
         self._accelerator = mesh.accelerator
-        self._names = names
+        self._names = assignment.names
         self._fail = fail
-        self._exchanges = {
-            group.id: HeaderExchange(
-                group.members,
-                [channels[c].route for c in group.header_channels if c in channels],
-                mesh,
-            )
-            for group in groups.values()
-        }
+        self._exchanges: dict[int, HeaderExchange] = {}
+        channels = assignment.channels
+        for group in (membership.plan for membership in assignment.memberships):
+            routes = [channels[c].route for c in group.header_channels if c in channels]
+            self._exchanges[group.id] = HeaderExchange(group.members, routes, mesh)
 
     def sending(self, write: Action, sender: EdgeWriter, label: str) -> Action:
         assert isinstance(sender, TensorSender)
