@@ -80,8 +80,6 @@ class Channel:
         self._endpoints: list[ChannelEndpoint] = []
         self._writer: Writer | None = None
         self._reader: Reader | None = None
-        self._finalizer = weakref.finalize(self, _review, self._endpoints)
-        self._finalizer.atexit = False
 
     def _note_shared(self) -> None:
         for endpoint in self._endpoints:
@@ -308,11 +306,6 @@ def _arrive(origin: Origin, kind: type[Channel]) -> Channel:
         return channel
 
 
-def _review(endpoints: list[ChannelEndpoint]) -> None:
-    for endpoint in endpoints:
-        endpoint.review()
-
-
 def _time_to_join(deadline: Deadline) -> float | None:
     left = deadline.left()
     return None if left is None else min(max(left, _JOIN_SECONDS), threading.TIMEOUT_MAX)
@@ -365,7 +358,6 @@ def _forget_parent() -> None:
     global _arriving
     _arriving = threading.Lock()
     for channel in _channels():
-        channel._finalizer.detach()
         channel._forget_endpoints()
 
 

@@ -56,7 +56,7 @@ class Creator(ChannelEndpoint):
             self._common = [new_memfd(route), *(new_eventfd() for _ in range(number + 1))]
             pipes = [liveness_pipe() for _ in range(number)]
             self._pipes = [end for end, _ in pipes]
-            #: The other ends, but for those that have been handed out.
+            #: The other ends, of the members that are absent or remote.
             self._held_ends = {member: end for member, (_, end) in enumerate(pipes)}
             watched = dict(enumerate(self._pipes))
             # A late reader is given this one after it has hung up.
@@ -150,17 +150,26 @@ class Creator(ChannelEndpoint):
 
     def _on_message(self, member: int, message: list[Any]) -> None:
         _, reason, unserved = message
-        self._shut(CloseReason.from_wire(reason))
+        self._on_member_gone(member, CloseReason.from_wire(reason))
         if member == WRITER and member not in self._remote:
             self._take_over(self._channel_ring, unserved)
 
     def _on_lost(self, member: int, _connection: Connection) -> None:
         self._waiting.pop(member, None)
         if member in self._remote:  # unless it was shut first
-            self._shut(loss_of(member, self.origin.route, self._remote[member]))
+            self._on_member_gone(member, loss_of(member, self.origin.route, self._remote[member]))
         elif member == WRITER and self._uplink is None:
             self._take_over(self._channel_ring, list(self._absent))
         self.review()
+
+    def _on_member_gone(self, member: int, reason: CloseReason) -> None:
+        """A reader's failure is for the writer to shut the ring with. If that were done here, a
+        writer that shares the ring would raise before it had heard the cause."""
+        is_first_failure = self.reason is None and not reason.is_clean
+        if is_first_failure and member != WRITER and WRITER in self._leader.members:
+            self._leader.members[WRITER].send(["shut", *reason.to_wire()])
+        else:
+            self._shut(reason)
 
     def _receive_values(self, connection: Connection, request: list[Any]) -> None:
         """From a writer on another host, into a ring that no reader's close or loss can shut."""
@@ -248,7 +257,7 @@ class Creator(ChannelEndpoint):
     def _leave(self) -> None:
         self._leader.close()
         self._answer_closers()
-        for member in self._absent:  # or a value held elsewhere would pin all that is queued
+        for member in self._held_ends:  # or a value held elsewhere would pin all that is queued
             self._channel_ring.arena.mark_dead(member)
         self._absent.clear()
         if self._late_ring is not None:

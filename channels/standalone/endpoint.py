@@ -7,7 +7,6 @@ member that has not joined, so nobody waits for a process that can no longer com
 import logging
 import sys
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 
 from .._native import _core
@@ -15,13 +14,14 @@ from ..closing import CloseReason
 from ..control.descriptors import Descriptor
 from ..control.monitor import PeerMonitor
 from ..control.reactor import Reactor
-from ..transport.tcp import relay
 from ..waiting import Event
 from .origin import Origin
 from .ring import CLOSED, ChannelRing, loss_of
 
 #: The longest that `close` waits for anything but the delivery of values.
 SETTLE_SECONDS = 2.0
+#: With the reactor's, the threads that a close may have to wait for.
+_OWN_THREADS = ("tensorwire-relay", "tensorwire-dial", "tensorwire-join", "tensorwire-warn")
 
 _logger = logging.getLogger("tensorwire")
 
@@ -51,7 +51,6 @@ class ChannelEndpoint:
         self.notifier: _core.Notifier = channel_ring.notifier
         self._watched, self._held = watched, held
         self._owner: object | None = owner
-        self._owner_ref = weakref.ref(owner)
         self._is_open = False
         #: Nothing more is to be heard from the other side about a close.
         self._settled = Event()
@@ -59,6 +58,7 @@ class ChannelEndpoint:
 
     def start(self) -> None:
         self._reactor = Reactor.serving(self)
+        self._owner_ref = self._reactor.call_when_collected(self._owner, self.tick)
         self._monitor: PeerMonitor[int] = PeerMonitor(self._reactor)
         self._reactor.call_soon(self._open)
 
@@ -92,8 +92,8 @@ class ChannelEndpoint:
 
     def wait_until_left(self) -> None:
         # A finalizer may close on a thread that does the work, or after all of those have stopped.
-        is_relay = threading.current_thread().name == relay.THREAD_NAME
-        if is_relay or self._reactor.is_this_thread() or sys.is_finalizing():
+        is_own_thread = threading.current_thread().name in _OWN_THREADS
+        if is_own_thread or self._reactor.is_this_thread() or sys.is_finalizing():
             return
         self._settled.wait(SETTLE_SECONDS)
         self._wait_until_sent()

@@ -52,8 +52,13 @@ class _Connections:
         sockets.prepare_for_data(end.socket, self._origin.address.peer_timeout)
         sockets.set_peer_timeout(keepalive, self._origin.address.peer_timeout)
         if self._relay is None:
-            self._relay = Relay(partial(self._soon, self._lose))
-            self._relay.start()
+            relay: Relay[int] = Relay(partial(self._soon, self._lose))
+            try:
+                relay.start()
+            except RuntimeError:
+                relay.close()
+                raise
+            self._relay = relay
         self._relay.add(peer, end)
         self._monitor.watch(peer, keepalive, self._lose)
         return self._relay
@@ -108,6 +113,8 @@ class Uplink(_Connections):
         self.all_sent.set()
         #: Those, and the readers that may yet fetch references.
         self.serving: set[int] = set()
+        #: A reader that is given up leaves the ring. That must not pass for the end of the values.
+        self._given_up: dict[int, CloseReason] = {}
 
     def serve(self, reader: int, endpoint: sockets.Endpoint, request: list[Any]) -> None:
         """The request starts with the number of whoever should be at the endpoint."""
@@ -139,18 +146,16 @@ class Uplink(_Connections):
     def _forward(self, reader: int, data: socket.socket, keepalive: socket.socket) -> None:
         arena, sender = self.sending[reader], Sender(data)
         assert arena is not None
+        outbound = Outbound(0, RingReader(arena, 0, records.Tracked), [sender], capacity=None)
+        outbound.why_shut = lambda: self._given_up.get(reader) or self._ring.reason or CLOSED
+        outbound.on_delivered = partial(self._soon, self._finish_sending, reader)
+        outbound.on_close_request = partial(self._soon, self._on_reader_gone, CLOSED)
         try:
-            relay = self._add(reader, sender, keepalive)
+            self._add(reader, sender, keepalive).forward(outbound)
         except (OSError, RuntimeError) as error:
             data.close()
             keepalive.close()
             self._fail(reader, error)
-            return
-        outbound = Outbound(0, RingReader(arena, 0, records.Tracked), [sender], capacity=None)
-        outbound.why_shut = lambda: self._ring.reason or CLOSED
-        outbound.on_delivered = partial(self._soon, self._finish_sending, reader)
-        outbound.on_close_request = partial(self._soon, self._on_reader_gone, CLOSED)
-        relay.forward(outbound)
 
     def _finish_sending(self, reader: int) -> None:
         if (arena := self.sending.pop(reader, None)) is not None:
@@ -161,6 +166,7 @@ class Uplink(_Connections):
 
     def _end(self, peer: int, reason: CloseReason) -> None:
         if peer in self.sending:
+            self._given_up[peer] = reason
             self._on_reader_gone(reason)
         self.serving.discard(peer)
         super()._end(peer, reason)

@@ -1,7 +1,7 @@
 """A channel's one ring, as one process has it.
 
 Member 0 writes, members 1 to n read, and member n + 1 is the creator. The ring's state says whether
-the channel is open, closed, or broken by the loss of some member.
+the channel is open, closed, or broken: by the loss of which member, and whether over TCP.
 """
 
 from collections.abc import Sequence
@@ -76,11 +76,22 @@ class ChannelRing:
                 self._state = state  # never OPEN, which another thread may know to be stale
         if self._state == _core.OPEN:
             return None
-        return self._reasons.get(self._state) or loss_of(self._state - _core.BROKEN, self.route)
+        if (reason := self._reasons.get(self._state)) is not None:
+            return reason
+        member, is_over_tcp = divmod(self._state - _core.BROKEN, 2)
+        if not is_over_tcp:
+            return loss_of(member, self.route)
+        who = name_member(member, self.route)
+        return CloseReason.broken(
+            f"{who} exited without closing the channel, or a TCP connection failed", member
+        )
 
     def shut(self, reason: CloseReason) -> None:
         """The first reason stands. What has been written can still be read."""
-        state = _core.CLOSED if reason.peer is None else _core.BROKEN + reason.peer
+        state = _core.CLOSED
+        if reason.peer is not None:
+            is_over_tcp = reason != loss_of(reason.peer, self.route)
+            state = _core.BROKEN + 2 * reason.peer + is_over_tcp
         self._reasons.setdefault(state, reason)
         self.arena.shut(0, state)
 

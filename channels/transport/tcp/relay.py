@@ -20,7 +20,6 @@ from . import records
 from .receiver import Receiver
 from .sender import Sender
 
-THREAD_NAME = "tensorwire-relay"
 _EVENTS = 64
 
 _Peer = TypeVar("_Peer", bound=Hashable)
@@ -29,7 +28,8 @@ _Peer = TypeVar("_Peer", bound=Hashable)
 @dataclass(eq=False)
 class Outbound:
     """One route, from a ring to a connection for each host. Open the ring with `records.Tracked`
-    if its messages may hold references."""
+    if its messages may hold references. Make this before its senders are added to a running relay,
+    as a receiver may ask for a close at once."""
 
     route: int
     ring: RingReader
@@ -43,7 +43,12 @@ class Outbound:
     on_delivered: Callable[[], None] | None = None
     on_close_request: Callable[[], None] | None = None
 
-    def on_reply(self, kind: int, count: int) -> None:
+    def __post_init__(self) -> None:
+        self.ring.holds_slots = self.capacity is None
+        for sender in self.senders:
+            sender.add_route(self.route, self.capacity, self._on_reply)
+
+    def _on_reply(self, kind: int, count: int) -> None:
         if kind == records.CREDIT and self.capacity is None:
             self.ring.release(count)
         elif kind == records.DELIVERED and self.on_delivered is not None:
@@ -88,7 +93,7 @@ class Relay(Generic[_Peer]):
             self._descriptors = on_error.pop_all()
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name=THREAD_NAME, daemon=True).start()
+        threading.Thread(target=self._run, name="tensorwire-relay", daemon=True).start()
 
     def add(self, peer: _Peer, end: Sender | Receiver) -> None:
         """Takes over its socket. A peer may have any number of connections."""
@@ -149,20 +154,33 @@ class Relay(Generic[_Peer]):
         with self._lock:
             self._users.add(threading.get_ident())
         try:
-            wakeups, may_have_input = self._wakeups.fileno(), True
             while not self._is_closed:
-                with self._lock:
-                    rings = self._pump(may_have_input)
-                # Rings come first, but cannot starve the sockets: their windows would fill.
-                if may_have_input := not rings or wait((*rings, wakeups)) == len(rings):
-                    self._sleep(0 if rings else -1)
-        except BaseException as error:
-            cause = explain(error) if isinstance(error, OSError) else error
-            for peer in set(self._peers.values()):
-                self._on_lost(peer, RuntimeError(f"its relay failed: {cause!r}"))
+                try:
+                    self._serve()
+                except BaseException as error:
+                    self._lose_all(explain(error) if isinstance(error, OSError) else error)
         finally:
             self._is_closed = True
             self._leave()
+
+    def _serve(self) -> None:
+        wakeups, may_have_input = self._wakeups.fileno(), True
+        while not self._is_closed:
+            with self._lock:
+                rings = self._pump(may_have_input)
+            # Rings come first, but cannot starve the sockets: their windows would fill.
+            if may_have_input := not rings or wait((*rings, wakeups)) == len(rings):
+                self._sleep(0 if rings else -1)
+
+    def _lose_all(self, cause: BaseException) -> None:
+        """Any of them may have missed a message. Peers that are added later are still served."""
+        with self._lock:
+            for end in self._peers:
+                self._stop(end)
+            self._unflushed.clear()
+            self._ended.clear()
+        for peer in set(self._peers.values()):
+            self._on_lost(peer, RuntimeError(f"its relay failed: {cause!r}"))
 
     def _sleep(self, timeout: float) -> None:
         """With no spinning first, which would only take the core from the rings' readers."""
@@ -243,13 +261,10 @@ class Relay(Generic[_Peer]):
 
     def _add(self, peer: _Peer, end: Sender | Receiver) -> None:
         self._peers[end] = peer
-        self._open[end.socket.fileno()] = end, select.EPOLLIN
         self._sockets.register(end.socket, select.EPOLLIN)
+        self._open[end.socket.fileno()] = end, select.EPOLLIN
 
     def _add_outbound(self, outbound: Outbound) -> None:
-        outbound.ring.holds_slots = outbound.capacity is None
-        for sender in outbound.senders:
-            sender.add_route(outbound.route, outbound.capacity, outbound.on_reply)
         if all(sender.socket.fileno() in self._open for sender in outbound.senders):
             self._outbound.append(outbound)
             self._is_stale = True
