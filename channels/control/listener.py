@@ -23,7 +23,7 @@ from typing import Any
 from ..codec.wire import VERSION
 from . import framing
 from .connection import Connection
-from .descriptors import Descriptor, explain, naming_limits, not_inherited
+from .descriptors import Descriptor, explain, not_inherited
 from .reactor import Reactor
 
 HANDSHAKE_SECONDS = 60.0
@@ -168,15 +168,6 @@ class Listener:
         del self._pending[sock]
         reactor.unwatch(sock)
         sock.close()
-
-
-@naming_limits()
-def dial(
-    credentials: Credentials, request: list[Any]
-) -> tuple[socket.socket, list[Any], list[Descriptor]]:
-    """Connect and make a request; blocks. Raises ConnectionError if the listener is gone."""
-    sock = dial_unix(credentials)
-    return sock, *ask(sock, request)
 
 
 def dial_unix(credentials: Credentials) -> socket.socket:

@@ -5,14 +5,14 @@ import os
 import resource
 import signal
 import socket
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelClosedError, ChannelError
-from tensorwire.channels.control.listener import Credentials, dial
+from tensorwire.channels.control.listener import Credentials
+from tensorwire.channels.control.rendezvous import LeaderAddress, connect
 from tensorwire.channels.transport.shm import memory
 from tensorwire.dag import InputNode
 from tensorwire.dag.compat.cluster import RayCluster
@@ -208,17 +208,17 @@ def test_bad_connections_get_nothing_and_the_graph_goes_on(workers, monkeypatch)
                 answer, descriptors = send_raw(credentials, payload)
                 assert len(answer) <= 36 and not descriptors  # only the greeting
             with pytest.raises(ConnectionError):
-                dial(replace(credentials, secret=Credentials().secret), ["join", 1])
+                connect(LeaderAddress(Credentials(credentials.name)), ["join", 1])
             for request in (["join", 99], ["join", [1]], ["join"], ["stop", []]):
                 with pytest.raises(ConnectionError):
-                    dial(credentials, request)
+                    connect(LeaderAddress(credentials), request)
         return call(self, function, calls, timeout)
 
     monkeypatch.setattr(RayCluster, "call", connect_before_the_actors_do)
     with silent, chain(workers[0].echo) as graph:
         assert graph.execute(1).get(MAX_WAIT) == 1
         with pytest.raises(ConnectionRefusedError):  # once all have joined, there is no listener
-            dial(seen[0], ["join", 1])
+            connect(LeaderAddress(seen[0]), ["join", 1])
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
