@@ -47,7 +47,7 @@ class Membership:
     ) -> None:
         self.name, self.world_size, self.rank, self.assignment = name, size, rank, assignment
         self.backend = LocalBackend(config.choice)
-        self.transport = ""
+        self.transport, self._spans_hosts = "", False
         self.failure: BaseException | None = None
         self._who, self._declarations = f"rank {rank} of group {name!r}", Declarations(name)
         self._rendezvous = Rendezvous(
@@ -111,6 +111,12 @@ class Membership:
                 if isinstance(error, (ChannelBrokenError, ChannelClosedError)):
                     self.end(_fresh(error))
                 raise
+            except BaseException as error:
+                # Programs may repeat the call, as Gloo allows, and it would meet the wrong one.
+                if self._spans_hosts and self.transport == CPU:
+                    cause = f"{name} was cut short by {type(error).__name__}"
+                    self.end(ChannelBrokenError(f"{self._who} has left it, as its {cause}"))
+                raise
             finally:
                 self._used_at, self._call = time.monotonic(), None
         if not self.is_on_host:
@@ -167,6 +173,7 @@ class Membership:
     def _join(self) -> None:
         rendezvous = self._rendezvous
         members = [MemberInfo(*each) for each in rendezvous.gather(astuple(self.backend.info))]
+        self._spans_hosts = len({member.machine for member in members}) > 1
         rendezvous.timeout = None
         decision = rendezvous.gather(self._decide(members) if self.rank == 0 else None)[0]
         self.transport, comm_id = pickle.loads(decision)

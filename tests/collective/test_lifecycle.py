@@ -11,6 +11,7 @@ import pytest
 from tensorwire.channels import ChannelBrokenError, ChannelClosedError, ChannelError
 from tensorwire.channels import collective as col
 from tensorwire.channels.collective.declarations import Declarations
+from tensorwire.channels.communicators.host.buffers import Output
 from tensorwire.channels.platform import current_host
 from tests.collective import members
 from tests.collective.members import add, all_fail, join, join_and_add, join_as, on, start, status
@@ -115,6 +116,23 @@ def test_across_hosts_shm_is_refused_and_nccl_falls_back_on_tcp(workers, name):
     refused = start(workers[:2], add_from_own_host, name, "shm")
     all_fail(refused, ValueError, "ranks 0 and 1 are on different")
     assert on(workers[:2], add_from_own_host, name, "nccl") == [(3, "CPUCommunicator")] * 2
+
+
+def interrupt_recv(_index, name):
+    """Just as it has taken its message."""
+    interrupt = mock.patch.object(Output, "fill", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        members.pass_on(_index, name)
+
+
+def test_across_hosts_a_repeat_of_an_interrupted_call_is_refused(workers, name):
+    on(workers[:2], add_from_own_host, name, "nccl")
+    for _ in range(2):
+        on(workers[:1], members.pass_on, name)
+    on(workers[1:2], interrupt_recv, name)
+    repeat = start(workers[1:2], lambda _index: col.recv(np.zeros(1, int), 0, name))
+    all_fail(repeat, ChannelBrokenError, "cut short by KeyboardInterrupt")
+    all_fail(start(workers[:1], add, name), ChannelError, "rank 1")
 
 
 def test_the_keys_of_killed_members_mislead_nobody(ray, spawn, workers, name):

@@ -172,6 +172,17 @@ def blocked(function, *arguments):
     return future
 
 
+def has_heard(member, peer, messages):
+    """Waits until that many of the peer's collective messages have reached the member."""
+    (link,) = (link for link in member._group.collective if link.rank == peer)
+
+    def count():
+        link.fetch(0)
+        return link.reader.received
+
+    return leaks.eventually(lambda: count() >= messages)
+
+
 def assert_usable(members):
     for member in members:
         member._peers._timeout = None

@@ -3,8 +3,11 @@
 import itertools
 import multiprocessing
 import os
+import random
 import re
 import signal
+import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +19,13 @@ from tensorwire.channels import (
     ChannelTimeoutError,
     GlooCommunicator,
 )
+from tensorwire.channels._native import _core
 from tensorwire.channels.communicators.gloo import communicator
 from tensorwire.channels.platform.store import open_store
 from tensorwire.channels.testing.conformance import check_communicator, conformance_checks
 from tests.support import children, leaks, scripts
 
+from .interrupts import interrupted
 from .members import (
     GLOO,
     LARGE,
@@ -29,9 +34,11 @@ from .members import (
     begin,
     copies,
     errors_of,
+    has_heard,
     listening,
     on_each,
     on_kinds,
+    receive,
     total,
 )
 
@@ -83,6 +90,78 @@ def test_a_repeat_is_never_paired_with_the_next_call_of_a_peer_that_completed(ki
         for failures in (1, 2):
             for error in errors_of(members, total):
                 assert_raised(error, ValueError, f"after {failures} that failed")
+
+
+@on_kinds(GLOO)
+def test_repeating_until_it_works_is_right_or_refused_however_the_time_outs_fall(kind):
+    def run(member, rank):
+        chance, time_outs = random.Random(rank), 0
+        for number in range(30):
+            array = np.full((2, 20_000)[number % 3 == 0], number)
+            while True:
+                time.sleep(chance.choice([0, 0, 0.001, 0.05]))
+                try:
+                    member.allreduce(array, array)
+                    break
+                except ChannelTimeoutError:
+                    time_outs += 1
+                except (ValueError, ChannelError):
+                    member.destroy()
+                    return time_outs
+            assert (array == 3 * number).all()
+        member.destroy()
+        return time_outs
+
+    with kind.group(3, dict.fromkeys(range(3), 0.03)) as members:
+        assert any(on_each(members, run))
+
+
+@on_kinds(GLOO)
+def test_a_repeat_is_never_paired_with_the_next_call_of_a_peer_that_went_on(kind):
+    with kind.group(2, {0: 0.05}) as members:
+        with pytest.raises(ChannelTimeoutError):
+            total(members[0], 1)
+        assert has_heard(members[1], 0, 2)
+        with pytest.raises(ChannelTimeoutError):
+            total(members[1], 1)
+        members[0]._peers._timeout = None
+        for error in errors_of(members, lambda member, rank: total(member, 1 + rank)):
+            assert_raised(error, ValueError, "as a repeat")
+
+
+@on_kinds(GLOO)
+def test_a_repeat_never_reduces_a_result_that_was_written_already(kind, monkeypatch):
+    def interrupt_then_repeat(member, rank):
+        array = arrays[rank]
+        with pytest.raises(KeyboardInterrupt):
+            member.allreduce(array, array)
+        assert (array == 2).all()
+        member.allreduce(array, np.empty(2))
+
+    def finish(output):
+        if any(output._array is array for array in arrays):
+            raise KeyboardInterrupt
+
+    arrays = list(np.ones((2, 2)))
+    monkeypatch.setattr(communicator.Output, "finish", finish)
+    with kind.group(2) as members:
+        for error in errors_of(members, interrupt_then_repeat):
+            assert_raised(error, ValueError, "was cut short as it wrote a result")
+
+
+@on_kinds(GLOO)
+@pytest.mark.parametrize("allocator", [None, np.empty])
+def test_an_interrupted_recv_loses_no_message(kind, allocator):
+    with kind.group(2) as (first, second):
+        for at in itertools.count():
+            for value in (at, -1):
+                second.send(np.array([float(value)]), 0)
+            leaks.eventually(lambda: _core.wait((first._group.direct[1].reader,), 0) is not None)
+            if not interrupted(partial(first.recv, (1,), "f8", 1, allocator), at):
+                break
+            assert receive(first, 1) == at
+            assert receive(first, 1) == -1
+        assert at > 5
 
 
 @on_kinds(GLOO)

@@ -241,13 +241,16 @@ _EXITS = """if True:
 @on_kinds(TWO_HOSTS, GLOO)
 def test_a_process_that_exits_with_calls_waiting_delivers_what_it_sent(kind, monkeypatch):
     monkeypatch.setenv("TENSORWIRE_ADDRESS", "127.0.0.1")
-    member, never = kind.unjoined(2), kind.unjoined(2)
+    member, never, heard = kind.unjoined(2), kind.unjoined(2), []
     with subprocess.Popen([sys.executable, "-c", _EXITS], stdin=subprocess.PIPE) as child:
         try:
             with child.stdin:
                 pickle.dump((member, never), child.stdin)
+            member.on_failure = heard.append
             begin(kind.join, member, 0).result(MAX_WAIT)
             assert child.wait(MAX_WAIT) == 0
+            death = leaks.eventually(lambda: heard)[0]
+            assert_raised(death, ChannelBrokenError, "rank 1 ended without destroying")
             assert (member.recv(1 << 22, "f8", 1) == 4).all()
             with pytest.raises(ChannelBrokenError, match="rank 1 ended without destroying"):
                 receive(member, 1)

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from concurrent.futures import wait
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.support import leaks
 
 from .interrupts import interrupted
 from .members import (
+    GLOO,
     LARGE,
     MAX_WAIT,
     ONE_HOST,
@@ -29,6 +31,7 @@ from .members import (
     assert_usable,
     begin,
     errors_of,
+    has_heard,
     on_each,
     on_kinds,
     receive,
@@ -64,6 +67,7 @@ def test_a_recv_of_the_wrong_thing_uses_up_one_message(kind, wrong):
         assert receive(second, 0) == 5
 
 
+@on_kinds(ONE_HOST)
 def test_a_recv_against_a_collective_is_a_disagreement(kind):
     def run(member, rank):
         total(member)
@@ -75,6 +79,21 @@ def test_a_recv_against_a_collective_is_a_disagreement(kind):
                 error, ValueError, "rank 2 called recv of 1 elements of float64, and rank 0"
             )
         assert_usable(members)
+
+
+@on_kinds(TWO_HOSTS, GLOO)
+def test_a_collective_that_overtakes_a_send_is_no_disagreement(kind):
+    def run(member):
+        total(member)
+        return receive(member, 0)[0], total(member)
+
+    with kind.group(2) as (first, second):
+        theirs = begin(lambda: (total(first), total(first)))
+        ours = begin(run, second)
+        leaks.eventually(lambda: first._peers.calls == 2)
+        assert not wait([ours], 0.3).done
+        first.send(np.array([5.0]), 1)  # to the peer, as if it had been slow on its way
+        assert (ours.result(MAX_WAIT), theirs.result(MAX_WAIT)) == ((5, 2), (2, 2))
 
 
 def test_a_long_wait_warns_at_doubling_intervals(kind, monkeypatch, caplog):
@@ -102,17 +121,6 @@ def test_a_recv_or_send_that_timed_out_can_be_repeated(kind):
         last = begin(second.send, np.array([float(sent)]), 0)
         assert [receive(first, 1)[0] for _ in range(sent + 1)] == list(range(sent + 1))
         last.result(MAX_WAIT)
-
-
-def has_heard(member, peer, messages):
-    """Waits until that many of the peer's collective messages have reached the member."""
-    (link,) = (link for link in member._group.collective if link.rank == peer)
-
-    def count():
-        link.fetch(0)
-        return link.reader.received
-
-    return leaks.eventually(lambda: count() >= messages)
 
 
 @pytest.mark.parametrize("count", [2, LARGE])

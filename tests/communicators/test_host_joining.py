@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from concurrent.futures import wait
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorwire.channels import (
     ReduceOp,
 )
 from tensorwire.channels.communicators.builtin import abandoned
+from tensorwire.channels.communicators.cpu.shared_memory import SharedMemory
 from tensorwire.channels.communicators.host import bridge
 from tensorwire.channels.control import sockets
 from tensorwire.channels.control.group import Rendezvous
@@ -104,6 +106,23 @@ def test_a_member_that_cannot_connect_fails_the_others(kind, monkeypatch):
     assert_raised(own, OSError, "no room")
     for error in others:
         assert_raised(error, ChannelBrokenError, "rank 2 could not join: OSError('no room')")
+
+
+@on_kinds(TWO_HOSTS)
+def test_a_member_that_cannot_share_its_hosts_memory_is_named_by_its_own_rank(kind, monkeypatch):
+    def fail_on_rank_3(memory, group, ranks, rendezvous):
+        if group.rank == 3:
+            rendezvous.close()
+            time.sleep(0.1)  # so that rank 1 hears from its own host first
+            raise OSError("no room")
+        share(memory, group, ranks, rendezvous)
+
+    share = SharedMemory.__init__
+    monkeypatch.setattr(SharedMemory, "__init__", fail_on_rank_3)
+    *others, own = errors_of(copies(kind.unjoined(4), 4), kind.join)
+    assert_raised(own, OSError, "no room")
+    for error in others:
+        assert_raised(error, ChannelBrokenError, "rank 3 could not join: OSError('no room')")
 
 
 def test_a_rendezvous_that_has_formed_serves_as_the_id(kind):

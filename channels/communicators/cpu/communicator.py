@@ -6,6 +6,7 @@ from typing import Any
 from numpy import may_share_memory
 
 from ...control.group import Rendezvous, is_group_id, new_group_id
+from ...errors import ChannelError
 from ...platform import current_host
 from ...platform.reduce_op import ReduceOp
 from ..host import algorithms
@@ -101,6 +102,10 @@ def _share_host(
         is_cancelled=rendezvous.is_cancelled,
     )
     rendezvous.watch(lambda _, reason: local.close(reason))
-    with closing(local):
-        local.gather()
-        return SharedMemory(group, ranks, local)
+    try:
+        with closing(local):
+            local.gather()
+            return SharedMemory(group, ranks, local)
+    except ChannelError:
+        rendezvous.gather()  # it fails too, and names the member by its rank in the whole group
+        raise

@@ -1,7 +1,8 @@
 """A communicator for processes on any hosts, whose bytes travel over torch's Gloo."""
 
 import os
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
@@ -10,6 +11,7 @@ from ...control.group import Rendezvous
 from ...errors import ChannelBrokenError, ChannelError
 from ...platform import current_host
 from ...platform.store import Store
+from ..base import TorchTensorAllocator
 from ..host.buffers import Output
 from ..host.communicator import HostCommunicator
 from ..host.group import HostGroup
@@ -26,15 +28,18 @@ class GlooCommunicator(HostCommunicator):
     """As CPUCommunicator, with the same results. The traffic is neither encrypted nor
     authenticated.
 
-    A collective that fails leaves its buffers alone, so all members can repeat it. If it fails on
-    some members and completes on others, every later one raises ValueError: a repeat would be
-    paired with the others' next call.
+    A collective that fails leaves its buffers alone, so all members can repeat it. Rather than
+    pair a repeat with another member's next call, it raises ValueError. A `recv` that fails can be
+    repeated too. Only one thread at a time may receive from a peer.
 
     Outside a graph, pickle one `GlooCommunicator(world_size)` to each process and `initialize` it.
     The members meet in `store`: by default Ray's, or without Ray one that serves this machine.
     """
 
     _completed_calls = 0
+    _is_writing_result = False
+    #: The fingerprint of the last collective, if it timed out or was interrupted.
+    _unfinished: int | None = None
 
     def __init__(self, *args: Any, store: Store | None = None, **kwargs: Any) -> None:
         if store is not None and not all(hasattr(store, it) for it in Store.__abstractmethods__):
@@ -55,6 +60,20 @@ class GlooCommunicator(HostCommunicator):
         group.add(self._bridge)
         rendezvous.gather()
 
+    def recv(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        peer_rank: int,
+        allocator: TorchTensorAllocator | None = None,
+    ) -> Any:
+        array = super().recv(shape, dtype, peer_rank, allocator)
+        self._messenger().discard(self._check_peer(peer_rank))
+        return array
+
+    def _receive(self, peer: int, what: bytes) -> Any:
+        return self._messenger().peek(peer, what)
+
     def _run(
         self,
         call: bytes,
@@ -63,17 +82,38 @@ class GlooCommunicator(HostCommunicator):
         output: Output | None,
         *options: Any,
     ) -> None:
-        if failures := self._messenger().calls - self._completed_calls:
-            call += b", after %d that failed" % failures
-        result = None
+        peers, result = self._messenger(), None
         if output is not None:
             elements = output.elements
             result = Output(self.allocate(elements, elements.shape), "recv_buf")
-        super()._run(call, algorithm, source, result, *options)
+        made = peers.calls
+        try:
+            super()._run(call + self._history(call, source), algorithm, source, result, *options)
+        except BaseException as error:
+            if peers.calls != made:
+                is_disagreement = isinstance(error, ValueError)
+                self._unfinished = None if is_disagreement else _fingerprint(call, source)
+            raise
         if output is not None and result is not None:
+            self._is_writing_result = True
             output.elements[...] = result.elements
             output.finish()
+        self._unfinished, self._is_writing_result = None, False
         self._completed_calls += 1
+
+    def _history(self, call: bytes, source: Any) -> bytes:
+        """Added to a call's description, so that members that are out of step disagree."""
+        peers = self._messenger()
+        if self._is_writing_result:  # the rank makes it differ even from a peer in the same state
+            return b", after one that was cut short as it wrote a result on rank %d" % peers.rank
+        if not (failures := peers.calls - self._completed_calls):
+            return b""
+        is_repeat = self._unfinished is not None and self._unfinished == _fingerprint(call, source)
+        return b", after %d that failed" % failures + b", as a repeat" * is_repeat
+
+
+def _fingerprint(call: bytes, source: Any) -> int:
+    return zlib.crc32(b"" if source is None else source.view("u1"), zlib.crc32(call))
 
 
 def _distributed() -> Any:

@@ -92,6 +92,8 @@ class Bridge(ABC):
         if self._ended.issuperset(ends := self._ends[end.rank]):
             for each in ends:
                 each.shut(state)
+            if state == state_of(end.rank, DIED):
+                self._group.report_exit(state)
 
     def _on_delivered(self, end: Link) -> None:
         """The peer has the last message of this lane, or never will."""

@@ -192,12 +192,15 @@ class HostCommunicator(BuiltinCommunicator):
             is_torch = type(dtype).__module__ == ndarrays.TORCH
             library = ndarrays.TORCH if is_torch else ndarrays.NUMPY
             ndarrays.dtype_in(library, name)  # raises before a message is used up
-            return wrap(self._messenger().receive(peer, words), library, shape, name)
+            return wrap(self._receive(peer, words), library, shape, name)
         array = allocator(shape, dtype)
         output = Output(array, "what the allocator returns")
         output.expect(name, math.prod(shape))
-        output.fill(self._messenger().receive(peer, words))
+        output.fill(self._receive(peer, words))
         return array
+
+    def _receive(self, peer: int, what: bytes) -> Any:
+        return (self._peers or self._messenger()).receive(peer, what)
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         source, dtype = read(send_buf)

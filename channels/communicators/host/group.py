@@ -89,13 +89,19 @@ class HostGroup:
             self._shut(state)
             self._on_death(reason.error())
 
+    def report_exit(self, state: int) -> None:
+        """A peer's process has delivered all that it sent, and ended without leaving. No other
+        link is shut, as those who are slower may still be finishing their last collective."""
+        if self._death is None and not self.has_left:
+            self._on_death(reason_of(state).error())
+
     def leave(self) -> None:
         """Waits for nothing, so it is safe on any thread."""
         self.has_left = True
         self._shut(state_of(self.rank, LEFT))
         for transport in self.transports:
             transport.leave()
-        for link in self.collective:
+        for link in (*self.direct.values(), *self.collective):
             link.inbox.clear()
         self.pool.close()
         if self._reactor is not None and self._monitor is not None:

@@ -66,11 +66,30 @@ class Messenger:
         except RingClosed:
             raise self._group.why_shut(link) from None
         if message[0] != what:
-            sent, message = message[0].decode(), None  # the traceback would hold its memory
-            raise ValueError(
-                f"rank {peer} sent {sent}, and rank {self.rank} expected {what.decode()}"
-            )
+            sent, message = message[0], None  # the traceback would hold its memory
+            raise self._unexpected(peer, sent, what)
         return message[1]
+
+    def peek(self, peer: int, what: bytes) -> Any:
+        """As `receive`, but the next call gets the same message, until `discard`."""
+        link, slow_wait = self._group.direct[peer], SlowWait(f"rank {self.rank}", self._timeout)
+        try:
+            if not link.inbox:
+                link.fetch(0)
+            while not link.inbox:
+                link.fetch(slow_wait.seconds_left(f"rank {peer} to send"))
+            if link.inbox[0][0] != what:
+                raise self._unexpected(peer, link.inbox.popleft()[0], what)
+            return link.inbox[0][1]
+        except (RingClosed, IndexError):  # leaving empties the inboxes
+            raise self._group.why_shut(link) from None
+
+    def discard(self, peer: int) -> None:
+        """No call follows the deletion, so Ctrl-C cannot come between that and the return."""
+        try:  # noqa: SIM105
+            del self._group.direct[peer].inbox[0]
+        except IndexError:
+            pass
 
     def begin(self, call: bytes) -> None:
         """Start a collective. If it raises once `calls` has moved, `give_up`."""
@@ -167,6 +186,11 @@ class Messenger:
         self._notice = word, why
         raise _ERRORS[word](f"{self._call()} has failed: {why.decode()}")
 
+    def _unexpected(self, peer: int, sent: bytes, what: bytes) -> ValueError:
+        return ValueError(
+            f"rank {peer} sent {sent.decode()}, and rank {self.rank} expected {what.decode()}"
+        )
+
     def _disagreement(self, own: bytes, link: Link) -> ValueError:
         theirs = link.inbox[0][0][_NUMBER_BYTES:]
         return ValueError(
@@ -175,11 +199,12 @@ class Messenger:
         )
 
     def _await_message(self, link: Link, what: bytes) -> Any:
-        """A peer that waits for this thread in the next collective is never going to send."""
+        """A peer that waits for this thread in the next collective is never going to send. Over
+        a network that cannot be told, as the collective may have overtaken the message."""
         slow_wait = self._slow_wait()
         other = self._links[(link.rank - self.rank) % self.size - 1]
         number = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big")
-        is_watching = self._thread == get_ident()
+        is_watching = self._thread == get_ident() and not self.uses_network
         while True:
             is_open = is_watching and _take_in(other, number)
             # If more has followed, the peer has given that call up.
