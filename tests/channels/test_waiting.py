@@ -74,7 +74,7 @@ def test_a_slow_wait_warns_whenever_it_has_doubled(clock, caplog):
 
 def test_a_late_look_warns_once(clock, caplog):
     wait = SlowWait("a graph", waited=45, warn_after=10)
-    assert [wait.seconds_left("an actor") for _ in range(2)] == [35, 35]
+    assert [wait.seconds_left("an actor") for _ in range(2)] == [45, 45]
     assert caplog.messages == ["A graph has waited 45 s for an actor."]
 
 

@@ -63,8 +63,9 @@ if __name__ == "__main__":
 """
 
 
-def test_an_array_goes_to_another_process_and_back(python, kind, tmp_path):
-    assert python(scripts.write(tmp_path, ECHO), kind.__name__) == "200000.0\n0\n"
+@pytest.mark.parametrize("name", ["Channel", "TcpChannel"])
+def test_an_array_goes_to_another_process_and_back(python, name, on_loopback, tmp_path):
+    assert python(scripts.write(tmp_path, ECHO), name) == "200000.0\n0\n"
 
 
 @pytest.mark.long

@@ -4,6 +4,7 @@ import pkgutil
 
 import pytest
 
+from tensorwire.channels.accelerator.context import inherit
 from tensorwire.channels.platform import Host
 from tests.support.actors import MAX_WAIT, Gate, Worker
 from tests.support.nodes import next_place
@@ -26,12 +27,17 @@ def _worker_pool(local_cluster):
     return _start_workers(local_cluster)
 
 
+def _reset(worker):
+    worker.log.clear()
+    inherit(None)  # a graph leaves its driver's accelerator context in its actors
+
+
 @pytest.fixture
 def workers(ray, _worker_pool):
     """Four actors with empty logs, which another driver finds as "worker-0" and so on.
 
     Tests share them. One that harms an actor uses `spawn`."""
-    ray.get([actor.__ray_call__.remote(lambda self: self.log.clear()) for actor in _worker_pool])
+    ray.get([actor.__ray_call__.remote(_reset) for actor in _worker_pool])
     return _worker_pool
 
 

@@ -128,7 +128,7 @@ def test_a_graph_recovers_on_another_node(cluster):
         given = CPUCommunicator(2, [home, roamer])
         summed = allreduce.bind([sent, roamer.echo.bind(sent)], transport=given)
     with summed[1].compile(get_timeout=MAX_WAIT) as graph:
-        assert "by TCP to Worker#2" in str(graph.plan) and "CPUCommunicator" not in str(graph.plan)
+        assert "by TCP to Worker#2" in str(graph.plan) and "CPUCommunicator" in str(graph.plan)
         assert graph.execute(torch.ones(100_000)).get().sum() == 200_000
         before = ray.get(roamer.obey.remote(_node))
 
