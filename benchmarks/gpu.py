@@ -85,8 +85,8 @@ def time_edge(ends: list[PlainActor], transport: Any, count: int, rounds: int) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--count", type=int, default=200, help="tensors in a turn (200)")
-    parser.add_argument("--rounds", type=int, default=5, help="turns (5)")
+    parser.add_argument("--count", type=int, default=200, help="tensors in a trial (200)")
+    parser.add_argument("--rounds", type=int, default=5, help="trials (5)")
     arguments = parser.parse_args()
     effort = arguments.count, arguments.rounds
     if min(effort) < 1:
