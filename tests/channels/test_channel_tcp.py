@@ -562,9 +562,7 @@ def test_a_creator_that_pauses_on_a_request_is_asked_only_once(monkeypatch):
         creator(create, AllRemote) as channel,
         ThreadPoolExecutor() as pool,
     ):
-        creator(
-            pause_after, Creator, "_serve_late_readers"
-        )  # the request has taken effect
+        creator(pause_after, Creator, "_serve_late_readers")  # the request has taken effect
         joining = pool.submit(channel.ensure_registered_as_reader)
         wait_until_paused(creator)
         time.sleep(1.2)
