@@ -30,6 +30,7 @@ def test_a_traced_channel_records_each_process_s_own_operations(ray, workers):
     assert ours == [("write", 1, True), ("write", [2], True), ("close", None, True)]
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_and_says_when_it_is_simulated():
     root = Path(__file__).parents[2]
     printed = scripts.run("-m", "benchmarks.gpu", "--count=2", "--rounds=1", cwd=root)

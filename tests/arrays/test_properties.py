@@ -68,7 +68,7 @@ def check_compiled(seed, actors):
     assert_nothing_else_is_shared(results, expected)
 
 
-@pytest.mark.parametrize("start", [0, 10, *long(20, 30)])
+@pytest.mark.parametrize("start", [0, *long(10, 20, 30)])
 def test_chains_equal_numpys(actors, start):
     for seed in range(start, start + 10):
         print("seed", seed)

@@ -5,6 +5,7 @@ import pytest
 from tests.support import nodes, random_graphs
 
 
+@pytest.mark.long
 def test_each_fault_once(local_cluster):
     from .faults import FAULTS
     from .run import run

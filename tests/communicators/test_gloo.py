@@ -45,7 +45,8 @@ from .members import (
 pytest.importorskip("torch")
 
 
-@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("world_size", [2, 3])
 def test_it_conforms_for_torch_and_numpy(world_size, monkeypatch):
     monkeypatch.setenv("TENSORWIRE_ADDRESS", "127.0.0.1")
     monkeypatch.setattr(multiprocessing, "get_context", lambda _: children.CONTEXT)

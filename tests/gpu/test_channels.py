@@ -28,6 +28,7 @@ def test_a_channel_carries_device_tensors_and_parameters(actors):
     assert (device, strided) == (DEVICE, [0, 2, 4]) and torch.equal(got, weight)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [NcclCommunicator, CPUCommunicator])
 def test_communicators_conform_with_device_arrays(actors, kind):
     libraries = ("torch", "cupy") if IS_REAL else ("torch",)

@@ -88,6 +88,7 @@ def test_tensor_parallel_on_cpus(run, distilgpt2):
     assert "All 16 token(s) equal a single process's" in printed
 
 
+@pytest.mark.long
 def test_tensor_parallel_on_simulated_gpus(run, tiny_gpt2):
     printed = run("tensor_parallel", "--model", tiny_gpt2, "--max-new-tokens=12", gpus=2)
     assert "2 actor(s) on one GPU each" in printed and "by NcclCommunicator" in printed
@@ -133,6 +134,7 @@ def test_data_parallel(run, actors, gpus, where, transport):
     assert_trained(printed)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("stages", "gpus", "where", "transport"),
     [
@@ -175,6 +177,7 @@ def test_the_custom_accelerator_runs_and_conforms():
     assert re.search(r"passed \d\d+ conformance checks", printed)
 
 
+@pytest.mark.long
 def test_the_custom_allreduce_on_simulated_gpus(run):
     printed = run("custom_accelerator", gpus=2)
     assert "2 actor(s) on one GPU each" in printed and "by SocketCommunicator\n" in printed

@@ -21,6 +21,7 @@ def test_heat_equals_numpy_moves_only_halos_and_is_drawn(local_cluster, tmp_path
     assert len(np.unique(imread(picture).reshape(-1, 4), axis=0)) > 100
 
 
+@pytest.mark.long
 def test_the_benchmark_checks_and_times_our_engines(local_cluster):
     program = """
 from benchmarks import arrays

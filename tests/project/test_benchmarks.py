@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 TINY = harness.Effort(rounds=1, seconds=0.001)
 
 
+@pytest.mark.long
 def test_workloads_add_their_rows_to_the_saved_ones(local_cluster, tmp_path):
     pytest.importorskip("torch")
     results = tmp_path / "results.json"
@@ -66,6 +67,7 @@ def test_busy_processes_cover_the_cores_and_end_even_on_an_error():
     assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
+@pytest.mark.long
 def test_growth_sees_the_memory_of_a_message(local_cluster):
     with harness.workers(1) as actors:
         small, large = (

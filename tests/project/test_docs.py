@@ -109,6 +109,10 @@ def commands_of(page):
     return [words for block, _ in examples_of(page, "sh") for words in commands_in(block)]
 
 
+#: Their programs start many actors, for features that have quicker tests of their own.
+SLOW_PAGES = {"accelerators.md", "arrays.md", "collectives.md", "observing.md", "testing.md"}
+
+
 def each_page(containing="", long=()):
     pages = [
         pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.name in long))
@@ -169,7 +173,7 @@ def test_an_unknown_or_open_block_is_refused(markdown):
         blocks_in(f"Words\n{markdown}")
 
 
-@each_page("```python")
+@each_page("```python", long=SLOW_PAGES)
 def test_the_pages_python_needs_nothing_from_the_checkout(page):
     program = ast.parse("".join(block.code for block, _ in examples_of(page, "python")))
     imports = [node for node in ast.walk(program) if isinstance(node, (ast.Import, ast.ImportFrom))]
@@ -193,7 +197,7 @@ def check_program(page, run, start):
     assert at_exit == ""
 
 
-@each_page("```python")
+@each_page("```python", long=SLOW_PAGES)
 def test_the_pages_python_prints_what_it_shows(page, tmp_path, monkeypatch, local_cluster):
     monkeypatch.chdir(tmp_path)
     address = local_cluster.get_runtime_context().gcs_address
