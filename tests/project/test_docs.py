@@ -173,7 +173,7 @@ def test_an_unknown_or_open_block_is_refused(markdown):
         blocks_in(f"Words\n{markdown}")
 
 
-@each_page("```python", long=SLOW_PAGES)
+@each_page("```python")
 def test_the_pages_python_needs_nothing_from_the_checkout(page):
     program = ast.parse("".join(block.code for block, _ in examples_of(page, "python")))
     imports = [node for node in ast.walk(program) if isinstance(node, (ast.Import, ast.ImportFrom))]
