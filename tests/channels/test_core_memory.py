@@ -14,6 +14,7 @@ import pytest
 
 from tensorwire.channels._native import _core
 from tests.native.rig import BLOCK, DEADLINE, MB, Ring, isolated, start
+from tests.support import sizes
 from tests.support.leaks import ARENA, eventually
 
 MAX_LEASES = 16384
@@ -83,6 +84,18 @@ def test_a_dropped_prepared_gives_its_blocks_back():
         for value in range(10):
             ring.writer.stage(filled(value))
         assert ring.megabytes == 1
+
+
+@pytest.mark.parametrize("series", sizes.SERIES)
+def test_sizes_that_vary_take_little_memory_and_soon_no_new_blocks(series):
+    def send_all():
+        for size in sizes.SERIES[series]:
+            assert is_filled(ring.pass_on(filled(size % 251, size)), size % 251, size)
+            assert ring.megabytes * MB <= 2.5 * sizes.LARGEST
+        return os.fstat(ring.file.fileno()).st_size  # each new block lengthens the file
+
+    with Ring() as ring:
+        assert any(send_all() == send_all() for _ in range(sizes.ROUNDS))
 
 
 def test_trimming_spares_what_is_held_queued_recent_or_to_be_kept():

@@ -15,6 +15,7 @@ import pytest
 from tensorwire.channels.communicators.host import pool as host_pool
 from tensorwire.channels.communicators.host.pool import HostPool
 from tensorwire.channels.transport.shm import memory
+from tests.support import sizes
 
 from .interrupts import interrupted
 
@@ -92,6 +93,21 @@ def test_a_block_is_kept_for_a_while_and_lent_again(blocks):
     pool.trim()
     assert len(blocks) == 1
     assert (take(pool) == 7).all()
+
+
+@pytest.mark.parametrize("series", sizes.SERIES)
+def test_sizes_that_vary_take_little_memory_and_soon_no_new_blocks(blocks, series):
+    def take_all():
+        for size in sizes.SERIES[series]:
+            np.frombuffer(pool.take(size), np.uint8)[size - 1] = 1
+            assert sum(block.size for block in blocks) <= 2.5 * sizes.LARGEST
+
+    pool = HostPool()
+    for _ in range(sizes.ROUNDS):
+        take_all()
+    settled = weakref.WeakSet(blocks)
+    take_all()
+    assert settled == blocks
 
 
 @pytest.mark.parametrize("ending", ["closed", "collected"])

@@ -83,6 +83,13 @@ static void await(Party *self, tw_condition condition) {
 static uint32_t allocate(Party *self, uint64_t bytes) {
     pthread_mutex_lock(&pool_lock);
     uint32_t reused = tw_pool_reuse(&pool, bytes);
+    uint32_t outgrown = reused ? 0 : tw_pool_outgrown(&pool, bytes);
+    if (outgrown) {
+        pthread_mutex_unlock(&pool_lock);
+        tw_pool_punch(&self->arena, outgrown);
+        pthread_mutex_lock(&pool_lock);
+        tw_pool_recycle(&pool, outgrown);
+    }
     int64_t number = reused ? reused : tw_pool_grow(&pool, bytes);
     CHECK(number > 0 && pool.end <= SPAN);
     pthread_mutex_unlock(&pool_lock);

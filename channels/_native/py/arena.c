@@ -98,8 +98,7 @@ void arenas_drop_after_fork(void) {
 }
 
 /* The caller has pinned the arena. Returns whether there was anything to free. */
-static bool trim(Arena *self, uint64_t age_ns, uint64_t keep) {
-    uint32_t chain = tw_pool_expire(&self->pool, age_ns, keep);
+static bool free_chain(Arena *self, uint32_t chain) {
     if (!chain) return false;
     Py_BEGIN_ALLOW_THREADS
     tw_pool_punch(&self->view, chain);
@@ -151,9 +150,11 @@ static uint32_t allocate_new(Arena *self, uint64_t bytes, uint64_t *to_follow) {
 uint32_t arena_allocate(Arena *self, uint64_t bytes, uint64_t *to_follow) {
     if (self->left) return raise_closed(), 0;
     uint32_t number = tw_pool_reuse(&self->pool, bytes);
-    if (!number) number = allocate_new(self, bytes, to_follow);
+    if (number) return number;
+    free_chain(self, tw_pool_outgrown(&self->pool, bytes));
+    number = allocate_new(self, bytes, to_follow);
     if (number || self->left || !PyErr_ExceptionMatches(PyExc_MemoryError)) return number;
-    if (!trim(self, 0, 0)) return 0;
+    if (!free_chain(self, tw_pool_expire(&self->pool, 0, 0))) return 0;
     PyErr_Clear();
     return allocate_new(self, bytes, to_follow);
 }
@@ -277,8 +278,9 @@ static PyObject *Arena_trim(Arena *self, PyObject *args) {
     if (!self->left && self->view.member == TW_WRITER) {
         /* One message of the size asked for must be kept, so round it up as its block is. */
         if (keep && keep < UINT64_MAX / 2) keep = tw_block_bytes(keep);
+        uint64_t age_ns = idle_seconds < 1e9 ? (uint64_t)(idle_seconds * 1e9) : TW_FOREVER;
         arena_pin(self);
-        trim(self, idle_seconds < 1e9 ? (uint64_t)(idle_seconds * 1e9) : TW_FOREVER, keep);
+        free_chain(self, tw_pool_expire(&self->pool, age_ns, keep));
         arena_unpin(self);
     }
     Py_RETURN_NONE;

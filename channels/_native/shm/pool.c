@@ -50,16 +50,30 @@ static void harvest(tw_pool *pool) {
     }
 }
 
-uint32_t tw_pool_reuse(tw_pool *pool, uint64_t wanted) {
-    harvest(pool);
-    uint32_t tightest = size_class(wanted, NULL);
-    for (uint32_t i = tightest; i <= tightest + LOOSEST_FIT; i++) {
+static uint32_t take_idle(tw_pool *pool, uint32_t first_class, uint32_t end_class) {
+    for (uint32_t i = first_class; i < end_class; i++) {
         uint32_t number = pool->idle[i];
         if (!number) continue;
-        pool->idle[i] = tw_block_at(pool->arena, number)->next;
+        tw_block *block = tw_block_at(pool->arena, number);
+        pool->idle[i] = block->next;
+        block->next = 0;
         return number;
     }
     return 0;
+}
+
+uint32_t tw_pool_reuse(tw_pool *pool, uint64_t wanted) {
+    harvest(pool);
+    uint32_t tightest = size_class(wanted, NULL);
+    return take_idle(pool, tightest, tightest + LOOSEST_FIT + 1);
+}
+
+/* So the blocks that serve one message at a time are over LOOSEST_FIT classes apart, and add up to
+ * under 2.5 times the largest. A block only ever gives way to a larger one, so any repeating
+ * pattern of sizes stops allocating. */
+uint32_t tw_pool_outgrown(tw_pool *pool, uint64_t wanted) {
+    uint32_t tightest = size_class(wanted, NULL);
+    return take_idle(pool, tightest < LOOSEST_FIT ? 0 : tightest - LOOSEST_FIT, tightest);
 }
 
 static int64_t new_record(tw_pool *pool) {

@@ -4,7 +4,7 @@
  *   spare  --------------> writing -------> shared --------------> returned
  *     ^                     |   ^                                     |
  *     |             discard v   | reuse                               | harvest
- *     +---- trim (5 s) ---- idle  <-----------------------------------+
+ *     +-- trim, outgrown -- idle  <-----------------------------------+
  *
  * While a block is shared, each reader's hold goes QUEUED -> (LEASED ->) NONE.
  *
@@ -51,6 +51,9 @@ uint64_t tw_block_bytes(uint64_t wanted);
 void tw_pool_init(tw_pool *pool, tw_arena *arena);
 /* An idle block that fits, or 0. */
 uint32_t tw_pool_reuse(tw_pool *pool, uint64_t wanted);
+/* After `reuse` has found nothing: a chain of at most one idle block that is slightly too small.
+ * The new block will fit its messages too, so the caller punches and recycles it. */
+uint32_t tw_pool_outgrown(tw_pool *pool, uint64_t wanted);
 /* A new block, or a negative errno. The caller reserves its pages, which is slow. */
 int64_t tw_pool_grow(tw_pool *pool, uint64_t wanted);
 /* Takes back a new block whose pages could not be reserved, once it is punched. */

@@ -14,6 +14,8 @@ from ...transport.shm import memory
 
 __all__ = ["HostPool"]
 
+_LOOSEST_FIT = 1.5
+
 
 class HostPool:
     """It takes no lock, because a block comes back on any thread. No Python code runs as it does,
@@ -28,18 +30,29 @@ class HostPool:
 
     def take(self, size: int) -> Span:
         """The block is used again only when the last view of this has gone."""
-        step = 1 << max(size.bit_length() - 3, 0)  # four sizes to each doubling
-        rounded = -(-size // step) * step
         self._take_back()
-        try:
-            block = self._idle[rounded].pop()[1]
-        except IndexError:
-            block = _Block(rounded)
+        block = self._find(size)
         loan = _Loan(block)
         self._lent[weakref.ref(loan, self._ended.append)] = block
         if self._is_closed:  # perhaps meanwhile, and nobody would take this block back
             self.close()
         return span_at(block.address, size, loan)
+
+    def _find(self, size: int) -> "_Block":
+        """As in the pool of shared memory, a block that is a little too large will do, and a new
+        one replaces one that is a little too small. So sizes that vary do not pile up."""
+        step = 1 << max(size.bit_length() - 3, 0)  # four sizes to each doubling
+        rounded = -(-size // step) * step
+        with suppress(IndexError):
+            return self._idle[rounded].pop()[1]
+        sizes = sorted(self._idle)
+        fitting = [each for each in sizes if rounded < each <= _LOOSEST_FIT * rounded]
+        outgrown = [each for each in sizes if each < rounded <= _LOOSEST_FIT * each]
+        for each in (*fitting, *outgrown):
+            with suppress(IndexError):
+                block = self._idle[each].pop()[1]
+                return block if each > rounded else _Block(rounded)
+        return _Block(rounded)
 
     def trim(self) -> None:
         self._take_back()
