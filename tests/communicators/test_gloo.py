@@ -7,7 +7,6 @@ import random
 import re
 import signal
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +18,11 @@ from tensorwire.channels import (
     ChannelTimeoutError,
     GlooCommunicator,
 )
-from tensorwire.channels._native import _core
 from tensorwire.channels.communicators.gloo import communicator
 from tensorwire.channels.platform.store import open_store
 from tensorwire.channels.testing.conformance import check_communicator, conformance_checks
 from tests.support import children, leaks, scripts
 
-from .interrupts import interrupted
 from .members import (
     GLOO,
     LARGE,
@@ -38,7 +35,6 @@ from .members import (
     listening,
     on_each,
     on_kinds,
-    receive,
     total,
 )
 
@@ -148,21 +144,6 @@ def test_a_repeat_never_reduces_a_result_that_was_written_already(kind, monkeypa
     with kind.group(2) as members:
         for error in errors_of(members, interrupt_then_repeat):
             assert_raised(error, ValueError, "was cut short as it wrote a result")
-
-
-@on_kinds(GLOO)
-@pytest.mark.parametrize("allocator", [None, np.empty])
-def test_an_interrupted_recv_loses_no_message(kind, allocator):
-    with kind.group(2) as (first, second):
-        for at in itertools.count():
-            for value in (at, -1):
-                second.send(np.array([float(value)]), 0)
-            leaks.eventually(lambda: _core.wait((first._group.direct[1].reader,), 0) is not None)
-            if not interrupted(partial(first.recv, (1,), "f8", 1, allocator), at):
-                break
-            assert receive(first, 1) == at
-            assert receive(first, 1) == -1
-        assert at > 5
 
 
 @on_kinds(GLOO)

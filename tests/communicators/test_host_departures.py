@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,12 @@ from tensorwire.channels import (
     ChannelBrokenError,
     ChannelClosedError,
     ChannelTimeoutError,
+    waiting,
 )
 from tensorwire.channels._native import _core
 from tensorwire.channels.communicators.cpu.shared_memory import SharedMemory
-from tensorwire.channels.communicators.host import bridge
+from tensorwire.channels.communicators.gloo import bridge as gloo_bridge
+from tensorwire.channels.communicators.host import bridge, communicator
 from tests.hosts import network
 from tests.support import leaks
 
@@ -59,9 +62,9 @@ def test_destroy_fails_local_waiters_and_cascades_to_the_others(kind):
 
 def test_destroy_releases_a_collective_that_also_waits_for_another(kind):
     with kind.group(3) as members:
-        waiting = blocked(total, members[0])
+        waiter = blocked(total, members[0])
         members[2].destroy()
-        assert_raised(waiting.exception(MAX_WAIT), ChannelClosedError, "rank 2")
+        assert_raised(waiter.exception(MAX_WAIT), ChannelClosedError, "rank 2")
 
 
 @pytest.mark.parametrize("count", [2, LARGE])
@@ -104,12 +107,15 @@ def test_destroy_releases_a_peer_that_waits_to_send(kind):
         assert_raised(flooding.exception(MAX_WAIT), ChannelClosedError, "rank 1 has destroyed")
 
 
-def test_all_that_a_send_accepted_can_be_received_after_a_destroy(kind):
+def test_all_that_a_send_accepted_can_be_received_after_a_destroy(kind, monkeypatch):
+    monkeypatch.setattr(gloo_bridge, "direct_slots", lambda _: 4)
     with kind.group(2, {0: 0.2}) as (first, second):
         with pytest.raises(ChannelTimeoutError):
             for sent in range(10_000):
                 first.send(np.array([float(sent)]), 1)
         first.destroy()
+        if first._bridge is not None:  # so the sender could exit, though the receiver is idle
+            leaks.eventually(lambda: first._bridge not in bridge._running)
         assert [receive(second, 0)[0] for _ in range(sent)] == list(range(sent))
         with pytest.raises(ChannelClosedError, match="rank 0 has destroyed"):
             receive(second, 0)
@@ -190,11 +196,12 @@ def test_a_forked_child_is_no_member_and_does_not_hide_a_death(kind):
             os.kill(forked, signal.SIGKILL)
 
 
-def stop_in_mid_transfer(member, _say):
+def stop_in_mid_transfer(member, say):
     receive(member, 0)
     member.send(np.ones(1 << 23), 0)
     time.sleep(0.005)
     os.kill(os.getpid(), signal.SIGSTOP)
+    say(member.recv(1 << 23, "f8", 0).sum())
 
 
 def pause_with_large_messages_under_way(member, child):
@@ -213,16 +220,34 @@ def test_a_death_in_the_middle_of_a_transfer_is_noticed(kind):
 
 
 @on_kinds(TWO_HOSTS, GLOO)
-def test_destroy_needs_no_answer_from_a_paused_peer(kind, monkeypatch, caplog):
-    monkeypatch.setattr(bridge, "_LINGER_SECONDS", 0.1)
+def test_destroy_returns_and_delivers_when_a_paused_peer_goes_on(kind, monkeypatch, caplog):
+    monkeypatch.setattr(communicator, "_DESTROY_SECONDS", 0)
+    monkeypatch.setattr(bridge, "_EXIT_SECONDS", 0)
+    with kind.group_with_process(2, 1, stop_in_mid_transfer) as ((member, _), child):
+        pause_with_large_messages_under_way(member, child)
+        waiter = blocked(receive_twice, member)
+        monkeypatch.setattr(waiting, "FIRST_WARNING_SECONDS", 0.05)
+        member.destroy()
+        assert_raised(waiter.exception(MAX_WAIT), ChannelClosedError, "was destroyed")
+        leaks.eventually(lambda: caplog.text.count("last messages to reach rank 1") > 1)
+        os.kill(child.pid, signal.SIGCONT)
+        assert child.hear() == 1 << 23
+        leaks.eventually(lambda: "tensorwire-bridge" not in leaks.our_threads())
+
+
+def receive_twice(member):
+    for _ in range(2):
+        member.recv(1 << 23, "f8", 1)
+
+
+@on_kinds(TWO_HOSTS, GLOO)
+def test_an_exit_stops_waiting_for_a_paused_peer_and_says_so(kind, monkeypatch, caplog):
+    monkeypatch.setattr(bridge, "_EXIT_SECONDS", 0.1)
     monkeypatch.setattr(bridge, "_SLOWEST_BYTES_PER_SECOND", 1e12)
     with kind.group_with_process(2, 1, stop_in_mid_transfer) as ((member, _), child):
         pause_with_large_messages_under_way(member, child)
-        waiter = blocked(total, member)
-        member.destroy()
-        assert_raised(waiter.exception(MAX_WAIT), ChannelClosedError, "was destroyed")
-        leaks.eventually(lambda: "tensorwire-bridge" not in leaks.our_threads())
-    assert "may not have arrived" in caplog.text
+        begin(bridge._deliver_all).result(MAX_WAIT)
+    assert "stopped waiting for its last messages to reach rank 1" in caplog.text
 
 
 _EXITS = """if True:
@@ -270,18 +295,31 @@ def cables():
     made.close()
 
 
-@on_kinds(TWO_HOSTS, GLOO)
-def test_a_lost_host_fails_the_waiters_on_both_sides(kind, cables, monkeypatch):
-    def join(member, rank):
-        where.address = network.ADDRESSES[hosts[rank]]
-        with network.inside(cables.names[hosts[rank]]):
-            kind.join(member, rank)
+@contextmanager
+def group_on(kind, cables, hosts):
+    """Rank 0 is the first to join."""
 
-    monkeypatch.setattr(bridge, "_LINGER_SECONDS", 0.1)
-    hosts, members = ("one", "two"), copies(kind.unjoined(2, kind.new_id(peer_timeout=3)), 2)
+    def join(member, rank):
+        if rank:
+            leaks.eventually(lambda: member._store.get(member._comm_id))
+        where.address, where.machine = network.ADDRESSES[hosts[rank]], hosts[rank]
+        with network.inside(cables.names[hosts[rank]]):
+            member.initialize(rank)
+
+    members = copies(kind.unjoined(len(hosts), kind.new_id(peer_timeout=3)), len(hosts))
     with destroyed(members):
         on_each(members, join)
         assert_usable(members)
-        with cables.cut(*hosts):
-            for rank, error in enumerate(errors_of(members, total)):
-                assert_raised(error, ChannelBrokenError, f"rank {1 - rank} has ended, or the conn")
+        yield members
+
+
+@on_kinds(TWO_HOSTS, GLOO)
+def test_a_lost_host_ends_every_wait_though_the_first_to_join_has_left(kind, cables):
+    with group_on(kind, cables, ("driver", "one", "two", "two")) as (first, one, two, leaver):
+        first.destroy()
+        with cables.cut("one", "two"):
+            waiters = [begin(receive, one, 2), begin(receive, two, 1)]
+            leaver.destroy()
+            for waiter in waiters:
+                assert_raised(waiter.exception(MAX_WAIT), ChannelBrokenError, "or the connection")
+            leaks.eventually(lambda: leaver._bridge not in bridge._running)

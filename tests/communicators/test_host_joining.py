@@ -204,6 +204,7 @@ def test_bad_construction_is_refused():
 def test_two_members_may_race_for_the_only_port(kind, monkeypatch):
     def listen(address, ports):
         both_would_lead.wait(MAX_WAIT)
+        monkeypatch.setattr(sockets, "listen", real_listen)
         try:
             return real_listen(address, ports)
         except OSError:

@@ -55,9 +55,9 @@ class CPUCommunicator(HostCommunicator):
         else:
             if len(local) > 1:
                 group.add(_share_host(group, local, ids[local[0]], rendezvous))
-            self._bridge = bridge = TcpBridge(group, machines, self._network())
+            self._bridge = bridge = TcpBridge(group, machines)
             group.add(bridge)
-            bridge.connect(rendezvous)
+            bridge.connect(rendezvous, machines, self._network())
         rendezvous.gather()
         rendezvous.close()
 

@@ -5,13 +5,15 @@ order. Then come the lanes to each of the others. Each member alone holds one li
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from ..._native._core import CLOSED, Arena, RingClosed, create_arena
 from ...control.descriptors import Descriptor, new_eventfd
 from ...control.group import Rendezvous
 from ...control.monitor import PeerMonitor, liveness_pipe
+from ...control.reactor import Reactor
 from ..host.group import HostGroup
 from ..host.links import DIED, LANES, Arenas, Link, direct_slots, state_of
 
@@ -27,6 +29,7 @@ class SharedMemory:
 
     def __init__(self, group: HostGroup, ranks: Sequence[int], rendezvous: Rendezvous) -> None:
         self._group, self._ranks = group, ranks
+        self._stop_watching: Callable[[], None] = lambda: None
         own, size = rendezvous.rank, rendezvous.size
         with ExitStack() as given, ExitStack() as on_error:
             common, held = _provision(size, given) if rendezvous.is_leader else ([], [])
@@ -56,7 +59,12 @@ class SharedMemory:
             for peer in others
         }
 
-    def watch(self, monitor: PeerMonitor[int]) -> None:
+    def start(self, reactor: Reactor) -> None:
+        monitor: PeerMonitor[int] = PeerMonitor(reactor)
+        self._stop_watching = partial(reactor.call_soon, monitor.close)
+        reactor.call_soon(partial(self._watch, monitor))
+
+    def _watch(self, monitor: PeerMonitor[int]) -> None:
         with suppress(KeyError):  # none is left; `leave` may take some too
             while True:
                 member, pipe = self._unwatched.popitem()
@@ -72,6 +80,7 @@ class SharedMemory:
         with suppress(KeyError):
             while True:
                 self._unwatched.popitem()[1].close()
+        self._stop_watching()
 
     def _on_hang_up(self, rank: int) -> None:
         member, arenas = self._ranks.index(rank), self._arenas.by_writer

@@ -10,6 +10,7 @@ sender, before it lets go of its memory, for one that comes back.
 
 import ctypes
 import os
+import socket
 import struct
 import sys
 import threading
@@ -19,10 +20,7 @@ from datetime import timedelta
 from itertools import product
 from typing import Any, cast
 
-from ..._native._core import OPEN, RingClosed
-from ...closing import CloseReason
-from ...control.group import Rendezvous
-from ...control.monitor import PeerMonitor
+from ..._native._core import OPEN, RingClosed, wait
 from ..host.bridge import SLOTS, Bridge
 from ..host.group import HostGroup
 from ..host.links import LANES, Link, direct_slots
@@ -36,6 +34,10 @@ _FRAME_BYTES = 64 << 10
 _FRAMES_PER_REPLY = 16
 #: Added to a lane's number.
 _REPLY_TAG, _UNUSED_TAG = len(LANES), 2 * len(LANES)
+#: How often a thread whose ring is full looks whether the sender has left.
+_FULL_SECONDS = 0.25
+#: For SO_LINGER: closing resets the connection.
+_RESET = struct.pack("ii", 1, 0)
 #: Gloo has no "for ever", and its clock overflows at 292 years.
 _A_CENTURY = timedelta(days=36_500)
 
@@ -43,33 +45,30 @@ _bridges: "weakref.WeakSet[GlooBridge]" = weakref.WeakSet()
 
 
 class GlooBridge(Bridge):
-    """It takes over the rendezvous, which tells of a lost host, as Gloo does not."""
-
-    def __init__(self, group: HostGroup, gloo: Any, rendezvous: Rendezvous) -> None:
+    def __init__(self, group: HostGroup, gloo: Any) -> None:
         peers = [rank for rank in range(group.size) if rank != group.rank]
         # A backlog waits at the receiver, where it outlives its sender.
         super().__init__(group, peers, SLOTS, 8 * direct_slots(group.size))
-        self._gloo, self._rendezvous = gloo, rendezvous
+        self._gloo = gloo
         self._torch = sys.modules["torch"]
         self._empty = [self._torch.empty(0, dtype=self._torch.uint8, device="cpu")]
         #: By peer and tag: Gloo's work, which holds the memory that it may still touch.
         self._pending: dict[tuple[int, int], list[Any]] = {}
         self._in_flight: dict[Link, int] = {}
+        self._overflowing: set[Link] = set()
         self._threads: list[threading.Thread] = []
         _bridges.add(self)
 
-    def watch(self, monitor: PeerMonitor[int]) -> None:
-        self._rendezvous.watch(self._on_departure)
+    def _keep(self, peer: int, purpose: int, sock: socket.socket) -> None:
+        """It tells of a death too, as Gloo's own sockets stay open in a forked child."""
+        super()._keep(peer, purpose, sock)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
 
     def _start_threads(self) -> None:
         for ends, lane, run in product(self._ends.values(), LANES, (self._receive, self._send)):
             thread = threading.Thread(None, run, "tensorwire-gloo", (ends[lane], lane), daemon=True)
             thread.start()
             self._threads.append(thread)
-
-    def _on_departure(self, rank: int, reason: CloseReason) -> None:
-        if not reason.is_clean:
-            self._on_break(rank)
 
     def _bytes_in_flight(self) -> int:
         return sum(self._in_flight.copy().values())
@@ -83,7 +82,6 @@ class GlooBridge(Bridge):
             thread.join()
         self._gloo = None
         self._pending.clear()
-        self._rendezvous.close()
 
     def _send(self, link: Link, lane: int) -> None:
         peer, state = link.rank, OPEN
@@ -126,9 +124,9 @@ class GlooBridge(Bridge):
                     reply = self._gloo.send(self._empty, peer, _REPLY_TAG + lane)
                     self._pending[peer, _REPLY_TAG + lane] = [reply]
         except RuntimeError:
-            self._on_break(peer)
+            self._on_lost(peer)
         except Exception as error:
-            self._on_break(peer, error)
+            self._on_lost(peer, error)
 
     def _publish(self, link: Link, lane: int, frame: memoryview, length: int, size: int) -> None:
         payload: Any = frame[length : length + size]
@@ -139,7 +137,21 @@ class GlooBridge(Bridge):
             payload = bytearray(size) if payload is None else payload
             self._receive_into(payload, link.rank, lane)
         with suppress(RingClosed):  # the member reads no more, but the peer awaits its reply
-            link.writer.send([frame[:length], payload])
+            if self._await_room(link):
+                link.writer.send([frame[:length], payload])
+            elif not self._group.has_left:
+                overflow = self.links[link.rank][lane].overflow
+                overflow.append([bytearray(frame[:length]), bytearray(payload)])
+
+    def _await_room(self, link: Link) -> bool:
+        """False from when the ring is full and the peer has left, as the end of its other lane
+        shows. The rest is taken in at once, so that it need not wait for an idle member."""
+        while link not in self._overflowing:
+            if wait((link.writer,), _FULL_SECONDS) is not None:
+                return True
+            if not self._ended.isdisjoint(self._ends[link.rank]):
+                self._overflowing.add(link)
+        return False
 
     def _receive_into(self, memory: Any, peer: int, lane: int) -> None:
         receives = [self._gloo.recv(it, peer, lane) for it in self._transfers(memory)]

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
@@ -11,7 +11,6 @@ from ...control.group import Rendezvous
 from ...errors import ChannelBrokenError, ChannelError
 from ...platform import current_host
 from ...platform.store import Store
-from ..base import TorchTensorAllocator
 from ..host.buffers import Output
 from ..host.communicator import HostCommunicator
 from ..host.group import HostGroup
@@ -29,8 +28,7 @@ class GlooCommunicator(HostCommunicator):
     authenticated.
 
     A collective that fails leaves its buffers alone, so all members can repeat it. Rather than
-    pair a repeat with another member's next call, it raises ValueError. A `recv` that fails can be
-    repeated too. Only one thread at a time may receive from a peer.
+    pair a repeat with another member's next call, it raises ValueError.
 
     Outside a graph, pickle one `GlooCommunicator(world_size)` to each process and `initialize` it.
     The members meet in `store`: by default Ray's, or without Ray one that serves this machine.
@@ -56,23 +54,12 @@ class GlooCommunicator(HostCommunicator):
         _distributed()
 
     def _connect(self, group: HostGroup, rendezvous: Rendezvous) -> None:
-        self._bridge = GlooBridge(group, _create_gloo_group(rendezvous), rendezvous)
-        group.add(self._bridge)
+        machines = rendezvous.gather(current_host().placement().machine)
+        self._bridge = bridge = GlooBridge(group, _create_gloo_group(rendezvous))
+        group.add(bridge)
+        bridge.connect(rendezvous, machines, self._network())
         rendezvous.gather()
-
-    def recv(
-        self,
-        shape: Sequence[int],
-        dtype: Any,
-        peer_rank: int,
-        allocator: TorchTensorAllocator | None = None,
-    ) -> Any:
-        array = super().recv(shape, dtype, peer_rank, allocator)
-        self._messenger().discard(self._check_peer(peer_rank))
-        return array
-
-    def _receive(self, peer: int, what: bytes) -> Any:
-        return self._messenger().peek(peer, what)
+        rendezvous.close()
 
     def _run(
         self,

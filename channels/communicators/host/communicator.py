@@ -111,8 +111,6 @@ class HostCommunicator(BuiltinCommunicator):
                 rendezvous.gather()
                 rendezvous.close()
             group.start(self)
-            if self._bridge is not None:
-                self._bridge.start()
         except BaseException as error:
             rendezvous.close(CloseReason.broken(f"rank {rank} could not join: {error!r}"))
             group.leave()
@@ -184,23 +182,28 @@ class HostCommunicator(BuiltinCommunicator):
         peer_rank: int,
         allocator: TorchTensorAllocator | None = None,
     ) -> Any:
-        """With no allocator, a torch tensor for a torch dtype, and otherwise a NumPy array."""
+        """With no allocator, a torch tensor for a torch dtype, and otherwise a NumPy array. A call
+        that times out or is interrupted leaves its message for the next."""
         peer, shape = self._check_peer(peer_rank), _check_shape(shape)
         name = ndarrays.dtype_name(dtype)
         words = _contents(name, math.prod(shape))
         if allocator is None:
             is_torch = type(dtype).__module__ == ndarrays.TORCH
             library = ndarrays.TORCH if is_torch else ndarrays.NUMPY
-            ndarrays.dtype_in(library, name)  # raises before a message is used up
-            return wrap(self._receive(peer, words), library, shape, name)
-        array = allocator(shape, dtype)
-        output = Output(array, "what the allocator returns")
-        output.expect(name, math.prod(shape))
-        output.fill(self._receive(peer, words))
-        return array
-
-    def _receive(self, peer: int, what: bytes) -> Any:
-        return (self._peers or self._messenger()).receive(peer, what)
+            ndarrays.dtype_in(library, name)  # raises before it waits
+        else:
+            array = allocator(shape, dtype)
+            output = Output(array, "what the allocator returns")
+            output.expect(name, math.prod(shape))
+        peers = self._peers or self._messenger()
+        while True:
+            message = peers.peek(peer, words)
+            if allocator is None:
+                array = wrap(message[1], library, shape, name)
+            else:
+                output.fill(message[1])
+            if peers.take(peer, message):
+                return array
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         source, dtype = read(send_buf)

@@ -10,7 +10,6 @@ from typing import Protocol
 
 from ..._native._core import OPEN, RingClosed
 from ...closing import CloseReason
-from ...control.monitor import PeerMonitor
 from ...control.reactor import Reactor
 from ...errors import ChannelClosedError
 from .links import COLLECTIVE, DIRECT, LEFT, Link, reason_of, state_of
@@ -25,8 +24,8 @@ class Transport(Protocol):
     #: By peer, and then by lane.
     links: dict[int, list[Link]]
 
-    def watch(self, monitor: PeerMonitor[int]) -> None:
-        """On the control thread. From then on it reports each death to the group's `lose`."""
+    def start(self, reactor: Reactor) -> None:
+        """From then on it reports each death to the group's `lose`."""
 
     def trim(self) -> None: ...
 
@@ -47,7 +46,6 @@ class HostGroup:
         self.collective: list[Link] = []
         self.has_left = False
         self._on_death = on_death
-        self._monitor: PeerMonitor[int] | None = None
         self._reactor: Reactor | None = None
         self._death: CloseReason | None = None
         #: A peer may pass on a death before this member sees it.
@@ -64,9 +62,8 @@ class HostGroup:
         """It leaves when `owner` is collected. A process that exits before that has died."""
         self._reactor = Reactor.serving(self)
         self._finalizer = self._reactor.call_when_collected(owner, self.leave)
-        self._monitor = PeerMonitor(self._reactor)
         for transport in self.transports:
-            self._reactor.call_soon(partial(transport.watch, self._monitor))
+            transport.start(self._reactor)
 
     def why_shut(self, link: Link | None) -> BaseException:
         """For a call that met RingClosed. It passes the news on (G1)."""
@@ -103,9 +100,9 @@ class HostGroup:
             transport.leave()
         for link in (*self.direct.values(), *self.collective):
             link.inbox.clear()
+            link.overflow.clear()
         self.pool.close()
-        if self._reactor is not None and self._monitor is not None:
-            self._reactor.call_soon(self._monitor.close)
+        if self._reactor is not None:
             self._reactor.call_soon(partial(self._reactor.dismiss, self))
 
     def tick(self) -> None:

@@ -74,7 +74,7 @@ class Arenas:
 class Link:
     """One lane: a ring to the peer with this rank, and a ring from it."""
 
-    __slots__ = ("_ends", "inbox", "notice", "rank", "reader", "writer")
+    __slots__ = ("_ends", "inbox", "notice", "overflow", "rank", "reader", "writer")
 
     def __init__(
         self, rank: int, outward: tuple[_core.Arena, int], inward: tuple[_core.Arena, int]
@@ -85,12 +85,18 @@ class Link:
         self.reader = _core.RingReader(*inward, list)
         #: Taken from the ring, and not used yet.
         self.inbox: deque[Any] = deque()
+        #: The last messages of a peer that has left, for which the ring had no room.
+        self.overflow: deque[Any] = deque()
         #: A message for which there was no room. The control thread goes on trying.
         self.notice: list[Any] | None = None
 
     def fetch(self, timeout: float) -> None:
         """Move a message to the inbox. No bytecode runs in between, so Ctrl-C cannot lose it."""
         self.inbox.extend(filter(None, map(self.reader.receive, (timeout,))))
+
+    def fetch_overflow(self) -> None:
+        """As `fetch`, once the ring is shut and empty. Raises IndexError if there is no more."""
+        self.inbox.extend(map(deque.popleft, (self.overflow,)))
 
     def flush_notice(self) -> None:
         notice = self.notice

@@ -58,38 +58,38 @@ class Messenger:
         except RingClosed:
             raise self._group.why_shut(link) from None
 
-    def receive(self, peer: int, what: bytes) -> Any:
-        """A message that is not `what` is used up too, so that later calls still pair off."""
-        link = self._group.direct[peer]
-        try:
-            message: Any = link.reader.receive(self._brief) or self._await_message(link, what)
-        except RingClosed:
-            raise self._group.why_shut(link) from None
-        if message[0] != what:
-            sent, message = message[0], None  # the traceback would hold its memory
-            raise self._unexpected(peer, sent, what)
-        return message[1]
-
     def peek(self, peer: int, what: bytes) -> Any:
-        """As `receive`, but the next call gets the same message, until `discard`."""
-        link, slow_wait = self._group.direct[peer], SlowWait(f"rank {self.rank}", self._timeout)
-        try:
-            if not link.inbox:
-                link.fetch(0)
+        """The peer's next message, which stays until `take`. One that is not `what` is used up,
+        so that later calls still pair off."""
+        link = self._group.direct[peer]
+        while True:
             while not link.inbox:
-                link.fetch(slow_wait.seconds_left(f"rank {peer} to send"))
-            if link.inbox[0][0] != what:
-                raise self._unexpected(peer, link.inbox.popleft()[0], what)
-            return link.inbox[0][1]
-        except (RingClosed, IndexError):  # leaving empties the inboxes
-            raise self._group.why_shut(link) from None
+                self._fetch(link, what)
+            if (message := link.inbox[0])[0] == what:
+                return message
+            if self.take(peer, message):
+                sent, message = message[0], None  # the traceback would hold its memory
+                raise self._unexpected(peer, sent, what)
 
-    def discard(self, peer: int) -> None:
-        """No call follows the deletion, so Ctrl-C cannot come between that and the return."""
-        try:  # noqa: SIM105
-            del self._group.direct[peer].inbox[0]
-        except IndexError:
-            pass
+    def take(self, peer: int, message: Any) -> bool:
+        """False if another thread was quicker. It makes no call, so neither that thread nor Ctrl-C
+        can come between the test and the return."""
+        inbox = self._group.direct[peer].inbox
+        if inbox and inbox[0] is message:
+            del inbox[0]
+            return True
+        return False
+
+    def _fetch(self, link: Link, what: bytes) -> None:
+        try:
+            link.fetch(self._brief)
+            if not link.inbox:
+                self._await_message(link, what)
+        except RingClosed:
+            with suppress(IndexError):
+                link.fetch_overflow()
+            if not link.inbox:
+                raise self._group.why_shut(link) from None
 
     def begin(self, call: bytes) -> None:
         """Start a collective. If it raises once `calls` has moved, `give_up`."""
@@ -198,7 +198,7 @@ class Messenger:
             f"called {theirs.decode()}"
         )
 
-    def _await_message(self, link: Link, what: bytes) -> Any:
+    def _await_message(self, link: Link, what: bytes) -> None:
         """A peer that waits for this thread in the next collective is never going to send. Over
         a network that cannot be told, as the collective may have overtaken the message."""
         slow_wait = self._slow_wait()
@@ -209,8 +209,9 @@ class Messenger:
             is_open = is_watching and _take_in(other, number)
             # If more has followed, the peer has given that call up.
             headers = [header for header, _ in tuple(other.inbox)] if is_open else []
-            if message := link.reader.receive(0):
-                return message
+            link.fetch(0)
+            if link.inbox:
+                return
             if len(headers) == 1 and headers[0].startswith(number) and not _is_notice(headers[0]):
                 error = self._disagreement(b"recv of " + what, other)
                 self.begin(b"recv")
