@@ -1,5 +1,6 @@
 """The driver's record of an actor that holds chunks."""
 
+import weakref
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -23,6 +24,8 @@ class Device:
         #: The arrays that it has yet to be told to free.
         self.garbage: set[int] = set()
         self.was_stopped = False
+        #: Every graph that runs on it.
+        self.graphs: weakref.WeakSet[CompiledDAG] = weakref.WeakSet()
 
     def __repr__(self) -> str:
         return name_of(self.key)

@@ -77,12 +77,13 @@ def _check_key(key: Any) -> Any:
 
 
 def stop_workers() -> None:
-    """End the workers that were started for numbered devices. Arrays on them are lost."""
+    """End the workers that were started for numbered devices, once the operations that are running
+    on them have finished. Their arrays can no longer be used."""
     with _lock:
         numbered = [device for key, device in _known.items() if isinstance(key, int)]
     for device in numbered:
         device.was_stopped = True
-        device.anchor.teardown()
+    graphs.tear_down(numbered)
     if HAS_RAY:
         workers.stop_all()
 

@@ -64,8 +64,13 @@ def compile_stages(
                     in_transit.setdefault(receiver, {})[device.number] = payload
         output = MultiOutputNode(list(latest.values()))
         if cluster is None:
-            return CompiledDAG(output, **_UNLIMITED)
-        return CompiledDAG._on_cluster(cluster, output, **_UNLIMITED)
+            graph = CompiledDAG(output, **_UNLIMITED)
+        else:
+            graph = CompiledDAG._on_cluster(cluster, output, **_UNLIMITED)
+    with _lock:
+        for device in devices:
+            device.graphs.add(graph)
+    return graph
 
 
 def _bind(device: Device, label: str, stage: Stage, *inputs: Any) -> list[Any]:
@@ -102,6 +107,14 @@ def graph_for(devices: Sequence[Device], pairs: Iterable[Pair]) -> CompiledDAG:
         if len(_shared) > MAX_SHARED_GRAPHS:
             _shared.popitem(last=False)  # it stops once its work is done
     return graph
+
+
+def tear_down(devices: Sequence[Device]) -> None:
+    """Every graph that runs on one of them, once it has finished its work."""
+    with _lock:
+        graphs = {graph for device in devices for graph in device.graphs}
+    for graph in graphs:
+        graph.teardown()
 
 
 def forget(device_number: int) -> None:

@@ -65,7 +65,8 @@ class AcceleratorContext:
         if not isinstance(accelerator_context, (AcceleratorContext, type(None))):
             raise TypeError(f"expected an AcceleratorContext or None, not {accelerator_context!r}")
         with _Contexts.lock:
-            _Contexts.own, _Contexts.inherited = accelerator_context, None
+            _Contexts.own = accelerator_context
+            _Contexts.inherited.clear()
             ray_registration.put(None)
 
     @property
@@ -147,8 +148,10 @@ class AcceleratorContext:
 
 class _Contexts:
     lock = threading.RLock()
-    #: From the driver of the latest graph. It wins over this process's own.
-    inherited: AcceleratorContext | None = None
+    #: From the drivers of the graphs and groups that it is in. The latest wins over its own.
+    inherited: dict[object, AcceleratorContext | None] = {}  # noqa: RUF012
+    #: What this process had registered with Ray's function, while an inherited one is there.
+    displaced: Any = None
     own: AcceleratorContext | None = None
     #: The test kit's, in place of what the hardware suggests.
     substitute: AcceleratorContext | None = None
@@ -193,7 +196,7 @@ def is_plain_cpu() -> bool:
 
 def registered_context() -> AcceleratorContext | None:
     with _Contexts.lock:
-        ours, rays = _Contexts.inherited or _Contexts.own, ray_registration.get()
+        ours, rays = _latest_inherited() or _Contexts.own, ray_registration.get()
     if rays is None or isinstance(rays, AcceleratorContext):
         return ours
     return _adopted(rays.module_name, rays.communicator_cls)  # setting ours would have cleared it
@@ -202,12 +205,30 @@ def registered_context() -> AcceleratorContext | None:
 _adopted = lru_cache(maxsize=1)(AcceleratorContext)
 
 
-def inherit(context: AcceleratorContext | None) -> None:
-    """Take on a driver's registration, or its lack of one."""
+def inherit(context: AcceleratorContext | None) -> Callable[[], None]:
+    """Take on a driver's registration, or its lack of one, until the result is called."""
+    key = object()
+
+    def end() -> None:
+        with _Contexts.lock:
+            if key in _Contexts.inherited:
+                del _Contexts.inherited[key]
+                _tell_ray()
+
     with _Contexts.lock:
-        if context is not None or ray_registration.get() is _Contexts.inherited:
-            ray_registration.put(context)
-        _Contexts.inherited = context
+        _Contexts.inherited[key] = context
+        _tell_ray()
+    return end
+
+
+def _latest_inherited() -> AcceleratorContext | None:
+    return next(reversed(_Contexts.inherited.values()), None)
+
+
+def _tell_ray() -> None:
+    if not isinstance(rays := ray_registration.get(), AcceleratorContext):
+        _Contexts.displaced = rays
+    ray_registration.put(_latest_inherited() or _Contexts.displaced)
 
 
 def arrival_device(device_type: str) -> Any:
@@ -236,7 +257,7 @@ def register_accelerator_context(
 
 
 def unregister_accelerator_context() -> None:
-    """Graphs that are running keep their communicators. Actors follow at the next compile."""
+    """Graphs that are running keep their communicators. Their actors follow at the next compile."""
     AcceleratorContext.set(None)
 
 

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from ..accelerator.context import inherit
 from ..arguments import check_timeout
 from ..imported import imported
 from .backends import GLOO, NCCL, Choice, check_available, resolve
@@ -172,8 +171,6 @@ def _find(name: str) -> Membership | None:
         _leave(name)
         if (config := Declarations(name).config(own)) is None:
             return None
-        if config.choice.context is not None:
-            inherit(config.choice.context)
         _memberships[name] = Membership(name, own.world_size, own.rank, config, own)
         return _memberships[name]
 

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
+from ..accelerator.context import inherit
 from ..closing import CloseReason
 from ..communicators.builtin import BuiltinCommunicator, abandoned
 from ..control.group import Rendezvous, name_ranks
@@ -68,9 +69,14 @@ class Membership:
         self._call: tuple[str, float] | None = None
         self._used_at = self._checked_at = time.monotonic()
         self._is_asleep, self._pid = False, os.getpid()
+        #: The threads that are waiting for the group to form.
+        self._waiters: set[int] = set()
+        context = config.choice.context
+        self._end_context = (lambda: None) if context is None else inherit(context)
         try:
             self._thread = _start(self._serve)
         except BaseException:  # or the thread would hold this rank against every later join
+            self._end_context()
             self.end(self._closed())
             raise
 
@@ -81,8 +87,12 @@ class Membership:
     def communicator(self) -> Any:
         """Waits for the group to form. The time-out counts from the first such wait."""
         if not self._settled.is_set():
-            self._rendezvous.start_clock()
-            self._settled.wait()
+            try:
+                self._waiters.add(threading.get_ident())
+                self._rendezvous.start_clock()
+                self._settled.wait()
+            finally:
+                self._waiters.discard(threading.get_ident())
         self.check()
         return self._communicator
 
@@ -157,6 +167,18 @@ class Membership:
     def _fail_to_join(self, error: BaseException) -> None:
         self.end(error, CloseReason.broken(f"rank {self.rank} could not join: {error}"))
 
+    def _on_device_failure(self, error: BaseException) -> None:
+        self.end(error)
+        self._log_if_unheard()
+
+    def _log_if_unheard(self) -> None:
+        """At once, as no call may follow, and Ray may end an actor without running its exit."""
+        failure = self.failure
+        if not (self._waiters or self._call or isinstance(failure, ChannelClosedError)):
+            _logger.error(
+                "The group %r has failed on rank %d.", self.name, self.rank, exc_info=failure
+            )
+
     def _serve(self) -> None:
         try:
             self._join()
@@ -164,10 +186,12 @@ class Membership:
             self._watch()
         except BaseException as error:
             self._fail_to_join(error)
+            self._log_if_unheard()
         finally:
             try:
                 self._release()
             finally:
+                self._end_context()
                 self._settled.set()
 
     def _join(self) -> None:
@@ -208,7 +232,7 @@ class Membership:
         if self.is_on_host:  # what a member sent before it died can still be received
             built.on_failure = lambda _: self._lost.set()
         elif self.transport == NCCL and isinstance(built, BuiltinCommunicator):
-            built.on_failure = self.end
+            built.on_failure = self._on_device_failure
         with self._lock:
             if self.failure is None:
                 self._communicator, built = built, None

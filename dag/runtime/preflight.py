@@ -2,7 +2,8 @@
 in its groups. A member that failed later would leave the others waiting in their constructors."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,21 +40,28 @@ class Registration:
                 raise
             raise TypeError(f"the registered {context} cannot be pickled: {error}") from error
 
-    def apply(self) -> None:
-        try:
-            inherit(None if self.bundle is None else self.bundle.open())
-        except Exception:
-            if self.is_needed:
-                raise
-            _logger.debug("the driver's accelerator context cannot be loaded", exc_info=True)
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                stack.callback(inherit(None if self.bundle is None else self.bundle.open()))
+            except Exception:
+                if self.is_needed:
+                    raise
+                _logger.debug("the driver's accelerator context cannot be loaded", exc_info=True)
+            yield
 
 
 @naming_limits()
 def locate(_instance: object, registration: Registration) -> Placement:
-    registration.apply()
-    placement = current_host().placement()
-    if not registration.is_needed or is_plain_cpu():
-        return placement
+    with registration.applied():
+        placement = current_host().placement()
+        return (
+            placement if not registration.is_needed or is_plain_cpu() else _with_device(placement)
+        )
+
+
+def _with_device(placement: Placement) -> Placement:
     context = AcceleratorContext.get()
     placement = replace(placement, device=context.identify_device())
     if context is registered_context():
@@ -78,17 +86,17 @@ def prepare_groups(
     peer_timeout: float,
 ) -> dict[int, Any]:
     """Takes the class of each group that was given one. Returns an id for those it leads."""
-    registration.apply()
     ids = {}
-    for group, given in groups:
-        kind: Any = given or communicator_class(group, AcceleratorContext.get())
-        _check_usable(kind)
-        if party != group.members[0]:
-            continue
-        if group.spans_hosts and hasattr(kind, "id_across_hosts"):
-            ids[group.id] = kind.id_across_hosts(port_range, peer_timeout)
-        else:
-            ids[group.id] = kind.generate_communicator_id()
+    with registration.applied():
+        for group, given in groups:
+            kind: Any = given or communicator_class(group, AcceleratorContext.get())
+            _check_usable(kind)
+            if party != group.members[0]:
+                continue
+            if group.spans_hosts and hasattr(kind, "id_across_hosts"):
+                ids[group.id] = kind.id_across_hosts(port_range, peer_timeout)
+            else:
+                ids[group.id] = kind.generate_communicator_id()
     return ids
 
 

@@ -98,6 +98,23 @@ def test_a_registration_with_rays_own_function_counts_and_is_visible_there(ray, 
         assert not graph.execute(as_ray_sees_it).get() and not as_ray_sees_it()
 
 
+def test_an_actor_gets_its_own_registration_back_when_the_graph_ends(ray, workers):
+    def register_with_ray(kind):
+        from ray.experimental.channel import accelerator_context as rays
+
+        rays.register_accelerator_context("cpu", kind)
+
+    actor = workers[0]
+    ray.get(actor.obey.remote(lambda: register_with_ray(NcclCommunicator)))
+    try:
+        register_accelerator_context("cpu", Rendezvous)
+        with chain(actor.obey) as graph:
+            assert graph.execute(registration).get(MAX_WAIT) == (True, "cpu", Rendezvous)
+        assert ray.get(actor.obey.remote(registration)) == (True, "cpu", NcclCommunicator)
+    finally:
+        ray.get(actor.obey.remote(unregister_accelerator_context))
+
+
 def test_a_module_that_ray_does_not_know_has_its_own_devices(ray, workers):
     def count():
         # A vendor's package adds its module to torch as an attribute.

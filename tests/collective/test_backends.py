@@ -10,13 +10,13 @@ from tensorwire.channels import (
     ChannelBrokenError,
     CPUCommunicator,
     register_accelerator_context,
-    unregister_accelerator_context,
 )
 from tensorwire.channels import collective as col
 from tensorwire.channels.collective import backends
 from tensorwire.channels.testing import simulated_gpus
 from tests.collective import members
 from tests.collective.members import add, all_fail, join, on, start, transport
+from tests.support.actors import chain
 from tests.support.leaks import eventually
 from tests.support.rays_communicator import Rendezvous
 
@@ -69,11 +69,19 @@ def test_a_class_written_for_ray_reaches_the_actors(workers, name, register):
 def test_an_accelerator_contexts_class_stands_for_nccl(workers, name):
     register_accelerator_context("cpu", Rendezvous)
     col.create_collective_group(workers[:2], 2, [0, 1], group_name=name)
-    try:
-        assert on(workers[:2], transport, name) == ["Rendezvous"] * 2
-        assert on(workers[:2], add, name) == [3, 3]
-    finally:
-        on(workers[:2], lambda _index: unregister_accelerator_context())
+    assert on(workers[:2], transport, name) == ["Rendezvous"] * 2
+    assert on(workers[:2], add, name) == [3, 3]
+    on(workers[:2], members.leave, name)
+    on(workers[:2], join, 2, name, "nccl")
+    assert on(workers[:2], transport, name) == ["CPUCommunicator"] * 2
+
+
+def test_the_context_of_a_graph_that_has_ended_does_not_choose_the_class(workers, name):
+    register_accelerator_context("cpu", Rendezvous)
+    with chain(workers[0].echo, workers[1].echo) as graph:
+        assert graph.execute(1).get(members.SECONDS) == 1
+    on(workers[:2], join, 2, name, "nccl")
+    assert on(workers[:2], transport, name) == ["CPUCommunicator"] * 2
 
 
 def test_a_constructor_that_raises_fails_every_member(workers, name, register):

@@ -24,7 +24,7 @@ from tensorwire.channels.communicators.cpu.shared_memory import SharedMemory
 from tensorwire.channels.communicators.gloo import bridge as gloo_bridge
 from tensorwire.channels.communicators.host import bridge, communicator
 from tests.hosts import network
-from tests.support import leaks
+from tests.support import children, leaks
 
 from .members import (
     GLOO,
@@ -43,6 +43,7 @@ from .members import (
     on_kinds,
     receive,
     total,
+    use_plain_hosts,
     where,
 )
 
@@ -283,6 +284,28 @@ def test_a_process_that_exits_with_calls_waiting_delivers_what_it_sent(kind, mon
             child.kill()
             member.destroy()
             never._store.delete(never._comm_id)
+
+
+def send_and_return(kind, member):
+    use_plain_hosts(pytest.MonkeyPatch())
+    kind.join(member, 1)
+    member.send(np.full(1 << 22, 4.0), 0)
+
+
+@on_kinds(TWO_HOSTS, GLOO)
+def test_a_child_of_multiprocessing_that_returns_delivers_what_it_sent(kind):
+    member = kind.unjoined(2)
+    child = children.CONTEXT.Process(target=send_and_return, args=(kind, member))
+    child.start()
+    try:
+        begin(kind.join, member, 0).result(MAX_WAIT)
+        child.join(MAX_WAIT)
+        assert child.exitcode == 0 and (member.recv(1 << 22, "f8", 1) == 4).all()
+    finally:
+        child.kill()
+        child.join()
+        child.close()
+        member.destroy()
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from tensorwire.channels import ChannelBrokenError, ChannelClosedError
+from tensorwire.channels import ChannelBrokenError, ChannelClosedError, waiting
 from tensorwire.channels.communicators.builtin import abandoned
 from tensorwire.channels.communicators.nccl import events as nccl_events
 from tensorwire.channels.communicators.nccl import handle as nccl_handle
@@ -45,7 +45,7 @@ def test_an_error_between_calls_aborts_and_fails_later_calls(me):
     x = leave_unfinished(me, communicator)
     me.faults.async_error = 6
     until(lambda: frees(me))
-    assert "undefined" in me.logged[0]
+    assert "REMOTE_ERROR" in me.logged[0] and "undefined" in me.logged[1]
     communicator.destroy()
     with pytest.raises(ChannelBrokenError, match="REMOTE_ERROR") as caught:
         communicator.allreduce(x, x, ReduceOp.SUM)
@@ -294,7 +294,7 @@ def test_a_query_that_blocks_until_the_abort_does_not_prevent_it(me, ending):
             with mock.patch.object(nccl_handle, "DRAIN_SECONDS", 0.05):
                 communicator.destroy()
         until(lambda: frees(me))
-    assert "unfinished work (send)" in me.logged[0]
+    assert "unfinished work (send)" in me.logged[-1]
 
 
 @on_both
@@ -318,8 +318,9 @@ def test_joining_can_be_given_up(me, ending):
     comm_id, unwanted = me.next_id()[:-1] + bytes([me.rank + 1]), threading.Event()
     communicator = NcclCommunicator(1, comm_id, timeout=0.1 if ending == "timeout" else None)
     me.faults.stick("init")
-    joined = begin(lambda: (abandoned.set(unwanted), communicator.initialize(0)))
-    until(lambda: me.faults.stuck)
+    with mock.patch.object(waiting, "FIRST_WARNING_SECONDS", 0.001):
+        joined = begin(lambda: (abandoned.set(unwanted), communicator.initialize(0)))
+        until(lambda: me.faults.stuck and "for the other members to join" in str(me.logged))
     {"abandoned": unwanted.set, "destroy": communicator.destroy, "timeout": int}[ending]()
     with pytest.raises(ChannelBrokenError if ending == "timeout" else ChannelClosedError):
         joined.result(MAX_WAIT)

@@ -4,7 +4,6 @@ import pkgutil
 
 import pytest
 
-from tensorwire.channels.accelerator.context import inherit
 from tensorwire.channels.platform import Host
 from tests.support.actors import MAX_WAIT, Gate, Worker
 from tests.support.nodes import next_place
@@ -29,7 +28,6 @@ def _worker_pool(local_cluster):
 
 def _reset(worker):
     worker.log.clear()
-    inherit(None)  # a graph leaves its driver's accelerator context in its actors
 
 
 @pytest.fixture

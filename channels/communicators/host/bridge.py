@@ -9,7 +9,6 @@ A member that has left goes on delivering for as long as the peer lives. Only th
 process sets a limit. A keepalive connection to each peer tells of a lost host.
 """
 
-import atexit
 import logging
 import os
 import socket
@@ -27,6 +26,7 @@ from ...control.group import Rendezvous, name_ranks
 from ...control.monitor import PeerMonitor
 from ...control.reactor import Reactor
 from ...control.rendezvous import NetworkConfig
+from ...exiting import at_exit
 from ...waiting import Event, SlowWait
 from .connections import connect_pairs
 from .group import HostGroup
@@ -210,7 +210,6 @@ def _links(peers: Sequence[int], outward: Arena, inward: Arena) -> dict[int, lis
     return {p: [Link(p, (outward, ring), (inward, ring)) for ring in rings[p]] for p in peers}
 
 
-@atexit.register
 def _deliver_all() -> None:
     """Also, a thread that comes back from Gloo while Python is shutting down aborts the process."""
     bridges = list(_running)
@@ -221,4 +220,5 @@ def _deliver_all() -> None:
         bridge.wait_until_closed(None)
 
 
+at_exit(_deliver_all)
 os.register_at_fork(after_in_child=_running.clear)

@@ -12,7 +12,6 @@ watchdog, creates it and frees it, and everyone else borrows it.
    under the lock.
 """
 
-import atexit
 import logging
 import os
 import threading
@@ -27,7 +26,8 @@ from typing import Any
 from ...arguments import Deadline
 from ...closing import CloseReason
 from ...errors import ChannelBrokenError, ChannelClosedError, ChannelError
-from ...waiting import Event
+from ...exiting import at_exit
+from ...waiting import Event, SlowWait
 from .events import Reaper
 
 logger = logging.getLogger(__name__)
@@ -98,10 +98,11 @@ class Handle:
         _live.add(self)
         watchdog.start()
         self._watchdog = watchdog
-        deadline = Deadline(self._timeout)
+        deadline, slow_wait = Deadline(self._timeout), SlowWait(self._label)
         try:
             while not self._joined.wait(POLL_SECONDS):
                 self.check()
+                slow_wait.seconds_left("the other members to join")
                 if abandoned is not None and abandoned.is_set():
                     raise ChannelClosedError(f"{self._label} was given up while it was joining")
                 if deadline.passed:
@@ -169,6 +170,8 @@ class Handle:
             self._close_reason = reason
         on_failure = self._get_on_failure() if self._joined.is_set() else None
         if on_failure is None:
+            if self._joined.is_set() and threading.current_thread() is self._watchdog:
+                logger.error("%s", reason.message, exc_info=cause)  # no call may follow
             self.close_later()
             return
         # Not on the watchdog, because the callee's `destroy` waits for that.
@@ -353,7 +356,6 @@ def check_nothing_stuck() -> None:
             )
 
 
-@atexit.register
 def _close_all() -> None:
     """Lets the last sends out, and leaves nothing for CuPy's destructor to block on."""
     handles = list(_live)
@@ -361,3 +363,6 @@ def _close_all() -> None:
         handle.close_later()
     for handle in handles:
         handle.close()
+
+
+at_exit(_close_all)

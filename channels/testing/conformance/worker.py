@@ -4,11 +4,11 @@ import threading
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 from typing import Any
 
-from ...accelerator.context import AcceleratorContext, device_module, inherit, registered_context
+from ...accelerator.context import AcceleratorContext, device_module, inherit
 from ...communicators.builtin import BuiltinCommunicator
 from .checks import CHECKS
 from .member import Member, require
@@ -23,7 +23,7 @@ class Worker:
         self._index, self._handles = index, handles
         self._device: Any = None
         self._context: AcceleratorContext | None = None
-        self._earlier_context = registered_context()
+        self._inherited = ExitStack()
         self._communicator: Any = None
         self._thread: threading.Thread | None = None
         self._tasks: SimpleQueue[Any] = SimpleQueue()
@@ -58,9 +58,7 @@ class Worker:
 
     def close(self) -> None:
         self.reset()
-        inherit(None)
-        if registered_context() is not self._earlier_context:
-            inherit(self._earlier_context)
+        self._inherited.close()
 
     def _serve(self, tasks: SimpleQueue[Any]) -> None:
         while (item := tasks.get()) is not None:
@@ -85,7 +83,7 @@ class Worker:
         is_class = isinstance(subject, type)
         self._context = AcceleratorContext(device, subject if is_class else type(subject))
         if is_class:
-            inherit(self._context)
+            self._inherited.callback(inherit(self._context))
         if needs_torch or device != "cpu":
             self._device = self._context.default_device()
             require(self._device.type == device, f"this process has no {device} device")

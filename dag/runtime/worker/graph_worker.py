@@ -8,6 +8,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,6 +51,12 @@ class Joined(NamedTuple):
 def join(instance: object, assignment: Assignment) -> Joined | None:
     """Runs on the actor's own thread. None if the driver has given up meanwhile."""
     assignment.environment.prepare()
+    with ExitStack() as context:
+        context.enter_context(assignment.registration.applied())
+        return _join(instance, assignment, context)
+
+
+def _join(instance: object, assignment: Assignment, context: ExitStack) -> Joined | None:
     constants = assignment.constants.open()
     load_codecs()
     spec = assignment.spec
@@ -66,9 +73,11 @@ def join(instance: object, assignment: Assignment) -> Joined | None:
             sock.close()
             sock = mesh.controls.pop(DRIVER)
         worker = GraphWorker(instance, assignment, constants, mesh)
+        worker.context = context.pop_all()
         worker.start(sock, assignment.driver)
     except BaseException:
         if worker is not None:
+            worker.context.close()
             worker.program.stop()
         if mesh is not None:
             mesh.leave()
@@ -89,6 +98,8 @@ class GraphWorker:
     ) -> None:
         self._mesh = mesh
         self._hosts = assignment.hosts
+        #: Keeps the driver's accelerator context in force, until the graph has stopped here.
+        self.context = ExitStack()
         self._starting = threading.Lock()
         self._is_removed = False
         self._is_stopping = False
@@ -103,7 +114,6 @@ class GraphWorker:
         has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())
         if not (has_ipc or assignment.memberships):
             return None
-        assignment.registration.apply()  # another driver's may have come since
         overlap = assignment.overlap_gpu_communication
         accelerator = self._mesh.accelerator = Accelerator(AcceleratorContext.get(), overlap)
         return Devices(accelerator, assignment, self._on_device_failure)
@@ -249,6 +259,7 @@ class GraphWorker:
 
     def _say_if_stopped(self) -> None:
         if self._is_removed and not self._holds_devices:
+            self.context.close()
             self._connection.send([protocol.STOPPED])
         self._finish_if_done()
 
