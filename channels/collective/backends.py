@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from importlib import import_module
 from typing import Any
@@ -16,6 +16,7 @@ from ..communicators.cpu.communicator import CPUCommunicator
 from ..communicators.nccl import cupy_binding
 from ..communicators.nccl.communicator import NcclCommunicator
 from ..communicators.nccl.device import Side, find_device
+from ..control import tls
 from ..errors import MismatchError
 from ..platform import current_host
 
@@ -140,6 +141,7 @@ class MemberInfo:
     gpu: str | None = None
     #: Why it cannot use its registered class, or NCCL on its GPU.
     obstacle: str | None = None
+    requires_tls: bool = field(default_factory=tls.is_required)
 
 
 class LocalBackend:
@@ -237,4 +239,6 @@ def choose_transport(members: Sequence[MemberInfo]) -> str:
             raise RuntimeError(
                 f"the {backend.lower()} back end is not available on rank {rank}: {member.obstacle}"
             )
+    if elsewhere and any(member.requires_tls for member in members):
+        raise RuntimeError(tls.refusal(members[0].class_name or "NCCL"))
     return NCCL if members[0].class_name is None else REGISTERED

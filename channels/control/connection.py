@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from . import framing
+from . import framing, tls
 from .descriptors import Descriptor
 from .monitor import PeerMonitor, open_process
 from .reactor import Reactor
@@ -91,7 +91,7 @@ class Connection:
             try:
                 sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
             except BlockingIOError:
-                events |= select.POLLOUT
+                events |= 0 if tls.is_handshaking(self.socket) else select.POLLOUT
                 break
             except OSError as error:
                 if error.errno in _SHORTAGES:
@@ -110,8 +110,6 @@ class Connection:
         self._reactor.watch(self.socket, self._on_socket, events)
 
     def _on_socket(self) -> None:
-        if self._unsent:
-            self._flush()
         if not self._receive():
             self._lose()
 
@@ -125,6 +123,8 @@ class Connection:
             try:
                 data = self._read()
             except BlockingIOError:
+                if self._unsent:  # after reading, which may have completed a TLS handshake
+                    self._flush()
                 return True
             except OSError:
                 self.was_reset = True

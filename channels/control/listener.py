@@ -1,6 +1,7 @@
 """How a process is accepted: it dials a Unix socket or a TCP port, and both sides prove a secret.
 
-    listener -> client   version, listener's nonce
+    listener -> client   version, whether it uses TLS, listener's nonce
+    both                 the TLS handshake, if so; all the rest is then encrypted
     client -> listener   client's nonce, HMAC(secret, "client", nonces)
     listener -> client   HMAC(secret, "listener", nonces)
     client -> listener   a request
@@ -13,6 +14,7 @@ import errno
 import hmac
 import secrets
 import socket
+import ssl
 import struct
 import time
 from collections.abc import Callable
@@ -21,7 +23,7 @@ from functools import partial
 from typing import Any
 
 from ..codec.wire import VERSION
-from . import framing
+from . import framing, tls
 from .connection import Connection
 from .descriptors import Descriptor, explain, not_inherited
 from .reactor import Reactor
@@ -33,6 +35,8 @@ _FIELD_BYTES = 32
 _GREETING = struct.Struct(f"!I{_FIELD_BYTES}s")
 #: Any other number is the start of a greeting from a program that has taken the port.
 _POSSIBLE_VERSIONS = range(1, 256)
+#: Added to the version.
+_USES_TLS = 0x100
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Listener:
         self, credentials: Credentials | None = None, bound: socket.socket | None = None
     ) -> None:
         self.credentials = credentials or Credentials()
+        self._tls = tls.context(is_server=True) if bound and tls.is_enabled() else None
         self._socket = bound or _bound(self.credentials.name)
         self._socket.listen(socket.SOMAXCONN)
         self._socket.setblocking(False)
@@ -124,12 +129,15 @@ class Listener:
             on_error(explain(error))
             return
         sock.setblocking(False)
-        handshake = self._pending[sock] = _Handshake()
-        reactor.watch(sock, partial(self._hear, reactor, sock, on_request))
+        handshake, version = _Handshake(), VERSION | (_USES_TLS if self._tls else 0)
         try:
-            sock.send(_GREETING.pack(VERSION, handshake.nonce), socket.MSG_NOSIGNAL)
+            sock.send(_GREETING.pack(version, handshake.nonce), socket.MSG_NOSIGNAL)
+            sock = tls.TlsSocket(sock, self._tls) if self._tls else sock
         except OSError:
-            self._reject(reactor, sock)
+            sock.close()
+            return
+        self._pending[sock] = handshake
+        reactor.watch(sock, partial(self._hear, reactor, sock, on_request))
 
     def _hear(
         self,
@@ -176,20 +184,27 @@ def dial_unix(credentials: Credentials) -> socket.socket:
     try:
         sock.settimeout(HANDSHAKE_SECONDS)
         sock.connect(f"\0{credentials.name}")
-        prove(sock, credentials)
+        return prove(sock, credentials)
     except BaseException:
         sock.close()
         raise
-    return sock
 
 
-def prove(sock: socket.socket, credentials: Credentials) -> None:
-    """Exchange proofs on a connected socket, which is closed if this raises."""
+def prove(sock: socket.socket, credentials: Credentials, peer: str = "") -> socket.socket:
+    """Exchange proofs on a connected socket, and return the one to use in its place. It is closed
+    if this raises. `peer` names the other end of a TCP connection."""
     try:
         sock.settimeout(HANDSHAKE_SECONDS)
-        _exchange_proofs(sock, credentials)
-    except BaseException:
+        uses_tls, nonce = _read_greeting(sock)
+        if sock.family != socket.AF_UNIX:
+            tls.check_agreement(peer, uses_tls)
+            sock = tls.TlsSocket(sock, tls.context(is_server=False)) if uses_tls else sock
+        _exchange_proofs(sock, credentials, nonce)
+        return sock
+    except BaseException as error:
         sock.close()
+        if isinstance(error, ssl.SSLError):
+            raise tls.handshake_error(peer, error) from None
         raise
 
 
@@ -209,8 +224,9 @@ def ask(sock: socket.socket, request: list[Any]) -> tuple[list[Any], list[Descri
         raise
 
 
-def _exchange_proofs(sock: socket.socket, credentials: Credentials) -> None:
-    version = int.from_bytes(_read(sock, _GREETING.size - _FIELD_BYTES), "big")
+def _read_greeting(sock: socket.socket) -> tuple[bool, bytes]:
+    word = int.from_bytes(_read(sock, _GREETING.size - _FIELD_BYTES), "big")
+    version = word & ~_USES_TLS
     if version not in _POSSIBLE_VERSIONS:
         raise ConnectionRefusedError("another program listens at this address")
     if version != VERSION:
@@ -218,8 +234,12 @@ def _exchange_proofs(sock: socket.socket, credentials: Credentials) -> None:
             f"the other process speaks tensorwire protocol {version}, and this one {VERSION}: "
             "install the same release of tensorwire everywhere"
         )
+    return bool(word & _USES_TLS), _read(sock, _FIELD_BYTES)
+
+
+def _exchange_proofs(sock: socket.socket, credentials: Credentials, theirs: bytes) -> None:
     nonce = secrets.token_bytes(_FIELD_BYTES)
-    nonces = _read(sock, _FIELD_BYTES) + nonce
+    nonces = theirs + nonce
     sock.sendall(nonce + credentials.proof(b"client", nonces), socket.MSG_NOSIGNAL)
     if not hmac.compare_digest(_read(sock, _FIELD_BYTES), credentials.proof(b"listener", nonces)):
         raise ConnectionRefusedError("the process at this address does not know the secret")

@@ -103,8 +103,7 @@ def dial_tcp(endpoint: Endpoint, credentials: Credentials, timeout: float) -> so
     # first, so only a probe would find that out.
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    prove(sock, credentials)
-    return sock
+    return prove(sock, credentials, f"the process at {endpoint}")
 
 
 @contextmanager

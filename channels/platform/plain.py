@@ -36,6 +36,8 @@ class Placement:
     obstacle: str | None = None
     #: The namespace in which `pid` means this process.
     pid_space: int = 0
+    #: Whether it refuses communicators that cross between hosts unencrypted.
+    requires_tls: bool = False
 
     @property
     def kernel(self) -> str:

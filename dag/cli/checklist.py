@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import gpus, limits, software, variables
+from . import encryption, gpus, limits, software, variables
 from .findings import HERE, Finding, skipped
 from .isolation import isolated
 
@@ -25,7 +25,7 @@ class Check(NamedTuple):
 #: What a process needs to import `tensorwire.dag` and compile a graph.
 ESSENTIALS = ("tensorwire", "Ray", "NumPy", "C core", "memfd")
 #: What matters in a process that only drives graphs.
-DRIVER_CHECKS = (*ESSENTIALS, "Python", "descriptors", "variables")
+DRIVER_CHECKS = (*ESSENTIALS, "Python", "descriptors", "variables", "encryption")
 
 _SANDBOX = "Let this process read /proc and /sys, and make Linux's usual system calls."
 _MEMFD = "Allow memfd_create and mmap in this container or sandbox, and see ulimit -f."
@@ -74,6 +74,7 @@ def _checks(wanted_version: str | None, found: Callable[[str], Finding]) -> list
         Check("CuPy", given_gpus(gpus.cupy), gpus.INSTALL_CUPY),
         Check("NCCL", given_gpus(gpus.nccl), gpus.INSTALL_NCCL, ("CuPy",)),
         Check("variables", variables.examine, software.INSTALL, ("tensorwire", "Ray", "C core")),
+        Check("encryption", encryption.examine, encryption.ADVICE, ("tensorwire", "C core")),
         Check("self-test", _self_test, _SELF_TEST, ESSENTIALS),
     ]
 

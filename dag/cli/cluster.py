@@ -50,7 +50,7 @@ def _connect(probe: Probe, address: str) -> "ClusterClient | None":
     earlier = probe.found.get((CLUSTER, "connection"))
     if earlier is not None and not earlier.is_usable:
         return None
-    for need in (*checklist.ESSENTIALS, "variables"):
+    for need in (*checklist.ESSENTIALS, "variables", "encryption"):
         if not probe.found[HERE, need].is_usable:
             probe.run(CLUSTER, "connection", partial(skipped, f"{need} on {HERE}"), _CONNECT)
             return None

@@ -11,6 +11,7 @@ from .findings import Finding, failed, ok, warning
 
 _PREFIXES = ("TENSORWIRE_", "RAY_CGRAPH_")
 _ADDRESS = "TENSORWIRE_ADDRESS"
+_OPT_IN = "TENSORWIRE_ALLOW_UNENCRYPTED"
 #: These belong to the project's own tests.
 _IGNORED = ("TENSORWIRE_TEST_", "TENSORWIRE_HUGE_TESTS")
 
@@ -54,7 +55,7 @@ def _unknown(names: Collection[str]) -> Iterator[str]:
         f"{name}_s" if name == "read_iteration_timeout" else name for name in module._CHECKS
     ]
     settings += [module.NVTX, module.TORCH_PROFILER, *module._REPLACED_SWITCHES]
-    known = [_ADDRESS, *(spelling for setting in settings for spelling in _spellings(setting))]
+    known = [_ADDRESS, _OPT_IN, *(each for setting in settings for each in _spellings(setting))]
     by_capitals = {name.upper(): name for name in reversed(known)}
     for name in names:
         if name not in known:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ...channels.platform import Placement
 from ..errors import CompileError
 from .flow import Collective, Flow
-from .transports import Transport, Way, choose_for_collective, has_a_device_each
+from .transports import Transport, Way, choose_for_collective, has_a_device_each, tls_obstacle
 
 #: A CPUCommunicator has a ring for every two members, so more are grouped edge by edge.
 _MAX_SHARED_CPU_GROUP = 32
@@ -62,12 +62,16 @@ class Grouper:
         """`edges` has the label of one edge for each key."""
         found: dict[tuple[Transport, Pair], Group] = {}
         created: dict[object, dict[Pair, str]] = defaultdict(dict)
+        requires_tls = any(place.requires_tls for place in self._placements)
         for (transport, pair), label in edges.items():
             if isinstance(transport, int):
                 found[transport, pair] = self._given_for_edge(transport, pair, label)
             else:
                 writer = self._placements[pair[0]]
-                created[writer.communicator or (writer.device and writer.device.type)][pair] = label
+                kind = writer.communicator or (writer.device and writer.device.type)
+                # Edges that each stay on one host must not add up to a group that spans hosts.
+                host = kind and requires_tls and writer.machine
+                created[kind, host][pair] = label
         for pairs in created.values():
             shared = self._shared_group(pairs)
             for pair, label in pairs.items():
@@ -100,7 +104,14 @@ class Grouper:
     def _group(self, transport: Transport, members: tuple[int, ...], label: str) -> Group:
         if (transport, members) not in self._groups:
             self._check_members(transport, members, label)
-            self._groups[transport, members] = Group(len(self._groups), transport, members)
+            group = Group(len(self._groups), transport, members)
+            places = [self._placements[party] for party in members]
+            if obstacle := tls_obstacle(self.describe(group), places):
+                raise CompileError(
+                    f"cannot carry {label}: {obstacle}. With transport='shm' it goes through host "
+                    "memory, and is encrypted"
+                )
+            self._groups[transport, members] = group
         return self._groups[transport, members]
 
     def _check_members(self, transport: Transport, members: tuple[int, ...], label: str) -> None:

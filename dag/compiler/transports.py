@@ -6,6 +6,7 @@ from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from ...channels import TorchTensorType
+from ...channels.control import tls
 from ...channels.platform import Placement
 from ...channels.types import TensorHint
 from .flow import DRIVER, Flow, Value
@@ -55,12 +56,21 @@ def choose(
     if is_asked_for and not any(end.device for end in ends):
         return Choice(Way.CONTEXT, "the hint asks for a communicator, and neither actor has a GPU")
     if placed.transport is Way.CONTEXT and not is_asked_for:
-        if obstacle := ends[0].obstacle or ends[1].obstacle:
+        obstacle = ends[0].obstacle or ends[1].obstacle
+        if obstacle := obstacle or tls_obstacle(ends[0].communicator or "NcclCommunicator", ends):
             warnings.warn(f"tensors between GPUs go through host memory: {obstacle}", stacklevel=1)
             return Choice(Way.HOST, f"the communicator cannot be used: {obstacle}")
         if not flow.creates_communicators:
             return Choice(Way.HOST, "default_communicator=None forbids creating one")
     return placed
+
+
+def tls_obstacle(communicator: str, members: Sequence[Placement]) -> str | None:
+    """Any communicator but our CPUCommunicator opens connections of its own."""
+    spans_hosts = len({member.machine for member in members}) > 1
+    if spans_hosts and communicator != "CPUCommunicator" and any(m.requires_tls for m in members):
+        return tls.refusal(communicator)
+    return None
 
 
 def _by_placement(writer: Placement, reader: Placement) -> Choice:

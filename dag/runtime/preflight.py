@@ -12,6 +12,7 @@ from ...channels import AcceleratorContext
 from ...channels.accelerator.context import inherit, is_plain_cpu, registered_context
 from ...channels.codec import Bundle
 from ...channels.communicators.builtin import BuiltinCommunicator
+from ...channels.control import tls
 from ...channels.control.descriptors import naming_limits
 from ...channels.control.sockets import PortRange
 from ...channels.platform import Placement, current_host
@@ -55,7 +56,7 @@ class Registration:
 @naming_limits()
 def locate(_instance: object, registration: Registration) -> Placement:
     with registration.applied():
-        placement = current_host().placement()
+        placement = replace(current_host().placement(), requires_tls=tls.is_required())
         return (
             placement if not registration.is_needed or is_plain_cpu() else _with_device(placement)
         )

@@ -22,7 +22,7 @@ def test_closing_the_last_channel_turns_away_a_client_that_is_halfway_in():
             with Channel() as channel:
                 credentials = channel._origin.address.credentials
                 client.connect(f"\0{credentials.name}")
-                listener_module._exchange_proofs(client, credentials)
+                listener_module.prove(client, credentials)
             leaks.eventually(lambda: not any("tensorwire" in t.name for t in threading.enumerate()))
             assert wait_any([client], 0) == [client]
     finally:

@@ -352,3 +352,13 @@ def test_a_missing_nccl_library_is_named_with_its_fix():
         pytest.raises(ImportError, match="pip install"),
     ):
         NcclCommunicator.check_usable()
+
+
+@on_both
+def test_with_tls_an_id_from_an_unknown_host_needs_the_opt_in(me):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USE_TLS", "1")
+        with pytest.raises(RuntimeError, match="TENSORWIRE_ALLOW_UNENCRYPTED=1"):
+            me.join()
+        patch.setenv("TENSORWIRE_ALLOW_UNENCRYPTED", "1")
+        assert me.join().get_self_rank() == me.rank

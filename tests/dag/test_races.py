@@ -127,7 +127,7 @@ def test_closing_a_listener_closes_a_connection_that_has_sent_no_request(plain):
         reactor.call_soon(partial(listener.open, reactor, raise_error, raise_error))
         client.settimeout(MAX_WAIT / 4)
         client.connect(f"\0{listener.credentials.name}")
-        listener_module._exchange_proofs(client, listener.credentials)
+        listener_module.prove(client, listener.credentials)
         reactor.call_soon(listener.close)
         assert client.recv(1) == b""
 

@@ -5,6 +5,7 @@ import pytest
 from tensorwire.channels.platform import Host
 from tests.support.actors import Gate
 
+from .network import Network, Unavailable
 from .rig import DRIVER, ONE, TWO, Footprint, actors_on
 
 
@@ -14,6 +15,16 @@ def plain_driver(monkeypatch):
     if "ray" in sys.modules:
         monkeypatch.setattr("tensorwire.channels.platform.ray_host.RAY_HOST", Host())
     monkeypatch.setenv("TENSORWIRE_ADDRESS", DRIVER)
+
+
+@pytest.fixture(scope="package")
+def _network():
+    try:
+        network = Network()
+    except Unavailable as error:
+        pytest.skip(f"this user cannot create network namespaces here: {error}")
+    yield network
+    network.close()
 
 
 @pytest.fixture(scope="package")

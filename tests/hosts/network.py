@@ -5,13 +5,16 @@ import itertools
 import os
 import secrets
 import shutil
+import socket
+import struct
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 #: From the range that is reserved for documentation.
 ADDRESSES = {"driver": "192.0.2.1", "one": "192.0.2.2", "two": "192.0.2.3"}
 _NOBODYS_MAC = "02:00:00:00:00:ff"
 _CLONE_NEWNET = 0x40000000
+_ETH_P_IP, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_STATISTICS = 0x800, 33, 263, 6
 
 
 class Unavailable(Exception):
@@ -38,6 +41,22 @@ def inside(namespace):
             yield
         finally:
             _enter(home)
+
+
+@contextmanager
+def capturing(namespace):
+    """Gives a bytearray, which afterwards has every packet that crossed its loopback."""
+    with inside(namespace):
+        tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+    with tap:
+        tap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 256 << 20)
+        tap.bind(("lo", _ETH_P_IP))
+        yield (packets := bytearray())
+        with suppress(BlockingIOError):
+            while True:
+                packets += tap.recv(1 << 17, socket.MSG_DONTWAIT)
+        _, dropped = struct.unpack("II", tap.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))
+        assert not dropped
 
 
 def _mac(host):

@@ -21,21 +21,11 @@ from tests.support.actors import MAX_WAIT, Worker
 from tests.support.faults import stopped
 from tests.support.plain_cluster import PlainActor, compile_plain
 
-from .network import ADDRESSES, Network, Unavailable, inside
+from .network import ADDRESSES, inside
 from .rig import MB, Footprint, actors_on, bytes_received, fan_out, long, pattern, pipeline
 
 PEER_TIMEOUT = 3
 LONGER = PEER_TIMEOUT + 1
-
-
-@pytest.fixture(scope="module")
-def _network():
-    try:
-        network = Network()
-    except Unavailable as error:
-        pytest.skip(f"this user cannot create network namespaces here: {error}")
-    yield network
-    network.close()
 
 
 def _take_address(_instance, address):

@@ -7,6 +7,7 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any
 
+from ...control import tls
 from ...control.group import Rendezvous
 from ...errors import ChannelBrokenError, ChannelError
 from ...platform import current_host
@@ -54,7 +55,10 @@ class GlooCommunicator(HostCommunicator):
         _distributed()
 
     def _connect(self, group: HostGroup, rendezvous: Rendezvous) -> None:
-        machines = rendezvous.gather(current_host().placement().machine)
+        own = [current_host().placement().machine, tls.is_required()]
+        machines, require_tls = zip(*rendezvous.gather(own), strict=True)
+        if len(set(machines)) > 1 and any(require_tls):
+            raise RuntimeError(tls.refusal("Gloo"))
         self._bridge = bridge = GlooBridge(group, _create_gloo_group(rendezvous))
         group.add(bridge)
         bridge.connect(rendezvous, machines, self._network())

@@ -5,10 +5,13 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from ...arguments import Deadline
+from ...control import tls
 from ...errors import ChannelClosedError
+from ...platform import current_host
 from ...platform.reduce_op import ReduceOp
 from .. import ndarrays
 from ..base import TorchTensorAllocator
@@ -20,6 +23,14 @@ from .device import CupySide, OwnStream, Side, TorchSide, find_device, launch_or
 from .handle import POLL_SECONDS, Handle, check_nothing_stuck
 
 __all__ = ["NcclCommunicator"]
+
+
+@dataclass(frozen=True)
+class _IdOnHost:
+    """NCCL's own id does not tell a member whether its group spans hosts."""
+
+    comm_id: Any
+    machine: str
 
 
 class NcclCommunicator(BuiltinCommunicator):
@@ -36,7 +47,10 @@ class NcclCommunicator(BuiltinCommunicator):
 
     @classmethod
     def generate_communicator_id(cls) -> Any:
-        return cupy_binding.nccl().get_unique_id()
+        comm_id = cupy_binding.nccl().get_unique_id()
+        if tls.is_enabled():
+            return _IdOnHost(comm_id, current_host().placement().machine)
+        return comm_id
 
     def get_transport_name(self) -> str:
         return "accelerator"
@@ -52,12 +66,24 @@ class NcclCommunicator(BuiltinCommunicator):
         find_device()
         check_nothing_stuck()
 
+    def _checked_id(self) -> Any:
+        comm_id, machine = self._comm_id, None
+        if isinstance(comm_id, _IdOnHost):
+            comm_id, machine = comm_id.comm_id, comm_id.machine
+        may_cross = self._world_size > 1 and tls.is_required()
+        if may_cross and machine != current_host().placement().machine:
+            raise RuntimeError(
+                f"{tls.refusal('NCCL')}. Members on one host need only an id that "
+                "NcclCommunicator.generate_communicator_id() made on that host"
+            )
+        return comm_id
+
     def _join(self, rank: int) -> None:
         binding, self._side = cupy_binding.nccl(), find_device()
         self._binding, self._order = binding, launch_order(self._side.index)
         if self._use_communication_streams and isinstance(self._side, TorchSide):
             self._own_send, self._own_recv = OwnStream(self._side), OwnStream(self._side)
-        arguments, this = (self._world_size, self._comm_id, rank), weakref.ref(self)
+        arguments, this = (self._world_size, self._checked_id(), rank), weakref.ref(self)
         label = f"the NCCL communicator (rank {rank} of {self._world_size})"
         handle = Handle(label, self._timeout, lambda: getattr(this(), "on_failure", None))
         self._handle = handle

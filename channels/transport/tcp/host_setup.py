@@ -9,13 +9,14 @@ import socket
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...control import sockets
+from ...control import sockets, tls
 from ...control.connection import Connection
 from ...control.descriptors import Descriptor, explain
+from ...control.listener import Credentials
 from ...control.reactor import Reactor
 from ...control.rendezvous import Leader, LeaderAddress, NetworkConfig, connect
 from ...platform import current_host
@@ -32,6 +33,7 @@ class MeshConfig:
     namespace: str
     driver: int
     network: NetworkConfig
+    credentials: Credentials = field(default_factory=Credentials)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class EndpointSpec:
     share: Share
     relay: Share | None = None
     keys: tuple[Key, ...] = ()
+    #: If the connections use TLS, the secret that their two parties prove to each other.
+    credentials: Credentials | None = None
 
 
 class HostSetup:
@@ -88,7 +92,9 @@ class HostSetup:
 
     def _spec(self, party: int) -> EndpointSpec:
         relay = self._memory.get(relay_of(party), (None,))[0]
-        return EndpointSpec(self._memory[party][0], relay, tuple(self._wiring.keys[party]))
+        keys = tuple(self._wiring.keys[party])
+        credentials = self._config.credentials if tls.is_enabled() else None
+        return EndpointSpec(self._memory[party][0], relay, keys, credentials)
 
     def follow(self, driver: LeaderAddress) -> None:
         """Close when the driver's set-up does, or its host is lost."""

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ...control import tls
 from ...control.descriptors import Descriptor, not_inherited
+from ...control.listener import Credentials
 from ...control.monitor import PeerMonitor
 from ...control.reactor import Reactor
 from ...waiting import Event
@@ -18,7 +20,7 @@ from .host_setup import EndpointSpec
 from .receiver import Inbound, Receiver
 from .relay import Outbound, Relay
 from .sender import Sender
-from .wiring import CONTROL, KEEPALIVE, local_route, remote_route
+from .wiring import CONTROL, KEEPALIVE, Key, local_route, remote_route
 from .writer import TcpWriter
 
 
@@ -55,8 +57,9 @@ class NetworkMesh(Mesh):
         self._on_break: Callable[[int, Exception], None] = _ignore
         super().__init__(spec.share, descriptors[:own])
         try:
-            for (kind, one, other), descriptor in zip(spec.keys, descriptors[ends:], strict=True):
-                self._adopt(kind, one, other, descriptor)
+            tls.check_agreement("the rest of the graph", spec.credentials is not None)
+            for key, descriptor in zip(spec.keys, descriptors[ends:], strict=True):
+                self._adopt(key, descriptor, spec.credentials)
             if spec.relay is not None:  # now, so that a lack of descriptors fails the compile
                 self._relay_mesh = Mesh(spec.relay, descriptors[own:ends])
                 self._relay = Relay(self._report)
@@ -67,9 +70,21 @@ class NetworkMesh(Mesh):
             self.close()
             raise
 
-    def _adopt(self, kind: str, one: int, other: int, descriptor: Descriptor) -> None:
+    def _adopt(self, key: Key, descriptor: Descriptor, credentials: Credentials | None) -> None:
+        kind, one, other = key
+        is_client = one == self.party
+        context = tls.context(not is_client) if credentials and kind != KEEPALIVE else None
         sock = not_inherited(socket.socket())  # first, as Ctrl-C would leak a bare duplicate
         os.dup2(descriptor.fileno(), sock.fileno(), inheritable=False)
+        if credentials and context:
+            # A TLS session cannot leave the process that dialled, so the parties start their own.
+            # It is completed in use, as the peer may not have joined yet.
+            sock.setblocking(False)
+            ours, theirs = (
+                credentials.proof(b"client" if role else b"listener", repr(key).encode())
+                for role in (is_client, not is_client)
+            )
+            sock = tls.TlsSocket(sock, context, (ours, theirs))
         peer = other if one == self.party else one
         if kind == CONTROL:
             self.controls[peer] = sock

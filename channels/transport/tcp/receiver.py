@@ -12,10 +12,12 @@ from ..._native._core import LEASE_MIN_BYTES, RingClosed, RingReader, RingWriter
 from ...closing import CloseReason
 from ...codec import Failure
 from ...codec.references import drop_fetches
+from ...control.tls import TlsSocket
 from . import records
 
 #: These fit in a ring's slot, so sending them cannot fail for lack of memory.
 _SHORT_BYTES = 400
+_DECRYPT_BYTES = 1 << 18
 
 
 @dataclass(eq=False)
@@ -117,15 +119,20 @@ class Receiver:
     def read(self) -> None:
         """Take in some of what has arrived."""
         try:
-            if self._filling is not None:
+            if self._filling is None:
+                data = self.socket.recv(LEASE_MIN_BYTES)
+            elif isinstance(self.socket, TlsSocket):
+                data = self.socket.recv(_DECRYPT_BYTES)
+            else:
                 self._fill(self._filling)
                 return
-            data = self.socket.recv(LEASE_MIN_BYTES)
         except BlockingIOError:
             return
         if not data:
             raise ConnectionResetError("the other process closed the connection")
-        if not self._received:
+        if self._filling is not None:
+            data = data[self._copy_in(data) :]
+        elif not self._received:
             data = self._pass_short(data)
         received = self._received
         received += data
@@ -177,14 +184,20 @@ class Receiver:
         if not lengths:
             self._add(inbound, prepared, total)
             return
-        filling = self._filling = _Filling(inbound, prepared, lengths, total)
-        while self._received and self._filling is not None:
-            wanted = lengths[filling.frame]
-            piece = self._received[: abs(wanted) - filling.offset]
-            del self._received[: len(piece)]
+        self._filling = _Filling(inbound, prepared, lengths, total)
+        del self._received[: self._copy_in(bytes(self._received))]
+
+    def _copy_in(self, data: bytes) -> int:
+        """Returns how much of it belongs to the message that is being filled."""
+        at = 0
+        while at < len(data) and (filling := self._filling) is not None:
+            wanted = filling.lengths[filling.frame]
+            piece = memoryview(data)[at : at + abs(wanted) - filling.offset]
             if wanted > 0:
                 filling.prepared.put(filling.frame, filling.offset, piece)
+            at += len(piece)
             self._advance(filling, len(piece))
+        return at
 
     def _fill(self, filling: _Filling) -> None:
         wanted = filling.lengths[filling.frame]

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...closing import CloseReason
 from ...codec import Message
+from ...control.tls import is_handshaking
 from . import records
 
 #: The kernel takes 1,024.
@@ -70,7 +71,8 @@ class Sender:
     @property
     def events(self) -> int:
         """What to poll the socket for."""
-        return select.POLLIN | select.POLLOUT if self._unsent else select.POLLIN
+        can_send = self._unsent and not is_handshaking(self.socket)
+        return select.POLLIN | select.POLLOUT if can_send else select.POLLIN
 
     def queue(self, route: int, message: Message) -> None:
         """For a route that has room. The message must not change until it is flushed."""
