@@ -72,7 +72,9 @@ class Membership:
         #: The threads that are waiting for the group to form.
         self._waiters: set[int] = set()
         context = config.choice.context
-        self._end_context = (lambda: None) if context is None else inherit(context)
+        self._end_context: Callable[[], None] = (
+            (lambda: None) if context is None else inherit(context)
+        )
         try:
             self._thread = _start(self._serve)
         except BaseException:  # or the thread would hold this rank against every later join
