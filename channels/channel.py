@@ -8,20 +8,25 @@ import weakref
 from collections.abc import AsyncIterator, Iterator
 from concurrent import futures
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 from ._native import _core
 from .arguments import Deadline, check_count, check_timeout
+from .closing import CloseReason
 from .codec import Message, decode
 from .control import sockets
 from .control.descriptors import naming_limits
 from .control.rendezvous import NetworkConfig
 from .errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
+from .exiting import at_exit
+from .finalizers import on_collection
+from .interrupts import is_interrupt
 from .standalone.creator import Creator
-from .standalone.endpoint import ChannelEndpoint
+from .standalone.endpoint import ChannelEndpoint, present
 from .standalone.members import Reader, Writer, join
-from .standalone.origin import CLOSE, READ, WRITE, Origin
-from .standalone.ring import WRITER
+from .standalone.origin import CLOSE, CREATE, READ, WRITE, Origin
+from .standalone.ring import CLOSED, WRITER, failure_of
 from .transport.shm.async_wait import TaskQueues, wait_async
 from .transport.shm.mesh import Route
 from .types import ChannelType, SharedMemoryType
@@ -41,19 +46,22 @@ class Channel:
     Create it in any process, and pass it to the others as an argument. The first process to
     write is the writer; each process that reads is one reader, and sees every value in order.
     The creator must be alive when the others first use it. Threads and tasks may share it.
-    Close it when done: one that is merely dropped stays open, for the copies in other processes.
+    Close it when done: once it has been passed on, dropping it leaves it open for the other copies.
 
         channel = Channel()
         channel.write({"step": 1})    # in one process
         channel.read()                # in another
 
     A timeout is in seconds; None or -1 waits for ever. A call that times out or is cancelled
-    has done nothing. Ctrl-C leaves a value written wholly or not at all, and may lose the one
-    value that `read` was rebuilding.
+    has done nothing. Ctrl-C leaves a value written wholly or not at all, and one that was being
+    read is still the next. An exception that leaves `with channel:` breaks the channel, so that
+    the others do not take it for the end of the values.
     """
 
     #: How the creator listens for other hosts, if it does.
     _network: NetworkConfig | None = None
+    #: Whether another process may have it.
+    _is_shared = False
 
     def __init__(self, num_readers: int = 1, typ: ChannelType | None = None) -> None:
         readers = check_count(num_readers, "num_readers", MAX_READERS)
@@ -70,21 +78,22 @@ class Channel:
     def _set_up(self, origin: Origin) -> None:
         self._origin = origin
         self._forget_endpoints()
-        _in_this_process[origin.name] = self
+        forget = partial(_in_this_process.pop, origin.name, None)
+        _in_this_process[origin.name] = on_collection(self, forget)
 
     def _forget_endpoints(self) -> None:
         self._joining = threading.Lock()
-        self._attempts: weakref.WeakValueDictionary[str, _Attempt] = weakref.WeakValueDictionary()
-        self._closed_here = False
+        self._attempts: dict[str, weakref.ref[_Attempt]] = {}
+        self._closed_here: CloseReason | None = None
         self._queues = TaskQueues()
         self._endpoints: list[ChannelEndpoint] = []
         self._writer: Writer | None = None
         self._reader: Reader | None = None
 
     def _note_shared(self) -> None:
+        self._is_shared = True
         for endpoint in self._endpoints:
-            if isinstance(endpoint, Creator):
-                endpoint.is_shared = True
+            endpoint.note_shared()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._note_shared()
@@ -100,14 +109,14 @@ class Channel:
 
     def _start_joining(self, role: str) -> _Attempt:
         """On a thread of its own: a caller that gave up halfway would lose its place for good."""
-        attempt = self._attempts.get(role)
+        attempt = self._attempts[role]() if role in self._attempts else None
         if attempt is None or attempt.done():
             attempt = futures.Future()
             attempt.set_running_or_notify_cancel()
             threading.Thread(
                 target=self._run_join, args=(role, attempt), name="tensorwire-join", daemon=True
             ).start()
-            self._attempts[role] = attempt
+            self._attempts[role] = weakref.ref(attempt)
         return attempt
 
     def _run_join(self, role: str, attempt: _Attempt) -> None:
@@ -117,9 +126,11 @@ class Channel:
                 if endpoint is None:
                     endpoint = join(role, self, self._origin)
                     self._endpoints.append(endpoint)
+                    if self._is_shared:
+                        endpoint.note_shared()
                     setattr(self, "_writer" if role == WRITE else "_reader", endpoint)
-            if self._closed_here:
-                endpoint.close()
+            if self._closed_here is not None:
+                endpoint.close(self._closed_here)
             attempt.set_result(endpoint)
         except ChannelClosedError as error:  # which is also what a creator that has left looks like
             reasons = filter(None, [it.reason for it in self._endpoints])
@@ -210,48 +221,88 @@ class Channel:
         if (reader := self._reader) is None:
             deadline = Deadline(seconds)
             reader, seconds = self._join(READ, deadline), deadline.left()
-        if (message := _receive(reader, seconds)) is None:
+        taken: list[Message] = []
+        try:
+            value = _read_into(taken, reader, seconds)
+        except BaseException:
+            reader.ring.put_back(taken)
+            raise
+        if not taken:
             raise _no_value(timeout)
-        return decode(message)
+        return value  # with no call since the `try`, after which Python could raise Ctrl-C
 
     async def read_async(self, timeout: float | None = None) -> Any:
         deadline = Deadline(check_timeout(timeout))
         reader = self._reader or await self._join_async(READ, deadline)
+        taken: list[Message] = []
         while True:
             await wait_async((reader.ring,), (reader.notifier,), deadline.left())
-            if (message := _receive(reader, 0)) is not None:
-                return decode(message)
+            try:
+                value = _read_into(taken, reader, 0)
+            except BaseException:
+                reader.ring.put_back(taken)
+                raise
+            if taken:
+                return value
             if deadline.passed:
                 raise _no_value(timeout)
 
     def __iter__(self) -> Iterator[Any]:
         """Read until the channel is closed."""
-        with suppress(ChannelClosedError):
-            while True:
-                yield self.read()
+        return _Values(self)
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        with suppress(ChannelClosedError):
-            while True:
-                yield await self.read_async()
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return _Values(self)
 
     def close(self) -> None:
         """Close the channel for every process. Values already written can still be read."""
-        self._closed_here = True
+        self._close(CLOSED)
+
+    def _close(self, reason: CloseReason) -> None:
+        self._closed_here = self._closed_here or reason
         endpoints = list(self._endpoints)
         if not endpoints:
             with suppress(ChannelClosedError, ChannelBrokenError):
-                self._origin.ask_creator([CLOSE])  # whose answer is that it is closed
+                self._origin.ask_creator([CLOSE, *reason.to_wire()])  # it answers that it is closed
         for endpoint in endpoints:
-            endpoint.close()
+            endpoint.close(reason)
         for endpoint in reversed(endpoints):  # the creator last: the others may leave it work
             endpoint.wait_until_left()
 
     def __enter__(self) -> "Channel":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        is_success = isinstance(error, SystemExit) and error.code in (None, 0)
+        if error is None or is_success or isinstance(error, GeneratorExit):
+            self.close()
+        else:
+            self._close(failure_of(error))
+
+
+class _Values:
+    """Not a generator. That would end at Ctrl-C or a cancellation, as if the channel had closed."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def __iter__(self) -> "_Values":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self._channel.read()
+        except ChannelClosedError:
+            raise StopIteration from None
+
+    def __aiter__(self) -> "_Values":
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self._channel.read_async()
+        except ChannelClosedError:
+            raise StopAsyncIteration from None
 
 
 class TcpChannel(Channel):
@@ -264,7 +315,7 @@ class TcpChannel(Channel):
     seconds breaks the channel, and a process that is only paused does not.
 
     A value is sent after `write` has returned. So the writer's `close` waits until all have
-    arrived, and a writer that exits without closing may lose those that had not.
+    arrived, and so does the end of its program.
     """
 
     def __init__(
@@ -292,16 +343,18 @@ class TcpChannel(Channel):
         return f"TcpChannel(num_readers={len(origin.route.readers)}, at {origin.address.endpoint})"
 
 
-_in_this_process: "weakref.WeakValueDictionary[str, Channel]" = weakref.WeakValueDictionary()
+# Not a WeakValueDictionary, whose callback is Python code, and so would swallow Ctrl-C.
+_in_this_process: dict[str, weakref.ref[Channel]] = {}
 _arriving = threading.Lock()
 
 
 def _arrive(origin: Origin, kind: type[Channel]) -> Channel:
     """However often a channel is passed to a process, it is one object there, which joins once."""
     with _arriving:
-        channel = _in_this_process.get(origin.name)
+        channel = ref() if (ref := _in_this_process.get(origin.name)) else None
         if channel is None:
             channel = kind.__new__(kind)
+            channel._is_shared = True
             channel._set_up(origin)
         return channel
 
@@ -329,11 +382,21 @@ def _withdraw(writer: Writer, message: Message, error: BaseException) -> None:
         raise writer.why_shut() from None
 
 
-def _receive(reader: Reader, seconds: float | None) -> Message | None:
+def _read_into(taken: list[Message], reader: Reader, seconds: float | None) -> Any:
+    """The value, if a message came. That is then in `taken`, unless it can never be decoded."""
     try:
-        return reader.ring.receive(seconds)
+        reader.ring.receive_into(taken, seconds)
     except _core.RingClosed:
         raise reader.why_shut() from None
+    try:
+        return decode(taken[0]) if taken else None
+    except BaseException as error:
+        if is_interrupt(error):
+            raise
+        taken.clear()
+        if isinstance(error, (StopIteration, StopAsyncIteration, ChannelClosedError)):
+            raise ChannelError(f"a value could not be loaded: {error!r}") from error  # not the end
+        raise
 
 
 def _no_room(timeout: float | None) -> ChannelTimeoutError:
@@ -346,7 +409,16 @@ def _no_value(timeout: float | None) -> ChannelTimeoutError:
 
 def _channels() -> list[Channel]:
     # Unlike iterating, this is safe while other threads add channels.
-    return [channel for ref in _in_this_process.valuerefs() if (channel := ref()) is not None]
+    return [channel for ref in _in_this_process.copy().values() if (channel := ref()) is not None]
+
+
+def _finish_before_exit() -> None:
+    kept = _channels()  # or a creator would leave as soon as its writer had
+    for role in (WRITE, CREATE):  # a writer may leave the creator work
+        for endpoint in present.copy():
+            if endpoint.role == role:
+                endpoint.finish_before_exit()
+    kept.clear()
 
 
 def _share_with_child() -> None:
@@ -362,3 +434,4 @@ def _forget_parent() -> None:
 
 
 os.register_at_fork(before=_share_with_child, after_in_child=_forget_parent)
+at_exit(_finish_before_exit)

@@ -5,6 +5,13 @@ import threading
 from collections.abc import Callable
 from multiprocessing import util
 
+_is_exiting = False
+
+
+def is_exiting() -> bool:
+    """Whether the interpreter has begun to make these calls."""
+    return _is_exiting
+
 
 def at_exit(call: Callable[[], None]) -> None:
     """As `atexit.register`, but also for each `multiprocessing` child, which may leave by
@@ -15,8 +22,14 @@ def at_exit(call: Callable[[], None]) -> None:
         util.Finalize(None, _after_other_threads, (call,), exitpriority=0)
 
     atexit.register(call)
+    atexit.register(_note_exit)  # the last runs first
     register_in_child(call)
     util.register_after_fork(call, register_in_child)
+
+
+def _note_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
 
 
 def _after_other_threads(call: Callable[[], None]) -> None:
@@ -34,10 +47,10 @@ def _after_other_threads(call: Callable[[], None]) -> None:
 
 
 def _awaited_threads() -> list[threading.Thread]:
-    own = threading.current_thread()
+    own = (threading.current_thread(), threading.main_thread())
     return [
         thread
         for thread in threading.enumerate()
-        if not (thread.daemon or thread is own or thread.name == "tensorwire-exit")
+        if not (thread.daemon or thread in own or thread.name == "tensorwire-exit")
         and thread.is_alive()
     ]

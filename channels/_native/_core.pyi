@@ -85,8 +85,10 @@ class Arena:
     def trim(self, idle_seconds: float, keep_bytes: int, /) -> None: ...
     def lend(self, size: int, /) -> Lease | None:
         """A block for the writer's own use, or None if this process can lease no more."""
-    def shut(self, ring: int, state: int, /) -> None: ...
+    def shut(self, ring: int, state: int, cause: bytes = b"", /) -> None: ...
     def state(self, ring: int, /) -> int: ...
+    def cause(self, ring: int, /) -> bytes:
+        """The start of the cause that came with the ring's state. It may be empty."""
 
 @final
 class PreparedMessage:
@@ -129,6 +131,9 @@ class RingWriter:
     def send(
         self, message: _Message | PreparedMessage, timeout: float | None = None, /
     ) -> bool: ...
+    @property
+    def absent_readers(self) -> int:
+        """How many have not opened their ends yet."""
 
 @final
 class RingReader:
@@ -136,6 +141,13 @@ class RingReader:
 
     def __new__(cls, arena: Arena, ring: int, tracked: type[list[Any]], /) -> RingReader: ...
     def receive(self, timeout: float | None = None, /) -> _Message | None: ...
+    def receive_into(self, messages: list[_Message], timeout: float | None, /) -> None:
+        """Append the message, if one comes. Ctrl-C could lose one that was returned."""
+    def put_back(self, messages: list[_Message], /) -> None:
+        """Make these the next to be received."""
+    @property
+    def has_writer(self) -> bool:
+        """Whether the writer has opened its end."""
     #: Whether a message that was received still takes up room in the ring, until `release`.
     holds_slots: bool
     def release(self, count: int, /) -> None:

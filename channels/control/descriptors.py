@@ -15,11 +15,12 @@ from .._native._core import Descriptor, Notifier
 
 __all__ = ["Descriptor", "explain", "naming_limits", "new_eventfd", "new_notifier", "not_inherited"]
 
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+# Not a WeakSet, whose callback is Python code, and so would swallow Ctrl-C.
+_sockets: set[weakref.ref[socket.socket]] = set()
 
 
 def not_inherited(sock: socket.socket) -> socket.socket:
-    _sockets.add(sock)
+    _sockets.add(weakref.ref(sock, _sockets.discard))
     return sock
 
 
@@ -55,8 +56,9 @@ def naming_limits() -> Iterator[None]:
 
 
 def _close_sockets() -> None:
-    for sock in list(_sockets):
-        sock.close()
+    for ref in list(_sockets):
+        if (sock := ref()) is not None:
+            sock.close()
 
 
 os.register_at_fork(after_in_child=_close_sockets)

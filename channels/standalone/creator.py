@@ -4,7 +4,7 @@ A member on its host shares that ring, but a reader does so only if the writer i
 Any other reader listens, and the writer calls it. So the creator is not needed once all have
 joined. It serves only the readers that join after the writer has gone.
 
-    requests    "write" | "read" | "read", address, port | "close"
+    requests    "write" | "read" | "read", address, port | "close", reason
     replies     "joined", number, what is known of the other side; with any descriptors
                 "listen"                    to a reader: ask again, with an address and a port
                 "refused", reason
@@ -15,15 +15,17 @@ joined. It serves only the readers that join after the writer has gone.
 """
 
 import logging
-import os
 import socket
+import sys
+import time
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from ..arguments import Deadline
 from ..closing import CloseReason
 from ..control.connection import Connection
-from ..control.descriptors import Descriptor, new_eventfd
+from ..control.descriptors import new_eventfd
 from ..control.monitor import liveness_pipe
 from ..control.rendezvous import Leader, NetworkConfig
 from ..control.sockets import Endpoint
@@ -37,6 +39,12 @@ from .ring import CLOSED, WRITER, ChannelRing, loss_of, new_memfd
 
 #: How long a creator that has closed and dropped its channel keeps it for readers yet to start.
 _LATE_READER_SECONDS = 60.0
+#: The same for a creator whose program has ended.
+_EXIT_SECONDS = 10.0
+_DISCARDED = CloseReason.broken(
+    "the channel's values were discarded, as its creator had closed and dropped it long before "
+    "this reader joined"
+)
 _VALUES_LOST = CloseReason.broken(
     "the writer exited, or could not reach this reader, before it had sent its values", WRITER
 )
@@ -58,16 +66,12 @@ class Creator(ChannelEndpoint):
             self._pipes = [end for end, _ in pipes]
             #: The other ends, of the members that are absent or remote.
             self._held_ends = {member: end for member, (_, end) in enumerate(pipes)}
-            watched = dict(enumerate(self._pipes))
-            # A late reader is given this one after it has hung up.
-            watched[WRITER] = Descriptor.opened(os.dup, watched[WRITER].fileno())
             channel_ring = ChannelRing.shared(route, number, self._common)
             on_error.pop_all()
-        super().__init__(owner, origin, channel_ring, watched, self._common)
-        #: Whether another process may have the channel.
-        self.is_shared = False
+        super().__init__(owner, origin, channel_ring, {}, self._common)
         self._absent = dict.fromkeys(range(number))
         self._last_call: Deadline | None = None
+        self._has_waited_at_exit = False
         #: The address of each member that does not share the ring.
         self._remote: dict[int, str] = {}
         #: The remote readers that may still be waiting for a call.
@@ -88,13 +92,20 @@ class Creator(ChannelEndpoint):
     def _open(self) -> None:
         super()._open()
         self._leader.open(self._reactor, self._on_request, log_refusal)
+        # Not by the monitor, which closes a pipe that hangs up. It may still have to be handed out.
+        for member, pipe in enumerate(self._pipes):
+            self._reactor.watch(pipe, partial(self._on_hang_up, member))
+
+    def _on_hang_up(self, peer: int) -> None:
+        self._reactor.unwatch(self._pipes[peer])
+        super()._on_hang_up(peer)
 
     def _on_request(self, connection: Connection, request: list[Any]) -> None:
         kind, reason = request[0], self.reason
         if kind == CLOSE:
             self._closers.append(connection)
             self._reactor.call_later(SETTLE_SECONDS, self._answer_closers)
-            self._shut(CLOSED)
+            self._shut(CloseReason.from_wire(request[1:]))
         elif kind not in (READ, WRITE):
             self._receive_values(connection, request)
         elif reason is not None and not (kind == READ and self._has_writer):
@@ -248,6 +259,34 @@ class Creator(ChannelEndpoint):
             return True
         return False
 
+    def _note_departure(self, reason: CloseReason) -> None:
+        if self.is_shared and self.has_unfinished():
+            reason = _DISCARDED if reason.is_clean else reason
+            self.origin.publish_failure(reason)
+        super()._note_departure(reason)
+
+    def finish_before_exit(self) -> None:
+        """Readers join through this process, and may be starting just now."""
+        has_crashed = hasattr(sys, "last_value")  # an exception, or Ctrl-C, ended the program
+        if self._has_waited_at_exit or has_crashed:
+            return
+        self._has_waited_at_exit, deadline = True, Deadline(_EXIT_SECONDS)
+        while self.is_shared and self._has_writer and self._is_admitting():
+            if deadline.passed:
+                _logger.warning(
+                    "%d reader(s) had not joined a channel %g s after its creator's program "
+                    "ended, so they may not get its values.",
+                    len(self._absent),
+                    _EXIT_SECONDS,
+                )
+                break
+            time.sleep(0.01)
+        self._wait_until_sent()
+
+    def _is_admitting(self) -> bool:
+        sharing = set(self._leader.members).difference(self._remote, [WRITER])
+        return bool(self._absent or sharing)
+
     def _wait_until_sent(self) -> None:
         if (uplink := self._uplink) is not None:
             SlowWait("closing a channel").until(
@@ -273,6 +312,7 @@ class Creator(ChannelEndpoint):
                 link.close()
         super()._release()
         for pipe in (*self._pipes, *self._held_ends.values()):
+            self._reactor.unwatch(pipe)
             pipe.close()
 
 

@@ -5,6 +5,7 @@ member that has not joined, so nobody waits for a process that can no longer com
 """
 
 import logging
+import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,8 @@ from ..closing import CloseReason
 from ..control.descriptors import Descriptor
 from ..control.monitor import PeerMonitor
 from ..control.reactor import Reactor
-from ..waiting import Event
-from .origin import Origin
+from ..waiting import Event, SlowWait
+from .origin import WRITE, Origin
 from .ring import CLOSED, ChannelRing, loss_of
 
 #: The longest that `close` waits for anything but the delivery of values.
@@ -25,13 +26,17 @@ _OWN_THREADS = ("tensorwire-relay", "tensorwire-dial", "tensorwire-join", "tenso
 
 _logger = logging.getLogger("tensorwire")
 
+#: The endpoints of this process that have not left. One may outlive its Channel.
+present: "set[ChannelEndpoint]" = set()
+os.register_at_fork(after_in_child=present.clear)
+
 
 def log_refusal(error: OSError) -> None:
     _logger.warning("A process is waiting to join a channel: %s", error)
 
 
 class ChannelEndpoint:
-    """One role in one process. It keeps its `owner`, the Channel, alive until that is closed here.
+    """One role in one process. It closes when its `owner`, the Channel, is collected.
 
     The methods up to `wait_until_left` are for any thread, and the rest for the reactor's.
     """
@@ -51,7 +56,10 @@ class ChannelEndpoint:
         self.notifier: _core.Notifier = channel_ring.notifier
         self._watched, self._held = watched, held
         self._owner: object | None = owner
-        self._is_open = False
+        self._is_open = self._is_closed_here = False
+        #: Whether another process may have the channel.
+        self.is_shared = False
+        self._wait_for_peer: SlowWait | None = None
         #: Nothing more is to be heard from the other side about a close.
         self._settled = Event()
         self._left = Event()
@@ -59,8 +67,16 @@ class ChannelEndpoint:
     def start(self) -> None:
         self._reactor = Reactor.serving(self)
         self._owner_ref = self._reactor.call_when_collected(self._owner, self.tick)
+        self._owner = None
         self._monitor: PeerMonitor[int] = PeerMonitor(self._reactor)
+        present.add(self)
         self._reactor.call_soon(self._open)
+
+    def note_shared(self) -> None:
+        """Keep the owner until it is closed here. It may be passed to this process again."""
+        self.is_shared, self._owner = True, self._owner_ref()
+        if self._is_closed_here or self._left.is_set():  # afterwards, as `close` may be running
+            self._owner = None
 
     @property
     def reason(self) -> CloseReason | None:
@@ -70,9 +86,12 @@ class ChannelEndpoint:
         self.review()
         return (self.reason or CLOSED).error()
 
-    def close(self) -> None:
-        self._owner = None
-        self._shut(CLOSED)
+    def close(self, reason: CloseReason = CLOSED) -> None:
+        self._is_closed_here, self._owner = True, None
+        self._close(reason)
+
+    def _close(self, reason: CloseReason) -> None:
+        self._shut(reason)
 
     def _shut(self, reason: CloseReason) -> None:
         self._channel_ring.shut(reason)
@@ -89,6 +108,9 @@ class ChannelEndpoint:
 
     def _wait_until_sent(self) -> None:
         """With no limit: the values are nowhere else, and this process may exit next."""
+
+    def finish_before_exit(self) -> None:
+        """Deliver the values that would end with this process."""
 
     def wait_until_left(self) -> None:
         # A finalizer may close on a thread that does the work, or after all of those have stopped.
@@ -116,16 +138,36 @@ class ChannelEndpoint:
             return
         if not self._left.is_set():
             self._channel_ring.trim()
+            if self._owner_ref() is None and not self._is_closed_here:
+                self.close()  # no other process has it, or it would have been kept
             reason = self.reason
+            self._warn_of_absence(self._name_absent() if reason is None else None)
             self._update(reason)
             if reason is None or not self._may_leave():
                 return
-            self.origin.note_departure(self.role, reason)
+            self._note_departure(reason)
             self._leave()
+            present.discard(self)
         if not self._keeps_references():
             self._is_open = False
             self._release()
         self._left.set()
+
+    def _name_absent(self) -> str | None:
+        """Who has not joined, if calls here must wait for that."""
+        return None
+
+    def _warn_of_absence(self, absent: str | None) -> None:
+        """From here, so that it covers every way to wait, and costs the calls nothing."""
+        if absent is None:
+            self._wait_for_peer = None
+            return
+        who = "writer" if self.role == WRITE else "reader"
+        self._wait_for_peer = self._wait_for_peer or SlowWait(f"a channel's {who}")
+        self._wait_for_peer.seconds_left(f"{absent} to join")
+
+    def _note_departure(self, reason: CloseReason) -> None:
+        self.origin.note_departure(self.role, reason)
 
     def _update(self, reason: CloseReason | None) -> None:
         """Do what is due, and tell whoever must hear that the channel is shut."""

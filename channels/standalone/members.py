@@ -1,5 +1,6 @@
 """The writer and the readers of a channel, and how they join. creator.py has the protocol."""
 
+import multiprocessing
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -7,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._native._core import RingReader
+from .._native._core import RingReader, wait
 from ..closing import CloseReason
 from ..codec import Encoder, Fetchable, release_dropped
 from ..control import sockets
@@ -19,7 +20,12 @@ from ..waiting import SlowWait
 from .endpoint import ChannelEndpoint, log_refusal
 from .origin import READ, WRITE, Origin
 from .remote import CREATOR, Downlink, Uplink
-from .ring import CLOSED, WRITER, ChannelRing, name_member
+from .ring import WRITER, ChannelRing, name_member
+
+_EXITED = CloseReason.broken("the writer exited without closing the channel", WRITER)
+_DROPPED = CloseReason.broken(
+    "this process closed and dropped the channel before it had read all the values"
+)
 
 
 class Writer(ChannelEndpoint):
@@ -86,6 +92,19 @@ class Writer(ChannelEndpoint):
             self._uplink.serve(unserved[0], endpoint, [CREATOR, unserved])
         self._settled.set()
 
+    def _name_absent(self) -> str | None:
+        absent = self.ring.absent_readers
+        return f"{absent} reader(s)" if absent and wait((self.ring,), 0) is None else None
+
+    def finish_before_exit(self) -> None:
+        """It is no close, as the program may be ending because it has failed. Shared memory
+        outlives us, and a finalizer may yet close the channel. But Python is about to wait for
+        its children, and one of them may be waiting for the end of the values."""
+        has_children = any(not child.daemon for child in multiprocessing.active_children())
+        if self.is_shared and (has_children or self.origin.address.endpoint is not None):
+            self.close(_EXITED)
+            self.wait_until_left()
+
     def _wait_until_sent(self) -> None:
         if self.origin.address.endpoint is not None:
             SlowWait("closing a channel").until(self._left, self._name_awaited)
@@ -119,6 +138,12 @@ class Reader(ChannelEndpoint):
     def has_unfinished(self) -> bool:
         return self.ring.has_message
 
+    def _name_absent(self) -> str | None:
+        return None if self.ring.has_writer else "the writer"
+
+    def _note_departure(self, reason: CloseReason) -> None:
+        super()._note_departure(_DROPPED if reason.is_clean and self.has_unfinished() else reason)
+
     def tick(self) -> None:
         super().tick()
         release_dropped()
@@ -141,14 +166,15 @@ class RemoteReader(Reader):
         self.ring = RingReader(channel_ring.attach(1), 0, Fetchable)
         self._socket, self._leader = to_creator, leader
         self._number, self._has_writer = number, has_writer
-        self._is_closing = self._has_told = False
+        self._requested: CloseReason | None = None
+        self._has_told = False
 
     @property
     def reason(self) -> CloseReason | None:
-        return super().reason or (CLOSED if self._is_closing else None)
+        return super().reason or self._requested
 
-    def close(self) -> None:
-        self._owner, self._is_closing = None, True
+    def _close(self, reason: CloseReason) -> None:
+        self._requested = self._requested or reason
         self.review()
 
     def has_unfinished(self) -> bool:
@@ -188,8 +214,13 @@ class RemoteReader(Reader):
     def _update(self, reason: CloseReason | None) -> None:
         self._leader.tick()
         self._downlink.send_credits()
-        if self._is_closing:
+        if self._requested is not None and self._requested.is_clean:
             self._downlink.request_close()
+        elif self._requested is not None and self._creator.closed:
+            # A failure goes through the creator. Without it, the writer learns from our hanging up.
+            self._leader.close()
+            self._downlink.close()
+            self._channel_ring.shut(self._requested)
         if reason is not None and not self._has_told:
             self._has_told = True
             self._creator.send(["shut", reason.to_wire(), []])

@@ -2,9 +2,12 @@
 
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgpack
 
 from ..closing import CloseReason
 from ..control.descriptors import Descriptor
@@ -23,11 +26,18 @@ CLOSE = "close"
 
 _REMEMBERED = 4096
 _EXITING = 0x4  # PF_EXITING, which is set before a process's descriptors are closed
+#: A busy listener drops its oldest handshakes, so one reset does not show that it has gone.
+_ATTEMPTS = 8
+_FAILURES = "failed-channels"
 
 #: Why this process has left each channel, by name and role. A channel can be passed here again,
 #: and must then end the same way, and not take another process's place.
 _departures: dict[tuple[str, str], CloseReason] = {}
 os.register_at_fork(after_in_child=_departures.clear)
+#: One memfd, once it is needed, with the name and reason of each channel that this process created
+#: and left with bad news for members yet to join. They find it through /proc.
+_failures: list[Descriptor] = []
+os.register_at_fork(after_in_child=_failures.clear)
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,34 @@ class Origin:
         if len(_departures) > _REMEMBERED:
             del _departures[next(iter(_departures))]
 
+    def publish_failure(self, reason: CloseReason) -> None:
+        """For the creator. Without this, its leaving would look like a close."""
+        if not _failures:
+            _failures.append(Descriptor.opened(os.memfd_create, _FAILURES))
+        os.write(_failures[0].fileno(), msgpack.packb([self.name, *reason.to_wire()]))
+
+    def _read_ending(self) -> CloseReason:
+        """Why a creator that is alive has left. Raises OSError if that cannot be known."""
+        for path in Path(f"/proc/{self.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # closed meanwhile
+                if os.readlink(path).startswith(f"/memfd:{_FAILURES}"):
+                    with path.open("rb") as file:
+                        for name, *fields in msgpack.Unpacker(file):
+                            if name == self.name:
+                                return CloseReason.from_wire(fields)
+        if not self.may_be_alive():
+            raise ProcessLookupError
+        return CLOSED
+
+    def _connect(self, request: list[Any]) -> tuple[socket.socket, list[Any], list[Descriptor]]:
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return connect(self.address, request, self.may_be_alive)
+            except ConnectionError as error:
+                if not _is_a(error, (ConnectionResetError, BrokenPipeError)):
+                    raise
+        return connect(self.address, request, self.may_be_alive)
+
     def ask_creator(self, request: list[Any]) -> tuple[socket.socket, list[Any], list[Descriptor]]:
         """It waits out a pause. Raises a ChannelError if the creator has gone, or refuses."""
         for role in (request[0], CREATE):  # once the creator has left, its port may be anyone's
@@ -84,7 +122,7 @@ class Origin:
         waiter = f"{'closing' if request[0] == CLOSE else 'joining'} a channel"
         try:
             with warning_if_slow(waiter, self.creator):
-                sock, reply, descriptors = connect(self.address, request, self.may_be_alive)
+                sock, reply, descriptors = self._connect(request)
         except (ConnectionError, TimeoutError) as error:
             raise self.why_absent(error) from None
         except RuntimeError as error:
@@ -99,7 +137,9 @@ class Origin:
     def why_absent(self, error: Exception) -> BaseException:
         """Only a close may pass for the end of the values: iterating stops quietly at that."""
         for role in _ROLES:
-            if (reason := _departures.get((self.name, role))) is not None:
+            reason = _departures.get((self.name, role))
+            # A writer's close does not say whether its values were read.
+            if reason is not None and not (role == WRITE and reason.is_clean):
                 return reason.error()
         if not self.may_be_alive():
             return ChannelBrokenError(
@@ -111,13 +151,18 @@ class Origin:
                 "the channel was created on another host or in another network namespace, and "
                 "its memory cannot be shared from there; use a TcpChannel"
             )
-        was_refused = not self.address.is_remote or isinstance(error.__context__, ConnectionError)
-        if self.address.endpoint is None or (was_refused and self._is_visible):
-            return CLOSED.error()
+        if self._is_visible and _is_a(error, ConnectionRefusedError):
+            with suppress(OSError):
+                return self._read_ending().error()
         # From afar, a creator that has closed and gone looks like one that cannot be reached.
         return ChannelBrokenError(
             f"the process that created the channel has left it, or is out of reach: {error}"
         )
+
+
+def _is_a(error: Exception, kinds: type | tuple[type, ...]) -> bool:
+    """An error on TCP is wrapped in one that names the two ends."""
+    return isinstance(error.__context__ if type(error) is ConnectionError else error, kinds)
 
 
 def _machine() -> str:

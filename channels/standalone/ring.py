@@ -1,9 +1,11 @@
 """A channel's one ring, as one process has it.
 
 Member 0 writes, members 1 to n read, and member n + 1 is the creator. The ring's state says whether
-the channel is open, closed, or broken: by the loss of which member, and whether over TCP.
+the channel is open, closed, or broken, and by which member. Its cause says how.
 """
 
+import os
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,6 +17,7 @@ from ..transport.shm.mesh import Route
 
 WRITER = 0
 CLOSED = CloseReason("the channel is closed")
+_LONGEST_ERROR = 1000
 
 
 def name_member(member: int, route: Route) -> str:
@@ -28,6 +31,13 @@ def loss_of(member: int, route: Route, address: str | None = None) -> CloseReaso
         cause = f"its host ({address}) was lost"
     who = name_member(member, route)
     return CloseReason.broken(f"{who} exited without closing the channel, or {cause}", member)
+
+
+def failure_of(error: BaseException) -> CloseReason:
+    """For an exception that leaves `with channel:`."""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_ERROR]
+    text = text.encode(errors="replace").decode()
+    return CloseReason.broken(f"process {os.getpid()} failed inside `with channel:`, with {text}")
 
 
 def new_memfd(route: Route) -> Descriptor:
@@ -46,7 +56,7 @@ class ChannelRing:
         self.arena = self.attach(member)
         self.notifier = notifiers[member]
         self._state = _core.OPEN
-        #: The state is shared, and only a number. These say more, if it was this process that shut.
+        #: By state. The ring holds only the start of a long cause.
         self._reasons = {_core.CLOSED: CLOSED}
 
     @classmethod
@@ -73,27 +83,27 @@ class ChannelRing:
         """None while it is open."""
         with suppress(_core.RingClosed):  # we leave only after seeing it shut
             if state := self.arena.state(0):
+                if state not in self._reasons:
+                    self._reasons[state] = self._read_failure(state - _core.BROKEN)
                 self._state = state  # never OPEN, which another thread may know to be stale
-        if self._state == _core.OPEN:
-            return None
-        if (reason := self._reasons.get(self._state)) is not None:
-            return reason
-        member, is_over_tcp = divmod(self._state - _core.BROKEN, 2)
-        if not is_over_tcp:
-            return loss_of(member, self.route)
-        who = name_member(member, self.route)
-        return CloseReason.broken(
-            f"{who} exited without closing the channel, or a TCP connection failed", member
-        )
+        return self._reasons.get(self._state)
+
+    def _read_failure(self, member: int) -> CloseReason:
+        peer = member if member <= len(self.route.readers) else None
+        if cause := self.arena.cause(0).decode(errors="ignore"):
+            return CloseReason.broken(cause, peer)
+        who = "a process" if peer is None else name_member(peer, self.route)
+        return CloseReason.broken(f"{who} failed, or exited without closing the channel", peer)
 
     def shut(self, reason: CloseReason) -> None:
         """The first reason stands. What has been written can still be read."""
-        state = _core.CLOSED
-        if reason.peer is not None:
-            is_over_tcp = reason != loss_of(reason.peer, self.route)
-            state = _core.BROKEN + 2 * reason.peer + is_over_tcp
-        self._reasons.setdefault(state, reason)
-        self.arena.shut(0, state)
+        if reason.is_clean:
+            self.arena.shut(0, _core.CLOSED)
+            return
+        state = _core.BROKEN + (len(self.route.readers) + 1 if reason.peer is None else reason.peer)
+        if self.reason is None:
+            self._reasons.setdefault(state, reason)
+        self.arena.shut(0, state, reason.message.encode(errors="replace").replace(b"\0", b" "))
 
     def trim(self) -> None:
         self.arena.trim(memory.IDLE_SECONDS, self.route.keep_bytes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..channel import Channel
+from ..closing import CloseReason
 
 __all__ = ["TracedChannel", "TracedOperation"]
 
@@ -64,6 +65,6 @@ class TracedChannel(Channel):
             operation.value = await super().read_async(timeout)
         return operation.value
 
-    def close(self) -> None:
+    def _close(self, reason: CloseReason) -> None:
         with self._traced("close"):
-            super().close()
+            super()._close(reason)

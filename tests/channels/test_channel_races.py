@@ -2,8 +2,11 @@
 
 import itertools
 import signal
+import socket
+import sys
 import threading
 import time
+import weakref
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,13 +14,14 @@ import numpy as np
 import pytest
 
 from tensorwire.channels import Channel, ChannelBrokenError, TcpChannel
+from tensorwire.channels.control.descriptors import not_inherited
 from tensorwire.channels.standalone import endpoint, remote
 from tensorwire.channels.transport.tcp.relay import Relay
 from tensorwire.channels.transport.tcp.sender import Sender
 from tests.channels.kinds import AllRemote, create
 from tests.channels.test_channel_tcp import pause
 from tests.dag.test_interrupts import interrupted
-from tests.support import leaks
+from tests.support import faults, leaks
 from tests.support.values import LONG, MB, close, drain, join_as_reader, peer, read, write
 
 pytestmark = pytest.mark.usefixtures("on_loopback")
@@ -113,7 +117,7 @@ def test_the_loss_of_a_remote_reader_is_named_though_the_creator_hears_first():
         over_tcp.kill()
         with pytest.raises(ChannelBrokenError, match=r"reader 1 of 2 exited .* its host \(127"):
             writer(write_for_ever)
-        with pytest.raises(ChannelBrokenError, match=r"reader 1 of 2 exited .* TCP connection"):
+        with pytest.raises(ChannelBrokenError, match=r"reader 1 of 2 exited .* its host \(127"):
             sharing(drain)
 
 
@@ -157,3 +161,19 @@ def test_ctrl_c_is_not_swallowed_while_a_channel_is_collected():
         del channel
         if not interrupted(held.clear, at):
             break
+
+
+def test_no_python_code_runs_when_a_channel_or_a_socket_is_forgotten():
+    """Ctrl-C would be swallowed there, even in the standard library's code."""
+    with Channel() as channel:
+        channel.write(1)
+    held, calls = [channel, not_inherited(socket.socket())], []
+    held[1].close()
+    watched = list(map(weakref.ref, held))
+    del channel
+    with faults.no_collections():
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        held.clear()
+        sys.setprofile(None)
+    assert calls == []
+    leaks.eventually(lambda: not any(ref() for ref in watched))

@@ -289,11 +289,12 @@ static PyObject *Arena_trim(Arena *self, PyObject *args) {
 static PyObject *Arena_shut(Arena *self, PyObject *args) {
     Py_ssize_t index;
     unsigned state;
-    if (!PyArg_ParseTuple(args, "nI:shut", &index, &state)) return NULL;
+    const char *cause = "";
+    if (!PyArg_ParseTuple(args, "nI|y:shut", &index, &state, &cause)) return NULL;
     if (self->left) Py_RETURN_NONE;
     tw_ring *ring = arena_find_ring(self, index);
     if (!ring) return NULL;
-    tw_ring_shut(ring, state);
+    tw_ring_shut(ring, state, cause);
     for (uint32_t i = 0; i < self->view.header->members; i++) arena_notify_member(self, i);
     Py_RETURN_NONE;
 }
@@ -304,6 +305,16 @@ static PyObject *Arena_state(Arena *self, PyObject *argument) {
     return ring ? PyLong_FromUnsignedLong(ring->state) : NULL;
 }
 
+static PyObject *Arena_cause(Arena *self, PyObject *argument) {
+    Py_ssize_t index = PyLong_AsSsize_t(argument);
+    tw_ring *ring = PyErr_Occurred() ? NULL : arena_find_ring(self, index);
+    if (!ring) return NULL;
+    const tw_tail *tail = tw_ring_tail(ring);
+    bool has_cause = ring->state != TW_OPEN && tail->cause_state == ring->state;
+    size_t bytes = has_cause ? strnlen(tail->cause, TW_CAUSE_BYTES) : 0;
+    return PyBytes_FromStringAndSize(tail->cause, (Py_ssize_t)bytes);
+}
+
 static PyMethodDef Arena_methods[] = {
     {"leave", METHOD(Arena_leave), METH_NOARGS, NULL},
     {"mark_dead", METHOD(Arena_mark_dead), METH_O, NULL},
@@ -311,6 +322,7 @@ static PyMethodDef Arena_methods[] = {
     {"trim", METHOD(Arena_trim), METH_VARARGS, NULL},
     {"shut", METHOD(Arena_shut), METH_VARARGS, NULL},
     {"state", METHOD(Arena_state), METH_O, NULL},
+    {"cause", METHOD(Arena_cause), METH_O, NULL},
     {0},
 };
 

@@ -108,6 +108,7 @@ typedef struct {
     Arena *arena;
     tw_end end;
     PyTypeObject *tracked_type;
+    PyObject *unread; /* a list of the messages that were put back, the next one last */
     uint64_t received_bytes;
     uint64_t arrived; /* no message before this one is still to come */
     uint64_t queued_sum, queued_peak;

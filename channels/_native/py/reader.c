@@ -5,6 +5,7 @@
 
 int reader_probe(PyObject *reader, Watch *watch) {
     RingReader *self = (RingReader *)reader;
+    if (PyList_GET_SIZE(self->unread)) return 1;
     if (self->arena->left || tw_ring_peek(&self->end) || self->end.ring->state != TW_OPEN) return 1;
     *watch = (Watch){tw_ring_arrival(&self->end, self->end.position), self->arena};
     return 0;
@@ -132,10 +133,18 @@ PyObject *reader_take(RingReader *self, tw_slot *slot) {
     return message;
 }
 
+static PyObject *take_unread(RingReader *self) {
+    Py_ssize_t last = PyList_GET_SIZE(self->unread) - 1;
+    PyObject *message = Py_NewRef(PyList_GET_ITEM(self->unread, last));
+    if (PyList_SetSlice(self->unread, last, last + 1, NULL)) Py_CLEAR(message);
+    return message;
+}
+
 PyObject *reader_receive(RingReader *self, uint64_t deadline) {
     Py_ssize_t ready = wait_until((PyObject **)&self, 1, deadline);
     if (ready == WAIT_FAILED) return NULL;
     if (ready == WAIT_TIMED_OUT) Py_RETURN_NONE;
+    if (PyList_GET_SIZE(self->unread)) return take_unread(self);
     /* Looks again: the last message may have come between the probe's two loads. */
     tw_slot *slot = self->arena->left ? NULL : tw_ring_peek(&self->end);
     return slot ? reader_take(self, slot) : raise_closed();
@@ -146,6 +155,24 @@ static PyObject *RingReader_receive(RingReader *self, PyObject *const *args, Py_
     if (check_arity("receive", count, 0, 1) || parse_deadline(count ? args[0] : NULL, &deadline))
         return NULL;
     return reader_receive(self, deadline);
+}
+
+static PyObject *RingReader_receive_into(RingReader *self, PyObject *const *args,
+                                         Py_ssize_t count) {
+    uint64_t deadline;
+    if (check_arity("receive_into", count, 2, 2) || parse_deadline(args[1], &deadline)) return NULL;
+    if (!PyList_Check(args[0])) return PyErr_Format(PyExc_TypeError, "expected a list");
+    PyObject *message = reader_receive(self, deadline);
+    if (!message) return NULL;
+    int failed = message != Py_None && PyList_Append(args[0], message);
+    Py_DECREF(message);
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *RingReader_put_back(RingReader *self, PyObject *messages) {
+    if (PyList_SetSlice(self->unread, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, messages)) return NULL;
+    if (PyList_GET_SIZE(self->unread)) notifier_interrupt(arena_notifier(self->arena));
+    Py_RETURN_NONE;
 }
 
 static PyObject *RingReader_release(RingReader *self, PyObject *argument) {
@@ -159,7 +186,12 @@ static PyObject *RingReader_release(RingReader *self, PyObject *argument) {
 }
 
 static PyObject *RingReader_has_message(RingReader *self, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(!self->arena->left && tw_ring_peek(&self->end));
+    return PyBool_FromLong(PyList_GET_SIZE(self->unread) ||
+                           (!self->arena->left && tw_ring_peek(&self->end)));
+}
+
+static PyObject *RingReader_has_writer(RingReader *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(!self->arena->left && tw_ring_tail(self->end.ring)->has_writer);
 }
 
 static PyObject *RingReader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -183,10 +215,13 @@ static PyObject *RingReader_new(PyTypeObject *type, PyObject *args, PyObject *Py
     self->arena = (Arena *)Py_NewRef(arena);
     self->tracked_type = (PyTypeObject *)Py_NewRef(tracked_type);
     tw_end_init(&self->end, ring, reader);
+    self->end.cursors[reader].is_open = true;
+    if (!(self->unread = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void RingReader_dealloc(RingReader *self) {
+    Py_XDECREF(self->unread);
     Py_DECREF(self->tracked_type);
     Py_DECREF(self->arena);
     Py_TYPE(self)->tp_free(self);
@@ -194,12 +229,15 @@ static void RingReader_dealloc(RingReader *self) {
 
 static PyMethodDef RingReader_methods[] = {
     {"receive", METHOD(RingReader_receive), METH_FASTCALL, NULL},
+    {"receive_into", METHOD(RingReader_receive_into), METH_FASTCALL, NULL},
+    {"put_back", METHOD(RingReader_put_back), METH_O, NULL},
     {"release", METHOD(RingReader_release), METH_O, NULL},
     {0},
 };
 
 static PyGetSetDef RingReader_properties[] = {
     {"has_message", (getter)RingReader_has_message, NULL, NULL, NULL},
+    {"has_writer", (getter)RingReader_has_writer, NULL, NULL, NULL},
     {0},
 };
 

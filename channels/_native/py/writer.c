@@ -52,6 +52,7 @@ static PyObject *send_staged(RingWriter *self, PyObject *staged, uint64_t deadli
     if (writer_is_closed(self)) return raise_closed();
     if (prepared_check(self, staged)) return NULL;
     writer_publish(self, staged);
+    if (!tw_ring_accepted(&self->end, self->end.position - 1)) return raise_closed();
     writer_wake_readers(self);
     Py_RETURN_TRUE;
 }
@@ -69,6 +70,13 @@ static PyObject *RingWriter_send(RingWriter *self, PyObject *const *args, Py_ssi
     if (check_arity("send", count, 1, 2) || parse_deadline(count > 1 ? args[1] : NULL, &deadline))
         return NULL;
     return writer_send(self, args[0], deadline);
+}
+
+static PyObject *RingWriter_absent_readers(RingWriter *self, void *Py_UNUSED(closure)) {
+    unsigned long absent = 0;
+    for (uint32_t i = 0; !self->arena->left && i < self->end.ring->readers; i++)
+        absent += !self->end.cursors[i].is_open;
+    return PyLong_FromUnsignedLong(absent);
 }
 
 static PyObject *RingWriter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -92,6 +100,7 @@ static PyObject *RingWriter_new(PyTypeObject *type, PyObject *args, PyObject *Py
     self->alarm_reader = alarm_reader;
     self->byte_budget = byte_budget;
     tw_end_init(&self->end, ring, 0);
+    tw_ring_tail(ring)->has_writer = true;
     if ((self->sent_before = PyMem_Calloc(ring->capacity, sizeof(uint64_t))))
         return (PyObject *)self;
     Py_DECREF(self);
@@ -111,6 +120,11 @@ static PyMethodDef RingWriter_methods[] = {
     {0},
 };
 
+static PyGetSetDef RingWriter_properties[] = {
+    {"absent_readers", (getter)RingWriter_absent_readers, NULL, NULL, NULL},
+    {0},
+};
+
 static PyMemberDef RingWriter_members[] = {
     {"takes_loans", T_BOOL, offsetof(RingWriter, takes_loans), 0, NULL},
     {0},
@@ -123,5 +137,6 @@ PyTypeObject RingWriter_Type = {
     .tp_new = RingWriter_new,
     .tp_dealloc = (destructor)RingWriter_dealloc,
     .tp_methods = RingWriter_methods,
+    .tp_getset = RingWriter_properties,
     .tp_members = RingWriter_members,
 };

@@ -2,6 +2,7 @@
 #include "ring.h"
 
 #include <sched.h>
+#include <string.h>
 
 _Static_assert(sizeof(tw_slot) == TW_SLOT_BYTES, "slots must keep to cache lines");
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work between processes");
@@ -10,9 +11,16 @@ static uint64_t head_bytes(uint32_t readers) {
     return tw_round_up(sizeof(tw_ring) + 2 * sizeof(uint32_t) * readers, TW_LINE);
 }
 
+static uint64_t tail_offset(uint32_t readers, uint32_t capacity) {
+    return head_bytes(readers) + readers * sizeof(tw_cursor) + capacity * sizeof(tw_slot);
+}
+
 uint64_t tw_ring_bytes(const tw_ring_shape *shape) {
-    return head_bytes(shape->readers) + shape->readers * sizeof(tw_cursor) +
-           shape->capacity * sizeof(tw_slot);
+    return tail_offset(shape->readers, shape->capacity) + sizeof(tw_tail);
+}
+
+tw_tail *tw_ring_tail(tw_ring *ring) {
+    return (tw_tail *)((char *)ring + tail_offset(ring->readers, ring->capacity));
 }
 
 void tw_ring_init(tw_ring *ring, const tw_ring_shape *shape) {
@@ -32,10 +40,28 @@ void tw_end_init(tw_end *end, tw_ring *ring, uint32_t reader) {
     };
 }
 
-void tw_ring_shut(tw_ring *ring, uint32_t state) {
+void tw_ring_shut(tw_ring *ring, uint32_t state, const char *cause) {
+    tw_tail *tail = tw_ring_tail(ring);
+    if (*cause && ring->state == TW_OPEN && !atomic_exchange(&tail->is_cause_taken, true)) {
+        memcpy(tail->cause, cause, strnlen(cause, TW_CAUSE_BYTES));
+        tail->cause_state = state;
+    }
     /* At least a release: a reader that sees the ring shut also sees the last message. */
     uint32_t open = TW_OPEN;
     atomic_compare_exchange_strong(&ring->state, &open, state);
+}
+
+/* Of a ring that is shut. The writer is never more than the capacity ahead of any end. */
+static uint64_t final_count(const tw_end *end) {
+    _Atomic uint64_t *agreed = &tw_ring_tail(end->ring)->final_count;
+    uint64_t seen = *agreed, count = end->position, most = count + end->ring->capacity;
+    if (seen) return seen - 1;
+    while (count < most && tw_slot_at(end, count)->sequence > count) count++;
+    return atomic_compare_exchange_strong(agreed, &seen, count + 1) ? count : seen - 1;
+}
+
+bool tw_ring_accepted(const tw_end *end, uint64_t position) {
+    return end->ring->state == TW_OPEN || position < final_count(end);
 }
 
 uint64_t tw_ring_floor(const tw_end *end) {
@@ -77,9 +103,10 @@ void tw_ring_note_cpu(tw_ring *ring) {
 
 tw_slot *tw_ring_peek(const tw_end *end) {
     tw_slot *slot = tw_slot_at(end, end->position);
-    /* Acquire pairs with tw_ring_publish (R1). */
-    uint64_t sequence = atomic_load_explicit(&slot->sequence, memory_order_acquire);
-    return sequence > end->position ? slot : NULL;
+    /* An acquire for tw_ring_publish (R1), and sequentially consistent for R4. */
+    bool has_message = slot->sequence > end->position;
+    if (end->ring->state != TW_OPEN) has_message = end->position < final_count(end);
+    return has_message ? slot : NULL;
 }
 
 tw_condition tw_ring_arrival(const tw_end *end, uint64_t position) {

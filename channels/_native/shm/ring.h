@@ -8,6 +8,8 @@
  *   +-----------------------------------------------------+
  *   | slot 0 | slot 1 | ... | slot capacity-1             |  message n is in slot n % capacity
  *   +-----------------------------------------------------+
+ *   | has_writer, final_count, cause                      |  for the start and the end only
+ *   +-----------------------------------------------------+
  *
  * For a reader whose cursor is n, slot n % capacity is in one of two states:
  *
@@ -21,6 +23,9 @@
  * R3  No wake-up is lost. A sleeper sets its flag, then looks at the counter; the other side
  *     moves the counter, then looks at the flag. All four accesses are sequentially
  *     consistent, so at least one of the two sees the other.
+ * R4  A message that races a shut reaches every reader, or none and its writer is told. Each end
+ *     looks at the state after the slot. If that is OPEN, the message came first. If not, the
+ *     first end to notice counts the messages, and all the others use its count.
  */
 #ifndef TW_RING_H
 #define TW_RING_H
@@ -30,6 +35,7 @@
 
 #define TW_SLOT_BYTES 512
 #define TW_INLINE_BYTES (TW_SLOT_BYTES - 32)
+#define TW_CAUSE_BYTES 480
 
 /* OPEN moves, once, to CLOSED or to BROKEN plus the number of the member that was lost.
  * Messages already published stay readable. */
@@ -51,7 +57,15 @@ typedef struct {
 
 typedef struct {
     alignas(TW_LINE) _Atomic uint64_t consumed;
+    _Atomic bool is_open;
 } tw_cursor;
+
+typedef struct {
+    alignas(TW_LINE) _Atomic uint64_t final_count; /* 1 + the count, or 0 (R4) */
+    _Atomic uint32_t cause_state;                  /* the state that `cause` explains, or 0 */
+    _Atomic bool has_writer, is_cause_taken;
+    char cause[TW_CAUSE_BYTES];
+} tw_tail;
 
 typedef struct tw_ring {
     uint32_t capacity, readers;
@@ -74,8 +88,11 @@ typedef struct {
 uint64_t tw_ring_bytes(const tw_ring_shape *shape);
 void tw_ring_init(tw_ring *ring, const tw_ring_shape *shape);
 void tw_end_init(tw_end *end, tw_ring *ring, uint32_t reader);
-/* The caller then signals every member's notifier. */
-void tw_ring_shut(tw_ring *ring, uint32_t state);
+tw_tail *tw_ring_tail(tw_ring *ring);
+/* The caller then signals every member's notifier. `cause` is text for the others, or empty. */
+void tw_ring_shut(tw_ring *ring, uint32_t state, const char *cause);
+/* Whether the readers get this message, which has been published (R4). */
+bool tw_ring_accepted(const tw_end *end, uint64_t position);
 
 static inline tw_slot *tw_slot_at(const tw_end *end, uint64_t position) {
     return &end->slots[position % end->ring->capacity];
