@@ -96,7 +96,7 @@ def test_different_world_sizes_fail_both(kind):
 def test_a_member_that_cannot_connect_fails_the_others(kind, monkeypatch):
     def fail_on_rank_2(member, group, rendezvous):
         if group.rank == 2:
-            rendezvous.gather(["host 0", ""] if kind is not GLOO else "")
+            rendezvous.gather(["host 0", ""])
             raise OSError("no room")
         connect(member, group, rendezvous)
 
