@@ -1,8 +1,10 @@
 """A control connection whose peer has proved the secret. It lives on the reactor's thread."""
 
 import errno
+import logging
 import select
 import socket
+import ssl
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +22,8 @@ _EMPTY_FRAME = framing.LENGTH.pack(0)
 #: The kernel is short of something for now, and `poll` cannot say when that is over.
 _SHORTAGES = (errno.ENOBUFS, errno.ENOMEM, errno.ETOOMANYREFS)
 _RETRY_SECONDS = 0.02
+
+_logger = logging.getLogger("tensorwire")
 
 
 class Connection:
@@ -126,7 +130,9 @@ class Connection:
                 if self._unsent:  # after reading, which may have completed a TLS handshake
                     self._flush()
                 return True
-            except OSError:
+            except OSError as error:
+                if isinstance(error, ssl.SSLError):  # its owner hears only of a reset
+                    _logger.error("%s", tls.handshake_error("another host", error))
                 self.was_reset = True
                 return False
             if not data:

@@ -11,7 +11,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tensorwire.channels import CPUCommunicator, GlooCommunicator, NcclCommunicator, TcpChannel
+from tensorwire.channels import (
+    ChannelError,
+    CPUCommunicator,
+    GlooCommunicator,
+    NcclCommunicator,
+    TcpChannel,
+)
 from tensorwire.channels.collective.backends import NCCL, MemberInfo, choose_transport
 from tensorwire.channels.communicators.nccl import cupy_binding
 from tensorwire.channels.control import tls
@@ -226,6 +232,14 @@ def test_a_host_that_is_set_up_wrongly_fails_the_compile(actors, ours, theirs, c
         actors[0].run(_update_environment, change)
         with pytest.raises(RuntimeError, match=told):
             pipeline(actors[0])
+
+
+def test_an_actor_whose_certificate_differs_from_its_hosts_is_refused(actors, ours, theirs, caplog):
+    with environment(ours, *actors[:2]):
+        actors[1].run(_update_environment, {n: theirs[n] for n in theirs if "SERVER" in n})
+        with pytest.raises(ChannelError), pipeline(*actors[:2], get_timeout=MAX_WAIT) as graph:
+            graph.execute(1).get()
+    assert "the certificate of another host is not accepted" in caplog.text
 
 
 def test_a_process_with_tls_never_falls_back_to_clear_text(actors, ours):
