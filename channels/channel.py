@@ -223,9 +223,13 @@ class Channel:
             reader, seconds = self._join(READ, deadline), deadline.left()
         taken: list[Message] = []
         try:
-            value = _read_into(taken, reader, seconds)
-        except BaseException:
-            reader.ring.put_back(taken)
+            reader.ring.receive_into(taken, seconds)
+            value = decode(taken[0]) if taken else None
+        except BaseException as error:
+            try:
+                _fail_read(reader, taken, error)
+            finally:
+                reader.ring.put_back(taken)
             raise
         if not taken:
             raise _no_value(timeout)
@@ -238,9 +242,13 @@ class Channel:
         while True:
             await wait_async((reader.ring,), (reader.notifier,), deadline.left())
             try:
-                value = _read_into(taken, reader, 0)
-            except BaseException:
-                reader.ring.put_back(taken)
+                reader.ring.receive_into(taken, 0)
+                value = decode(taken[0]) if taken else None
+            except BaseException as error:
+                try:
+                    _fail_read(reader, taken, error)
+                finally:
+                    reader.ring.put_back(taken)
                 raise
             if taken:
                 return value
@@ -382,21 +390,15 @@ def _withdraw(writer: Writer, message: Message, error: BaseException) -> None:
         raise writer.why_shut() from None
 
 
-def _read_into(taken: list[Message], reader: Reader, seconds: float | None) -> Any:
-    """The value, if a message came. That is then in `taken`, unless it can never be decoded."""
-    try:
-        reader.ring.receive_into(taken, seconds)
-    except _core.RingClosed:
-        raise reader.why_shut() from None
-    try:
-        return decode(taken[0]) if taken else None
-    except BaseException as error:
-        if is_interrupt(error):
-            raise
+def _fail_read(reader: Reader, taken: list[Message], error: BaseException) -> None:
+    """Drops a message that can never be decoded, and may raise a better error. The caller puts
+    any other back, since a second Ctrl-C could land on entry here."""
+    if not is_interrupt(error):
         taken.clear()
-        if isinstance(error, (StopIteration, StopAsyncIteration, ChannelClosedError)):
-            raise ChannelError(f"a value could not be loaded: {error!r}") from error  # not the end
-        raise
+    if isinstance(error, _core.RingClosed):
+        raise reader.why_shut() from None
+    if isinstance(error, (StopIteration, StopAsyncIteration, ChannelClosedError)):
+        raise ChannelError(f"a value could not be loaded: {error!r}") from error  # not the end
 
 
 def _no_room(timeout: float | None) -> ChannelTimeoutError:
