@@ -12,7 +12,13 @@ from typing import Any
 
 from ..channels.platform.error_types import HAS_RAY
 from .compiler import Plan
-from .errors import ActorUnusableError, CapacityExceededError, CompileError
+from .errors import (
+    ActorUnusableError,
+    CapacityExceededError,
+    CompileError,
+    ResultTimeoutError,
+    SubmitTimeoutError,
+)
 from .graph import CompiledDAG
 from .nodes import (
     ClassMethodNode,
@@ -79,7 +85,9 @@ __all__ = [
     "InputNode",
     "MultiOutputNode",
     "Plan",
+    "ResultTimeoutError",
     "StepStats",
+    "SubmitTimeoutError",
     "allgather",
     "allreduce",
     "alltoall",

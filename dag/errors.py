@@ -1,9 +1,15 @@
 """The errors that are the graph layer's own."""
 
-from ..channels import ChannelBrokenError, ChannelClosedError
+from ..channels import ChannelBrokenError, ChannelClosedError, ChannelTimeoutError
 from ..channels.platform.error_types import CapacityExceededError
 
-__all__ = ["ActorUnusableError", "CapacityExceededError", "CompileError"]
+__all__ = [
+    "ActorUnusableError",
+    "CapacityExceededError",
+    "CompileError",
+    "ResultTimeoutError",
+    "SubmitTimeoutError",
+]
 
 
 class CompileError(ValueError):
@@ -12,6 +18,14 @@ class CompileError(ValueError):
 
 class ActorUnusableError(ChannelBrokenError):
     """The thread that runs an actor's steps is stuck inside a destroyed communicator."""
+
+
+class SubmitTimeoutError(ChannelTimeoutError):
+    """The graph had no room within `submit_timeout`. The execution was not submitted."""
+
+
+class ResultTimeoutError(ChannelTimeoutError):
+    """A result is late. Its execution goes on, and can be waited for again."""
 
 
 class GraphClosedError(ChannelClosedError, RuntimeError):

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from ..channels import ChannelClosedError, ChannelTimeoutError
 from ..channels.arguments import Deadline, check_count, check_timeout
+from ..channels.interrupts import is_interrupt
 from .compiler import Plan, trace
 from .nodes import DAGNode
 from .nodes.base import as_node
@@ -23,10 +24,14 @@ from .runtime.driver.launch import Launcher
 from .runtime.driver.pause import Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
 from .runtime.driver.refs import CompiledDAGRef
+from .runtime.driver.stopping import QUICK_SECONDS, finish
 from .runtime.driver.supervisor import FORKED
 from .settings import Settings, name_options
 
 _MIN_MAP_WINDOW = 8
+_TORN_DOWN = "the compiled graph was torn down"
+#: The collector can run a user's finalizer on these, and the graph cannot work without them.
+_SERVING_THREADS = ("tensorwire-control", "tensorwire-relay")
 
 
 class CompiledDAG:
@@ -37,8 +42,8 @@ class CompiledDAG:
     also                     steps to run for their side effect; `[]` leaves such steps out
     submit_timeout           seconds that `execute` may wait for room
     get_timeout              seconds that a `get` without a time-out may wait
-    teardown_timeout         seconds that `teardown` lets submitted work go on (0.5)
-    max_inflight_executions  `execute` raises when this many results are unread
+    teardown_timeout         seconds that `teardown` waits for work that makes no progress (30)
+    max_inflight_executions  `execute` raises when this many are unfinished or unread
     max_buffered_results     `get` raises rather than pass over this many unread results
     buffer_size_bytes        idle shared memory that each edge keeps ready; never a limit
     default_communicator     for edges and collectives that name none: "create", or an instance
@@ -183,7 +188,9 @@ class CompiledDAG:
                 in_flight.append(self.execute(next(inputs)))
             except StopIteration:
                 break
-            except Exception:
+            except Exception as error:
+                if is_interrupt(error):
+                    raise
                 yield from _values(in_flight)  # what came before the bad input is not lost
                 raise
             # The next input may be slow to come, so pass on all that is finished.
@@ -192,22 +199,12 @@ class CompiledDAG:
         yield from _values(in_flight)
 
     def drain(self, timeout: float | None = None) -> None:
-        """Wait until all that was submitted has finished. Errors stay with their refs."""
-        session = self._session
-        marker, seconds = session.result_table.marker(), session.seconds(timeout)
-        if marker is not None:
-            if not marker.wait(seconds):
-                raise session.timed_out(marker, seconds)
-            if not marker.complete:
-                raise session.closed_error()
+        """Wait until every call of `execute` that has begun has finished, except those that a
+        pause holds back. Errors stay with their refs."""
+        self._session.drain(timeout, with_calls=not self._pauses)
 
     async def drain_async(self, timeout: float | None = None) -> None:
-        session = self._session
-        marker, seconds = session.result_table.marker(), session.seconds(timeout)
-        if marker is not None:
-            await session.wait_async(marker, seconds)
-            if not marker.complete:
-                raise session.closed_error()
+        await self._session.drain_async(timeout, with_calls=not self._pauses)
 
     def paused(self, timeout: float | None = None) -> Pause:
         """For `with` or `async with`: drain, and hold other callers' executions until the end."""
@@ -226,20 +223,28 @@ class CompiledDAG:
             )
 
     def teardown(self, kill_actors: bool = False) -> None:
-        """Stop the graph and return its memory. Finished results stay readable.
+        """Refuse new calls, finish those that have begun, and stop. Results stay readable.
 
-        Submitted work gets `teardown_timeout` to finish; then its waiters fail. The actors keep
-        their state, except those that the graph created, or all with `kill_actors`.
+        It gives up on work that makes no progress for `teardown_timeout`. The actors keep their
+        state, except those that the graph created. `kill_actors` ends them all, without waiting.
         """
+        self._stop(kill_actors, 0 if kill_actors else None)
+
+    def _stop(self, kill_actors: bool, limit: float | None) -> None:
         if os.getpid() != self._pid:
             return  # the graph and its actors are the parent's
         self._was_torn_down = True
+        supervisor = self._session.supervisor
+        if threading.current_thread().name in _SERVING_THREADS:
+            supervisor.refuse(_TORN_DOWN)
+            args, name = (kill_actors, limit), "tensorwire-teardown"
+            threading.Thread(target=self._stop, args=args, name=name, daemon=True).start()
+            return
         try:
-            marker = self._session.result_table.marker()
-            if marker is not None and not kill_actors:
-                marker.wait(self._settings.teardown_timeout)
+            is_holding = any(pause.blocks_its_holder(False) for pause in list(self._pauses))
+            finish([supervisor], _TORN_DOWN, limit, with_calls=not is_holding)
         finally:
-            self._launcher.close("the compiled graph was torn down")
+            self._launcher.close(_TORN_DOWN)
         self._launcher.release(kill_actors)
 
     def recover(self, timeout: float | None = None) -> None:
@@ -289,13 +294,15 @@ class CompiledDAG:
     def __enter__(self) -> "CompiledDAG":
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        limit: float | None = QUICK_SECONDS
         try:
-            is_known_closed = self._session.has_raised_close_reason or self._was_torn_down
-            if error_type is None and not is_known_closed:
+            if error is None and not (self._session.has_raised_close_reason or self._was_torn_down):
                 self.drain()
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                limit = None
         finally:
-            self.teardown()
+            self._stop(False, limit)
 
     def __reduce__(self) -> Any:
         raise TypeError(

@@ -169,8 +169,8 @@ class Settings:
 
     submit_timeout: float | None = None
     get_timeout: float | None = None
-    #: How long `teardown` lets submitted work go on.
-    teardown_timeout: float | None = 0.5
+    #: How long `teardown` waits for accepted work that makes no progress.
+    teardown_timeout: float | None = 30.0
     buffer_size_bytes: int | None = None
     max_inflight_executions: int | None = None
     max_buffered_results: int | None = None

@@ -205,16 +205,26 @@ class ResultTable:
     def __new__(
         cls, writers: tuple[RingWriter, ...], readers: tuple[RingReader, ...], limit: int, /
     ) -> ResultTable: ...
+    #: Set it to refuse every request that has not begun, with RingClosed.
+    refuses: bool
+    def begin(self) -> Entry:
+        """For `with`: a pending entry, which is abandoned unless the block commits it."""
+    def pending(self) -> list[Entry]:
+        """The newest first."""
     def commit(
-        self, messages: tuple[_Message | PreparedMessage, ...], timeout: float | None, /
+        self,
+        messages: tuple[_Message | PreparedMessage, ...],
+        timeout: float | None,
+        begun: Entry = ...,
+        /,
     ) -> Entry | None:
-        """Send one message on each writer, or on none."""
+        """Send one message on each writer, or on none. A begun entry is sent at most once."""
     def commit_plain(self, value: object, /) -> Entry | None:
         """Commit an empty message and `dump_plain(value)`; or None if that cannot be done now."""
     def drain(self) -> None:
         """Move the replies that have arrived into their entries."""
-    def fail(self, number: int, failure: object, /) -> None:
-        """Make an entry ready ahead of its replies."""
+    def fail(self, number: int, failure: object, /) -> Entry | None:
+        """Make an entry ready ahead of its replies. Returns it, if it is still alive."""
     def marker(self) -> Entry | None:
         """An entry without replies, ready when all that was committed so far is complete."""
     def without_result(self) -> list[Entry]: ...
@@ -236,6 +246,15 @@ class ResultTable:
 class Entry:
     """One request. Ready when it is complete, has a failure, or can get no more replies."""
 
+    #: Its caller may put its prepared messages here, for any thread to commit.
+    messages: tuple[_Message | PreparedMessage, ...] | None
+    def __enter__(self) -> Entry: ...
+    def __exit__(self, *_: object) -> None: ...
+    @property
+    def thread(self) -> int:
+        """The one that called `begin`."""
+    @property
+    def is_submitted(self) -> bool: ...
     def wait(self, timeout: float | None, /) -> bool: ...
     def set_result(self, outcome: Any, /) -> Any:
         """Replace the replies by an outcome. The first call wins; all return its outcome."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
+from ..interrupts import is_interrupt
 from ..platform import current_host
 from . import wire
 
@@ -70,6 +71,17 @@ class Failure:
         pickled = (bytes, type(None))
         return wire.read_header(self.message, wire.FAILURE, str, str, int, str, str, pickled)
 
+    def describe(self) -> tuple[str, str, str]:
+        """The step, the traceback and the process. Nothing is unpickled."""
+        step, text, pid, address, *_ = self._fields()
+        return step, text, f"pid {pid} on {address}"
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        """The name of the error's type, and the line of code that raised it."""
+        _, text, _, _, name, _ = self._fields()
+        return name, text.rpartition('  File "')[2].partition("\n")[0]
+
     def error(self) -> BaseException:
         """A new exception each time, so that callers do not share a traceback."""
         step, text, pid, address, name, pickled = self._fields()
@@ -78,9 +90,9 @@ class Failure:
         try:
             if pickled is not None:
                 return host.task_error(pickle.loads(pickled), step, text, pid, address)
-        except KeyboardInterrupt:
-            raise
         except BaseException as problem:
+            if is_interrupt(problem):
+                raise
             why = f"cannot be rebuilt here: {_show(problem)}"
         cause = RuntimeError(f"{step} raised {name}, which {why}")
         return host.task_error(cause, step, text, pid, address)
@@ -90,9 +102,9 @@ def _attempt(call: Callable[[], _T]) -> _T | None:
     """An exception's own methods are the user's code, and may raise anything."""
     try:
         return call()
-    except KeyboardInterrupt:
-        raise
-    except BaseException:
+    except BaseException as error:
+        if is_interrupt(error):
+            raise
         return None
 
 

@@ -22,7 +22,9 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-VERSION = 5
+from ..interrupts import is_interrupt
+
+VERSION = 6
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")
@@ -41,7 +43,9 @@ def read_header(frame: bytes, tag: int, *kinds: type | tuple[type, ...]) -> tupl
     try:
         fields: tuple[Any, ...] = msgpack.unpackb(frame[1:], use_list=False)
         is_sound = frame[0] == tag and type(fields) is tuple and len(fields) == len(kinds)
-    except Exception:
+    except Exception as error:
+        if is_interrupt(error):
+            raise
         is_sound = False
     if not (is_sound and all(map(isinstance, fields, kinds))):
         raise ValueError(f"malformed message: it starts with {bytes(frame[:32])!r}")

@@ -24,7 +24,7 @@ from ..nodes.inputs import current_input
 from ..nodes.patterns import Constant, capture
 from ..nodes.signatures import check_arguments, check_method_options
 from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
-from ..runtime.driver.supervisor import close_all
+from ..runtime.driver.stopping import stop_all
 from . import adopt
 from .versions import check_ray_version
 
@@ -200,7 +200,7 @@ def _hook_shutdown() -> None:
 
     @functools.wraps(original)
     def shut_down_all() -> None:
-        close_all("ray.shutdown() was called")
+        stop_all("ray.shutdown() was called")
         original()
 
     module._shutdown_all_compiled_dags = shut_down_all  # type: ignore[attr-defined]

@@ -36,9 +36,9 @@ def test_actors_keep_their_state_and_the_same_nodes_compile_again(ray, workers):
     assert len(ids) == 3
 
 
-def test_teardown_does_not_wait_for_a_stuck_step(ray, workers, gate):
+def test_teardown_gives_up_on_a_stuck_step(ray, workers, gate):
     a, b, *_ = workers
-    graph = chain(a.obey, a.record, b.record)
+    graph = chain(a.obey, a.record, b.record, teardown_timeout=0.2)
     finished = graph.execute("finished")
     stuck = graph.execute(gate)
     gate.wait_until_reached()
@@ -89,16 +89,6 @@ def test_an_error_in_the_block_does_not_wait_for_submitted_work(workers, gate):
         graph.execute(gate)
         raise KeyError
     assert graph.is_teardown
-
-
-def test_teardown_timeout_lets_submitted_work_finish(workers, gate):
-    graph = chain(workers[0].obey, teardown_timeout=-1)
-    ref = graph.execute(gate)
-    opener = threading.Timer(1.6, gate.open)  # later than a teardown gives up by default
-    opener.start()
-    graph.teardown()
-    opener.join()
-    assert ref.get() == "passed"
 
 
 def test_kill_actors(ray, spawn):

@@ -1,10 +1,19 @@
 """Options, the DAGContext and the environment."""
 
+import asyncio
 import sys
 
 import pytest
 
-from tensorwire.dag import DAGContext
+from tensorwire.dag import (
+    CapacityExceededError,
+    DAGContext,
+    InputNode,
+    MultiOutputNode,
+    ResultTimeoutError,
+    SubmitTimeoutError,
+    as_completed,
+)
 from tensorwire.dag.settings import Settings, name_options
 from tests.support.actors import MAX_WAIT, chain
 
@@ -126,7 +135,59 @@ def test_max_inflight_executions_counts_unread_results_as_ray_does(ray, workers)
         refs = [first, graph.execute(3), graph.execute(4)]
         assert ray.get(refs) == [1, 3, 4]
         for n in range(100):
-            graph.execute(n)  # dropped refs do not count
+            graph.execute(n)
+            graph.drain()  # a dropped ref does not count once it has finished
+
+
+def test_dropped_executions_count_toward_max_inflight_until_they_finish(workers, gate):
+    with chain(workers[0].obey, max_inflight_executions=3) as graph:
+        for order in (gate, 1, 2):
+            graph.execute(order)
+        with pytest.raises(CapacityExceededError):
+            graph.execute(3)
+        assert graph.status().submitted == 3
+        gate.open()
+        graph.drain()
+        assert [graph.execute(n).get() for n in range(5)] == list(range(5))
+
+
+def test_an_execution_that_failed_early_holds_the_next_back_until_it_ends(workers, gate):
+    with InputNode() as inp:
+        output = MultiOutputNode([workers[0].obey.bind(inp[0]), workers[1].obey.bind(inp[1])])
+    with output.compile(max_inflight_executions=1, submit_timeout=0.1) as graph:
+        with pytest.raises(KeyError):
+            graph.execute(KeyError(), gate)[0].get(MAX_WAIT)
+        with pytest.raises(SubmitTimeoutError):
+            graph.execute(1, 2)
+        gate.open()
+        graph.drain()
+        assert graph.execute(1, 2)[1].get(MAX_WAIT) == 2
+
+
+def test_no_room_and_a_late_result_have_their_own_classes(ray, workers, gate):
+    async def fill():
+        while True:
+            await graph.execute_async(0)
+
+    async def read():
+        await ref
+
+    with chain(workers[0].obey, submit_timeout=0, get_timeout=0) as graph:
+        ref, seen = graph.execute(gate), []
+        for call in (
+            lambda: asyncio.run(fill()),
+            lambda: graph.execute(0),
+            ref.get,
+            lambda: asyncio.run(read()),
+            graph.drain,
+            lambda: list(as_completed([ref], 0)),
+        ):
+            with pytest.raises(ray.exceptions.RayChannelTimeoutError) as caught:
+                call()
+            seen.append(caught.type)
+        assert seen == [SubmitTimeoutError] * 2 + [ResultTimeoutError] * 4
+        gate.open()
+        graph.drain(MAX_WAIT)
 
 
 def test_max_buffered_results(ray, workers):

@@ -4,15 +4,27 @@
 Entry *entry_new(ResultTable *table) {
     Entry *self = (Entry *)Entry_Type.tp_alloc(&Entry_Type, 0);
     if (!self) return NULL;
+    self->table = (ResultTable *)Py_NewRef(table);
     Py_ssize_t count = PyTuple_GET_SIZE(table->readers);
     if (!(self->replies = PyList_New(count))) return Py_DECREF(self), NULL;
     for (Py_ssize_t i = 0; i < count; i++) PyList_SET_ITEM(self->replies, i, Py_NewRef(Py_None));
     return self;
 }
 
+static void set_state(Entry *self, EntryState state) {
+    link_remove(&self->pending);
+    self->state = state;
+    if (self->is_awaited) notifier_interrupt(arena_notifier(result_table_home(self->table)));
+}
+
+void entry_abandon(Entry *self) {
+    if (self->state == ENTRY_PENDING) set_state(self, ENTRY_ABANDONED);
+}
+
 /* Gives the entry its number. Cannot fail. */
-void entry_append(Entry *self, ResultTable *table) {
-    self->table = (ResultTable *)Py_NewRef(table);
+void entry_append(Entry *self) {
+    ResultTable *table = self->table;
+    set_state(self, ENTRY_SUBMITTED);
     self->number = table->submitted++;
     if ((self->older = table->newest)) self->older->newer = self;
     table->newest = self;
@@ -28,7 +40,7 @@ Entry *entry_new_marker(ResultTable *table) {
     self->table = (ResultTable *)Py_NewRef(table);
     self->number = table->submitted - 1;
     self->claimed = true;
-    self->older = self->newer = self; /* in no list */
+    self->state = ENTRY_MARKER;
     return self;
 }
 
@@ -36,25 +48,19 @@ Entry *entry_new_marker(ResultTable *table) {
 int entry_probe(PyObject *entry, Watch *watch) {
     Entry *self = (Entry *)entry;
     ResultTable *table = self->table;
+    if (self->state == ENTRY_ABANDONED || result_table_is_closed(table)) return 1;
+    if (self->state == ENTRY_PENDING) {
+        self->is_awaited = true;
+        return *watch = (Watch){.arena = result_table_home(table)}, 0;
+    }
     if (self->number >= table->completed) result_table_drain(table);
-    if (self->number < table->completed || self->failure || result_table_is_closed(table)) return 1;
-    Py_ssize_t i = 0; /* drain has just counted, so some reader is behind */
-    while (reader_at(table, i)->end.position > self->number) i++;
-    RingReader *reader = reader_at(table, i);
-    if (reader->arena->left) return 1;
-    /* The state first: a message published before the ring closed is then seen, and drained. */
-    if (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)) return 1;
-    /* Sleep through earlier replies, but wake to drain them before the ring fills. */
-    uint64_t position = reader->end.position + reader->end.ring->capacity / 2;
-    if (position > self->number) position = self->number;
-    *watch = (Watch){tw_ring_arrival(&reader->end, position), reader->arena};
-    return 0;
+    return self->failure || result_table_probe_reply(table, self->number, watch);
 }
 
 /* Claiming an entry takes it, and all older ones, out of flight. */
 static void claim(Entry *self) {
     ResultTable *table = self->table;
-    if (self->claimed) return;
+    if (self->claimed || self->state != ENTRY_SUBMITTED) return;
     if (self->number >= table->horizon) {
         table->horizon = self->number + 1;
         for (; table->oldest_in_flight != self->newer; table->in_flight--, table->passed_over++)
@@ -99,19 +105,33 @@ static PyObject *Entry_set_plain_result(Entry *self, PyObject *Py_UNUSED(none)) 
     return values;
 }
 
+static PyObject *Entry_enter(Entry *self, PyObject *Py_UNUSED(none)) { return Py_NewRef(self); }
+
+static PyObject *Entry_exit(Entry *self, PyObject *const *Py_UNUSED(args),
+                            Py_ssize_t Py_UNUSED(count)) {
+    entry_abandon(self);
+    Py_CLEAR(self->messages);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Entry_is_submitted(Entry *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->state == ENTRY_SUBMITTED);
+}
+
 static PyObject *Entry_complete(Entry *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(self->number < self->table->completed);
 }
 
 static PyObject *Entry_unclaimed_before(Entry *self, void *Py_UNUSED(closure)) {
     ResultTable *table = self->table;
-    if (self->claimed || self->number < table->horizon) return PyLong_FromLong(0);
+    if (self->state != ENTRY_SUBMITTED || self->number < table->horizon) return PyLong_FromLong(0);
     Py_ssize_t count = table->passed_over;
     for (Entry *entry = table->oldest_in_flight; entry != self; entry = entry->newer) count++;
     return PyLong_FromSsize_t(count);
 }
 
 static int Entry_traverse(Entry *self, visitproc visit, void *arg) {
+    Py_VISIT(self->messages);
     Py_VISIT(self->replies);
     Py_VISIT(self->failure);
     Py_VISIT(self->outcome);
@@ -119,6 +139,7 @@ static int Entry_traverse(Entry *self, visitproc visit, void *arg) {
 }
 
 static int Entry_clear(Entry *self) {
+    Py_CLEAR(self->messages);
     Py_CLEAR(self->replies);
     Py_CLEAR(self->failure);
     Py_CLEAR(self->outcome);
@@ -140,13 +161,17 @@ static void withdraw(ResultTable *table, Entry *self) {
 
 static void Entry_dealloc(Entry *self) {
     PyObject_GC_UnTrack(self);
-    if (self->table && self->older != self) withdraw(self->table, self);
+    entry_abandon(self);
+    if (self->state == ENTRY_SUBMITTED) withdraw(self->table, self);
+    if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
     Entry_clear(self);
     Py_XDECREF(self->table);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyMethodDef Entry_methods[] = {
+    {"__enter__", METHOD(Entry_enter), METH_NOARGS, NULL},
+    {"__exit__", METHOD(Entry_exit), METH_FASTCALL, NULL},
     {"wait", METHOD(Entry_wait), METH_O, NULL},
     {"set_plain_result", METHOD(Entry_set_plain_result), METH_NOARGS, NULL},
     {"set_result", METHOD(Entry_set_result), METH_O, NULL},
@@ -155,6 +180,8 @@ static PyMethodDef Entry_methods[] = {
 
 static PyMemberDef Entry_members[] = {
     {"number", T_ULONGLONG, offsetof(Entry, number), READONLY, NULL},
+    {"thread", T_ULONG, offsetof(Entry, thread), READONLY, NULL},
+    {"messages", T_OBJECT, offsetof(Entry, messages), 0, NULL},
     {"replies", T_OBJECT, offsetof(Entry, replies), READONLY, NULL},
     {"failure", T_OBJECT, offsetof(Entry, failure), READONLY, NULL},
     {"outcome", T_OBJECT, offsetof(Entry, outcome), READONLY, NULL},
@@ -162,6 +189,7 @@ static PyMemberDef Entry_members[] = {
 };
 
 static PyGetSetDef Entry_properties[] = {
+    {"is_submitted", (getter)Entry_is_submitted, NULL, NULL, NULL},
     {"complete", (getter)Entry_complete, NULL, NULL, NULL},
     {"unclaimed_before", (getter)Entry_unclaimed_before, NULL, NULL, NULL},
     {0},
@@ -174,6 +202,7 @@ PyTypeObject Entry_Type = {
     .tp_dealloc = (destructor)Entry_dealloc,
     .tp_traverse = (traverseproc)Entry_traverse,
     .tp_clear = (inquiry)Entry_clear,
+    .tp_weaklistoffset = offsetof(Entry, weak_references),
     .tp_methods = Entry_methods,
     .tp_members = Entry_members,
     .tp_getset = Entry_properties,

@@ -53,18 +53,47 @@ void result_table_drain(ResultTable *self) {
     count_completed(self);
 }
 
+/* Ready when request `number` is complete, or never will be. Only just after a drain. */
+int result_table_probe_reply(ResultTable *self, uint64_t number, Watch *watch) {
+    if (number < self->completed || result_table_is_closed(self)) return 1;
+    Py_ssize_t i = 0; /* drain has just counted, so some reader is behind */
+    while (reader_at(self, i)->end.position > number) i++;
+    RingReader *reader = reader_at(self, i);
+    if (reader->arena->left) return 1;
+    /* The state first: a message published before the ring closed is then seen, and drained. */
+    if (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)) return 1;
+    /* Sleep through earlier replies, but wake to drain them before the ring fills. */
+    uint64_t position = reader->end.position + reader->end.ring->capacity / 2;
+    if (position > number) position = number;
+    *watch = (Watch){tw_ring_arrival(&reader->end, position), reader->arena};
+    return 0;
+}
+
+/* Past the horizon, a request counts while it is unfinished, and then while its entry lives. */
 static bool is_at_limit(ResultTable *self) {
-    return self->in_flight_limit && self->in_flight >= self->in_flight_limit;
+    uint64_t limit = (uint64_t)self->in_flight_limit;
+    if (!limit) return false;
+    uint64_t first = self->completed > self->horizon ? self->completed : self->horizon;
+    uint64_t count = self->submitted - first;
+    if (count + (uint64_t)self->in_flight < limit) return false;
+    for (Entry *entry = self->oldest_in_flight; entry && entry->number < first; entry = entry->newer)
+        count++;
+    return count >= limit;
 }
 
 /* Ready when a commit would not wait. */
 int result_table_probe(PyObject *table, Watch *watch) {
     ResultTable *self = (ResultTable *)table;
     /* A caller that only submits keeps the replies moving too. */
-    if (self->submitted - self->completed >= 8) result_table_drain(self);
+    if (self->in_flight_limit || self->submitted - self->completed >= 8) result_table_drain(self);
     if (result_table_is_closed(self)) return 1;
     if (self->holds) return *watch = (Watch){.arena = result_table_home(self)}, 0;
     if (is_at_limit(self)) return 1;
+    /* A caller who has read an early failure must not be refused for it, so that one waits. */
+    uint64_t limit = (uint64_t)self->in_flight_limit;
+    if (limit && self->submitted - self->completed >= limit &&
+        !result_table_probe_reply(self, self->completed, watch))
+        return 0;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->writers); i++)
         if (!writer_probe((PyObject *)writer_at(self, i), watch)) return 0;
     return 1;
@@ -98,6 +127,11 @@ static int stage_predecessors(ResultTable *self, PyObject **first, PyObject **li
     return staged != now;
 }
 
+static PyObject *refuse(ResultTable *self, Entry *entry) {
+    entry_abandon(entry);
+    return result_table_is_closed(self) ? raise_closed() : (PyErr_SetNone(ResultTableFull), NULL);
+}
+
 static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entry,
                                uint64_t deadline) {
     Py_ssize_t count = PyTuple_GET_SIZE(self->writers), ready;
@@ -110,15 +144,17 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
     } while (again > 0);
     Py_XDECREF(listed);
     if (again || ready == WAIT_FAILED) return NULL;
+    if (entry->state == ENTRY_SUBMITTED) return Py_NewRef(entry); /* by another thread */
+    if (entry->state == ENTRY_NEW && self->refuses) return raise_closed();
+    if (entry->state == ENTRY_ABANDONED) return refuse(self, entry);
     if (ready == WAIT_TIMED_OUT) Py_RETURN_NONE;
-    if (result_table_is_closed(self)) return raise_closed();
-    if (is_at_limit(self)) return PyErr_SetNone(ResultTableFull), NULL;
+    if (result_table_is_closed(self) || is_at_limit(self)) return refuse(self, entry);
     for (Py_ssize_t i = 0; i < count; i++) {
         if (writer_is_closed(writer_at(self, i))) return raise_closed();
         if (prepared_check(writer_at(self, i), staged[i])) return NULL;
     }
     /* The commit point. Nothing below can fail, block or run Python code (L1, L3). */
-    entry_append(entry, self);
+    entry_append(entry);
     tw_ring_note_cpu(writer_at(self, 0)->end.ring);
     for (Py_ssize_t i = 0; i < count; i++)
         writer_publish(writer_at(self, i), staged[i]);
@@ -129,8 +165,13 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
 static PyObject *ResultTable_commit(ResultTable *self, PyObject *const *args,
                                     Py_ssize_t argument_count) {
     uint64_t deadline;
-    if (check_arity("commit", argument_count, 2, 2) || parse_deadline(args[1], &deadline))
+    if (check_arity("commit", argument_count, 2, 3) || parse_deadline(args[1], &deadline))
         return NULL;
+    Entry *begun = argument_count > 2 ? (Entry *)args[2] : NULL;
+    if (begun && (!Py_IS_TYPE(begun, &Entry_Type) || begun->table != self ||
+                  begun->state == ENTRY_MARKER))
+        return PyErr_Format(PyExc_TypeError, "expected an entry from this table's begin()");
+    if (begun && begun->state == ENTRY_SUBMITTED) return Py_NewRef(begun);
     Py_ssize_t count = PyTuple_GET_SIZE(self->writers), done = 0;
     if (!PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) != count)
         return PyErr_Format(PyExc_ValueError, "expected a tuple of %zd messages", count);
@@ -140,7 +181,7 @@ static PyObject *ResultTable_commit(ResultTable *self, PyObject *const *args,
     while (done < count &&
            (staged[done] = prepared_stage(writer_at(self, done), PyTuple_GET_ITEM(args[0], done))))
         done++;
-    Entry *entry = done == count ? entry_new(self) : NULL;
+    Entry *entry = done < count ? NULL : begun ? (Entry *)Py_NewRef(begun) : entry_new(self);
     if (entry) result = commit_staged(self, staged, entry, deadline);
     Py_XDECREF(entry);
     while (done) Py_DECREF(staged[--done]);
@@ -167,6 +208,24 @@ static PyObject *ResultTable_commit_plain(ResultTable *self, PyObject *value) {
     Py_RETURN_NONE;
 }
 
+static PyObject *ResultTable_begin(ResultTable *self, PyObject *Py_UNUSED(none)) {
+    Entry *entry = entry_new(self);
+    if (!entry) return NULL;
+    if (self->refuses) return Py_DECREF(entry), raise_closed();
+    entry->state = ENTRY_PENDING;
+    entry->thread = PyThread_get_thread_ident();
+    link_insert(&self->pending, &entry->pending);
+    return (PyObject *)entry;
+}
+
+static PyObject *ResultTable_pending(ResultTable *self, PyObject *Py_UNUSED(none)) {
+    PyObject *entries = PyList_New(0);
+    for (Link *link = self->pending.previous; entries && link != &self->pending;
+         link = link->previous)
+        if (PyList_Append(entries, (PyObject *)((char *)link - offsetof(Entry, pending)))) Py_CLEAR(entries);
+    return entries;
+}
+
 static PyObject *ResultTable_drain(ResultTable *self, PyObject *Py_UNUSED(none)) {
     result_table_drain(self);
     Py_RETURN_NONE;
@@ -176,13 +235,14 @@ static PyObject *ResultTable_fail(ResultTable *self, PyObject *args) {
     unsigned long long number;
     PyObject *failure;
     if (!PyArg_ParseTuple(args, "KO:fail", &number, &failure)) return NULL;
-    Entry *entry = number < self->completed ? NULL : self->newest;
+    Entry *entry = self->newest;
     while (entry && entry->number > number) entry = entry->older;
-    if (entry && entry->number == number && !entry->failure) {
+    if (!entry || entry->number != number || !Py_REFCNT(entry)) Py_RETURN_NONE;
+    if (number >= self->completed && !entry->failure && !self->closed) {
         entry->failure = Py_NewRef(failure);
         notifier_interrupt(arena_notifier(result_table_home(self)));
     }
-    Py_RETURN_NONE;
+    return Py_NewRef(entry);
 }
 
 static PyObject *ResultTable_marker(ResultTable *self, PyObject *Py_UNUSED(none)) {
@@ -248,6 +308,7 @@ static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args,
     self->readers = Py_NewRef(readers);
     self->in_flight_limit = in_flight_limit;
     self->id = ++last_id;
+    self->pending = (Link){&self->pending, &self->pending};
     if (!(self->neighbours = PyList_New(0))) return Py_DECREF(self), NULL;
     if (!ends_fit(self))
         PyErr_SetString(PyExc_ValueError,
@@ -267,6 +328,8 @@ static void ResultTable_dealloc(ResultTable *self) {
 }
 
 static PyMethodDef ResultTable_methods[] = {
+    {"begin", METHOD(ResultTable_begin), METH_NOARGS, NULL},
+    {"pending", METHOD(ResultTable_pending), METH_NOARGS, NULL},
     {"commit", METHOD(ResultTable_commit), METH_FASTCALL, NULL},
     {"drain", METHOD(ResultTable_drain), METH_NOARGS, NULL},
     {"fail", METHOD(ResultTable_fail), METH_VARARGS, NULL},
@@ -281,6 +344,7 @@ static PyMethodDef ResultTable_methods[] = {
 static PyMemberDef ResultTable_members[] = {
     {"id", T_ULONGLONG, offsetof(ResultTable, id), READONLY, NULL},
     {"neighbours", T_OBJECT, offsetof(ResultTable, neighbours), READONLY, NULL},
+    {"refuses", T_BOOL, offsetof(ResultTable, refuses), 0, NULL},
     {"submitted", T_ULONGLONG, offsetof(ResultTable, submitted), READONLY, NULL},
     {"completed", T_ULONGLONG, offsetof(ResultTable, completed), READONLY, NULL},
     {0},

@@ -7,8 +7,10 @@
  * L3  With neighbours, a request's first message lists its predecessors: for each neighbour that
  *     has unfinished requests, two uint64s, which are its id and how many it has committed.
  * L4  The result table does not keep entries alive, so dropping one needs no Python destructor.
+ * L5  An entry from `begin` is pending until it is either submitted or abandoned, once. Any thread
+ *     may commit it, even after the table has started to refuse new requests.
  *
- * Live entries form one list, in the order of their numbers:
+ * Live entries that were submitted form one list, in the order of their numbers:
  *
  *   oldest ... | claimed or passed over | oldest_in_flight ... newest |
  *                                    horizon
@@ -20,14 +22,21 @@
 
 typedef struct ResultTable ResultTable;
 
+typedef enum { ENTRY_NEW, ENTRY_PENDING, ENTRY_SUBMITTED, ENTRY_ABANDONED, ENTRY_MARKER } EntryState;
+
 typedef struct Entry {
     PyObject_HEAD
     ResultTable *table;
+    EntryState state;
+    Link pending;
+    unsigned long thread; /* the one that began it */
+    PyObject *messages;   /* while pending, for others to commit */
+    PyObject *weak_references;
     struct Entry *older, *newer;
     uint64_t number;
     PyObject *replies; /* a list, until the result is set */
     PyObject *failure, *outcome;
-    bool claimed;
+    bool claimed, is_awaited;
 } Entry;
 
 struct ResultTable {
@@ -35,13 +44,14 @@ struct ResultTable {
     PyObject *writers, *readers;
     PyObject *neighbours; /* a list of the result tables whose requests keep an order with ours */
     uint64_t id;          /* unique in the process */
+    Link pending;
     Entry *newest;
     Entry **awaited; /* by reader: the oldest entry that lacks its reply */
     Entry *oldest_in_flight;
     uint64_t submitted, completed;
     uint64_t horizon; /* one past the newest entry that was claimed */
     Py_ssize_t in_flight, passed_over, in_flight_limit, holds;
-    bool closed;
+    bool refuses, closed;
 };
 
 static inline RingWriter *writer_at(ResultTable *self, Py_ssize_t i) {
@@ -60,10 +70,12 @@ static inline bool result_table_is_closed(ResultTable *self) {
 
 /* result_table.c. May run Python code, but leaves `completed` up to date. */
 void result_table_drain(ResultTable *table);
+int result_table_probe_reply(ResultTable *table, uint64_t number, Watch *watch);
 
 /* entry.c */
 Entry *entry_new(ResultTable *table);
-void entry_append(Entry *entry, ResultTable *table);
+void entry_append(Entry *entry);
+void entry_abandon(Entry *entry);
 Entry *entry_new_marker(ResultTable *table);
 
 #endif

@@ -152,6 +152,10 @@ class NetworkMesh(Mesh):
             sender.add_route(route.id, route.capacity)
         return TcpWriter(route.id, ring, senders, self._report, self._has_left)
 
+    def is_receiving(self, ending: int | None) -> bool:
+        """Whether a message is on its way into a ring, or the peer `ending` can still send one."""
+        return self._relay is not None and self._relay.is_receiving(ending)
+
     def tidy(self) -> None:
         if self._relay_mesh is not None:
             self._relay_mesh.tidy()

@@ -1,6 +1,7 @@
 """The reading end of a data connection. It puts each message in a ring, where this host's readers
 find it as they would a neighbour's. It never blocks, and one thread uses it at a time."""
 
+import logging
 import select
 import socket
 from collections import deque
@@ -18,6 +19,8 @@ from . import records
 #: These fit in a ring's slot, so sending them cannot fail for lack of memory.
 _SHORT_BYTES = 400
 _DECRYPT_BYTES = 1 << 18
+
+_logger = logging.getLogger("tensorwire")
 
 
 @dataclass(eq=False)
@@ -76,6 +79,10 @@ class Receiver:
     @property
     def is_backlogged(self) -> bool:
         return bool(self._backlogged)
+
+    @property
+    def is_mid_message(self) -> bool:
+        return bool(self._received or self._filling)
 
     @property
     def is_flushed(self) -> bool:
@@ -255,6 +262,8 @@ class Receiver:
 
 def _failure_for(ring: RingWriter, error: MemoryError) -> Any:
     step = "a transfer between hosts"
+    # No actor reports this failure, so it would be lost if its ref is never read.
+    _logger.warning("A value from another host could not be received: %s", error)
     try:
         return ring.stage(Failure.of(error, step, "receiving a value").message)
     except MemoryError:

@@ -115,6 +115,23 @@ class Relay(Generic[_Peer]):
         """Send the credits for what consumers have taken since the last message came."""
         self._notifier.interrupt()
 
+    def is_receiving(self, ending: _Peer | None) -> bool:
+        """Whether a message is on its way into a ring, or the peer `ending` can still send one."""
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
+            if self._is_closed:
+                return False
+            ends = [end for end in self._peers if isinstance(end, Receiver)]
+            live = [end for end in ends if end.socket.fileno() in self._open]
+            return (
+                any(end.is_backlogged for end in ends)
+                or any(end.is_mid_message or self._peers[end] == ending for end in live)
+                or bool(self._calls or self._sockets.poll(0, 1))
+            )
+        finally:
+            self._lock.release()
+
     def close(self) -> None:
         """Drop every peer. Nothing may be added afterwards."""
         self._is_closed = True

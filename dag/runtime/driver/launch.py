@@ -14,6 +14,7 @@ from ....channels.codec import Bundle
 from ....channels.codec.pickling import load_codecs
 from ....channels.communicators.builtin import BuiltinCommunicator
 from ....channels.control.descriptors import naming_limits
+from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement, current_host
 from ....channels.transport.tcp.mesh import attach
 from ....channels.waiting import SlowWait
@@ -261,6 +262,8 @@ def _check_constant(constant: Any, user: str) -> None:
     try:
         Bundle.of(constant)
     except Exception as error:
+        if is_interrupt(error):
+            raise
         raise UnserializableConstant(
             f"a {type(constant).__name__} that is bound to {user} cannot be serialized: {error}. "
             "Bind a value that can be pickled, or create it inside the actor"

@@ -1,6 +1,7 @@
 """Inspects a running graph: it asks each actor, and looks from outside at those that are silent."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from ....channels._native._core import ResultTable, RingReader
 from ....channels.closing import CloseReason
+from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement
 from ...compiler.flow import DRIVER
 from ...compiler.plan import Plan
@@ -84,9 +86,22 @@ class Observer:
             spare = max(waited / 4 - seconds, 0)
             snapshot = self._snapshot(seconds, min(spare, _SPY_SECONDS), spare >= BESIDE_SECONDS)
             return blame(status_of(snapshot, execution))
-        except Exception:  # the time-out itself must still be raised
+        except Exception as error:  # the time-out itself must still be raised
+            if is_interrupt(error):
+                raise
             _logger.exception("could not find what holds up a compiled graph")
             return ""
+
+    def last_progress(self, executions: int, waited: float) -> float:
+        """When an actor last began or ended a step of the first so many executions."""
+        snapshot = self._snapshot(ANSWER_SECONDS, None, waited >= BESIDE_SECONDS)
+        times = [
+            (reading.since_ns + state.offset_ns) / 1e9
+            for state in snapshot.actor_states.values()
+            if (reading := state.reading) is not None and reading.since_ns
+            if reading.finished + (reading.current is not None) <= executions
+        ]
+        return max(times, default=-math.inf)
 
     def _snapshot(
         self, seconds: float, spy_seconds: float | None, asks_other_hosts: bool

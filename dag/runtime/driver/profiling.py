@@ -147,7 +147,7 @@ class Profile:
             if seconds != 0:  # polling would use up max_events
                 start_ns = self._note("waiting", entry.number, start_ns)
             if not is_ready:
-                raise self._session.timed_out(entry, seconds)
+                raise self._session.timed_out(entry.number, seconds)
         outcome = resolve(entry, echoes, 0)
         self._note("reading", entry.number, start_ns)
         return outcome

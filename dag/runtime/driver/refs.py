@@ -7,11 +7,11 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any, NoReturn, Protocol
 
-from ....channels import ChannelTimeoutError
 from ....channels._native import _core
 from ....channels.arguments import Deadline, check_count, check_timeout
 from ....channels.codec import Bundle
 from ...compat.ref_base import RefBase
+from ...errors import ResultTimeoutError
 
 #: Searching for early failures takes about one part in this many of the time.
 _SEARCH_RARITY = 20
@@ -24,12 +24,14 @@ class Resolver(Protocol):
 
     async def resolve_async(self, entry: _core.Entry, echoes: Bundle | None) -> Any: ...
 
+    def error_of(self, entry: _core.Entry) -> BaseException: ...
+
 
 class CompiledDAGRef(RefBase):
     """One output of one execution, for `ray.get`, `get` or `await`.
 
     It can be read in any order, from any thread, and again, which gives the same object.
-    Dropping it discards the result or the error; the execution still runs.
+    If it is dropped, the execution still runs, and an error that nobody has read is logged.
     """
 
     __slots__ = ("_echoes", "_entry", "_index", "_session")
@@ -49,7 +51,7 @@ class CompiledDAGRef(RefBase):
             outcome = self._session.resolve(self._entry, self._echoes, timeout)
         if type(outcome) is list:
             return outcome[self._index]
-        raise outcome.error()
+        raise self._session.error_of(self._entry)
 
     def done(self) -> bool:
         """Whether `get` would return or raise without waiting."""
@@ -168,6 +170,6 @@ def as_completed(
             while batch:
                 yield batch.pop()
         if left:
-            raise ChannelTimeoutError(f"{left} result(s) were not finished within {timeout} s")
+            raise ResultTimeoutError(f"{left} result(s) were not finished within {timeout} s")
 
     return generate(len(listed))

@@ -11,19 +11,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ....channels import ChannelTimeoutError
-from ....channels._native._core import Entry, ResultTable, ResultTableFull, RingClosed
+from ....channels._native._core import Entry, ResultTable, ResultTableFull, RingClosed, wait
 from ....channels.arguments import Deadline, check_timeout
-from ....channels.closing import CloseReason
 from ....channels.codec import Bundle, Failure, Fetchable, Message, decode
 from ....channels.control.descriptors import Descriptor
+from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement
 from ....channels.transport.shm.async_wait import TaskQueues, wait_async
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import CLOCK, Plan
-from ...errors import CapacityExceededError
+from ...errors import (
+    CapacityExceededError,
+    GraphClosedError,
+    ResultTimeoutError,
+    SubmitTimeoutError,
+)
 from ...nodes.patterns import assemble
 from ...settings import Settings
+from .backlog import Backlog
 from .inputs import InputSignature
 from .observer import CallBeside, Observer
 from .refs import CompiledDAGRef
@@ -84,6 +89,7 @@ class Session:
             descriptors,
             in_groups,
             self.observer,
+            settings.teardown_timeout,
         )
         #: Whether anyone has been told why the graph closed.
         self.has_raised_close_reason = False
@@ -112,50 +118,47 @@ class Session:
         return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
 
     def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Entry, Bundle | None]:
-        messages, echoes = self._pack(args, kwargs)
+        entry = messages = None
         try:
-            entry = self.result_table.commit(messages, self._submit_timeout)
+            with self.result_table.begin() as entry:
+                messages, echoes = self._pack(args, kwargs)
+                self.result_table.commit(messages, self._submit_timeout, entry)
         except (RingClosed, ResultTableFull) as refusal:
-            raise self._refuse(messages, refusal) from None
-        except MemoryError:
-            self._withdraw(messages)
-            raise
-        if entry is None:
-            self._withdraw(messages)
+            raise self._refusal(refusal) from None
+        finally:
+            if messages and entry and not entry.is_submitted:
+                self._withdraw(messages)
+        if not entry.is_submitted:
             raise self._no_room()
         return entry, echoes
 
     async def submit_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        messages, echoes = self._pack(args, kwargs)
+        entry = messages = None
         try:
-            prepared_messages = tuple(
-                map(lambda ring, message: ring.stage(message), self._rings, messages)
-            )
-            is_first = asyncio.get_running_loop() not in self._waiting_tasks
-            entry = self.result_table.commit(prepared_messages, 0) if is_first else None
-            if entry is None:
-                entry = await self._commit_in_order(prepared_messages)
+            with self.result_table.begin() as entry:
+                messages, echoes = self._pack(args, kwargs)
+                prepared = tuple(map(lambda ring, one: ring.stage(one), self._rings, messages))
+                is_first = asyncio.get_running_loop() not in self._waiting_tasks
+                if not (is_first and self.result_table.commit(prepared, 0, entry)):
+                    entry.messages = prepared
+                    await self._commit_in_order(prepared, entry)
         except (RingClosed, ResultTableFull) as refusal:
-            raise self._refuse(messages, refusal) from None
-        except (asyncio.CancelledError, MemoryError):
-            self._withdraw(messages)
-            raise
-        if entry is None:
-            self._withdraw(messages)
+            raise self._refusal(refusal) from None
+        finally:
+            if messages and entry and not entry.is_submitted:
+                self._withdraw(messages)
+        if not entry.is_submitted:
             raise await _in_thread(self._submit_timeout, self._no_room)
         if self._outputs is None:
             return CompiledDAGRef(self, entry, 0, echoes)
         return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
 
-    async def _commit_in_order(self, prepared_messages: tuple[Any, ...]) -> Entry | None:
+    async def _commit_in_order(self, prepared: tuple[Any, ...], entry: Entry) -> None:
         deadline = Deadline(self._submit_timeout)
         with self._waiting_tasks.enter() as at_front:
             await at_front  # those ahead time out first, so this wait is bounded too
-            while (
-                entry := self.result_table.commit(prepared_messages, 0)
-            ) is None and not deadline.passed:
+            while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
                 await wait_async((self.result_table,), (self.notifier,), deadline.left())
-            return entry
 
     def _pack(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -169,9 +172,9 @@ class Session:
             if self._pack_one is not None:
                 return (_TICK, self._pack_one(values[0])), None
             return self._pack_each(values)
-        except MemoryError:
-            raise
         except Exception as error:
+            if isinstance(error, MemoryError) or is_interrupt(error):
+                raise
             raise TypeError(f"an argument of execute() cannot be serialized: {error}") from error
 
     def _pack_each(self, values: Sequence[Any]) -> tuple[tuple[Message, ...], Bundle | None]:
@@ -181,7 +184,7 @@ class Session:
                 messages.append(writer.pack(value))
             echoed = values[len(self._writers) :]
             return tuple(messages), Bundle.of(echoed) if echoed else None
-        except Exception:
+        except BaseException:
             self._withdraw(messages)
             raise
 
@@ -189,32 +192,57 @@ class Session:
         for writer, message in zip(self._writers, messages[1:], strict=False):
             writer.withdraw(message)
 
-    def _refuse(self, messages: tuple[Message, ...], why: Exception) -> BaseException:
-        self._withdraw(messages)
+    def _refusal(self, why: Exception) -> BaseException:
         if isinstance(why, RingClosed):
             return self.closed_error()
         return CapacityExceededError(
             f"{self._settings.max_inflight_executions} executions are in flight, which is this "
-            "graph's max_inflight_executions; get a result first, or raise the limit"
+            "graph's max_inflight_executions; get a result or let one finish, or raise the limit"
         )
 
-    def _no_room(self) -> ChannelTimeoutError:
+    def _no_room(self) -> SubmitTimeoutError:
         cause = self.observer.blame(None, self._submit_timeout)
-        return ChannelTimeoutError(
+        return SubmitTimeoutError(
             f"the graph had no room for another execution within {self._submit_timeout} s "
             f"(submit_timeout), and this one was not submitted.{cause}"
         )
 
-    def timed_out(self, entry: Entry, seconds: float | None) -> ChannelTimeoutError:
-        return ChannelTimeoutError(
-            f"execution {entry.number} did not finish within {seconds} s, and can be waited for "
-            f"again.{self.observer.blame(entry.number, seconds)}"
+    def timed_out(self, number: int, seconds: float | None) -> ResultTimeoutError:
+        return ResultTimeoutError(
+            f"execution {number} did not finish within {seconds} s, and can be waited for "
+            f"again.{self.observer.blame(number, seconds)}"
         )
 
     def closed_error(self) -> BaseException:
         self.has_raised_close_reason = True
-        reason = self.supervisor.close_reason or CloseReason("the compiled graph has stopped")
-        return reason.error()
+        reason = self.supervisor.close_reason
+        return reason.error() if reason else GraphClosedError(self.supervisor.refusal)
+
+    def error_of(self, entry: Entry) -> BaseException:
+        """For a caller who is about to raise it."""
+        error: BaseException = entry.outcome.error()
+        if type(entry.outcome) is Failure:
+            self.supervisor.unread_errors.on_raised(entry.number, entry.outcome)
+        return error
+
+    def drain(self, timeout: float | None, with_calls: bool) -> None:
+        seconds = self.seconds(timeout)
+        deadline, backlog = Deadline(seconds), Backlog(self.result_table, with_calls)
+        for source in backlog:
+            if wait((source,), deadline.left()) is None:
+                raise self.timed_out(self.result_table.completed, seconds)
+        if backlog.was_cut_short:
+            raise self.closed_error()
+
+    async def drain_async(self, timeout: float | None, with_calls: bool) -> None:
+        seconds = self.seconds(timeout)
+        deadline, backlog = Deadline(seconds), Backlog(self.result_table, with_calls)
+        for source in backlog:
+            if not await self._wait_async(source, deadline):
+                late = partial(self.timed_out, self.result_table.completed, seconds)
+                raise await _in_thread(seconds, late)
+        if backlog.was_cut_short:
+            raise self.closed_error()
 
     def seconds(self, timeout: float | None) -> float | None:
         return self._settings.get_timeout if timeout is None else check_timeout(timeout)
@@ -225,7 +253,7 @@ class Session:
             return outcome
         seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
         if not entry.wait(seconds):
-            raise self.timed_out(entry, seconds)
+            raise self.timed_out(entry.number, seconds)
         if self._settings.max_buffered_results is not None:
             self._check_buffered(entry, self._settings.max_buffered_results)
         replies = entry.replies
@@ -247,24 +275,25 @@ class Session:
             if not self._outputs_are_results:
                 values = self._arrange(values, echoes)
         except (Exception, SystemExit) as error:
+            if is_interrupt(error):
+                raise
             label = self._labels[len(values)] if len(values) < len(replies) else "an output"
             return entry.set_result(Failure.of(error, label, "loading its result in the driver"))
         return entry.set_result(values)
 
     async def resolve_async(self, entry: Entry, echoes: Bundle | None) -> Any:
-        await self.wait_async(entry, self._settings.get_timeout)
+        seconds = self._settings.get_timeout
+        if not await self._wait_async(entry, Deadline(seconds)):
+            raise await _in_thread(seconds, partial(self.timed_out, entry.number, seconds))
         if Fetchable in map(type, entry.replies or ()):  # fetching references blocks
             return await asyncio.to_thread(self.resolve, entry, echoes, 0)
         return self.resolve(entry, echoes, 0)
 
-    async def wait_async(self, entry: Entry, seconds: float | None) -> None:
-        deadline = Deadline(seconds)
+    async def _wait_async(self, source: Entry | ResultTable, deadline: Deadline) -> bool:
         while True:
-            await wait_async((entry,), (self.notifier,), deadline.left())
-            if entry.wait(0):
-                return
-            if deadline.passed:
-                raise await _in_thread(seconds, partial(self.timed_out, entry, seconds))
+            await wait_async((source,), (self.notifier,), deadline.left())
+            if (is_ready := wait((source,), 0) is not None) or deadline.passed:
+                return is_ready
 
     def _arrange(self, results: list[Any], echoes: Bundle | None) -> list[Any]:
         values = results + (echoes.open() if echoes else [])

@@ -35,11 +35,15 @@ from .. import protocol
 from .inquiries import Answer, Inquiries
 from .observer import Observer
 from .stalls import StallWatch
+from .unread_errors import UnreadErrors
 
 #: How long the actors get to say that they have stopped.
 STOP_SECONDS = 1.0
 #: A communicator may report a peer's death before we see it, and the death is the better cause.
 _CAUSE_SECONDS = 0.25
+#: How long results that were sent before a death get to arrive from other hosts.
+_ARRIVAL_SECONDS = 2.0
+_ARRIVAL_POLL_SECONDS = 0.002
 FORKED = "a compiled graph cannot be used in a forked child; compile one there instead"
 
 _logger = logging.getLogger("tensorwire")
@@ -67,9 +71,10 @@ class Supervisor:
         descriptors: dict[int, list[Descriptor]],
         in_groups: Iterable[int],
         observer: Observer,
+        teardown_timeout: float | None,
     ) -> None:
         self._mesh = mesh
-        self._result_table = result_table
+        self.result_table = result_table
         self._writers = writers
         self._peers = peers
         self._address = current_host().address()
@@ -79,8 +84,16 @@ class Supervisor:
         self._dead: list[int] = []
         #: Those that only their own host can tell to be dead, with their processes.
         self._suspected: list[tuple[int, int, int]] = []
-        self._observer = observer
+        self.observer = observer
         self._stalls = StallWatch(observer)
+        self.unread_errors = UnreadErrors()
+        self.teardown_timeout = teardown_timeout
+        #: Why new calls are refused, while accepted work is being finished.
+        self.refusal = "the compiled graph has stopped"
+        #: Who held up the work that closing will cut short, for the log.
+        self.culprits = ""
+        #: The first death. The graph closes for it, once earlier results have arrived.
+        self._death: CloseReason | None = None
         #: How much longer than usual the actors get to stop.
         self.extra_stop_seconds = 0.0
         self._owner: weakref.ref[Any] | None = None
@@ -117,23 +130,23 @@ class Supervisor:
         others = [other for other in list(_live) if other is not self]
         neighbours = [other for other in others if any(p.id in own for p in other._peers.values())]
         for other in neighbours:
-            self._result_table.neighbours.append(other._result_table)
-            other._result_table.neighbours.append(self._result_table)
+            self.result_table.neighbours.append(other.result_table)
+            other.result_table.neighbours.append(self.result_table)
         for supervisor in (self, *neighbours):
             if not supervisor._peers:  # it has stopped meanwhile, and may have missed the above
                 supervisor._unregister()
-        running = [other for other in neighbours if other.close_reason is None]
-        if running:
+        neighbours = [other for other in neighbours if other.close_reason is None]
+        if neighbours:
             self.warms_up = False
-        return running
+        return neighbours
 
     def _unregister(self) -> None:
         """Undoes `start`. It may be repeated."""
         _live.discard(self)
         if self._reactor is not None:
             self._reactor.dismiss(self)
-        own = self._result_table
-        if self._running.difference(self._observer.final_counters):
+        own = self.result_table
+        if self._running.difference(self.observer.final_counters):
             # An actor that has not answered STOP may yet run what it has queued. So this graph
             # stays among its neighbours' predecessors.
             own.neighbours.clear()
@@ -144,6 +157,18 @@ class Supervisor:
     def _soon(self, call: Callable[[], None]) -> None:
         if self._reactor is not None and not self.stopped.is_set():
             self._reactor.call_soon(call)
+
+    def connected(self) -> list["Supervisor"]:
+        """This graph, and those that share actors with it, directly or through others."""
+        by_table, found = {other.result_table: other for other in running()}, [self]
+        by_table.pop(self.result_table, None)
+        for one in found:
+            found += [by_table.pop(t) for t in one.result_table.neighbours.copy() if t in by_table]
+        return found
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = reason
+        self.result_table.refuses = True
 
     def close(self, reason: str) -> None:
         close = partial(self._close, CloseReason(reason, GraphClosedError))
@@ -208,12 +233,14 @@ class Supervisor:
             self._running.discard(party)
             self._leader.drop(party)
         self._on_cut_off(DRIVER, lost, None)
+        if self._death is not None:
+            self._close(self._death)
         if not self._running:
             self._finish()
 
     def _on_alarm(self) -> None:
         self._alarm.clear()
-        self._result_table.drain()
+        self.result_table.drain()
 
     def _on_listener_error(self, error: OSError) -> None:
         self._close(CloseReason(error.strerror or str(error), partial(OSError, error.errno)))
@@ -235,9 +262,7 @@ class Supervisor:
 
     def _on_message(self, party: int, message: list[Any]) -> None:
         if message[0] == protocol.FAILED:
-            # A later failure is an effect, and would hide the cause.
-            if self.close_reason is None:
-                self._result_table.fail(message[1], Failure(message[2]))
+            self._on_failure(message[1], Failure(message[2]))
         elif message[0] == protocol.READY:
             self.unready -= {party}
             if not self.unready:
@@ -255,13 +280,19 @@ class Supervisor:
             self._inquiries.hear(party, message[1], message[2])
         elif message[0] == protocol.FINAL_COUNTERS:
             answer = Answer(self._closed_ns, time.monotonic_ns(), message[1])
-            self._observer.final_counters[party] = answer
+            self.observer.final_counters[party] = answer
         elif message[0] == protocol.CRASHED:
             self._close_for_death(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:
             peer = self._peers[party]
-            self._close_for_death(party, f"called exit_actor() in {message[1]}")
+            self._close_for_death(party, f"called exit_actor() in {message[1]}", is_ending=True)
             peer.let_exit()
+
+    def _on_failure(self, execution: int, failure: Failure) -> None:
+        # After a death or a close, a failure is an effect, and would hide the cause.
+        if (self._death or self.close_reason) is None or execution < self.result_table.completed:
+            entry = self.result_table.fail(execution, failure)
+            self.unread_errors.on_failure(execution, failure, entry)
 
     def _on_lost(self, party: int, connection: Connection) -> None:
         if connection.was_reset and self._peers[party].host:
@@ -270,33 +301,48 @@ class Supervisor:
             self._on_gone(party, "died, or its connection was reset")
             return
         self._dead.append(party)
-        self._observer.dead |= {party}
+        self.observer.dead |= {party}
         self._mesh.mark_dead(party)
         self._on_gone(party, "died")
 
     def _on_gone(self, party: int, how: str) -> None:
         self._running.discard(party)
         if self.close_reason is None:
-            self._close_for_death(party, how)
+            self._close_for_death(party, how, is_ending=True)
         elif not self._running:
             self._finish()
 
-    def _close_for_death(self, party: int, how: str) -> None:
-        if self.close_reason is not None:
+    def _close_for_death(self, party: int, how: str, is_ending: bool = False) -> None:
+        """`is_ending` says that the actor's data connection is about to end too."""
+        if (self._death or self.close_reason) is not None:
             return
         peer = self._peers[party]
         message = f"The compiled graph has stopped: its actor {peer.description} {how}"
         death = partial(current_host().death_error, actor_id=peer.id)
-        self._close(CloseReason(message, death, party))
+        self._death = CloseReason(message, death, party)
+        self._close_after_arrivals(self._death, Deadline(_ARRIVAL_SECONDS if is_ending else 0))
+
+    def _close_after_arrivals(self, death: CloseReason, deadline: Deadline) -> None:
+        """Results come on other connections than the news of a death, which can overtake them."""
+        assert self._reactor is not None
+        table, mesh = self.result_table, self._mesh
+        table.drain()
+        is_awaited = self.close_reason is None and table.completed < table.submitted
+        is_awaited = is_awaited and isinstance(mesh, NetworkMesh) and mesh.is_receiving(death.peer)
+        if is_awaited and not deadline.passed:
+            again = partial(self._close_after_arrivals, death, deadline)
+            self._reactor.call_later(_ARRIVAL_POLL_SECONDS, again)
+        else:
+            self._close(death)
 
     def tick(self) -> None:
         if self.close_reason is not None:
             return
         self._leader.tick()
-        self._result_table.drain()
+        self.result_table.drain()
         self._mesh.tidy()
         is_collected = self._owner is not None and self._owner() is None
-        submitted, completed = self._result_table.submitted, self._result_table.completed
+        submitted, completed = self.result_table.submitted, self.result_table.completed
         if is_collected and completed == submitted:
             self._close(CloseReason("the compiled graph was garbage collected", GraphClosedError))
         else:
@@ -305,12 +351,13 @@ class Supervisor:
     def _close(self, reason: CloseReason) -> None:
         if self.close_reason is not None:
             return
-        self.close_reason = self._observer.close_reason = reason
+        self.close_reason = self.observer.close_reason = reason = self._death or reason
         self._closed_ns = time.monotonic_ns()
         self.is_ready.set()
         if self._running and self._reactor is not None:
             self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
-        self._result_table.close()
+        self.result_table.close()
+        self._log_unfinished(reason)
         self._leader.stop_listening()
         self._descriptors.clear()
         self._fetch_references()
@@ -319,9 +366,19 @@ class Supervisor:
         if not self._running:
             self._finish()
 
+    def _log_unfinished(self, reason: CloseReason) -> None:
+        first, end = self.result_table.completed, self.result_table.submitted
+        if first < end:
+            numbers = (
+                f"execution {first}" if end == first + 1 else f"executions {first} to {end - 1}"
+            )
+            why = reason.message.partition("\n")[0].removeprefix("The compiled graph has stopped: ")
+            words = "A compiled graph stopped with %s unfinished, because %s.%s"
+            _logger.warning(words, numbers, why, self.culprits)
+
     def _fetch_references(self) -> None:
         """Finished results stay readable, but their writers are about to let go."""
-        for entry in self._result_table.without_result():
+        for entry in self.result_table.without_result():
             for reply in entry.replies or ():
                 if isinstance(reply, Fetchable):
                     try:
@@ -337,7 +394,7 @@ class Supervisor:
             self._leader.broadcast([protocol.STOP, self._dead, self._suspected])
         self._leader.close()
         self._inquiries.close()
-        self._observer.close()
+        self.observer.close()
         if self._reactor is not None:
             self._reactor.unwatch(self._alarm)
         self._alarm.close()
@@ -348,12 +405,17 @@ class Supervisor:
                 writer.close()
         finally:
             self._peers, self._owner = {}, None
+            self.unread_errors.report_repeats()
             self._unregister()
             self.stopped.set()
 
 
+def running() -> list[Supervisor]:
+    return list(_live)
+
+
 def close_all(reason: str) -> None:
-    supervisors = list(_live)
+    supervisors = running()
     for supervisor in supervisors:
         supervisor.close(reason)
     extra = max((supervisor.extra_stop_seconds for supervisor in supervisors), default=0)
@@ -366,8 +428,8 @@ def _forget_parent() -> None:
     """In a forked child, the graphs are the parent's."""
     reason = CloseReason(FORKED, GraphClosedError)
     for supervisor in list(_live):
-        supervisor.close_reason = supervisor._observer.close_reason = reason
-        supervisor._observer.is_forked = True
+        supervisor.close_reason = supervisor.observer.close_reason = reason
+        supervisor.observer.is_forked = True
         supervisor._inquiries.reactor = None
         supervisor.stopped = Event()
         supervisor.stopped.set()
