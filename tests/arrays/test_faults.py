@@ -5,7 +5,7 @@ import itertools
 import os
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import pytest
 from tensorwire import arrays
 from tensorwire.arrays import distributed_array, split
 from tensorwire.arrays.run import eager
-from tensorwire.dag import DAGContext
+from tensorwire.dag import CompiledDAGRef, DAGContext
 from tests.arrays.test_lifetime import DATA, by_columns, by_rows, held
 from tests.dag import test_interrupts
 from tests.support.actors import MAX_WAIT, Gate, Worker
@@ -116,6 +116,44 @@ def test_a_kernel_that_raises_on_one_device_leaves_everything_usable(actors, wra
             step(x, y, 1.0)
         assert "in picky" in str(caught.value)
         np.testing.assert_array_equal(step(x, y, 0.0).get(), 2 * DATA)
+
+
+def test_stop_workers_lets_an_operation_that_has_begun_finish(actors, gate):
+    def stall(a):
+        gate.pass_through()
+        return a + 1
+
+    x, copy = by_rows([0]), by_rows(actors[:1])
+    update = arrays.compile(lambda a, out: np.copyto(out, arrays.apply(stall, a, dtype=float)))
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            call = pool.submit(update, x, copy)
+            gate.wait_until_reached()
+            stopping = pool.submit(arrays.stop_workers)
+            assert not wait([stopping], 0.2).done
+        finally:
+            gate.open()
+        stopping.result(MAX_WAIT)
+        call.result(MAX_WAIT)
+    np.testing.assert_array_equal(copy.get(), DATA + 1)
+
+
+def test_only_the_error_of_an_interrupted_operation_is_logged(actors, caplog, monkeypatch):
+    def fail(a):
+        raise ZeroDivisionError("nobody hears this")
+
+    def interrupt(_ref):
+        raise KeyboardInterrupt
+
+    x = by_rows(actors[:2])
+    with pytest.raises(ZeroDivisionError):
+        arrays.apply(lambda a: 1 // 0, x, out=x)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CompiledDAGRef, "get", interrupt)
+        arrays.apply(fail, x, out=x)
+    np.testing.assert_array_equal(x.get(), DATA)
+    eventually(lambda: (gc.collect(), "nobody hears this" in caplog.text)[1])
+    assert "by zero" not in caplog.text
 
 
 def test_time_outs_for_the_users_graphs_do_not_limit_operations(actors, monkeypatch):
