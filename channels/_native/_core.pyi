@@ -287,6 +287,10 @@ def linger(sources: tuple[_Source, ...], seconds: float, /) -> bool:
 def arm(sources: tuple[_Source, ...], /) -> bool:
     """Ask for the sources' notifiers to be signalled, and return whether one is ready already."""
 
+def unfetched_finalizer(report: Callable[[Any], object], /) -> Callable[[Any], object]:
+    """A `__del__` for a tracked type, which runs no Python code. It reports the first frame of a
+    message whose `references` is None."""
+
 def dump_plain(value: object, /) -> bytes | None:
     """A pickle that fits in a slot, for a small value of built-in types; otherwise None."""
 

@@ -12,7 +12,7 @@ from . import wire
 from .delivery import AS_THEY_ARE, Delivery
 from .failures import Failure
 from .pickling import HostChanged, Pickled, dump, reference_at, tensor_codec
-from .references import Fetchable, Registered, read_ref_key, ref_key_frame
+from .references import Fetchable, Registered, drop_fetches, expire, ref_key_frame, release_dropped
 from .wire import PICKLE, Message
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -69,12 +69,13 @@ class Encoder:
     def withdraw(self, message: object) -> None:
         """Free the references of a message that will not be sent."""
         if type(message) is Registered:
-            self._host.ref_registry.release(read_ref_key(message), self._readers)
+            drop_fetches(message, self._readers)
+            release_dropped()
 
     def expire(self) -> None:
         """Free the references that readers have not fetched."""
         if self.registered:
-            self._host.ref_registry.expire(self._namespace)
+            expire(self._namespace)
 
 
 def _encode_tuple(value: tuple[Any, ...]) -> list[Any] | None:
@@ -124,7 +125,7 @@ def decode(message: Message) -> Any:
     if tag == wire.BYTES:
         return bytes(message[1])
     if tag == wire.REF_KEY and isinstance(message, Fetchable):
-        return _load(message[1], message[2:], message.fetch()())
+        return _load(message[1], message[2:], message.fetch())
     raise ValueError(f"malformed message: its tag is {tag!r}")
 
 

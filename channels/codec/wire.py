@@ -7,7 +7,7 @@ A message is a list of frames, or bytes when there is one frame. Its first byte 
     TENSOR   tag, msgpack [dtype, shape]      the elements, in row-major order
     TUPLE    tag, the tensors' positions      a pickle with None for them; a TENSOR message for each
     BYTES    tag                              the bytes
-    REF_KEY  tag, msgpack [registry, key]     a PICKLE message that refers to the references
+    REF_KEY  tag, msgpack [job, key]          a PICKLE message that refers to the references
     FAILURE  tag, msgpack report (failures.py)
 
 An edge whose tensors stay on a device adds frames of its own (transport/device/manifest.py). The

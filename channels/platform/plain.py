@@ -4,7 +4,7 @@ import os
 import pickle
 import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -66,18 +66,19 @@ def has_exited(pid: int, space: int, seconds: float) -> bool:
 
 
 class RefRegistry(Protocol):
-    """Keeps references alive between their writer and their readers."""
+    """Keeps references alive between their writer and their readers, even if the writer dies.
+    `release` and `expire` never wait."""
 
     def register(self, references: list[Any], readers: int, namespace: str) -> list[str]:
-        """Return the ref key that each reader must fetch or release, once."""
+        """Return the ref key that each reader must release, once."""
 
-    def fetch(self, ref_key: list[str]) -> Callable[[], list[Any]]:
-        """Start fetching, and return a function that waits for the references."""
+    def fetch(self, ref_key: Sequence[str]) -> list[Any]:
+        """Raises RuntimeError if the references are no longer kept."""
 
-    def release(self, ref_key: list[str], readers: int) -> None: ...
+    def release(self, ref_keys: Iterable[Sequence[str]]) -> None: ...
 
-    def expire(self, namespace: str) -> None:
-        """Soon drop whatever this process registered in `namespace`."""
+    def expire(self, namespace: str, at_once: bool = False) -> None:
+        """Drop whatever any process has registered in `namespace`."""
 
 
 class RemoteTraceback(Exception):
@@ -92,6 +93,10 @@ class Host:
     @property
     def ref_registry(self) -> RefRegistry:
         raise RuntimeError("this value holds ObjectRefs or actor handles, and Ray is not running")
+
+    def call_in_background(self, call: Callable[[], object]) -> None:
+        """For a call into the platform from the control thread, which must never wait for it."""
+        call()
 
     def placement(self) -> Placement:
         # Descriptors are passed over abstract sockets, which belong to a network namespace.

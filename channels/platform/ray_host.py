@@ -1,5 +1,6 @@
 """The host of a Ray driver or worker."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayTaskError
 
 from .plain import Host, Placement, RefRegistry
+from .ray_background import call_soon
 
 
 class RayHost(Host):
@@ -18,6 +20,9 @@ class RayHost(Host):
         from .ray_ref_registry import RayRefRegistry
 
         return RayRefRegistry()
+
+    def call_in_background(self, call: Callable[[], object]) -> None:
+        call_soon(call)
 
     def placement(self) -> Placement:
         placement, node = super().placement(), ray.get_runtime_context().get_node_id()

@@ -24,6 +24,7 @@ from typing import Any
 
 from ..arguments import Deadline
 from ..closing import CloseReason
+from ..codec.references import expire
 from ..control.connection import Connection
 from ..control.descriptors import new_eventfd
 from ..control.monitor import liveness_pipe
@@ -296,6 +297,11 @@ class Creator(ChannelEndpoint):
     def _leave(self) -> None:
         self._leader.close()
         self._answer_closers()
+        if self._has_writer:  # which may not be there to free the references that it sent
+            for reader in self._absent:
+                (self._late_ring or self._channel_ring).discard_for(reader)
+            if len(self._absent) == len(self.origin.route.readers):
+                expire(self.origin.name)
         for member in self._held_ends:  # or a value held elsewhere would pin all that is queued
             self._channel_ring.arena.mark_dead(member)
         self._absent.clear()

@@ -11,6 +11,7 @@ from typing import Any
 from .._native._core import RingReader, wait
 from ..closing import CloseReason
 from ..codec import Encoder, Fetchable, release_dropped
+from ..codec.references import discard_unread, expire
 from ..control import sockets
 from ..control.connection import Connection
 from ..control.descriptors import Descriptor, naming_limits
@@ -147,6 +148,12 @@ class Reader(ChannelEndpoint):
     def tick(self) -> None:
         super().tick()
         release_dropped()
+
+    def _leave(self) -> None:
+        discard_unread(self.ring)
+        if len(self.origin.route.readers) == 1 and self.reason and self.reason.peer == WRITER:
+            expire(self.origin.name)  # of the values that were lost with the writer
+        super()._leave()
 
 
 class RemoteReader(Reader):

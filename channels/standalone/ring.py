@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from .._native import _core
 from ..closing import CloseReason
+from ..codec.references import Fetchable, discard_unread
 from ..control.descriptors import Descriptor, new_notifier
 from ..transport.shm import memory
 from ..transport.shm.mesh import Route
@@ -104,6 +105,13 @@ class ChannelRing:
         if self.reason is None:
             self._reasons.setdefault(state, reason)
         self.arena.shut(0, state, reason.message.encode(errors="replace").replace(b"\0", b" "))
+
+    def discard_for(self, reader: int) -> None:
+        """Drop what was written to a reader that will never join."""
+        with suppress(OSError):  # its references then stay until they expire
+            arena = self.attach(reader)
+            discard_unread(_core.RingReader(arena, 0, Fetchable))
+            arena.leave()
 
     def trim(self) -> None:
         self.arena.trim(memory.IDLE_SECONDS, self.route.keep_bytes)

@@ -55,8 +55,9 @@ class EdgeWriter:
         """Undo `pack` for a message that will not be sent."""
         self._encoder.withdraw(message)
 
-    def close(self) -> None:
-        self._encoder.expire()
+    @property
+    def has_sent_references(self) -> bool:
+        return self._encoder.registered
 
 
 class EdgeReader:

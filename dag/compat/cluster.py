@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...channels.arguments import Deadline
 from ...channels.platform import Placement
+from ...channels.platform.ray_background import call_soon
 from ...channels.waiting import SlowWait
 from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
@@ -182,8 +183,7 @@ class RayCluster:
 
     def let_exit(self, actor: Any) -> None:
         # Ray ends an actor only from a call. One that it made itself would hold up its exit.
-        if self._is_connected():
-            actor.__ray_terminate__.remote()
+        call_soon(lambda: self._is_connected() and actor.__ray_terminate__.remote())
 
     def release(self, also_kill: Sequence[Any]) -> None:
         self._is_released = True

@@ -53,7 +53,7 @@ class Cluster(Protocol):
         more than a few seconds."""
 
     def let_exit(self, actor: Any) -> None:
-        """End an actor whose step has asked for that."""
+        """End an actor whose step has asked for that. It must not wait."""
 
     def release(self, also_kill: Sequence[Any]) -> None:
         """End the actors that `actor_for` made, and these."""

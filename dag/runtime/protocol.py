@@ -9,7 +9,8 @@ actor -> driver   [EXITING, step]              the step asked for its actor to e
 actor -> driver   [CRASHED, traceback]         the actor's scheduler cannot serve this graph
 driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
 driver -> actor   [STOP, dead, suspected]      answered at once by [FINAL_COUNTERS, body as for
-                                               RECORD], and by [STOPPED] once no step is running
+                                               RECORD], and once no step is running by [STOPPED,
+                                               whether it has sent references]
 
     question                 body
     [TIME]                   [monotonic ns]

@@ -1,10 +1,14 @@
 """Channels between Ray actors, and the values that only Ray's pickler can send."""
 
+import _thread
 import gc
+import operator
 import os
+import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +20,9 @@ from tensorwire.channels import (
     SharedMemoryType,
     wait_any,
 )
-from tests.support import leaks
+from tensorwire.channels.codec import Encoder, Fetchable, decode, release_dropped
+from tensorwire.channels.platform import current_host
+from tests.support import leaks, scripts
 from tests.support.values import LONG, MB, Box, arrivals, through
 
 
@@ -227,15 +233,81 @@ def test_references_are_kept_while_they_can_be_read_and_no_longer(kind, ray):
 
 @pytest.mark.usefixtures("short_expiry")
 def test_a_fetch_after_expiry_fails_rather_than_hangs(ray):
-    from tensorwire.channels.platform import current_host
-
     ref_registry, ref = current_host().ref_registry, ray.put(1)
     object_id, ref_key = ref.hex(), ref_registry.register([ref], 1, "a scope")
     del ref
     ref_registry.expire("a scope")
     leaks.eventually(lambda: not is_counted(ray, object_id))
     with pytest.raises(RuntimeError, match="released"):
-        ref_registry.fetch(ref_key)()
+        ref_registry.fetch(ref_key)
+
+
+@pytest.mark.usefixtures("short_expiry")
+@pytest.mark.parametrize("fate", ["read", "left unread", "never joined"])
+def test_a_killed_writers_reference_can_be_read_and_is_freed_in_any_case(kind, ray, fate):
+    doomed, ref, channel = ray.remote(Worker).remote(), ray.put("kept"), kind()
+    object_id, pid = ref.hex(), ray.get(doomed.run.remote(os.getpid))
+    ray.get(doomed.run.remote(Channel.write, channel, [ref]))
+    if fate != "never joined":
+        assert wait_any([channel], LONG)
+    ray.kill(doomed)
+    leaks.eventually(lambda: pid not in leaks.family())
+    if fate == "read":
+        assert ray.get(channel.read(LONG)) == ["kept"]
+    channel.close()
+    del ref, channel
+    leaks.eventually(lambda: not is_counted(ray, object_id))
+
+
+def test_a_fetch_that_was_interrupted_can_be_repeated(ray, monkeypatch):
+    registry, ref = current_host().ref_registry, ray.put(1)
+    message, fetch = Fetchable(Encoder(1, "a scope of its own").encode(ref)), registry.fetch
+    interrupt = partial(signal.default_int_handler, signal.SIGINT, None)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(registry, "fetch", lambda key: [fetch(key), interrupt()])
+        decode(message)
+    assert decode(message) == decode(message) == ref
+
+
+def test_a_ctrl_c_that_is_pending_as_a_message_is_dropped_is_raised(ray):
+    ref = ray.put(1)
+    object_id, held = ref.hex(), [Fetchable(Encoder(1, "a scope of its own").encode(ref))]
+    del ref
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(map(operator.methodcaller("__call__"), [_thread.interrupt_main, held.clear]))
+            release_dropped()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    release_dropped()
+    leaks.eventually(lambda: not is_counted(ray, object_id))
+
+
+def test_a_helper_that_was_killed_is_replaced_and_ends_with_its_job(ray):
+    job = scripts.run_forked(scripts.joining(ray) + SECOND_JOB).split()[-1]
+
+    def helpers():
+        named = ray.util.list_named_actors(all_namespaces=True)
+        return [actor for actor in named if actor["name"] == f"references-{job}"]
+
+    leaks.eventually(lambda: not helpers())
+
+
+SECOND_JOB = """
+import os
+from tensorwire.channels.platform import ray_ref_registry
+from tests.support.values import through
+
+ray_ref_registry._JOB_CHECK_SECONDS = 0.1
+job = ray.get_runtime_context().get_job_id()
+assert ray.get(through(ray.put(1))) == 1
+helper = ray.get_actor(f"references-{job}", namespace="tensorwire")
+ray.wait([helper.__ray_call__.remote(lambda _: os._exit(1))])
+assert ray.get(through(ray.put(2))) == 2
+ray.get_actor(f"references-{job}", namespace="tensorwire")
+print(job)
+"""
 
 
 SCRIPT = """

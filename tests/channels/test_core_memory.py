@@ -91,7 +91,7 @@ def test_sizes_that_vary_take_little_memory_and_soon_no_new_blocks(series):
     def send_all():
         for size in sizes.SERIES[series]:
             assert is_filled(ring.pass_on(filled(size % 251, size)), size % 251, size)
-            assert ring.megabytes * MB <= 2.5 * sizes.LARGEST
+            assert ring.megabytes * MB <= 2 * sizes.LARGEST
         return os.fstat(ring.file.fileno()).st_size  # each new block lengthens the file
 
     with Ring() as ring:

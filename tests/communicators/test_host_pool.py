@@ -100,7 +100,7 @@ def test_sizes_that_vary_take_little_memory_and_soon_no_new_blocks(blocks, serie
     def take_all():
         for size in sizes.SERIES[series]:
             np.frombuffer(pool.take(size), np.uint8)[size - 1] = 1
-            assert sum(block.size for block in blocks) <= 2.5 * sizes.LARGEST
+            assert sum(block.size for block in blocks) <= 2 * sizes.LARGEST
 
     pool = HostPool()
     for _ in range(sizes.ROUNDS):

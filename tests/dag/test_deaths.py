@@ -1,10 +1,12 @@
 """Actors and drivers that die, pause or never start; and recovery."""
 
+import gc
 import logging
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +65,37 @@ def test_a_death_fails_every_waiter_and_spares_the_rest(ray, spawn, workers, gat
     gate.open()
     with chain(workers[0].echo, workers[1].echo) as again:
         assert again.execute(1).get(MAX_WAIT) == 1
+
+
+@pytest.mark.parametrize("cause", ["dropped result", "dropped graph", "exit_actor"])
+def test_a_death_is_noticed_while_a_ray_call_hangs(ray, spawn, workers, monkeypatch, cause):
+    """Each cause has the control thread ask for a Ray call."""
+    victim, sender = spawn(Victim), spawn() if cause == "exit_actor" else workers[0]
+    pid, watched, graph = ray.get(victim.pid.remote()), chain(victim.echo), chain(sender.obey)
+    unread = graph.execute([ray.put(1)]) if cause == "dropped graph" else None
+    graph.drain()
+    callers, released, submit = [], threading.Event(), ray.actor.ActorHandle._actor_method_call
+
+    def hang(*args, **kwargs):
+        if threading.current_thread() is not threading.main_thread():
+            callers.append(threading.current_thread().name)
+            released.wait(2 * MAX_WAIT)
+        return submit(*args, **kwargs)
+
+    monkeypatch.setattr(ray.actor.ActorHandle, "_actor_method_call", hang)
+    try:
+        if unread is None:
+            graph.execute(exit_actor if cause == "exit_actor" else [ray.put(1)])
+        else:
+            graph = unread = None
+        eventually(lambda: gc.collect() >= 0 and callers)
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: watched.is_teardown)
+    finally:
+        released.set()
+    assert set(callers) == {"tensorwire-ray"}
+    if graph is not None:
+        graph.teardown()
 
 
 @pytest.mark.parametrize(

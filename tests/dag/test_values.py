@@ -181,6 +181,33 @@ def test_references_arrive_as_themselves(ray, workers):
     assert ray.get(sent["actor"].echo.remote(1)) == 1
 
 
+@pytest.mark.parametrize("ending", ["killed", "torn down and killed"])
+def test_an_unread_results_references_outlive_the_actor_that_sent_them(ray, spawn, workers, ending):
+    """The actor keeps its copies, so Ray has not heard of any other holder from it."""
+    sender, payload = spawn(), ray.put("kept")
+    object_id, pid = payload.hex(), ray.get(sender.pid.remote())
+    graph = chain(sender.record)
+    unread = graph.execute([payload, workers[0]])
+    del payload
+    eventually(lambda: unread.done() and unread._entry.replies[0].references)
+    graph.teardown(kill_actors=True) if ending != "killed" else ray.kill(sender)
+    eventually(lambda: graph.is_teardown and pid not in leaks.family())
+    ref, actor = unread.get()
+    assert ray.get([ref, actor.echo.remote(1)], timeout=MAX_WAIT) == ["kept", 1]
+    ref = unread = None
+    eventually(lambda: gc.collect() >= 0 and not is_stored(ray, object_id))
+
+
+def test_references_that_a_killed_actor_never_received_are_freed(ray, spawn, workers, gate):
+    stuck, payload = spawn(), ray.put(1)
+    object_id, graph = payload.hex(), chain(workers[0].echo, stuck.obey)
+    graph.execute(gate), graph.execute([payload])
+    del payload
+    gate.wait_until_reached()
+    ray.kill(stuck)
+    eventually(lambda: gc.collect() >= 0 and not is_stored(ray, object_id))
+
+
 @pytest.mark.parametrize("read_by", [(), (0, 2, 3)], ids=["driver", "actors"])
 def test_object_refs_in_a_result_that_finds_no_memory_are_freed(ray, workers, read_by):
     """On several nodes it is the readers' hosts that refuse it, and one has two readers."""

@@ -200,6 +200,7 @@ void writer_wake_readers(RingWriter *writer);
 PyObject *writer_send(RingWriter *writer, PyObject *message, uint64_t deadline);
 
 /* reader.c */
+PyObject *unfetched_finalizer(PyObject *module, PyObject *report);
 int reader_probe(PyObject *reader, Watch *watch);
 PyObject *reader_receive(RingReader *reader, uint64_t deadline);
 PyObject *reader_take(RingReader *reader, tw_slot *slot);

@@ -30,6 +30,7 @@ static PyMethodDef functions[] = {
     {"linger", METHOD(linger), METH_FASTCALL, NULL},
     {"arm", arm, METH_O, NULL},
     {"dump_plain", dump_plain, METH_O, NULL},
+    {"unfetched_finalizer", unfetched_finalizer, METH_O, NULL},
     {"reading", reading, METH_VARARGS, NULL},
     {"writing", writing, METH_VARARGS, NULL},
     {"calling", calling, METH_VARARGS, NULL},

@@ -69,6 +69,22 @@ static PyObject *as_subclass(PyTypeObject *type, PyObject *frames) {
     return list;
 }
 
+static PyObject *report_if_unfetched(PyObject *report, PyObject *message) {
+    if (!PyList_Check(message) || !PyList_GET_SIZE(message)) Py_RETURN_NONE;
+    PyObject *references = PyObject_GetAttrString(message, "references");
+    if (references != Py_None) return references;
+    Py_DECREF(references);
+    PyObject *first_frame = PyList_GetItem(message, 0);
+    return first_frame ? PyObject_CallOneArg(report, first_frame) : NULL;
+}
+
+PyObject *unfetched_finalizer(PyObject *Py_UNUSED(module), PyObject *report) {
+    static PyMethodDef definition = {"__del__", report_if_unfetched, METH_O, NULL};
+    PyObject *function = PyCFunction_New(&definition, report);
+    if (function) Py_SETREF(function, PyInstanceMethod_New(function));
+    return function;
+}
+
 static PyObject *unpack(RingReader *self, const tw_slot_header *header, const char *payload) {
     if (!header->frames) {
         self->received_bytes += header->bytes;

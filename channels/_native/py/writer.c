@@ -36,6 +36,9 @@ void writer_publish(RingWriter *self, PyObject *staged) {
     self->sent_before[slot - self->end.slots] = self->sent_bytes;
     self->sent_bytes += prepared_fill_slot(self, staged, slot);
     tw_ring_publish(&self->end);
+    /* The driver takes over a result's references at once, even if nobody is waiting for it. */
+    if (self->alarm && !PyBytes_CheckExact(staged) && slot->header.flags & SLOT_TRACKED)
+        notifier_signal((PyObject *)self->alarm);
     raise_floor(self);
 }
 

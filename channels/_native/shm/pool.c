@@ -5,8 +5,8 @@
 
 #include "clock.h"
 
-/* A message may take a block up to two classes (about 1.5 times) too large. */
-#define LOOSEST_FIT 2
+/* A message may take a block up to three classes (up to 1.75 times) too large. */
+#define LOOSEST_FIT 3
 
 /* Four classes to each doubling, so that rounding wastes under a quarter. */
 static uint32_t size_class(uint64_t bytes, uint64_t *rounded) {
@@ -69,7 +69,7 @@ uint32_t tw_pool_reuse(tw_pool *pool, uint64_t wanted) {
 }
 
 /* So the blocks that serve one message at a time are over LOOSEST_FIT classes apart, and add up to
- * under 2.5 times the largest. A block only ever gives way to a larger one, so any repeating
+ * under twice the largest. A block only ever gives way to a larger one, so any repeating
  * pattern of sizes stops allocating. */
 uint32_t tw_pool_outgrown(tw_pool *pool, uint64_t wanted) {
     uint32_t tightest = size_class(wanted, NULL);

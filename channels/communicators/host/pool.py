@@ -14,7 +14,7 @@ from ...transport.shm import memory
 
 __all__ = ["HostPool"]
 
-_LOOSEST_FIT = 1.5
+_LOOSEST_FIT = 1.75
 
 
 class HostPool:

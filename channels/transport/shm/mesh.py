@@ -23,7 +23,8 @@ from ...codec import Fetchable, release_dropped
 from ...control.descriptors import Descriptor, new_eventfd
 from . import memory
 
-#: The notifier that writers signal when the driver has let their ring fill up.
+#: The notifier that writers signal when the driver has let their ring fill up, or when they have
+#: sent it references.
 _ALARM = -1
 
 

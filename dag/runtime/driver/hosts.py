@@ -1,11 +1,11 @@
 """Allocates a plan on each of its hosts, and connects them."""
 
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from ....channels.codec.references import new_namespace
 from ....channels.control.descriptors import Descriptor, naming_limits
 from ....channels.control.rendezvous import LeaderAddress, NetworkConfig
 from ....channels.transport.shm.mesh import provision
@@ -31,7 +31,7 @@ class Allocation:
 def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -> Allocation:
     """Close `leftovers` once the parties have taken their descriptors, or never will. If a
     host has turned them away, that raises the reason."""
-    routes, namespace = [channel.route for channel in plan.channels], uuid.uuid4().hex
+    routes, namespace = [channel.route for channel in plan.channels], new_namespace()
     if not any(plan.hosts):
         shares = provision(routes, DRIVER, namespace, leftovers)
         specs = {party: EndpointSpec(share) for party, (share, _) in shares.items()}

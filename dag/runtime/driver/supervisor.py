@@ -19,7 +19,7 @@ from typing import Any
 from ....channels._native._core import ResultTable
 from ....channels.arguments import Deadline
 from ....channels.closing import CloseReason
-from ....channels.codec import Failure, Fetchable
+from ....channels.codec import Failure
 from ....channels.control.connection import Connection
 from ....channels.control.descriptors import Descriptor
 from ....channels.control.reactor import Reactor
@@ -34,6 +34,7 @@ from ...errors import GraphClosedError
 from .. import protocol
 from .inquiries import Answer, Inquiries
 from .observer import Observer
+from .references import GraphReferences
 from .stalls import StallWatch
 from .unread_errors import UnreadErrors
 
@@ -75,7 +76,7 @@ class Supervisor:
     ) -> None:
         self._mesh = mesh
         self.result_table = result_table
-        self._writers = writers
+        self._references = GraphReferences(mesh.namespace, result_table, writers, peers)
         self._peers = peers
         self._address = current_host().address()
         self._descriptors = descriptors
@@ -241,6 +242,7 @@ class Supervisor:
     def _on_alarm(self) -> None:
         self._alarm.clear()
         self.result_table.drain()
+        self._references.fetch_new()
 
     def _on_listener_error(self, error: OSError) -> None:
         self._close(CloseReason(error.strerror or str(error), partial(OSError, error.errno)))
@@ -275,6 +277,8 @@ class Supervisor:
         elif message[0] == protocol.CUT_OFF:
             self._on_cut_off(party, message[1], message[2])
         elif message[0] == protocol.STOPPED:
+            if not message[1]:
+                self._references.possible_senders.discard(party)
             self._on_gone(party, "stopped unasked")
         elif message[0] == protocol.ANSWER:
             self._inquiries.hear(party, message[1], message[2])
@@ -360,7 +364,6 @@ class Supervisor:
         self._log_unfinished(reason)
         self._leader.stop_listening()
         self._descriptors.clear()
-        self._fetch_references()
         self._leader.broadcast([protocol.STOP, self._dead, self._suspected])
         self._dead, self._suspected = [], []
         if not self._running:
@@ -375,16 +378,6 @@ class Supervisor:
             why = reason.message.partition("\n")[0].removeprefix("The compiled graph has stopped: ")
             words = "A compiled graph stopped with %s unfinished, because %s.%s"
             _logger.warning(words, numbers, why, self.culprits)
-
-    def _fetch_references(self) -> None:
-        """Finished results stay readable, but their writers are about to let go."""
-        for entry in self.result_table.without_result():
-            for reply in entry.replies or ():
-                if isinstance(reply, Fetchable):
-                    try:
-                        reply.fetch()
-                    except Exception:
-                        _logger.debug("references were lost; reading the result will say why")
 
     def _finish(self) -> None:
         if self.stopped.is_set():
@@ -401,8 +394,7 @@ class Supervisor:
         self._mesh.close()
         try:
             self._mesh.tidy()
-            for writer in self._writers:
-                writer.close()
+            self._references.close()
         finally:
             self._peers, self._owner = {}, None
             self.unread_errors.report_repeats()

@@ -16,6 +16,7 @@ from ....channels import AcceleratorContext
 from ....channels.arguments import Deadline
 from ....channels.codec import Failure
 from ....channels.codec.pickling import load_codecs
+from ....channels.codec.references import expire
 from ....channels.control.connection import Connection
 from ....channels.control.descriptors import naming_limits
 from ....channels.control.reactor import Reactor
@@ -260,7 +261,7 @@ class GraphWorker:
     def _say_if_stopped(self) -> None:
         if self._is_removed and not self._holds_devices:
             self.context.close()
-            self._connection.send([protocol.STOPPED])
+            self._connection.send([protocol.STOPPED, self.program.has_sent_references])
         self._finish_if_done()
 
     def _finish_if_done(self) -> None:
@@ -271,6 +272,8 @@ class GraphWorker:
                 self._devices = None
             if self._devices is None:
                 self._mesh.close()
+                if not self._has_sent_counters:  # the driver, who does this, was lost
+                    expire(self._mesh.namespace)
                 self._reactor.dismiss(self)
 
 

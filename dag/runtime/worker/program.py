@@ -176,10 +176,12 @@ class Program:
     def is_communicating(self) -> bool:
         return isinstance(self._current, (Send, Receive, CollectiveOp))
 
+    @property
+    def has_sent_references(self) -> bool:
+        return any(writer.has_sent_references for writer in self._writers)
+
     def close(self) -> None:
         """Once no execution is running."""
-        for writer in self._writers:
-            writer.close()
         self._actions = ()
         self._blank.clear()
         self._async_outcomes = SimpleQueue()  # drops a late result
