@@ -139,7 +139,10 @@ def failures(effort: Effort) -> Iterator[Row]:
     for name, (error, strike) in strikes.items():
         times = []
         for _ in range(effort.rounds):
-            with workers(1) as (actor,), compiled(OURS, partial(_napping, actor)) as graph:
+            with (
+                workers(1) as (actor,),
+                compiled(OURS, partial(_napping, actor), teardown_timeout=0) as graph,
+            ):
                 pid, ref = ray.get(actor.pid.remote()), graph.execute(600)
                 time.sleep(0.1)
                 times.append(_seconds_until(error, partial(strike, actor, pid, graph), ref))

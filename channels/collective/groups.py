@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..arguments import check_timeout
-from ..imported import imported
+from ..platform.running import is_ray_running
 from .backends import GLOO, NCCL, Choice, check_available, resolve
 from .declarations import Assignment, Declarations, GroupConfig, dead_ranks
 from .handle import GroupHandle
@@ -77,7 +77,7 @@ def create_collective_group(
     _check_name(group_name)
     actors, ranks = list(actors), [_integer(rank, "each rank") for rank in ranks]
     _check_ranks(actors, _integer(world_size, "world_size"), ranks)
-    if not _is_ray_running():
+    if not is_ray_running():
         raise RuntimeError("create_collective_group needs actors, and Ray is not running")
     from ..platform.ray_members import call_each, id_of, is_of_this_job
 
@@ -115,7 +115,7 @@ def destroy_collective_group(group_name: str = "default") -> None:
         if is_member or group_name not in _created:
             _created.pop(group_name, None)
             return
-    held = Declarations(group_name).assignments() if _is_ray_running() else []
+    held = Declarations(group_name).assignments() if is_ray_running() else []
     if not held and group_name not in _created:
         raise RuntimeError(
             f"create_collective_group has made no group {group_name!r}; one from "
@@ -222,7 +222,7 @@ def _leave_if_withdrawn(_instance: object, name: str) -> None:
 
 
 def _dissolve(name: str, held: list[Assignment], candidates: list[Any]) -> None:
-    if not _is_ray_running():
+    if not is_ray_running():
         return
     from ..platform.ray_members import call_each, id_of, own_actor_id
 
@@ -266,13 +266,8 @@ def _integer(value: Any, name: str) -> int:
     return operator.index(value)
 
 
-def _is_ray_running() -> bool:
-    ray = imported("ray")
-    return ray is not None and bool(ray.is_initialized())
-
-
 def _is_worker() -> bool:
-    if not _is_ray_running():
+    if not is_ray_running():
         return False
     from ..platform.ray_members import is_worker
 

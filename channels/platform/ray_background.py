@@ -12,6 +12,8 @@ from contextlib import suppress
 import ray
 from ray.exceptions import RayError
 
+from .running import is_ray_running
+
 _PROBE_SECONDS = 1.0
 
 _calls: deque[Callable[[], object]] = deque()
@@ -32,7 +34,7 @@ def call_soon(call: Callable[[], object]) -> None:
 def _wait_for_gcs() -> None:
     """A call that began while the GCS is down would hold up `ray.shutdown` for a minute."""
     global _answered_at
-    while time.monotonic() - _answered_at > _PROBE_SECONDS and ray.is_initialized():
+    while time.monotonic() - _answered_at > _PROBE_SECONDS and is_ray_running():
         try:
             gcs = ray._private.worker.global_worker.gcs_client
             gcs.internal_kv_exists(b"tensorwire", None, timeout=_PROBE_SECONDS)
@@ -56,7 +58,7 @@ def _make(call: Callable[[], object]) -> None:
         _wait_for_gcs()
         # A call that came just after a shutdown would start a new cluster.
         with ray._private.worker._connect_or_shutdown_lock:
-            if ray.is_initialized():
+            if is_ray_running():
                 call()
     except Exception:
         _logger.debug("a Ray call in the background failed", exc_info=True)

@@ -23,6 +23,7 @@ from ray.exceptions import ActorDiedError, RayActorError, RayError, RuntimeEnvSe
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .ray_background import call_soon
+from .running import is_ray_running
 
 _NAMESPACE = "tensorwire"
 _PREFIX = "references-"
@@ -127,7 +128,7 @@ class RayRefRegistry:
 
     def _ask(self, job: str, method: str, *arguments: Any, may_start: bool = False) -> Any:
         """None if there is no helper. One that has died may have a successor, so it asks twice."""
-        if not ray.is_initialized():  # any Ray call would start it
+        if not is_ray_running():  # any Ray call would start it
             raise RuntimeError(
                 "this value holds ObjectRefs or actor handles, and Ray is not running"
             )
@@ -148,7 +149,7 @@ class RayRefRegistry:
         return None
 
     def register(self, references: list[Any], readers: int, namespace: str) -> list[str]:
-        job = _job_of(namespace) if ray.is_initialized() else ""
+        job = _job_of(namespace) if is_ray_running() else ""
         key = f"{namespace}/{uuid.uuid4().hex}"
         self._ask(job, "register", key, references, readers, may_start=True)
         return [job, key]

@@ -5,6 +5,8 @@ import hashlib
 import ray
 from ray.experimental import internal_kv
 
+from .running import is_ray_running
+
 __all__ = ["RayStore"]
 
 NAMESPACE = b"tensorwire"
@@ -47,4 +49,4 @@ class RayStore:
 
 
 def _is_connected() -> bool:
-    return bool(ray.is_initialized() and internal_kv._internal_kv_initialized())
+    return is_ray_running() and bool(internal_kv._internal_kv_initialized())

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...channels.arguments import Deadline
 from ...channels.platform import Placement
 from ...channels.platform.ray_background import call_soon
+from ...channels.platform.running import is_ray_running
 from ...channels.waiting import SlowWait
 from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
@@ -171,7 +172,7 @@ class RayCluster:
 
     def _is_connected(self) -> bool:
         """To the Ray that has our actors. Any call on one that was shut down starts another."""
-        return bool(ray.is_initialized()) and self._connection == current_connection()
+        return is_ray_running() and self._connection == current_connection()
 
     def _check_still_wanted(self) -> None:
         if self._is_released:

@@ -154,9 +154,12 @@ def test_the_counters_agree_with_a_plain_model(seed):
     with Desk(servers=2, capacity=2048, limit=limit) as desk:
         for _ in range(1500):
             action, submitted = rng.choice("ccccddsseeeee"), desk.result_table.submitted
-            if action == "c" and sum(number >= horizon for number in live) >= limit:
+            counted = {*live, *range(min(served), submitted)}
+            if action == "c" and sum(number >= horizon for number in counted) >= limit:
                 with pytest.raises(_core.ResultTableFull):
                     desk.commit()
+            elif action == "c" and submitted - min(served) >= limit:
+                assert desk.commit(timeout=0) is None
             elif action == "c":
                 live[submitted] = desk.commit(b"%d" % submitted)
             elif action == "d" and live:
@@ -226,7 +229,7 @@ def test_a_failure_wakes_its_entry_alone_and_the_first_one_stays():
 
 
 def test_a_marker_waits_for_what_came_before_it_and_takes_no_room():
-    with Desk(limit=1) as desk:
+    with Desk(limit=2) as desk:
         assert desk.result_table.marker() is None
         desk.commit()
         marker = desk.result_table.marker()
@@ -234,6 +237,7 @@ def test_a_marker_waits_for_what_came_before_it_and_takes_no_room():
         assert not marker.wait(0)
         desk.echo()
         assert marker.wait(0) and marker.complete and not later.wait(0)
+        desk.commit()
         del marker
         with pytest.raises(_core.ResultTableFull):
             desk.commit()

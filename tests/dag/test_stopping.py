@@ -35,7 +35,7 @@ def open_once_refusing(graph, gate):
 
 
 def test_teardown_refuses_new_calls_and_finishes_those_that_have_begun(ray, workers, gate):
-    graph = chain(workers[0].obey, workers[1].record)
+    graph = chain(workers[0].obey, workers[0].record)
     refs = [graph.execute(order) for order in (gate, *range(64))]
     with ThreadPoolExecutor(4) as pool:
         waiting = [pool.submit(graph.execute, "waited") for _ in range(3)]
@@ -49,7 +49,7 @@ def test_teardown_refuses_new_calls_and_finishes_those_that_have_begun(ray, work
         teardown.result(MAX_WAIT)
     expected = ["passed", *range(64), *["waited"] * 3]
     assert ray.get([*refs, *(call.result() for call in waiting)]) == expected
-    assert ray.get(workers[1].history.remote()) == expected
+    assert ray.get(workers[0].history.remote()) == expected
 
 
 @pytest.mark.parametrize("how", ["drain_async", "drain", "teardown", "teardown in a thread"])

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -183,6 +184,23 @@ def test_a_slow_link_does_not_fail(network, actors):
         value, start = pattern(LONGER * 2 * MB), time.monotonic()
         assert graph.execute(value).get(MAX_WAIT) == value.sum()
         assert time.monotonic() - start > PEER_TIMEOUT, "the link was not slow"
+
+
+def test_a_result_that_is_on_the_wire_outlives_its_actor(network, actors):
+    with inside(network.names["one"]):
+        doomed = PlainActor(Worker)
+    doomed.run(_take_address, ADDRESSES["one"])
+    value = pattern(20_000)
+    # The small news of the death passes the result, which takes a while on this link.
+    with (
+        pipeline(doomed, method="obey") as graph,
+        network.slowed("one", "driver", bytes_per_second=50_000),
+    ):
+        sent, fatal = graph.execute(partial(pattern, 20_000)), graph.execute(partial(os._exit, 1))
+        with pytest.raises(ChannelError, match="died"):
+            fatal.get(MAX_WAIT)
+        assert np.array_equal(sent.get(0), value)
+    doomed.end()
 
 
 def hold_the_gil(value):
