@@ -22,6 +22,7 @@ def _keep_ray_local() -> None:
     os.environ.update(
         HOME=home,
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="",  # or `start_nodes` would report that statistics are off
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name, binds loopback on Linux too
     )
 
