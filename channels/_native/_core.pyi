@@ -106,6 +106,13 @@ class PreparedMessage:
 class Lease:
     """A writable buffer over a block, which is released with the last view."""
 
+    def copy(self) -> Lease | bytearray:
+        """Of a lease that has not been written to. A large one's pages are copied when written."""
+
+    @property
+    def backs_copies(self) -> bool:
+        """Whether a write to it would show in a copy."""
+
 @final
 class Span:
     """A flat view of another object's memory."""
@@ -304,22 +311,28 @@ def reading(
     """`unpack` is skipped for what `dump_plain` has made."""
 
 def writing(
-    ring: RingWriter, pack: Callable[[Any], Any], slot: int, otherwise: Callable[..., None], /
+    ring: RingWriter,
+    pack: Callable[[Any], Any],
+    slot: int,
+    otherwise: Callable[..., None],
+    spent: tuple[int, ...] = (),
+    /,
 ) -> _Action:
     """`pack` is skipped where `dump_plain` serves. `otherwise` also gets a message that was
-    packed and could not be sent."""
+    packed and could not be sent. If the message has loans, the `spent` slots are emptied, and a
+    loan that something still refers to is then copied."""
 
 def calling(
     function: Callable[..., Any],
     arguments: tuple[int, ...],
     slot: int,
-    refused: type,
+    refused: tuple[type, type],
     stopped: Latch,
     otherwise: _Otherwise,
     /,
 ) -> _Action | None:
-    """Once stopped, or for an argument of the refused type, it calls `otherwise` with None for the
-    exception. There is no action for more than 8 arguments."""
+    """Once stopped, or if an argument or the last slot is of a refused type, it calls `otherwise`
+    with None for the exception. There is no action for more than 8 arguments."""
 
 def span_of(contiguous: object, /) -> Span: ...
 def span_at(address: int, size: int, owner: object, /) -> Span: ...

@@ -15,7 +15,7 @@ from .pickling import HostChanged, Pickled, dump, reference_at, tensor_codec
 from .references import Fetchable, Registered, drop_fetches, expire, ref_key_frame, release_dropped
 from .wire import PICKLE, Message
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _BYTES_FRAME = bytes([wire.BYTES])
 _TUPLE_FRAME = bytes([wire.TUPLE])
 _LONGEST_SHORT_TUPLE = 32
@@ -38,7 +38,7 @@ class Encoder:
         if (plain := dump_plain(value)) is not None:
             return plain
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             if kind is bytes and len(value) >= LEASE_MIN_BYTES:
                 return [_BYTES_FRAME, value]
             return pickle.dumps(value, 5)
@@ -125,7 +125,7 @@ def decode(message: Message) -> Any:
     if tag == wire.BYTES:
         return bytes(message[1])
     if tag == wire.REF_KEY and isinstance(message, Fetchable):
-        return _load(message[1], message[2:], message.fetch())
+        return load(message[1], message[2:], message.fetch())
     raise ValueError(f"malformed message: its tag is {tag!r}")
 
 
@@ -137,7 +137,7 @@ class _Unpickler(pickle.Unpickler):
         return self.references.__getitem__ if found is reference_at else found
 
 
-def _load(stream: Any, buffers: list[Any], references: list[Any]) -> Any:
+def load(stream: Any, buffers: list[Any], references: list[Any]) -> Any:
     unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
     unpickler.references = references
     return unpickler.load()
@@ -156,4 +156,4 @@ class Bundle:
 
     def open(self) -> Any:
         stream, buffers, references = self.pickled
-        return _load(stream, [bytearray(buffer) for buffer in buffers], references)
+        return load(stream, [bytearray(buffer) for buffer in buffers], references)

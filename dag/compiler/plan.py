@@ -97,6 +97,10 @@ class Compute:
         return tuple(dict.fromkeys(leaves([*self.args, *self.kwargs.values(), *self.after])))
 
     @property
+    def takes_only_slots(self) -> bool:
+        return not self.kwargs and all(type(arg) is int for arg in self.args)
+
+    @property
     def fills(self) -> tuple[int, ...]:
         return self.results if self.done is None else (*self.results, self.done)
 

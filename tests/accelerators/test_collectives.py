@@ -296,3 +296,17 @@ def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, work
         assert released.execute(2).get(MAX_WAIT) == 2
     gate.open()
     wait_until_usable(stuck)
+
+
+def test_all_skip_a_collective_and_what_follows_once_one_member_has_failed(ray, workers):
+    pair = workers[:2]
+    with InputNode() as inp:
+        parts = [actor.echo.bind(inp[0]) for actor in pair]
+        fails = pair[0].obey.bind(inp[1])
+        sums = tw.allreduce.bind(parts)
+        updates = [actor.record.bind(inp[2]) for actor in pair]
+    with MultiOutputNode(sums).compile(also=[fails, *updates], get_timeout=MAX_WAIT) as graph:
+        with pytest.raises(KeyError):
+            results(graph, np.ones(2), KeyError(), "failed")
+        assert [total[0] for total in results(graph, np.full(2, 3), None, "fine")] == [6, 6]
+    assert ray.get([actor.history.remote() for actor in pair]) == [["fine"]] * 2

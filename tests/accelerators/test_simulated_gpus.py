@@ -294,3 +294,18 @@ def test_an_actor_that_chose_its_own_gpu_takes_tensors_on_an_unhinted_edge(ray, 
         output = reader.apply.bind(lambda tensor: tensor.is_cuda, stages[2].obey.bind(inp))
     with output.compile(get_timeout=MAX_WAIT) as graph:
         assert graph.execute(lambda: torch.ones(2, device="cuda")).get() is True
+
+
+@pytest.mark.parametrize("pair", [slice(0, 2), slice(2, 4)], ids=["NCCL", "IPC"])
+def test_each_step_gets_its_own_copy_of_a_tensor_from_another_actor(ray, stages, pair):
+    def bump(tensor):
+        return tensor.device.type, tensor.add_(1).sum().item()
+
+    writer, reader = stages[pair]
+    with InputNode() as size:
+        sent = writer.make.bind(size).with_tensor_transport()
+        output = MultiOutputNode([reader.apply.bind(bump, sent) for _ in range(3)])
+    with output.compile(get_timeout=MAX_WAIT, overlap_gpu_communication=True) as graph:
+        for size in (4, 5):
+            found = ray.get(graph.execute(size))
+            assert found[0][0] != "cpu" and found == [(found[0][0], 2 * size)] * 3

@@ -101,7 +101,7 @@ def test_no_way_through_an_action_leaks():
         for _ in range(300):
             write = _core.writing(ring.writer, pickle.dumps, 0, otherwise)
             read = _core.reading(ring.reader, pickle.loads, 1, otherwise)
-            call = _core.calling(halve, (1,), 0, set, _core.Latch(), otherwise)
+            call = _core.calling(halve, (1,), 0, (set, set), _core.Latch(), otherwise)
             for slots in ([{"key": (2.5, [b"bytes", 2**40])}, None], [{1}, None], [2.5, None]):
                 for action in (write, read, call):
                     action(slots)
@@ -131,7 +131,7 @@ def test_a_number_is_read_without_the_unpacker(value):
 
 
 def test_an_action_refuses_a_list_without_its_slots():
-    action = _core.calling(max, (0, 3), 1, type(None), _core.Latch(), pytest.fail)
+    action = _core.calling(max, (0, 3), 1, (set, set), _core.Latch(), pytest.fail)
     with pytest.raises(TypeError, match="all of its slots"):
         action([1, 2, 3])
     slots = [1, 0, 0, 4]

@@ -56,6 +56,27 @@ def test_a_side_effect_steps_error_fails_the_execution(workers):
         graph.execute(KeyError()).get(MAX_WAIT)
 
 
+@pytest.mark.parametrize("fault", ["raises", "unsendable", "unloadable", "elsewhere"])
+def test_an_actor_skips_its_later_steps_of_a_failed_execution(ray, workers, fault):
+    a, b, c, d = workers
+    with InputNode() as inp:
+        steps = [a.record.bind("before"), a.obey.bind(inp[0]), a.echo.bind(b.obey.bind(inp[1]))]
+        steps += [c.record.bind(a.record.bind(value="after")), a.record.bind("last")]
+        steps.append(d.record.bind("apart"))
+    orders, kind = {
+        "raises": ((KeyError(), 0), KeyError),
+        "unsendable": ((lambda: threading.Lock(), 0), TypeError),
+        "unloadable": ((Unloadable(), 0), ValueError),
+        "elsewhere": ((0, KeyError()), KeyError),
+    }[fault]
+    with MultiOutputNode(steps).compile() as graph:
+        with pytest.raises(kind):
+            graph.execute(*orders)[-1].get(MAX_WAIT)
+        assert ray.get(graph.execute(1, 2)) == ["before", 1, 2, "after", "last", "apart"]
+    logs = ray.get([actor.history.remote() for actor in (a, c, d)])
+    assert logs == [["before", "before", "after", "last"], ["after"], ["apart", "apart"]]
+
+
 def raise_unpicklable():
     raise RuntimeError("held", threading.Lock())
 

@@ -1,6 +1,7 @@
 """Buffers that are sent without a copy."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,16 @@ from tests.support.leaks import eventually
 from tests.support.plain_cluster import compile_plain
 
 
+def place_of(buffer):
+    """The file, and the offset in it, of its memory."""
+    address = np.asarray(buffer).ctypes.data
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, offset, _, inode, *_ = line.split()
+        start, end = (int(number, 16) for number in span.split("-"))
+        if start <= address < end:
+            return int(inode), int(offset, 16) + address - start
+
+
 class Maker(Worker):
     def make(self, value, dtype=np.uint8, shape=(4, MB)):
         buffer = shared_empty(shape, dtype)
@@ -25,6 +36,16 @@ class Maker(Worker):
     def make_and_keep(self, value):
         self.log.append(self.make(value))
         return self.log[-1]
+
+    def make_and_place(self, value, dtype=np.uint8):
+        buffer = self.make(value, dtype)
+        return buffer, place_of(buffer)
+
+    def refill(self, value, dtype):
+        if not self.log:
+            self.log.append(shared_empty(MB, dtype)[:])  # a view keeps it too
+        self.log[0][...] = value
+        return self.log[0][:]
 
     def overwrite(self, value):
         for buffer in self.log:
@@ -91,31 +112,36 @@ def test_torch_computes_into_it_in_place(workers):
     assert stayed and is_all(result, 3)
 
 
-def test_the_reader_gets_the_very_memory(plain):
+@pytest.mark.parametrize("dtype", [np.uint8, torch.uint8])
+def test_the_reader_gets_the_very_memory(plain, dtype):
     maker = plain(Maker)
-    with plain_chain((maker, "make_and_keep")) as graph:
-        received = graph.execute(1).get(MAX_WAIT)
-        assert is_all(received, 1) and leaks.shared_bytes() < 5 * MB
-        maker.call("overwrite", 2)
-        assert is_all(received, 2)
+    with InputNode() as n:
+        passed_on = maker.bind("echo", maker.bind("make_and_place", n, dtype))
+    with compile_plain(passed_on) as graph:
+        received, place = graph.execute(1).get(MAX_WAIT)
+        assert is_all(received, 1) and place_of(received) == place
 
 
-def test_so_does_the_reader_of_an_async_actor(ray, spawn):
+def test_so_does_the_reader_of_an_async_actor(spawn):
     class AsyncMaker:
         async def make(self, value):
-            self.buffer = shared_empty((4, MB), np.uint8)
-            self.buffer[...] = value
-            return self.buffer
+            return Maker().make_and_place(value)
 
-        async def overwrite(self, value):
-            self.buffer[...] = value
+    with chain(spawn(AsyncMaker).make) as graph:
+        received, place = graph.execute(1).get(MAX_WAIT)
+        assert is_all(received, 1) and place_of(received) == place
 
-    maker = spawn(AsyncMaker)
-    with chain(maker.make) as graph:
-        received = graph.execute(1).get(MAX_WAIT)
-        assert is_all(received, 1) and leaks.shared_bytes() < 5 * MB
-        ray.get(maker.overwrite.remote(2))
-        assert is_all(received, 2)
+
+@pytest.mark.parametrize("dtype", [np.uint8, torch.uint8])
+def test_a_buffer_that_its_actor_keeps_is_copied(plain, dtype):
+    maker = plain(Maker)
+    with InputNode() as n, compile_plain(maker.bind("refill", n, dtype)) as graph:
+        first = graph.execute(1).get(MAX_WAIT)
+        first[0] = 9
+        assert is_all(maker.call("history")[0], 1)
+        second = graph.execute(2).get(MAX_WAIT)
+        maker.call("overwrite", 3)
+        assert is_all(first[1:], 1) and is_all(second, 2)
 
 
 def test_a_later_write_reaches_no_other_value(plain):

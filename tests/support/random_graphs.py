@@ -1,9 +1,11 @@
 """Random stateful graphs, and a plain interpreter that says what they must compute.
 
 Every step mixes its arguments into its actor's state, so a step that is skipped, repeated, run
-out of order or given a wrong value changes all later results.
+out of order or given a wrong value changes all later results. It also edits its arguments, which
+only later steps on its actor may see, and only in that actor's own results.
 """
 
+import copy
 import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +30,18 @@ def digest(value):
     return value
 
 
+def spoil(value):
+    if isinstance(value, np.ndarray):
+        value[-1] += 1
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            spoil(item)
+        if isinstance(value, list):
+            value.append("spoilt")
+        elif isinstance(value, dict):
+            value["spoilt"] = len(value)
+
+
 class Mixer:
     def __init__(self):
         self.state = 0
@@ -42,6 +56,7 @@ class Mixer:
         name, returns, size, failure_odds = traits
         seen = repr((self.state, name, digest(args), digest(kwargs)))
         self.state = int.from_bytes(hashlib.sha1(seen.encode()).digest()[:6], "big")
+        spoil((args, kwargs))
         if failure_odds and self.state % failure_odds == 0:
             raise StepFailed(name)
         values = [self.state + part for part in range(returns)]
@@ -174,20 +189,34 @@ class Failed(NamedTuple):
 def interpret(recipe, mixers, number):
     """The digests of the outputs, or Failed."""
     inputs = {None: number, 0: number, 1: [number], "key": str(number)}
-    results, failed = {}, set()
+    results, sent, failed, halted = {}, {}, set(), set()
 
     def value_of(use):
-        return inputs[use.part] if use.step is None else results[use.step][use.part]
+        return inputs[use.part] if use.step is None else sent[use.step][use.part]
+
+    def argument(pattern, actor):
+        copies = {}
+
+        def own(use):
+            if use.step is not None and recipe.steps[use.step].actor == actor:
+                return results[use.step][use.part]
+            return copy.deepcopy(value_of(use), copies)
+
+        return _substitute(pattern, own)
 
     for index in _included(recipe):
         step = recipe.steps[index]
-        if _needs(step) <= results.keys():
-            args, kwargs = _substitute((step.args, step.kwargs), value_of)
+        if _needs(step) <= results.keys() and step.actor not in halted:
+            args = [argument(arg, step.actor) for arg in step.args]
+            kwargs = {name: argument(arg, step.actor) for name, arg in step.kwargs.items()}
             try:
                 returned = mixers[step.actor].mix(step.traits, *args, **kwargs)
                 results[index] = returned if isinstance(returned, tuple) else (returned,)
+                sent[index] = copy.deepcopy(results[index])
             except StepFailed:
                 failed.add(step.traits[0])
+        if index not in results:
+            halted.add(step.actor)
     if failed:
         return Failed(failed)
     return [digest(_substitute(output, value_of)) for output in recipe.outputs]

@@ -9,9 +9,10 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *target; /* the ring, or the function */
-    PyObject *helper; /* unpack, pack, or the type of arguments that must not be passed */
+    PyObject *helper; /* unpack, pack, or the two types of arguments that must not be passed */
     PyObject *otherwise;
     PyObject *stopped; /* a Latch, for a call */
+    PyObject *spent;   /* a tuple of slots or NULL, for a write */
     Py_ssize_t slot, highest_slot, argument_count, arguments[MAX_ARGUMENTS];
 } Action;
 
@@ -46,6 +47,19 @@ static PyObject *read_value(PyObject *action, PyObject *const *args, size_t flag
     return PyErr_ExceptionMatches(RingClosed) ? NULL : fall_back(self, slots, NULL);
 }
 
+/* A loan is handed over only if nothing else refers to it, so the slots let go of it first. */
+static int offer_loans(Action *self, PyObject *slots, PyObject *message) {
+    const Arena *arena = ((RingWriter *)self->target)->arena;
+    int found = unwrap_loans(arena, message);
+    if (found <= 0) return found;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->spent); i++) {
+        Py_ssize_t slot = PyLong_AsSsize_t(PyTuple_GET_ITEM(self->spent, i));
+        if (PyErr_Occurred() || PyList_SetItem(slots, slot, Py_NewRef(Py_None))) return -1;
+    }
+    mark_kept_loans(arena, message);
+    return 0;
+}
+
 static PyObject *write_value(PyObject *action, PyObject *const *args, size_t flags,
                              PyObject *keys) {
     Action *self = (Action *)action;
@@ -54,11 +68,17 @@ static PyObject *write_value(PyObject *action, PyObject *const *args, size_t fla
     PyObject *value = Py_NewRef(PyList_GET_ITEM(slots, self->slot));
     PyObject *message = dump_plain(NULL, value);
     if (message == Py_None) Py_SETREF(message, PyObject_CallOneArg(self->helper, value));
-    PyObject *sent = message ? writer_send((RingWriter *)self->target, message, TW_FOREVER) : NULL;
     Py_DECREF(value);
+    bool is_ready = message && !(self->spent && offer_loans(self, slots, message));
+    PyObject *sent = is_ready ? writer_send((RingWriter *)self->target, message, TW_FOREVER) : NULL;
     if (!sent && !PyErr_ExceptionMatches(RingClosed)) sent = fall_back(self, slots, message);
     Py_XDECREF(message);
     return sent;
+}
+
+static bool is_refused(const Action *self, PyObject *value) {
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    return type == PyTuple_GET_ITEM(self->helper, 0) || type == PyTuple_GET_ITEM(self->helper, 1);
 }
 
 static PyObject *call(PyObject *action, PyObject *const *args, size_t flags, PyObject *keys) {
@@ -66,10 +86,11 @@ static PyObject *call(PyObject *action, PyObject *const *args, size_t flags, PyO
     PyObject *slots = slots_of(self, args, flags, keys);
     PyObject *room[1 + MAX_ARGUMENTS], **given = room + 1; /* a bound method puts self in front */
     if (!slots) return NULL;
-    bool may_call = !((Latch *)self->stopped)->is_set;
+    PyObject *last = PyList_GET_ITEM(slots, PyList_GET_SIZE(slots) - 1);
+    bool may_call = !((Latch *)self->stopped)->is_set && !is_refused(self, last);
     for (Py_ssize_t i = 0; i < self->argument_count; i++) {
         given[i] = Py_NewRef(PyList_GET_ITEM(slots, self->arguments[i]));
-        may_call &= (PyObject *)Py_TYPE(given[i]) != self->helper;
+        may_call &= !is_refused(self, given[i]);
     }
     size_t count = (size_t)self->argument_count | PY_VECTORCALL_ARGUMENTS_OFFSET;
     PyObject *result = may_call ? PyObject_Vectorcall(self->target, given, count, NULL) : NULL;
@@ -90,27 +111,32 @@ static Action *new_action(vectorcallfunc run, PyObject *target, PyObject *helper
     return self;
 }
 
-static PyObject *ring_action(vectorcallfunc run, PyTypeObject *end, PyObject *args) {
-    PyObject *ring, *codec, *otherwise;
-    Py_ssize_t slot;
-    if (!PyArg_ParseTuple(args, "O!OnO", end, &ring, &codec, &slot, &otherwise)) return NULL;
-    return (PyObject *)new_action(run, ring, codec, slot, otherwise);
-}
-
 PyObject *reading(PyObject *Py_UNUSED(module), PyObject *args) {
-    return ring_action(read_value, &RingReader_Type, args);
+    PyObject *ring, *unpack, *otherwise;
+    Py_ssize_t slot;
+    if (!PyArg_ParseTuple(args, "O!OnO", &RingReader_Type, &ring, &unpack, &slot, &otherwise))
+        return NULL;
+    return (PyObject *)new_action(read_value, ring, unpack, slot, otherwise);
 }
 
 PyObject *writing(PyObject *Py_UNUSED(module), PyObject *args) {
-    return ring_action(write_value, &RingWriter_Type, args);
+    PyObject *ring, *pack, *otherwise, *spent = NULL;
+    Py_ssize_t slot;
+    if (!PyArg_ParseTuple(args, "O!OnO|O!", &RingWriter_Type, &ring, &pack, &slot, &otherwise,
+                          &PyTuple_Type, &spent))
+        return NULL;
+    Action *self = new_action(write_value, ring, pack, slot, otherwise);
+    if (self && spent && PyTuple_GET_SIZE(spent)) self->spent = Py_NewRef(spent);
+    return (PyObject *)self;
 }
 
 PyObject *calling(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *function, *arguments, *refused, *stopped, *otherwise;
     Py_ssize_t slot;
-    if (!PyArg_ParseTuple(args, "OO!nOO!O", &function, &PyTuple_Type, &arguments, &slot, &refused,
-                          &Latch_Type, &stopped, &otherwise))
+    if (!PyArg_ParseTuple(args, "OO!nO!O!O", &function, &PyTuple_Type, &arguments, &slot,
+                          &PyTuple_Type, &refused, &Latch_Type, &stopped, &otherwise))
         return NULL;
+    if (PyTuple_GET_SIZE(refused) != 2) return PyErr_Format(PyExc_TypeError, "expected two types");
     if (PyTuple_GET_SIZE(arguments) > MAX_ARGUMENTS) Py_RETURN_NONE;
     Action *self = new_action(call, function, refused, slot, otherwise);
     if (!self) return NULL;
@@ -136,6 +162,7 @@ static int Action_clear(Action *self) {
     Py_CLEAR(self->helper);
     Py_CLEAR(self->otherwise);
     Py_CLEAR(self->stopped);
+    Py_CLEAR(self->spent);
     return 0;
 }
 

@@ -178,12 +178,15 @@ void mappings_clear(Arena *arena);
 PyObject *receive_block(Arena *arena, uint32_t number, uint64_t bytes);
 PyObject *lend_block(Arena *arena, PyObject *size);
 bool is_loan(const Arena *arena, const Py_buffer *frame);
+int unwrap_loans(const Arena *arena, PyObject *message);
+void mark_kept_loans(const Arena *arena, PyObject *message);
 uint32_t take_loan(Arena *arena, const Py_buffer *frame);
 void leases_before_fork(void);
 void leases_after_fork(bool in_child);
 
 /* span.c */
 PyObject *span_of(PyObject *module, PyObject *exporter);
+PyObject *span_in(PyObject *owner, void *address, Py_ssize_t bytes);
 PyObject *span_at(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *copy_to(PyObject *module, PyObject *const *args, Py_ssize_t count);
 

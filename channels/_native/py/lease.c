@@ -5,8 +5,10 @@
  *                             stays, because unwritten pages would show the block's next use
  *   otherwise                 copy, and release the block at once
  *
+ * A large lease that has not been written to is copied by another private mapping of its block.
+ *
  * A writer can also lease a block of its own arena, as a loan. A frame that begins where a loan
- * does is then sent without a copy, once.
+ * does is then sent without a copy, once, unless the writer is found to have kept the loan.
  */
 #include "core.h"
 
@@ -15,13 +17,16 @@
 #define PRIVATE_MIN_BYTES (512 << 10)
 #define MAX_LEASES 16384
 
-typedef struct {
+typedef struct Lease {
     PyObject_HEAD
     Link link;
     Link unsent; /* of a loan that no frame has taken */
     Arena *arena; /* NULL once the memory is this process's own */
     uint32_t number;
     bool is_private;
+    bool is_kept;           /* of a loan */
+    struct Lease *original; /* of a copy, which has no arena: it holds the block for both */
+    size_t copies;
     Mapping mapping;
     Py_ssize_t bytes;
 } Lease;
@@ -46,19 +51,24 @@ static PyObject *copy_block(Arena *arena, uint32_t number, uint64_t bytes) {
     return copy;
 }
 
-static PyObject *lease_block(Arena *arena, uint32_t number, uint64_t bytes, bool is_private) {
+static Lease *new_lease(Arena *arena, uint32_t number, uint64_t bytes, bool is_private) {
     Mapping mapping;
     if ((is_private ? mapping_private : mapping_take)(arena, number, &mapping)) return NULL;
-    Lease *self = PyObject_New(Lease, &Lease_Type);
+    Lease *self = (Lease *)Lease_Type.tp_alloc(&Lease_Type, 0);
     if (!self) return mapping_drop(mapping), NULL;
-    self->arena = (Arena *)Py_NewRef(arena);
-    self->unsent = (Link){NULL, NULL};
     self->number = number;
     self->is_private = is_private;
     self->mapping = mapping;
     self->bytes = (Py_ssize_t)bytes;
-    link_insert(&leases, &self->link);
     lease_count++;
+    return self;
+}
+
+static PyObject *lease_block(Arena *arena, uint32_t number, uint64_t bytes, bool is_private) {
+    Lease *self = new_lease(arena, number, bytes, is_private);
+    if (!self) return NULL;
+    self->arena = (Arena *)Py_NewRef(arena);
+    link_insert(&leases, &self->link);
     arena->leases++;
     tw_block_lease(&arena->view, number);
     return (PyObject *)self;
@@ -108,12 +118,50 @@ static Lease *find_loan(const Arena *arena, const Py_buffer *frame) {
     return NULL;
 }
 
-bool is_loan(const Arena *arena, const Py_buffer *frame) { return find_loan(arena, frame); }
+bool is_loan(const Arena *arena, const Py_buffer *frame) {
+    Lease *loan = find_loan(arena, frame);
+    return loan && !loan->is_kept;
+}
+
+/* The loan that this item of a message is, or NULL. */
+static Lease *loan_at(const Arena *arena, PyObject *message, Py_ssize_t index, Py_ssize_t *bytes) {
+    Py_buffer frame;
+    if (PyObject_GetBuffer(PyList_GET_ITEM(message, index), &frame, PyBUF_SIMPLE))
+        return PyErr_Clear(), NULL; /* staging will meet the same error */
+    Lease *loan = find_loan(arena, &frame);
+    *bytes = frame.len;
+    PyBuffer_Release(&frame);
+    return loan;
+}
+
+/* Makes the frames that are loans refer to them directly, and no longer to the arrays around them.
+ * Returns whether there are any, or -1. */
+int unwrap_loans(const Arena *arena, PyObject *message) {
+    if (loans.next == &loans || !PyList_Check(message)) return 0;
+    int found = 0;
+    for (Py_ssize_t i = 0, bytes; i < PyList_GET_SIZE(message); i++) {
+        Lease *loan = loan_at(arena, message, i, &bytes);
+        if (!loan) continue;
+        PyObject *span = span_in((PyObject *)loan, loan->mapping.address, bytes);
+        if (!span || PyList_SetItem(message, i, span)) return -1;
+        found = 1;
+    }
+    return found;
+}
+
+/* After `unwrap_loans`, once the caller has dropped the value. Whoever else refers to a loan could
+ * write to it after it is sent, or see its reader's writes. */
+void mark_kept_loans(const Arena *arena, PyObject *message) {
+    for (Py_ssize_t i = 0, bytes; i < PyList_GET_SIZE(message); i++) {
+        Lease *loan = loan_at(arena, message, i, &bytes);
+        if (loan) loan->is_kept = Py_REFCNT(loan) > 1;
+    }
+}
 
 /* The block of the loan that this frame is, which the caller then owns as any other; or 0. */
 uint32_t take_loan(Arena *arena, const Py_buffer *frame) {
     Lease *loan = find_loan(arena, frame);
-    if (!loan) return 0;
+    if (!loan || loan->is_kept) return 0;
     link_remove(&loan->unsent);
     tw_pool_hand_on(&arena->pool, loan->number);
     return loan->number;
@@ -133,6 +181,12 @@ static void end_lease(Lease *self, bool release) {
     arena->leases--;
     arena_finish(arena);
     Py_DECREF(arena);
+}
+
+static void end_copy(Lease *self) {
+    link_remove(&self->link);
+    self->original->copies--;
+    Py_CLEAR(self->original);
 }
 
 /* Replaces the block's pages by copies, in place. Other threads may be writing meanwhile:
@@ -164,7 +218,10 @@ void leases_before_fork(void) {
         /* Failing that, the block stays held for good, so that it is never reused. */
         bool owned = make_own(lease);
         lease->is_private = true;
-        end_lease(lease, owned);
+        if (lease->original)
+            end_copy(lease);
+        else
+            end_lease(lease, owned);
     }
 }
 
@@ -180,10 +237,37 @@ static void Lease_dealloc(Lease *self) {
         mapping_drop(self->mapping);
     else
         mapping_return(self->arena, self->number, self->mapping);
+    if (self->original) end_copy(self);
     if (self->arena) end_lease(self, true);
     lease_count--;
     PyObject_Free(self);
 }
+
+static PyObject *Lease_copy(Lease *self, PyObject *Py_UNUSED(none)) {
+    if (!self->arena || arena_is_inherited(self->arena) || self->bytes < PRIVATE_MIN_BYTES ||
+        lease_count >= MAX_LEASES || forks_under_way)
+        return copy_frame(self->mapping.address, (uint64_t)self->bytes);
+    Lease *copy = new_lease(self->arena, self->number, (uint64_t)self->bytes, true);
+    if (!copy) return NULL;
+    copy->original = (Lease *)Py_NewRef(self);
+    self->copies++;
+    link_insert(leases.next, &copy->link); /* first, so that a fork ends it before its original */
+    return (PyObject *)copy;
+}
+
+static PyObject *Lease_backs_copies(Lease *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->copies && !self->is_private);
+}
+
+static PyMethodDef Lease_methods[] = {
+    {"copy", METHOD(Lease_copy), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyGetSetDef Lease_properties[] = {
+    {"backs_copies", (getter)Lease_backs_copies, NULL, NULL, NULL},
+    {0},
+};
 
 static int Lease_getbuffer(Lease *self, Py_buffer *view, int flags) {
     return PyBuffer_FillInfo(view, (PyObject *)self, self->mapping.address, self->bytes, 0, flags);
@@ -197,4 +281,6 @@ PyTypeObject Lease_Type = {
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = (destructor)Lease_dealloc,
     .tp_as_buffer = &Lease_buffer,
+    .tp_methods = Lease_methods,
+    .tp_getset = Lease_properties,
 };

@@ -23,6 +23,13 @@ PyObject *span_of(PyObject *Py_UNUSED(module), PyObject *exporter) {
     return new_span(&source);
 }
 
+PyObject *span_in(PyObject *owner, void *address, Py_ssize_t bytes) {
+    /* The tuple keeps the owner alive and, unlike the owner, has no buffer to release. Making it
+     * may start a collection, so the owner is held first. */
+    PyObject *holder = Py_BuildValue("(N)", Py_NewRef(owner));
+    return holder ? new_span(&(Py_buffer){.buf = address, .len = bytes, .obj = holder}) : NULL;
+}
+
 PyObject *span_at(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (check_arity("span_at", count, 3, 3)) return NULL;
     void *address = PyLong_AsVoidPtr(args[0]);
@@ -30,11 +37,7 @@ PyObject *span_at(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t
     if (PyErr_Occurred()) return NULL;
     if (bytes < 0 || (!address && bytes))
         return PyErr_Format(PyExc_ValueError, "there are no %zd bytes at %p", bytes, address);
-    /* The tuple keeps the owner alive and, unlike the owner, has no buffer to release. */
-    PyObject *owner = PyTuple_Pack(1, args[2]);
-    if (!owner) return NULL;
-    if (!address) address = "";
-    return new_span(&(Py_buffer){.buf = address, .len = bytes, .obj = owner});
+    return span_in(args[2], address ? address : "", bytes);
 }
 
 PyObject *copy_to(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {

@@ -1,7 +1,8 @@
 """One actor's part of one graph, ready to run.
 
 Each operation of the plan becomes a closure over the execution's slots. Whatever goes wrong in
-one becomes a Failure in its slots, so every channel gets one message for each execution.
+one becomes a Failure in its slots, so every channel gets one message for each execution. The
+actor's later steps of that execution are skipped, and pass the Failure on.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from typing import Any
 from ....channels._native import _core
 from ....channels._native._core import Executor, Latch, RingClosed, RingReader
 from ....channels.codec import Failure, Message, decode
+from ....channels.codec.copies import Copies
 from ....channels.control.descriptors import Descriptor
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.loans import lender
@@ -36,18 +38,19 @@ from ...compiler.plan import (
     Send,
     Write,
 )
-from ...nodes.patterns import assemble
 from ...nodes.steps import VISIT
 from ...observe.readings import COUNTERS_NAME, CounterFile, Reading
 from ..assignment import Assignment
 from . import stacks
 from .annotations import Annotations
-from .transfers import Action, Slots, Transfers
+from .arguments import Arguments
+from .transfers import Action, Slots, Transfers, failure_before, halt
 
 #: A tick is a list of these. channels/_native/exec/result_table.h has the rule.
 _PREDECESSOR = struct.Struct("QQ")
 #: The async steps that are running. An event loop holds its tasks only weakly.
 _tasks: set[object] = set()
+_OUR_FILES = __file__, inspect.getfile(Arguments)
 
 
 class ActorExit(Exception):
@@ -74,9 +77,8 @@ class Program:
         self._transfers = Transfers(mesh, assignment, self._fail)
         self._writers: list[EdgeWriter] = []
         self._readers: list[RingReader] = []
-        self._blank: Slots = [None] * plan.slots
-        for slot, constant in zip(plan.constants, constants, strict=True):
-            self._blank[slot] = constant
+        self._arguments = Arguments(plan, constants, mesh)
+        self._blank = self._arguments.blank
         self._operations = plan.operations
         self._final_writes = final_writes(plan.operations)
         self._stopping = Latch()
@@ -201,7 +203,8 @@ class Program:
             return partial(_free, operation.slots)
         if isinstance(operation, Await):
             label, doing = self._channels[operation.channel].label, self._loading
-            return self._transfers.awaiting(operation, label, doing)
+            share = partial(self._arguments.share, operation.slot)
+            return self._transfers.awaiting(operation, label, doing, share)
         if isinstance(operation, CollectiveOp):
             return self._transfers.collective(operation)
         return self._prepare_compute(operation)
@@ -213,7 +216,8 @@ class Program:
         if isinstance(operation, Receive):
             return self._transfers.receiving(reader, operation.slot, channel.label)
         receive: Any = reader.ring.receive
-        unpack, slot = reader.unpack, operation.slot
+        slot = operation.slot
+        unpack = self._arguments.unpacker(slot, reader.unpack)
 
         def fail(slots: Slots, error: BaseException) -> None:
             slots[slot] = self._fail(error, channel.label, self._loading)
@@ -242,7 +246,7 @@ class Program:
         def fail(slots: Slots, error: BaseException, unsent: Message = b"") -> None:
             writer.withdraw(unsent)
             if type(slots[slot]) is not Failure:
-                slots[slot] = self._fail(error, operation.label, "sending its result")
+                halt(slots, (slot,), self._fail(error, operation.label, "sending its result"))
             try:
                 send(pack(slots[slot]))
             except MemoryError:
@@ -259,12 +263,13 @@ class Program:
 
         if not writer.is_plain:
             return write
-        writer.ring.takes_loans = operation in self._final_writes
-        return _core.writing(writer.ring, pack, slot, fail)
+        spent = self._final_writes.get(operation, ())
+        writer.ring.takes_loans = bool(spent)
+        return _core.writing(writer.ring, pack, slot, fail, spent)
 
     def _prepare_compute(self, operation: Compute) -> Action:
         method = self._method(operation.method, operation.concurrency_group)
-        call = _caller(method, operation)
+        call = self._arguments.caller(method, operation)
         uses, fills, results = operation.uses, operation.fills, operation.results
         only_slot = fills[0] if len(fills) == 1 else None
 
@@ -273,14 +278,13 @@ class Program:
                 raise ActorExit(operation.label) from None
             if self.stopped:
                 raise RingClosed from None
-            _fill(slots, fills, self._fail(_without_our_frames(error), operation.label))
+            halt(slots, fills, self._fail(_without_our_frames(error), operation.label))
 
         def compute(slots: Slots) -> None:
             if self.stopped:
                 raise RingClosed
-            for slot in uses:
-                if type(slots[slot]) is Failure:
-                    return _fill(slots, fills, slots[slot])
+            if (failure := failure_before(slots, uses)) is not None:
+                return halt(slots, fills, failure)
             try:
                 if only_slot is None:
                     _spread(call(slots), slots, results, operation.label)
@@ -293,9 +297,10 @@ class Program:
             return compute(slots) if error is None else fail(slots, error)
 
         args: Any = operation.args
-        if only_slot is None or operation.kwargs or operation.after or not _are_slots(args):
+        if only_slot is None or operation.after or not operation.takes_only_slots:
             return compute
-        return _core.calling(method, args, only_slot, Failure, self._stopping, otherwise) or compute
+        refused = Failure, Copies
+        return _core.calling(method, args, only_slot, refused, self._stopping, otherwise) or compute
 
     def _method(self, name: str, concurrency_group: str = "") -> Callable[..., Any]:
         if name == VISIT:
@@ -339,26 +344,6 @@ class Program:
         return result
 
 
-def _are_slots(patterns: Sequence[Any]) -> bool:
-    return all(type(pattern) is int for pattern in patterns)
-
-
-def _caller(method: Callable[..., Any], operation: Compute) -> Callable[[Slots], Any]:
-    args, kwargs = operation.args, operation.kwargs
-    if kwargs or not _are_slots(args):
-
-        def call(slots: Slots) -> Any:
-            value_of = slots.__getitem__
-            named = {name: assemble(arg, value_of) for name, arg in kwargs.items()}
-            return method(*[assemble(arg, value_of) for arg in args], **named)
-
-        return call
-    if len(args) == 1:
-        (only,) = args
-        return lambda slots: method(slots[only])
-    return lambda slots: method(*map(slots.__getitem__, args))
-
-
 def _spread(returned: Any, slots: Slots, results: tuple[int, ...], label: str) -> None:
     if len(results) == 1:
         slots[results[0]] = returned
@@ -376,17 +361,13 @@ def _spread(returned: Any, slots: Slots, results: tuple[int, ...], label: str) -
         slots[slot] = value
 
 
-def _fill(slots: Slots, filled: tuple[int, ...], value: Any) -> None:
-    for slot in filled:
-        slots[slot] = value
-
-
 def _free(freed: tuple[int, ...], slots: Slots) -> None:
-    _fill(slots, freed, None)
+    for slot in freed:
+        slots[slot] = None
 
 
 def _without_our_frames(error: BaseException) -> BaseException:
     traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_code.co_filename == __file__:
+    while traceback and traceback.tb_frame.f_code.co_filename in _OUR_FILES:
         traceback = traceback.tb_next
     return BaseException.with_traceback(error, traceback)

@@ -20,6 +20,21 @@ Slots: TypeAlias = list[Any]
 Action: TypeAlias = Callable[[Slots], None]
 #: Takes the error, the step, and what was being done. Tells the driver at once.
 Fail: TypeAlias = Callable[[BaseException, str, str], Failure]
+#: The last slot, which no plan names. Once a step has failed or been skipped, it has the Failure.
+HALTED = -1
+
+
+def failure_before(slots: Slots, uses: tuple[int, ...]) -> Failure | None:
+    """Why a step must be skipped. Running it might complete an update that is half done."""
+    for slot in uses:
+        if type(slots[slot]) is Failure:
+            return slots[slot]  # type: ignore[no-any-return]
+    return slots[HALTED]  # type: ignore[no-any-return]
+
+
+def halt(slots: Slots, fills: tuple[int, ...], failure: Failure) -> None:
+    for slot in (*fills, HALTED):
+        slots[slot] = failure
 
 
 class CommunicatorFailed(Exception):
@@ -62,13 +77,15 @@ class Transfers:
 
         return receive
 
-    def awaiting(self, operation: Await, label: str, doing: str) -> Action:
+    def awaiting(
+        self, operation: Await, label: str, doing: str, share: Callable[[Any], Any]
+    ) -> Action:
         slot = operation.slot
 
         def finish(slots: Slots) -> None:
             if type(slots[slot]) is Arrival:
                 try:
-                    slots[slot] = slots[slot].finish()
+                    slots[slot] = share(slots[slot].finish())
                 except BaseException as error:
                     slots[slot] = self._fail(error, label, doing)
 
@@ -82,9 +99,8 @@ class Transfers:
         label, uses, inputs = operation.label, operation.uses, operation.args
 
         def prepare(slots: Slots) -> Prepared | Failure:
-            for slot in uses:
-                if type(slots[slot]) is Failure:
-                    return slots[slot]  # type: ignore[no-any-return]
+            if (failure := failure_before(slots, uses)) is not None:
+                return failure
             try:
                 return call.prepare([slots[slot] for slot in inputs])
             except BaseException as error:
@@ -105,9 +121,7 @@ class Transfers:
             )
             agreed = agree(own, headers)
             if isinstance(agreed, Failure):
-                for slot in operation.fills:
-                    slots[slot] = agreed
-                return
+                return halt(slots, operation.fills, agreed)
             assert agreed.run is not None
             try:
                 results = agreed.run(headers)
