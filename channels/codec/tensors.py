@@ -1,10 +1,10 @@
 """torch tensors as raw bytes beside the pickle.
 
-Only a tensor's own elements are sent, never the rest of its storage. Strides are kept when the
-elements are dense (transposed, channels-last); any other view arrives contiguous. Sparse tensors
-go as their parts, and device tensors as a copy on the host. Quantized and nested tensors, and
-subclasses that take over dispatch or pickling, go by their own pickle, whose inner dense tensors
-come back here.
+A view is sent without the rest of its storage. Strides are kept when the elements are dense
+(transposed, channels-last). A view that repeats its elements (expanded, unfolded) goes as the
+memory under it, and any other arrives contiguous. Sparse tensors go as their parts, and device
+tensors as a copy on the host. Quantized and nested tensors, and subclasses that take over dispatch
+or pickling, go by their own pickle, whose inner dense tensors come back here.
 """
 
 import math
@@ -116,6 +116,8 @@ def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., 
         if not tensor._is_zerotensor():
             raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if delivery.carried_device is None and _repeats_elements(tensor):
+        return _reduce_repeating(tensor.detach())
     if delivery.device == "cpu" and not (tensor.is_cpu or tensor.is_meta):
         tensor = tensor.detach().cpu()
     if not _is_strided(tensor) or tensor.is_meta:
@@ -158,6 +160,29 @@ def _is_dense(tensor: Tensor) -> bool:
             return False
         expected *= size
     return True
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _extent(tensor: Tensor) -> int:
+    """How many elements of its storage lie from its first to its last."""
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _repeats_elements(tensor: Tensor) -> bool:
+    if not _is_strided(tensor) or tensor.is_contiguous() or tensor.is_meta:
+        return False
+    return _is_expanded(tensor) or _extent(tensor) < tensor.numel()
+
+
+def _reduce_repeating(tensor: Tensor) -> tuple[Callable[..., Tensor], Any]:
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    if not _is_expanded(tensor):
+        return _rebuild_view, (tensor.as_strided((_extent(tensor),), (1,)), shape, strides)
+    unexpanded = [n if step else 1 for n, step in zip(shape, strides, strict=True)]
+    return _rebuild_view, (tensor.as_strided(unexpanded, strides), shape, None)
 
 
 def _is_freed(tensor: Tensor) -> bool:
@@ -206,6 +231,10 @@ def _wrap(memory: Any, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
 
 def _rebuild(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     return _wrap(memory, getattr(torch, dtype), shape, strides)
+
+
+def _rebuild_view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Tensor:
+    return (base.expand(shape) if strides is None else base.as_strided(shape, strides)).detach()
 
 
 def _rebuild_on(device_type: str, *description: Any) -> Tensor:

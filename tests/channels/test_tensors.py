@@ -54,9 +54,6 @@ VIEWS = {
     "columns": lambda t: t.view(-1, 4)[:, 1:3],
     "one column": lambda t: t.view(-1, 4)[:, 1:2],
     "one row of a transpose": lambda t: t.view(-1, 4).T[1:2],
-    "expanded": lambda t: t.expand(3, -1),
-    "expanded scalar": lambda t: t[2].expand(len(t)),
-    "overlapping": lambda t: t.unfold(0, 3, 1),
     "conjugated": lambda t: (t * (1 + 2j)).conj(),
     "conjugate transpose": lambda t: (t * (1 + 2j)).view(4, -1).mH,
     "stepped complex128": lambda t: (t.double() * 1j)[::2],
@@ -80,6 +77,29 @@ def test_a_view_arrives_equal_and_writable_and_the_senders_is_untouched(view, si
         assert_same(received.add_(1), expected + 1)
     assert facts(sent) == before
     assert_same(sent, expected)
+
+
+#: Each with how many elements of `t` are under it.
+REPEATING = {
+    "expanded": (lambda t: t.expand(3, -1), len),
+    "expanded scalar": (lambda t: t[2].expand(len(t)), lambda _: 1),
+    "expanded column": (lambda t: t.view(-1, 4)[:, 1:2].expand(-1, 2), lambda t: len(t) // 4),
+    "overlapping": (lambda t: t[2:].unfold(0, 3, 1), lambda t: len(t) - 2),
+    "overlapping and expanded": (lambda t: t.unfold(0, 3, 1).expand(2, -1, -1), len),
+    "conjugated": (lambda t: (t * (1 + 2j)).conj().expand(3, -1), len),
+    "parameter": (lambda t: nn.Parameter(t.expand(3, -1)), len),
+    "with a gradient": (lambda t: t.requires_grad_().expand(3, -1), len),
+}
+
+
+@both_sizes
+@pytest.mark.parametrize(("view", "count"), REPEATING.values(), ids=REPEATING)
+def test_a_view_that_repeats_its_elements_travels_as_the_memory_under_it(view, count, size):
+    sent = view(base := numbers(size))
+    for received in arrivals(sent):
+        assert_same(received, sent)
+        assert received.is_leaf
+        assert received.untyped_storage().nbytes() == count(base) * sent.itemsize
 
 
 @both_sizes

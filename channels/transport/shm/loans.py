@@ -18,9 +18,9 @@ lender: ContextVar[Arena | None] = ContextVar("lender", default=None)
 def shared_empty(shape: int | Iterable[int], dtype: Any = float) -> Any:
     """An uninitialised CPU tensor for a torch dtype, and otherwise a NumPy array.
 
-    Made in a graph's step and returned, it reaches readers on that host with no copy. That hands
-    it over: they may see a later write to it, and it may show theirs. Anywhere else it is an
-    ordinary buffer."""
+    Made in a graph's step and returned, it reaches readers on that host with no copy. If the actor
+    keeps it, or a view of it, it is copied like any other. Anywhere else it is an ordinary
+    buffer."""
     try:
         lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     except TypeError:
