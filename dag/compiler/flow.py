@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...channels import ChannelType, ReduceOp
 from ...channels.types import TensorHint
+from ..nodes.inputs import InputKey, label_of
 from ..nodes.patterns import Pattern, leaves
 
 #: Parties are numbered: the driver, then the actors from 1.
@@ -17,10 +18,10 @@ DONE = -1
 
 
 class Value(NamedTuple):
-    """A step's return number `part`, or an input: a position, a keyword, or None for the whole."""
+    """A step's return number `part`, or a part of the input."""
 
     step: int
-    part: int | str | None
+    part: InputKey
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Flow:
 
     def describe(self, value: Value) -> str:
         if value.step == INPUT:
-            return "input" if value.part is None else f"input[{value.part!r}]"
+            return label_of(value.part)
         step = self.steps[value.step]
         if value.part == DONE:
             return f"end of {step.label}"

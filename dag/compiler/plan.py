@@ -7,6 +7,7 @@ from typing import TypeAlias
 from ...channels import ChannelType, ReduceOp
 from ...channels.transport.device.types import CommunicatorType, IpcType
 from ...channels.transport.shm.mesh import Route
+from ..nodes.inputs import InputKey
 from ..nodes.patterns import Pattern, leaves, render
 from ..text import printable
 from .flow import DRIVER
@@ -169,9 +170,9 @@ class ActorPlan:
 class DriverPlan:
     """The leaves of `outputs` index the results, then the echoed inputs, then the constants."""
 
-    inputs: Mapping[int | str | None, int]  # key -> channel
+    inputs: Mapping[InputKey, int]  # key -> channel
     results: tuple[int, ...]
-    echoes: tuple[int | str | None, ...]
+    echoes: tuple[InputKey, ...]
     constants: tuple[int, ...]
     outputs: tuple[Pattern, ...]
     is_multi_output: bool

@@ -94,6 +94,11 @@ def _by_rank(communicator: Any) -> list[Any]:
     return [actors[ranks.index(rank)] for rank in range(size)]
 
 
+def _depth(node: DAGNode) -> int:
+    """How many nodes it is a part of."""
+    return len(node._path) if isinstance(node, InputAttributeNode) else isinstance(node, ReturnNode)
+
+
 def _nothing() -> None:
     pass
 
@@ -178,7 +183,7 @@ class _Tracer:
         if isinstance(leaf, InputNode):
             return Value(INPUT, None)
         if isinstance(leaf, InputAttributeNode):
-            return Value(INPUT, leaf.key)
+            return Value(INPUT, leaf._input_key)
         if isinstance(leaf, CollectiveOutputNode):
             return Value(self.index_of[leaf._call] + leaf._member, leaf.output_idx)
         if isinstance(leaf, ReturnNode):
@@ -206,9 +211,9 @@ class _Tracer:
         """A node's own hint wins over that of a node which stands for several values."""
         hints: dict[Value, ChannelType] = {}
         hinted = [node for node in nodes if node._type_hint is not None]
-        hinted.sort(key=lambda node: isinstance(node, (InputAttributeNode, ReturnNode)))
+        hinted.sort(key=_depth)
         for node in hinted:
-            parts = node._parts.values() if isinstance(node, InputNode) else ()
+            parts = node._all_parts() if isinstance(node, (InputNode, InputAttributeNode)) else ()
             for value in leaves(self._leaf(part, node._label) for part in (node, *parts)):
                 overruled = isinstance(node, MultiOutputNode) and value in hints
                 if type(value) is Value and not overruled:

@@ -3,10 +3,15 @@
 import numbers
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from ..errors import InputKeyError
 from .base import DAGNode
+
+#: What selects a part of the input: a position, a keyword, or a path of keys that starts with one.
+#: None is the whole input.
+InputKey: TypeAlias = int | str | tuple[int | str, ...] | None
+_Input = TypeVar("_Input", bound="_HasParts")
 
 _open_blocks: ContextVar[tuple["InputNode", ...]] = ContextVar("open_blocks", default=())
 
@@ -17,14 +22,57 @@ def current_input() -> "InputNode | None":
     return next((node for node in reversed(_open_blocks.get()) if node._depth), None)
 
 
-class InputNode(DAGNode):
+def label_of(key: InputKey) -> str:
+    path = key if isinstance(key, tuple) else () if key is None else (key,)
+    return "input" + "".join(f"[{part!r}]" for part in path)
+
+
+class _HasParts(DAGNode):
+    _parts: dict[int | str, "InputAttributeNode"]
+    _path: tuple[int | str, ...]
+
+    def __getitem__(self, key: int | str) -> "InputAttributeNode":
+        if isinstance(key, numbers.Integral) and (int(key) >= 0 or self._path):
+            key = int(key)
+        elif not isinstance(key, str):
+            index = "an index" if self._path else "a position from 0"
+            raise InputKeyError(f"an input is selected by {index} or a name, not {key!r}")
+        if key not in self._parts:
+            self._parts[key] = InputAttributeNode(self, key)
+        return self._parts[key]
+
+    def __getattr__(self, name: str) -> "InputAttributeNode":
+        if name.startswith("_"):  # libraries probe for such names
+            kind = type(self).__name__
+            raise AttributeError(f"{kind} has no attribute {name!r}; write inp[{name!r}]")
+        return self[name]
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            f"an {type(self).__name__} cannot be unpacked; write inp[0], inp[1] and so on"
+        )
+
+    def _copy_with(self: _Input, value_of: Callable[[DAGNode], Any]) -> _Input:
+        copy = super()._copy_with(value_of)
+        copy._parts = {}
+        return copy
+
+    def _all_parts(self) -> list["InputAttributeNode"]:
+        """At any depth."""
+        parts = list(self._parts.values())
+        for part in parts:
+            parts += part._parts.values()
+        return parts
+
+
+class InputNode(_HasParts):
     """The argument of `execute`. With several, `inp[0]` is a positional one, and `inp["k"]` and
     `inp.k` are the keyword k. Inside its `with` block, every `bind` makes a tensorwire node."""
 
     def __init__(self, *args: Any, input_type: Any = None, **kwargs: Any) -> None:
         if args or kwargs:
             raise ValueError("InputNode takes no values; give them to execute()")
-        self._parts: dict[int | str, InputAttributeNode] = {}
+        self._parts, self._path = {}, ()
         self._depth = 0
         self._input_type = input_type
         super().__init__("input")
@@ -42,54 +90,42 @@ class InputNode(DAGNode):
             blocks.remove(self)
         _open_blocks.set(tuple(node for node in reversed(blocks) if node._depth))
 
-    def __getitem__(self, key: int | str) -> "InputAttributeNode":
-        if isinstance(key, numbers.Integral) and int(key) >= 0:
-            key = int(key)
-        elif not isinstance(key, str):
-            raise InputKeyError(f"an input is selected by a position from 0 or a name, not {key!r}")
-        if key not in self._parts:
-            self._parts[key] = InputAttributeNode(self, key)
-        return self._parts[key]
-
-    def __getattr__(self, name: str) -> "InputAttributeNode":
-        if name.startswith("_"):  # libraries probe for such names
-            raise AttributeError(f"InputNode has no attribute {name!r}; write inp[{name!r}]")
-        return self[name]
-
-    def __iter__(self) -> NoReturn:
-        raise TypeError("an InputNode cannot be unpacked; write inp[0], inp[1] and so on")
-
-    def _copy_with(self, value_of: Callable[[DAGNode], Any]) -> "InputNode":
-        copy = super()._copy_with(value_of)
-        copy._parts = {}
-        return copy
-
     def get_result_type(self) -> str | None:
         return _type_name(self._input_type)
 
 
-class InputAttributeNode(DAGNode):
-    """One argument of `execute`."""
+class InputAttributeNode(_HasParts):
+    """One argument of `execute`, or an item or attribute of one, such as `inp["batch"][0]`."""
 
-    def __init__(self, dag_input_node: InputNode, key: int | str) -> None:
-        self._key = key
-        super().__init__(f"input[{key!r}]", (), {}, {}, {"dag_input_node": dag_input_node})
+    def __init__(self, dag_input_node: _HasParts, key: int | str) -> None:
+        self._parts, self._path = {}, (*dag_input_node._path, key)
+        super().__init__(label_of(self._path), (), {}, {}, {"dag_input_node": dag_input_node})
         self._depend_on(dag_input_node)
 
     @property
     def key(self) -> int | str:
-        return self._key
+        return self._path[-1]
 
     @property
-    def _input(self) -> InputNode:
+    def _input_key(self) -> InputKey:
+        return self._path if self._path[1:] else self.key
+
+    @property
+    def _input(self) -> _HasParts:
+        """What it is a part of."""
         return self._other["dag_input_node"]  # type: ignore[no-any-return]
 
     def _origins(self) -> list[DAGNode]:
-        return [self, *self._children()]
+        return [self, *(origin for whole in self._children() for origin in whole._origins())]
+
+    def __getattr__(self, name: str) -> "InputAttributeNode":
+        if name in ("bind", "remote"):
+            raise AttributeError(f"{self!r} stands for a value, which has no .{name} until it runs")
+        return super().__getattr__(name)
 
     def get_result_type(self) -> str | None:
-        types = self._input._input_type
-        return _type_name(types.get(self._key)) if isinstance(types, dict) else None
+        types = self._input._input_type if isinstance(self._input, InputNode) else None
+        return _type_name(types.get(self.key)) if isinstance(types, dict) else None
 
 
 def _type_name(kind: Any) -> str | None:
@@ -120,5 +156,7 @@ def whole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def part_of(whole: Any, key: int | str) -> Any:
-    by_attribute = isinstance(key, str) and not isinstance(whole, (Mapping, DAGInputData))
+    # A str is no record with a "title", nor a list one with a "count".
+    is_record = not isinstance(whole, (Mapping, DAGInputData, str, bytes, list))
+    by_attribute = isinstance(key, str) and is_record and type(whole) is not tuple
     return getattr(whole, str(key)) if by_attribute and hasattr(whole, str(key)) else whole[key]

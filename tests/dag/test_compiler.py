@@ -81,6 +81,16 @@ def test_a_value_has_one_channel_however_many_steps_use_it():
     assert sorted(channel.route.readers) == [0, 2, 3]
 
 
+def test_a_part_of_the_input_has_the_hint_of_the_nearest_node_with_one():
+    with InputNode() as inp:
+        output = step("A", "f", inp.a.x, inp.b.c.x, inp.b.c.y)
+    hints = [SharedMemoryType(num_shm_buffers=count) for count in (3, 5, 7)]
+    for node, hint in zip((inp, inp.b, inp.b.c.y), hints, strict=True):
+        node.with_type_hint(hint)
+    flow, _ = trace(output, None)
+    assert [flow.hints[value] for value in flow.steps[0].args] == hints
+
+
 def test_a_step_that_no_output_needs_is_refused_with_both_fixes():
     with InputNode() as inp:
         loss = step("A", "loss", inp)

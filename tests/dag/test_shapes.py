@@ -59,6 +59,41 @@ def test_the_whole_input_together_with_its_parts(workers):
         once(output, {})
 
 
+def test_one_argument_may_hold_the_parts(workers):
+    with InputNode() as inp, workers[0].echo.bind(inp["title"]).compile() as graph:
+        for given in ({"title": "hi", "unused": threading.Lock()}, SimpleNamespace(title="hi")):
+            assert graph.execute(given).get(MAX_WAIT) == "hi"
+        with pytest.raises(ValueError, match=r"input\['title'\].*str has no such part"):
+            graph.execute("hi")
+    with InputNode() as inp, workers[0].add.bind(inp[0], inp[1]).compile() as graph:
+        assert graph.execute((1, 2)).get(MAX_WAIT) == 3
+        with pytest.raises(ValueError, match=r"takes 2 positional argument.* not 1"):
+            graph.execute("ab")
+
+
+def test_parts_nest(ray, workers):
+    with InputNode() as inp:
+        assert inp.job.sizes is inp["job"]["sizes"]
+        step = workers[0].collect.bind(inp["job"]["sizes"][-1], inp.job.user.name)
+        output = MultiOutputNode([step, workers[1].echo.bind(inp.job.sizes), inp.job.sizes[0]])
+    job = {"sizes": [1, 2], "user": SimpleNamespace(name="n"), "unused": threading.Lock()}
+    expected = [((2, "n"), {}), [1, 2], 1]
+    assert ray.get(output.execute(job=job)[:2]) == expected[:2]
+    with output.compile() as graph:
+        assert ray.get(graph.execute(job=job)) == ray.get(graph.execute({"job": job})) == expected
+        with pytest.raises(
+            ValueError, match=r"list .* as input\['job'\]\['sizes'\] has no part -1"
+        ):
+            graph.execute(job=job | {"sizes": []})
+        assert "input['job']['user']['name']" in str(graph.plan)
+    with InputNode() as inp:
+        assert once(workers[0].echo.bind(inp[0]["k"]), {"k": 1}) == 1
+        with pytest.raises(TypeError, match="cannot be unpacked"):
+            _first, _second = inp[0]
+        with pytest.raises(AttributeError, match=r"stands for a value, which has no \.bind"):
+            inp.actor.method.bind()
+
+
 def test_wrong_arguments_are_refused_and_the_graph_goes_on(workers):
     with InputNode() as inp:
         output = workers[0].add.bind(inp[0], inp[1], inp.k)
