@@ -25,10 +25,10 @@ _unsettled: set["UnreadErrors"] = set()
 
 @dataclass
 class _Place:
-    """One type of error, from one line of code."""
+    """One type of error, from one line of code, in one step."""
 
     name: str
-    messages: set[str] = field(default_factory=set)
+    messages: set[int] = field(default_factory=set)
     repeats: int = 0
     reported_repeats: int = 0
 
@@ -39,9 +39,9 @@ class UnreadErrors:
     def __init__(self) -> None:
         #: By execution: the failures that someone may still read.
         self._held: dict[int, tuple[weakref.ref[Entry] | None, tuple[Failure, ...]]] = {}
-        #: By execution: the hash of the origin of the failure that was raised.
+        #: By execution: the fingerprint of the failure that was raised.
         self._raised: OrderedDict[int, int] = OrderedDict()
-        self._places: dict[tuple[str, str], _Place] = {}
+        self._places: dict[tuple[str, str, str], _Place] = {}
 
     def on_failure(self, execution: int, failure: Failure, entry: Entry | None) -> None:
         """`entry` is None if all of the execution's refs have been dropped."""
@@ -54,7 +54,7 @@ class UnreadErrors:
 
     def on_raised(self, execution: int, failure: Failure) -> None:
         """Other steps of the execution may have failed too, and a ref raises only the first."""
-        self._raised[execution] = hash(failure.origin)
+        self._raised[execution] = _fingerprint(failure)
         if len(self._raised) > _REMEMBERED_READS:
             self._raised.popitem(last=False)
         self._settle(execution)
@@ -62,7 +62,7 @@ class UnreadErrors:
     def _settle(self, execution: int, _: object = None) -> None:
         _, failures = self._held.pop(execution, (None, ()))
         for failure in failures:
-            if hash(failure.origin) != self._raised.get(execution):
+            if _fingerprint(failure) != self._raised.get(execution):
                 self._log(execution, failure)
         self._retire()
 
@@ -75,8 +75,9 @@ class UnreadErrors:
         if os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") == "1":
             return
         step, text, where = failure.describe()
-        place = self._places.setdefault(failure.origin, _Place(f"{failure.origin[0]} in {step}"))
-        message = text.rstrip().rpartition("\n")[2].translate(_WITHOUT_DIGITS)
+        kind, line = failure.origin
+        place = self._places.setdefault((kind, line, step), _Place(f"{kind} in {step}"))
+        message = _fingerprint(failure)
         if message not in place.messages and len(place.messages) < _MESSAGES_FOR_EACH_PLACE:
             place.messages.add(message)
             words = "Nobody read this error of execution %d of a compiled graph, from %s (%s):\n%s"
@@ -91,6 +92,12 @@ class UnreadErrors:
             if place.repeats > place.reported_repeats:
                 _report_repeats(place)
         self._retire()
+
+
+def _fingerprint(failure: Failure) -> int:
+    """The same for repeats of one error, whose messages often differ in a number."""
+    step, text, _ = failure.describe()
+    return hash((step, failure.origin, text.rpartition('  File "')[2].translate(_WITHOUT_DIGITS)))
 
 
 def _report_repeats(place: _Place) -> None:
