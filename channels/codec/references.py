@@ -5,8 +5,11 @@ Only `Fetchable.fetch` waits for Ray. The rest is safe on the control and relay 
 
 import os
 import uuid
+import weakref
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -64,6 +67,17 @@ class Fetchable(list[Any]):
         assert self.references is not None
         return self.references
 
+    def fetch_in_background(self) -> None:
+        if not self.is_wanted:
+            self.is_wanted = True
+            current_host().call_in_background(partial(_fetch_if_held, weakref.ref(self)))
+
+
+def _fetch_if_held(message: weakref.ref[Fetchable]) -> None:
+    """A fetch may be queued for long, and must not keep a dropped message's memory meanwhile."""
+    if (held := message()) is not None:
+        held.fetch()
+
 
 def drop_fetches(message: list[Any], readers: int) -> None:
     """For a message that this many readers have done with. Raises ValueError without a ref key."""
@@ -71,12 +85,21 @@ def drop_fetches(message: list[Any], readers: int) -> None:
 
 
 def release_dropped() -> None:
+    if not _dropped:
+        return
+    if (host := current_host()).reference_types:
+        host.call_in_background(_release_all)
+    else:
+        _dropped.clear()
+
+
+def _release_all() -> None:
+    """In one call, however many have been dropped since it was queued."""
     ref_keys = []
     while _dropped:
         with suppress(IndexError, ValueError):  # another thread was quicker, or it is malformed
             ref_keys.append(read_ref_key([_dropped.popleft()]))
-    if ref_keys and (host := current_host()).reference_types:
-        host.ref_registry.release(ref_keys)
+    current_host().ref_registry.release(ref_keys)
 
 
 def discard_unread(ring: RingReader) -> None:
@@ -94,13 +117,13 @@ def expire(namespace: str) -> None:
         host.ref_registry.expire(namespace)
 
 
-def expire_except(namespace: str, kept: list[Fetchable]) -> None:
+def expire_except(namespace: str, kept: Iterable[Fetchable]) -> None:
     """Fetch the references of `kept`, and then free the rest. If a fetch fails, they all stay."""
-    host = current_host()
+    host, left = current_host(), deque(map(weakref.ref, kept))
 
     def step() -> None:  # one call at a time, so that Ray can be shut down in between
-        if kept:
-            kept.pop().fetch()
+        if left:
+            _fetch_if_held(left.popleft())
             host.call_in_background(step)
         else:
             host.ref_registry.expire(namespace, at_once=True)

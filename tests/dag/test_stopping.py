@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import os
 import signal
 import threading
@@ -154,6 +155,24 @@ def test_each_step_that_ends_is_progress(plain, new_gate, monkeypatch, queued_be
         graph.drain()
         clock.go_on.release(10)
         teardown.result(MAX_WAIT)
+
+
+def test_a_result_is_progress_even_if_no_actor_can_be_asked(plain, new_gate, monkeypatch):
+    (first, second), timeout = (new_gate(), new_gate()), 1.0
+    graph = plain_chain((plain(), "obey"), teardown_timeout=timeout)
+    refs, clock = [graph.execute(first), graph.execute(second)], Clock(monkeypatch)
+    monkeypatch.setattr(graph._session.observer, "last_progress", lambda *_: -math.inf)
+    with ThreadPoolExecutor(1) as pool:
+        teardown = pool.submit(graph.teardown)
+        assert clock.asked.acquire(timeout=MAX_WAIT)
+        time.sleep(timeout)
+        first.open()
+        refs[0].get(MAX_WAIT)
+        clock.go_on.release()
+        eventually(lambda: teardown.done() or clock.asked.acquire(blocking=False))
+        second.open()
+        assert refs[1].get(MAX_WAIT) == "passed"
+        clock.go_on.release(10)
 
 
 def _pass_and_give(gate, value):

@@ -1,5 +1,7 @@
 """An error that nobody reads is logged once, and one that is read is not."""
 
+import json
+
 import pytest
 
 from tensorwire.dag import InputNode, MultiOutputNode
@@ -57,6 +59,39 @@ def test_a_second_error_of_one_execution_is_logged_as_no_ref_raises_it(workers, 
         graph.execute(KeyError(), OSError())[0].get(MAX_WAIT)
     (line,) = unread(caplog)
     assert line.endswith("OSError" if isinstance(caught.value, KeyError) else "KeyError")
+
+
+def test_errors_from_one_line_differ_by_their_message(workers, caplog):
+    with InputNode() as inp:
+        output = MultiOutputNode([workers[n].obey.bind(inp[n]) for n in range(2)])
+    with output.compile() as graph, pytest.raises(OSError) as caught:
+        graph.execute(OSError("full\nsee the log"), OSError("denied\nsee the log"))[0].get(MAX_WAIT)
+    (line,) = unread(caplog)
+    assert ("denied" if "full" in str(caught.value.cause) else "full") in line
+
+
+def test_each_step_that_fails_in_the_same_library_call_is_logged(workers, caplog):
+    with InputNode() as text:
+        steps = [
+            worker.apply.options(name=name).bind(json.loads, text)
+            for worker, name in zip(workers, "ab", strict=False)
+        ]
+    with MultiOutputNode(steps).compile() as graph:
+        graph.execute("")
+    assert sorted(line.partition(" from ")[2][0] for line in unread(caplog)) == ["a", "b"]
+
+
+def test_why_a_graph_crashed_is_logged_if_no_caller_asks(workers, patch_in, caplog):
+    patch_in(workers[0], "tensorwire.dag.runtime.worker.program.Program._fail", _break_down)
+    graph = chain(workers[0].obey)
+    graph.execute(KeyError())
+    eventually(lambda: "execution 0 unfinished" in caplog.text)
+    graph.teardown()
+    assert "in _break_down" in caplog.text and "OSError: broke down" in caplog.text
+
+
+def _break_down(*_):
+    raise OSError("broke down")
 
 
 def test_repeats_are_counted_and_other_errors_still_shown(workers, caplog):

@@ -1,16 +1,22 @@
 """Keeps the ObjectRefs and actor handles of unread results alive, and frees the graph's others."""
 
+import time
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 from ....channels._native._core import Entry, ResultTable
+from ....channels.arguments import Deadline
 from ....channels.codec.references import Fetchable, expire_except
-from ....channels.platform import current_host
+from ....channels.platform.running import is_ray_running
 from ....channels.transport.base import EdgeWriter
+
+#: How long teardown waits for each fetch. Only a Ray that is in trouble takes so long.
+FETCH_SECONDS = 1.0
+_POLL_SECONDS = 0.002
 
 
 class GraphReferences:
-    """For the reactor's thread. Its Ray calls are made in the background."""
+    """Its Ray calls are made in the background. All but the wait is for the reactor's thread."""
 
     def __init__(
         self,
@@ -25,6 +31,7 @@ class GraphReferences:
         #: The actors that have not said that they sent none.
         self.possible_senders = set(actors)
         self._first_unseen = 0
+        self._is_fetching = False
 
     def fetch_new(self) -> None:
         """Ray learns that the registry holds a reference only when the sender drops its own. If the
@@ -32,15 +39,29 @@ class GraphReferences:
         first, self._first_unseen = self._first_unseen, self._result_table.completed
         newest_first = self._result_table.without_result()
         for reply in _fetchables(takewhile(lambda entry: entry.number >= first, newest_first)):
-            if not reply.is_wanted:
-                reply.is_wanted = True
-                current_host().call_in_background(reply.fetch)
+            reply.fetch_in_background()
 
     def close(self) -> None:
         if self.possible_senders or any(writer.has_sent_references for writer in self._writers):
-            expire_except(self._namespace, _fetchables(self._result_table.without_result()))
+            kept = _fetchables(self._result_table.without_result())
+            self._is_fetching = bool(kept)
+            expire_except(self._namespace, kept)
+
+    def wait_until_fetched(self) -> None:
+        """After `close`, for as long as the fetches make progress."""
+        if self._is_fetching:
+            all(map(_wait_for_fetch, _fetchables(self._result_table.without_result())))
+            self._is_fetching = False
 
 
-def _fetchables(entries: Iterable[Entry]) -> list[Fetchable]:
-    replies = (reply for entry in entries for reply in entry.replies or ())
-    return [reply for reply in replies if isinstance(reply, Fetchable)]
+def _wait_for_fetch(reply: Fetchable) -> bool:
+    deadline = Deadline(FETCH_SECONDS)
+    while reply.references is None and is_ray_running() and not deadline.passed:
+        time.sleep(_POLL_SECONDS)
+    return reply.references is not None
+
+
+def _fetchables(newest_first: Iterable[Entry]) -> list[Fetchable]:
+    """Oldest first, which is the order of the fetches."""
+    replies = [reply for entry in newest_first for reply in entry.replies or ()]
+    return [reply for reply in reversed(replies) if isinstance(reply, Fetchable)]

@@ -45,7 +45,8 @@ def _wait_for_backlog(graph: Supervisor, began: float, limit: Deadline, with_cal
             if ahead[graph] != graph.result_table.submitted:
                 ahead = _work_ahead(graph)
             times = (one.observer.last_progress(count, timeout) for one, count in ahead.items())
-            progressed = max(progressed, *times)
+            # An actor on another host that holds the GIL may show nothing but its results.
+            progressed = max(progressed, *times, graph.last_completion())
             if time.monotonic() >= progressed + timeout:
                 return False
     return True

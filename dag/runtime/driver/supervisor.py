@@ -7,6 +7,7 @@ takes the graph apart. No step, however stuck, can hold it up for more than STOP
 """
 
 import logging
+import math
 import os
 import time
 import weakref
@@ -99,6 +100,7 @@ class Supervisor:
         self.extra_stop_seconds = 0.0
         self._owner: weakref.ref[Any] | None = None
         self._closed_ns = 0
+        self._completion = 0, -math.inf
         self._alarm = mesh.subscribe_to_alarm()
         try:
             self._leader: Leader[int] = Leader()
@@ -167,6 +169,12 @@ class Supervisor:
             found += [by_table.pop(t) for t in one.result_table.neighbours.copy() if t in by_table]
         return found
 
+    def last_completion(self) -> float:
+        """When an execution last finished. It can be up to a tick late."""
+        if (completed := self.result_table.completed) != self._completion[0]:
+            self._completion = completed, time.monotonic()
+        return self._completion[1]
+
     def refuse(self, reason: str) -> None:
         self.refusal = reason
         self.result_table.refuses = True
@@ -180,12 +188,18 @@ class Supervisor:
                 close()
         self._soon(close)
 
-    def wait_until_stopped(self, deadline: Deadline | None = None) -> None:
-        """After `close`. The deadline only matters if the reactor itself is held up."""
-        if self._reactor is not None and not self._reactor.is_this_thread():
-            deadline = deadline or Deadline(2 * STOP_SECONDS + self.extra_stop_seconds)
-            self.stopped.wait(deadline.left() or 0)
-            self._reactor.wait_if_idle(deadline.left() or 0)
+    def wait_until_stopped(self) -> None:
+        """After `close`. The actors can then be killed without harm to the unread results."""
+        if self._wait_for_finish(Deadline(2 * STOP_SECONDS + self.extra_stop_seconds)):
+            self._references.wait_until_fetched()
+
+    def _wait_for_finish(self, deadline: Deadline) -> bool:
+        """The deadline only matters if the reactor itself is held up."""
+        if self._reactor is None or self._reactor.is_this_thread():
+            return False
+        has_stopped = self.stopped.wait(deadline.left() or 0)
+        self._reactor.wait_if_idle(deadline.left() or 0)
+        return has_stopped
 
     def close_with(self, owner: object) -> None:
         """After `start`: close once `owner` has been collected and the submitted work is done."""
@@ -272,7 +286,8 @@ class Supervisor:
         elif message[0] == protocol.BROKEN:
             assert self._reactor is not None
             failure = Failure(message[1])
-            reason = CloseReason("a communicator failed", lambda _: failure.error(), party)
+            why = f"a communicator failed:\n{failure.describe()[1]}"
+            reason = CloseReason(why, lambda _: failure.error(), party)
             self._reactor.call_later(_CAUSE_SECONDS, partial(self._close, reason))
         elif message[0] == protocol.CUT_OFF:
             self._on_cut_off(party, message[1], message[2])
@@ -344,6 +359,7 @@ class Supervisor:
             return
         self._leader.tick()
         self.result_table.drain()
+        self.last_completion()
         self._mesh.tidy()
         is_collected = self._owner is not None and self._owner() is None
         submitted, completed = self.result_table.submitted, self.result_table.completed
@@ -375,9 +391,10 @@ class Supervisor:
             numbers = (
                 f"execution {first}" if end == first + 1 else f"executions {first} to {end - 1}"
             )
-            why = reason.message.partition("\n")[0].removeprefix("The compiled graph has stopped: ")
-            words = "A compiled graph stopped with %s unfinished, because %s.%s"
-            _logger.warning(words, numbers, why, self.culprits)
+            why, _, traceback = reason.message.rstrip().partition(":\n")
+            why = why.removeprefix("The compiled graph has stopped: ")
+            words = "A compiled graph stopped with %s unfinished, because %s.%s%s"
+            _logger.warning(words, numbers, why, traceback and f"\n{traceback}", self.culprits)
 
     def _finish(self) -> None:
         if self.stopped.is_set():
@@ -407,13 +424,14 @@ def running() -> list[Supervisor]:
 
 
 def close_all(reason: str) -> None:
+    """As Ray is about to end, this does not wait for references to be fetched."""
     supervisors = running()
     for supervisor in supervisors:
         supervisor.close(reason)
     extra = max((supervisor.extra_stop_seconds for supervisor in supervisors), default=0)
     deadline = Deadline(2 * STOP_SECONDS + extra)
     for supervisor in supervisors:
-        supervisor.wait_until_stopped(deadline)
+        supervisor._wait_for_finish(deadline)
 
 
 def _forget_parent() -> None:
