@@ -18,7 +18,8 @@ class RayStore:
 
     def __init__(self, namespace: str, job: str) -> None:
         # Job ids repeat, and late clean-up must not reach a cluster that was started since.
-        cluster = hashlib.sha256(ray.get_runtime_context().get_session_name().encode()).hexdigest()
+        session = ray._private.worker.global_worker.node.session_name
+        cluster = hashlib.sha256(session.encode()).hexdigest()
         self._prefix = f"{cluster[:16]}/{job}/{namespace}/".encode()
 
     def set(self, key: str, value: bytes, overwrite: bool = True) -> bool:

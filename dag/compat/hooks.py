@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar, copy_context
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -30,6 +31,7 @@ from .versions import check_ray_version
 
 #: The modules of `ray.dag` in which Ray still has a node class of its own.
 _rays_modules: set[str] = set()
+_is_in_bind = ContextVar("is_in_bind", default=False)
 
 
 class Policy:
@@ -38,7 +40,12 @@ class Policy:
 
 
 def _is_ours(args: Any, kwargs: Any) -> bool:
-    return Policy.install is not None or current_input() is not None or _has_ours([args, kwargs])
+    return (
+        Policy.install is not None
+        or current_input() is not None
+        or _is_in_bind.get()
+        or _has_ours([args, kwargs])
+    )
 
 
 def _has_ours(arguments: Any) -> bool:
@@ -48,15 +55,11 @@ def _has_ours(arguments: Any) -> bool:
 
 def bind(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`bind(actor.method, ...)` is `actor.method.bind(...)`, and is ours wherever it is called."""
-    options = {}
-    if hasattr(method, "_actor_method"):  # what .options() returns
-        method, options = method._actor_method, method._options
-    if isinstance(method, ray.actor.ActorMethod):
-        return _bind_method(method, args, kwargs, options)
     if not callable(getattr(method, "bind", None)):
         raise TypeError(f"bind() takes an actor's method or a remote function, not {method!r}")
-    bound = method.bind(*args, **kwargs)
-    return adopt.adopt_node(bound) or bound
+    context = copy_context()
+    context.run(_is_in_bind.set, True)
+    return context.run(method.bind, *args, **kwargs)
 
 
 def _bind_method(method: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> Any:
