@@ -1,6 +1,7 @@
 """Makes Ray's compiled-graph names resolve to tensorwire."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 from ... import channels
@@ -10,6 +11,7 @@ from ..nodes import steps
 from ..observe.pictures import plot
 from ..runtime.driver.refs import CompiledDAGRef
 from ..settings import DAGContext
+from .exports import hook_exports
 from .hooks import Policy, ray_module
 
 _TENSOR_TYPE = "ray.experimental.channel.torch_tensor_type"
@@ -72,12 +74,22 @@ _NAMES = {
 }
 
 
+def _cpu_communicator(module: str, name: str) -> type:
+    """Found on first use, since it imports NumPy, and every worker of the program installs."""
+    if name != "CPUCommunicator":
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return channels.CPUCommunicator
+
+
 def install() -> None:
     """From now on `ray.dag.InputNode` and the like are tensorwire's, and so is every `bind`
-    of an actor, method or function: in this process, and in the actors of its graphs.
+    of an actor, method or function: in this process, in the actors and tasks that it starts, and
+    in the actors of its graphs.
 
     Call it before `from ray.dag import ...`, since a name already imported does not change.
     """
+    if Policy.install is not None:
+        return
     # Import them all first, while each still finds Ray's own classes in the others.
     modules = {name: ray_module(name) for name in _NAMES}
     serializer = inspect.getsource(ray_module("ray._private.serialization"))
@@ -86,6 +98,8 @@ def install() -> None:
         del modules[_TENSOR_TYPE]
     for name, module in modules.items():
         vars(module).update(_NAMES[name])
-    for name in ("ray.experimental.channel", _CPU_COMMUNICATOR):  # only now, as it imports NumPy
-        vars(modules[name]).update(_named(channels.CPUCommunicator))
+    for name in ("ray.experimental.channel", _CPU_COMMUNICATOR):
+        vars(modules[name]).pop("CPUCommunicator", None)
+        vars(modules[name])["__getattr__"] = partial(_cpu_communicator, name)
+    hook_exports()
     Policy.install = install

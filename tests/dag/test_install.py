@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tensorwire.dag import DAGNode, bind
 from tensorwire.dag.compat.versions import check_ray_version
 from tests.dag.helpers import repeat
 from tests.support import scripts
+from tests.support.actors import Worker
 
 TENSORWIRE = Path(sys.executable).with_name("tensorwire")
 
@@ -40,6 +42,7 @@ RAY_PROGRAM = """
         return Request(2 * request.n)
 
     stage, made = Stage.remote(), Stage.options(num_cpus=0).bind()
+    assert ray.get(stage.engine.remote(None)) == "tensorwire"  # before it is in a graph
     with InputNode() as request:
         middle = stage.run.bind(request).with_type_hint(TorchTensorType())
         dag = MultiOutputNode([made.run.bind(double.bind(middle)), stage.engine.bind(request)])
@@ -170,6 +173,81 @@ def test_direct_transport_works_after_install(ray, tmp_path):
     assert "done" in run_after_install(ray, tmp_path, DIRECT_TRANSPORT)
 
 
+BUILDERS = """
+    import ray
+    from ray.dag import InputNode
+
+    def engine():
+        return InputNode.__module__.partition(".")[0]
+
+    @ray.remote(num_cpus=0)
+    class Builder:
+        def engine(self):
+            return engine()
+
+        def build(self):
+            with ray.dag.InputNode() as n:
+                graph = ray.get_actor("worker-0").add.bind(n, 1).experimental_compile()
+            assert ray.get(graph.execute(1)) == 2
+            graph.teardown()
+            return type(graph).__module__.partition(".")[0]
+
+        def start_a_task(self):
+            return ray.get(ray.remote(num_cpus=0)(engine).remote())
+"""
+
+IN_WORKERS = """
+    import sys
+    import ray.dag, tensorwire.dag
+
+    @ray.remote(num_cpus=0)
+    class Dotted:
+        def look(self):
+            return ray.dag.InputNode.__module__.partition(".")[0], "numpy" in sys.modules
+
+    before = Dotted.remote()
+    engine, has_numpy = ray.get(before.look.remote())
+    assert engine == "ray"
+    tensorwire.dag.install()
+    assert ray.get(Dotted.remote().look.remote()) == ("tensorwire", has_numpy)
+
+    from builders import Builder
+    builder = Builder.options(name="builder").remote()
+    assert ray.get([builder.build.remote(), builder.start_a_task.remote()]) == ["tensorwire"] * 2
+
+    def engine_of_one_who_gets_a_handle(_):
+        ray.get_actor("builder")
+        return ray.dag.InputNode.__module__.partition(".")[0]
+
+    assert ray.get(before.__ray_call__.remote(engine_of_one_who_gets_a_handle)) == "ray"
+    print("done")
+"""
+
+
+def test_install_reaches_the_actors_and_tasks_that_start_later(ray, workers, tmp_path):
+    scripts.write(tmp_path, BUILDERS, name="builders.py")
+    assert "done" in scripts.run_forked(scripts.write(tmp_path, scripts.joining(ray), IN_WORKERS))
+
+
+def test_after_install_an_actor_without_tensorwire_runs_but_compiles_nothing(
+    ray, workers, tmp_path
+):
+    scripts.write(tmp_path, BUILDERS, name="builders.py")
+    (site := tmp_path / "site").mkdir()
+    scripts.write(site, "raise ModuleNotFoundError('not here')", name="tensorwire.py")
+    environment = {"env_vars": {"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"}}
+    program = rf"""
+        import pytest
+        from builders import Builder
+
+        builder = Builder.options(runtime_env={environment}).remote()
+        assert ray.get(builder.engine.remote()) == "ray"
+        with pytest.raises(ImportError, match=r"cannot import tensorwire \(not here\)"):
+            ray.get(builder.build.remote())
+    """
+    assert "done" in run_after_install(ray, tmp_path, program, "\n")
+
+
 #: All that the rest of Ray imports from its engine.
 STUBS = {
     "dag/__init__.py": "",
@@ -218,6 +296,14 @@ def test_ray_may_delete_its_engine(ray, tmp_path, ray_without_engine, monkeypatc
     """
     program = scripts.write(tmp_path, joining, before_install, RAY_PROGRAM)
     assert "__main__ []" in scripts.run(program)
+
+
+def test_bind_is_ours_whatever_it_is_given(ray, workers):
+    first, second = bind(workers[0].echo.options(num_returns=2), (1, 2))
+    made = bind(ray.remote(Worker).options(num_cpus=0))
+    others = bind(ray.remote(lambda n: -n).options(num_cpus=0), 1), bind(made.echo, 1)
+    assert all(isinstance(node, DAGNode) for node in (first, second, made, *others))
+    assert not isinstance(workers[0].echo.bind(1), DAGNode)
 
 
 def test_a_ray_outside_the_supported_range_is_refused():
