@@ -5,10 +5,11 @@ CORE := $(wildcard channels/_native/*/*.[ch])
 WORKERS ?= 2
 # Whole files, in order, so that a worker builds a module's or a folder's fixtures once.
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+OLDEST_RAY := build/oldest-ray
 STAGE := build/gpu
 STAGED := TENSORWIRE_TEST_GPU=1 PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR)
 
-.PHONY: demo test test-long test-gpu lint bench bench-gpu chaos fuzz clean $(STAGE)
+.PHONY: demo test test-long test-oldest-ray test-gpu lint bench bench-gpu chaos fuzz clean $(STAGE)
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
@@ -18,6 +19,20 @@ test: $(VENV)/.dev $(VENV)/.core
 
 test-long: $(VENV)/.dev $(VENV)/.core
 	$(PYTEST) -m long $(ARGS)
+ifeq ($(ARGS),)
+	$(MAKE) test-oldest-ray
+endif
+
+test-oldest-ray: $(VENV)/.dev $(VENV)/.core $(OLDEST_RAY)/.installed
+	PYTHONPATH=$(CURDIR)/$(OLDEST_RAY) $(BIN)/python -m pytest \
+		$(or $(ARGS),$$(grep ^tests/ tests/oldest_ray.txt))
+
+# Only Ray itself, which goes in front of the environment's. pyproject.toml gives the release.
+$(OLDEST_RAY)/.installed: pyproject.toml | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) \
+		"ray==$$(sed -n 's/.*"ray>=\([0-9.]*\).*/\1/p' $<)"
+	@touch $@
 
 # These two use the environment of $(PYTHON), which has torch for CUDA, CuPy and NCCL. No Ray.
 test-gpu: $(STAGE)
