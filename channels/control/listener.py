@@ -18,6 +18,7 @@ import ssl
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -129,6 +130,9 @@ class Listener:
             on_error(explain(error))
             return
         sock.setblocking(False)
+        if self._tls:
+            with suppress(RuntimeError, OSError):  # the files may be half replaced
+                self._tls = tls.context(is_server=True)
         handshake, version = _Handshake(), VERSION | (_USES_TLS if self._tls else 0)
         try:
             sock.send(_GREETING.pack(version, handshake.nonce), socket.MSG_NOSIGNAL)

@@ -4,16 +4,19 @@ As in Ray, each end must show a certificate that the cluster's CA has signed. Na
 the secret says who the peer is, and Ray accepts certificates whose names OpenSSL would not match.
 """
 
+import errno
 import hmac
+import mmap
 import os
 import socket
 import ssl
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from .descriptors import not_inherited
+from .descriptors import Descriptor, not_inherited
 
 OPT_IN = "TENSORWIRE_ALLOW_UNENCRYPTED"
 _FILES = "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT"
@@ -95,6 +98,30 @@ def is_handshaking(sock: socket.socket) -> bool:
     return isinstance(sock, TlsSocket) and not sock.is_established
 
 
+class _MemoryProbe:
+    """Has the kernel read a byte of each page. So memory that cannot be read, such as a mapped file
+    that has shrunk, gives EFAULT as it does on a plain socket, and copying it causes no crash."""
+
+    _shared: "weakref.ref[_MemoryProbe] | None" = None
+
+    def __init__(self) -> None:
+        self._sink = Descriptor.opened(os.memfd_create, "memory-probe")
+
+    @classmethod
+    def shared(cls) -> "_MemoryProbe":
+        """One descriptor serves all the sockets that are open."""
+        probe = cls._shared() if cls._shared else None
+        if probe is None or probe._sink.fileno() < 0:  # a fork has closed it
+            cls._shared = weakref.ref(probe := cls())
+        return probe
+
+    def check(self, piece: memoryview) -> None:
+        samples = [piece[at : at + 1] for at in range(0, len(piece), mmap.PAGESIZE)]
+        samples.append(piece[-1:])
+        if os.pwritev(self._sink.fileno(), samples, 0) < len(samples):
+            raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
+
+
 class TlsSocket(socket.socket):
     """Takes over a connected socket. Unlike `ssl.SSLSocket`, it holds back nothing that `poll`
     should report, raises no SIGPIPE, and may be shut down or closed from another thread.
@@ -111,6 +138,7 @@ class TlsSocket(socket.socket):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
         self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
+        self._probe: _MemoryProbe | None = _MemoryProbe.shared()
         self._own_proof, self._awaited_proof = proofs
         self._unproven = b""
         #: What the kernel has had no room for, and how many of the caller's bytes that completes.
@@ -121,6 +149,10 @@ class TlsSocket(socket.socket):
         not_inherited(self).settimeout(timeout)
         with suppress(OSError):  # it has gone already, and reading will say so
             self._shake_hands()
+
+    def close(self) -> None:
+        super().close()
+        self._probe = None
 
     def _shake_hands(self) -> None:
         try:
@@ -150,10 +182,12 @@ class TlsSocket(socket.socket):
         return covered
 
     def _encrypt(self, buffers: Iterable[Any]) -> None:
-        pieces, room = [], _CHUNK_BYTES
+        pieces, room, probe = [], _CHUNK_BYTES, self._probe
         for buffer in buffers:
-            pieces.append(memoryview(buffer).cast("B")[:room])
-            if not (room := room - len(pieces[-1])):
+            pieces.append(piece := memoryview(buffer).cast("B")[:room])
+            if probe and piece and type(piece.obj) is not bytes:
+                probe.check(piece)
+            if not (room := room - len(piece)):
                 break
         plain = memoryview(b"".join([self._own_proof, *pieces]))
         while plain:

@@ -1,5 +1,6 @@
 """With RAY_USE_TLS, nothing of ours can be read on the wire, unless the user has opted in."""
 
+import mmap
 import os
 import select
 import socket
@@ -35,9 +36,10 @@ from tests.accelerators.test_placement import (
     edge,
     plan_on,
 )
+from tests.channels.kinds import AllRemote
 from tests.communicators import members
 from tests.dag.test_compiler import step
-from tests.support import certificates, scripts
+from tests.support import certificates, faults, scripts
 from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
 
@@ -209,6 +211,21 @@ def test_messages_of_every_shape_arrive_whole(actors, ours):
         assert "Worker" in str(graph.status())
 
 
+def test_a_value_whose_memory_cannot_be_read_gives_an_error_and_spares_the_actor(actors, ours):
+    with InputNode() as order:
+        output = actors[0].bind("obey", order)
+    with environment(ours, actors[0]), compile_plain(output) as graph:  # noqa: SIM117
+        with pytest.raises(ChannelError, match="Bad address"):
+            graph.execute(faults.fatal_to_copy).get(MAX_WAIT)
+    assert actors[0].call("echo", 1) == 1
+
+
+def test_a_channel_that_outlives_its_certificate_uses_the_new_one(ours, theirs, plain_driver):
+    with environment(ours), AllRemote(address="127.0.0.1") as channel, environment(theirs):
+        channel.write(1)
+        assert channel.read(MAX_WAIT) == 1
+
+
 # Mistakes
 
 
@@ -295,6 +312,19 @@ def test_bytes_that_count_as_sent_arrive_and_poll_sees_them_all(ours):
                     received += server.recv(1)
             assert len(received) >= sent
     assert received == data
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, None), (100, 1), (mmap.PAGESIZE, None)])
+def test_the_lost_end_of_a_mapped_file_is_refused_with_nothing_sent(ours, tmp_path, start, end):
+    """`end` counts from the first byte that cannot be read."""
+    with open(tmp_path / "file", "w+b") as file, connected(ours) as (client, server):
+        file.truncate(3 * mmap.PAGESIZE)
+        view = memoryview(mmap.mmap(file.fileno(), 0))
+        file.truncate(mmap.PAGESIZE)
+        with pytest.raises(OSError, match="Bad address"):
+            client.sendmsg([b"head", view[start : end and mmap.PAGESIZE + end]])
+        assert client.sendmsg([view[:0], view[1 : mmap.PAGESIZE]]) == mmap.PAGESIZE - 1
+        assert server.recv(1) == bytes(mmap.PAGESIZE - 1)
 
 
 def test_a_certificate_does_not_stand_in_for_the_secret(ours):
