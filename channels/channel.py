@@ -4,6 +4,7 @@ import asyncio
 import copy
 import os
 import threading
+import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from concurrent import futures
@@ -314,7 +315,7 @@ class _Values:
 
 
 class TcpChannel(Channel):
-    """A Channel whose processes may be on different hosts. Its traffic is not encrypted.
+    """A Channel whose processes may be on different hosts. It uses TLS if RAY_USE_TLS is set.
 
     The creator listens on `address`, which defaults to this host's. A reader shares the writer's
     memory if both are on the creator's host and the writer has joined first. Any other reader
@@ -362,8 +363,8 @@ def _arrive(origin: Origin, kind: type[Channel]) -> Channel:
         channel = ref() if (ref := _in_this_process.get(origin.name)) else None
         if channel is None:
             channel = kind.__new__(kind)
-            channel._is_shared = True
             channel._set_up(origin)
+        channel._note_shared()
         return channel
 
 
@@ -417,9 +418,10 @@ def _channels() -> list[Channel]:
 def _finish_before_exit() -> None:
     kept = _channels()  # or a creator would leave as soon as its writer had
     for role in (WRITE, CREATE):  # a writer may leave the creator work
+        began = time.monotonic()
         for endpoint in present.copy():
             if endpoint.role == role:
-                endpoint.finish_before_exit()
+                endpoint.finish_before_exit(began)
     kept.clear()
 
 

@@ -261,19 +261,23 @@ class Creator(ChannelEndpoint):
         return False
 
     def _note_departure(self, reason: CloseReason) -> None:
-        if self.is_shared and self.has_unfinished():
-            reason = _DISCARDED if reason.is_clean else reason
-            self.origin.publish_failure(reason)
+        """Whoever comes later, such as the retry of a task, must not find a false clean end."""
+        if reason.is_clean and self.has_unfinished():
+            reason = _DISCARDED
+        if reason.is_clean and self._has_writer:
+            self.origin.note_values_taken()
+        elif self._owner_ref() is not None or self.is_shared:  # it may yet be passed on
+            self.origin.publish_ending(reason)
         super()._note_departure(reason)
 
-    def finish_before_exit(self) -> None:
+    def finish_before_exit(self, began: float) -> None:
         """Readers join through this process, and may be starting just now."""
         has_crashed = hasattr(sys, "last_value")  # an exception, or Ctrl-C, ended the program
         if self._has_waited_at_exit or has_crashed:
             return
-        self._has_waited_at_exit, deadline = True, Deadline(_EXIT_SECONDS)
+        self._has_waited_at_exit = True
         while self.is_shared and self._has_writer and self._is_admitting():
-            if deadline.passed:
+            if time.monotonic() >= began + _EXIT_SECONDS:
                 _logger.warning(
                     "%d reader(s) had not joined a channel %g s after its creator's program "
                     "ended, so they may not get its values.",

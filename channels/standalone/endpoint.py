@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .._native import _core
 from ..closing import CloseReason
@@ -55,11 +56,12 @@ class ChannelEndpoint:
         self.origin, self._channel_ring = origin, channel_ring
         self.notifier: _core.Notifier = channel_ring.notifier
         self._watched, self._held = watched, held
-        self._owner: object | None = owner
+        self._owner: Any = owner
         self._is_open = self._is_closed_here = False
         #: Whether another process may have the channel.
         self.is_shared = False
         self._wait_for_peer: SlowWait | None = None
+        self._since_dropped: SlowWait | None = None
         #: Nothing more is to be heard from the other side about a close.
         self._settled = Event()
         self._left = Event()
@@ -74,7 +76,7 @@ class ChannelEndpoint:
 
     def note_shared(self) -> None:
         """Keep the owner until it is closed here. It may be passed to this process again."""
-        self.is_shared, self._owner = True, self._owner_ref()
+        self.is_shared, self._owner, self._since_dropped = True, self._owner_ref(), None
         if self._is_closed_here or self._left.is_set():  # afterwards, as `close` may be running
             self._owner = None
 
@@ -109,8 +111,9 @@ class ChannelEndpoint:
     def _wait_until_sent(self) -> None:
         """With no limit: the values are nowhere else, and this process may exit next."""
 
-    def finish_before_exit(self) -> None:
-        """Deliver the values that would end with this process."""
+    def finish_before_exit(self, began: float) -> None:
+        """Deliver the values that would end with this process. A time limit counts from `began`,
+        so that those of several channels do not add up."""
 
     def wait_until_left(self) -> None:
         # A finalizer may close on a thread that does the work, or after all of those have stopped.
@@ -142,6 +145,7 @@ class ChannelEndpoint:
                 self.close()  # no other process has it, or it would have been kept
             reason = self.reason
             self._warn_of_absence(self._name_absent() if reason is None else None)
+            self._warn_if_dropped()
             self._update(reason)
             if reason is None or not self._may_leave():
                 return
@@ -162,9 +166,37 @@ class ChannelEndpoint:
         if absent is None:
             self._wait_for_peer = None
             return
-        who = "writer" if self.role == WRITE else "reader"
-        self._wait_for_peer = self._wait_for_peer or SlowWait(f"a channel's {who}")
+        self._wait_for_peer = self._wait_for_peer or SlowWait(f"a channel's {self._title}")
         self._wait_for_peer.seconds_left(f"{absent} to join")
+
+    @property
+    def _title(self) -> str:
+        return "writer" if self.role == WRITE else "reader"
+
+    def _name_harm_of_dropping(self) -> str | None:
+        """What follows if the program never uses or closes the channel here again."""
+        return None
+
+    def _is_dropped(self) -> bool:
+        """Whether only the endpoints hold the owner. Since they do, no weak reference can tell."""
+        if (owner := self._owner) is None:
+            return False
+        keepers = sum(endpoint._owner is owner for endpoint in owner._endpoints)
+        return sys.getrefcount(self._owner) <= keepers + 2  # `owner`, and the argument
+
+    def _warn_if_dropped(self) -> None:
+        """As by a Ray task that has returned. It is no close, as a later call may bring it back."""
+        harm = self._name_harm_of_dropping() if self._is_dropped() else None
+        wait = self._since_dropped = (self._since_dropped or SlowWait("")) if harm else None
+        if wait is not None and wait.take_warning():
+            _logger.warning(
+                "A channel's %s (pid %d) dropped it %.0f s ago without closing it, so %s. Close "
+                "it, as `with channel:` does, or keep the Channel if you will use it again.",
+                self._title,
+                os.getpid(),
+                wait.waited,
+                harm,
+            )
 
     def _note_departure(self, reason: CloseReason) -> None:
         self.origin.note_departure(self.role, reason)

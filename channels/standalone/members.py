@@ -97,7 +97,10 @@ class Writer(ChannelEndpoint):
         absent = self.ring.absent_readers
         return f"{absent} reader(s)" if absent and wait((self.ring,), 0) is None else None
 
-    def finish_before_exit(self) -> None:
+    def _name_harm_of_dropping(self) -> str | None:
+        return "its readers wait for more values" if self.reason is None else None
+
+    def finish_before_exit(self, began: float) -> None:
         """It is no close, as the program may be ending because it has failed. Shared memory
         outlives us, and a finalizer may yet close the channel. But Python is about to wait for
         its children, and one of them may be waiting for the end of the values."""
@@ -141,6 +144,11 @@ class Reader(ChannelEndpoint):
 
     def _name_absent(self) -> str | None:
         return None if self.ring.has_writer else "the writer"
+
+    def _name_harm_of_dropping(self) -> str | None:
+        if not self.ring.has_message:
+            return None
+        return "its unread values are kept" + ("" if self.reason else ", and hold up the writer")
 
     def _note_departure(self, reason: CloseReason) -> None:
         super()._note_departure(_DROPPED if reason.is_clean and self.has_unfinished() else reason)
@@ -294,7 +302,7 @@ def _join_as_remote_reader(owner: object, origin: Origin, on_error: ExitStack) -
     leader = on_error.enter_context(closing(Leader[int](credentials, origin.reader_network)))
     endpoint = leader.address.endpoint
     if endpoint is None or endpoint == origin.address.endpoint:  # we would call ourselves
-        raise origin.why_absent(ConnectionRefusedError("its port is free"))
+        raise origin.why_absent(READ, ConnectionRefusedError("its port is free"))
     sock, (_, number, has_writer), _ = origin.ask_creator([READ, *endpoint])
     on_error.enter_context(sock)
     if origin.address.is_remote:

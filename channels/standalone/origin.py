@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,16 +29,18 @@ _REMEMBERED = 4096
 _EXITING = 0x4  # PF_EXITING, which is set before a process's descriptors are closed
 #: A busy listener drops its oldest handshakes, so one reset does not show that it has gone.
 _ATTEMPTS = 8
-_FAILURES = "failed-channels"
+_ENDINGS = "ended-channels"
+_ENDINGS_BYTES = 1 << 20
 
 #: Why this process has left each channel, by name and role. A channel can be passed here again,
 #: and must then end the same way, and not take another process's place.
 _departures: dict[tuple[str, str], CloseReason] = {}
 os.register_at_fork(after_in_child=_departures.clear)
-#: One memfd, once it is needed, with the name and reason of each channel that this process created
-#: and left with bad news for members yet to join. They find it through /proc.
-_failures: list[Descriptor] = []
-os.register_at_fork(after_in_child=_failures.clear)
+#: The latest memfds, with the name and reason of each channel that this process created and has
+#: left. Those who come later find them through /proc. A channel that was written to and closed is
+#: not listed. So that is assumed of a forgotten one too, which cannot give a reader a clean end.
+_endings: deque[Descriptor] = deque(maxlen=2)
+os.register_at_fork(after_in_child=_endings.clear)
 
 
 @dataclass(frozen=True)
@@ -86,24 +89,37 @@ class Origin:
         if len(_departures) > _REMEMBERED:
             del _departures[next(iter(_departures))]
 
-    def publish_failure(self, reason: CloseReason) -> None:
-        """For the creator. Without this, its leaving would look like a close."""
-        if not _failures:
-            _failures.append(Descriptor.opened(os.memfd_create, _FAILURES))
-        os.write(_failures[0].fileno(), msgpack.packb([self.name, *reason.to_wire()]))
+    def note_values_taken(self) -> None:
+        """For a creator whose readers have all joined. This process cannot become one more."""
+        if (self.name, READ) not in _departures:
+            self.note_departure(READ, self._values_taken)
 
-    def _read_ending(self) -> CloseReason:
+    @property
+    def _values_taken(self) -> CloseReason:
+        return CloseReason.broken(
+            "the channel was closed before this process joined, and any values went to the "
+            f"{len(self.route.readers)} other process(es) that read it"
+        )
+
+    def publish_ending(self, reason: CloseReason) -> None:
+        """For the creator, on the reactor's thread."""
+        with suppress(OSError):  # a later process then gets a less exact error
+            if not _endings or os.fstat(_endings[-1].fileno()).st_size >= _ENDINGS_BYTES:
+                _endings.append(Descriptor.opened(os.memfd_create, _ENDINGS))
+            os.write(_endings[-1].fileno(), msgpack.packb([self.name, *reason.to_wire()]))
+
+    def _read_ending(self, role: str) -> CloseReason:
         """Why a creator that is alive has left. Raises OSError if that cannot be known."""
         for path in Path(f"/proc/{self.pid}/fd").iterdir():
             with suppress(FileNotFoundError):  # closed meanwhile
-                if os.readlink(path).startswith(f"/memfd:{_FAILURES}"):
+                if os.readlink(path).startswith(f"/memfd:{_ENDINGS}"):
                     with path.open("rb") as file:
                         for name, *fields in msgpack.Unpacker(file):
                             if name == self.name:
                                 return CloseReason.from_wire(fields)
         if not self.may_be_alive():
             raise ProcessLookupError
-        return CLOSED
+        return self._values_taken if role == READ else CLOSED
 
     def _connect(self, request: list[Any]) -> tuple[socket.socket, list[Any], list[Descriptor]]:
         for _ in range(_ATTEMPTS - 1):
@@ -124,22 +140,23 @@ class Origin:
             with warning_if_slow(waiter, self.creator):
                 sock, reply, descriptors = self._connect(request)
         except (ConnectionError, TimeoutError) as error:
-            raise self.why_absent(error) from None
+            raise self.why_absent(request[0], error) from None
         except RuntimeError as error:
             if self.may_be_alive():
                 raise
-            raise self.why_absent(error) from None  # what seemed another release has its port
+            # What seemed to be another release has taken its port.
+            raise self.why_absent(request[0], error) from None
         if reply[0] == "refused":
             sock.close()
             raise CloseReason.from_wire(reply[1:]).error()
         return sock, reply, descriptors
 
-    def why_absent(self, error: Exception) -> BaseException:
+    def why_absent(self, role: str, error: Exception) -> BaseException:
         """Only a close may pass for the end of the values: iterating stops quietly at that."""
-        for role in _ROLES:
-            reason = _departures.get((self.name, role))
+        for former in (role, *_ROLES):
+            reason = _departures.get((self.name, former))
             # A writer's close does not say whether its values were read.
-            if reason is not None and not (role == WRITE and reason.is_clean):
+            if reason is not None and not (former == WRITE and reason.is_clean):
                 return reason.error()
         if not self.may_be_alive():
             return ChannelBrokenError(
@@ -153,7 +170,7 @@ class Origin:
             )
         if self._is_visible and _is_a(error, ConnectionRefusedError):
             with suppress(OSError):
-                return self._read_ending().error()
+                return self._read_ending(role).error()
         # From afar, a creator that has closed and gone looks like one that cannot be reached.
         return ChannelBrokenError(
             f"the process that created the channel has left it, or is out of reach: {error}"

@@ -338,7 +338,7 @@ def test_another_program_is_not_taken_for_another_release(kind):
     with (
         AllRemote() as channel,
         speaking_first(FOREIGN_GREETINGS[kind], ("127.0.0.1", 0)) as endpoint,
-        pytest.raises(ChannelClosedError),
+        pytest.raises(ChannelBrokenError, match="before this process joined"),
     ):
         as_seen_from(channel, endpoint=endpoint).read(LONG)
 
