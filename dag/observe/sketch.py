@@ -193,6 +193,7 @@ class _PlanSketcher:
     def _part(self, value: Value, reader: int) -> str:
         if value.step == INPUT or value.part == DONE:
             return ""
+        assert isinstance(value.part, int)
         step = self._flow.steps[value.step]
         leaves_member = step.collective is not None and step.party != reader
         member = self._actors[step.party] if leaves_member else None

@@ -9,11 +9,11 @@ import torch
 
 from tensorwire.channels.codec.copies import of_constant
 from tensorwire.dag import InputNode, MultiOutputNode
-from tests.dag.test_shared_empty import place_of
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, Worker
 from tests.support.faults import MB, Unloadable
 from tests.support.leaks import eventually
+from tests.support.places import place_of
 from tests.support.plain_cluster import compile_plain
 
 Pair = namedtuple("Pair", "left right")

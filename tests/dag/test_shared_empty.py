@@ -1,7 +1,6 @@
 """Buffers that are sent without a copy."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,17 +13,8 @@ from tests.support import leaks
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.faults import MB
 from tests.support.leaks import eventually
+from tests.support.places import place_of
 from tests.support.plain_cluster import compile_plain
-
-
-def place_of(buffer):
-    """The file, and the offset in it, of its memory."""
-    address = np.asarray(buffer).ctypes.data
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        span, _, offset, _, inode, *_ = line.split()
-        start, end = (int(number, 16) for number in span.split("-"))
-        if start <= address < end:
-            return int(inode), int(offset, 16) + address - start
 
 
 class Maker(Worker):
