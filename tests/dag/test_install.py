@@ -1,4 +1,5 @@
-"""Unchanged Ray programs on tensorwire. Each runs in a process of its own."""
+"""Unchanged Ray programs on tensorwire. Each runs in a process of its own, and uses none of the
+shared actors, in which `install()` would last."""
 
 import os
 import subprocess
@@ -8,11 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tensorwire.dag import DAGNode, bind
 from tensorwire.dag.compat.versions import check_ray_version
 from tests.dag.helpers import repeat
 from tests.support import scripts
-from tests.support.actors import Worker
 
 TENSORWIRE = Path(sys.executable).with_name("tensorwire")
 
@@ -143,6 +142,12 @@ DIRECT_TRANSPORT = """
 
     @ray.remote(runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": "lo"}})
     class Holder:
+        def __init__(self):
+            # Ray makes its manager at first use, with no lock. Two of its threads may each make
+            # one, and the transfer then hangs.
+            for name in ("gpu_object_manager", "rdt_manager"):
+                getattr(ray._private.worker.global_worker, name, None)
+
         @ray.method(tensor_transport="gloo")
         def make(self):
             return torch.arange(4)
@@ -185,10 +190,13 @@ BUILDERS = """
         def engine(self):
             return engine()
 
-        def build(self):
+        def echo(self, value):
+            return value
+
+        def build(self, other):
             with ray.dag.InputNode() as n:
-                graph = ray.get_actor("worker-0").add.bind(n, 1).experimental_compile()
-            assert ray.get(graph.execute(1)) == 2
+                graph = other.echo.bind(n).experimental_compile()
+            assert ray.get(graph.execute(1)) == 1
             graph.teardown()
             return type(graph).__module__.partition(".")[0]
 
@@ -202,6 +210,9 @@ IN_WORKERS = """
 
     @ray.remote(num_cpus=0)
     class Dotted:
+        def echo(self, value):
+            return value
+
         def look(self):
             return ray.dag.InputNode.__module__.partition(".")[0], "numpy" in sys.modules
 
@@ -209,11 +220,16 @@ IN_WORKERS = """
     engine, has_numpy = ray.get(before.look.remote())
     assert engine == "ray"
     tensorwire.dag.install()
-    assert ray.get(Dotted.remote().look.remote()) == ("tensorwire", has_numpy)
+    after = Dotted.remote()
+    assert ray.get(after.look.remote()) == ("tensorwire", has_numpy)
+
+    from ray.experimental.channel import CPUCommunicator
+    assert CPUCommunicator is tensorwire.channels.CPUCommunicator
 
     from builders import Builder
     builder = Builder.options(name="builder").remote()
-    assert ray.get([builder.build.remote(), builder.start_a_task.remote()]) == ["tensorwire"] * 2
+    calls = [builder.engine.remote(), builder.build.remote(after), builder.start_a_task.remote()]
+    assert ray.get(calls) == ["tensorwire"] * 3
 
     def engine_of_one_who_gets_a_handle(_):
         ray.get_actor("builder")
@@ -224,14 +240,12 @@ IN_WORKERS = """
 """
 
 
-def test_install_reaches_the_actors_and_tasks_that_start_later(ray, workers, tmp_path):
+def test_install_reaches_the_actors_and_tasks_that_start_later(ray, tmp_path):
     scripts.write(tmp_path, BUILDERS, name="builders.py")
     assert "done" in scripts.run_forked(scripts.write(tmp_path, scripts.joining(ray), IN_WORKERS))
 
 
-def test_after_install_an_actor_without_tensorwire_runs_but_compiles_nothing(
-    ray, workers, tmp_path
-):
+def test_after_install_an_actor_without_tensorwire_runs_but_compiles_nothing(ray, tmp_path):
     scripts.write(tmp_path, BUILDERS, name="builders.py")
     (site := tmp_path / "site").mkdir()
     scripts.write(site, "raise ModuleNotFoundError('not here')", name="tensorwire.py")
@@ -243,7 +257,7 @@ def test_after_install_an_actor_without_tensorwire_runs_but_compiles_nothing(
         builder = Builder.options(runtime_env={environment}).remote()
         assert ray.get(builder.engine.remote()) == "ray"
         with pytest.raises(ImportError, match=r"cannot import tensorwire \(not here\)"):
-            ray.get(builder.build.remote())
+            ray.get(builder.build.remote(builder))
     """
     assert "done" in run_after_install(ray, tmp_path, program, "\n")
 
@@ -296,14 +310,6 @@ def test_ray_may_delete_its_engine(ray, tmp_path, ray_without_engine, monkeypatc
     """
     program = scripts.write(tmp_path, joining, before_install, RAY_PROGRAM)
     assert "__main__ []" in scripts.run(program)
-
-
-def test_bind_is_ours_whatever_it_is_given(ray, workers):
-    first, second = bind(workers[0].echo.options(num_returns=2), (1, 2))
-    made = bind(ray.remote(Worker).options(num_cpus=0))
-    others = bind(ray.remote(lambda n: -n).options(num_cpus=0), 1), bind(made.echo, 1)
-    assert all(isinstance(node, DAGNode) for node in (first, second, made, *others))
-    assert not isinstance(workers[0].echo.bind(1), DAGNode)
 
 
 def test_a_ray_outside_the_supported_range_is_refused():
