@@ -4,7 +4,7 @@ x = distributed_array(data, {left: slice(0, 600), right: slice(400, None)})
 y = (np.sin(x) * x + 2).sum(axis=0).get()
 """
 
-from .api.array import DistributedArray, apply
+from .api.array import DistributedArray, DistributedScalar, apply
 from .api.compiled import CompiledFunction, compile
 from .api.creation import distributed_array, from_chunks, from_function, full, ones, zeros
 from .api.functions import matmul
@@ -21,6 +21,7 @@ __all__ = [
     "SUM",
     "CompiledFunction",
     "DistributedArray",
+    "DistributedScalar",
     "Mode",
     "Traffic",
     "apply",

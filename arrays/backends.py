@@ -40,6 +40,13 @@ class Backend:
         """Whatever a user's function has returned, as one of this library's arrays."""
         return as_host_array(value)
 
+    def lend(self, operand: Any) -> Any:
+        """For a user's function, which by writing would change one copy and not the others."""
+        if type(operand) is np.ndarray:
+            operand = operand.view()
+            operand.flags.writeable = False
+        return operand
+
     def assign(self, array: Any, value: Any) -> None:
         """Casts as `array[...] = value` does."""
         array[...] = value
@@ -86,6 +93,10 @@ class CupyBackend(Backend):
         if isinstance(value, self._torch.Tensor) and value.is_cuda:
             return self._copy_of(value.detach().resolve_conj().resolve_neg().to(self._device))
         return self.from_host(as_host_array(value))
+
+    def lend(self, operand: Any) -> Any:
+        """CuPy has no read-only arrays."""
+        return operand.copy() if isinstance(operand, self.xp.ndarray) else operand
 
     def assign(self, array: Any, value: Any) -> None:
         if isinstance(value, self.xp.ndarray):

@@ -15,7 +15,29 @@ Arrays = tuple[Any, ...]
 Kinds = Sequence[tuple[Shape, Any]]
 
 
+#: Ufuncs that only add, compare or move the parts of a number.
+_EXACT_FOR_COMPLEX = {
+    *(np.add, np.subtract, np.negative, np.positive, np.conjugate, np.isnan, np.isinf, np.isfinite),
+    *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+    *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
+    *(np.minimum, np.maximum, np.fmin, np.fmax),
+}
+#: IEEE 754 fixes their results. The last bit of others, such as `exp`, depends on the processor,
+#: and on the loop that NumPy picks for the strides and length of a piece.
+_EXACT_FOR_REAL = _EXACT_FOR_COMPLEX | {
+    *(np.multiply, np.true_divide, np.square, np.sqrt, np.reciprocal),
+    *(np.floor_divide, np.remainder, np.fmod, np.divmod, np.modf),
+    *(np.absolute, np.fabs, np.sign, np.signbit, np.copysign, np.heaviside, np.isnat),
+    *(np.floor, np.ceil, np.trunc, np.rint, np.gcd, np.lcm),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift),
+}
+
+
 class Kernel:
+    def is_exact(self, kinds: set[str]) -> bool:
+        """Whether it is sure to give one result for equal elements of dtypes of these kinds."""
+        return False
+
     def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
         raise NotImplementedError
 
@@ -33,6 +55,11 @@ class Ufunc(Kernel):
     #: Whether the last operand is the ufunc's `where`.
     is_masked: bool = False
 
+    def is_exact(self, kinds: set[str]) -> bool:
+        if self.ufunc is np.power:
+            return kinds <= set("biu")
+        return self.ufunc in (_EXACT_FOR_COMPLEX if "c" in kinds else _EXACT_FOR_REAL)
+
     def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
         options = self.options
         if self.is_masked:
@@ -43,6 +70,9 @@ class Ufunc(Kernel):
 class Assign(Kernel):
     """Casts as `array[...] = value` does. A second operand is a mask."""
 
+    def is_exact(self, kinds: set[str]) -> bool:
+        return True
+
     def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
         value, *mask = operands
         if mask:
@@ -52,17 +82,26 @@ class Assign(Kernel):
             backend.assign(outputs[0], value)
 
 
+ASSIGN = Assign()
+
+
 @dataclass(frozen=True)
 class Function(Kernel):
     """A function that returns its results, which is all that a user's has to do."""
 
     function: Callable[..., Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    #: Whether its results are known to be new, so that they need no copy.
+    #: Whether it is known to leave its operands alone, and to return new arrays.
     is_trusted: bool = False
 
+    def is_exact(self, kinds: set[str]) -> bool:
+        if self.function is np.isclose:  # which takes absolute values
+            return "c" not in kinds
+        return any(self.function is one for one in (np.where, np.clip, np.round, np.real, np.imag))
+
     def _call(self, backend: Backend, operands: Arrays) -> list[Any]:
-        results = backend.call(self.function, list(map(_read_only, operands)), self.options)
+        lent = operands if self.is_trusted else list(map(backend.lend, operands))
+        results = backend.call(self.function, lent, self.options)
         results = results if isinstance(results, tuple) else (results,)
         if any(result is None for result in results):
             raise TypeError(f"{_name_of(self.function)} must return its result, and returned None")
@@ -122,14 +161,6 @@ def _broadcasts(shape: Shape, wanted: Shape) -> bool:
     return len(shape) <= len(wanted) and all(length in (1, full) for length, full in pairs)
 
 
-def _read_only(operand: Any) -> Any:
-    """A function that wrote to its operand would change one copy of it, and not the others."""
-    if type(operand) is np.ndarray:
-        operand = operand.view()
-        operand.flags.writeable = False
-    return operand
-
-
 def _name_of(function: Any) -> str:
     return str(getattr(function, "__name__", None) or repr(function))
 
@@ -140,16 +171,26 @@ class Reduce(Kernel):
     method: str
     axes: tuple[int, ...]
     options: Mapping[str, Any]
+    #: What the elements are cast to first, if they are accumulated in a wider dtype than that.
+    cast_to: Any = None
 
     def write(self, backend: Backend, operands: Arrays, outputs: Arrays) -> None:
-        reduced = getattr(operands[0], self.method)(axis=self.axes, keepdims=True, **self.options)
+        (array,) = operands
+        if self.cast_to is not None:
+            array = array.astype(self.cast_to, copy=False)
+        reduced = getattr(array, self.method)(axis=self.axes, keepdims=True, **self.options)
         outputs[0][...] = reduced.reshape(outputs[0].shape)
 
 
+@dataclass(frozen=True)
 class Matmul(Kernel):
+    #: What the elements are cast to first. The result's dtype may be wider.
+    cast_to: Any
+
     def make(self, backend: Backend, operands: Arrays, kinds: Kinds) -> Sequence[Any]:
         ((_, dtype),) = kinds
-        return [np.matmul(*(_for_blas(operand.astype(dtype, copy=False)) for operand in operands))]
+        cast = (one.astype(self.cast_to, copy=False).astype(dtype, copy=False) for one in operands)
+        return [np.matmul(*map(_for_blas, cast))]
 
 
 def _for_blas(matrices: Any) -> Any:

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..backends import check_dtype
-from ..kernels import Call
+from ..kernels import ASSIGN, Call
 from ..modes import REPLICA, Mode, check_mode
-from ..plan import elementwise, placement, reductions
+from ..plan import elementwise, placement
 from ..plan.chunked import ChunkedArray
 from ..plan.tracer import Tracer
+from ..plan.windows import is_advanced, is_element
 from ..regions import Shape
 from ..run import readback
 from ..run.eager import perform, refuse_tracing
@@ -118,15 +119,15 @@ class DistributedArray(NDArrayOperatorsMixin):
         mode = check_mode(mode, self.dtype)
         if mode is self.mode:
             return self
-        return DistributedArray(perform(placement.change_mode, self._chunked, mode))
+        return type(self)(perform(placement.change_mode, self._chunked, mode))
 
     def reshard(self, index_map: Mapping[Any, Any]) -> "DistributedArray":
         """A copy in another layout and the same mode."""
         layout = layout_of(index_map, self.shape)
-        return DistributedArray(perform(placement.reshard, self._chunked, layout))
+        return type(self)(perform(placement.reshard, self._chunked, layout))
 
     def copy(self, order: Any = None) -> "DistributedArray":
-        return DistributedArray(perform(placement.copy, self._chunked))
+        return type(self)(perform(placement.copy, self._chunked))
 
     def astype(
         self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True
@@ -135,8 +136,8 @@ class DistributedArray(NDArrayOperatorsMixin):
         target = check_dtype(np.empty(0, self.dtype).astype(dtype).dtype)
         if target == self.dtype and not copy:
             return self
-        (result,) = perform(elementwise.compute, elementwise.ASSIGN, [self._chunked], [target])
-        return DistributedArray(result)
+        (result,) = perform(elementwise.compute, ASSIGN, [self._chunked], [target])
+        return type(self)(result)
 
     def transpose(self, *axes: Any) -> "DistributedArray":
         """A view."""
@@ -144,27 +145,48 @@ class DistributedArray(NDArrayOperatorsMixin):
         order = check_axes(given, self.ndim)[:: -1 if given is None else 1]
         if len(order) != self.ndim:
             raise ValueError(f"transpose needs each of the {self.ndim} axes once, not {given!r}")
-        return DistributedArray(self._chunked.transpose(order))
+        return type(self)(self._chunked.transpose(order))
 
     @property
     def T(self) -> "DistributedArray":
         return self.transpose()
 
     @property
-    def real(self) -> Any:
-        """A copy, as is `imag`."""
-        return np.real(self)
+    def real(self) -> "DistributedArray":
+        """A view, as is `imag`."""
+        return type(self)(operations.component(self._chunked, "real"))
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
 
     @property
-    def imag(self) -> Any:
-        return np.imag(self)
+    def imag(self) -> "DistributedArray":
+        return type(self)(operations.component(self._chunked, "imag"))
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
+
+    def conj(self, out: Any = None, /) -> Any:
+        """The array itself if it is real, as in NumPy."""
+        sample = np.empty(1, self.dtype)
+        return self if out is None and sample.conj() is sample else np.conj(self, out=out)
+
+    conjugate = conj
 
     def __getitem__(self, key: Any) -> "DistributedArray":
-        """A view."""
-        return DistributedArray(self._chunked.select(key))
+        """A view, or a scalar if there is an integer for each axis."""
+        selected = self._chunked.select(key)
+        if not selected.shape and is_element(key, self.ndim):
+            is_record = self.dtype.names is not None  # NumPy's one scalar that is a view
+            return DistributedScalar(selected if is_record else perform(placement.copy, selected))
+        if is_advanced(key) or isinstance(self, DistributedScalar):
+            selected = perform(placement.copy, selected)
+        return DistributedArray(selected)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        operations.assign(self._chunked.select(key), unwrap(value))
+        operations.assign(_writable(self).select(key), unwrap(value))
 
     def fill(self, value: Any) -> None:
         if np.ndim(value):
@@ -174,14 +196,12 @@ class DistributedArray(NDArrayOperatorsMixin):
     def _reduce(self, method: str, axis: Any, dtype: Any, out: Any, keepdims: bool) -> Any:
         target, axes = unwrap_out(out), check_axes(axis, self.ndim)
         if method == "mean":
-            result = perform(reductions.mean, self._chunked, axes, keepdims, dtype)
+            result = operations.average(
+                self._chunked, axes, keepdims, dtype, target, widens_float16=True
+            )
         else:
-            widens = method in ("sum", "prod") and self.dtype.kind in "biufc"
-            if dtype is None and target is not None and widens:
-                dtype = np.result_type(self.dtype, target.dtype)  # NumPy's rule
-            result = perform(reductions.reduce, self._chunked, method, axes, keepdims, dtype)
-        operations.into(result, target, "unsafe")
-        return DistributedArray(result) if out is None else out
+            result = operations.reduce(self._chunked, method, axes, keepdims, dtype, target)
+        return wrap([result], [out])
 
     def sum(
         self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
@@ -301,12 +321,20 @@ class DistributedArray(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         layout = self._chunked.layout
         return (
-            f"DistributedArray(shape={self.shape}, dtype={self.dtype}, mode={self.mode.name}, "
-            f"chunks={len(layout.cells)}, devices={len(layout.devices)})"
+            f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}, "
+            f"mode={self.mode.name}, chunks={len(layout.cells)}, devices={len(layout.devices)})"
         )
 
 
-_FORWARDED = {"clip", "conj", "conjugate", "dot", "round", "squeeze", "std", "swapaxes", "var"}
+class DistributedScalar(DistributedArray):
+    """What is a scalar in NumPy, such as an element or a total. It stays on its devices, and never
+    changes: `total += 1` makes a new one. `total[...]` is a copy that can be written to."""
+
+
+for _name in "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or".split():  # noqa: SIM905
+    setattr(DistributedScalar, f"__i{_name}__", getattr(DistributedArray, f"__{_name}__"))
+
+_FORWARDED = {"clip", "dot", "round", "squeeze", "std", "swapaxes", "var"}
 
 
 def _is_known(value: Any) -> bool:
@@ -334,12 +362,28 @@ def unwrap_out(out: Any) -> ChunkedArray | None:
             f"the output must be a distributed array, not {type(out).__name__}: writing there "
             "would gather the result. Use get() to do that"
         )
-    return None if out is None else out._chunked
+    return None if out is None else _writable(out)
+
+
+def _writable(array: DistributedArray) -> ChunkedArray:
+    if isinstance(array, DistributedScalar):
+        raise TypeError(
+            "this is a scalar, which cannot be written to, as in NumPy; scalar[...] is a copy that "
+            "can, and array[i, ...] is a view of an element"
+        )
+    window = array._chunked.window
+    if window is not None and window.is_read_only:
+        raise ValueError(
+            "this array is read-only: it is the imaginary part of a real array, or a part of a "
+            "complex one in PROD, MIN or MAX mode; write to its copy()"
+        )
+    return array._chunked
 
 
 def wrap(results: Sequence[ChunkedArray], outs: Sequence[Any] = ()) -> Any:
+    """A new result of no dimensions is a scalar, as those of NumPy's ufuncs are."""
     arrays = [
-        DistributedArray(result) if out is None else out
+        (DistributedArray if result.shape else DistributedScalar)(result) if out is None else out
         for result, out in zip(results, outs or [None] * len(results), strict=True)
     ]
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
@@ -349,7 +393,7 @@ def apply(kernel: Any, /, *operands: Any, out: Any = None, dtype: Any = None) ->
     """Runs a function that works element by element, or a CuPy ElementwiseKernel, on the chunks.
 
     It gets pieces of the operands that broadcast together, and returns an array or a tuple of
-    them. It must be pure, since each copy of an element is computed on its own. Unless `dtype` or
+    them. Each element is computed once, and sent to its other copies. Unless `dtype` or
     `out` is given, it is first called once on ones, to learn its result's dtype."""
     outs = () if out is None else out if isinstance(out, tuple) else (out,)
     targets = [target for target in map(unwrap_out, outs) if target is not None]

@@ -5,8 +5,8 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import MethodType
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,13 @@ from ..run import eager, graphs
 from ..run.devices import checked
 from ..run.sweeper import real_storage
 from .array import DistributedArray
+from .fingerprint import Fingerprint
 
 #: How many different sets of layouts, dtypes and fixed arguments one function keeps graphs for.
 MAX_VERSIONS = 16
 _CHANGING = (float, complex, np.inexact, np.ndarray)
+#: Values that never change, and are equal only if they are the same.
+_PLAIN = (int, bool, str, bytes, type(None))
 
 
 class CompiledFunction:
@@ -35,33 +38,55 @@ class CompiledFunction:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name = str(getattr(function, "__name__", type(function).__name__))
-        self._versions: OrderedDict[Hashable, _Version] = OrderedDict()
+        #: By the description of the arguments, and the fingerprint of the objects among them.
+        self._versions: OrderedDict[tuple[Hashable, object], _Version] = OrderedDict()
         self._lock = threading.RLock()
         #: For a method: the versions of each living instance, by its id.
-        self._of_instances: dict[int, OrderedDict[Hashable, _Version]] = {}
+        self._of_instances: dict[int, OrderedDict[tuple[Hashable, object], _Version]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if eager.tracing.get() is not None:  # inside another compiled function, and so part of it
             return self._function(*args, **kwargs)
         given = _Arguments()
         key = given.describe(args), given.describe(dict(sorted(kwargs.items()))) if kwargs else None
+        objects = given.objects + _bound_to(self._function)
         with self._lock:
-            version = self._versions.get(key)
+            contents = Fingerprint(objects) if objects else None
+            version = self._versions.get((key, contents))
             if version is None:
-                version = self._versions[key] = _Version(self._function, self._name, args, kwargs)
-                self._trim()
-            self._versions.move_to_end(key)
+                version = self._record(key, objects, contents, args, kwargs)
+            else:
+                self._versions.move_to_end((key, contents))
         return version.call(given)
 
-    def _trim(self) -> None:
+    def _record(
+        self, key: Hashable, objects: list[Any], contents: object, args: Any, kwargs: Any
+    ) -> "_Version":
+        version = _Version(self._function, self._name, args, kwargs)
+        if objects:
+            if Fingerprint(objects) != contents:  # a replay would not change them, as this has
+                contents = object()
+            # Often what has changed in them, such as a counter, makes no difference to the graph.
+            version.program = version.fingerprint()
+            for known, other in list(self._versions.items()):
+                if other.program == version.program and known[0] == key:
+                    version.graph = self._versions.pop(known).graph
+                    break
+        version.start()
+        self._versions[key, contents] = version
         if len(self._versions) > MAX_VERSIONS:
             self._versions.popitem(last=False)
             warnings.warn(
                 f"{self._name} has been compiled more than {MAX_VERSIONS} times, which is slow: "
-                "each layout, dtype and int argument has its own graph. Pass a number that changes "
-                "as a float",
+                "each layout, dtype and int argument has its own graph, as has each value that it "
+                "reads from an object. Pass what changes as a float or a NumPy array",
                 stacklevel=3,
             )
+        return version
+
+    def _fingerprinted(self) -> Any:
+        """What counts if an argument holds it. Its graphs do not."""
+        return self._function
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """Each instance has graphs of its own, which go when it does."""
@@ -102,9 +127,22 @@ def compile(function: Callable[..., Any]) -> CompiledFunction:
     """For a step that a loop repeats: each call is one execution of one graph, with no planning.
 
     The function runs once for each set of layouts and dtypes, to record its operations. Floats and
-    NumPy arrays among its arguments may change from call to call; any other value is fixed in the
-    recording, as is all that it closes over except the contents of distributed arrays."""
+    NumPy arrays among its arguments may change from call to call. It is recorded again if any other
+    argument changes, or anything inside one. What it closes over is fixed in the recording, except
+    the contents of distributed arrays."""
     return CompiledFunction(function)
+
+
+def _bound_to(function: Any) -> list[Any]:
+    """The arguments that a callable brings with it, such as a method's `self` and defaults."""
+    if isinstance(function, MethodType):
+        return [function.__self__, *_bound_to(function.__func__)]
+    if isinstance(function, functools.partial):
+        return [function.args, function.keywords, *_bound_to(function.func)]
+    if not isinstance(function, FunctionType):
+        return [function]
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    return [one for one in defaults if type(one) not in (*_PLAIN, float)]
 
 
 def _rebuilt(value: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -123,22 +161,29 @@ class _Arguments:
         self.storages: dict[Storage, int] = {}
         self.arrays: list[DistributedArray] = []
         self.changing: list[Any] = []
+        #: Those that can change, or differ, and yet be equal.
+        self.objects: list[Any] = []
 
     def describe(self, value: Any) -> Any:
         """Visits in the order that `_rebuilt` does."""
         kind = type(value)
-        if kind is DistributedArray:
+        if kind in _PLAIN:
+            return kind, value
+        if isinstance(value, DistributedArray):
             chunked = value._chunked
             self.arrays.append(value)
-            position = self.storages.setdefault(chunked.storage, len(self.storages))
-            return position, chunked.storage.layout, chunked.window, chunked.dtype, chunked.mode
+            storage = chunked.storage
+            position = self.storages.setdefault(storage, len(self.storages))
+            return kind, position, storage.layout, chunked.window, storage.dtype, storage.mode
         if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             return kind, *map(self.describe, value)
         if kind is dict:
+            self.objects += [name for name in value if type(name) is not str]
             return kind, *((name, self.describe(item)) for name, item in value.items())
         if isinstance(value, _CHANGING):
             self.changing.append(_as_changing(value))
             return kind_of(self.changing[-1])
+        self.objects.append(value)
         if kind is slice:
             return kind, value.start, value.stop, value.step
         if not isinstance(value, Hashable):
@@ -172,7 +217,7 @@ class _Version:
             real = value._chunked.storage
             if real not in stand_ins:
                 stand_ins[real] = script.create(real.layout, real.dtype, real.mode).storage
-            seen.append(DistributedArray(ChunkedArray(stand_ins[real], value._chunked.window)))
+            seen.append(type(value)(ChunkedArray(stand_ins[real], value._chunked.window)))
             return seen[-1]
 
         args, kwargs = _rebuilt((args, dict(sorted(kwargs.items()))), stand_in)
@@ -192,7 +237,17 @@ class _Version:
         self._pairs = [stage.pairs for stage in script.stages]
         self._devices = sorted({d for stage in self._stages for d in stage}, key=eager.by_number)
         self._values = [script.values.get(device, []) for device in self._devices]
-        self.graph = self._compile() if self._devices else None
+        self.graph: CompiledDAG | None = None
+        self.program: Fingerprint | None = None
+
+    def fingerprint(self) -> Fingerprint:
+        """Of all that its graph depends on."""
+        stages = [{d.number: program for d, program in stage.items()} for stage in self._stages]
+        return Fingerprint(stages)
+
+    def start(self) -> None:
+        if self.graph is None and self._devices:
+            self.graph = self._compile()
 
     def _trace(self, script: Script, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         containers = _shape_of_containers((args, kwargs))
@@ -242,9 +297,7 @@ class _Version:
             real[result] = real_storage(result.layout, result.dtype, result.mode)
         values = replay(self._tape, given.changing)
         if self.graph is not None:
-            self._execute(
-                [None if s is None else real.get(s, s).number for s in self._slots], values
-            )
+            self._execute(real, values)
 
         def made_real(value: Any) -> Any:
             if isinstance(value, DistributedArray):
@@ -254,9 +307,7 @@ class _Version:
                         return array
                 storage = real.get(chunked.storage)
                 return (
-                    value
-                    if storage is None
-                    else DistributedArray(ChunkedArray(storage, chunked.window))
+                    value if storage is None else type(value)(ChunkedArray(storage, chunked.window))
                 )
             return value.scalar(values) if isinstance(value, Tracer) else _private(value)
 
@@ -274,15 +325,22 @@ class _Version:
                     "closes over; pass it as an argument in both places"
                 )
 
-    def _execute(self, numbers: Sequence[int | None], values: Mapping[int, Any]) -> None:
+    def _execute(self, real: dict[Storage | None, Storage], values: Mapping[int, Any]) -> None:
         devices = checked(self._devices)
+        storages = [real.get(storage, storage) for storage in self._slots]
+        eager.repair(storages)
+        numbers = [None if storage is None else storage.number for storage in storages]
         assert self.graph is not None
         if self.graph.is_teardown:
             self.graph = self._compile()
         garbage = [device.garbage.copy() for device in devices]
         taken = [[value_of(values) for value_of in own] for own in self._values]
         requests = [(tuple(g), numbers, own) for g, own in zip(garbage, taken, strict=True)]
-        reports = [ref.get() for ref in self.graph.execute(*requests)]
+        try:
+            reports = [ref.get() for ref in self.graph.execute(*requests)]
+        except BaseException:
+            eager.note_failure(real.get(storage, storage) for storage in self._written)
+            raise
         eager.forget_garbage(devices, garbage)
         eager.account(taken, list(zip(devices, reports, strict=True)))
 

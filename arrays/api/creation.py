@@ -29,7 +29,7 @@ def distributed_array(
     values = unwrap(array) if is_ours else as_host_array(array)
     mode = check_mode(mode, values.dtype)
     if isinstance(array, DistributedArray) and array.mode is mode:
-        return array.reshard(index_map)
+        return DistributedArray(values).reshard(index_map)
     layout = layout_of(index_map, values.shape)
     owned = layout.firsts if mode in (SUM, PROD) else None
     return DistributedArray(perform(placement.place, values, layout, mode, owned))
@@ -101,8 +101,8 @@ def from_chunks(
     """Each chunk is a copy of `supplier(index, *args)`, called in its actor. `supplier` is the
     name of the actor's method, or a function, and `index` has a slice for each axis.
 
-    The chunks are taken as they are: in REPLICA they must agree where they overlap, and in SUM
-    they add up."""
+    Where chunks overlap in REPLICA, all get the values of the first in `index_map`. In other
+    modes they are taken as they are, so in SUM they add up."""
     call, dtype = Call(supplier, tuple(args), {}), check_dtype(dtype)
     mode = check_mode(mode, dtype)
     layout = layout_of(index_map, check_shape(shape))

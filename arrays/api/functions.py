@@ -1,6 +1,5 @@
 """NumPy's functions for distributed arrays, with NumPy's argument names."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..backends import check_dtype
-from ..plan.reductions import divided
-from ..run.eager import perform
 from . import operations
-from .array import DistributedArray, unsupported, unwrap, unwrap_out
+from .array import DistributedArray, DistributedScalar, unsupported, unwrap, unwrap_out, wrap
 from .creation import filled
 from .index_maps import check_axes
 
@@ -38,10 +35,16 @@ def _as_method(name: str) -> Callable[..., Any]:
     return lambda a, *args, **kwargs: getattr(_distributed(a), name)(*args, **kwargs)
 
 
-for _name in ("sum", "prod", "mean", "min", "max", "all", "any", "copy", "astype"):
+for _name in ("sum", "prod", "mean", "min", "max", "all", "any", "astype"):
     if hasattr(np, _name):
         _functions[getattr(np, _name)] = _as_method(_name)
 _functions.update({np.amin: _as_method("min"), np.amax: _as_method("max")})
+
+
+@_implements(np.copy)
+def _copy(a: Any, order: Any = None, subok: bool = False) -> DistributedArray:
+    """An array, even of a scalar."""
+    return DistributedArray(_distributed(a)._chunked).copy()
 
 
 def _of_description(function: Any) -> Callable[..., Any]:
@@ -66,14 +69,14 @@ def _elementwise(function: Any, *operands: Any, out: Any = None, **options: Any)
         raise TypeError("one of the operands must be a distributed array")
     given = [None if one is None else unwrap(one) for one in operands]
     result = operations.into(operations.call_numpy(function, given, **options), target)
-    return DistributedArray(result) if out is None else out
+    return wrap([result], [out])
 
 
 @_implements(np.where)
 def _where(condition: Any, *choices: Any) -> Any:
     if len(choices) != 2:
         raise unsupported("numpy.where without its two choices")
-    return _elementwise(np.where, condition, *choices)
+    return DistributedArray(_elementwise(np.where, condition, *choices)._chunked)  # never a scalar
 
 
 @_implements(np.clip)
@@ -92,11 +95,14 @@ def _clip(
 
 @_implements(np.round, np.around)
 def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    sample = np.empty(0, _distributed(a).dtype)
+    if out is None and np.round(sample, decimals) is sample:  # integers, before NumPy 2.4
+        return a
     return _elementwise(np.round, a, out=out, decimals=decimals)
 
 
-_functions[np.real] = lambda val: _elementwise(np.real, val)
-_functions[np.imag] = lambda val: _elementwise(np.imag, val)
+_functions[np.real] = lambda val: val.real
+_functions[np.imag] = lambda val: val.imag
 
 
 @_implements(np.isclose)
@@ -142,19 +148,22 @@ def _var(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Any:
-    count = math.prod(a.shape[each] for each in check_axes(axis, _distributed(a).ndim))
-    squares = np.square(np.abs(a - a.mean(axis, dtype, keepdims=True)))
-    total = unwrap(squares.sum(axis, dtype, keepdims=keepdims))
-    variance = perform(divided, total, max(count - ddof, 0), total.dtype)
-    result = operations.into(variance, unwrap_out(out))
-    return DistributedArray(result) if out is None else out
+    axes, target = check_axes(axis, _distributed(a).ndim), unwrap_out(out)
+    deviations = a - DistributedArray(operations.average(a._chunked, axes, True, dtype))
+    squares = np.square(deviations if a.dtype.kind != "c" else deviations.real)
+    if a.dtype.kind == "c":
+        squares += np.square(deviations.imag)
+    return wrap([operations.average(squares._chunked, axes, keepdims, dtype, target, ddof)], [out])
 
 
 @_implements(np.std)
 def _std(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *rest: Any, **named: Any
 ) -> Any:
-    return np.sqrt(_var(a, axis, dtype, None, *rest, **named), out=out)
+    variance = _var(a, axis, dtype, out, *rest, **named)
+    if isinstance(variance, DistributedScalar):
+        return np.sqrt(variance).astype(variance.dtype, copy=False)
+    return np.sqrt(variance, out=variance)
 
 
 @_implements(np.transpose)
@@ -190,7 +199,7 @@ def _flip(m: DistributedArray, axis: Any = None) -> DistributedArray:
 def _expand_dims(a: DistributedArray, axis: Any) -> DistributedArray:
     ndim = a.ndim + (len(axis) if isinstance(axis, (tuple, list)) else 1)
     axes = check_axes(axis, ndim)
-    return a[tuple(None if each in axes else slice(None) for each in range(ndim))]
+    return a[(*(None if each in axes else slice(None) for each in range(ndim)), ...)]
 
 
 @_implements(np.squeeze)
@@ -198,7 +207,8 @@ def _squeeze(a: DistributedArray, axis: Any = None) -> DistributedArray:
     axes = [n for n in check_axes(axis, a.ndim) if axis is not None or a.shape[n] == 1]
     if any(a.shape[each] != 1 for each in axes):
         raise ValueError(f"only axes of length 1 can be squeezed, and the shape is {a.shape}")
-    return a[tuple(0 if each in axes else slice(None) for each in range(a.ndim))]
+    key = tuple(0 if each in axes else slice(None) for each in range(a.ndim))
+    return type(a)(a._chunked.select(key))
 
 
 @_implements(np.full_like)
@@ -218,7 +228,7 @@ def _ones_like(a: Any, dtype: Any = None) -> Any:
 
 
 def matmul(a: Any, b: Any, out: Any = None) -> DistributedArray:
-    """As `numpy.matmul` and `@`. The result's mode is SUM."""
+    """As `numpy.matmul` and `@`. The result's mode is SUM, except for float16."""
     if not (isinstance(a, DistributedArray) or isinstance(b, DistributedArray)):
         raise TypeError("one of matmul's operands must be a distributed array")
     result: DistributedArray = np.matmul(a, b, out=out)

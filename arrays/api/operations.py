@@ -1,16 +1,17 @@
 """NumPy's rules for calls on distributed operands: dtypes, `out=`, masks and user kernels."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..backends import as_host_array, check_dtype, is_instance
-from ..kernels import CupyKernel, Function, Kernel, Ufunc
-from ..plan import elementwise
+from ..kernels import ASSIGN, CupyKernel, Function, Kernel, Ufunc
+from ..modes import REPLICA, SUM
+from ..plan import elementwise, placement, reductions
 from ..plan.chunked import ChunkedArray
 from ..plan.device import Device
-from ..plan.elementwise import ASSIGN
 from ..plan.products import matmul
 from ..plan.tracer import Tracer
 from ..run import eager
@@ -59,6 +60,8 @@ def call_ufunc(
         return [_call_matmul(operands, outs[0], options)]
     if ufunc.signature is not None:
         raise TypeError(f"{ufunc.__name__} is not supported for distributed arrays")
+    if ufunc is np.power and not options and _is_square(*operands):  # as NumPy's `**` does
+        ufunc, operands = np.square, operands[:1]
     dtypes = _ufunc_dtypes(ufunc, operands, outs, options)
     masks = _masks(mask)
     if masks and None in outs:
@@ -69,6 +72,11 @@ def call_ufunc(
         perform(elementwise.write, kernel, [*operands, *masks], outs[0], bool(masks))
         return [outs[0]]
     return _deliver(Ufunc(ufunc, options), operands, dtypes, outs, masks)
+
+
+def _is_square(base: Any, exponent: Any) -> bool:
+    is_two = type(exponent) in (int, float) and exponent == 2
+    return is_two and isinstance(base, ChunkedArray) and base.dtype.kind in "fc"
 
 
 def _ufunc_dtypes(
@@ -109,6 +117,8 @@ def _deliver(
     results = perform(
         elementwise.compute, kernel, operands, dtypes, given[0].layout if given else None
     )
+    if masks and any(getattr(masks[0], "storage", None) is out.storage for out in given[:-1]):
+        masks = [perform(placement.copy, masks[0])]
     for out, result in zip(outs, results, strict=True):
         if out is not None:
             perform(elementwise.write, ASSIGN, [result, *masks], out, bool(masks))
@@ -126,6 +136,57 @@ def _call_matmul(
     return into(
         perform(matmul, operands[0], operands[1], dtype), out, options.get("casting", "same_kind")
     )
+
+
+def reduce(
+    array: ChunkedArray,
+    method: str,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    dtype: Any,
+    out: ChunkedArray | None,
+) -> ChunkedArray:
+    if method in ("sum", "prod"):
+        dtype = _accumulated_as(array, dtype, out)
+    return into(perform(reductions.reduce, array, method, axes, keepdims, dtype), out, "unsafe")
+
+
+def average(
+    array: ChunkedArray,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    dtype: Any,
+    out: ChunkedArray | None = None,
+    ddof: float = 0,
+    widens_float16: bool = False,
+) -> ChunkedArray:
+    """The sum over the count, in the dtypes that NumPy's `mean` and `var` use."""
+    final = None
+    if dtype is None and array.dtype.kind in "biu":
+        dtype = np.float64
+    elif dtype is None and array.dtype == np.float16 and widens_float16:
+        dtype, final = np.float32, array.dtype
+    stored_as = None if out is None else out.dtype
+    count = max(math.prod(array.shape[axis] for axis in axes) - ddof, 0)
+    dtype, final = _accumulated_as(array, dtype, out), final if out is None else None
+    result = perform(reductions.divided_sum, array, axes, keepdims, dtype, count, stored_as, final)
+    return into(result, out)
+
+
+def _accumulated_as(array: ChunkedArray, dtype: Any, out: ChunkedArray | None) -> Any:
+    if dtype is None and out is not None and array.dtype.kind in "biufc":
+        return np.result_type(array.dtype, out.dtype)  # NumPy's rule
+    return dtype
+
+
+def component(array: ChunkedArray, name: str) -> ChunkedArray:
+    """The "real" or "imag" part."""
+    if array.dtype.kind != "c" and name == "real":
+        return array
+    if array.dtype.kind == "c" and (array.mode in (REPLICA, SUM) or array.holds_values):
+        return array.component(name)
+    # NumPy's zeros are read-only too. And no chunk of a product holds a factor of its real part.
+    return call_numpy(getattr(np, name), [array]).read_only()
 
 
 def into(

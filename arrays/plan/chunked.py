@@ -19,6 +19,9 @@ class Storage:
 
     #: None for an array that exists only inside a compiled function.
     number: int | None = None
+    #: How many runs that write to its replicas have failed, and after how many of those the
+    #: replicas have been made equal again.
+    failed_writes = repaired_writes = 0
 
     def __init__(self, layout: Layout, dtype: np.dtype[Any], mode: Mode, is_real: bool) -> None:
         self.layout = layout
@@ -52,7 +55,8 @@ class ChunkedArray:
             window = None
         self.storage = storage
         self.window = window
-        self.dtype = storage.dtype
+        is_component = window is not None and window.component is not None
+        self.dtype = np.empty(0, storage.dtype).real.dtype if is_component else storage.dtype
         self.mode = storage.mode
         self.shape = storage.layout.shape if window is None else window.shape
 
@@ -86,6 +90,13 @@ class ChunkedArray:
 
     def transpose(self, order: tuple[int, ...]) -> "ChunkedArray":
         return ChunkedArray(self.storage, self._window().transpose(order))
+
+    def component(self, name: str) -> "ChunkedArray":
+        """The "real" or "imag" part of complex elements."""
+        return ChunkedArray(self.storage, self._window()._replace(component=name))
+
+    def read_only(self) -> "ChunkedArray":
+        return ChunkedArray(self.storage, self._window()._replace(is_read_only=True))
 
     def _window(self) -> Window:
         return self.window or open_window(self.shape)

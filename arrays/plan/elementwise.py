@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels import Assign, Kernel
+from ..kernels import ASSIGN, Kernel
 from ..modes import Mode
 from ..regions import Region, Shape, intersect, narrow, shape_of, size_of, subtract, whole, widen
 from .chunked import ChunkedArray, Piece
 from .device import Device
 from .layout import Cell, Layout
+from .replicas import copy_from_owners, could_differ
 from .script import Script
 from .sources import Parts, as_one, source_of
 from .tracer import Tracer
@@ -22,7 +23,6 @@ from .tracer import Tracer
 #: A chunk is computed in pieces that follow its operands', which saves copying them together,
 #: unless there would be more than this.
 _MAX_PIECES = 16
-ASSIGN = Assign()
 
 
 def shape_of_operand(operand: Any) -> Shape:
@@ -51,6 +51,13 @@ def compute(
 ) -> list[ChunkedArray]:
     layout = layout or _result_layout(operands, result_shape(operands))
     results = [script.create(layout, dtype) for dtype in dtypes]
+    if could_differ(kernel, operands, dtypes, layout):
+        for result in results:
+            allocate_chunks(script, result)
+        _write_regions(script, kernel, operands, results, layout.shares)
+        for result in results:
+            copy_from_owners(script, result, layout.shares)
+        return results
     gathered = _gather(script, operands, layout, layout.cells)
     for number, (cell, inputs) in enumerate(zip(layout.cells, gathered, strict=True)):
         chunks = [result.piece(number) for result in results]
@@ -79,25 +86,52 @@ def write(
     if is_masked and not out.holds_values:
         # What the mask leaves must be whole in the copy that stays.
         write(script, ASSIGN, [out], out)
-    owned = [[cell.region] for cell in layout.cells] if out.holds_values else layout.firsts
-    numbers = [number for number, regions in enumerate(owned) for _ in regions]
-    cells = [
-        Cell(c.device, r) for c, regions in zip(layout.cells, owned, strict=True) for r in regions
-    ]
     script.written.add(out.storage)
-    gathered = _gather(script, operands, layout if out.holds_values else None, cells)
+    if not out.holds_values:
+        _write_regions(script, kernel, operands, [out], layout.firsts)
+        blank_copies(script, out)
+    elif could_differ(kernel, operands, [out.dtype], layout):
+        _write_regions(script, kernel, operands, [out], layout.shares)
+        copy_from_owners(script, out, layout.shares)
+    else:
+        _write_regions(script, kernel, operands, [out], None)
+
+
+def _write_regions(
+    script: Script,
+    kernel: Kernel,
+    operands: Sequence[Any],
+    outs: Sequence[ChunkedArray],
+    owned: list[list[Region]] | None,
+) -> None:
+    """Writes these regions of each chunk, or all of it. Several `outs` are new, of one layout."""
+    first, layout = outs[0], outs[0].layout
+    numbers, cells = (
+        (range(len(layout.cells)), layout.cells) if owned is None else layout.cut(owned)
+    )
+    gathered = _gather(script, operands, layout if owned is None else None, cells)
     work = []
     for cell, inputs in zip(cells, gathered, strict=True):
         for operand, parts in zip(operands, inputs, strict=True):
-            if isinstance(operand, ChunkedArray) and not out.is_same_as(operand):
-                _snapshot_aliases(script, cell.device, parts, out)
+            if isinstance(operand, ChunkedArray) and not first.is_same_as(operand):
+                _snapshot_aliases(script, cell.device, parts, first)
         work.append(_pieces(script, cell, operands, inputs))
     for number, pieces in zip(numbers, work, strict=True):
         device, held = layout.cells[number]
         for region, arguments in pieces:
-            script.apply(device, kernel, arguments, [out.piece(number).part(region, held)])
-    if not out.holds_values:
-        blank_copies(script, out)
+            outputs = [out.piece(number).part(region, held) for out in outs]
+            script.apply(device, kernel, arguments, outputs)
+
+
+def allocate_chunks(script: Script, array: ChunkedArray) -> None:
+    for number, (device, _) in enumerate(array.layout.cells):
+        chunk = array.piece(number)
+        script.emit(device, "allocate", script.name(chunk), chunk.chunk_shape, array.dtype)
+
+
+def cast(script: Script, array: ChunkedArray, dtype: Any) -> ChunkedArray:
+    """The array itself if it has that dtype."""
+    return array if array.dtype == dtype else compute(script, ASSIGN, [array], [dtype])[0]
 
 
 def constant(

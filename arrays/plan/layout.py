@@ -58,6 +58,12 @@ class Layout:
             for other, _ in self.overlapping(cell.region)
         )
 
+    def cut(self, regions: list[list[Region]]) -> tuple[list[int], list[Cell]]:
+        """For some regions of each cell: the number of each one's cell, and each as a cell."""
+        numbers = [number for number, own in enumerate(regions) for _ in own]
+        cells = [Cell(self.cells[n].device, one) for n, own in enumerate(regions) for one in own]
+        return numbers, cells
+
     @cached_property
     def firsts(self) -> list[list[Region]]:
         """For each cell, the elements that no earlier one has."""

@@ -3,11 +3,12 @@
 from typing import Any
 
 from ..kernels import Call, Kernel
-from ..modes import PROD, REPLICA, SUM, Mode
+from ..modes import REPLICA, Mode
 from ..regions import Region, as_index, cover, shape_of
 from .chunked import ChunkedArray
-from .elementwise import blank_copies
+from .elementwise import allocate_chunks, blank_copies
 from .layout import Cell, Layout
+from .replicas import copy_from_owners
 from .script import Script
 from .sources import Parts, assemble, source_of
 
@@ -36,19 +37,22 @@ def place(
 
 def allocate(script: Script, layout: Layout, dtype: Any, mode: Mode) -> ChunkedArray:
     result = script.create(layout, dtype, mode)
-    for number, (device, _) in enumerate(layout.cells):
-        chunk = result.piece(number)
-        script.emit(device, "allocate", script.name(chunk), chunk.chunk_shape, dtype)
+    allocate_chunks(script, result)
     return result
 
 
 def from_function(
     script: Script, kernel: Kernel, layout: Layout, dtype: Any, mode: Mode
 ) -> ChunkedArray:
-    result = script.create(layout, dtype, mode)
-    for number, (device, region) in enumerate(layout.cells):
-        script.compute(device, [result.piece(number)], kernel, region, [dtype])
-    if mode in (SUM, PROD):
+    """Computes each element once, since the function may be random."""
+    result = allocate(script, layout, dtype, mode)
+    owned = layout.shares if mode is REPLICA else layout.firsts
+    for number, (device, region) in zip(*layout.cut(owned), strict=True):
+        piece = result.piece(number).part(region, layout.cells[number].region)
+        script.apply(device, kernel, region, [piece])
+    if mode is REPLICA:
+        copy_from_owners(script, result, owned)
+    else:
         blank_copies(script, result)
     return result
 
@@ -59,6 +63,8 @@ def from_chunks(script: Script, call: Call, layout: Layout, dtype: Any, mode: Mo
         chunk = result.piece(number)
         kind = chunk.chunk_shape, dtype
         script.emit(device, "supply", script.name(chunk), call, as_index(region), kind)
+    if mode is REPLICA:
+        copy_from_owners(script, result, layout.firsts)
     return result
 
 

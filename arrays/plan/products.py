@@ -27,12 +27,12 @@ from ..regions import (
 )
 from .chunked import ChunkedArray
 from .device import Device
-from .elementwise import constant
+from .elementwise import cast, constant
 from .layout import Cell, Layout
+from .reductions import accumulator_for
 from .script import Script
 from .sources import as_one, source_of
 
-_MATMUL = Matmul()
 _ADD = Ufunc(np.add)
 
 
@@ -96,7 +96,8 @@ def matmul(script: Script, left: Any, right: Any, dtype: np.dtype[Any]) -> Chunk
     if not all(work):
         beside = left if isinstance(left, ChunkedArray) else right
         return constant(script, 0, shape, dtype, SUM, beside.layout.devices[:1]).select(key)
-    return _multiply(script, sides, _tasks(sides, work), shape, dtype).select(key)
+    product = _multiply(script, sides, _tasks(sides, work), shape, dtype)
+    return cast(script, product, dtype).select(key)
 
 
 def _select(operand: Any, key: Any) -> Any:
@@ -138,7 +139,10 @@ def _multiply(
     blocks = [[Cell(device, side.block(task)) for device, task in tasks] for side in sides]
     targets = [Cell(device, task[:-1]) for device, task in tasks]
     numbers = {target: number for number, target in enumerate(dict.fromkeys(targets))}
-    result = script.create(Layout(shape, numbers), dtype, SUM)
+    kernel, result = (
+        Matmul(dtype),
+        script.create(Layout(shape, numbers), accumulator_for(dtype), SUM),
+    )
     sources = [source_of(script, s.operand, own) for s, own in zip(sides, blocks, strict=True)]
     parts = [
         [source.parts(*cell) for cell in own] for source, own in zip(sources, blocks, strict=True)
@@ -152,7 +156,7 @@ def _multiply(
         ]
         chunk = result.piece(numbers[target])
         term = script.temporary(chunk.chunk_shape) if target in begun else chunk
-        script.compute(target.device, [term], _MATMUL, factors, [dtype])
+        script.compute(target.device, [term], kernel, factors, [result.dtype])
         if target in begun:
             script.apply(target.device, _ADD, [chunk, term], [chunk])
         begun.add(target)

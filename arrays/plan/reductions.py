@@ -1,6 +1,5 @@
 """Reductions. Each device reduces what it has, and the result's mode says how the parts combine."""
 
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -18,6 +17,11 @@ from .sources import source_of
 
 _MODES = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "all": MIN, "any": MAX}
 _DIVIDE = Ufunc(np.true_divide, {"casting": "unsafe"})
+
+
+def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy adds and multiplies float16 in float32, and rounds once at the end."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
 def reduce(
@@ -39,16 +43,19 @@ def reduce(
         return tuple(kept)
 
     shape = shape_of(project(whole(array.shape)))
-    kernel, dtypes = Reduce(method, axes, options), [reduced.dtype]
+    partial = accumulator_for(reduced.dtype) if mode in (SUM, PROD) else reduced.dtype
+    kernel, dtypes = Reduce(method, axes, options), [partial]
+    if partial != reduced.dtype:
+        kernel = Reduce(method, axes, {"dtype": partial}, cast_to=reduced.dtype)
     if not all(array.shape):
         identity = reduced.flat[0] if all(shape) else None
         devices = array.layout.devices
         return elementwise.constant(script, identity, shape, reduced.dtype, mode, devices)
     terms: dict[Cell, list[Piece]] = defaultdict(list)
-    combines_alike = array.mode is mode and reduced.dtype == array.dtype
+    combines_alike = array.mode is mode and partial == reduced.dtype == array.dtype
     for (device, region), piece in _terms(script, array, combines_alike):
         terms[Cell(device, project(region))].append(piece)
-    result = script.create(Layout(shape, terms), reduced.dtype, mode)
+    result = script.create(Layout(shape, terms), partial, mode)
     for number, ((device, _), (first, *others)) in enumerate(terms.items()):
         chunk = result.piece(number)
         script.compute(device, [chunk], kernel, [first], dtypes)
@@ -56,7 +63,7 @@ def reduce(
             term = script.temporary(chunk.chunk_shape)
             script.compute(device, [term], kernel, [other], dtypes)
             script.apply(device, Ufunc(mode.combine), [chunk, term], [chunk])
-    return result
+    return elementwise.cast(script, result, reduced.dtype)
 
 
 def _terms(script: Script, array: ChunkedArray, combines_alike: bool) -> list[tuple[Cell, Piece]]:
@@ -75,21 +82,23 @@ def _terms(script: Script, array: ChunkedArray, combines_alike: bool) -> list[tu
     return [(Cell(c.device, part), piece) for _, c in shares for piece, part in source.parts(*c)]
 
 
-def mean(
-    script: Script, array: ChunkedArray, axes: tuple[int, ...], keepdims: bool, dtype: Any = None
+def divided_sum(
+    script: Script,
+    array: ChunkedArray,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    dtype: Any,
+    count: Any,
+    stored_as: Any = None,
+    final: Any = None,
 ) -> ChunkedArray:
-    count = math.prod(array.shape[each] for each in axes)
-    final = np.zeros(1, array.dtype).mean(dtype=dtype, keepdims=True).dtype
-    summed_as = np.float32 if dtype is None and final == np.float16 else final
-    total = reduce(script, array, "sum", axes, keepdims, None if final.kind == "m" else summed_as)
-    if total.dtype != final or final.kind not in "fc":  # the parts would be rounded one by one
-        return divided(script, total, count, final)
-    for number, (device, _) in enumerate(total.layout.cells):
-        chunk = total.piece(number)
-        script.apply(device, _DIVIDE, [chunk, np.intp(count)], [chunk])
-    return total
-
-
-def divided(script: Script, total: ChunkedArray, count: Any, dtype: np.dtype[Any]) -> ChunkedArray:
-    """The count is a NumPy scalar in the division, since it may not fit the total's dtype."""
-    return elementwise.compute(script, _DIVIDE, [total, np.array(count)[()]], [dtype])[0]
+    """Sums in `dtype`, casts the total to `stored_as`, and divides it, giving `final`. Each
+    defaults to the one before. The parts are combined first, or each would be rounded."""
+    total = reduce(script, array, "sum", axes, keepdims, dtype)
+    if stored_as is not None:
+        total = elementwise.cast(script, total, stored_as)
+    # The count is a NumPy scalar, since it may not fit the total's dtype.
+    operands = [total, np.array(count)[()]]
+    return elementwise.compute(
+        script, _DIVIDE, operands, [total.dtype if final is None else final]
+    )[0]

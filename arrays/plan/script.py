@@ -4,8 +4,8 @@ Within a stage devices work alone. What one fetches from another in a stage, it 
 The same script either runs once, on the shared graphs, or becomes a graph of its own.
 
 An instruction is the name of a method of the Interpreter, and its arguments. A *name* is (slot,
-chunk number), and a slot stands for an array. A *view* is a name, an index and a transposition; the
-last two may be None. Among operands, whatever is not a tuple is a scalar.
+chunk number), and a slot stands for an array. A *view* is a name, an index, a transposition and a
+component; the last three may be None. Among operands, whatever is not a tuple is a scalar.
 """
 
 from collections import defaultdict
@@ -23,7 +23,7 @@ from .layout import Layout
 from .tracer import LEAKED
 
 Name: TypeAlias = tuple[int, int]
-View: TypeAlias = tuple[int, int, Any, Any]
+View: TypeAlias = tuple[int, int, Any, Any, str | None]
 Instruction: TypeAlias = tuple[Any, ...]
 
 #: How `assemble` may treat a part: copy it now, let it wait, or keep that very array.
@@ -96,8 +96,9 @@ class Script:
 
     def view(self, piece: Piece) -> View:
         if piece.window is None:
-            return (*self.name(piece), None, None)
-        return (*self.name(piece), *piece.window.as_steps(piece.chunk_shape))
+            return (*self.name(piece), None, None, None)
+        steps = piece.window.as_steps(piece.chunk_shape)
+        return (*self.name(piece), *steps, piece.window.component)
 
     def views(self, operands: Sequence[Any]) -> list[Any]:
         return [self.view(one) if type(one) is Piece else one for one in operands]

@@ -39,6 +39,9 @@ class Tracer:
         self._tape = tape
         self._number = next(_numbers)
         self.sample = sample
+        if isinstance(sample, np.ndarray):  # which may be the caller's
+            self.sample = sample.view()
+            self.sample.flags.writeable = False
         self.shape: tuple[int, ...] = np.shape(sample)
         self.ndim, self.size = len(self.shape), np.size(sample)
         self.dtype = np.asarray(sample).dtype
@@ -61,6 +64,8 @@ class Tracer:
         if kwargs.get("out") is not None:
             _refuse_writing()
         sample = _call(function, args, kwargs, lambda tracer: tracer.sample)
+        if any(sample is one for one in given if isinstance(one, np.ndarray)):
+            _refuse_writing()  # it was `out`, given by position
         if not isinstance(sample, (np.ndarray, np.generic, int, float, complex)):
             name = getattr(function, "__name__", function)
             raise TypeError(
@@ -102,6 +107,13 @@ class Tracer:
         )
 
     __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = _refuse
+    __hash__ = _refuse
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a compiled function's float or array argument changes from call to call, so a "
+            "function that runs on the actors cannot close over it; pass it to apply() instead"
+        )
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         _refuse_writing()

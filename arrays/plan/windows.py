@@ -17,6 +17,9 @@ class Window(NamedTuple):
     ranges: tuple[range, ...]
     #: For each axis of the view, the base's. Negative for a new one: NEW, or EMPTY if sliced away.
     axes: tuple[int, ...]
+    #: "real" or "imag", if it shows only that part of complex elements.
+    component: str | None = None
+    is_read_only: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -39,17 +42,17 @@ class Window(NamedTuple):
                 numbers = pick(numbers, item, position)
             if axis >= 0:
                 ranges[axis] = numbers
-        return Window(tuple(ranges), tuple(axes))
+        return Window(tuple(ranges), tuple(axes), self.component, self.is_read_only)
 
     def transpose(self, order: Sequence[int]) -> "Window":
-        return Window(self.ranges, tuple(self.axes[axis] for axis in order))
+        return self._replace(axes=tuple(self.axes[axis] for axis in order))
 
     def part(self, region: Region) -> "Window":
         ranges = list(self.ranges)
         for axis, numbers in zip(self.axes, region, strict=True):
             if axis >= 0:
                 ranges[axis] = ranges[axis][as_slice(numbers)]
-        return Window(tuple(ranges), self.axes)
+        return Window(tuple(ranges), self.axes, self.component)
 
     def onto(self, chunk: Region) -> "tuple[Region, Window] | None":
         """Where a chunk of the base lies in the view, and the window on the chunk that shows it."""
@@ -62,7 +65,7 @@ class Window(NamedTuple):
                 return None
             shown.append(common)
         region = (positions(shown[a], self.ranges[a]) if a >= 0 else ONLY for a in self.axes)
-        return tuple(region), Window(tuple(map(positions, shown, chunk)), self.axes)
+        return tuple(region), Window(tuple(map(positions, shown, chunk)), self.axes, self.component)
 
     def as_steps(self, base: Shape) -> tuple[tuple[Any, ...] | None, tuple[int, ...] | None]:
         """An index and then a transposition that make the view. None stands for no change."""
@@ -97,6 +100,17 @@ def expand_key(key: Any, ndim: int) -> list[int | slice | None]:
         raise IndexError(f"{given} indices were given for an array of {ndim} dimensions")
     gap = gaps[0] if gaps else len(items)
     return [*items[:gap], *[slice(None)] * (ndim - given), *items[gap + 1 :]]
+
+
+def is_element(key: Any, ndim: int) -> bool:
+    """Whether a valid key has an integer for each axis and nothing else, and so gives a scalar."""
+    items = key if isinstance(key, tuple) else (key,)
+    return len(items) == ndim and all(isinstance(_basic(item), int) for item in items)
+
+
+def is_advanced(key: Any) -> bool:
+    """Whether it has an array, for which NumPy makes a copy, even if that has no dimensions."""
+    return any(isinstance(item, np.ndarray) for item in (key if isinstance(key, tuple) else (key,)))
 
 
 def _basic(item: Any) -> Any:

@@ -9,8 +9,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..plan.chunked import next_number
+from ..modes import REPLICA
+from ..plan.chunked import ChunkedArray, Storage, next_number
 from ..plan.device import Device
+from ..plan.replicas import copy_from_owners
 from ..plan.script import SCRATCH, Script
 from . import sweeper
 from .devices import checked
@@ -89,9 +91,31 @@ class _Temporaries:
         sweeper.free_with(self, self.number, devices)
 
 
+def note_failure(written: Iterable[Storage]) -> None:
+    """Of a run that may have written on some devices and not on others."""
+    for storage in written:
+        if storage.mode is REPLICA and storage.layout.has_overlaps:
+            storage.failed_writes += 1
+
+
+def repair(storages: Iterable[Storage | None]) -> None:
+    """Makes their replicas equal again, where a failure may have left them different. That waits
+    for their next use, since an error is raised at once, while other devices may still be busy."""
+    for storage in storages:
+        if storage is not None and (failed := storage.failed_writes) != storage.repaired_writes:
+            copy_from_owners(script := new_script(), ChunkedArray(storage), storage.layout.firsts)
+            _run(script)
+            storage.repaired_writes = failed
+
+
 def run(script: Script) -> dict[Device, list[Any]]:
     """Returns each device's replies. An operation changes an array's values only in its last
-    stage, which is part of one execution, so Ctrl-C finds that done wholly or not at all."""
+    execution, so Ctrl-C finds that done wholly or not at all."""
+    repair(script.slots)
+    return _run(script)
+
+
+def _run(script: Script) -> dict[Device, list[Any]]:
     stages = script.finish({SCRATCH})
     devices = sorted({device for stage in stages for device in stage}, key=by_number)
     if not devices:
@@ -114,6 +138,9 @@ def run(script: Script) -> dict[Device, list[Any]]:
                 requests.append((tuple(collected), numbers, values, before, after))
             reports += zip(devices, [ref.get() for ref in graph.execute(*requests)], strict=True)
             forget_garbage(devices, garbage)
+    except BaseException:
+        note_failure(script.written)
+        raise
     finally:
         del temporaries  # or a traceback would keep them
     return account(script.values.values(), reports)

@@ -70,7 +70,7 @@ class Interpreter:
     def _read(self, view: Any) -> Any:
         if type(view) is not tuple:
             return view
-        slot, number, index, order = view
+        slot, number, index, order, component = view
         try:
             array = self._tables[slot][number]
         except KeyError:
@@ -79,6 +79,8 @@ class Interpreter:
             array = self._tables[slot][number] = array.materialize()
         if index is not None:
             array = array[index]
+        if component is not None:
+            array = getattr(np, component)(array)
         return array if order is None else array.transpose(order)
 
     def _read_all(self, views: Sequence[Any]) -> tuple[Any, ...]:
@@ -122,6 +124,8 @@ class Interpreter:
         chunk = Placeholder(self._xp, *kind)
         for index, view, claim in parts:
             if claim == BORROWED:
+                if kind[3] and chunk.updates:  # so that every reader combines them in one order
+                    chunk.materialize()
                 chunk.apply(index, self._read(view))
             else:
                 chunk.updates.append((index, self._read(view)))
@@ -170,9 +174,7 @@ class Interpreter:
         self._replies.append((self._backend.is_gpu, current_host().placement().machine))
 
     def show(self, view: View, call: Any, index: Any) -> None:
-        chunk = self._read(view).view()
-        if isinstance(chunk, np.ndarray):
-            chunk.flags.writeable = False
+        chunk = self._backend.lend(self._read(view))
         self._replies.append(call.on(self._find_method, chunk, index))
 
     def supply(self, name: Name, call: Any, index: Any, kind: tuple[Shape, Any]) -> None:

@@ -34,6 +34,10 @@ def is_ours(value):
     return isinstance(value, DistributedArray)
 
 
+def is_scalar(value):
+    return isinstance(value, (np.generic, arrays.DistributedScalar))
+
+
 class Steps:
     """Draws steps for the arrays in `pool`, which are NumPy's."""
 
@@ -234,7 +238,7 @@ def advance(step, pool):
     results = step(pool)
     for result in results if isinstance(results, tuple) else [results]:
         if result is not None:
-            pool.append(np.array(result) if isinstance(result, np.generic) else result)
+            pool.append(result[...] if is_scalar(result) else result)
 
 
 def _is_exact(array):
@@ -291,12 +295,16 @@ def assert_same(array, expected):
     expected = np.asarray(expected)
     assert is_ours(array)
     assert (array.shape, array.dtype) == (expected.shape, expected.dtype)
-    _assert_values(array.get(), expected)
+    _assert_values(values := array.get(), expected)
     if array.mode is REPLICA:
         chunks = array.all_chunks()
         for device, indices in array.index_map.items():
             for index, chunk in zip(indices, chunks[device], strict=True):
-                _assert_values(chunk, expected[(*index, ...)])
+                np.testing.assert_array_equal(chunk, values[(*index, ...)], strict=True)
+
+
+def assert_same_kind(array, expected):
+    assert is_scalar(array) == is_scalar(expected)
 
 
 def _assert_values(actual, expected):

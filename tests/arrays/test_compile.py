@@ -220,6 +220,10 @@ def add_to(a, w):
         (lambda a, w: a if w[0] > 0 else -a, TypeError, "changes from call to call"),
         (add_to, TypeError, "cannot write to an ordinary array"),
         (lambda a, w: np.add.at(w, 0, 1), TypeError, "cannot write to an ordinary array"),
+        (lambda a, w: np.clip(w, 0, 0, w), ValueError, "read-only"),
+        (lambda a, w: np.clip(w, 0, 0, np.ones(6)), TypeError, "cannot write to an ordinary"),
+        (lambda a, w: {1.0: a}.get(w[0]), TypeError, "changes from call to call"),
+        (lambda a, w: arrays.apply(lambda b: b * w[0], a), TypeError, "cannot close over it"),
         (lambda a, w: SimpleNamespace(a=a + 1), TypeError, "use a tuple, list or dict"),
     ],
 )

@@ -183,7 +183,7 @@ def add_in_place(target, terms):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_an_interrupted_update_is_done_wholly_or_not_at_all(actors, monkeypatch, is_compiled):
     devices = actors[:2]
-    x = distributed_array(np.zeros((4, 2)), dict.fromkeys(devices, ()))
+    x = distributed_array(np.zeros((4, 2)), {devices[0]: slice(3), devices[1]: slice(1, 4)})
     terms = distributed_array(np.ones((4, 2)), dict.fromkeys(devices, ()), "sum")
     update = arrays.compile(add_in_place) if is_compiled else add_in_place
     update(x, terms)

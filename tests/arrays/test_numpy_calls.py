@@ -9,7 +9,7 @@ import pytest
 from tensorwire import arrays
 from tensorwire.arrays import MAX, MIN, PROD, REPLICA, SUM, DistributedArray, distributed_array
 
-from .chains import assert_same
+from .chains import assert_same, assert_same_kind
 
 S = np.s_
 VALUES = (np.arange(24.0).reshape(4, 6) * 7 % 24 - 11) / 4
@@ -87,6 +87,7 @@ def assert_gives_the_same(call, array, values):
     result, expected = call(array), call(values.copy())
     if isinstance(expected, (np.ndarray, np.generic)):
         assert_same(result, expected)
+        assert_same_kind(result, expected)
     else:
         assert (type(result), result) == (type(expected), expected)
 

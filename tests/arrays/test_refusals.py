@@ -49,7 +49,7 @@ UNSUPPORTED = [
     (lambda x: np.dot(x, x.T[None]), TypeError, "more than two dimensions"),
     (lambda x: x.reshape(24), AttributeError, "ndarray.reshape is not supported"),
     (lambda x: x.tolist(), AttributeError, "ndarray.tolist is not supported"),
-    (lambda x: setattr(x, "real", 0), AttributeError, "setter|can't set"),
+    (lambda x: setattr(x, "imag", 0), ValueError, "read-only"),
     (lambda x: x[[0, 1]], IndexError, "not list"),
     (lambda x: x[True], IndexError, "not bool"),
     (lambda x: x[VALUES > 1], IndexError, "use numpy.where"),

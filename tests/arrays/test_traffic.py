@@ -77,7 +77,7 @@ def test_reductions_and_leaving_replica_move_nothing(actors):
         if not values.size:  # which has no maximum
             continue
         x = distributed_array(values, index_map)
-        assert moved(lambda x: (x.sum(0).sum(), x.max(-1).max(), x.mean(), x.any(0)), x)[1] == 0
+        assert moved(lambda x: (x.sum(0).sum(), x.max(-1).max(), x.any(0)), x)[1] == 0
         assert moved(lambda x: (x.change_mode(SUM).sum(dtype="i4"), x.change_mode(MAX)), x)[1] == 0
 
 
@@ -91,6 +91,19 @@ def test_a_reduction_is_combined_when_it_is_needed(actors):
     assert moved(total.reshard, split(12, actors))[1] == 3 * total.nbytes
     assert moved(distributed_array, total, split(12, actors))[1] == 3 * total.nbytes
     assert_same(result, VALUES.sum(axis=0))
+    assert moved(np.mean, distributed_array(VALUES, split(SHAPE, actors)), 0)[1] == count
+
+
+def test_what_could_differ_is_computed_once_and_only_its_copies_move(actors):
+    blocks = split(SHAPE, actors)
+    grown = arrays.with_halo(blocks, SHAPE)
+    x, copies = distributed_array(VALUES, grown), 8 * lacking(grown, blocks, SHAPE)
+    assert moved(lambda: np.sqrt(x * x / 3 + x**2).clip(0, 9))[1] == 0
+    assert moved(np.exp, distributed_array(VALUES, blocks))[1] == 0
+    assert moved(np.exp, x)[1] == copies
+    made, count = moved(arrays.from_function, lambda i, j: i * 12.0 + j, SHAPE, grown)
+    assert count == copies
+    assert_same(made, VALUES)
 
 
 def test_an_operand_moves_at_its_own_size_and_once(actors):
@@ -155,12 +168,12 @@ def test_a_stencil_moves_only_the_halos(actors, grid, is_compiled):
 
 
 def test_arrays_are_made_on_their_devices(actors):
-    index_map = arrays.with_halo(split(SHAPE, actors), SHAPE)
+    index_map = arrays.with_halo(blocks := split(SHAPE, actors), SHAPE)
     for make, expected in [
         (lambda: arrays.zeros(SHAPE, index_map), np.zeros(SHAPE)),
         (lambda: arrays.full(SHAPE, 3, index_map, mode=SUM), np.full(SHAPE, 3)),
         (lambda: np.ones_like(arrays.ones(SHAPE, index_map)), np.ones(SHAPE)),
-        (lambda: arrays.from_function(lambda i, j: i * 12.0 + j, SHAPE, index_map), VALUES),
+        (lambda: arrays.from_function(lambda i, j: i * 12.0 + j, SHAPE, blocks), VALUES),
     ]:
         array, count = moved(make)
         assert count == 0
