@@ -81,7 +81,7 @@ def test_every_reduction_is_exact_where_numpys_is(actors, dtype):
 
 
 def test_every_reader_combines_copies_in_one_order(actors):
-    values = np.array([1.0, 1e30, -1e30])
+    values = np.array([1e30, -1e30, 1.0])
     total = distributed_array(values, split(3, actors[:3])).sum()
     readers = [total, *(distributed_array(total, {actor: ()}) for actor in actors[:3])]
     assert [reader.item() for reader in readers] == [values.sum()] * 4
