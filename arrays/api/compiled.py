@@ -141,6 +141,8 @@ def _bound_to(function: Any) -> list[Any]:
         return [function.args, function.keywords, *_bound_to(function.func)]
     if not isinstance(function, FunctionType):
         return [function]
+    if not (function.__defaults__ or function.__kwdefaults__):
+        return []
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     return [one for one in defaults if type(one) not in (*_PLAIN, float)]
 

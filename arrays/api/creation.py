@@ -29,7 +29,7 @@ def distributed_array(
     values = unwrap(array) if is_ours else as_host_array(array)
     mode = check_mode(mode, values.dtype)
     if isinstance(array, DistributedArray) and array.mode is mode:
-        return DistributedArray(values).reshard(index_map)
+        return DistributedArray(array._chunked).reshard(index_map)
     layout = layout_of(index_map, values.shape)
     owned = layout.firsts if mode in (SUM, PROD) else None
     return DistributedArray(perform(placement.place, values, layout, mode, owned))

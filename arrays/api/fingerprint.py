@@ -68,7 +68,8 @@ class _Pickler(pickle.Pickler):
             return kind.__name__, self._identity(chunked.storage), repr(chunked.window)
         if kind is np.ndarray and not value.dtype.hasobject:
             elements = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            return repr(value.dtype), value.shape, hashlib.sha256(elements.data).digest()
+            dtype = value.dtype.str if value.dtype.names is None else repr(value.dtype)
+            return dtype, value.shape, hashlib.sha256(elements.data).digest()
         if kind is FunctionType:
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             defaults = value.__defaults__, value.__kwdefaults__
