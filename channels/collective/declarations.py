@@ -9,9 +9,10 @@ A member's group lasts as long as its key, and the member removes the key when i
 
 import io
 import pickle
+import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..platform import current_host
 from ..platform.store import open_store
@@ -25,6 +26,8 @@ class GroupConfig:
     choice: Choice
     #: Seconds that a call waits for all members to come.
     timeout: float | None
+    #: By the wall clock. An execution that failed before this has left out none of its calls.
+    created_at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from ..platform.running import is_ray_running
 from .backends import GLOO, NCCL, Choice, check_available, resolve
 from .declarations import Assignment, Declarations, GroupConfig, dead_ranks
 from .handle import GroupHandle
+from .joins import JoinCount
 from .membership import Membership
 
 DEFAULT_TIMEOUT_MS = 30_000
@@ -27,6 +28,7 @@ _lock = threading.RLock()
 _memberships: dict[str, Membership] = {}
 #: The actors of the groups created here. A group does not keep its actors alive.
 _created: dict[str, list["weakref.ref[Any]"]] = {}
+_join_counts: dict[str, JoinCount] = {}
 
 
 class RankError(ValueError, AssertionError):
@@ -54,7 +56,8 @@ def init_collective_group(
         if (earlier := _memberships.get(group_name)) and not earlier.is_lost():
             raise RuntimeError(f"this process is in a group {group_name!r} already; destroy it")
         _leave(group_name)
-        membership = Membership(group_name, world_size, rank, config, None)
+        joins = _join_counts.setdefault(group_name, JoinCount())
+        membership = Membership(group_name, world_size, rank, config, None, joins)
         _memberships[group_name] = membership
     if config.choice.name == GLOO:
         try:
@@ -153,6 +156,11 @@ def get_group_handle(group_name: str = "default") -> GroupHandle:
     return GroupHandle(membership)
 
 
+def known_membership(name: str) -> Membership | None:
+    """Without asking Ray."""
+    return _memberships.get(name) if isinstance(name, str) else None
+
+
 def _find_working(name: str) -> Membership | None:
     membership = _find(name)
     return None if membership is None or membership.failure else membership
@@ -171,7 +179,7 @@ def _find(name: str) -> Membership | None:
         _leave(name)
         if (config := Declarations(name).config(own)) is None:
             return None
-        _memberships[name] = Membership(name, own.world_size, own.rank, config, own)
+        _memberships[name] = Membership(name, own.world_size, own.rank, config, own, JoinCount())
         return _memberships[name]
 
 

@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,9 +14,40 @@ from ..communicators.builtin import BuiltinCommunicator
 from ..communicators.host.buffers import check_carried
 from ..errors import MismatchError
 from ..platform.reduce_op import ReduceOp
+from .backends import REGISTERED
 from .membership import Membership
 
-__all__ = ["GroupHandle", "check_array", "check_arrays"]
+__all__ = ["GroupHandle"]
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def _interruptible(method: _Method) -> _Method:
+    @wraps(method)
+    def call(self: "GroupHandle", *args: Any, **kwargs: Any) -> None:
+        try:
+            method(self, *args, **kwargs)
+        except BaseException as error:
+            self._membership.end_if_interrupted(method.__name__, error)
+            raise
+
+    return cast(_Method, call)
+
+
+class _Preparation:
+    """Around all that can fail before a call is made, so that the peers hear that it never is."""
+
+    __slots__ = ("_is_collective", "_membership", "_name")
+
+    def __init__(self, membership: Membership, name: str, is_collective: bool = True) -> None:
+        self._membership, self._name, self._is_collective = membership, name, is_collective
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            self._membership.refuse(self._name, error, self._is_collective)
 
 
 class GroupHandle:
@@ -48,104 +80,133 @@ class GroupHandle:
         """Waits for the group to form."""
         return self._membership.communicator()
 
+    @_interruptible
     def allreduce(self, tensor: Any, op: Any = ReduceOp.SUM) -> None:
-        op = _check_op(op, tensor)
-        _check_writable(tensor, "tensor")
-        buffer = self._reachable(tensor)
-        self._call("allreduce", buffer, buffer, op)
+        with _Preparation(self._membership, "allreduce"):
+            _check_array(tensor)
+            op = _check_op(op, tensor)
+            _check_writable(tensor, "tensor")
+            buffer = self._reachable(tensor)
+        self._collective("allreduce", buffer, buffer, op)
         _copy_back(tensor, buffer)
 
+    @_interruptible
     def reduce(self, tensor: Any, dst_rank: int = 0, op: Any = ReduceOp.SUM) -> None:
-        root, op = self._check_rank(dst_rank, "dst_rank"), _check_op(op, tensor)
-        if root == self.rank:
-            _check_writable(tensor, "tensor")
-        buffer = self._reachable(tensor)
-        self._call("reduce", buffer, buffer if root == self.rank else None, op, root)
+        with _Preparation(self._membership, "reduce"):
+            _check_array(tensor)
+            root, op = self._check_rank(dst_rank, "dst_rank"), _check_op(op, tensor)
+            if root == self.rank:
+                _check_writable(tensor, "tensor")
+            buffer = self._reachable(tensor)
+        self._collective("reduce", buffer, buffer if root == self.rank else None, op, root)
         if root == self.rank:
             _copy_back(tensor, buffer)
 
+    @_interruptible
     def broadcast(self, tensor: Any, src_rank: int = 0) -> None:
-        root = self._check_rank(src_rank, "src_rank")
-        if root == self.rank:
-            check_carried(tensor)
-            buffer = self._reachable(tensor if _is_writable(tensor) else ndarrays.snapshot(tensor))
-            self._call("broadcast", buffer, buffer, root)
-            return
-        _check_writable(tensor, "tensor")
-        buffer = self._reachable(tensor, is_read=False)
-        self._call("broadcast", buffer, buffer, root)
-        _copy_back(tensor, buffer)
+        with _Preparation(self._membership, "broadcast"):
+            _check_array(tensor)
+            root = self._check_rank(src_rank, "src_rank")
+            if root == self.rank:
+                source = tensor if _is_writable(tensor) else ndarrays.snapshot(tensor)
+                buffer = self._reachable(source)
+            else:
+                _check_writable(tensor, "tensor")
+                buffer = self._reachable(tensor, is_read=False)
+        self._collective("broadcast", buffer, buffer, root)
+        if root != self.rank:
+            _copy_back(tensor, buffer)
 
+    @_interruptible
     def allgather(self, tensor_list: Sequence[Any], tensor: Any) -> None:
-        self._check_parts(tensor_list, tensor)
-        for part in tensor_list:
-            _check_writable(part, "an array of tensor_list")
-        source = self._reachable(tensor)
-        whole, parts = self._stack_like(source)
-        self._call("allgather", source, whole)
+        with _Preparation(self._membership, "allgather"):
+            self._check_parts(tensor_list, tensor)
+            for part in tensor_list:
+                _check_writable(part, "an array of tensor_list")
+            ndarrays.check_apart(tensor_list, "tensor_list")
+            source = self._reachable(tensor)
+            whole, parts = self._stack_like(source)
+        self._collective("allgather", source, whole)
         for target, part in zip(tensor_list, parts, strict=True):
             ndarrays.copy(target, part)
 
+    @_interruptible
     def reducescatter(
         self, tensor: Any, tensor_list: Sequence[Any], op: Any = ReduceOp.SUM
     ) -> None:
-        self._check_parts(tensor_list, tensor)
-        op = _check_op(op, tensor)
-        _check_writable(tensor, "tensor")
-        buffer = self._reachable(tensor, is_read=False)
-        whole, parts = self._stack_like(buffer)
-        for part, source in zip(parts, tensor_list, strict=True):
-            ndarrays.copy(part, source)
-        self._call("reducescatter", whole, buffer, op)
+        with _Preparation(self._membership, "reducescatter"):
+            self._check_parts(tensor_list, tensor)
+            op = _check_op(op, tensor)
+            _check_writable(tensor, "tensor")
+            buffer = self._reachable(tensor, is_read=False)
+            whole, parts = self._stack_like(buffer)
+            for part, source in zip(parts, tensor_list, strict=True):
+                ndarrays.copy(part, source)
+        self._collective("reducescatter", whole, buffer, op)
         _copy_back(tensor, buffer)
 
+    @_interruptible
     def send(self, tensor: Any, dst_rank: int) -> None:
         peer = self._check_peer(dst_rank, "dst_rank")
-        self._call("send", self._reachable(tensor), peer)
+        name = f"send to rank {peer}"
+        with _Preparation(self._membership, name, is_collective=False):
+            _check_array(tensor)
+            buffer, communicator = self._reachable(tensor), self.communicator
+        contents = tuple(buffer.shape), ndarrays.dtype_name(buffer.dtype)
+        admit = partial(self._membership.pairing.before_send, name, peer, *contents)
+        self._run(name, buffer, admit, partial(communicator.send, buffer, peer))
 
+    @_interruptible
     def recv(self, tensor: Any, src_rank: int) -> None:
         peer = self._check_peer(src_rank, "src_rank")
-        _check_writable(tensor, "tensor")
-        buffer, communicator = self._reachable(tensor, is_read=False), self.communicator
+        name = f"recv from rank {peer}"
+        with _Preparation(self._membership, name, is_collective=False):
+            _check_array(tensor)
+            _check_writable(tensor, "tensor")
+            buffer, communicator = self._reachable(tensor, is_read=False), self.communicator
 
         def receive() -> None:
             shape = tuple(buffer.shape)
             _copy_back(tensor, communicator.recv(shape, buffer.dtype, peer, lambda *_: buffer))
 
-        self._run(f"recv from rank {peer}", buffer, receive)
+        self._run(name, buffer, partial(self._membership.pairing.before_recv, name, peer), receive)
 
+    @_interruptible
     def barrier(self) -> None:
-        communicator = self.communicator
-        if self._membership.is_on_host:
-            token = np.zeros(0)  # so that a peer's allreduce of one number is a disagreement
-            self._run("barrier", token, lambda: communicator.allreduce(token, token, ReduceOp.SUM))
-            return
-        token = self._reachable(np.zeros(1, np.float32))
+        with _Preparation(self._membership, "barrier"):
+            communicator, is_on_host = self.communicator, self._membership.is_on_host
+            # On the host it is empty, so that a peer's allreduce of one number is a disagreement.
+            token = np.zeros(0) if is_on_host else self._reachable(np.zeros(1, np.float32))
 
         def synchronize() -> None:
             communicator.allreduce(token, token, ReduceOp.SUM)
-            token.item()  # on a device, the call has only been enqueued
+            if not is_on_host:
+                token.item()  # on a device, the call has only been enqueued
 
-        self._run("barrier", token, synchronize)
+        admit = partial(self._membership.pairing.before_collective, "barrier")
+        self._run("barrier", token, admit, synchronize)
 
-    def _call(self, name: str, array: Any, *arguments: Any) -> None:
-        method = method_of(self.communicator, name)
-        self._run(name, array, lambda: method(array, *arguments))
+    def _collective(self, name: str, array: Any, *arguments: Any) -> None:
+        work = partial(method_of(self.communicator, name), array, *arguments)
+        self._run(name, array, partial(self._membership.pairing.before_collective, name), work)
 
-    def _run(self, name: str, array: Any, work: Callable[[], None]) -> None:
+    def _run(
+        self, name: str, array: Any, admit: Callable[[], None], work: Callable[[], None]
+    ) -> None:
         membership = self._membership
-        if isinstance(self.communicator, BuiltinCommunicator):
-            membership.run(name, work)
-        elif 0 not in array.shape:  # as in graphs, a registered class gets no empty tensor
-            with membership.backend.selected():
-                membership.run(name, work)
+        if membership.transport != REGISTERED:
+            membership.run(name, admit, work)
+            return
+        # As in graphs, a registered class gets no empty tensor.
+        is_skipped = 0 in array.shape and not isinstance(self.communicator, BuiltinCommunicator)
+        with membership.backend.selected():
+            membership.run(name, admit, (lambda: None) if is_skipped else work)
 
     def _reachable(self, array: Any, is_read: bool = True) -> Any:
         """The array, or a stand-in on this member's device if the communicator cannot take it."""
         communicator, membership = self.communicator, self._membership
         if membership.is_on_host:
             return array
-        check_carried(array)
         if isinstance(communicator, BuiltinCommunicator):
             try:
                 communicator.check_array(array)
@@ -180,31 +241,28 @@ class GroupHandle:
         return peer
 
     def _check_parts(self, tensor_list: Sequence[Any], tensor: Any) -> None:
+        _check_array(tensor)
+        if not isinstance(tensor_list, (list, tuple)):
+            raise RuntimeError(f"tensor_list must be a list, not a {type(tensor_list).__name__}")
         if len(tensor_list) != self.world_size:
             raise RuntimeError(
                 f"tensor_list must have an array for each of the {self.world_size} members, "
                 f"and has {len(tensor_list)}"
             )
         for index, part in enumerate(tensor_list):
-            check_carried(part)
+            _check_array(part)
             if _contents(part) != _contents(tensor):
                 raise MismatchError(
                     f"tensor has {_contents(tensor)}, and tensor_list[{index}] {_contents(part)}"
                 )
 
 
-def check_array(tensor: object) -> None:
+def _check_array(tensor: object) -> None:
     try:
         ndarrays.library_of(tensor)
     except TypeError as error:
         raise RuntimeError(str(error)) from None  # Ray's type
-
-
-def check_arrays(tensor_list: object) -> None:
-    if not isinstance(tensor_list, (list, tuple)):
-        raise RuntimeError(f"tensor_list must be a list, not a {type(tensor_list).__name__}")
-    for tensor in tensor_list:
-        check_array(tensor)
+    check_carried(tensor)
 
 
 def _contents(array: Any) -> str:
@@ -219,7 +277,10 @@ def _check_op(op: object, array: Any) -> ReduceOp:
 
 def _check_writable(array: Any, name: str) -> None:
     if ndarrays.library_of(array) == ndarrays.NUMPY and not array.flags.writeable:
-        raise ValueError(f"{name} is read-only, as arrays from Ray's object store are; copy it")
+        raise ValueError(
+            f"{name} is read-only, as a NumPy array that Ray passes to an actor is, so it cannot "
+            f"take the result; copy it, as in `array = array.copy()`, and pass the copy"
+        )
     if not ndarrays.is_packed(array):
         ndarrays.check_not_expanded(array, name)
 

@@ -5,7 +5,7 @@ communicator cannot see, such as a creator that has destroyed the group while th
 in a call. It sleeps while the group is idle.
 
 A host communicator takes over the rendezvous, and notices deaths by itself. With any other, the
-member keeps the rendezvous and hears of deaths from it.
+member keeps the rendezvous and hears of deaths from it. `Pairing` decides when a call may start.
 """
 
 import copy
@@ -14,18 +14,24 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 from ..accelerator.context import inherit
 from ..closing import CloseReason
 from ..communicators.builtin import BuiltinCommunicator, abandoned
+from ..communicators.host.communicator import HostCommunicator
 from ..control.group import Rendezvous, name_ranks
 from ..errors import ChannelBrokenError, ChannelClosedError, MismatchError
+from ..executions import current_execution, summary_of
+from ..interrupts import is_interrupt
 from ..waiting import Event, SlowWait
 from .backends import CPU, GLOO, NCCL, LocalBackend, MemberInfo, choose_transport
 from .declarations import Assignment, Declarations, GroupConfig, dead_ranks, dumps, leader_key
+from .joins import JoinCount, ranks_ahead
+from .pairing import OutOfStep, Pairing, UnmatchedCallError
 
 __all__ = ["Membership"]
 
@@ -44,14 +50,21 @@ class Membership:
     """It starts to join at once. It has an `assignment` if `create_collective_group` made it."""
 
     def __init__(
-        self, name: str, size: int, rank: int, config: GroupConfig, assignment: Assignment | None
+        self,
+        name: str,
+        size: int,
+        rank: int,
+        config: GroupConfig,
+        assignment: Assignment | None,
+        joins: JoinCount,
     ) -> None:
         self.name, self.world_size, self.rank, self.assignment = name, size, rank, assignment
         self.backend = LocalBackend(config.choice)
-        self.transport, self._spans_hosts = "", False
+        self.transport = ""
         self.failure: BaseException | None = None
         self._who, self._declarations = f"rank {rank} of group {name!r}", Declarations(name)
-        self._rendezvous = Rendezvous(
+        self._new_rendezvous = partial(
+            Rendezvous,
             leader_key(assignment),
             rank,
             size,
@@ -60,8 +73,15 @@ class Membership:
             is_cancelled=self._is_cancelled,
             is_named=True,
         )
+        self._rendezvous = self._new_rendezvous()
+        joins.total += 1
+        self._joins, self._own_join = joins, astuple(joins)
+        joins.given_up += 1  # until the group forms
         self._communicator: Any = None
         self._lock, self._call_lock = threading.Lock(), threading.Lock()
+        self.pairing = Pairing(
+            rank, size, config.created_at, self._call_lock, self.check, self._break, self._discard
+        )
         self._wake, self._refreshed, self._ended = Event(), Event(), threading.Event()
         #: Set once it has joined or failed to, and once it has failed or is sure to.
         self._settled, self._lost = Event(), Event()
@@ -110,29 +130,70 @@ class Membership:
             if self.assignment is not None:
                 self._refreshed.wait(_REFRESH_SECONDS)
 
-    def run(self, name: str, work: Callable[[], None]) -> None:
-        """One call at a time, whatever its thread."""
+    def run(self, name: str, admit: Callable[[], None], work: Callable[[], None]) -> None:
+        """One call at a time, whatever its thread. `admit` is one of the pairing's methods."""
         with self._call_lock:
             try:
                 self._call = name, time.monotonic()
                 self.refresh()
                 self.check()
+                admit()
                 work()
             except Exception as error:
-                self.check()  # the cause, if that is why the communicator was destroyed
-                if isinstance(error, (ChannelBrokenError, ChannelClosedError)):
-                    self.end(_fresh(error))
-                raise
-            except BaseException as error:
-                # Programs may repeat the call, as Gloo allows, and it would meet the wrong one.
-                if self._spans_hosts and self.transport == CPU:
-                    cause = f"{name} was cut short by {type(error).__name__}"
-                    self.end(ChannelBrokenError(f"{self._who} has left it, as its {cause}"))
+                if not is_interrupt(error):
+                    self._on_error(name, error)
                 raise
             finally:
                 self._used_at, self._call = time.monotonic(), None
         if not self.is_on_host:
             self.check()  # an abort ends a device's work as if it were complete
+
+    def _on_error(self, name: str, error: Exception) -> None:
+        if isinstance(error, OutOfStep):
+            self._break(str(error))
+        elif isinstance(error, UnmatchedCallError):
+            if (execution := current_execution()) is not None:
+                execution.fail(str(error))
+        else:
+            self.pairing.poll()  # a peer may have said why it left
+        self.check()  # the cause, if that is why the communicator was destroyed
+        is_disagreement = isinstance(error, ValueError) and self.is_on_host  # all have used it up
+        if isinstance(error, (ChannelBrokenError, ChannelClosedError)):
+            self.end(_fresh(error))
+        elif not (is_disagreement or isinstance(error, UnmatchedCallError)):
+            self._break(f"on rank {self.rank}, {name} raised {summary_of(error)}")
+
+    def refuse(self, name: str, error: BaseException, is_collective: bool) -> None:
+        """A call has raised before it could be run."""
+        if self.failure is None and not _is_interrupt(error):
+            self.pairing.refuse(f"{name} was refused with {summary_of(error)}", is_collective)
+
+    def end_if_interrupted(self, name: str, error: BaseException) -> None:
+        """Nobody can tell whether the peers have made the call, or the program will repeat it."""
+        if _is_interrupt(error):
+            self._break(f"on rank {self.rank}, {name} was cut short by {type(error).__name__}")
+
+    def _break(self, cause: str) -> None:
+        if self.failure is not None:
+            return
+        reason = CloseReason.broken(
+            f"the group {self.name!r} has ended, as its calls could be matched wrongly: {cause}"
+        )
+        try:
+            self.pairing.announce_end(cause)
+        finally:
+            self._fail_all(reason)
+        if not self.is_on_host:  # a call may have returned, with its work still to do
+            self._log_if_unheard()
+
+    def _discard(self, peer: int, shape: Sequence[int], dtype: str) -> None:
+        communicator = self.communicator()
+        if isinstance(communicator, HostCommunicator):
+            communicator.discard(shape, dtype, peer)
+        elif 0 not in shape:
+            with self.backend.selected():
+                buffer = self.backend.empty(shape, dtype)
+                communicator.recv(tuple(shape), buffer.dtype, peer, lambda *_: buffer)
 
     def is_lost(self) -> bool:
         """Whether it has failed, or is sure to. It gives news that is on its way time to arrive."""
@@ -170,6 +231,8 @@ class Membership:
         self.end(error, CloseReason.broken(f"rank {self.rank} could not join: {error}"))
 
     def _on_device_failure(self, error: BaseException) -> None:
+        if self.failure is None:
+            self.pairing.announce_end(f"on rank {self.rank}, {error}")
         self.end(error)
         self._log_if_unheard()
 
@@ -185,6 +248,7 @@ class Membership:
         try:
             self._join()
             self._settled.set()
+            self.pairing.start()
             self._watch()
         except BaseException as error:
             self._fail_to_join(error)
@@ -197,12 +261,13 @@ class Membership:
                 self._settled.set()
 
     def _join(self) -> None:
-        rendezvous = self._rendezvous
-        members = [MemberInfo(*each) for each in rendezvous.gather(astuple(self.backend.info))]
-        self._spans_hosts = len({member.machine for member in members}) > 1
+        members, rendezvous = self._meet(), self._rendezvous
         rendezvous.timeout = None
         decision = rendezvous.gather(self._decide(members) if self.rank == 0 else None)[0]
         self.transport, comm_id = pickle.loads(decision)
+        abandoned.set(self._ended)
+        self.pairing.open(rendezvous)
+        self.pairing.is_on_host = self.is_on_host
         if not self.is_on_host:
             rendezvous.watch(self._on_departure)
         # On a thread that can be left behind, as a constructor may wait for a dead peer.
@@ -213,6 +278,36 @@ class Membership:
         self.check()
         if not self.is_on_host:
             rendezvous.gather()  # so that nobody has a communicator unless all have
+
+    def _meet(self) -> list[MemberInfo]:
+        """A member whose join is a later one than another's waits on, for that one's next."""
+        has_waited_again = False
+        while True:
+            try:
+                gathered = self._rendezvous.gather([astuple(self.backend.info), self._own_join])
+            except Exception:
+                # Or a program that tries again on all members would never catch up.
+                if has_waited_again and self._waiters:
+                    self._joins.given_up = self._own_join[1]
+                raise
+            counts = [JoinCount(*count) for _, count in gathered]
+            if not (ahead := ranks_ahead(counts)):
+                with self._lock:
+                    if self.failure is None:  # or the counts may be those of a later join
+                        self._joins.total = max(count.total for count in counts)
+                        self._joins.given_up = 0
+                return [MemberInfo(*info) for info, _ in gathered]
+            if self.rank not in ahead:
+                raise MismatchError(
+                    f"{name_ranks(ahead)} gave up a join of the group {self.name!r} and joined "
+                    f"again, so this join of rank {self.rank} may be too late; join again"
+                )
+            has_waited_again = True
+            self._rendezvous.close()
+            with self._lock:
+                self._rendezvous = self._new_rendezvous()
+            if self._waiters:
+                self._rendezvous.start_clock()
 
     def _decide(self, members: list[MemberInfo]) -> bytes | None:
         try:
@@ -282,6 +377,7 @@ class Membership:
                 self.end(self._closed())
             self._refreshed.set()
             self._ended.wait(_WATCH_SECONDS)
+            self.pairing.publish(is_in_call=self._call is not None)
             if (call := self._call) and not self.is_on_host:  # the others warn by themselves
                 if call is not watched:
                     watched, wait = call, SlowWait(self._who, waited=time.monotonic() - call[1])
@@ -306,7 +402,9 @@ class Membership:
             if self.assignment is not None:
                 self._declarations.store.delete(self.assignment.key)
         finally:
+            self.pairing.close()
             self._destroy(communicator)
+            self.pairing.join(_CLOSE_SECONDS)
 
     def _destroy(self, communicator: Any) -> None:
         if communicator is not None:
@@ -321,6 +419,10 @@ def _start(target: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=target, name="tensorwire-group", daemon=True)
     thread.start()
     return thread
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or is_interrupt(error)
 
 
 def _fresh(error: BaseException) -> BaseException:

@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from enum import Enum
 from functools import lru_cache
 from importlib import import_module
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..platform.reduce_op import ReduceOp
@@ -129,6 +131,54 @@ def check_not_expanded(array: Any, name: str) -> None:
     axes = zip(found.shape, found.strides, strict=True)
     if found.count and any(length > 1 and not stride for length, stride in axes):
         raise ValueError(f"{name} is an expanded view, whose elements share their memory")
+    if found.count and _overlaps_itself(found):
+        raise ValueError(f"{name} is a view whose elements overlap in memory")
+
+
+def _overlaps_itself(array: Description) -> bool:
+    """Two elements that meet have a first axis on which their indexes differ."""
+    pairs = zip(array.strides, array.shape, strict=True)
+    axes, reach = sorted((abs(stride), length) for stride, length in pairs if length > 1), 0
+    for index, (stride, length) in enumerate(axes):
+        if stride < reach + array.itemsize:
+            strides, shape = zip(*reversed(axes[: index + 1]), strict=True)
+            first = array._replace(shape=(1, *shape[1:]), strides=strides)
+            rest = first._replace(pointer=array.pointer + stride, shape=(length - 1, *shape[1:]))
+            if _share_memory(first, rest):
+                return True
+        reach += stride * (length - 1)
+    return False
+
+
+def check_apart(arrays: Sequence[Any], name: str) -> None:
+    """For arrays that are all to be written. They may interleave, as the columns of a matrix do."""
+    spans = sorted(
+        (found.device, *_bounds(found), index, found)
+        for index, found in enumerate(map(describe, arrays))
+        if found.count and found.pointer
+    )
+    for position, (device, _, stop, index, one) in enumerate(spans, 1):
+        for other_device, start, _, other_index, other in islice(spans, position, None):
+            if other_device != device or start >= stop:
+                break
+            if _share_memory(one, other):
+                first, second = sorted((index, other_index))
+                raise ValueError(
+                    f"{name}[{first}] and {name}[{second}] share memory, so they cannot both hold "
+                    f"a result; make a separate array for each"
+                )
+
+
+def _share_memory(one: Description, other: Description) -> bool:
+    """NumPy works it out from the addresses and reads nothing, so this serves for any device."""
+    numpy = import_module(NUMPY)
+
+    def outline(array: Description) -> Any:
+        layout = {"shape": array.shape, "strides": array.strides, "typestr": f"V{array.itemsize}"}
+        interface = {"version": 3, "data": (array.pointer, True), **layout}
+        return numpy.asarray(SimpleNamespace(__array_interface__=interface))
+
+    return bool(numpy.shares_memory(outline(one), outline(other)))
 
 
 def is_packed(array: Any) -> bool:
@@ -214,15 +264,16 @@ def copy(destination: Any, source: Any) -> None:
             destination[...] = source
 
 
-def _may_overlap(one: Description, other: Description) -> bool:
-    def bounds(array: Description) -> tuple[int, int]:
-        spans = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-        below, above = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
-        return array.pointer + below, array.pointer + above + array.itemsize
+def _bounds(array: Description) -> tuple[int, int]:
+    spans = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    below, above = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
+    return array.pointer + below, array.pointer + above + array.itemsize
 
+
+def _may_overlap(one: Description, other: Description) -> bool:
     if not one.count or not one.pointer or one.device != other.device:
         return False
-    (start, stop), (other_start, other_stop) = bounds(one), bounds(other)
+    (start, stop), (other_start, other_stop) = _bounds(one), _bounds(other)
     return start < other_stop and other_start < stop
 
 

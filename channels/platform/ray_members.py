@@ -5,11 +5,24 @@ from typing import Any
 
 import ray
 
-__all__ = ["call_each", "id_of", "is_actor_dead", "is_of_this_job", "is_worker", "own_actor_id"]
+__all__ = [
+    "call_each",
+    "id_of",
+    "is_actor_dead",
+    "is_in_call",
+    "is_of_this_job",
+    "is_worker",
+    "own_actor_id",
+]
 
 
 def is_worker() -> bool:
     return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def is_in_call() -> bool:
+    """Whether this thread, or this asyncio task, runs a Ray task or an actor's call."""
+    return bool(ray.get_runtime_context().worker.current_task_name)
 
 
 def own_actor_id() -> str | None:

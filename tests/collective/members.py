@@ -1,10 +1,14 @@
 """Functions that run in a group's actors, and ways to call them. Each takes the actor's index."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from tensorwire.channels import collective as col
 from tensorwire.channels.collective import groups
+from tensorwire.channels.platform import current_host
 from tests.support.leaks import eventually
 
 ray = pytest.importorskip("ray")
@@ -72,6 +76,12 @@ def status(_index, name):
 
 def transport(_index, name):
     return type(col.get_group_handle(name).communicator).__name__
+
+
+def add_from_own_host(rank, name, backend):
+    elsewhere = replace(current_host().placement(), machine=f"host {rank}")
+    with mock.patch.object(type(current_host()), "placement", lambda _self: elsewhere):
+        return join_and_add(rank, 2, name, backend), transport(rank, name)
 
 
 def make(form, values):

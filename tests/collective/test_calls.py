@@ -54,8 +54,8 @@ def test_the_signatures_are_rays(workers):
     assert on(workers[:1], differences) == [["is_group_initialized"]]  # ours has a default
 
 
-def test_a_refused_call_leaves_the_group_in_step(workers, name):
-    def blunder(_rank):
+def test_a_call_that_all_members_refuse_leaves_the_group_in_step(workers, name):
+    def blunder(rank):
         one, frozen = np.ones(2), np.broadcast_to(1.0, 2)
         for kind, match, call in [
             (RuntimeError, "not a list", lambda: col.allreduce([1.0], name)),
@@ -64,13 +64,14 @@ def test_a_refused_call_leaves_the_group_in_step(workers, name):
             (RuntimeError, "and has 3", lambda: col.reducescatter(one, [one] * 3, name)),
             (RuntimeError, "1 elements", lambda: col.allgather([one, one[:1]], one, name)),
             (ValueError, "of int64", lambda: col.reducescatter(one, [one.astype(int)] * 2, name)),
-            (RuntimeError, "own rank", lambda: col.send(one, 0, name)),
-            (RuntimeError, "own rank", lambda: col.recv(one, 0, name)),
+            (RuntimeError, "own rank", lambda: col.send(one, rank, name)),
+            (RuntimeError, "own rank", lambda: col.recv(one, rank, name)),
             (ValueError, "from 0 to 1", lambda: col.broadcast(one, 2, name)),
             (ValueError, "from 0 to 1", lambda: col.reduce(one, -1, name)),
             (ValueError, "ReduceOp", lambda: col.allreduce(one, name, 2)),
             (ValueError, "read-only", lambda: col.allreduce(frozen, name)),
             (ValueError, "read-only", lambda: col.allgather([one, frozen], one, name)),
+            (ValueError, "share memory", lambda: col.allgather([np.ones(2)] * 2, one, name)),
             (RuntimeError, "in no group", lambda: col.barrier("unknown")),
             (RuntimeError, "already", lambda: join(0, 2, name)),
             (ValueError, "group_name", lambda: join(0, 2, "")),
@@ -83,8 +84,18 @@ def test_a_refused_call_leaves_the_group_in_step(workers, name):
                 call()
 
     on(workers[:2], join, 2, name)
-    on(workers[:1], blunder)
+    on(workers[:2], blunder)
     assert on(workers[:2], add, name) == [3, 3]
+
+
+def test_allgather_fills_the_columns_of_a_matrix_from_one_of_them(workers, name):
+    def gather(rank):
+        matrix = np.full((3, 2), rank + 1)
+        col.allgather(list(matrix.T), matrix[:, 0], name)
+        return matrix.tolist()
+
+    on(workers[:2], join, 2, name)
+    assert on(workers[:2], gather) == [[[1, 2]] * 3] * 2
 
 
 def test_arrays_that_differ_across_members_fail_that_call_only(workers, name):

@@ -191,6 +191,7 @@ def join_until_ctrl_c(_index, name):
 def test_an_interrupted_join_does_not_keep_its_rank(workers, name):
     on(workers[:1], join_until_ctrl_c, name)
     eventually(lambda: not Declarations(name).store.keys())
+    on(workers[1:2], join_until_ctrl_c, name)
     assert on(workers[:2], join_and_add, 2, name) == [3, 3]
 
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -12,9 +11,18 @@ from tensorwire.channels import ChannelBrokenError, ChannelClosedError, ChannelE
 from tensorwire.channels import collective as col
 from tensorwire.channels.collective.declarations import Declarations
 from tensorwire.channels.communicators.host.buffers import Output
-from tensorwire.channels.platform import current_host
 from tests.collective import members
-from tests.collective.members import add, all_fail, join, join_and_add, join_as, on, start, status
+from tests.collective.members import (
+    add,
+    add_from_own_host,
+    all_fail,
+    join,
+    join_and_add,
+    join_as,
+    on,
+    start,
+    status,
+)
 from tests.support import scripts
 from tests.support.leaks import eventually
 
@@ -104,12 +112,6 @@ def test_members_that_disagree_are_told_how(workers, name, second, complaint):
     on(workers[1:2], join_as, *second[:2], name, second[2])
     all_fail(start(workers[:2], add, name), RuntimeError, complaint)
     assert on(workers[:2], join_and_add, 2, name) == [3, 3]
-
-
-def add_from_own_host(rank, name, backend):
-    elsewhere = replace(current_host().placement(), machine=f"host {rank}")
-    with mock.patch.object(type(current_host()), "placement", lambda _self: elsewhere):
-        return join_and_add(rank, 2, name, backend), members.transport(rank, name)
 
 
 def test_across_hosts_shm_is_refused_and_nccl_falls_back_on_tcp(workers, name):

@@ -160,3 +160,28 @@ def test_how_a_dtype_is_reduced(dtype, op, expected):
 def test_a_reduction_without_meaning_is_refused(dtype, op):
     with pytest.raises(ValueError, match="has no meaning"):
         ndarrays.reduction_for(dtype, ReduceOp[op])
+
+
+def test_outputs_are_refused_exactly_when_two_of_their_elements_meet():
+    chance, numbers, verdicts = numpy.random.default_rng(0), numpy.arange(200), set()
+
+    def view():
+        shape, strides = chance.integers(0, 4, 3), 8 * chance.integers(-7, 8, 3)
+        return numpy.lib.stride_tricks.as_strided(
+            numbers[chance.integers(70, 130) :], shape, strides
+        )
+
+    def is_refused(check, *arguments):
+        try:
+            check(*arguments, "output")
+        except ValueError:
+            return True
+        return False
+
+    for _ in range(1000):
+        one, other = view(), view()
+        repeats, meets = len(set(one.flat)) < one.size, bool(set(one.flat) & set(other.flat))
+        assert is_refused(ndarrays.check_not_expanded, one) == repeats
+        assert is_refused(ndarrays.check_apart, [one, numpy.ones(2), other]) == meets
+        verdicts.add((repeats, meets))
+    assert len(verdicts) == 4

@@ -47,6 +47,10 @@ class CPUCommunicator(HostCommunicator):
         return is_group_id(comm_id) or spans_hosts(comm_id)
 
     def _connect(self, group: HostGroup, rendezvous: Rendezvous) -> None:
+        self._add_transports(group, rendezvous)
+        rendezvous.close()
+
+    def _add_transports(self, group: HostGroup, rendezvous: Rendezvous) -> None:
         own = current_host().placement().machine
         machines, ids = zip(*rendezvous.gather([own, new_group_id()]), strict=True)
         local = [rank for rank, machine in enumerate(machines) if machine == own]
@@ -59,7 +63,6 @@ class CPUCommunicator(HostCommunicator):
             group.add(bridge)
             bridge.connect(rendezvous, machines, self._network())
         rendezvous.gather()
-        rendezvous.close()
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         if not self._allreduce_at_once(send_buf, recv_buf, op):

@@ -149,5 +149,5 @@ def _on_host(array: Any) -> Any:
 def _check_writable(array: Any, name: str) -> None:
     check_carried(array)
     if ndarrays.library_of(array) == NUMPY and not array.flags.writeable:
-        raise ValueError(f"{name} is read-only")
+        raise ValueError(f"{name} is read-only; copy it, and pass the copy")
     ndarrays.check_not_expanded(array, name)

@@ -205,6 +205,11 @@ class HostCommunicator(BuiltinCommunicator):
             if peers.take(peer, message):
                 return array
 
+    def discard(self, shape: Sequence[int], dtype: str, peer_rank: int) -> None:
+        """As `recv`, for a message that is not wanted."""
+        peer, peers = self._check_peer(peer_rank), self._messenger()
+        peers.take(peer, peers.peek(peer, _contents(dtype, math.prod(shape))))
+
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         source, dtype = read(send_buf)
         words, reducer = reduction_call("allreduce", dtype, len(source), ndarrays.as_reduce_op(op))

@@ -27,6 +27,7 @@ from ...arguments import Deadline
 from ...closing import CloseReason
 from ...errors import ChannelBrokenError, ChannelClosedError, ChannelError
 from ...exiting import at_exit
+from ...interrupts import is_interrupt
 from ...waiting import Event, SlowWait
 from .events import Reaper
 
@@ -120,14 +121,22 @@ class Handle:
     @contextmanager
     def borrowed(self, name: str) -> Iterator[Any]:
         """CuPy's handle, for NCCL calls and nothing else. One thread at a time."""
+        has_begun = False
         try:
             with self._lock:
                 self.check()
                 self._inside, raw = Work(name, time.monotonic()), self._raw
                 self._wake_watchdog()
+            has_begun = True
             yield raw
-        except Exception as error:  # CuPy raises KeyError for a status that it does not know
-            self.fail(f"{name} raised {type(error).__name__}: {error}", error)
+        except GeneratorExit:  # the body never ran
+            raise
+        except BaseException as error:  # CuPy raises KeyError for a status that it does not know
+            is_from_outside = not isinstance(error, Exception) or is_interrupt(error)
+            if has_begun or not is_from_outside:  # nobody can tell what has been enqueued
+                self.fail(f"{name} raised {type(error).__name__}: {error}", error)
+            if is_from_outside:
+                raise
         finally:
             self._inside = None
         self.check()
