@@ -19,13 +19,15 @@ from .observe.explain import explain
 from .observe.sketch import Sketch, sketch_plan
 from .observe.stats import GraphStats
 from .observe.status import GraphStatus
+from .runtime.assignment import this_driver
 from .runtime.cluster import Cluster
 from .runtime.driver.launch import Launcher
-from .runtime.driver.pause import Pause
+from .runtime.driver.pause import Pausable, Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
 from .runtime.driver.refs import CompiledDAGRef
 from .runtime.driver.stopping import QUICK_SECONDS, finish
 from .runtime.driver.supervisor import FORKED
+from .runtime.worker.scheduler import Scheduler
 from .settings import Settings, name_options
 
 _MIN_MAP_WINDOW = 8
@@ -79,15 +81,16 @@ class CompiledDAG:
         self._settings = Settings.resolve(options, cluster.inherited_settings())
         self._flow = flow
         self._id = uuid.uuid4().hex
-        self._pauses: set[Pause] = set()
+        self._pausable = Pausable()
         self._pid = os.getpid()
-        self._pausing = threading.RLock()
         self._recovering = threading.RLock()
         self._was_torn_down = False
         self._launcher = Launcher(flow, bindings, self._settings, cluster)
         try:
             self._session = self._launcher.launch()
             self._session.supervisor.close_with(self)
+            self._pausable.attach(self._session)
+            self._includes_driver = self._launcher.includes_this_process()
         except BaseException:
             self._launcher.close("the graph failed to start")
             self._launcher.release(kill_actors=False)
@@ -159,15 +162,24 @@ class CompiledDAG:
         With a MultiOutputNode it returns a list of refs. The arguments are copied before it
         returns. If it is interrupted, the execution runs wholly or not at all.
         """
-        if self._pauses:
-            self._check_not_pausing(is_async=False)
+        if self._pausable.pauses or self._includes_driver:
+            return self._session.submit(args, kwargs, self._check_caller(is_async=False))
         return self._session.submit(args, kwargs)
 
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `execute`, without blocking the event loop. Await the ref for the result."""
-        if self._pauses:
-            self._check_not_pausing(is_async=True)
+        if self._pausable.pauses or self._includes_driver:
+            return await self._session.submit_async(args, kwargs, self._check_caller(is_async=True))
         return await self._session.submit_async(args, kwargs)
+
+    def _check_caller(self, is_async: bool) -> bool:
+        """Raises if it would wait for itself. Returns whether pauses let it pass."""
+        if self._includes_driver and Scheduler.is_step_thread_of(this_driver()):
+            raise RuntimeError(
+                "a step of a graph that this actor compiled cannot execute a graph that includes "
+                "this actor, which would have to wait for that step; call the method directly"
+            )
+        return self._pausable.lets_caller_pass(is_async)
 
     def map(self, inputs: Iterable[Any], *, window: int | None = None) -> Iterator[Any]:
         """Yield the result for each input, in order, with up to `window` executions in flight.
@@ -201,26 +213,15 @@ class CompiledDAG:
     def drain(self, timeout: float | None = None) -> None:
         """Wait until every call of `execute` that has begun has finished, except those that a
         pause holds back. Errors stay with their refs."""
-        self._session.drain(timeout, with_calls=not self._pauses)
+        self._session.drain(timeout, with_calls=not self._pausable.pauses)
 
     async def drain_async(self, timeout: float | None = None) -> None:
-        await self._session.drain_async(timeout, with_calls=not self._pauses)
+        await self._session.drain_async(timeout, with_calls=not self._pausable.pauses)
 
     def paused(self, timeout: float | None = None) -> Pause:
-        """For `with` or `async with`: drain, and hold other callers' executions until the end."""
-        return Pause(self, timeout)
-
-    def _apply_pauses(self) -> None:
-        with self._pausing:  # or a stale count could lift a pause that has just begun
-            self._session.result_table.hold(len(self._pauses))
-
-    def _check_not_pausing(self, is_async: bool) -> None:
-        if any(pause.blocks_its_holder(is_async) for pause in list(self._pauses)):
-            kind = "task" if is_async else "thread"
-            raise RuntimeError(
-                f"this {kind} has paused the graph, so its execution would wait for ever; "
-                "execute after the `with graph.paused()` block"
-            )
+        """For `with` or `async with`: drain this graph and this process's others on its actors,
+        and hold other callers' executions of them until the end."""
+        return Pause(self._pausable, timeout)
 
     def teardown(self, kill_actors: bool = False) -> None:
         """Refuse new calls, finish those that have begun, and stop. Results stay readable.
@@ -241,8 +242,7 @@ class CompiledDAG:
             threading.Thread(target=self._stop, args=args, name=name, daemon=True).start()
             return
         try:
-            is_holding = any(pause.blocks_its_holder(False) for pause in list(self._pauses))
-            finish([supervisor], _TORN_DOWN, limit, with_calls=not is_holding)
+            finish([supervisor], _TORN_DOWN, limit)
         finally:
             self._launcher.close(_TORN_DOWN)
         self._launcher.release(kill_actors)
@@ -283,9 +283,8 @@ class CompiledDAG:
         try:
             session = launcher.launch(deadline.left())
             session.supervisor.close_with(self)
-            with self._pausing:
-                session.result_table.hold(len(self._pauses))
-                self._session = session
+            self._pausable.attach(session)
+            self._session = session
         except BaseException:
             if self.is_teardown:
                 launcher.close("the graph failed to recover")
@@ -299,7 +298,8 @@ class CompiledDAG:
         try:
             if error is None and not (self._session.has_raised_close_reason or self._was_torn_down):
                 self.drain()
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            if error is None or is_clean_exit or isinstance(error, GeneratorExit):
                 limit = None
         finally:
             self._stop(False, limit)

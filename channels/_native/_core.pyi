@@ -172,6 +172,33 @@ class RingReader:
     def queued_peak(self) -> int: ...
 
 @final
+class ActorLock:
+    """A fair lock for an actor's calls and steps. Each waiter calls `on_wait` before it sleeps."""
+
+    #: Given to an executor's `on_state` when it has changed.
+    state: Any
+    #: How many graphs the actor both drives and is in. With any, waits for a graph lend the lock.
+    own_graphs: int
+    def __new__(cls, on_wait: Callable[[], object], /) -> ActorLock: ...
+    def acquire(self) -> None:
+        """Does nothing if this thread has it."""
+    def release(self) -> None:
+        """Does nothing unless this thread has it."""
+    def wake_waiters(self) -> None:
+        """Make them call `on_wait` again."""
+    @property
+    def owner(self) -> int:
+        """A thread's ident, or 0."""
+    @property
+    def is_wanted(self) -> bool: ...
+
+def lends_actor() -> bool:
+    """Whether this thread's waits for a graph lend out an ActorLock."""
+
+def fail_step(error: BaseException, /) -> bool:
+    """If this thread is in a guarded step, give the error to `on_error` once the step returns."""
+
+@final
 class Executor:
     """Runs actions, and keeps count in an empty memfd. `readers` has each action's, or None."""
 
@@ -192,6 +219,19 @@ class Executor:
         /,
     ) -> bool:
         """A few times, wait for the gate, take a tick and `run_next`. False once `stop` is set."""
+    def guard(
+        self,
+        lock: ActorLock,
+        is_own_graph: bool,
+        modes: bytes,
+        rooms: tuple[tuple[tuple[int, RingWriter | Callable[[], object]], ...], ...],
+        on_state: Callable[[Any], object],
+        on_error: Callable[[Any, int, BaseException], object],
+        /,
+    ) -> None:
+        """Run under the lock, as exec/executor.c describes. `close` drops the callbacks."""
+    def unlock(self) -> None:
+        """Run the rest of the current action without the lock."""
     @property
     def current(self) -> int | None:
         """The action in progress, or the one that raised."""
@@ -214,7 +254,7 @@ class ResultTable:
     ) -> ResultTable: ...
     #: Set it to refuse every request that has not begun, with RingClosed.
     refuses: bool
-    def begin(self) -> Entry:
+    def begin(self, is_exempt_from_holds: bool = False, /) -> Entry:
         """For `with`: a pending entry, which is abandoned unless the block commits it."""
     def pending(self) -> list[Entry]:
         """The newest first."""

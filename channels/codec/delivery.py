@@ -15,6 +15,8 @@ class Delivery:
     #: Dense tensors on this device are left out of the message, and listed in `set_aside`.
     carried_device: str | None = None
     set_aside: list[Any] = field(default_factory=list)
+    #: Whether each of those must have its full shape, even if it repeats its elements.
+    keeps_shapes: bool = False
 
     @property
     def leaves_host_tensors_alone(self) -> bool:

@@ -67,6 +67,7 @@ class TensorCodec:
             and _is_strided(tensor)
             and str(tensor.device) == device
             and not _lacks_memory(tensor)
+            and not _repeats_elements(tensor)
         )
 
     def reduce(self, tensor: Tensor, delivery: Delivery, registered: Container[type]) -> Any:
@@ -116,7 +117,7 @@ def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., 
         if not tensor._is_zerotensor():
             raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if delivery.carried_device is None and _repeats_elements(tensor):
+    if not delivery.keeps_shapes and _repeats_elements(tensor):
         return _reduce_repeating(tensor.detach())
     if delivery.device == "cpu" and not (tensor.is_cpu or tensor.is_meta):
         tensor = tensor.detach().cpu()

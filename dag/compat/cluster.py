@@ -22,8 +22,10 @@ from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
 from ..runtime.cluster import ActorEnvironment
 from ..runtime.driver.observer import BESIDE_SECONDS
+from ..runtime.worker.serial_actor import SerialActor
 from ..runtime.worker.stacks import loop_threads
 from .adopt import assigned_on_rays_context
+from .calls import serial_actor
 from .hooks import Policy
 from .uncompiled import evaluate
 
@@ -48,6 +50,9 @@ class RayEnvironment(ActorEnvironment):
     def prepare(self) -> None:
         if self._install is not None:
             self._install()
+
+    def serial_actor(self, instance: object) -> SerialActor | None:
+        return serial_actor(instance)
 
     def method(self, instance: object, name: str) -> Callable[..., Any]:
         """Without Ray's wrapper for tracing, which does nothing for a call that is not Ray's."""
@@ -182,6 +187,9 @@ class RayCluster:
         if not self._is_connected():
             raise GraphClosedError("Ray has been shut down, so the graph's actors are gone")
 
+    def wake(self, actor: Any) -> None:
+        call_soon(lambda: self._is_connected() and actor.__ray_call__.remote(_do_nothing))
+
     def let_exit(self, actor: Any) -> None:
         # Ray ends an actor only from a call. One that it made itself would hold up its exit.
         call_soon(lambda: self._is_connected() and actor.__ray_terminate__.remote())
@@ -194,6 +202,10 @@ class RayCluster:
                 ray.kill(actor)
         self._made.clear()
         self._function_hosts.clear()
+
+
+def _do_nothing(_instance: object) -> None:
+    pass
 
 
 def current_connection() -> object:

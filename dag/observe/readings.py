@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ...channels.arguments import Deadline
 
 COUNTERS_NAME = "tensorwire-counters"
-_HEADER = struct.Struct("7Q")
+_HEADER = struct.Struct("8Q")
 _SIX_WORDS = struct.Struct("6Q")
 #: In the headings of py-spy's dump.
 _WANTED_THREADS = re.compile("tensorwire-steps|gil|MainThread")
@@ -60,17 +60,19 @@ class Reading:
     #: By the operation in progress, so far.
     waited_ns: int
     op_stats: tuple[OpStats, ...]
+    #: Whether the operation waits for a call of the actor, or another driver's step, to end.
+    is_queued: bool
 
     @classmethod
     def parse(cls, now_ns: int, data: bytes) -> "Reading":
-        _, finished, first_ns, current, since_ns, blocked_ns, waited_ns = _HEADER.unpack_from(data)
+        _, finished, first_ns, current, since_ns, *waits = _HEADER.unpack_from(data)
+        blocked_ns, waited_ns, is_queued = waits
         now_ns = max(now_ns, since_ns, blocked_ns)
         op_stats = tuple(map(OpStats._make, _SIX_WORDS.iter_unpack(data[_HEADER.size :])))
         waited_ns += now_ns - blocked_ns if blocked_ns else 0
         position = current - 1 if current else None
-        return cls(
-            now_ns, finished, first_ns, position, since_ns, bool(blocked_ns), waited_ns, op_stats
-        )
+        begun = now_ns, finished, first_ns, position, since_ns
+        return cls(*begun, bool(blocked_ns), waited_ns, op_stats, bool(is_queued))
 
 
 class CounterFile(NamedTuple):

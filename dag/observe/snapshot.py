@@ -20,7 +20,7 @@ class ActorState:
     answers: bool = False
     is_paused: bool = False
     stack: str | None = None
-    #: What its thread is doing for another graph, and for how many seconds.
+    #: What it is doing for another graph or a call, and for how many seconds.
     elsewhere: tuple[str, float] | None = None
     #: Turns a time of the reading into the driver's, roughly.
     offset_ns: int = 0

@@ -170,7 +170,7 @@ def _between(before: Reading | None, reading: Reading) -> Reading:
 def _including_now(reading: Reading) -> list[OpStats]:
     """A step that is stuck has taken time too."""
     op_stats = list(reading.op_stats)
-    if reading.current is not None:
+    if reading.current is not None and not reading.is_queued:
         current = op_stats[reading.current]
         ns, waited_ns = reading.now_ns - reading.since_ns, reading.waited_ns
         op_stats[reading.current] = current._replace(

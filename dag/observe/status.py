@@ -35,7 +35,7 @@ class ActorStatus:
     host: str
     pid: int
     #: "idle", "waiting", "reading", "running", "writing", "communicating", "busy" with another
-    #: graph, "stopped", "dead" or "unknown".
+    #: graph or a call, "stopped", "dead" or "unknown".
     state: str
     #: The same in words, with the step or edge.
     activity: str
@@ -209,13 +209,15 @@ def _state(
     if snapshot.why_closed is not None:
         return "stopped", "has left the graph", None
     seconds = _seconds(reading)
+    if reading.is_queued:
+        return ("busy", *(actor_state.elsewhere or ("is running another call", seconds)))
     if operation is not None:
         is_blocked = reading.is_blocked or _has_silent_reader(snapshot, operation)
         return (*_doing(plan, operation, is_blocked), seconds)
     if reading.finished >= snapshot.submitted:
         return "idle", "is idle", seconds
     if actor_state.elsewhere is not None:
-        return "busy", f"{actor_state.elsewhere[0]} in another graph", actor_state.elsewhere[1]
+        return ("busy", *actor_state.elsewhere)
     first = next(iter(plan.actors[party - 1].operations), None)
     if isinstance(first, Read) and (first.channel, party) not in fed:
         return (*_doing(plan, first, is_blocked=True), seconds)

@@ -194,7 +194,7 @@ def _actors_spans(operations: Sequence[Operation], party: int, track: Track) -> 
 
 def _with_unfinished(track: Track) -> Iterator[Event]:
     yield from track.events
-    if (last := track.last) is not None and last.current is not None:
+    if (last := track.last) is not None and last.current is not None and not last.is_queued:
         yield Event(
             last.finished, last.current, last.since_ns, last.now_ns, last.waited_ns, last.now_ns
         )

@@ -1,5 +1,7 @@
 """All that an actor is told when it joins a graph."""
 
+import os
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,12 @@ from ...channels.transport.tcp.host_setup import EndpointSpec
 from ..compiler.plan import ActorPlan, ChannelPlan, GroupPlan
 from .cluster import ActorEnvironment
 from .preflight import Registration
+
+_PROCESS = uuid.uuid4().hex
+
+
+def this_driver() -> str:
+    return f"{_PROCESS}-{os.getpid()}"
 
 
 @dataclass(frozen=True)

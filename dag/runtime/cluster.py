@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ...channels.platform import Placement
+from .worker.serial_actor import SerialActor
 
 
 class ActorEnvironment:
@@ -12,6 +13,10 @@ class ActorEnvironment:
 
     def prepare(self) -> None:
         """Called in the actor before it joins a graph."""
+
+    def serial_actor(self, instance: object) -> SerialActor | None:
+        """If the actor runs one call at a time, what keeps its steps apart from those calls."""
+        return None
 
     def method(self, instance: object, name: str) -> Callable[..., Any]:
         method: Callable[..., Any] = getattr(instance, name)
@@ -51,6 +56,10 @@ class Cluster(Protocol):
     ) -> list[Any]:
         """Run `function(*args)` in another process of each host. None where that fails, or takes
         more than a few seconds."""
+
+    def wake(self, actor: Any) -> None:
+        """Make a call that does nothing, which brings the actor's thread to its lock. It must not
+        wait."""
 
     def let_exit(self, actor: Any) -> None:
         """End an actor whose step has asked for that. It must not wait."""

@@ -6,6 +6,7 @@ actor -> driver   [BROKEN, report]             a communicator failed, so the gra
 actor -> driver   [CUT_OFF, parties, why]      it has lost its connection with them
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
+actor -> driver   [WAKE]                       a call must bring the main thread to a step
 actor -> driver   [CRASHED, traceback]         the actor's scheduler cannot serve this graph
 driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
 driver -> actor   [STOP, dead, suspected]      answered at once by [FINAL_COUNTERS, body as for
@@ -31,6 +32,7 @@ BROKEN = "broken"
 CUT_OFF = "cut off"
 FAILED = "failed"
 EXITING = "exiting"
+WAKE = "wake"
 CRASHED = "crashed"
 ASK = "ask"
 ANSWER = "answer"

@@ -87,6 +87,18 @@ def test_only_the_tensors_take_the_communicator(ray, workers):
     assert (calls_on(ray, a), calls_on(ray, b)) == (sent, received)
 
 
+@pytest.mark.parametrize(("static_shape", "stored"), [(False, 4), (True, 20)])
+def test_an_expanded_tensor_travels_as_its_storage_unless_shapes_are_static(
+    workers, static_shape, stored
+):
+    expanded = torch.arange(4.0).expand(5, 4)
+    with edge(*workers[:2], "nccl", static_shape=static_shape, direct_return=True) as graph:
+        for tensor, count in ((expanded, stored), (expanded.contiguous(), 20)):
+            received = graph.execute(tensor).get()
+            assert torch.equal(received, tensor)
+            assert received.untyped_storage().nbytes() == 4 * count
+
+
 class Unloadable:
     def __reduce__(self):
         return int, ("not a number",)

@@ -309,3 +309,13 @@ def test_each_step_gets_its_own_copy_of_a_tensor_from_another_actor(ray, stages,
         for size in (4, 5):
             found = ray.get(graph.execute(size))
             assert found[0][0] != "cpu" and found == [(found[0][0], 2 * size)] * 3
+
+
+@pytest.mark.parametrize("transport", ["auto", "shm"])
+def test_an_expanded_tensor_on_a_gpu_arrives_expanded(stages, transport):
+    with InputNode() as size:
+        made = stages[0].apply.bind(lambda n: torch.ones(n, device="cuda").expand(3, n), size)
+        made.with_tensor_transport(transport)
+        output = stages[1].apply.bind(lambda t: (t.is_cuda, t.stride(), t.sum().item()), made)
+    with output.compile(get_timeout=MAX_WAIT) as graph:
+        assert graph.execute(4).get() == (True, (0, 1), 12)

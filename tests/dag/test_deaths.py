@@ -232,6 +232,7 @@ def test_actors_outlive_their_driver(ray, workers, tmp_path, fate, name):
     try:
         assert status == (-signal.SIGKILL if fate == "killed" else 0)
         eventually(lambda: leaks.shared_bytes() == 0)  # although a step is still running
+        (tmp_path / "driver.open").touch()
         with chain(workers[0].echo, second.echo) as graph:
             assert graph.execute(1).get(MAX_WAIT) == 1
     finally:

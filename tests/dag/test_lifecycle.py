@@ -38,6 +38,8 @@ def test_actors_keep_their_state_and_the_same_nodes_compile_again(ray, workers):
 
 def test_teardown_gives_up_on_a_stuck_step(ray, workers, gate):
     a, b, *_ = workers
+    next_graph = chain(a.record)  # now, as compiling is a call, and would wait for the step
+    of_next_graph = leaks.shared_bytes()
     graph = chain(a.obey, a.record, b.record, teardown_timeout=0.2)
     finished = graph.execute("finished")
     stuck = graph.execute(gate)
@@ -56,8 +58,8 @@ def test_teardown_gives_up_on_a_stuck_step(ray, workers, gate):
             with pytest.raises(ChannelClosedError, match="torn down"):
                 waiter.result(MAX_WAIT)
     assert finished.get() == "finished"
-    eventually(lambda: leaks.shared_bytes() == 0)
-    with chain(a.record) as next_graph:
+    eventually(lambda: 0 < leaks.shared_bytes() <= of_next_graph)
+    with next_graph:
         ref = next_graph.execute("next")
         assert not ref.done()  # steps never overlap, so it queues behind the stuck one
         gate.open()

@@ -145,7 +145,7 @@ def test_a_graph_that_cannot_be_closed_harms_no_other(plain):
 
 def test_a_scheduler_that_cannot_start_says_why(plain):
     actor = plain()
-    actor.run(break_method, thread_state.ThreadState, "run")
+    actor.run(break_method, thread_state.ThreadFollower, "follow")
     with pytest.raises(Exception, match="put here by the test"), one_step(actor) as graph:
         graph.execute(1).get(MAX_WAIT / 4)
     eventually(lambda: not actor.run(threads_of), MAX_WAIT / 4)

@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 
 from tensorwire.channels import ChannelClosedError
+from tensorwire.dag import CompiledDAG
 from tensorwire.dag.runtime.driver import stopping
 from tests.support import scripts
 from tests.support.actors import MAX_WAIT, chain
@@ -96,13 +97,14 @@ def test_a_signal_handler_can_tear_down_the_graph_whose_execute_it_interrupted(w
     assert refs[-1].get(0) == 63
 
 
-def test_teardown_inside_a_pause_does_not_wait_for_the_calls_that_it_holds(workers):
+@pytest.mark.parametrize("stop", [CompiledDAG.teardown, lambda _: stopping.stop_all("torn down")])
+def test_stopping_inside_a_pause_does_not_wait_for_the_calls_that_it_holds(workers, stop):
     graph = chain(workers[0].echo, teardown_timeout=-1)
     with ThreadPoolExecutor(1) as pool, graph.paused():
         held = pool.submit(graph.execute, 1)
         eventually(lambda: calls_waiting(graph))
         graph.drain()
-        graph.teardown()
+        stop(graph)
         assert isinstance(held.exception(MAX_WAIT), ChannelClosedError)
 
 
@@ -228,11 +230,12 @@ def test_these_do_not_wait_for_a_stuck_step(plain, gate, caplog, monkeypatch, st
     assert graph.is_teardown and "execution 0 unfinished" in caplog.text
 
 
-def test_a_clean_sys_exit_in_the_block_finishes_the_work(workers, gate, monkeypatch):
+@pytest.mark.parametrize("ending", [SystemExit, GeneratorExit])
+def test_a_clean_exit_from_the_block_finishes_the_work(workers, gate, monkeypatch, ending):
     monkeypatch.setattr("tensorwire.dag.graph.QUICK_SECONDS", 0)
     graph = chain(workers[0].obey)
     ref, opener = graph.execute(gate), open_once_refusing(graph, gate)
-    _with_error(graph, SystemExit())
+    _with_error(graph, ending())
     opener.join()
     assert ref.get(0) == "passed"
 

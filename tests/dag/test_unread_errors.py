@@ -1,6 +1,8 @@
 """An error that nobody reads is logged once, and one that is read is not."""
 
 import json
+import os
+from functools import partial
 
 import pytest
 
@@ -8,6 +10,8 @@ from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import scripts
 from tests.support.actors import MAX_WAIT, chain
 from tests.support.leaks import eventually
+
+from .helpers import plain_chain
 
 pytestmark = pytest.mark.usefixtures("long_stop_timeout")
 
@@ -92,6 +96,17 @@ def test_why_a_graph_crashed_is_logged_if_no_caller_asks(workers, patch_in, capl
 
 def _break_down(*_):
     raise OSError("broke down")
+
+
+def test_an_error_is_logged_even_if_the_next_step_crashes_its_actor(plain, gate, caplog):
+    graph = plain_chain((plain(), "obey"))
+    for order in (gate, OSError("the cause"), partial(os._exit, 1)):
+        graph.execute(order)
+    gate.open()
+    eventually(lambda: graph.is_teardown)
+    graph.teardown()
+    (line,) = unread(caplog)
+    assert line.endswith("OSError: the cause")
 
 
 def test_repeats_are_counted_and_other_errors_still_shown(workers, caplog):

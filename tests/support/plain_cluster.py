@@ -80,6 +80,9 @@ class PlainCluster:
     def call_beside(self, function, calls):
         return [None] * len(calls)
 
+    def wake(self, actor):
+        raise AssertionError("the steps of a plain process never wait for a call")
+
     def let_exit(self, actor):
         actor.process.terminate()
 

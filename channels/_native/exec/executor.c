@@ -5,8 +5,10 @@
  *
  * Only the running thread writes it. A reader may see one action's update half made.
  * While it records, each action also leaves an Event in private memory.
+ *
+ * With an ActorLock, each action has a mode, which says whether it runs under that lock.
  */
-#include "../py/core.h"
+#include "actor_lock.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -26,7 +28,15 @@ typedef struct {
     uint64_t since_ns;      /* when that began */
     uint64_t waiting_since; /* not 0 while it is blocked in a wait of the core */
     uint64_t waited_ns;     /* in its waits that have ended */
+    uint64_t is_queued;     /* not 0 while the action waits for the ActorLock */
 } Header;
+
+enum {
+    UNLOCKED = 'u',
+    LOCKED = 'l',
+    STEP = 's',         /* locked, after those who wait for the lock have had it */
+    COMMUNICATES = 'c', /* locked until the executor is closed, as it may never return */
+};
 
 typedef struct {
     uint64_t count, ns, waited_ns;
@@ -46,6 +56,14 @@ struct Executor {
     uint64_t began_ns, woken_ns;
     Event *events;
     size_t event_count, event_room, event_limit;
+    ActorLock *lock;
+    PyObject *modes; /* bytes, by action */
+    PyObject *rooms; /* by action: (a later action, what that needs room in) for each of its writes */
+    PyObject *on_state, *on_error;
+    PyObject *state;      /* the last that `on_state` was given */
+    PyObject *step_error; /* from `fail_step` */
+    unsigned long holder; /* the thread, while this executor has the lock */
+    bool is_own_graph, is_closed;
 };
 
 _Thread_local Executor *running_executor;
@@ -73,10 +91,10 @@ static void add_event(Executor *self, Event event) {
     self->events[self->event_count++] = event;
 }
 
-static void count_action(Executor *self, Py_ssize_t action, uint64_t now) {
+static void count_action(Executor *self, Py_ssize_t action, uint64_t now, bool is_done) {
     Header *header = self->header;
     OpStats *op_stats = (OpStats *)(header + 1) + action;
-    op_stats->count++;
+    op_stats->count += is_done;
     op_stats->ns += now - header->since_ns;
     op_stats->waited_ns += header->waited_ns;
     PyObject *source = PyList_GET_ITEM(self->readers, action);
@@ -93,6 +111,76 @@ static void count_action(Executor *self, Py_ssize_t action, uint64_t now) {
     header->waited_ns = 0;
 }
 
+static void unlock(Executor *self) {
+    if (self->holder) actor_lock_release(self->lock, self->holder);
+    self->holder = 0;
+}
+
+static int discard(PyObject *result) { return result ? (Py_DECREF(result), 0) : -1; }
+
+/* `close` lets go of the callback, perhaps on another thread while it runs. */
+static int call_back(PyObject **member, PyObject *arguments) {
+    PyObject *callback = Py_XNewRef(*member);
+    int failed = !arguments || (callback && discard(PyObject_Call(callback, arguments, NULL)));
+    Py_XDECREF(callback);
+    Py_XDECREF(arguments);
+    return -failed;
+}
+
+static int follow_state(Executor *self) {
+    if (self->state == self->lock->state || !self->lock->state) return 0;
+    PyObject *state = Py_NewRef(self->lock->state);
+    Py_XSETREF(self->state, Py_NewRef(state));
+    return call_back(&self->on_state, Py_BuildValue("(N)", state));
+}
+
+/* So that no write waits for a slow reader while the actor is locked. */
+static int wait_for_room(Executor *self, PyObject *rooms) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(rooms); i++) {
+        PyObject *pair = PyTuple_GET_ITEM(rooms, i), *room = PyTuple_GET_ITEM(pair, 1);
+        Py_ssize_t write = PyLong_AsSsize_t(PyTuple_GET_ITEM(pair, 0));
+        self->header->current = (uint64_t)write + 1;
+        if (Py_IS_TYPE(room, &RingWriter_Type) ? wait_until(&room, 1, TW_FOREVER) == WAIT_FAILED
+                                               : discard(PyObject_CallNoArgs(room)))
+            return -1;
+        if (self->header->waited_ns) count_action(self, write, tw_now_ns(), false);
+    }
+    return 0;
+}
+
+static int lock(Executor *self) {
+    if (self->is_closed) return raise_closed(), -1;
+    if (self->holder) return 0;
+    bool waits = self->lock->inner.owner || (self->lock->outer.owner && !self->is_own_graph);
+    self->header->is_queued = waits;
+    int failed = actor_lock_acquire(self->lock, self->is_own_graph, &self->is_closed);
+    self->header->is_queued = 0;
+    if (failed) return -1;
+    self->holder = PyThread_get_thread_ident();
+    if (self->is_closed) return raise_closed(), -1;
+    if (waits) self->header->since_ns = tw_now_ns(); /* that time was not the action's */
+    return follow_state(self);
+}
+
+static int run_guarded(Executor *self, Py_ssize_t action, PyObject *call, PyObject *argument) {
+    if (self->is_closed) return raise_closed(), -1;
+    char mode = PyBytes_AS_STRING(self->modes)[action];
+    PyObject *rooms = Py_NewRef(PyTuple_GET_ITEM(self->rooms, action));
+    if (mode == UNLOCKED || mode == STEP || PyTuple_GET_SIZE(rooms)) unlock(self);
+    int failed = wait_for_room(self, rooms);
+    Py_DECREF(rooms);
+    if (failed) return -1;
+    self->header->current = (uint64_t)action + 1;
+    if (mode == UNLOCKED ? follow_state(self) : lock(self)) return -1;
+    failed = discard(PyObject_CallOneArg(call, argument));
+    PyObject *error = self->step_error;
+    self->step_error = NULL;
+    if (error && !failed)
+        failed = call_back(&self->on_error, Py_BuildValue("OnO", argument, action, error));
+    Py_XDECREF(error);
+    return failed;
+}
+
 static PyObject *run(Executor *self, PyObject *actions, PyObject *argument) {
     if (!PyTuple_Check(actions) || PyTuple_GET_SIZE(actions) != PyList_GET_SIZE(self->readers))
         return PyErr_Format(PyExc_ValueError, "run() takes a tuple of the actions");
@@ -100,16 +188,67 @@ static PyObject *run(Executor *self, PyObject *actions, PyObject *argument) {
     running_executor = self;
     self->header->since_ns = self->began_ns = tw_now_ns();
     if (!self->header->first_ns) self->header->first_ns = self->header->since_ns;
-    for (Py_ssize_t action = 0; action < PyTuple_GET_SIZE(actions); action++) {
+    int failed = 0;
+    for (Py_ssize_t action = 0; !failed && action < PyTuple_GET_SIZE(actions); action++) {
+        PyObject *call = PyTuple_GET_ITEM(actions, action);
         self->header->current = (uint64_t)action + 1;
-        PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(actions, action), argument);
-        if (!result) return running_executor = outer, NULL;
-        Py_DECREF(result);
-        count_action(self, action, tw_now_ns());
+        failed = self->lock ? run_guarded(self, action, call, argument)
+                            : discard(PyObject_CallOneArg(call, argument));
+        if (!failed) count_action(self, action, tw_now_ns(), true);
     }
+    unlock(self);
+    running_executor = outer;
+    if (failed) return NULL;
     self->header->finished++;
     self->header->current = 0;
-    running_executor = outer;
+    Py_RETURN_NONE;
+}
+
+static char current_mode(Executor *self) {
+    uint64_t current = self->header->current;
+    return self->holder && current ? PyBytes_AS_STRING(self->modes)[current - 1] : UNLOCKED;
+}
+
+PyObject *fail_step(PyObject *Py_UNUSED(module), PyObject *error) {
+    Executor *self = running_executor;
+    if (!self || current_mode(self) != STEP) Py_RETURN_FALSE;
+    if (!self->step_error) self->step_error = Py_NewRef(error);
+    Py_RETURN_TRUE;
+}
+
+static bool are_rooms(PyObject *rooms, Py_ssize_t actions) {
+    for (Py_ssize_t i = 0; PyTuple_Check(rooms) && i < PyTuple_GET_SIZE(rooms); i++) {
+        PyObject *pair = PyTuple_GET_ITEM(rooms, i), *room;
+        Py_ssize_t write;
+        if (!PyTuple_Check(pair) || !PyArg_ParseTuple(pair, "nO", &write, &room)) return false;
+        if (!PyLong_Check(PyTuple_GET_ITEM(pair, 0)) || write < 0 || write >= actions) return false;
+    }
+    return PyTuple_Check(rooms);
+}
+
+static PyObject *Executor_guard(Executor *self, PyObject *args) {
+    PyObject *lock, *modes, *rooms, *on_state, *on_error;
+    int is_own_graph;
+    if (!PyArg_ParseTuple(args, "O!pSO!OO:guard", &ActorLock_Type, &lock, &is_own_graph, &modes,
+                          &PyTuple_Type, &rooms, &on_state, &on_error))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(self->readers);
+    bool fits = !self->lock && !self->is_closed && !self->header->first_ns &&
+                PyBytes_GET_SIZE(modes) == count &&
+                PyTuple_GET_SIZE(rooms) == count;
+    for (Py_ssize_t i = 0; fits && i < count; i++) fits = are_rooms(PyTuple_GET_ITEM(rooms, i), count);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "guard() comes first, and covers each action");
+    self->lock = (ActorLock *)Py_NewRef(lock);
+    self->is_own_graph = is_own_graph;
+    self->modes = Py_NewRef(modes);
+    self->rooms = Py_NewRef(rooms);
+    self->on_state = Py_NewRef(on_state);
+    self->on_error = Py_NewRef(on_error);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Executor_unlock(Executor *self, PyObject *Py_UNUSED(none)) {
+    unlock(self);
     Py_RETURN_NONE;
 }
 
@@ -189,6 +328,7 @@ static void detach(Executor *self) {
 }
 
 void executors_detach_after_fork(void) {
+    actor_lock_forget_after_fork();
     for (Link *link = mapped.next, *next; link != &mapped; link = next) {
         next = link->next;
         detach(LINK_OWNER(link, Executor));
@@ -196,6 +336,12 @@ void executors_detach_after_fork(void) {
 }
 
 static PyObject *Executor_close(Executor *self, PyObject *Py_UNUSED(none)) {
+    self->is_closed = true;
+    if (current_mode(self) == COMMUNICATES) unlock(self);
+    Py_CLEAR(self->rooms);
+    Py_CLEAR(self->on_state);
+    Py_CLEAR(self->on_error);
+    Py_CLEAR(self->state);
     if (self->link.next) detach(self);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->readers); i++)
         PyList_SetItem(self->readers, i, Py_NewRef(Py_None));
@@ -232,6 +378,12 @@ static void Executor_dealloc(Executor *self) {
     if (self->header) munmap(self->header, self->bytes);
     PyMem_Free(self->events);
     Py_XDECREF(self->readers);
+    Py_XDECREF(self->lock);
+    Py_XDECREF(self->modes);
+    Py_XDECREF(self->rooms);
+    Py_XDECREF(self->on_state);
+    Py_XDECREF(self->on_error);
+    Py_XDECREF(self->state);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -244,6 +396,8 @@ static PyMethodDef Executor_methods[] = {
     {"run", METHOD(Executor_run), METH_FASTCALL, NULL},
     {"run_next", METHOD(Executor_run_next), METH_VARARGS, NULL},
     {"serve", METHOD(Executor_serve), METH_VARARGS, NULL},
+    {"guard", METHOD(Executor_guard), METH_VARARGS, NULL},
+    {"unlock", METHOD(Executor_unlock), METH_NOARGS, NULL},
     {"read", METHOD(Executor_read), METH_NOARGS, NULL},
     {"record", METHOD(Executor_record), METH_O, NULL},
     {"close", METHOD(Executor_close), METH_NOARGS, NULL},

@@ -4,6 +4,8 @@
 #define FEW_WRITERS 8
 
 static uint64_t last_id;
+/* The table to which this thread is committing an entry that is exempt from holds. */
+static _Thread_local ResultTable *exempt_from;
 
 PyObject *take_exception(bool with_traceback) {
     PyObject *type, *value, *traceback;
@@ -87,7 +89,8 @@ int result_table_probe(PyObject *table, Watch *watch) {
     /* A caller that only submits keeps the replies moving too. */
     if (self->in_flight_limit || self->submitted - self->completed >= 8) result_table_drain(self);
     if (result_table_is_closed(self)) return 1;
-    if (self->holds) return *watch = (Watch){.arena = result_table_home(self)}, 0;
+    if (self->holds && exempt_from != self)
+        return *watch = (Watch){.arena = result_table_home(self)}, 0;
     if (is_at_limit(self)) return 1;
     /* A caller who has read an early failure must not be refused for it, so that one waits. */
     uint64_t limit = (uint64_t)self->in_flight_limit;
@@ -138,7 +141,10 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
     PyObject *listed = NULL;
     int again = 0;
     do {
+        ResultTable *outer = exempt_from;
+        exempt_from = entry->is_exempt ? self : NULL;
         ready = wait_until((PyObject **)&self, 1, deadline);
+        exempt_from = outer;
         bool has_neighbours = !ready && PyList_GET_SIZE(self->neighbours);
         again = has_neighbours ? stage_predecessors(self, &staged[0], &listed) : 0;
     } while (again > 0);
@@ -208,11 +214,13 @@ static PyObject *ResultTable_commit_plain(ResultTable *self, PyObject *value) {
     Py_RETURN_NONE;
 }
 
-static PyObject *ResultTable_begin(ResultTable *self, PyObject *Py_UNUSED(none)) {
+static PyObject *ResultTable_begin(ResultTable *self, PyObject *const *args, Py_ssize_t count) {
+    if (check_arity("begin", count, 0, 1)) return NULL;
     Entry *entry = entry_new(self);
     if (!entry) return NULL;
     if (self->refuses) return Py_DECREF(entry), raise_closed();
     entry->state = ENTRY_PENDING;
+    entry->is_exempt = count && args[0] == Py_True;
     entry->thread = PyThread_get_thread_ident();
     link_insert(&self->pending, &entry->pending);
     return (PyObject *)entry;
@@ -328,7 +336,7 @@ static void ResultTable_dealloc(ResultTable *self) {
 }
 
 static PyMethodDef ResultTable_methods[] = {
-    {"begin", METHOD(ResultTable_begin), METH_NOARGS, NULL},
+    {"begin", METHOD(ResultTable_begin), METH_FASTCALL, NULL},
     {"pending", METHOD(ResultTable_pending), METH_NOARGS, NULL},
     {"commit", METHOD(ResultTable_commit), METH_FASTCALL, NULL},
     {"drain", METHOD(ResultTable_drain), METH_NOARGS, NULL},

@@ -37,6 +37,7 @@ typedef struct Entry {
     PyObject *replies; /* a list, until the result is set */
     PyObject *failure, *outcome;
     bool claimed, is_awaited;
+    bool is_exempt; /* from the table's holds */
 } Entry;
 
 struct ResultTable {

@@ -1,4 +1,4 @@
-#include "core.h"
+#include "../exec/actor_lock.h"
 
 #include <pthread.h>
 
@@ -28,6 +28,8 @@ static PyMethodDef functions[] = {
     {"create_arena", create_arena, METH_VARARGS, NULL},
     {"wait", METHOD(wait_for_any), METH_FASTCALL, NULL},
     {"linger", METHOD(linger), METH_FASTCALL, NULL},
+    {"fail_step", METHOD(fail_step), METH_O, NULL},
+    {"lends_actor", METHOD(lends_actor), METH_NOARGS, NULL},
     {"arm", arm, METH_O, NULL},
     {"dump_plain", dump_plain, METH_O, NULL},
     {"unfetched_finalizer", unfetched_finalizer, METH_O, NULL},
@@ -67,7 +69,7 @@ static int populate(PyObject *module) {
         &Arena_Type,        &Notifier_Type,    &Entry_Type,      &Latch_Type,
         &Lease_Type,        &ResultTable_Type, &RingReader_Type, &RingWriter_Type,
         &Subscription_Type, &Span_Type,        &Descriptor_Type, &PreparedMessage_Type,
-        &Executor_Type,     &Action_Type};
+        &Executor_Type,     &Action_Type,      &ActorLock_Type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) return -1;
     RingClosed = PyErr_NewException("tensorwire.channels._native._core.RingClosed", NULL, NULL);

@@ -1,5 +1,5 @@
 /* Waiting on Python objects: probe each source with the GIL, wait without it, probe again. */
-#include "core.h"
+#include "../exec/actor_lock.h"
 
 #include <math.h>
 
@@ -127,28 +127,41 @@ static Py_ssize_t probe_all(Waiting *self, PyObject *const *sources, Py_ssize_t 
     return WAIT_TIMED_OUT;
 }
 
+static ActorLock *lock_to_lend(PyObject *const *sources, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (Py_IS_TYPE(sources[i], &Entry_Type) || Py_IS_TYPE(sources[i], &ResultTable_Type))
+            return actor_lock_to_lend();
+    return NULL;
+}
+
 /* When this returns a source, no Python code has run since it was found ready. */
 Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadline) {
     Waiting waiting;
     if (waiting_init(&waiting, (size_t)count)) return WAIT_FAILED;
     Py_ssize_t found;
-    bool woken = true;
-    while ((found = probe_all(&waiting, sources, count)) == WAIT_TIMED_OUT && deadline) {
+    bool woken = true, has_lent = false;
+    while ((found = probe_all(&waiting, sources, count)) == WAIT_TIMED_OUT) {
+        /* Even a caller that only polls lends the actor once, or its graph would never run. */
+        ActorLock *lent = lock_to_lend(sources, count);
+        bool may_end = !lent || has_lent;
+        if (!deadline && may_end) break;
         uint64_t stop = deadline;
         bool takes_signals = PyThread_get_thread_ident() == main_thread;
-        if (takes_signals || deadline != TW_FOREVER) {
+        if (takes_signals || lent || deadline != TW_FOREVER) {
             uint64_t now = tw_now_ns();
-            if (now >= deadline) break;
-            if (takes_signals && deadline - now > SIGNAL_CHECK_NS) stop = now + SIGNAL_CHECK_NS;
+            if (now >= deadline && may_end) break;
+            if ((takes_signals || lent) && deadline > now + SIGNAL_CHECK_NS)
+                stop = now + SIGNAL_CHECK_NS;
         }
         Executor *executor = running_executor;
         if (executor) executor_blocks(executor);
+        if (lent) actor_lock_lend(lent), has_lent = true;
         Py_BEGIN_ALLOW_THREADS
         woken = (woken ? tw_wait : tw_sleep)(&waiting.set, stop);
         Py_END_ALLOW_THREADS
         if (executor) executor_wakes(executor);
         waiting_reset(&waiting);
-        if (takes_signals && PyErr_CheckSignals()) {
+        if ((lent && actor_lock_take_back(lent)) || (takes_signals && PyErr_CheckSignals())) {
             found = WAIT_FAILED;
             break;
         }

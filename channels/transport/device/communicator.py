@@ -55,13 +55,15 @@ class TensorSender(EdgeWriter):
         self._member = accelerator.groups[group]
         self._overlaps = accelerator.overlaps and options.device != "cpu"
         self._outgoing: manifest.Split | None = None
+        #: Whether a value may change between `pack` and the end of `transmit`.
+        self.copies = False
 
     def _pack(self, value: Any) -> Message:
         self._outgoing = None
         if type(value) is Failure:
             return value.message
         # With overlap, the next step may write to its buffer while this one is still being sent.
-        split = self._outgoing = self._splitter.split(value, copies=self._overlaps)
+        split = self._outgoing = self._splitter.split(value, copies=self._overlaps or self.copies)
         layout = split.layout if self._splitter.fixed_layout is None else None
         return manifest.assemble(split.rest, layout, [])
 

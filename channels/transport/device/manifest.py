@@ -44,6 +44,7 @@ class Splitter:
     ) -> None:
         self.encoder = Encoder(readers, namespace, delivery)
         self._delivery = delivery
+        delivery.keeps_shapes = static_shape
         self._static_shape = static_shape
         self._direct_return = direct_return
         #: With a static shape, the layout that has been sent.

@@ -14,6 +14,8 @@ from ...control.descriptors import Descriptor
 
 #: The longest that a wait holds up the event loop, to spare a quick reply the cost of sleeping.
 _LINGER_SECONDS = 30e-6
+#: An actor's own graph can run only when its call looks for a result, so that must be often.
+_LENDING_SECONDS = 1e-3
 
 _Sources = tuple[Any, ...]
 
@@ -66,6 +68,8 @@ async def wait_async(
     """
     await asyncio.sleep(0)
     loop = asyncio.get_running_loop()
+    if _core.lends_actor():
+        timeout = _LENDING_SECONDS if timeout is None else min(timeout, _LENDING_SECONDS)
     if _core.linger(sources, 0 if timeout == 0 else _LINGER_SECONDS) or timeout == 0:
         return
     woken = loop.create_future()

@@ -1,7 +1,5 @@
 """Takes a traced graph to a running Session: locate the actors, plan, allocate, and join."""
 
-import os
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -26,7 +24,7 @@ from ...nodes import ClassNode
 from ...nodes.base import refusing_nodes
 from ...settings import TORCH_PROFILER, Settings
 from .. import preflight
-from ..assignment import Assignment, Membership
+from ..assignment import Assignment, Membership, this_driver
 from ..cluster import Cluster
 from ..worker import graph_worker
 from .hosts import Allocation, allocate
@@ -35,8 +33,6 @@ from .supervisor import Peer, Supervisor
 
 #: How long teardown waits for torch's profiler to write its trace.
 _TORCH_TRACE_SECONDS = 120.0
-
-_PROCESS = uuid.uuid4().hex
 
 
 class UnserializableConstant(CompileError, TypeError):
@@ -144,6 +140,10 @@ class Launcher:
                 memberships[party].append(Membership(group, actors, ids.get(group.id), given))
         return memberships
 
+    def includes_this_process(self) -> bool:
+        here = current_host().placement()
+        return any((one.machine, one.pid) == (here.machine, here.pid) for one in self._placements)
+
     def has_same_processes(self, timeout: float | None) -> bool:
         pairs = zip(self._locate(timeout), self._placements, strict=True)
         return all((now.machine, now.pid) == (then.machine, then.pid) for now, then in pairs)
@@ -173,13 +173,13 @@ class Launcher:
 
     def _peers(self, plan: Plan) -> dict[int, Peer]:
         peers: dict[int, Peer] = {}
+        cluster = self._cluster
         for (actor, name), place in zip(self._named_actors(), self._placements, strict=True):
-            actor_id = self._cluster.identify(actor)
+            actor_id = cluster.identify(actor)
             description = f"{name} (pid {place.pid} on {place.address}, actor id {actor_id})"
-            party, let_exit = len(peers) + 1, partial(self._cluster.let_exit, actor)
-            peers[party] = Peer(
-                actor_id, description, let_exit, plan.hosts[party], (place.pid, place.pid_space)
-            )
+            party, process = len(peers) + 1, (place.pid, place.pid_space)
+            let_exit, wake = partial(cluster.let_exit, actor), partial(cluster.wake, actor)
+            peers[party] = Peer(actor_id, description, let_exit, wake, plan.hosts[party], process)
         return peers
 
     def _open_session(
@@ -217,7 +217,7 @@ class Launcher:
         plan = session.plan
         groups = [m.plan.members for m in memberships[party] if m.plan.header_channels]
         return Assignment(
-            driver=f"{_PROCESS}-{os.getpid()}",
+            driver=this_driver(),
             graph_id=session.result_table.id,
             leader=allocation.leaders.get(party, session.supervisor.address),
             spec=allocation.specs[party],

@@ -1,47 +1,74 @@
-"""Holds new executions back while an actor's state is changed."""
+"""Holds new executions back while the state of some actors is changed."""
 
 import asyncio
+import os
 import threading
-from typing import Protocol
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from ....channels._native._core import Entry, ResultTable, wait
+from ....channels.arguments import Deadline
+from ....channels.transport.shm.async_wait import wait_async
+from ...errors import ResultTimeoutError
+from .backlog import Backlog
+from .session import Session
+from .supervisor import Supervisor, running
+
+_lock = threading.RLock()
+_active: set["Pause"] = set()
+_graphs: weakref.WeakSet["Pausable"] = weakref.WeakSet()
+#: So that a task which is started inside the block counts as its caller.
+_entered: ContextVar[tuple["weakref.ref[Pause]", ...]] = ContextVar("pauses", default=())
 
 
-class Pausable(Protocol):
-    _pauses: set["Pause"]
+class Pausable:
+    """One graph's part in this process's pauses."""
 
-    def _apply_pauses(self) -> None: ...
+    session: Session
+    actors: frozenset[str]
 
-    def drain(self, timeout: float | None = None) -> None: ...
+    def __init__(self) -> None:
+        #: Those of this graph, and of any other that has one of its actors.
+        self.pauses: set[Pause] = set()
 
-    async def drain_async(self, timeout: float | None = None) -> None: ...
+    def attach(self, session: Session) -> None:
+        """Before anyone can use the session."""
+        with _lock:
+            self.session, self.actors = session, session.supervisor.actors
+            _graphs.add(self)
+            self.update()
+
+    def update(self) -> None:
+        with _lock:  # or a stale count could lift a pause that has just begun
+            self.pauses = {pause for pause in _active.copy() if pause.covers(self)}
+            self.session.result_table.hold(len(self.pauses))
+
+    def lets_caller_pass(self, is_async: bool) -> bool:
+        """Whether the caller has paused another graph, and so may still run this one."""
+        pauses = self.pauses
+        if any(one.graph is self and one.blocks_its_holder(is_async) for one in pauses):
+            kind = "task" if is_async else "thread"
+            raise RuntimeError(
+                f"this {kind} has paused the graph, so its execution would wait for ever; "
+                "execute after the `with graph.paused()` block"
+            )
+        entered = [reference() for reference in _entered.get()]
+        own = (one for one in pauses if one.graph is not self)
+        return any(one in entered or one.blocks_its_holder(is_async) for one in own)
 
 
 class Pause:
-    """For `with` or `async with`. Pauses may overlap; the graph goes on after the last."""
+    """For `with` or `async with`. Pauses may overlap; a graph goes on after the last."""
 
     def __init__(self, graph: Pausable, timeout: float | None) -> None:
-        self._graph = graph
+        self.graph = graph
         self._timeout = timeout
         self._thread: int | None = None
         self._task: object = None
 
-    def _hold(self) -> None:
-        self._thread, self._task = threading.get_ident(), _current_task()
-        self._graph._pauses.add(self)
-        self._graph._apply_pauses()
-
-    def __enter__(self) -> None:
-        try:
-            self._hold()
-            self._graph.drain(self._timeout)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._graph._pauses.discard(self)
-        finally:
-            self._graph._apply_pauses()
+    def covers(self, graph: Pausable) -> bool:
+        return graph is self.graph or not graph.actors.isdisjoint(self.graph.actors)
 
     def blocks_its_holder(self, is_async: bool) -> bool:
         """Whether the caller, by waiting for this pause, would keep it from ending."""
@@ -49,10 +76,54 @@ class Pause:
             return False
         return not is_async or self._task is None or self._task is _current_task()
 
+    def _hold(self) -> None:
+        self._thread, self._task = threading.get_ident(), _current_task()
+        outer = [reference for reference in _entered.get() if reference() in _active]
+        _entered.set((*outer, weakref.ref(self)))
+        _active.add(self)
+        self._apply()
+
+    def _apply(self) -> None:
+        with _lock:
+            for graph in filter(self.covers, list(_graphs)):
+                graph.update()
+
+    def _work_of_others(self) -> Iterator[tuple[Supervisor, Entry | ResultTable]]:
+        """By supervisor, as a graph that has been dropped still finishes its work."""
+        for other in running():
+            if other is not self.graph.session.supervisor and other.actors & self.graph.actors:
+                yield from ((other, one) for one in Backlog(other.result_table, with_calls=False))
+
+    def __enter__(self) -> None:
+        try:
+            self._hold()
+            session = self.graph.session
+            deadline = Deadline(seconds := session.seconds(self._timeout))
+            session.drain(self._timeout, with_calls=False)
+            for other, source in self._work_of_others():
+                if wait((source,), deadline.left()) is None:
+                    raise _timed_out(other, seconds)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            _active.discard(self)
+        finally:
+            self._apply()
+
     async def __aenter__(self) -> None:
         try:
             self._hold()
-            await self._graph.drain_async(self._timeout)
+            session = self.graph.session
+            deadline = Deadline(seconds := session.seconds(self._timeout))
+            await session.drain_async(self._timeout, with_calls=False)
+            for other, source in self._work_of_others():
+                while wait((source,), 0) is None:
+                    if deadline.passed:
+                        raise await asyncio.to_thread(_timed_out, other, seconds)
+                    await wait_async((source,), (other.notifier,), deadline.left())
         except BaseException:
             self.__exit__()
             raise
@@ -61,8 +132,34 @@ class Pause:
         self.__exit__()
 
 
+def is_held_here(supervisor: Supervisor) -> bool:
+    """Whether this thread holds the graph's calls back, and so must not wait for them."""
+    own = (pause for pause in _active.copy() if pause.blocks_its_holder(is_async=False))
+    return any(
+        pause.graph.session.supervisor is supervisor or pause.graph.actors & supervisor.actors
+        for pause in own
+    )
+
+
+def _timed_out(other: Supervisor, seconds: float | None) -> ResultTimeoutError:
+    return ResultTimeoutError(
+        f"another graph on the same actors did not finish its work within {seconds} s, so they "
+        f"have not been paused.{other.observer.blame(None, seconds)}"
+    )
+
+
 def _current_task() -> object:
     try:
         return asyncio.current_task()
     except RuntimeError:
         return None
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _active.clear()
+    _graphs.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -107,20 +107,23 @@ class Session:
             and settings.max_buffered_results is None
         )
 
-    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False) -> Any:
+        """`is_exempt` says that no pause holds it back."""
         entry = echoes = None
         if self._may_commit_plain and len(args) == 1 and not kwargs:
             entry = self.result_table.commit_plain(args[0])
         if entry is None:
-            entry, echoes = self._submit(args, kwargs)
+            entry, echoes = self._submit(args, kwargs, is_exempt)
         if self._outputs is None:
             return CompiledDAGRef(self, entry, 0, echoes)
         return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
 
-    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Entry, Bundle | None]:
+    def _submit(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool
+    ) -> tuple[Entry, Bundle | None]:
         entry = messages = None
         try:
-            with self.result_table.begin() as entry:
+            with self.result_table.begin(is_exempt) as entry:
                 messages, echoes = self._pack(args, kwargs)
                 self.result_table.commit(messages, self._submit_timeout, entry)
         except (RingClosed, ResultTableFull) as refusal:
@@ -132,14 +135,18 @@ class Session:
             raise self._no_room()
         return entry, echoes
 
-    async def submit_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def submit_async(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False
+    ) -> Any:
         entry = messages = None
         try:
-            with self.result_table.begin() as entry:
+            with self.result_table.begin(is_exempt) as entry:
                 messages, echoes = self._pack(args, kwargs)
                 prepared = tuple(map(lambda ring, one: ring.stage(one), self._rings, messages))
                 is_first = asyncio.get_running_loop() not in self._waiting_tasks
-                if not (is_first and self.result_table.commit(prepared, 0, entry)):
+                if is_exempt:
+                    await self._commit_past_pauses(prepared, entry)
+                elif not (is_first and self.result_table.commit(prepared, 0, entry)):
                     entry.messages = prepared
                     await self._commit_in_order(prepared, entry)
         except (RingClosed, ResultTableFull) as refusal:
@@ -159,6 +166,12 @@ class Session:
             await at_front  # those ahead time out first, so this wait is bounded too
             while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
                 await wait_async((self.result_table,), (self.notifier,), deadline.left())
+
+    async def _commit_past_pauses(self, prepared: tuple[Any, ...], entry: Entry) -> None:
+        """A table that is held never becomes ready, so this waits for the work in the way."""
+        deadline = Deadline(self._submit_timeout)
+        while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
+            await wait_async((self.result_table.marker(),), (self.notifier,), deadline.left())
 
     def _pack(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -9,6 +9,7 @@ from ....channels.arguments import Deadline
 from ....channels.exiting import at_exit
 from . import supervisor as supervision
 from .backlog import Backlog
+from .pause import is_held_here
 from .supervisor import Supervisor
 from .unread_errors import log_all_unread
 
@@ -16,9 +17,7 @@ from .unread_errors import log_all_unread
 QUICK_SECONDS = 0.5
 
 
-def finish(
-    graphs: Sequence[Supervisor], reason: str, limit: float | None = None, with_calls: bool = True
-) -> None:
+def finish(graphs: Sequence[Supervisor], reason: str, limit: float | None = None) -> None:
     """Refuses new calls, and waits for accepted work while it makes progress, but for no more
     than `limit` seconds in all. The caller then closes the graphs, whatever this raises."""
     if limit is None and isinstance(sys.exc_info()[1], KeyboardInterrupt):
@@ -27,13 +26,13 @@ def finish(
     for graph in graphs:
         graph.refuse(reason)
     for graph in graphs:
-        if graph.close_reason is None and not _wait_for_backlog(graph, began, deadline, with_calls):
+        if graph.close_reason is None and not _wait_for_backlog(graph, began, deadline):
             graph.culprits = graph.observer.blame(None, max(time.monotonic() - began, 1e-9))
 
 
-def _wait_for_backlog(graph: Supervisor, began: float, limit: Deadline, with_calls: bool) -> bool:
+def _wait_for_backlog(graph: Supervisor, began: float, limit: Deadline) -> bool:
     timeout, progressed = graph.teardown_timeout, began
-    for source in Backlog(graph.result_table, with_calls):
+    for source in Backlog(graph.result_table, with_calls=not is_held_here(graph)):
         ahead = _work_ahead(graph)
         while True:
             stalled = None if timeout is None else progressed + timeout - time.monotonic()

@@ -58,6 +58,7 @@ class Peer:
     description: str
     #: Holds the actor's handle, and so keeps it alive for as long as the graph runs.
     let_exit: Callable[[], None]
+    wake: Callable[[], None]
     host: int
     #: Its pid, and the namespace of that.
     process: tuple[int, int]
@@ -79,6 +80,8 @@ class Supervisor:
         self.result_table = result_table
         self._references = GraphReferences(mesh.namespace, result_table, writers, peers)
         self._peers = peers
+        self.actors = frozenset(peer.id for peer in peers.values())
+        self.notifier = mesh.notifier
         self._address = current_host().address()
         self._descriptors = descriptors
         #: The connected actors that have not said that they have stopped.
@@ -129,9 +132,8 @@ class Supervisor:
         self._reactor = self._inquiries.reactor = Reactor.serving(self)
         _live.add(self)
         self._soon(self._open)
-        own = {peer.id for peer in self._peers.values()}
         others = [other for other in list(_live) if other is not self]
-        neighbours = [other for other in others if any(p.id in own for p in other._peers.values())]
+        neighbours = [other for other in others if other._peers and other.actors & self.actors]
         for other in neighbours:
             self.result_table.neighbours.append(other.result_table)
             other.result_table.neighbours.append(self.result_table)
@@ -279,6 +281,8 @@ class Supervisor:
     def _on_message(self, party: int, message: list[Any]) -> None:
         if message[0] == protocol.FAILED:
             self._on_failure(message[1], Failure(message[2]))
+        elif message[0] == protocol.WAKE:
+            self._peers[party].wake()
         elif message[0] == protocol.READY:
             self.unready -= {party}
             if not self.unready:

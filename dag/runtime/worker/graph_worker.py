@@ -26,6 +26,7 @@ from ....channels.transport.device.resources import Accelerator
 from ....channels.transport.device.types import IpcType
 from ....channels.transport.shm.mesh import Mesh
 from ....channels.transport.tcp.mesh import NetworkMesh, attach
+from ....channels.waiting import Event
 from ...compiler.flow import DRIVER
 from ...errors import ActorUnusableError
 from ...observe.readings import CounterFile
@@ -39,6 +40,7 @@ from .transfers import CommunicatorFailed
 #: A thread that is still inside a communicator this long after its graph stopped is stuck there.
 STUCK_SECONDS = 10.0
 _EXIT_SECONDS = 0.5
+_REPORT_SECONDS = 1.0
 
 _logger = logging.getLogger("tensorwire")
 
@@ -109,7 +111,8 @@ class GraphWorker:
         self._has_groups = bool(assignment.memberships)
         #: Whether it has communicators, or IPC mappings, that it has not given up.
         self._holds_devices = self._devices is not None
-        self.program = Program(instance, assignment, constants, mesh, self._report)
+        wake = partial(self._send_soon, [protocol.WAKE])
+        self.program = Program(instance, assignment, constants, mesh, self._report, wake)
 
     def _find_devices(self, assignment: Assignment) -> Devices | None:
         has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())
@@ -180,7 +183,7 @@ class GraphWorker:
         if question == protocol.RECORD:
             events, reading = executor.record(detail), executor.read()
             return [time.monotonic_ns(), reading, events]
-        reading, stack = executor.read(), self._scheduler.stack() if detail else None
+        reading, stack = executor.read(), self._scheduler.stack(self) if detail else None
         return [now, reading, stack, self._scheduler.activity_elsewhere(self)]
 
     def _on_lost(self) -> None:
@@ -226,7 +229,11 @@ class GraphWorker:
         self._soon(lambda: self._connection.send(message))
 
     def _report(self, execution: int, failure: Failure) -> None:
+        """Waits, as the next step may crash the process before the reactor has had a turn."""
+        is_sent = Event()
         self._send_soon([protocol.FAILED, execution, failure.message])
+        self._soon(is_sent.set)
+        is_sent.wait(_REPORT_SECONDS)
 
     def on_crash(self, error: BaseException) -> None:
         if isinstance(error, ActorExit):

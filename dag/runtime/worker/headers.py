@@ -1,7 +1,7 @@
 """How the members of a collective tell each other what they bring. A header is a COLLECTIVE
 message (codec/wire.py) or a Failure, and may have elements as a second frame."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -15,6 +15,8 @@ from ...compiler.plan import MAX_DIRECT_HEADERS
 #: The library of an array, and whether it is on the host.
 Home: TypeAlias = tuple[str, bool]
 Shape: TypeAlias = tuple[int, ...]
+
+_LATE_SECONDS = 0.005
 
 
 @lru_cache(maxsize=1024)
@@ -43,17 +45,18 @@ class HeaderExchange:
             None if route.writer == mesh.party else mesh.ring_reader(route) for route in routes
         ] or [None]
 
-    def exchange(self, header: Message, label: str) -> list[Any]:
-        """Every member's, in order."""
+    def exchange(self, header: Message, label: str, on_late: Callable[[], bool]) -> list[Any]:
+        """Every member's, in order. While one is late, it calls `on_late` until that is true."""
         if self.is_direct:
-            return self._receive(self._send(header, label))
+            return self._receive(self._send(header, label), self._readers, on_late)
         if self.party == self.members[0]:
-            frames = [bytes(first_frame(other)) for other in self._receive(header)]
+            received = self._receive(header, self._readers, on_late)
+            frames = [bytes(first_frame(other)) for other in received]
             answer = msgpack.packb(frames) if len(set(frames)) > 1 else b""
             answer = first_frame(self._send(answer, label))
         else:
             header = self._send(header, label)
-            answer = bytes(first_frame(self._readers[0].receive()))
+            answer = bytes(first_frame(self._receive(header, self._readers[:1], on_late)[0]))
         if not answer or answer[0] == wire.FAILURE:
             return [answer or header] * len(self.members)
         return msgpack.unpackb(answer)  # type: ignore[no-any-return]
@@ -68,5 +71,12 @@ class HeaderExchange:
                 ring.send(header)
         return header
 
-    def _receive(self, own: Message) -> list[Any]:
-        return [own if ring is None else ring.receive() for ring in self._readers]
+    @staticmethod
+    def _receive(own: Message, rings: list[Any], on_late: Callable[[], bool]) -> list[Any]:
+        headers = []
+        timeout: float | None = _LATE_SECONDS
+        for ring in rings:
+            while (header := own if ring is None else ring.receive(timeout)) is None:
+                timeout = None if on_late() else timeout
+            headers.append(header)
+        return headers

@@ -5,7 +5,6 @@ one becomes a Failure in its slots, so every channel gets one message for each e
 actor's later steps of that execution are skipped, and pass the Failure on.
 """
 
-import asyncio
 import inspect
 import os
 import secrets
@@ -14,7 +13,6 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from queue import SimpleQueue
 from typing import Any
 
 from ....channels._native import _core
@@ -40,17 +38,17 @@ from ...compiler.plan import (
 )
 from ...nodes.steps import VISIT
 from ...observe.readings import COUNTERS_NAME, CounterFile, Reading
-from ..assignment import Assignment
-from . import stacks
+from ..assignment import Assignment, this_driver
+from . import guard, main_thread, stacks
 from .annotations import Annotations
 from .arguments import Arguments
-from .transfers import Action, Slots, Transfers, failure_before, halt
+from .handover import Handover
+from .thread_state import ThreadState
+from .transfers import HALTED, Action, Slots, Transfers, failure_before, halt
 
 #: A tick is a list of these. channels/_native/exec/result_table.h has the rule.
 _PREDECESSOR = struct.Struct("QQ")
-#: The async steps that are running. An event loop holds its tasks only weakly.
-_tasks: set[object] = set()
-_OUR_FILES = __file__, inspect.getfile(Arguments)
+_OUR_FILES = __file__, inspect.getfile(Arguments), inspect.getfile(Handover)
 
 
 class ActorExit(Exception):
@@ -65,8 +63,10 @@ class Program:
         constants: Sequence[Any],
         mesh: Mesh,
         report: Callable[[int, Failure], None],
+        wake: Callable[[], None],
     ) -> None:
-        """`report` gives the driver a failure at once, ahead of the channels."""
+        """`report` gives the driver a failure at once, ahead of the channels. `wake` asks it to
+        call this actor."""
         plan, channels = assignment.plan, assignment.channels
         self._instance = instance
         self._loading = f"loading its value in {plan.name}"
@@ -74,7 +74,18 @@ class Program:
         self.mesh = mesh
         self._environment = assignment.environment
         self._report = report
-        self._transfers = Transfers(mesh, assignment, self._fail)
+        self._driver = assignment.driver
+        self._wake = wake
+        self.serial_actor = assignment.environment.serial_actor(instance)
+        self._is_counted = False
+        self._uses_main_thread = getattr(instance, main_thread.OPTION, False) is True
+        if self._uses_main_thread and self.serial_actor is None:
+            raise ValueError(
+                f"{plan.name} sets {main_thread.OPTION}, but it is async or has a max_concurrency "
+                "above 1, so not even its calls run on the main thread"
+            )
+        self._handover = Handover()
+        self._transfers = Transfers(mesh, assignment, self._fail, self.serial_actor, self._unlock)
         self._writers: list[EdgeWriter] = []
         self._readers: list[RingReader] = []
         self._arguments = Arguments(plan, constants, mesh)
@@ -86,9 +97,6 @@ class Program:
         self.annotations = Annotations(assignment.profiler)
         actions = list(map(self._prepare, plan.operations))
         self._actions = self.annotations.around(actions, list(map(self._name, plan.operations)))
-        #: The event loop of the async step in progress, and its task once that has begun.
-        self._async_step: list[Any] = []
-        self._async_outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self.stopped = False
         self.graph_id = assignment.graph_id
         #: For a tick that has been taken and not run: each graph that must come before it, with
@@ -110,6 +118,24 @@ class Program:
         readers = iter(self._readers)
         own = [next(readers) if isinstance(op, Read) else None for op in self._operations]
         self.executor = Executor(self.counter_file.fd, self.counter_file.token, own)
+
+    def guard(self, on_state: Callable[[ThreadState], None]) -> None:
+        """Before the first execution. `on_state` comes on the thread that runs them."""
+        if (actor := self.serial_actor) is None:
+            return
+        is_own, operations = self._driver == this_driver(), self._operations
+        modes, rooms = guard.modes_of(operations), guard.rooms_of(operations, self._writers)
+        self.executor.guard(actor.lock, is_own, modes, rooms, on_state, self._on_swallowed)
+        actor.add_graph(self._driver, is_own)
+        self._is_counted = True
+
+    def _unlock(self) -> None:
+        self.executor.unlock()
+
+    def _on_swallowed(self, slots: Slots, position: int, error: BaseException) -> None:
+        step = self._operations[position]
+        if isinstance(step, Compute) and slots[HALTED] is None:
+            halt(slots, step.fills, self._fail(error, step.label))
 
     def take_tick(self) -> None:
         """Raises RingClosed if the graph has stopped, as `run_once` and `run_until` do."""
@@ -138,11 +164,10 @@ class Program:
         return self.clock.received - (self.predecessors is not None)
 
     def stop(self) -> None:
-        """For any thread. No further step begins. An async step that has begun goes on, as any
-        call on its actor would, but the actor's other graphs no longer wait for it."""
+        """For any thread. No further step begins."""
         self.stopped = True
         self._stopping.set()
-        self._async_outcomes.put((None, RingClosed()))
+        self._handover.stop()
         self.executor.close()
         self._counter_fd.close()
 
@@ -171,8 +196,12 @@ class Program:
         return words, (reading.now_ns - reading.since_ns) / 1e9
 
     def stack(self, thread: int | None) -> str | None:
-        step = self._async_step
-        return stacks.of_async_step(*step) if step else stacks.of_thread(thread)
+        elsewhere = self._handover.stack
+        return elsewhere() if elsewhere else stacks.of_thread(thread)
+
+    @property
+    def is_queued(self) -> bool:
+        return Reading.parse(0, self.executor.read()).is_queued
 
     @property
     def is_communicating(self) -> bool:
@@ -186,7 +215,10 @@ class Program:
         """Once no execution is running."""
         self._actions = ()
         self._blank.clear()
-        self._async_outcomes = SimpleQueue()  # drops a late result
+        self._handover.close()
+        if self.serial_actor is not None and self._is_counted:
+            self._is_counted = False
+            self.serial_actor.remove_graph(self._driver, self._driver == this_driver())
         self.annotations.close()
 
     def _fail(self, error: BaseException, step: str, doing: str = "") -> Failure:
@@ -306,42 +338,11 @@ class Program:
         if name == VISIT:
             return lambda function, *args: function(self._method, *args)
         method = self._environment.method(self._instance, name)
+        if self._uses_main_thread:
+            assert self.serial_actor is not None
+            return partial(self._handover.to_actors_thread, self.serial_actor, self._wake, method)
         loop = self._environment.event_loop(self._instance, name, concurrency_group)
-        return method if loop is None else partial(self._call_on_loop, loop, method)
-
-    def _call_on_loop(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        method: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        async def run() -> None:
-            if self.stopped:  # while the loop was busy
-                return
-            _tasks.add(task := asyncio.current_task())
-            step[1] = task
-            try:
-                result = method(*args, **kwargs)
-                outcomes.put((await result if inspect.iscoroutine(result) else result, None))
-            except BaseException as error:  # SystemExit would otherwise stop the actor's loop
-                outcomes.put((None, error))
-            finally:
-                _tasks.discard(task)
-                step[1] = None
-
-        outcomes = self._async_outcomes
-        step = self._async_step = [loop, None]
-        asyncio.run_coroutine_threadsafe(run(), loop)
-        result, error = outcomes.get()
-        self._async_step = []
-        if error is not None:
-            try:
-                raise error
-            finally:
-                del error  # or the traceback's cycle would hold the arguments
-        return result
+        return method if loop is None else partial(self._handover.to_loop, loop, method)
 
 
 def _spread(returned: Any, slots: Slots, results: tuple[int, ...], label: str) -> None:

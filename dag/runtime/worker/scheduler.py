@@ -6,8 +6,9 @@ import threading
 from typing import Protocol
 
 from ....channels._native import _core
+from . import stacks
 from .program import Program
-from .thread_state import ThreadState
+from .thread_state import ThreadFollower, ThreadState
 
 
 class ScheduledGraph(Protocol):
@@ -28,17 +29,20 @@ class Scheduler:
     @classmethod
     def admit(cls, driver: str, graph: ScheduledGraph) -> "Scheduler":
         """Call on the actor's own thread, whose state a new scheduler takes on."""
+        actor = graph.program.serial_actor
+        state = ThreadState() if actor is None else None  # else each call passes it on
         with cls._lock:
             scheduler = cls._by_driver.get(driver)
             if scheduler is None:
                 scheduler = cls(driver)
-                args, name = (ThreadState(),), "tensorwire-steps"
+                args, name = (state,), "tensorwire-steps"
                 thread = threading.Thread(target=scheduler._main, args=args, name=name, daemon=True)
                 thread.start()
                 scheduler._thread = thread.ident
                 cls._by_driver[driver] = scheduler
             if scheduler._stuck is not None:
                 raise copy.copy(scheduler._stuck)
+            graph.program.guard(scheduler._follower.follow)
             scheduler._graphs.append(graph)
             scheduler._interrupt()
             return scheduler
@@ -46,6 +50,7 @@ class Scheduler:
     def __init__(self, driver: str) -> None:
         self._driver = driver
         self._thread: int | None = None
+        self._follower = ThreadFollower()
         self._graphs: list[ScheduledGraph] = []
         self._changed = _core.Latch()
         self._running: ScheduledGraph | None = None
@@ -77,18 +82,48 @@ class Scheduler:
         for other in others:
             other.on_crash(error)
 
+    @classmethod
+    def is_step_thread_of(cls, driver: str) -> bool:
+        scheduler = cls._by_driver.get(driver)
+        return scheduler is not None and scheduler._thread == threading.get_ident()
+
     def activity_elsewhere(self, graph: ScheduledGraph) -> tuple[str, float] | None:
-        running = self._running
-        return None if running is None or running is graph else running.program.activity()
+        """What the actor is doing in place of this graph's work, and for how many seconds."""
+        busy = self._in_charge()
+        if busy is None:
+            actor = graph.program.serial_actor
+            call = actor.call_in_progress() if actor else None
+            return call and (f"is running the call {call[0]}", call[1])
+        running = busy._running
+        activity = None if running is None or running is graph else running.program.activity()
+        where = "another graph" if busy is self else "another driver's graph"
+        return activity and (f"{activity[0]} in {where}", activity[1])
 
-    def stack(self) -> str | None:
-        running = self._running
-        is_at_work = running is not None and running.program.executor.current is not None
-        return running.program.stack(self._thread) if running and is_at_work else None
+    def stack(self, graph: ScheduledGraph) -> str | None:
+        busy, actor = self._in_charge(), graph.program.serial_actor
+        if busy is None:
+            return stacks.of_thread(actor.thread) if actor else None
+        running = busy._running
+        if running is None or running.program.executor.current is None:
+            return None
+        return running.program.stack(busy._thread)
 
-    def _main(self, state: ThreadState) -> None:
+    def _in_charge(self) -> "Scheduler | None":
+        """This one, or the one whose step it waits for. None if it waits for a call."""
+        running = self._running
+        if running is None or not (actor := running.program.serial_actor):
+            return self
+        if not running.program.is_queued:
+            return self
+        owner = actor.lock.owner
+        return next((one for one in list(self._by_driver.values()) if one._thread == owner), None)
+
+    def _main(self, state: ThreadState | None) -> None:
         try:
-            state.run(self._run)
+            with self._follower:
+                if state is not None:
+                    self._follower.follow(state)
+                self._run()
         except BaseException as error:  # no one graph's fault, so they all end
             while graphs := self._drop_stopped():
                 for graph in graphs:

@@ -1,57 +1,105 @@
-"""Carries what an actor set for its own thread over to the thread that runs its steps."""
+"""Carries what an actor sets for its own thread over to the threads that work for it."""
 
+import asyncio
 import contextvars
-from collections.abc import Callable
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 from ....channels.imported import imported
+from . import torch_state
+
+_ABSENT = object()
 
 
 class ThreadState:
-    """A snapshot of the calling thread: context variables, and torch's modes and device."""
+    """A snapshot of the calling thread, with the `threading.local` objects of this actor."""
 
-    def __init__(self) -> None:
-        self._context = contextvars.copy_context()
+    def __init__(self, instance: object = None) -> None:
+        self.variables = contextvars.copy_context()
+        self.locals = {id(local): (local, dict(vars(local))) for local in _locals_of(instance)}
+        self.cpus = os.sched_getaffinity(0)
         torch = imported("torch")
-        self._torch = None if torch is None else _TorchState(torch)
+        self.torch = {} if torch is None else torch_state.read(torch)
 
     def run(self, function: Callable[[], None]) -> None:
-        with ExitStack() as modes:
-            if self._torch is not None:
-                self._torch.enter(modes)
-            self._context.run(function)
+        with ThreadFollower() as follower:
+            follower.follow(self)
+            function()
 
 
-class _TorchState:
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self._grad = torch.is_grad_enabled()
-        self._inference = torch.is_inference_mode_enabled()
-        self._default_device = torch.get_default_device()
-        self._autocast = {
-            device: torch.get_autocast_dtype(device)
-            for device in ("cpu", "cuda")
-            if torch.is_autocast_enabled(device)
-        }
-        names = ("cuda", "xpu", torch._C._get_privateuse1_backend_name())  # the last is a vendor's
-        # Asking for the stream of an uninitialised device would initialise it.
-        modules: list[Any] = [getattr(torch, name, None) for name in names]
-        self._streams = [
-            (module, module.current_stream())
-            for module in modules
-            if hasattr(module, "set_stream") and getattr(module, "is_initialized", bool)()
-        ]
+class ThreadFollower(ExitStack):
+    """Makes the same changes in this thread as were made in another. What this thread has set for
+    itself stays, until the other thread changes that too. Leave it before the thread ends."""
 
-    def enter(self, modes: ExitStack) -> None:
-        torch = self._torch
-        if self._inference:
-            modes.enter_context(torch.inference_mode())
-        torch.set_grad_enabled(self._grad)
-        if self._default_device.type != "cpu":  # the mode slows every call, so only if needed
-            torch.set_default_device(self._default_device)
-        for device, dtype in self._autocast.items():
-            modes.enter_context(torch.autocast(device, dtype))
-        for module, stream in self._streams:
-            module.set_device(stream.device)
-            module.set_stream(stream)
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: ThreadState | None = None
+        self._first_tokens: dict[contextvars.ContextVar[Any], contextvars.Token[Any]] = {}
+        self._inference_mode = self.enter_context(ExitStack())
+
+    def follow(self, state: ThreadState) -> None:
+        last, self._last = self._last, state
+        if last is state:
+            return
+        for variable, value in _changes(last.variables if last else {}, state.variables):
+            if value is _ABSENT:
+                variable.reset(self._first_tokens.pop(variable))
+            else:
+                self._first_tokens.setdefault(variable, variable.set(value))
+        for key, (local, values) in state.locals.items():
+            before = last.locals[key][1] if last and key in last.locals else {}
+            for name, value in _changes(before, values):
+                if value is _ABSENT:
+                    vars(local).pop(name, None)
+                else:
+                    vars(local)[name] = value
+        if last is not None and last.cpus != state.cpus:
+            os.sched_setaffinity(0, state.cpus)
+        if state.torch:
+            before = last.torch if last else {}
+            torch_state.follow(imported("torch"), before, state.torch, self._inference_mode)
+
+
+def _changes(before: Any, after: Any) -> Iterator[tuple[Any, Any]]:
+    yield from ((key, _ABSENT) for key in before if key not in after)
+    yield from ((key, new) for key, new in after.items() if before.get(key, _ABSENT) is not new)
+
+
+def _locals_of(instance: object) -> list[threading.local]:
+    """Nothing lists them all. Those of installed libraries are left to those libraries."""
+    if instance is None:
+        return []
+    # The policy holds the loop that `asyncio.set_event_loop` was given.
+    policy = vars(asyncio.events).get("_event_loop_policy")
+    holders = instance, *type(instance).__mro__[:-1], policy
+    found = [one for holder in holders for one in _locals_in(getattr(holder, "__dict__", {}))]
+    return found + _module_locals(type(instance).__module__, len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _module_locals(actors_module: str, _module_count: int) -> list[threading.local]:
+    found = []
+    for name, module in sys.modules.copy().items():
+        package, contents = name.partition(".")[0], _contents(module)
+        is_installed = "-packages" + os.sep in str(contents.get("__file__"))
+        is_library = is_installed or package == "tensorwire" or package in sys.stdlib_module_names
+        if name == actors_module or not is_library:
+            found += _locals_in(contents)
+    return found
+
+
+def _contents(module: object) -> dict[str, Any]:
+    """Without loading a module that is lazy."""
+    try:
+        return dict(object.__getattribute__(module, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _locals_in(attributes: Any) -> list[threading.local]:
+    return [one for one in list(attributes.values()) if issubclass(type(one), threading.local)]

@@ -2,6 +2,9 @@
 
 Until a communicator is called, an error fails one execution, and the peers learn of it from the
 ring. An error inside one leaves its members out of step, so it ends the graph.
+
+They hold the actor's lock while they read a step's result, which may be part of its state. Where
+that could keep a peer waiting for ever, they work on a copy, without the lock.
 """
 
 from collections.abc import Callable
@@ -9,12 +12,14 @@ from typing import Any, TypeAlias
 
 from ....channels._native._core import RingClosed
 from ....channels.codec import Failure
+from ....channels.communicators import ndarrays
 from ....channels.transport.base import EdgeReader, EdgeWriter
 from ....channels.transport.device.communicator import Arrival, TensorSender
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import Await, CollectiveOp
 from ..assignment import Assignment
 from .headers import HeaderExchange
+from .serial_actor import SerialActor
 
 Slots: TypeAlias = list[Any]
 Action: TypeAlias = Callable[[Slots], None]
@@ -44,7 +49,15 @@ class CommunicatorFailed(Exception):
 
 
 class Transfers:
-    def __init__(self, mesh: Mesh, assignment: Assignment, fail: Fail) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        assignment: Assignment,
+        fail: Fail,
+        actor: SerialActor | None,
+        unlock: Callable[[], None],
+    ) -> None:
+        self._actor, self._unlock = actor, unlock
         self._accelerator = mesh.accelerator
         self._names = assignment.names
         self._fail = fail
@@ -58,7 +71,11 @@ class Transfers:
         assert isinstance(sender, TensorSender)
 
         def send(slots: Slots) -> None:
+            # Two drivers' transfers have no common order, so each could wait for the other's lock.
+            sender.copies = self._actor is not None and self._actor.has_several_drivers
             write(slots)
+            if sender.copies:
+                self._unlock()
             try:
                 sender.transmit()
             except BaseException as error:
@@ -98,6 +115,8 @@ class Transfers:
         call = CollectiveCall(operation, self._accelerator, exchange, self._names)
         label, uses, inputs = operation.label, operation.uses, operation.args
 
+        actor = self._actor
+
         def prepare(slots: Slots) -> Prepared | Failure:
             if (failure := failure_before(slots, uses)) is not None:
                 return failure
@@ -115,10 +134,25 @@ class Transfers:
                 return self._fail(error.with_traceback(None), label, "")
 
         def collective(slots: Slots) -> None:
-            own = prepare(slots)
-            headers = exchange.exchange(
-                own.message if isinstance(own, Failure) else own.header, label
-            )
+            def make_way() -> bool:
+                """A member that is late may be waiting for a call of this actor. Once all headers
+                are in, no member needs a lock any more."""
+                nonlocal own
+                if actor is None or not actor.lock.is_wanted:
+                    return actor is None
+                if not isinstance(own, Failure):
+                    try:
+                        own = call.prepare([_copy(slots[slot]) for slot in inputs])
+                    except Exception:  # no memory for a copy, so the lock stays
+                        return True
+                self._unlock()
+                return True
+
+            own = first = prepare(slots)
+            sent = own.message if isinstance(own, Failure) else own.header
+            headers = exchange.exchange(sent, label, make_way)
+            if own is not first and not isinstance(own, Failure):  # a header may hold the input
+                headers = [own.header if header is sent else header for header in headers]
             agreed = agree(own, headers)
             if isinstance(agreed, Failure):
                 return halt(slots, operation.fills, agreed)
@@ -131,3 +165,11 @@ class Transfers:
                 slots[slot] = result
 
         return collective
+
+
+def _copy(array: Any) -> Any:
+    if array is None:
+        return None
+    copy = ndarrays.empty_like(array)
+    ndarrays.copy(copy, array)
+    return copy

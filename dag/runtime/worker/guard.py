@@ -1,0 +1,50 @@
+"""Says which of a program's operations run under its actor's lock.
+
+The lock is held from a step until its results have been copied out, and never while waiting for an
+input or for room. A peer may be calling this actor, and would then wait for ever.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ....channels._native._core import RingClosed, RingWriter, wait
+from ....channels.transport.base import EdgeWriter
+from ...compiler.plan import Await, CollectiveOp, Compute, Operation, Read, Send, Write
+
+
+def modes_of(operations: Sequence[Operation]) -> bytes:
+    """channels/_native/exec/executor.c names the letters."""
+    return b"".join(map(_mode, operations))
+
+
+def _mode(operation: Operation) -> bytes:
+    if isinstance(operation, (Send, CollectiveOp)):
+        return b"c"
+    if isinstance(operation, (Read, Await)):
+        return b"u"
+    return b"s" if isinstance(operation, Compute) else b"l"
+
+
+def rooms_of(operations: Sequence[Operation], writers: Sequence[EdgeWriter]) -> tuple[Any, ...]:
+    """For each step, the writes of its results. Room in a channel depends on earlier executions
+    alone, so to wait for it this early cannot deadlock."""
+    rooms: list[list[Any]] = [[] for _ in operations]
+    makers: dict[int, int] = {}
+    unused = iter(writers)
+    for position, operation in enumerate(operations):
+        if isinstance(operation, Compute):
+            makers.update(dict.fromkeys(operation.fills, position))
+        elif isinstance(operation, Write):
+            rooms[makers[operation.slot]].append((position, _room(next(unused))))
+    return tuple(map(tuple, rooms))
+
+
+def _room(writer: EdgeWriter) -> RingWriter | Callable[[], None]:
+    def wait_for_room() -> None:
+        try:
+            while not writer.poll():
+                wait(writer.sources)
+        except RingClosed:
+            pass  # the write finds that too, and deals with it
+
+    return writer.ring if type(writer.ring) is RingWriter else wait_for_room
