@@ -233,6 +233,9 @@ class Executor:
     def unlock(self) -> None:
         """Run the rest of the current action without the lock."""
     @property
+    def is_running(self) -> bool:
+        """Whether the calling thread is inside one of its actions."""
+    @property
     def current(self) -> int | None:
         """The action in progress, or the one that raised."""
     def read(self) -> bytes: ...

@@ -202,7 +202,7 @@ DRIVER = """
 
     options = {"name": sys.argv[3], "lifetime": "detached", "get_if_exists": True}
     second = ray.remote(Worker).options(**options).remote()
-    graph = chain(ray.get_actor("worker-0").obey, second.echo)
+    graph = chain(ray.get_actor("worker-0").obey, second.echo, teardown_timeout=0.1)
     held = graph.execute(np.ones(1 << 20)).get()
     gate = Gate(sys.argv[2], "driver")
     graph.execute(gate)

@@ -392,6 +392,10 @@ static PyObject *Executor_current(Executor *self, void *Py_UNUSED(closure)) {
     return current ? PyLong_FromUnsignedLongLong(current - 1) : Py_NewRef(Py_None);
 }
 
+static PyObject *Executor_is_running(Executor *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(running_executor == self);
+}
+
 static PyMethodDef Executor_methods[] = {
     {"run", METHOD(Executor_run), METH_FASTCALL, NULL},
     {"run_next", METHOD(Executor_run_next), METH_VARARGS, NULL},
@@ -405,6 +409,7 @@ static PyMethodDef Executor_methods[] = {
 };
 
 static PyGetSetDef Executor_properties[] = {
+    {"is_running", (getter)Executor_is_running, NULL, NULL, NULL},
     {"current", (getter)Executor_current, NULL, NULL, NULL},
     {0},
 };

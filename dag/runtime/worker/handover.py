@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,7 +17,9 @@ _tasks: set[object] = set()
 
 
 class Handover:
-    def __init__(self) -> None:
+    def __init__(self, new_context: Callable[[], AbstractContextManager[None]]) -> None:
+        """`new_context` is called on the scheduler's thread, and entered around the step."""
+        self._new_context = new_context
         self._is_stopped = False
         self._outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         #: Gives the stack of the step that has been handed over.
@@ -45,15 +48,17 @@ class Handover:
                 return
             _tasks.add(task := asyncio.current_task())
             try:
-                result = method(*args, **kwargs)
-                outcomes.put((await result if inspect.iscoroutine(result) else result, None))
+                with context:
+                    result = method(*args, **kwargs)
+                    result = await result if inspect.iscoroutine(result) else result
+                outcomes.put((result, None))
             except BaseException as error:  # SystemExit would otherwise stop the actor's loop
                 outcomes.put((None, error))
             finally:
                 _tasks.discard(task)
                 task = None
 
-        outcomes = self._outcomes
+        outcomes, context = self._outcomes, self._new_context()
         task: asyncio.Task[Any] | None = None
         self.stack = lambda: stacks.of_async_step(loop, task)
         asyncio.run_coroutine_threadsafe(run(), loop)
@@ -69,15 +74,18 @@ class Handover:
         **kwargs: Any,
     ) -> Any:
         def run() -> None:
+            if self._is_stopped:
+                return
             try:
-                if not self._is_stopped:
-                    outcomes.put((method(*args, **kwargs), None))
+                with context:
+                    result = method(*args, **kwargs)
+                outcomes.put((result, None))
             except BaseException as error:
                 if isinstance(error, SystemExit) and is_interrupt(error):
                     raise  # the process has been told to end
                 outcomes.put((None, error))
 
-        outcomes = self._outcomes
+        outcomes, context = self._outcomes, self._new_context()
         self.stack = lambda: stacks.of_thread(actor.thread)
         actor.hand_over(run)
         wake()

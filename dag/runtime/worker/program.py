@@ -20,6 +20,7 @@ from ....channels._native._core import Executor, Latch, RingClosed, RingReader
 from ....channels.codec import Failure, Message, decode
 from ....channels.codec.copies import Copies
 from ....channels.control.descriptors import Descriptor
+from ....channels.executions import LocalGraph
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.loans import lender
 from ....channels.transport.shm.mesh import Mesh
@@ -84,7 +85,7 @@ class Program:
                 f"{plan.name} sets {main_thread.OPTION}, but it is async or has a max_concurrency "
                 "above 1, so not even its calls run on the main thread"
             )
-        self._handover = Handover()
+        self._handover = Handover(lambda: self._local.async_step(self.clock.received - 1))
         self._transfers = Transfers(mesh, assignment, self._fail, self.serial_actor, self._unlock)
         self._writers: list[EdgeWriter] = []
         self._readers: list[RingReader] = []
@@ -109,6 +110,20 @@ class Program:
         #: actor deep in a pipeline from being woken before its input exists.
         self.gate = self._readers[0] if starts_by_reading else self.clock
         self._open_executor()
+        key = f"{assignment.driver}/{assignment.graph_id}"
+        self._local: LocalGraph = LocalGraph(
+            key, self._running_execution, self._is_in_step, self._count_finished
+        )
+        self._has_ticks_left = False
+
+    def _running_execution(self) -> int | None:
+        return self.clock.received - 1 if self.executor.is_running else None
+
+    def _is_in_step(self) -> bool:
+        return isinstance(self._current, Compute) and not self.is_queued
+
+    def _count_finished(self) -> int:
+        return Reading.parse(0, self.executor.read()).finished
 
     def _open_executor(self) -> None:
         self._counter_fd = Descriptor.opened(os.memfd_create, COUNTERS_NAME, os.MFD_CLOEXEC)
@@ -135,7 +150,7 @@ class Program:
     def _on_swallowed(self, slots: Slots, position: int, error: BaseException) -> None:
         step = self._operations[position]
         if isinstance(step, Compute) and slots[HALTED] is None:
-            halt(slots, step.fills, self._fail(error, step.label))
+            self._fail_step(slots, step, error)
 
     def take_tick(self) -> None:
         """Raises RingClosed if the graph has stopped, as `run_once` and `run_until` do."""
@@ -166,6 +181,7 @@ class Program:
     def stop(self) -> None:
         """For any thread. No further step begins."""
         self.stopped = True
+        self._has_ticks_left |= self.clock.has_message
         self._stopping.set()
         self._handover.stop()
         self.executor.close()
@@ -213,6 +229,7 @@ class Program:
 
     def close(self) -> None:
         """Once no execution is running."""
+        self._local.close(self._has_ticks_left or self.clock.received > self._count_finished())
         self._actions = ()
         self._blank.clear()
         self._handover.close()
@@ -225,6 +242,10 @@ class Program:
         failure = Failure.of(error, step, doing)
         self._report(self.clock.received - 1, failure)
         return failure
+
+    def _fail_step(self, slots: Slots, step: Compute, error: BaseException) -> None:
+        halt(slots, step.fills, self._fail(error, step.label))
+        self._local.on_step_failed(self.clock.received - 1, step.label, error)
 
     def _prepare(self, operation: Operation) -> Action:
         if isinstance(operation, Read):
@@ -310,12 +331,13 @@ class Program:
                 raise ActorExit(operation.label) from None
             if self.stopped:
                 raise RingClosed from None
-            halt(slots, fills, self._fail(_without_our_frames(error), operation.label))
+            self._fail_step(slots, operation, _without_our_frames(error))
 
         def compute(slots: Slots) -> None:
             if self.stopped:
                 raise RingClosed
             if (failure := failure_before(slots, uses)) is not None:
+                self._local.on_step_failed(self.clock.received - 1, operation.label)
                 return halt(slots, fills, failure)
             try:
                 if only_slot is None:
