@@ -31,6 +31,7 @@ from ...settings import Settings
 from .backlog import Backlog
 from .inputs import InputSignature
 from .observer import CallBeside, Observer
+from .partly_read import PartlyRead
 from .refs import CompiledDAGRef
 from .supervisor import Peer, Supervisor
 
@@ -98,6 +99,8 @@ class Session:
         self._pack_one = self._writers[0].pack if takes_one else None
         self._submit_timeout = settings.submit_timeout
         self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
+        may_be_partly_read = settings.max_buffered_results is not None and len(driver.outputs) > 1
+        self._partly_read = PartlyRead(len(driver.outputs)) if may_be_partly_read else None
         self._outputs_are_results = driver.outputs == tuple(range(len(results)))
         self._may_commit_plain = takes_one and self._writers[0].is_plain
         self._may_resolve_plain = (
@@ -116,6 +119,8 @@ class Session:
             entry, echoes = self._submit(args, kwargs, is_exempt)
         if self._outputs is None:
             return CompiledDAGRef(self, entry, 0, echoes)
+        if self._partly_read is not None:
+            return self._partly_read.make_refs(self, entry, echoes)
         return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
 
     def _submit(
@@ -158,6 +163,8 @@ class Session:
             raise await _in_thread(self._submit_timeout, self._no_room)
         if self._outputs is None:
             return CompiledDAGRef(self, entry, 0, echoes)
+        if self._partly_read is not None:
+            return self._partly_read.make_refs(self, entry, echoes)
         return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
 
     async def _commit_in_order(self, prepared: tuple[Any, ...], entry: Entry) -> None:
@@ -315,9 +322,12 @@ class Session:
         return [assemble(output, values.__getitem__) for output in self.plan.driver.outputs]
 
     def _check_buffered(self, entry: Entry, limit: int) -> None:
-        if entry.unclaimed_before >= limit:
+        unread = entry.unclaimed_before
+        if self._partly_read is not None:
+            unread += self._partly_read.count_before(entry)
+        if unread >= limit:
             raise CapacityExceededError(
-                f"{entry.unclaimed_before} earlier results have not been read, and this graph's "
+                f"{unread} earlier executions have unread results, and this graph's "
                 f"max_buffered_results is {limit}; read or drop them first, or raise the limit"
             )
 
