@@ -2,7 +2,6 @@
 
 import os
 import threading
-import uuid
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
@@ -80,7 +79,6 @@ class CompiledDAG:
             cluster = RayCluster()
         self._settings = Settings.resolve(options, cluster.inherited_settings())
         self._flow = flow
-        self._id = uuid.uuid4().hex
         self._pausable = Pausable()
         self._pid = os.getpid()
         self._recovering = threading.RLock()
@@ -149,7 +147,7 @@ class CompiledDAG:
         return Profile(lambda: self._session, path, max_events)
 
     def get_id(self) -> str:
-        return self._id
+        return self._launcher.graph_id
 
     @property
     def is_teardown(self) -> bool:
@@ -313,7 +311,7 @@ class CompiledDAG:
     def __repr__(self) -> str:
         state = "stopped" if self.is_teardown else "running"
         count = len(self.plan.actors)
-        return f"CompiledDAG({self._id[:8]}, {count} actor{'s' * (count != 1)}, {state})"
+        return f"CompiledDAG({self.get_id()[:8]}, {count} actor{'s' * (count != 1)}, {state})"
 
 
 def _is_done(submitted: CompiledDAGRef | list[CompiledDAGRef]) -> bool:

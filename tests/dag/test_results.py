@@ -175,3 +175,9 @@ def test_as_completed_keeps_no_result_that_it_has_yielded(workers):
             seen.append(weakref.ref(ref.get(MAX_WAIT)))
             assert [value() for value in seen[:-1]] == [None] * (len(seen) - 1)
         assert len(seen) == 30
+
+
+def test_a_ref_prints_its_graphs_id(workers):
+    with chain(workers[0].echo) as graph:
+        ref = graph.execute(1)
+        assert str(ref) == repr(ref) == f"CompiledDAGRef({graph.get_id()}, execution=0, output=0)"

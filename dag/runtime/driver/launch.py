@@ -45,6 +45,7 @@ class Launcher:
     def __init__(
         self, flow: Flow, bindings: Bindings, settings: Settings, cluster: Cluster
     ) -> None:
+        self.graph_id = uuid.uuid4().hex
         self._flow = flow
         self._bindings = bindings
         self._settings = settings
@@ -192,6 +193,7 @@ class Launcher:
             on_error.callback(mesh.close)
             on_error.callback(mesh.leave)
             session = Session(
+                self.graph_id,
                 plan,
                 self._settings,
                 self._bundles[0],

@@ -20,6 +20,8 @@ _SEARCH_RARITY = 20
 class Resolver(Protocol):
     """What a ref needs of its graph's session."""
 
+    graph_id: str
+
     def resolve(self, entry: _core.Entry, echoes: Bundle | None, timeout: float | None) -> Any: ...
 
     async def resolve_async(self, entry: _core.Entry, echoes: Bundle | None) -> Any: ...
@@ -75,7 +77,8 @@ class CompiledDAGRef(RefBase):
         self.__reduce__()
 
     def __repr__(self) -> str:
-        return f"CompiledDAGRef(execution={self._entry.number}, output={self._index})"
+        graph_id, execution = self._session.graph_id, self._entry.number
+        return f"CompiledDAGRef({graph_id}, execution={execution}, output={self._index})"
 
     __str__ = __repr__
 

@@ -48,6 +48,7 @@ class _Unfinished:
 class Session:
     def __init__(
         self,
+        graph_id: str,
         plan: Plan,
         settings: Settings,
         constants: Bundle,
@@ -59,6 +60,7 @@ class Session:
     ) -> None:
         driver = plan.driver
         self._settings = settings
+        self.graph_id = graph_id
         self.plan = plan
         self._constants = constants
         self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
