@@ -13,6 +13,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayActorError, RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ..waiting import SlowWait
 from .ray_background import call_soon
 from .running import is_ray_running
 
@@ -139,7 +141,7 @@ class RayRefRegistry:
                     break
                 self._helpers[known] = helper
             try:
-                return getattr(helper, method).remote(*arguments).future().result()
+                return _result(getattr(helper, method).remote(*arguments).future())
             except (RayActorError, RuntimeEnvSetupError) as error:
                 self._helpers.pop(known, None)
                 if method == "release" and not isinstance(error, ActorDiedError):
@@ -172,6 +174,14 @@ class RayRefRegistry:
     def expire(self, namespace: str, at_once: bool = False) -> None:
         seconds = 0 if at_once else _EXPIRY_SECONDS
         call_soon(lambda: self._ask(_job_of(namespace), "expire", namespace, seconds))
+
+
+def _result(answer: "futures.Future[Any]") -> Any:
+    wait = SlowWait("a value that holds an ObjectRef or an actor handle")
+    while not answer.done():
+        with suppress(futures.TimeoutError):
+            answer.exception(wait.seconds_left("the helper actor that keeps them, or Ray's GCS"))
+    return answer.result()
 
 
 def _find_helper(job: str, may_start: bool, is_retry: bool) -> Any:

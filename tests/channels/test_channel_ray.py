@@ -244,7 +244,11 @@ def test_a_fetch_after_expiry_fails_rather_than_hangs(ray):
 
 @pytest.mark.usefixtures("short_expiry")
 @pytest.mark.parametrize("fate", ["read", "left unread", "never joined"])
-def test_a_killed_writers_reference_can_be_read_and_is_freed_in_any_case(kind, ray, fate):
+def test_a_killed_writers_reference_can_be_read_and_is_freed_in_any_case(
+    kind, ray, fate, monkeypatch
+):
+    # If `close` comes before the news of the death, the value is kept for late readers.
+    monkeypatch.setattr("tensorwire.channels.standalone.creator._LATE_READER_SECONDS", 0)
     doomed, ref, channel = ray.remote(Worker).remote(), ray.put("kept"), kind()
     object_id, pid = ref.hex(), ray.get(doomed.run.remote(os.getpid))
     ray.get(doomed.run.remote(Channel.write, channel, [ref]))

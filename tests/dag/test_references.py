@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -75,3 +76,17 @@ def test_releases_that_queue_up_take_one_call(ray, workers, caught_up, monkeypat
         caught_up.set()
         eventually(lambda: sum(released) >= 5)
     assert max(released) >= 5
+
+
+def test_a_long_wait_for_the_helper_is_logged(ray, workers, gate, caplog, monkeypatch):
+    name = f"references-{ray.get_runtime_context().get_job_id()}"
+    with chain(workers[0].echo) as graph, ThreadPoolExecutor(1) as pool:
+        graph.execute([ray.put(1)]).get(MAX_WAIT)
+        helper = ray.get_actor(name, namespace="tensorwire")
+        helper.__ray_call__.remote(lambda _: gate.pass_through())
+        gate.wait_until_reached()
+        monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.05)
+        submitting = pool.submit(graph.execute, [ray.put(2)])
+        eventually(lambda: "for the helper actor that keeps them" in caplog.text)
+        gate.open()
+        assert ray.get(submitting.result(MAX_WAIT).get(MAX_WAIT)) == [2]
