@@ -1,5 +1,6 @@
 """Takes a traced graph to a running Session: locate the actors, plan, allocate, and join."""
 
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
