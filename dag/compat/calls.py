@@ -51,4 +51,4 @@ def _install(actor: SerialActor, worker: Any) -> None:
             actor.end_call()
 
     worker.record_task_log_start = begin
-    client_mode_hook._set_client_hook_status = end  # type: ignore[assignment]
+    client_mode_hook._set_client_hook_status = end

@@ -42,6 +42,9 @@ class Handover:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        outcomes, context = self._outcomes, self._new_context()
+        task: asyncio.Task[Any] | None = None
+
         async def run() -> None:
             nonlocal task
             if self._is_stopped:  # while the loop was busy
@@ -58,8 +61,6 @@ class Handover:
                 _tasks.discard(task)
                 task = None
 
-        outcomes, context = self._outcomes, self._new_context()
-        task: asyncio.Task[Any] | None = None
         self.stack = lambda: stacks.of_async_step(loop, task)
         asyncio.run_coroutine_threadsafe(run(), loop)
         return self._outcome()

@@ -84,7 +84,7 @@ def _watch_signals() -> None:
     builtin = vars(sys.modules["_signal"])
     builtin["signal"] = _checked(builtin["signal"], _check_handler)
     for name, check in (("alarm", _check_alarm), ("setitimer", _check_timer)):
-        builtin[name] = vars(signal)[name] = _checked(vars(signal)[name], check)  # type: ignore[arg-type]
+        builtin[name] = vars(signal)[name] = _checked(vars(signal)[name], check)
 
 
 @cache

@@ -36,7 +36,7 @@ def read(torch: Any) -> dict[Any, Any]:
     for module in (vars(torch).get(name) for name in devices):
         # Asking for the stream of an uninitialised device would initialise it.
         if hasattr(module, "set_stream") and getattr(module, "is_initialized", bool)():
-            state["stream", module] = module.current_stream()  # type: ignore[union-attr]
+            state["stream", module] = module.current_stream()
     return state
 
 

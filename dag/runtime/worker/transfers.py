@@ -134,6 +134,8 @@ class Transfers:
                 return self._fail(error.with_traceback(None), label, "")
 
         def collective(slots: Slots) -> None:
+            own = first = prepare(slots)
+
             def make_way() -> bool:
                 """A member that is late may be waiting for a call of this actor. Once all headers
                 are in, no member needs a lock any more."""
@@ -148,7 +150,6 @@ class Transfers:
                 self._unlock()
                 return True
 
-            own = first = prepare(slots)
             sent = own.message if isinstance(own, Failure) else own.header
             headers = exchange.exchange(sent, label, make_way)
             if own is not first and not isinstance(own, Failure):  # a header may hold the input
