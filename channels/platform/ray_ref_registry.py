@@ -8,6 +8,7 @@ itself once the job has no other process.
 """
 
 import asyncio
+import logging
 import threading
 import time
 import uuid
@@ -23,12 +24,12 @@ import ray
 from ray.exceptions import ActorDiedError, RayActorError, RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..waiting import SlowWait
 from .ray_background import call_soon
 from .running import is_ray_running
 
 _NAMESPACE = "tensorwire"
 _PREFIX = "references-"
+_FIRST_WARNING_SECONDS = 30.0
 #: Time for readers that have taken a message, or cannot be heard from, to fetch its references.
 _EXPIRY_SECONDS = 60.0
 _JOB_CHECK_SECONDS = 5.0
@@ -177,10 +178,18 @@ class RayRefRegistry:
 
 
 def _result(answer: "futures.Future[Any]") -> Any:
-    wait = SlowWait("a value that holds an ObjectRef or an actor handle")
-    while not answer.done():
+    """As `SlowWait`, which is built on this package."""
+    waited = 0.0
+    while True:
         with suppress(futures.TimeoutError):
-            answer.exception(wait.seconds_left("the helper actor that keeps them, or Ray's GCS"))
+            answer.exception(seconds := waited or _FIRST_WARNING_SECONDS)
+            break
+        waited += seconds
+        logging.getLogger("tensorwire").warning(
+            "A value that holds an ObjectRef or an actor handle has waited %.0f s for the helper "
+            "actor that keeps them, or for Ray's GCS.",
+            waited,
+        )
     return answer.result()
 
 

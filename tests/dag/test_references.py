@@ -85,7 +85,7 @@ def test_a_long_wait_for_the_helper_is_logged(ray, workers, gate, caplog, monkey
         helper = ray.get_actor(name, namespace="tensorwire")
         helper.__ray_call__.remote(lambda _: gate.pass_through())
         gate.wait_until_reached()
-        monkeypatch.setattr("tensorwire.channels.waiting.FIRST_WARNING_SECONDS", 0.05)
+        monkeypatch.setattr(ray_ref_registry, "_FIRST_WARNING_SECONDS", 0.05)
         submitting = pool.submit(graph.execute, [ray.put(2)])
         eventually(lambda: "for the helper actor that keeps them" in caplog.text)
         gate.open()
