@@ -1,6 +1,7 @@
 """One value for several users in a process, none of whom may see another's changes."""
 
-import copy
+import io
+import pickle
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -58,38 +59,63 @@ def of_value(users: int, value: Any, device: str | None) -> Any:
 def of_constant(value: Any) -> Any:
     """Endless copies of the built-in containers in a value, or the value if it has none. Other
     objects in it, which may be a model's weights, are never copied."""
-    kept: dict[int, Any] = {}
-    flat: list[Any] = []
-    pending, seen, is_mutable = [value], set(), False
-    while pending:
-        item = pending.pop()
-        if type(item) in ATOMS or id(item) in seen:
-            continue
-        seen.add(id(item))
-        if not _may_need_copying(item):
-            kept[id(item)] = item
-            continue
-        is_mutable |= not isinstance(item, tuple)
-        parts = [] if type(item) is bytearray else _parts(item)
-        if type(item) in _MUTABLE and not any(map(_may_need_copying, parts)):
-            flat.append(item)
-        else:
-            pending += parts
-    if not is_mutable:
+    if not _may_need_copying(value):
         return value
-    if flat and flat[0] is value:
+    if _is_flat(value):
         return Copies(value.copy)
-    # What the memo holds already is not visited, which is many times quicker.
-    return Copies(lambda: copy.deepcopy(value, kept | {id(item): item.copy() for item in flat}))
+    outliner = _Outliner(file := io.BytesIO())
+    outliner.dump(value)
+    if not outliner.has_mutable:
+        return value
+    outline, parts, flat = file.getvalue(), outliner.parts, outliner.flat
+
+    def make() -> Any:
+        own = parts.copy()
+        for index in flat:
+            own[index] = own[index].copy()
+        filler = _Filler(io.BytesIO(outline))
+        filler.persistent_load = own.__getitem__  # type: ignore[assignment]
+        return filler.load()
+
+    return Copies(make)
+
+
+class _Outliner(pickle.Pickler):
+    """Pickles only the containers that hold others, and lists the rest in `parts`. `deepcopy`
+    would also copy the attributes of a subclass, and fails on some that pickle can take."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.parts: list[Any] = []
+        #: Where in `parts` the containers are that their own `copy` can copy, which is far quicker.
+        self.flat: list[int] = []
+        self.has_mutable = False
+        self._indexes: dict[int, int] = {}
+
+    def persistent_id(self, part: Any) -> int | None:
+        if (index := self._indexes.get(id(part))) is not None:
+            return index
+        if _may_need_copying(part):
+            self.has_mutable |= not isinstance(part, tuple)
+            if not _is_flat(part):
+                return None
+            self.flat.append(len(self.parts))
+        self.parts.append(part)
+        return self._indexes.setdefault(id(part), len(self.parts) - 1)
+
+
+class _Filler(pickle.Unpickler):
+    """On some versions of Python, only a subclass can be given a `persistent_load`."""
 
 
 def _may_need_copying(part: Any) -> bool:
     return isinstance(part, (*_MUTABLE, tuple)) and not _is_immutable(part)
 
 
-def _parts(container: Any) -> list[Any]:
-    is_dict = isinstance(container, dict)
-    return list(chain.from_iterable(container.items()) if is_dict else container)
+def _is_flat(container: Any) -> bool:
+    kind = type(container)
+    parts = chain(container, container.values()) if kind is dict else container
+    return kind is bytearray or (kind in _MUTABLE and not any(map(_may_need_copying, parts)))
 
 
 def _is_immutable(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """A step's arguments are its own to change, as those of a Ray call are."""
 
 import os
+import threading
 from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
@@ -129,3 +130,31 @@ def test_a_constants_copy_keeps_its_types_its_shape_and_its_other_objects():
     assert repr(second) == repr(constant) != repr(first)
     for unchangeable in (weights, (1, ("a", weights)), frozenset([1]), len):
         assert of_constant(unchangeable) is unchangeable
+
+
+class Settings(dict):
+    def __getattr__(self, name):
+        return self[name]
+
+    def __reduce__(self):
+        return Settings, (dict(self),)
+
+
+class Batches(list):
+    def refill(self):
+        return []
+
+
+def test_a_subclass_of_a_container_is_copied_without_the_objects_that_it_holds():
+    settings = of_constant(Settings(sizes=[1])).take
+    settings().sizes.clear()
+    assert settings().sizes == [1]
+
+    batches = Batches([1])
+    batches.weights, batches.lock, batches.seen = np.zeros(3), threading.Lock(), []
+    copy = of_constant(batches).take()
+    assert type(copy) is Batches and copy == [1] and copy.seen is not batches.seen
+    assert copy.weights is batches.weights and copy.lock is batches.lock
+
+    table = defaultdict(batches.refill, key=[])
+    assert of_constant(table).take().default_factory.__self__ is batches
