@@ -4,7 +4,8 @@ A communicator matches calls by their order alone, so one that a member leaves o
 later ones. Here a call is let through only once it is known to meet its own counterparts.
 
 P1  Members that are both in a graph are *mates* in it. A collective in a step starts only when each
-    mate has announced the same one: the same execution, after as many collectives.
+    mate has announced the same one: the same execution, after as many collectives. A member may
+    give up one that it has announced, so none is announced in an execution that a mate has stopped.
 P2  A send is announced with its execution, and waits for nobody. What was sent in an execution
     that has stopped on the receiver is discarded.
 P3  A member tells its mates when an execution stops on it. Their calls in it then fail, and it
@@ -137,6 +138,7 @@ class Pairing:
         with self._lock:
             self._known.note_refusal(cause)
             self._mailbox.flush()
+        self._end_if_faulty()
 
     # Each of the next three returns when the communicator may be called. It raises
     # UnmatchedCallError, OutOfStep, or why a peer has gone.
@@ -245,12 +247,18 @@ class Pairing:
 
         with self._lock:
             self._check_running(execution)  # under the lock, so that it comes before a stop
+            for rank in mates:
+                self._check_stop(name, execution, self._peers[rank])
             self._known.entering = execution
             self._mailbox.post(
                 mates, "enter", execution.graph.key, execution.number, self._known.made
             )
             self._mailbox.flush()
-        self._await(name, mates, has_entered)
+        try:
+            self._await(name, mates, has_entered)
+        except UnmatchedCallError as error:
+            execution.fail(str(error))  # even if this call has outlived its async step
+            raise
 
     def _check_running(self, execution: Execution) -> None:
         if execution.is_stopped:
@@ -311,7 +319,10 @@ class Pairing:
 
     def _has_refused_alike(self, peer: Peer) -> bool:
         if peer.refusals:
-            raise OutOfStep(refused_alone(peer.refusals[0][1]))
+            made, cause = peer.refusals[0]
+            if made <= self._known.made:
+                raise OutOfStep(refused_alone(cause))
+            return True  # it has made this call, and refused a later one
         if not peer.owed_refusals:
             self._known.refusing.discard(peer.rank)
         return not peer.owed_refusals

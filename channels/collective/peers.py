@@ -48,8 +48,8 @@ class Peer:
     stuck_at: int = -1
     #: For each of its refusals that this member has not matched: `made` at the time, and why.
     refusals: deque[tuple[int, str]] = field(default_factory=deque)
-    #: How many of this member's it has not matched.
-    owed_refusals: int = 0
+    #: The same for those of this member that it has not matched.
+    owed_refusals: deque[tuple[int, str]] = field(default_factory=deque)
 
 
 @dataclass(slots=True)
@@ -98,11 +98,16 @@ class Peers:
     def note_refusal(self, cause: str) -> None:
         for peer in self.by_rank.values():
             if peer.refusals:
-                peer.refusals.popleft()
+                self._match_refusals((self.made, cause), peer.refusals.popleft())
             else:
-                peer.owed_refusals += 1
+                peer.owed_refusals.append((self.made, cause))
         self.refusing.update(self.by_rank)
         self.mailbox.post(self.by_rank, "refused", self.made, cause)
+
+    def _match_refusals(self, own: tuple[int, str], theirs: tuple[int, str]) -> None:
+        """A call on a device does not wait, so they may be refusals of different calls."""
+        if own[0] != theirs[0]:
+            self.fault = self.fault or refused_alone(min(own, theirs)[1])
 
     def note_stop(self, graph: LocalGraph) -> None:
         if (sharing := self.graphs.get(graph)) is None:
@@ -183,7 +188,7 @@ class Peers:
 
     def _on_refused_message(self, peer: Peer, made: int, cause: str) -> None:
         if peer.owed_refusals:
-            peer.owed_refusals -= 1
+            self._match_refusals(peer.owed_refusals.popleft(), (made, cause))
             return
         peer.refusals.append((made, cause))
         self.refusing.add(peer.rank)  # before looking, so that no call begins unseen

@@ -251,6 +251,23 @@ def test_a_step_is_not_matched_with_a_call_outside_it(form, name):
         assert members.ray.get(early + late, timeout=SECONDS) == right(1)
 
 
+def hear_of_the_recv(_index, name):
+    eventually(lambda: groups._memberships[name].pairing._peers[1].stuck_at == 0)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_late_step_does_not_join_a_collective_that_has_been_given_up(form, name, size):
+    actors = form(size=size)
+    with graph_of(actors, name) as graph:
+        received = start(actors[1:2], receive, name)  # it holds up that actor's step
+        on(actors[:1], hear_of_the_recv, name)
+        with pytest.raises(ChannelError, match="rank 1 is in a call outside that execution"):
+            get(graph.execute((2, {})))
+        on(actors[:1], lambda _index: send(5, name))
+        assert members.ray.get(received, timeout=SECONDS) == [5]
+        assert get(graph.execute((30, {}))) == right(30, size)
+
+
 def test_a_graph_that_stops_frees_a_step_that_waits_for_a_call(form, name, gate):
     def only_rank_1(loaded, rank, name):
         if rank:

@@ -7,10 +7,11 @@ import pytest
 
 from tensorwire.channels import ChannelBrokenError
 from tensorwire.channels import collective as col
-from tensorwire.channels.collective import groups
+from tensorwire.channels.collective import backends, groups
 from tests.collective import members
 from tests.collective.members import SECONDS, add, all_fail, join, join_as, on, start
 from tests.support.leaks import eventually
+from tests.support.rays_communicator import Rendezvous
 
 
 def send(value, name):
@@ -37,6 +38,32 @@ def test_a_collective_that_one_member_refuses_ends_the_group(form, name, is_wait
     on(actors[:1], refuse, name)
     all_fail(waiting, ChannelBrokenError, "on rank 0, allreduce was refused with ValueError")
     all_fail(start(actors, add, name), ChannelBrokenError, "read-only")
+
+
+class NeverWaits(Rendezvous):
+    """NCCL returns before its peers have called, and the simulated GPU does not."""
+
+    def allreduce(self, *_):
+        pass
+
+
+def test_a_member_that_is_ahead_refuses_a_later_call(workers, name, monkeypatch):
+    def add_and_refuse(index):
+        add(index, name)
+        refuse(index, name)
+
+    def hear_of_the_refusal(_index):
+        eventually(lambda: groups._memberships[name].pairing._peers[0].refusals)
+
+    monkeypatch.setitem(backends._registered, "MINE", NeverWaits)
+    col.create_collective_group(workers[:2], 2, [0, 1], "mine", name)
+    ahead, behind = workers[:1], workers[1:2]
+    on(ahead, add_and_refuse)
+    on(behind, hear_of_the_refusal)
+    on(behind, add_and_refuse)
+    on(ahead, add_and_refuse)
+    on(behind, refuse, name)  # not the call that rank 0 has refused, but the one before
+    all_fail(start(behind, add, name), ChannelBrokenError, "on rank 1, allreduce was refused")
 
 
 def test_a_refused_recv_does_not_leave_its_message_for_the_next(form, name):
