@@ -74,7 +74,7 @@ def of_constant(value: Any) -> Any:
         for index in flat:
             own[index] = own[index].copy()
         filler = _Filler(io.BytesIO(outline))
-        filler.persistent_load = own.__getitem__  # type: ignore[assignment]
+        filler.persistent_load = own.__getitem__  # type: ignore[method-assign]
         return filler.load()
 
     return Copies(make)
