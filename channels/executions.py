@@ -100,7 +100,8 @@ class LocalGraph:
     def close(self, is_cut_short: bool) -> None:
         finished = self.count_finished()
         _open.pop(self.key, None)
-        _closed.append(self)
+        if listeners or is_cut_short or self.failure:  # else no group has anything to learn
+            _closed.append(self)
         self.running, self.is_in_step, self.count_finished = lambda: None, bool, lambda: finished
         self.halt(Stop(finished, math.inf, "the graph has stopped"), has_failed=is_cut_short)
 

@@ -283,6 +283,7 @@ def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, work
     given.gate = gate
     with chain(stuck.echo) as bystander:
         graph = compiled([stuck, workers[0]], "allreduce", transport=given)
+        graph._session.supervisor.teardown_timeout = 0
         graph.execute(torch.ones(1), torch.ones(1))
         gate.wait_until_reached()
         queued = bystander.execute(1)

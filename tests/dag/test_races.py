@@ -216,7 +216,7 @@ def test_a_step_that_is_awaiting_at_teardown_goes_on_and_holds_up_no_graph(ray, 
 @pytest.mark.usefixtures("long_stop_timeout")
 def test_a_step_that_waits_for_a_blocked_event_loop_never_begins_after_teardown(ray, spawn, gate):
     actor = spawn(Waiter)
-    graph = chain(actor.step)
+    graph = chain(actor.step, teardown_timeout=0)
     blocking = actor.block.remote(gate)
     gate.wait_until_reached()
     graph.execute(False)
