@@ -47,8 +47,12 @@ def _install(actor: SerialActor, worker: Any) -> None:
 
     def end(is_outermost: bool) -> None:
         after_task(is_outermost)
-        if is_outermost and threading.get_ident() == actor.thread:
+        if is_outermost and threading.get_ident() == actor.thread and not is_exiting():
             actor.end_call()
+
+    def is_exiting() -> bool:
+        """After `exit_actor()` Ray runs no more calls, so the lock is kept from the steps too."""
+        return bool(worker.connected and worker.core_worker.get_current_actor_should_exit())
 
     worker.record_task_log_start = begin
     client_mode_hook._set_client_hook_status = end

@@ -1,6 +1,9 @@
 """The C core's Executor, driven directly."""
 
 import os
+import signal
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -8,8 +11,10 @@ import pytest
 
 from tensorwire.channels._native import _core
 from tensorwire.dag.observe.readings import COUNTERS_NAME, CounterFile, Reading, events_in, peek
-from tests.native.rig import BLOCK, DEADLINE, Ring, start_asleep
+from tests.channels.test_core_result_table import Desk
+from tests.native.rig import BLOCK, DEADLINE, Ring, start, start_asleep
 from tests.support.faults import in_a_child
+from tests.support.leaks import eventually
 
 TOKEN = 2**63 + 5
 
@@ -148,3 +153,154 @@ def test_bad_arguments(fd):
             executor.run(actions, None)
     with pytest.raises(OverflowError):
         executor.record(-1)
+
+
+# The actor's lock
+
+
+@pytest.fixture
+def lock():
+    return _core.ActorLock(int)
+
+
+def guarded(fd, lock, modes, rooms=None, is_own=False, on_state=id, on_error=None):
+    executor = _core.Executor(fd, TOKEN, [None] * len(modes))
+    executor.guard(lock, is_own, modes, rooms or ((),) * len(modes), on_state, on_error)
+    return executor
+
+
+def finish(*futures):
+    for future in futures:
+        future.thread.join(DEADLINE)
+    return [future.result(0) for future in futures]
+
+
+def test_the_lock_goes_to_its_waiters_in_order(lock):
+    def take_a_turn(name):
+        lock.acquire()
+        turns.append(name)
+        lock.release()
+
+    turns = []
+    lock.acquire(), lock.acquire()
+    finish(start(lock.release))
+    assert (lock.owner, lock.is_wanted) == (threading.get_ident(), False)
+    waiters = [start_asleep(take_a_turn, n) for n in range(2)]
+    assert lock.is_wanted
+    lock.wake_waiters()
+    lock.release()
+    take_a_turn("again")
+    finish(*waiters)
+    assert (turns, lock.owner, lock.is_wanted) == ([0, 1, "again"], 0, False)
+
+
+def test_a_waiter_that_raises_leaves_the_line():
+    lock = _core.ActorLock(lambda: 1 / 0)
+    lock.acquire()
+    with pytest.raises(ZeroDivisionError):
+        finish(start(lock.acquire))
+    assert not lock.is_wanted
+    lock.release()
+    assert lock.owner == 0
+
+
+def test_modes_say_what_is_locked_and_an_error_unlocks(fd, lock):
+    def note(seen):
+        seen.append(bool(lock.owner))
+
+    rooms = (), ((2, lambda: note(seen)),), (), (), ()
+    executor, seen = guarded(fd, lock, b"uslcu", rooms), []
+    executor.run((note,) * 5, seen)
+    assert seen == [False, False, True, True, True, False]
+    with pytest.raises(TypeError):
+        executor.run((id, int, id, id, id), seen)
+    assert lock.owner == 0
+    executor.close()
+
+
+def test_each_state_is_passed_on_once_and_not_kept(fd, lock):
+    state, seen = object(), []
+    references = sys.getrefcount(state)
+    executor = guarded(fd, lock, b"us", on_state=lambda new: seen.append(new is state))
+    for lock.state in (None, state, state, None):
+        executor.run((id, id), None)
+    executor.close()
+    assert (seen, sys.getrefcount(state)) == ([True], references)
+
+
+def test_only_a_step_can_be_failed_and_only_its_first_error_counts(fd, lock):
+    def fail_twice(accepted):
+        accepted += _core.fail_step(first), _core.fail_step(KeyError())
+
+    first, accepted, failed = ValueError(), [], []
+    executor = guarded(fd, lock, b"ls", on_error=lambda _, *rest: failed.append(rest))
+    executor.run((fail_twice,) * 2, accepted)
+    assert (accepted, failed) == ([False, False, True, True], [(1, first)])
+    assert not _core.fail_step(first)
+    executor.close()
+
+
+def test_closing_cancels_a_wait_and_unlocks_only_a_communicator(fd, lock):
+    def close(executor):
+        executor.close()
+        seen.append(bool(lock.owner))
+
+    executor, seen = guarded(fd, lock, b"s"), []
+    lock.acquire()
+    waiting = start_asleep(executor.run, (pytest.fail,), "it ran")
+    assert reading_of(executor).is_queued
+    executor.close()
+    with pytest.raises(_core.RingClosed):
+        finish(waiting)
+    lock.release()
+    for modes in (b"sl", b"cl"):
+        executor = guarded(fd := os.memfd_create(COUNTERS_NAME), lock, modes)
+        os.close(fd)
+        with pytest.raises(_core.RingClosed):
+            executor.run((close, pytest.fail), executor)
+    assert (seen, lock.owner) == ([True, False], 0)
+
+
+def test_a_signal_that_ends_a_wait_for_the_actors_own_graph_ends_the_loan(fd, lock):
+    def interrupt(_):
+        eventually(lambda: lock.is_wanted)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert is_caught.wait(DEADLINE)
+
+    executor, is_caught, ran = guarded(fd, lock, b"ss", is_own=True), threading.Event(), []
+    before = signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    lock.own_graphs = 1
+    lock.acquire()
+    try:
+        with Desk() as desk:
+            running = start_asleep(executor.run, (interrupt, lambda _: ran.append(True)), None)
+            with pytest.raises(ZeroDivisionError):
+                desk.commit().wait(DEADLINE)
+        is_caught.set()
+        eventually(lambda: ran or reading_of(executor).is_queued)
+        assert (ran, lock.owner) == ([], threading.get_ident())
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+        lock.release()
+    finish(running)
+    assert (ran, lock.owner) == ([True], 0)
+    executor.close()
+
+
+def test_bad_arguments_for_the_lock(fd, lock):
+    with pytest.raises(TypeError):
+        _core.ActorLock()
+    executor = _core.Executor(fd, TOKEN, [None])
+    for wrong in ((None, False, b"s", ((),)), (lock, False, "s", ((),)), (lock, False, b"s", [()])):
+        with pytest.raises(TypeError):
+            executor.guard(*wrong, id, id)
+    pairs = None, (), (0,), (0, id, id), (-1, id), (1, id), (2**70, id), ("0", id), [0, id]
+    for wrong in ((b"", ((),)), (b"s", ()), (b"s", (None,)), *((b"s", ((p,),)) for p in pairs)):
+        with pytest.raises(ValueError, match="covers each action"):
+            executor.guard(lock, False, *wrong, id, id)
+    executor.guard(lock, False, b"s", (((0, "not callable"),),), id, id)
+    with pytest.raises(ValueError, match="comes first"):
+        executor.guard(lock, False, b"s", ((),), id, id)
+    with pytest.raises(TypeError, match="not callable"):
+        executor.run((pytest.fail,), "it ran")
+    executor.close()

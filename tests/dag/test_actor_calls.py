@@ -17,6 +17,7 @@ from tensorwire.channels import CPUCommunicator
 from tensorwire.channels.types import SharedMemoryType
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 from tensorwire.dag.compat import calls
+from tensorwire.dag.runtime.worker import transfers
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.leaks import eventually
 
@@ -147,6 +148,47 @@ def test_a_collective_that_makes_way_for_a_call_keeps_its_input(ray, workers, ga
         assert [set(total) for total in ray.get(refs)] == [{2}, {2}]
 
 
+class Weights(Worker):
+    def __init__(self):
+        import torch
+
+        self.weights = torch.ones(2)
+
+    def until_a_call_waits(self, gate):
+        gate.pass_through()
+        wait_for_a_call()
+        return self.weights
+
+    def overwrite(self):
+        self.weights.fill_(100)
+
+
+@pytest.mark.parametrize("user", ["a collective", "two sends", "a send after a receive"])
+def test_a_call_does_not_come_between_a_step_and(ray, spawn, workers, gate, user):
+    import torch
+
+    a, (b, c, *_) = spawn(Weights), workers
+    with InputNode() as x:
+        late = b.apply.bind(lambda _: torch.ones(2), x) if user != "two sends" else None
+        own = a.until_a_call_waits.bind(x)
+        if user == "a collective":
+            outputs, expected = allreduce.bind([own, late]), [[2, 2]] * 2
+        elif user == "two sends":
+            own = own.with_tensor_transport(CPUCommunicator(3, [a, b, c]))
+            outputs, expected = [b.echo.bind(own), c.echo.bind(own)], [[1, 1]] * 2
+        else:
+            communicator = CPUCommunicator(2, [a, b])
+            late, own = (one.with_tensor_transport(communicator) for one in (late, own))
+            outputs, expected = [a.echo.bind(late), b.echo.bind(own)], [[1, 1]] * 2
+    with MultiOutputNode(outputs).compile() as graph:
+        refs = graph.execute(gate)
+        gate.wait_until_reached()
+        overwritten = a.overwrite.remote()
+        gate.open()
+        assert [one.tolist() for one in ray.get(refs, timeout=MAX_WAIT)] == expected
+        ray.get(overwritten)
+
+
 class AwaitsItsReceiver(CPUCommunicator):
     """Its `send` returns only once the actor has answered a call, as a peer may need it to."""
 
@@ -158,12 +200,16 @@ class AwaitsItsReceiver(CPUCommunicator):
         super().send(tensor, peer_rank)
 
 
-def test_with_two_drivers_a_transfer_sends_a_copy_and_frees_the_actor(ray, workers):
+@pytest.mark.parametrize("drivers", [1, 2])
+def test_a_transfer_that_may_wait_sends_a_copy_and_frees_the_actor(ray, spawn, workers, drivers):
     import torch
 
-    a, b, c, _ = workers
+    a, (b, c, *_) = spawn(), workers
+    if drivers == 2:  # which is reason enough on a GPU too
+        call(ray, a, lambda: setattr(transfers, "_is_on_host", lambda _: False))
     ray.get(a.record.remote(torch.ones(2)))
-    ray.get(c.__ray_call__.remote(lambda own: own.log.append(chain(a.echo))))
+    theirs = a if drivers == 2 else b
+    ray.get(c.__ray_call__.remote(lambda own: own.log.append(chain(theirs.echo))))
     with InputNode() as x:
         own = a.apply.bind(lambda log, _: log[0], a.history.bind(), x)
         output = b.apply.bind(torch.sum, own.with_tensor_transport(AwaitsItsReceiver(2, [a, b])))
@@ -311,6 +357,51 @@ def test_a_step_that_would_wait_for_itself_raises(ray, workers):
     assert ray.get(actor.__ray_call__.remote(drive), timeout=MAX_WAIT)
 
 
+class OnMainThread(Worker):
+    steps_on_main_thread = True
+
+
+class Async(Worker):
+    async def execute_own(self, _):
+        return await (await self.graph.execute_async(0))
+
+    async def drive(self, actor):
+        with chain(actor.execute_own, teardown_timeout=0) as self.graph:
+            return await self.execute_own(0)
+
+
+def test_a_step_on_an_event_loop_that_would_wait_for_itself_raises(ray, spawn):
+    actor = spawn(Async)
+    with pytest.raises(RuntimeError, match="wait for that step"):
+        ray.get(actor.drive.remote(actor), timeout=MAX_WAIT)
+
+
+def test_a_step_on_the_main_thread_can_wait_for_any_graph_but_its_actors(ray, spawn, workers):
+    def execute(graphs, name):
+        return graphs[0][name].execute(lambda: time.sleep(0.01) or name).get()
+
+    def compile_both(instance):
+        instance.log.append({"own": executing(), "other": chain(other.obey)})
+
+    def executing():
+        with InputNode() as x:
+            step = actor.apply.bind(execute, actor.history.bind(), x)
+        return step.compile()
+
+    def through_own(name):
+        call = actor.__ray_call__.remote(lambda own: own.log[0]["own"].execute(name).get())
+        return ray.get(call, timeout=MAX_WAIT)
+
+    actor, other = spawn(OnMainThread), workers[0]
+    ray.get(actor.__ray_call__.remote(compile_both))
+    with executing() as graph:
+        for ask in (through_own, lambda name: graph.execute(name).get(MAX_WAIT)):
+            assert ask("other") == "other"
+            with pytest.raises(RuntimeError, match="wait for that step"):
+                ask("own")
+    ray.get(actor.__ray_call__.remote(lambda own: own.log[0]["other"].teardown()))
+
+
 # Settings of the actor's thread
 
 
@@ -403,6 +494,31 @@ def test_steps_follow_what_calls_set_for_their_thread(ray, spawn):
         graph.execute(set_the_variable).get(MAX_WAIT)
         ray.get(actor.run.remote(observe))
         assert graph.execute(observe).get(MAX_WAIT)["variable"] == "by a step"
+
+
+def test_steps_follow_changes_before_the_first_and_out_of_inference_mode(ray, spawn):
+    def before_compiling(actor):
+        import torch
+
+        asyncio.set_event_loop(asyncio.new_event_loop())
+        torch.set_flush_denormal(True)
+
+    def before_the_first_step(actor):
+        import torch
+
+        torch.set_flush_denormal(False)
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        torch.set_autocast_enabled("cpu", True)
+        actor.undo = torch.inference_mode()
+        actor.undo.__enter__()
+
+    actor = spawn(Configurable)
+    ray.get(actor.run.remote(before_compiling))
+    with chain(actor.run) as graph:
+        for change in (before_the_first_step, lambda actor: actor.undo.__exit__(None, None, None)):
+            ray.get(actor.run.remote(change))
+            ray.get(actor.run.remote(lambda actor: vars(actor).pop("weight", None) is None))
+            assert graph.execute(observe).get(MAX_WAIT) == ray.get(actor.run.remote(observe))
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])
@@ -517,6 +633,50 @@ def test_an_actor_can_run_its_steps_on_the_main_thread(ray, spawn, gate):
 def test_a_concurrent_actor_has_no_main_thread_to_offer(spawn):
     with pytest.raises(ValueError, match="steps_on_main_thread, but it is async or"):
         chain(spawn(MainThreadGrader, max_concurrency=2).echo)
+
+
+def test_no_step_runs_after_a_call_has_ended_the_actor(ray, spawn, gate, tmp_path):
+    def leave():
+        gate.pass_through()
+        ray.actor.exit_actor()
+
+    actor = spawn()
+    with chain(actor.obey, teardown_timeout=0) as graph:
+        actor.obey.remote(leave)
+        gate.wait_until_reached()
+        ref = graph.execute((tmp_path / "ran").touch)
+        eventually(lambda: is_waiting_for_the_actor(graph))
+        gate.open()
+        with pytest.raises(ray.exceptions.ActorDiedError):
+            ref.get(MAX_WAIT)
+    assert not (tmp_path / "ran").exists()
+
+
+class Grouped(Worker):
+    def stream(self, gate):
+        yield self.record("first")
+        gate.pass_through()
+        yield self.record("last")
+
+
+def test_steps_wait_for_a_whole_stream_but_not_for_other_concurrency_groups(ray, new_gate):
+    actor = ray.remote(num_cpus=0, concurrency_groups={"io": 1})(Grouped).remote()
+    beside, streaming = new_gate(), new_gate()
+    try:
+        with chain(actor.record) as graph:
+            held = actor.obey.options(concurrency_group="io").remote(beside)
+            beside.wait_until_reached()
+            stream = actor.stream.remote(streaming)
+            streaming.wait_until_reached()
+            ref = graph.execute("step")
+            eventually(lambda: is_waiting_for_the_actor(graph))
+            streaming.open()
+            ray.get(list(stream)), ref.get(MAX_WAIT)
+            assert ray.get(actor.history.remote()) == ["first", "last", "step"]
+            beside.open()
+            ray.get(held)
+    finally:
+        ray.kill(actor)
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", "exit_actor"])

@@ -76,3 +76,21 @@ def test_a_task_and_its_children_pass_the_tasks_that_it_holds(ray, workers, gate
         asyncio.run(main())
     history = ray.get(a.history.remote())
     assert (history[0], history[-1], len(history)) == ("passed", "held", 202)
+
+
+def test_another_task_cannot_pass_a_pause_by_blocking_the_loop(ray, workers):
+    async def blocking_request(paused):
+        await paused.wait()
+        other.execute("passed")
+
+    async def main():
+        request = asyncio.create_task(blocking_request(paused := asyncio.Event()))
+        async with graph.paused():
+            paused.set()
+            with pytest.raises(RuntimeError, match="another task of this thread has paused"):
+                await request
+            assert other.execute("own").get(MAX_WAIT) == "own"
+
+    with chain(workers[0].echo) as graph, chain(workers[0].record) as other:
+        asyncio.run(main())
+    assert ray.get(workers[0].history.remote()) == ["own"]

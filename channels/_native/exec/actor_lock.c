@@ -20,11 +20,15 @@ typedef struct {
 
 /* The lock of which this thread last took both levels. It is kept alive. */
 static _Thread_local ActorLock *held;
+/* `on_wait` runs a step for the lock's owner, so a wait in there has nothing to lend. */
+static _Thread_local bool is_in_on_wait;
 
 static void give_up(LockLevel *level, unsigned long thread) {
+    if (level->next == thread) level->next = 0;
     if (level->owner != thread) return;
-    level->owner = 0;
-    if (level->waiters.next == &level->waiters) return;
+    level->owner = level->next;
+    level->next = 0;
+    if (level->owner || level->waiters.next == &level->waiters) return;
     Link *link = level->waiters.next;
     Waiter *first = LINK_OWNER(link, Waiter);
     link_remove(link);
@@ -52,7 +56,10 @@ static int wait_in_line(ActorLock *self, LockLevel *level, unsigned long thread,
             raise_closed();
             break;
         }
+        bool was_in_on_wait = is_in_on_wait;
+        is_in_on_wait = true;
         PyObject *result = PyObject_CallNoArgs(self->on_wait);
+        is_in_on_wait = was_in_on_wait;
         if (!result) break;
         Py_DECREF(result);
         if (level->owner != thread) sleep_briefly(&waiter);
@@ -87,13 +94,17 @@ void actor_lock_release(ActorLock *self, unsigned long thread) {
 ActorLock *actor_lock_to_lend(void) {
     ActorLock *lock = held;
     bool has_both = lock && lock->own_graphs && lock->outer.owner == PyThread_get_thread_ident();
-    return has_both ? lock : NULL;
+    return has_both && !is_in_on_wait ? lock : NULL;
 }
 
 void actor_lock_lend(ActorLock *self) { give_up(&self->inner, PyThread_get_thread_ident()); }
 
 int actor_lock_take_back(ActorLock *self) {
-    return take(self, &self->inner, PyThread_get_thread_ident(), NULL);
+    unsigned long thread = PyThread_get_thread_ident();
+    if (!take(self, &self->inner, thread, NULL)) return 0;
+    /* The caller may catch a signal handler's exception and go on, so no further step may begin. */
+    *(self->inner.owner ? &self->inner.next : &self->inner.owner) = thread;
+    return -1;
 }
 
 void actor_lock_forget_after_fork(void) { held = NULL; }

@@ -6,6 +6,7 @@
 
 typedef struct {
     unsigned long owner; /* a thread, or 0 */
+    unsigned long next;  /* a thread that gets it ahead of the waiters, or 0 */
     Link waiters;
 } LockLevel;
 

@@ -128,8 +128,9 @@ static int call_back(PyObject **member, PyObject *arguments) {
 }
 
 static int follow_state(Executor *self) {
-    if (self->state == self->lock->state || !self->lock->state) return 0;
-    PyObject *state = Py_NewRef(self->lock->state);
+    PyObject *state = self->lock->state;
+    if (state == self->state || !state || state == Py_None || self->is_closed) return 0;
+    Py_INCREF(state);
     Py_XSETREF(self->state, Py_NewRef(state));
     return call_back(&self->on_state, Py_BuildValue("(N)", state));
 }
@@ -384,6 +385,7 @@ static void Executor_dealloc(Executor *self) {
     Py_XDECREF(self->on_state);
     Py_XDECREF(self->on_error);
     Py_XDECREF(self->state);
+    Py_XDECREF(self->step_error);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -54,8 +54,16 @@ class Pausable:
                 "execute after the `with graph.paused()` block"
             )
         entered = [reference() for reference in _entered.get()]
-        own = (one for one in pauses if one.graph is not self)
-        return any(one in entered or one.blocks_its_holder(is_async) for one in own)
+        others = [one for one in pauses if one.graph is not self]
+        blocked = [one for one in others if one.blocks_its_holder(is_async)]
+        if any(one in entered for one in others) or any(map(Pause.is_callers, blocked)):
+            return True
+        if blocked:
+            raise RuntimeError(
+                "another task of this thread has paused one of the graph's actors, so this "
+                "execution would wait for ever; use `await graph.execute_async(...)`"
+            )
+        return False
 
 
 class Pause:
@@ -74,7 +82,11 @@ class Pause:
         """Whether the caller, by waiting for this pause, would keep it from ending."""
         if self._thread != threading.get_ident():
             return False
-        return not is_async or self._task is None or self._task is _current_task()
+        return not is_async or self.is_callers()
+
+    def is_callers(self) -> bool:
+        """On the thread that holds it: whether it is not another task's."""
+        return self._task is None or self._task is _current_task()
 
     def _hold(self) -> None:
         self._thread, self._task = threading.get_ident(), _current_task()

@@ -9,12 +9,27 @@ from typing import Any
 
 from ....channels._native._core import RingClosed, RingWriter, wait
 from ....channels.transport.base import EdgeWriter
-from ...compiler.plan import Await, CollectiveOp, Compute, Operation, Read, Send, Write
+from ...compiler.plan import Await, CollectiveOp, Compute, Operation, Read, Receive, Send, Write
 
 
 def modes_of(operations: Sequence[Operation]) -> bytes:
     """channels/_native/exec/executor.c names the letters."""
-    return b"".join(map(_mode, operations))
+    first = sends_by_first_transfer(operations)
+    return b"".join(b"c" if at in first else _mode(one) for at, one in enumerate(operations))
+
+
+def sends_by_first_transfer(operations: Sequence[Operation]) -> dict[int, list[int]]:
+    """The positions of each step's SENDs, by that of the first SEND or RECEIVE after the step."""
+    sends: dict[int, list[int]] = {}
+    first = None
+    for position, operation in enumerate(operations):
+        if isinstance(operation, Compute):
+            first = None
+        elif isinstance(operation, (Send, Receive)) and first is None:
+            first = position
+        if isinstance(operation, Send) and first is not None:
+            sends.setdefault(first, []).append(position)
+    return sends
 
 
 def _mode(operation: Operation) -> bytes:
@@ -26,14 +41,19 @@ def _mode(operation: Operation) -> bytes:
 
 
 def rooms_of(operations: Sequence[Operation], writers: Sequence[EdgeWriter]) -> tuple[Any, ...]:
-    """For each step, the writes of its results. Room in a channel depends on earlier executions
-    alone, so to wait for it this early cannot deadlock."""
+    """For each step, the writes of its results, and of the collectives that follow it at once: a
+    call must not come between it and them. Room in a channel depends on earlier executions alone,
+    so to wait for it this early cannot deadlock."""
     rooms: list[list[Any]] = [[] for _ in operations]
     makers: dict[int, int] = {}
-    unused = iter(writers)
+    unused, step = iter(writers), None
     for position, operation in enumerate(operations):
         if isinstance(operation, Compute):
-            makers.update(dict.fromkeys(operation.fills, position))
+            if step is None or not isinstance(operation, CollectiveOp):
+                step = position
+            makers.update(dict.fromkeys(operation.fills, step))
+        elif isinstance(operation, (Read, Await)):
+            step = None
         elif isinstance(operation, Write):
             rooms[makers[operation.slot]].append((position, _room(next(unused))))
     return tuple(map(tuple, rooms))

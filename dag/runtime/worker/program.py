@@ -79,13 +79,13 @@ class Program:
         self._wake = wake
         self.serial_actor = assignment.environment.serial_actor(instance)
         self._is_counted = False
-        self._uses_main_thread = getattr(instance, main_thread.OPTION, False) is True
-        if self._uses_main_thread and self.serial_actor is None:
+        self.uses_main_thread = getattr(instance, main_thread.OPTION, False) is True
+        if self.uses_main_thread and self.serial_actor is None:
             raise ValueError(
                 f"{plan.name} sets {main_thread.OPTION}, but it is async or has a max_concurrency "
                 "above 1, so not even its calls run on the main thread"
             )
-        self._handover = Handover(lambda: self._local.async_step(self.clock.received - 1))
+        self._handover = Handover(lambda: self.local.async_step(self.clock.received - 1))
         self._transfers = Transfers(mesh, assignment, self._fail, self.serial_actor, self._unlock)
         self._writers: list[EdgeWriter] = []
         self._readers: list[RingReader] = []
@@ -97,6 +97,7 @@ class Program:
         self._arena = mesh.own_arena
         self.annotations = Annotations(assignment.profiler)
         actions = list(map(self._prepare, plan.operations))
+        self._transfers.copy_before_waiting(plan.operations, actions)
         self._actions = self.annotations.around(actions, list(map(self._name, plan.operations)))
         self.stopped = False
         self.graph_id = assignment.graph_id
@@ -111,7 +112,7 @@ class Program:
         self.gate = self._readers[0] if starts_by_reading else self.clock
         self._open_executor()
         key = f"{assignment.driver}/{assignment.graph_id}"
-        self._local: LocalGraph = LocalGraph(
+        self.local: LocalGraph = LocalGraph(
             key, self._running_execution, self._is_in_step, self._count_finished
         )
         self._has_ticks_left = False
@@ -229,7 +230,7 @@ class Program:
 
     def close(self) -> None:
         """Once no execution is running."""
-        self._local.close(self._has_ticks_left or self.clock.received > self._count_finished())
+        self.local.close(self._has_ticks_left or self.clock.received > self._count_finished())
         self._actions = ()
         self._blank.clear()
         self._handover.close()
@@ -245,7 +246,7 @@ class Program:
 
     def _fail_step(self, slots: Slots, step: Compute, error: BaseException) -> None:
         halt(slots, step.fills, self._fail(error, step.label))
-        self._local.on_step_failed(self.clock.received - 1, step.label, error)
+        self.local.on_step_failed(self.clock.received - 1, step.label, error)
 
     def _prepare(self, operation: Operation) -> Action:
         if isinstance(operation, Read):
@@ -337,7 +338,7 @@ class Program:
             if self.stopped:
                 raise RingClosed
             if (failure := failure_before(slots, uses)) is not None:
-                self._local.on_step_failed(self.clock.received - 1, operation.label)
+                self.local.on_step_failed(self.clock.received - 1, operation.label)
                 return halt(slots, fills, failure)
             try:
                 if only_slot is None:
@@ -360,7 +361,7 @@ class Program:
         if name == VISIT:
             return lambda function, *args: function(self._method, *args)
         method = self._environment.method(self._instance, name)
-        if self._uses_main_thread:
+        if self.uses_main_thread:
             assert self.serial_actor is not None
             return partial(self._handover.to_actors_thread, self.serial_actor, self._wake, method)
         loop = self._environment.event_loop(self._instance, name, concurrency_group)

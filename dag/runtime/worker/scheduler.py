@@ -6,6 +6,7 @@ import threading
 from typing import Protocol
 
 from ....channels._native import _core
+from ....channels.executions import current_execution
 from . import stacks
 from .program import Program
 from .thread_state import ThreadFollower, ThreadState
@@ -84,8 +85,16 @@ class Scheduler:
 
     @classmethod
     def is_step_thread_of(cls, driver: str) -> bool:
-        scheduler = cls._by_driver.get(driver)
-        return scheduler is not None and scheduler._thread == threading.get_ident()
+        """Whether that driver's steps on this actor have to wait for what the caller is doing."""
+        if (scheduler := cls._by_driver.get(driver)) is None:
+            return False
+        if scheduler._thread == threading.get_ident():
+            return True
+        if (execution := current_execution()) is None:
+            return False
+        # Another driver's step lends the actor, unless it has been handed to the main thread.
+        programs = [graph.program for graph in scheduler._graphs]
+        return any(one.uses_main_thread or one.local is execution.graph for one in programs)
 
     def activity_elsewhere(self, graph: ScheduledGraph) -> tuple[str, float] | None:
         """What the actor is doing in place of this graph's work, and for how many seconds."""

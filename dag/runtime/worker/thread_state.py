@@ -58,7 +58,8 @@ class ThreadFollower(ExitStack):
                     vars(local).pop(name, None)
                 else:
                     vars(local)[name] = value
-        if last is not None and last.cpus != state.cpus:
+        # A thread begins with its creator's, which may have changed since.
+        if state.cpus != (last.cpus if last else os.sched_getaffinity(0)):
             os.sched_setaffinity(0, state.cpus)
         if state.torch:
             before = last.torch if last else {}
@@ -96,7 +97,7 @@ def _module_locals(actors_module: str, _module_count: int) -> list[threading.loc
 def _contents(module: object) -> dict[str, Any]:
     """Without loading a module that is lazy."""
     try:
-        return dict(object.__getattribute__(module, "__dict__"))
+        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return {}
 

@@ -11,13 +11,20 @@ _DEFAULTS = {
     "autocast": {},
     "autocast cache": True,
     "autocast depth": 0,
-    "flushes denormals": False,
     "device": "cpu",
 }
 
 
+def _accelerators(torch: Any) -> tuple[str, ...]:
+    return "cuda", "xpu", torch._C._get_privateuse1_backend_name()  # the last is a vendor's
+
+
+def _flushes_denormals() -> bool:
+    return sys.float_info.min / 2 == 0
+
+
 def read(torch: Any) -> dict[Any, Any]:
-    devices = ("cuda", "xpu", torch._C._get_privateuse1_backend_name())  # the last is a vendor's
+    devices = _accelerators(torch)
     torch.autocast_increment_nesting()
     state: dict[Any, Any] = {
         "autocast depth": torch.autocast_decrement_nesting(),
@@ -29,7 +36,7 @@ def read(torch: Any) -> dict[Any, Any]:
             if torch.is_autocast_enabled(device)
         },
         "autocast cache": torch.is_autocast_cache_enabled(),
-        "flushes denormals": sys.float_info.min / 2 == 0,
+        "flushes denormals": _flushes_denormals(),
         "device": str(torch.get_default_device()),
         "threads": torch.get_num_threads(),
     }
@@ -42,10 +49,15 @@ def read(torch: Any) -> dict[Any, Any]:
 
 def follow(torch: Any, before: dict[Any, Any], after: dict[Any, Any], inference: ExitStack) -> None:
     """`inference` holds this thread's inference mode."""
-    before = _DEFAULTS | before
+    before = (
+        _DEFAULTS | {"flushes denormals": _flushes_denormals()} | before
+    )  # a thread inherits it
     changed = {key: new for key, new in after.items() if key not in before or before[key] != new}
     if "inference" in changed:
-        inference.close()
+        autocast = {one: torch.is_autocast_enabled(one) for one in ("cpu", *_accelerators(torch))}
+        inference.close()  # which also puts autocast back as it was when the mode began
+        for device, is_enabled in autocast.items():
+            torch.set_autocast_enabled(device, is_enabled)
         if changed["inference"]:
             inference.enter_context(torch.inference_mode())
     if "inference" in changed or "grad" in changed:

@@ -7,7 +7,8 @@ They hold the actor's lock while they read a step's result, which may be part of
 that could keep a peer waiting for ever, they work on a copy, without the lock.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from ....channels._native._core import RingClosed
@@ -15,9 +16,11 @@ from ....channels.codec import Failure
 from ....channels.communicators import ndarrays
 from ....channels.transport.base import EdgeReader, EdgeWriter
 from ....channels.transport.device.communicator import Arrival, TensorSender
+from ....channels.transport.device.resources import Accelerator
 from ....channels.transport.shm.mesh import Mesh
-from ...compiler.plan import Await, CollectiveOp
+from ...compiler.plan import Await, CollectiveOp, Operation, Receive
 from ..assignment import Assignment
+from .guard import sends_by_first_transfer
 from .headers import HeaderExchange
 from .serial_actor import SerialActor
 
@@ -48,6 +51,31 @@ class CommunicatorFailed(Exception):
         self.failure = Failure.of(error, step, f"{doing}, which has stopped the graph")
 
 
+class _Sending:
+    """The action of a SEND."""
+
+    def __init__(
+        self, write: Action, sender: TensorSender, label: str, unlock: Callable[[], None]
+    ) -> None:
+        self._write, self._sender, self._label, self._unlock = write, sender, label, unlock
+
+    def copy(self, slots: Slots) -> None:
+        """Write the ring's message ahead of time, and keep a copy of the tensors."""
+        self._sender.copies = True
+        self._write(slots)
+
+    def __call__(self, slots: Slots) -> None:
+        if self._sender.copies:
+            self._sender.copies = False
+            self._unlock()
+        else:
+            self._write(slots)
+        try:
+            self._sender.transmit()
+        except BaseException as error:
+            raise CommunicatorFailed(error, self._label, "sending its tensors") from None
+
+
 class Transfers:
     def __init__(
         self,
@@ -69,19 +97,28 @@ class Transfers:
 
     def sending(self, write: Action, sender: EdgeWriter, label: str) -> Action:
         assert isinstance(sender, TensorSender)
+        return _Sending(write, sender, label, self._unlock)
 
-        def send(slots: Slots) -> None:
-            # Two drivers' transfers have no common order, so each could wait for the other's lock.
-            sender.copies = self._actor is not None and self._actor.has_several_drivers
-            write(slots)
-            if sender.copies:
-                self._unlock()
-            try:
-                sender.transmit()
-            except BaseException as error:
-                raise CommunicatorFailed(error, label, "sending its tensors") from None
+    def copy_before_waiting(self, operations: Sequence[Operation], actions: list[Any]) -> None:
+        """Make the first transfer after a step copy all that the step sends, if the lock must be
+        given up before the last has gone."""
+        if self._actor is None:
+            return
+        for first, sends in sends_by_first_transfer(operations).items():
+            receives = any(isinstance(one, Receive) for one in operations[first : sends[-1]])
+            waits = receives or _is_on_host(self._accelerator)
+            sendings = [actions[position] for position in sends]
+            actions[first] = partial(self._copy_first, waits, sendings, actions[first])
 
-        return send
+    def _copy_first(
+        self, waits: bool, sendings: list[_Sending], transfer: Action, slots: Slots
+    ) -> None:
+        # Two drivers' transfers have no common order, so each could wait for the other's lock.
+        if waits or (self._actor is not None and self._actor.has_several_drivers):
+            for sending in sendings:
+                sending.copy(slots)
+            self._unlock()
+        transfer(slots)
 
     def receiving(self, receiver: EdgeReader, slot: int, label: str) -> Action:
         def receive(slots: Slots) -> None:
@@ -166,6 +203,11 @@ class Transfers:
                 slots[slot] = result
 
         return collective
+
+
+def _is_on_host(accelerator: Accelerator | None) -> bool:
+    """A send there waits for its receiver, which may be calling this actor."""
+    return accelerator is not None and accelerator.device == "cpu"
 
 
 def _copy(array: Any) -> Any:
