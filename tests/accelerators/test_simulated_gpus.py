@@ -161,11 +161,17 @@ def test_ipc_takes_the_host_for_a_message_that_the_gpu_has_no_room_for(stages, a
 
 
 def test_an_asynchronous_error_ends_the_graph_and_no_unfinished_value_gets_out(stages, ask):
+    def fail_the_next_transfer(simulation):
+        def fail():  # on a thread, as no call runs while the step waits for its stream
+            eventually(lambda: len(transfers(simulation)) == 2)
+            simulation.nccl.faults.async_error = 6
+
+        simulation.nccl.faults.hold_streams = True
+        threading.Thread(target=fail, daemon=True).start()
+
     with pipeline(*stages[:2]) as graph:
-        ask(stages[1], lambda simulation: setattr(simulation.nccl.faults, "hold_streams", True))
+        ask(stages[1], fail_the_next_transfer)
         ref = graph.execute(3)
-        eventually(lambda: len(ask(stages[1], transfers)) == 2)
-        ask(stages[1], lambda simulation: setattr(simulation.nccl.faults, "async_error", 6))
         with pytest.raises(ChannelBrokenError, match="REMOTE_ERROR"):
             ref.get()
     ask(stages[1], reset)
