@@ -211,13 +211,27 @@ def test_compiling_beside_running_and_compiling_graphs_does_not_deadlock_nccl(ra
             running.result()
 
 
-def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask):
+def sticking(marker):
+    """It makes the file once a call is stuck. The actor cannot be asked then, as it is busy."""
+
+    def stick(simulation):
+        def tell():
+            eventually(lambda: simulation.nccl.faults.stuck)
+            marker.touch()
+
+        simulation.nccl.faults.stick()
+        threading.Thread(target=tell, daemon=True).start()
+
+    return stick
+
+
+def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask, tmp_path):
     victim = spawn(Stage, num_gpus=1)
     pid = ray.get(victim.pid.remote())
     with summing([stages[0], victim]) as graph:
-        ask(victim, lambda simulation: simulation.nccl.faults.stick())
+        ask(victim, sticking(marker := tmp_path / "stuck"))
         ref = graph.execute(2)[0]
-        eventually(lambda: ask(victim, lambda simulation: simulation.nccl.faults.stuck))
+        eventually(marker.exists)
         os.kill(pid, signal.SIGKILL)
         with pytest.raises(ray.exceptions.ActorDiedError, match=f"pid {pid}"):
             ref.get()
@@ -225,13 +239,13 @@ def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask):
         assert ray.get(graph.execute(2)) == [4, 4]
 
 
-def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(ray, stages, spawn, ask):
+def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(ray, stages, spawn, ask, tmp_path):
     stuck = spawn(Stage, num_gpus=1)
     ray.get(stuck.obey.remote(count_as_stuck_sooner))
     graph = summing([stages[0], stuck])
-    ask(stuck, lambda simulation: simulation.nccl.faults.stick())
+    ask(stuck, sticking(marker := tmp_path / "stuck"))
     graph.execute(2)
-    eventually(lambda: ask(stuck, lambda simulation: simulation.nccl.faults.stuck))
+    eventually(marker.exists)
     graph.teardown()
     with pytest.raises(ActorUnusableError, match="stuck inside a communicator"):
         summing([stages[0], stuck])
