@@ -257,6 +257,8 @@ class ResultTable:
     ) -> ResultTable: ...
     #: Set it to refuse every request that has not begun, with RingClosed.
     refuses: bool
+    #: Set it before `hold` to make exempt entries wait too.
+    holds_exempt: bool
     def begin(self, is_exempt_from_holds: bool = False, /) -> Entry:
         """For `with`: a pending entry, which is abandoned unless the block commits it."""
     def pending(self) -> list[Entry]:

@@ -94,3 +94,18 @@ def test_another_task_cannot_pass_a_pause_by_blocking_the_loop(ray, workers):
     with chain(workers[0].echo) as graph, chain(workers[0].record) as other:
         asyncio.run(main())
     assert ray.get(workers[0].history.remote()) == ["own"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_to_pause_one_graph_is_no_way_past_the_pause_of_another(ray, workers, is_async):
+    def request():
+        with other.paused():
+            return asyncio.run(graph.execute_async("held")) if is_async else graph.execute("held")
+
+    actor = workers[0]
+    with chain(actor.record) as graph, chain(actor.echo) as other, ThreadPoolExecutor(1) as pool:
+        with graph.paused():
+            held = pool.submit(request)
+            eventually(lambda: held.done() or is_held(graph))
+            assert ray.get(actor.history.remote()) == [] and not held.done()
+        assert held.result(MAX_WAIT).get(MAX_WAIT) == "held"

@@ -89,7 +89,7 @@ int result_table_probe(PyObject *table, Watch *watch) {
     /* A caller that only submits keeps the replies moving too. */
     if (self->in_flight_limit || self->submitted - self->completed >= 8) result_table_drain(self);
     if (result_table_is_closed(self)) return 1;
-    if (self->holds && exempt_from != self)
+    if (self->holds && (exempt_from != self || self->holds_exempt))
         return *watch = (Watch){.arena = result_table_home(self)}, 0;
     if (is_at_limit(self)) return 1;
     /* A caller who has read an early failure must not be refused for it, so that one waits. */
@@ -353,6 +353,7 @@ static PyMemberDef ResultTable_members[] = {
     {"id", T_ULONGLONG, offsetof(ResultTable, id), READONLY, NULL},
     {"neighbours", T_OBJECT, offsetof(ResultTable, neighbours), READONLY, NULL},
     {"refuses", T_BOOL, offsetof(ResultTable, refuses), 0, NULL},
+    {"holds_exempt", T_BOOL, offsetof(ResultTable, holds_exempt), 0, NULL},
     {"submitted", T_ULONGLONG, offsetof(ResultTable, submitted), READONLY, NULL},
     {"completed", T_ULONGLONG, offsetof(ResultTable, completed), READONLY, NULL},
     {0},

@@ -52,6 +52,7 @@ struct ResultTable {
     uint64_t submitted, completed;
     uint64_t horizon; /* one past the newest entry that was claimed */
     Py_ssize_t in_flight, passed_over, in_flight_limit, holds;
+    bool holds_exempt; /* exempt entries wait for the holds too */
     bool refuses, closed;
 };
 

@@ -42,7 +42,9 @@ class Pausable:
     def update(self) -> None:
         with _lock:  # or a stale count could lift a pause that has just begun
             self.pauses = {pause for pause in _active.copy() if pause.covers(self)}
-            self.session.result_table.hold(len(self.pauses))
+            table = self.session.result_table
+            table.holds_exempt = any(pause.graph is self for pause in self.pauses)
+            table.hold(len(self.pauses))
 
     def lets_caller_pass(self, is_async: bool) -> bool:
         """Whether the caller has paused another graph, and so may still run this one."""

@@ -36,6 +36,7 @@ from .refs import CompiledDAGRef
 from .supervisor import Peer, Supervisor
 
 _TICK = b""
+_PAUSE_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,10 @@ class Session:
         """A table that is held never becomes ready, so this waits for the work in the way."""
         deadline = Deadline(self._submit_timeout)
         while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
-            await wait_async((self.result_table.marker(),), (self.notifier,), deadline.left())
+            if self.result_table.holds_exempt or (marker := self.result_table.marker()) is None:
+                await asyncio.sleep(_PAUSE_POLL_SECONDS)  # someone has paused this very graph
+            else:
+                await wait_async((marker,), (self.notifier,), deadline.left())
 
     def _pack(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
