@@ -174,8 +174,8 @@ class CompiledDAG:
         """Raises if it would wait for itself. Returns whether pauses let it pass."""
         if self._includes_driver and Scheduler.is_step_thread_of(this_driver()):
             raise RuntimeError(
-                "a step of a graph that this actor compiled cannot execute a graph that includes "
-                "this actor, which would have to wait for that step; call the method directly"
+                "this step cannot execute a graph that includes its actor, which would have to "
+                "wait for that step; call the method directly"
             )
         return self._pausable.lets_caller_pass(is_async)
 

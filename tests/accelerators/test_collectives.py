@@ -38,12 +38,12 @@ def wait_until_usable(actor):
         assert graph.execute(3).get(MAX_WAIT) == 3
 
 
-def compiled(actors, kind, **options):
+def compiled(actors, kind, teardown_timeout=30, **options):
     """Each member obeys its own argument."""
     with InputNode() as inp:
         inputs = [actor.obey.bind(inp[rank]) for rank, actor in enumerate(actors)]
         outputs = getattr(tw, kind).bind(inputs, **options)
-    return MultiOutputNode(outputs).compile(get_timeout=MAX_WAIT)
+    return MultiOutputNode(outputs).compile(get_timeout=MAX_WAIT, teardown_timeout=teardown_timeout)
 
 
 def results(graph, *inputs):
@@ -282,8 +282,7 @@ def test_a_member_stuck_in_its_communicator_is_unusable_and_not_killed(ray, work
     given = rays_communicator.instance([stuck, workers[0]], NeverLetsGo)
     given.gate = gate
     with chain(stuck.echo) as bystander:
-        graph = compiled([stuck, workers[0]], "allreduce", transport=given)
-        graph._session.supervisor.teardown_timeout = 0
+        graph = compiled([stuck, workers[0]], "allreduce", teardown_timeout=0, transport=given)
         graph.execute(torch.ones(1), torch.ones(1))
         gate.wait_until_reached()
         queued = bystander.execute(1)

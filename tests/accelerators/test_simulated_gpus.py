@@ -239,7 +239,10 @@ def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask, 
         assert ray.get(graph.execute(2)) == [4, 4]
 
 
-def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(ray, stages, spawn, ask, tmp_path):
+def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(
+    ray, stages, spawn, ask, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TENSORWIRE_TEARDOWN_TIMEOUT", "0")
     stuck = spawn(Stage, num_gpus=1)
     ray.get(stuck.obey.remote(count_as_stuck_sooner))
     graph = summing([stages[0], stuck])

@@ -609,6 +609,19 @@ def test_a_step_that_needs_the_main_thread_fails_with_advice_even_if_it_swallows
         assert graph.execute(optional_handler).get(MAX_WAIT) == (1,)
 
 
+def query_on_this_thread():
+    if not hasattr(LOCAL, "database"):
+        LOCAL.database = sqlite3.connect(":memory:")
+    return LOCAL.database.execute("select 1").fetchone()
+
+
+def test_a_connection_for_each_thread_is_not_shared(ray, spawn):
+    actor = spawn(Configurable)
+    assert call(ray, actor, query_on_this_thread) == (1,)
+    with chain(actor.obey) as graph:
+        assert graph.execute(query_on_this_thread).get(MAX_WAIT) == (1,)
+
+
 def test_an_actor_can_run_its_steps_on_the_main_thread(ray, spawn, gate):
     actor = spawn(MainThreadGrader)
     for name in NEEDS:

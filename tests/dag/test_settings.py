@@ -174,6 +174,7 @@ def test_no_room_and_a_late_result_have_their_own_classes(ray, workers, gate):
 
     with chain(workers[0].obey, submit_timeout=0, get_timeout=0) as graph:
         ref, seen = graph.execute(gate), []
+        gate.wait_until_reached()  # or it could make room later, by taking its input
         for call in (
             lambda: asyncio.run(fill()),
             lambda: graph.execute(0),

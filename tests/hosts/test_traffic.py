@@ -70,7 +70,9 @@ def test_back_pressure_bounds_memory_behind_a_stuck_reader(actors, gate, size):
         with pytest.raises(ChannelTimeoutError):
             while len(refs) <= most + 3:
                 refs += graph.execute(value)
-        assert leaks.shared_bytes() < (most + 4) * size + 4 * MB
+        # Both hosts may have blocks for the window, and the value that found no room had one.
+        window = min(memory.DEFAULT_CAPACITY, WINDOW_BYTES // size)
+        assert leaks.shared_bytes() < (most + window + 1) * size + 4 * MB
         gate.open()
         assert {ref.get(MAX_WAIT) for ref in refs} == {size}
 

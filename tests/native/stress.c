@@ -124,7 +124,7 @@ static void send_one(Party *self, uint64_t number) {
 static void *run_writer(void *party) {
     Party *self = party;
     for (uint64_t number = 0; number < messages; number++) send_one(self, number);
-    tw_ring_shut(self->end.ring, TW_CLOSED);
+    tw_ring_shut(self->end.ring, TW_CLOSED, "");
     for (uint32_t member = 1; member <= READERS; member++) tw_notifier_signal(notifiers[member]);
     pthread_mutex_lock(&pool_lock);
     writer_has_left = true;

@@ -21,7 +21,7 @@ class ThreadState:
 
     def __init__(self, instance: object = None) -> None:
         self.variables = contextvars.copy_context()
-        self.locals = {id(local): (local, dict(vars(local))) for local in _locals_of(instance)}
+        self.locals = {id(local): (local, _shareable(local)) for local in _locals_of(instance)}
         self.cpus = os.sched_getaffinity(0)
         torch = imported("torch")
         self.torch = {} if torch is None else torch_state.read(torch)
@@ -64,6 +64,15 @@ class ThreadFollower(ExitStack):
         if state.torch:
             before = last.torch if last else {}
             torch_state.follow(imported("torch"), before, state.torch, self._inference_mode)
+
+
+def _shareable(local: threading.local) -> dict[str, Any]:
+    """A SQLite connection is kept in a local so that each thread opens its own."""
+    values = dict(vars(local))
+    if (sqlite3 := imported("sqlite3")) is None:
+        return values
+    kinds = sqlite3.Connection, sqlite3.Cursor
+    return {name: value for name, value in values.items() if not isinstance(value, kinds)}
 
 
 def _changes(before: Any, after: Any) -> Iterator[tuple[Any, Any]]:

@@ -49,9 +49,8 @@ def read(torch: Any) -> dict[Any, Any]:
 
 def follow(torch: Any, before: dict[Any, Any], after: dict[Any, Any], inference: ExitStack) -> None:
     """`inference` holds this thread's inference mode."""
-    before = (
-        _DEFAULTS | {"flushes denormals": _flushes_denormals()} | before
-    )  # a thread inherits it
+    inherited = {"flushes denormals": _flushes_denormals()}  # from the thread's creator
+    before = _DEFAULTS | inherited | before
     changed = {key: new for key, new in after.items() if key not in before or before[key] != new}
     if "inference" in changed:
         autocast = {one: torch.is_autocast_enabled(one) for one in ("cpu", *_accelerators(torch))}
