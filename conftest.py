@@ -16,6 +16,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+# Or Ray would spend several percent of the CPU on statistics, and on looking for new log files.
+os.environ["REPORTER_UPDATE_INTERVAL_MS"] = "600000"
+os.environ["RAY_LOG_MONITOR_MANY_FILES_THRESHOLD"] = "0"
 # Or each of several hundred processes would compile the library and the tests anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False

@@ -88,7 +88,7 @@ class CompiledDAG:
             self._session = self._launcher.launch()
             self._session.supervisor.close_with(self)
             self._pausable.attach(self._session)
-            self._includes_driver = self._launcher.includes_this_process()
+            self._includes_driver = self._launcher.includes_driver
         except BaseException:
             self._launcher.close("the graph failed to start")
             self._launcher.release(kill_actors=False)

@@ -18,6 +18,8 @@ from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, chain
 
+from .helpers import repeat
+
 ROOT = Path(tensorwire.dag.__file__).parent.parent
 OURS = (str(ROOT / "dag"), str(ROOT / "channels"))
 PURE = (str(ROOT / "dag" / "compiler"), str(ROOT / "dag" / "nodes"), str(ROOT / "dag" / "settings"))
@@ -97,10 +99,11 @@ def test_an_interrupted_get_loses_nothing(workers):
     assert at > 50
 
 
-def test_an_interrupted_compile_leaves_nothing(workers):
+@pytest.mark.parametrize("stride", [10, repeat(1)])
+def test_an_interrupted_compile_leaves_nothing(workers, stride):
     before = leaks.snapshot()
     graphs = []
-    for at in itertools.count():
+    for at in itertools.count(0, stride):
         if not interrupted(lambda: graphs.append(chain(workers[0].echo)), at, anywhere=False):
             break
         if at % 50 == 0:
@@ -109,8 +112,9 @@ def test_an_interrupted_compile_leaves_nothing(workers):
         assert graph.execute(1).get(MAX_WAIT) == 1 and at > 100
 
 
-def test_an_interrupted_teardown_can_be_finished(workers):
-    for at in itertools.count():
+@pytest.mark.parametrize("stride", [7, repeat(1)])
+def test_an_interrupted_teardown_can_be_finished(workers, stride):
+    for at in itertools.count(0, stride):
         graph = chain(workers[0].echo)
         ref = graph.execute(at)
         ref.get(MAX_WAIT)

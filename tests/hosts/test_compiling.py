@@ -182,9 +182,10 @@ def test_a_paused_neighbour_does_not_hide_a_death(actors):
             ref.get(MAX_WAIT)
 
 
-def test_an_interrupted_compile_leaves_nothing(actors, footprint, short_stop):
+@pytest.mark.parametrize("stride", [25, long(5)])
+def test_an_interrupted_compile_leaves_nothing(actors, footprint, short_stop, stride):
     graphs = []
-    for at in itertools.count(0, 5):
+    for at in itertools.count(0, stride):
         if not interrupted(lambda: graphs.append(pipeline(actors[0])), at, anywhere=False):
             break
         if at % 100 == 0:

@@ -246,6 +246,7 @@ def _late_pattern(seed):
     return pattern(16 * MB, seed)
 
 
+@pytest.mark.long  # as for a paused actor
 def test_a_paused_driver_does_not_fail(network):
     isolated(pause_the_driver, ACTORS_NAMESPACE=network.names["one"])
 

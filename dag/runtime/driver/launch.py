@@ -55,6 +55,8 @@ class Launcher:
         self._bundles: list[Bundle] = []
         self._placements: list[Placement] = []
         self._session: Session | None = None
+        #: Whether this process is one of the actors.
+        self.includes_driver = False
         self._registration = preflight.Registration.of_this_process(flow.may_use_accelerators())
 
     @naming_limits()
@@ -66,6 +68,8 @@ class Launcher:
         self._placements = self._locate(timeout)
         sizing = Sizing(self._settings.max_inflight_executions, self._settings.buffer_size_bytes)
         placements = [current_host().placement(), *self._placements]
+        here, *others = ((one.machine, one.pid) for one in placements)
+        self.includes_driver = here in others
         plan = make_plan(self._flow, placements, sizing)
         if not self._bundles:
             wanted = [plan.driver.constants, *(actor.constants.values() for actor in plan.actors)]
@@ -141,10 +145,6 @@ class Launcher:
             for party in group.members:
                 memberships[party].append(Membership(group, actors, ids.get(group.id), given))
         return memberships
-
-    def includes_this_process(self) -> bool:
-        here = current_host().placement()
-        return any((one.machine, one.pid) == (here.machine, here.pid) for one in self._placements)
 
     def has_same_processes(self, timeout: float | None) -> bool:
         pairs = zip(self._locate(timeout), self._placements, strict=True)
