@@ -12,7 +12,7 @@ from contextlib import suppress
 import ray
 from ray.exceptions import RayError
 
-from .running import is_ray_running
+from .running import is_ray_inherited, is_ray_running
 
 _PROBE_SECONDS = 1.0
 
@@ -24,7 +24,9 @@ _logger = logging.getLogger("tensorwire")
 
 
 def call_soon(call: Callable[[], object]) -> None:
-    """Dropped if Ray is shut down first. It cannot be shut down during the call."""
+    """Dropped in a forked child, or if Ray is shut down first, as it cannot be during the call."""
+    if is_ray_inherited():
+        return
     _calls.append(call)
     if not _running.locked():
         with suppress(RuntimeError):  # no thread can be had, so the next call tries again

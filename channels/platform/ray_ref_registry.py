@@ -25,7 +25,7 @@ from ray.exceptions import ActorDiedError, RayActorError, RayError, RuntimeEnvSe
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .ray_background import call_soon
-from .running import is_ray_running
+from .running import is_ray_inherited, is_ray_running
 
 _NAMESPACE = "tensorwire"
 _PREFIX = "references-"
@@ -131,6 +131,11 @@ class RayRefRegistry:
 
     def _ask(self, job: str, method: str, *arguments: Any, may_start: bool = False) -> Any:
         """None if there is no helper. One that has died may have a successor, so it asks twice."""
+        if is_ray_inherited():
+            raise RuntimeError(
+                "a forked child cannot use its parent's Ray, so it cannot send or read a value "
+                "that holds an ObjectRef or an actor handle"
+            )
         if not is_ray_running():  # any Ray call would start it
             raise RuntimeError(
                 "this value holds ObjectRefs or actor handles, and Ray is not running"

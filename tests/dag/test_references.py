@@ -11,6 +11,7 @@ from tensorwire.dag.runtime.driver import references
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, chain
 from tests.support.leaks import eventually
+from tests.support.values import peer
 
 
 @pytest.fixture
@@ -90,3 +91,19 @@ def test_a_long_wait_for_the_helper_is_logged(ray, workers, gate, caplog, monkey
         eventually(lambda: "for the helper actor that keeps them" in caplog.text)
         gate.open()
         assert ray.get(submitting.result(MAX_WAIT).get(MAX_WAIT)) == [2]
+
+
+def ask_for_a_background_call(*_):
+    current_host().call_in_background(threading.Event().wait)
+    return leaks.our_threads()
+
+
+def send_a_reference(references, _held):
+    current_host().ref_registry.register(references, 1, "namespace")
+
+
+def test_a_forked_child_makes_no_call_on_its_parents_connections_to_ray(ray):
+    with peer([ray.put(1)], "fork") as child:
+        assert child(ask_for_a_background_call) == []
+        with pytest.raises(RuntimeError, match="forked child cannot use its parent's Ray"):
+            child(send_a_reference)
