@@ -119,7 +119,7 @@ def test_a_large_value_arrives_though_the_leader_closes_at_once(members):
     leader, other, value = members(0, 2), members(1, 2), bytes(4 << 20)
     first = waiting(leader, value)
     first.add_done_callback(lambda _: leader.close())
-    assert other.gather() == [value, None]
+    assert other.gather() == first.result(MAX_WAIT) == [value, None]
 
 
 def test_a_group_of_one_opens_nothing(members):
