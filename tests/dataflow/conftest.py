@@ -1,0 +1,12 @@
+from tests.dag.conftest import (  # noqa: F401
+    _worker_pool,
+    frequent_ticks,
+    gate,
+    long_stop_timeout,
+    new_gate,
+    patch_in,
+    plain,
+    ray,
+    spawn,
+    workers,
+)
