@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-__all__ = ["HAS_RAY", "CapacityExceededError", "ChannelError", "TimeoutBase"]
+__all__ = ["HAS_RAY", "CapacityExceededError", "ChannelError", "TaskCancelledError", "TimeoutBase"]
 
 HAS_RAY = find_spec("ray") is not None
 
@@ -32,6 +32,14 @@ class CapacityExceededError(Exception):
     """A limit that the user set on a graph was reached."""
 
 
+class TaskCancelledError(Exception):
+    """An execution was cancelled."""
+
+    def __init__(self, task_id: object = None, error_message: str | None = None) -> None:
+        super().__init__(error_message)
+
+
 if not TYPE_CHECKING:
+    TaskCancelledError = _from_ray("TaskCancelledError", TaskCancelledError)
     TimeoutBase = _from_ray("RayChannelTimeoutError", TimeoutBase)
     CapacityExceededError = _from_ray("RayCgraphCapacityExceeded", CapacityExceededError)

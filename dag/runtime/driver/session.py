@@ -11,12 +11,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ....channels._native._core import Entry, ResultTable, ResultTableFull, RingClosed, wait
+from ....channels._native._core import (
+    Entry,
+    ResultTable,
+    ResultTableFull,
+    RingClosed,
+    RingReader,
+    wait,
+)
 from ....channels.arguments import Deadline, check_timeout
 from ....channels.codec import Bundle, Failure, Fetchable, Message, decode
 from ....channels.control.descriptors import Descriptor
 from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement
+from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.async_wait import TaskQueues, wait_async
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import CLOCK, Plan
@@ -47,6 +55,12 @@ class _Unfinished:
 
 
 class Session:
+    """Of an ordered graph. That of an unordered one opens other edges, and has its own table."""
+
+    is_ordered = True
+    #: Whether an output is a stream, which may never end.
+    has_streams = False
+
     def __init__(
         self,
         graph_id: str,
@@ -67,23 +81,11 @@ class Session:
         self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
         self._waiting_tasks = TaskQueues()  # for room to submit
         self._labels = [plan.channels[channel].label for channel in driver.results]
-        inputs, results = (
-            [c.type.create_channel(c.route, mesh) for c in map(plan.channels.__getitem__, ids)]
-            for ids in (driver.inputs.values(), driver.results)
-        )
-        self._writers = [channel.open_writer() for channel in inputs]
-        readers = [channel.open_reader() for channel in results]
-        self._unpackers = [reader.unpack for reader in readers]
-        self._rings = (
-            mesh.ring_writer(plan.channels[CLOCK].route),
-            *(w.ring for w in self._writers),
-        )
-        limit = settings.max_inflight_executions or 0
-        result_rings = tuple(reader.ring for reader in readers)
-        self.result_table = ResultTable(self._rings, result_rings, limit)
         self.notifier = mesh.notifier
+        self._writers: list[EdgeWriter] = []
+        self._unpackers: list[Callable[[Message], Any]] = []
+        rings = self._open_edges(mesh)
         in_groups = (party for group in plan.groups for party in group.members)
-        rings = dict(zip(driver.results, result_rings, strict=True))
         self.observer = Observer(plan, placements, self.result_table, rings, call_beside)
         self.supervisor = Supervisor(
             mesh,
@@ -104,7 +106,7 @@ class Session:
         self._outputs = range(len(driver.outputs)) if driver.is_multi_output else None
         may_be_partly_read = settings.max_buffered_results is not None and len(driver.outputs) > 1
         self._partly_read = PartlyRead(len(driver.outputs)) if may_be_partly_read else None
-        self._outputs_are_results = driver.outputs == tuple(range(len(results)))
+        self._outputs_are_results = driver.outputs == tuple(range(len(driver.results)))
         self._may_commit_plain = takes_one and self._writers[0].is_plain
         self._may_resolve_plain = (
             self._outputs_are_results
@@ -113,6 +115,34 @@ class Session:
             and settings.max_buffered_results is None
         )
 
+    def _open_edges(self, mesh: Mesh) -> dict[int, RingReader]:
+        """Sets `result_table`, `_writers` (by input) and `_unpackers` (by result). Returns the
+        rings that the driver reads, by channel."""
+        plan, driver = self.plan, self.plan.driver
+        inputs, results = (
+            [c.type.create_channel(c.route, mesh) for c in map(plan.channels.__getitem__, ids)]
+            for ids in (driver.inputs.values(), driver.results)
+        )
+        self._writers = [channel.open_writer() for channel in inputs]
+        readers = [channel.open_reader() for channel in results]
+        self._unpackers = [reader.unpack for reader in readers]
+        self._rings = (
+            mesh.ring_writer(plan.channels[CLOCK].route),
+            *(w.ring for w in self._writers),
+        )
+        limit = self._settings.max_inflight_executions or 0
+        result_rings = tuple(reader.ring for reader in readers)
+        self.result_table = ResultTable(self._rings, result_rings, limit)
+        return dict(zip(driver.results, result_rings, strict=True))
+
+    def _make_refs(self, entry: Entry, echoes: Bundle | None) -> Any:
+        """What `execute` returns."""
+        if self._outputs is None:
+            return CompiledDAGRef(self, entry, 0, echoes)
+        if self._partly_read is not None:
+            return self._partly_read.make_refs(self, entry, echoes)
+        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
+
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False) -> Any:
         """`is_exempt` says that no pause holds it back."""
         entry = echoes = None
@@ -120,11 +150,9 @@ class Session:
             entry = self.result_table.commit_plain(args[0])
         if entry is None:
             entry, echoes = self._submit(args, kwargs, is_exempt)
-        if self._outputs is None:
+        if self._outputs is None:  # the commonest case is spared a call
             return CompiledDAGRef(self, entry, 0, echoes)
-        if self._partly_read is not None:
-            return self._partly_read.make_refs(self, entry, echoes)
-        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
+        return self._make_refs(entry, echoes)
 
     def _submit(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool
@@ -164,11 +192,7 @@ class Session:
                 self._withdraw(messages)
         if not entry.is_submitted:
             raise await _in_thread(self._submit_timeout, self._no_room)
-        if self._outputs is None:
-            return CompiledDAGRef(self, entry, 0, echoes)
-        if self._partly_read is not None:
-            return self._partly_read.make_refs(self, entry, echoes)
-        return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
+        return self._make_refs(entry, echoes)
 
     async def _commit_in_order(self, prepared: tuple[Any, ...], entry: Entry) -> None:
         deadline = Deadline(self._submit_timeout)

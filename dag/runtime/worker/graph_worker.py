@@ -32,8 +32,9 @@ from ...errors import ActorUnusableError
 from ...observe.readings import CounterFile
 from .. import protocol
 from ..assignment import Assignment
+from .base_program import ActorExit, BaseProgram
 from .devices import Devices
-from .program import ActorExit, Program
+from .program import Program
 from .scheduler import Scheduler
 from .transfers import CommunicatorFailed
 
@@ -112,7 +113,9 @@ class GraphWorker:
         #: Whether it has communicators, or IPC mappings, that it has not given up.
         self._holds_devices = self._devices is not None
         wake = partial(self._send_soon, [protocol.WAKE])
-        self.program = Program(instance, assignment, constants, mesh, self._report, wake)
+        self.program: BaseProgram = Program(
+            instance, assignment, constants, mesh, self._report, wake
+        )
 
     def _find_devices(self, assignment: Assignment) -> Devices | None:
         has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())

@@ -1,21 +1,23 @@
-"""The thread in an actor that runs all of one driver's graphs, in the order of submission."""
+"""The threads in an actor that run one driver's graphs. One runs the ordered graphs, in the order
+of submission. The other runs the unordered graphs, by which step has waited longest."""
 
 import copy
 import os
 import threading
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 from ....channels._native import _core
 from ....channels.executions import current_execution
+from ...errors import CompileError
 from . import stacks
-from .program import Program
+from .base_program import BaseProgram
 from .thread_state import ThreadFollower, ThreadState
 
 
 class ScheduledGraph(Protocol):
     """A graph on a scheduler. The callbacks must not raise. `on_crash` may come on any thread."""
 
-    program: Program
+    program: BaseProgram
 
     def on_crash(self, error: BaseException) -> None: ...
 
@@ -23,24 +25,40 @@ class ScheduledGraph(Protocol):
         """None of its steps is running, and none will."""
 
 
+class _Unordered(Protocol):
+    """What the scheduler needs of an unordered graph's program, to share its thread."""
+
+    @property
+    def sources(self) -> tuple[Any, ...]:
+        """What to wait for while no step is ready."""
+
+    def prepare(self) -> int | None:
+        """Since when its oldest ready step has waited, in monotonic ns, if one is ready."""
+
+    def run_some(self) -> None: ...
+
+
 class Scheduler:
     _lock = threading.Lock()
-    _by_driver: dict[str, "Scheduler"] = {}  # noqa: RUF012
+    #: By driver, and by whether its graphs are ordered.
+    _all: dict[tuple[str, bool], "Scheduler"] = {}  # noqa: RUF012
 
     @classmethod
     def admit(cls, driver: str, graph: ScheduledGraph) -> "Scheduler":
         """Call on the actor's own thread, whose state a new scheduler takes on."""
         actor = graph.program.serial_actor
         state = ThreadState() if actor is None else None  # else each call passes it on
+        key = driver, graph.program.is_ordered
         with cls._lock:
-            scheduler = cls._by_driver.get(driver)
+            cls._check_communicators(graph.program)
+            scheduler = cls._all.get(key)
             if scheduler is None:
-                scheduler = cls(driver)
+                scheduler = cls(*key)
                 args, name = (state,), "tensorwire-steps"
                 thread = threading.Thread(target=scheduler._main, args=args, name=name, daemon=True)
                 thread.start()
                 scheduler._thread = thread.ident
-                cls._by_driver[driver] = scheduler
+                cls._all[key] = scheduler
             if scheduler._stuck is not None:
                 raise copy.copy(scheduler._stuck)
             graph.program.guard(scheduler._follower.follow)
@@ -48,8 +66,26 @@ class Scheduler:
             scheduler._interrupt()
             return scheduler
 
-    def __init__(self, driver: str) -> None:
-        self._driver = driver
+    @classmethod
+    def _check_communicators(cls, program: BaseProgram) -> None:
+        """The two threads have no common order, so their peers could each wait for the other."""
+        others = (graph.program for one in cls._all.values() for graph in one._graphs)
+        if program.uses_communicators and any(
+            other.uses_communicators and other.is_ordered != program.is_ordered
+            for other in others
+            if not other.stopped
+        ):
+            raise CompileError(
+                "an ordered and an unordered graph cannot both use communicators on one actor; "
+                "tear the other graph down, or compile the ordered one with ordered=False"
+            )
+
+    @classmethod
+    def _of(cls, driver: str) -> list["Scheduler"]:
+        return [one for one in list(cls._all.values()) if one._driver == driver]
+
+    def __init__(self, driver: str, is_ordered: bool) -> None:
+        self._driver, self._is_ordered = driver, is_ordered
         self._thread: int | None = None
         self._follower = ThreadFollower()
         self._graphs: list[ScheduledGraph] = []
@@ -69,9 +105,9 @@ class Scheduler:
             graph.program.notifier.interrupt()
 
     def is_clear_of_stopped_graphs(self) -> bool:
-        """Whether the thread has left the communicators of every graph that has stopped."""
-        running = self._running
-        return running is None or not (running.program.stopped and running.program.is_communicating)
+        """Whether the driver's threads have left the communicators of every stopped graph."""
+        running = [one._running for one in self._of(self._driver)]
+        return not any(g and g.program.stopped and g.program.is_communicating for g in running)
 
     def declare_stuck(self, graph: ScheduledGraph, error: Exception) -> None:
         """Fail the other graphs, and refuse new ones, which would wait behind this one."""
@@ -86,14 +122,13 @@ class Scheduler:
     @classmethod
     def is_step_thread_of(cls, driver: str) -> bool:
         """Whether that driver's steps on this actor have to wait for what the caller is doing."""
-        if (scheduler := cls._by_driver.get(driver)) is None:
-            return False
-        if scheduler._thread == threading.get_ident():
+        schedulers = cls._of(driver)
+        if any(scheduler._thread == threading.get_ident() for scheduler in schedulers):
             return True
         if (execution := current_execution()) is None:
             return False
         # Another driver's step lends the actor, unless it has been handed to the main thread.
-        programs = [graph.program for graph in scheduler._graphs]
+        programs = [graph.program for scheduler in schedulers for graph in scheduler._graphs]
         return any(one.uses_main_thread or one.local is execution.graph for one in programs)
 
     def activity_elsewhere(self, graph: ScheduledGraph) -> tuple[str, float] | None:
@@ -105,7 +140,7 @@ class Scheduler:
             return call and (f"is running the call {call[0]}", call[1])
         running = busy._running
         activity = None if running is None or running is graph else running.program.activity()
-        where = "another graph" if busy is self else "another driver's graph"
+        where = "another graph" if busy._driver == self._driver else "another driver's graph"
         return activity and (f"{activity[0]} in {where}", activity[1])
 
     def stack(self, graph: ScheduledGraph) -> str | None:
@@ -125,7 +160,7 @@ class Scheduler:
         if not running.program.is_queued:
             return self
         owner = actor.lock.owner
-        return next((one for one in list(self._by_driver.values()) if one._thread == owner), None)
+        return next((one for one in list(self._all.values()) if one._thread == owner), None)
 
     def _main(self, state: ThreadState | None) -> None:
         try:
@@ -141,7 +176,8 @@ class Scheduler:
 
     def _run(self) -> None:
         while graphs := self._drop_stopped():
-            serve = self._serve_one if len(graphs) == 1 else self._serve_in_order
+            several = self._serve_in_order if self._is_ordered else self._serve_oldest
+            serve = self._serve_one if len(graphs) == 1 else several
             try:
                 serve(graphs, self._changed)
             except BaseException as error:
@@ -159,8 +195,9 @@ class Scheduler:
             self._graphs = [graph for graph in self._graphs if graph not in stopped]
             self._changed, self._stuck = _core.Latch(), None
             graphs = list(self._graphs)
-            if not graphs and self._by_driver.get(self._driver) is self:
-                del self._by_driver[self._driver]
+            key = self._driver, self._is_ordered
+            if not graphs and self._all.get(key) is self:
+                del self._all[key]
         for graph in stopped:
             graph.on_removed()
         return graphs
@@ -170,35 +207,50 @@ class Scheduler:
         self._running = graphs[0]
         graphs[0].program.run_until(changed)
 
-    def _serve_in_order(self, graphs: list[ScheduledGraph], changed: _core.Latch) -> None:
+    def _serve_oldest(self, graphs: list[ScheduledGraph], changed: _core.Latch) -> None:
+        programs = [(graph, cast(_Unordered, graph.program)) for graph in graphs]
+        while _core.wait((changed,), 0) is None:
+            oldest = None
+            for self._running, program in programs:
+                since = program.prepare()
+                if since is not None and (oldest is None or since < oldest[0]):
+                    oldest = since, self._running, program
+            if oldest is None:
+                self._running = None
+                _core.wait((changed, *[one for _, program in programs for one in program.sources]))
+            else:
+                _, self._running, program = oldest
+                program.run_some()
+
+    def _serve_in_order(self, graphs: list[Any], changed: _core.Latch) -> None:
         """Ticks of different graphs may pass each other on their way here. So an execution runs
         once the predecessors that its tick lists have begun, or their graph has left."""
         programs = {graph.program.graph_id: graph.program for graph in graphs}
         waiting = [graph for graph in graphs if graph.program.predecessors is not None]
 
-        def is_next(graph: ScheduledGraph) -> bool:
+        def is_next(graph: Any) -> bool:
             before = graph.program.predecessors or ()
             return all(programs[id_].begun >= count for id_, count in before if id_ in programs)
 
         while True:
-            self._running = next(filter(is_next, waiting), None)
-            if self._running is not None:
-                waiting.remove(self._running)
-                self._running.program.run_once()
+            self._running = graph = next(filter(is_next, waiting), None)
+            if graph is not None:
+                waiting.remove(graph)
+                graph.program.run_once()
                 continue
             idle = [graph for graph in graphs if graph not in waiting]
             if not (ready := _core.wait((changed, *[graph.program.clock for graph in idle]))):
                 return
-            self._running = idle[ready - 1]
-            self._running.program.take_tick()
-            waiting.append(self._running)
+            self._running = graph = idle[ready - 1]
+            graph.program.take_tick()
+            waiting.append(graph)
             if _core.wait((changed,), 0) is not None:  # the tick may name a graph that is new
                 return
 
 
 def _forget_parent() -> None:
     Scheduler._lock = threading.Lock()
-    Scheduler._by_driver = {}
+    Scheduler._all = {}
 
 
 os.register_at_fork(after_in_child=_forget_parent)
