@@ -1,15 +1,21 @@
 """The compiled graph that users hold."""
 
+import asyncio
 import os
 import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from typing import IO, Any
 
 from ..channels import ChannelClosedError, ChannelTimeoutError
+from ..channels._native._core import lends_actor, wait
 from ..channels.arguments import Deadline, check_count, check_timeout
 from ..channels.interrupts import is_interrupt
 from .compiler import Plan, trace
+from .errors import ResultTimeoutError
 from .nodes import DAGNode
 from .nodes.base import as_node
 from .nodes.steps import calls_of
@@ -20,6 +26,7 @@ from .observe.stats import GraphStats
 from .observe.status import GraphStatus
 from .runtime.assignment import this_driver
 from .runtime.cluster import Cluster
+from .runtime.driver import threads
 from .runtime.driver.launch import Launcher
 from .runtime.driver.pause import Pausable, Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
@@ -30,6 +37,7 @@ from .runtime.worker.scheduler import Scheduler
 from .settings import Settings, name_options
 
 _MIN_MAP_WINDOW = 8
+_LENDING_SECONDS = 1e-3
 _TORN_DOWN = "the compiled graph was torn down"
 #: The collector can run a user's finalizer on these, and the graph cannot work without them.
 _SERVING_THREADS = ("tensorwire-control", "tensorwire-relay")
@@ -65,6 +73,26 @@ class CompiledDAG:
         graph = cls.__new__(cls)
         graph._start(output, name_options((), options), cluster)
         return graph
+
+    @classmethod
+    async def _compile_async(cls, output: DAGNode, /, *args: Any, **options: Any) -> "CompiledDAG":
+        from .compat.calls import prepare_to_compile_in_thread
+        from .compat.cluster import RayCluster
+
+        graph, cluster, options = cls.__new__(cls), RayCluster(), name_options(args, options)
+        prepare_to_compile_in_thread()
+        started = threads.start("compile", partial(graph._start, output, options, cluster))
+        try:
+            await asyncio.wrap_future(started)
+        except (asyncio.CancelledError, GeneratorExit):
+            threads.start("teardown", partial(graph._abandon, started, cluster))
+            raise
+        return graph
+
+    def _abandon(self, started: "Future[None]", cluster: Cluster) -> None:
+        cluster.release(())  # so that it gives up on an actor that does not answer
+        if started.exception() is None:
+            self.teardown()
 
     def _start(self, output: DAGNode, options: dict[str, Any], cluster: Cluster | None) -> None:
         node, also = as_node(output), options.get("also")
@@ -229,6 +257,29 @@ class CompiledDAG:
         """
         self._stop(kill_actors, 0 if kill_actors else None)
 
+    async def teardown_async(self, kill_actors: bool = False) -> None:
+        """As `teardown`, without blocking the event loop. It goes on if the task is cancelled."""
+        await self._stop_async(kill_actors, 0 if kill_actors else None)
+
+    async def _stop_async(self, kill_actors: bool, limit: float | None) -> None:
+        if os.getpid() != self._pid:
+            return
+        session, self._was_torn_down = self._session, True
+        session.supervisor.refuse(_TORN_DOWN)
+        try:
+            if limit is None and any(p.blocks_its_holder(True) for p in self._pausable.pauses):
+                limit = 0  # the thread would wait for the calls that this task holds back
+                with suppress(ResultTimeoutError, ChannelClosedError):
+                    await session.drain_async(self._settings.teardown_timeout, with_calls=False)
+        finally:
+            stopped = threads.start("teardown", partial(self._stop, kill_actors, limit))
+        # An actor's steps of its own graph run only while its call looks for a result.
+        while lends_actor() and not stopped.done():
+            if (marker := session.result_table.marker()) is not None:
+                wait((marker,), 0)
+            await asyncio.sleep(_LENDING_SECONDS)
+        await asyncio.wrap_future(stopped)
+
     def _stop(self, kill_actors: bool, limit: float | None) -> None:
         if os.getpid() != self._pid:
             return  # the graph and its actors are the parent's
@@ -271,6 +322,10 @@ class CompiledDAG:
                 self.teardown()
                 raise ChannelClosedError("the graph was torn down; compile it again")
 
+    async def recover_async(self, timeout: float | None = None) -> None:
+        """As `recover`, without blocking the event loop. It goes on if the task is cancelled."""
+        await threads.run("recover", partial(self.recover, timeout))
+
     def _relaunch(self, deadline: Deadline) -> None:
         launcher = self._launcher
         # A death that has only just happened may not have been noticed yet.
@@ -294,13 +349,28 @@ class CompiledDAG:
     def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
         limit: float | None = QUICK_SECONDS
         try:
-            if error is None and not (self._session.has_raised_close_reason or self._was_torn_down):
+            if self._drains_at_exit(error):
                 self.drain()
-            is_clean_exit = isinstance(error, SystemExit) and not error.code
-            if error is None or is_clean_exit or isinstance(error, GeneratorExit):
-                limit = None
+            limit = _limit_at_exit(error)
         finally:
             self._stop(False, limit)
+
+    async def __aenter__(self) -> "CompiledDAG":
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        limit: float | None = QUICK_SECONDS
+        try:
+            if self._drains_at_exit(error):
+                await self.drain_async()
+            limit = _limit_at_exit(error)
+        finally:
+            await self._stop_async(False, limit)
+
+    def _drains_at_exit(self, error: BaseException | None) -> bool:
+        session = self._session
+        has_stopped = session.has_raised_close_reason or self._was_torn_down
+        return error is None and not has_stopped and not session.has_streams
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -312,6 +382,15 @@ class CompiledDAG:
         state = "stopped" if self.is_teardown else "running"
         count = len(self.plan.actors)
         return f"CompiledDAG({self.get_id()[:8]}, {count} actor{'s' * (count != 1)}, {state})"
+
+
+def _limit_at_exit(error: BaseException | None) -> float | None:
+    is_clean_exit = isinstance(error, SystemExit) and not error.code
+    return (
+        None
+        if error is None or is_clean_exit or isinstance(error, GeneratorExit)
+        else QUICK_SECONDS
+    )
 
 
 def _is_done(submitted: CompiledDAGRef | list[CompiledDAGRef]) -> bool:

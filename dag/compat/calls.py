@@ -36,6 +36,16 @@ def serial_actor(instance: object) -> SerialActor | None:
     return _actor
 
 
+def prepare_to_compile_in_thread() -> None:
+    """If this is a call of such an actor, another thread could neither tell that it is running
+    nor read its settings. The graph may include this actor, whose steps then need both."""
+    worker = ray._private.worker.global_worker
+    instance = worker.actors.get(worker.actor_id) if worker.connected else None
+    actor = None if instance is None else serial_actor(instance)
+    if actor is not None and actor.thread == threading.get_ident():
+        actor.publish_state()
+
+
 def _install(actor: SerialActor, worker: Any) -> None:
     before_method = worker.record_task_log_start
     after_task = client_mode_hook._set_client_hook_status

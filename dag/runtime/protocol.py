@@ -8,6 +8,8 @@ actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [WAKE]                       a call must bring the main thread to a step
 actor -> driver   [CRASHED, traceback]         the actor's scheduler cannot serve this graph
+actor -> driver   [HAS_TORCH_PEERS]            it is in a torch.distributed group
+driver -> actor   [CANCEL, executions]         their steps that have not begun are to be skipped
 driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
 driver -> actor   [STOP, dead, suspected]      answered at once by [FINAL_COUNTERS, body as for
                                                RECORD], and once no step is running by [STOPPED,
@@ -34,6 +36,8 @@ FAILED = "failed"
 EXITING = "exiting"
 WAKE = "wake"
 CRASHED = "crashed"
+HAS_TORCH_PEERS = "has torch peers"
+CANCEL = "cancel"
 ASK = "ask"
 ANSWER = "answer"
 TIME = "time"

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tensorwire.channels import ChannelClosedError
+from tensorwire.channels._native import _core
 from tensorwire.dag import InputNode, MultiOutputNode
 from tests.support.actors import MAX_WAIT, chain
 
@@ -146,3 +148,45 @@ def test_an_async_actors_steps_run_on_its_own_loops(ray, spawn):
             with pytest.raises(ray.exceptions.RayTaskError, match=type(error).__name__):
                 graph.execute(error).get(MAX_WAIT)
     assert ray.get(actor.plain.remote(0)) == main
+
+
+def test_a_result_wakes_only_the_tasks_that_wait_for_it(workers, gate, monkeypatch):
+    def arm(sources):
+        looks.append(None)
+        return real_arm(sources)
+
+    async def main():
+        refs = [await graph.execute_async(x) for x in (gate, *[lambda: time.sleep(1e-3)] * 199)]
+        futures = [ref.as_future() for ref in reversed(refs)]
+        await asyncio.sleep(0.01)
+        gate.open()
+        done, _ = await asyncio.wait(futures)
+        assert len(done) == 200 and futures[-1].result() == "passed"
+
+    looks, real_arm = [], _core.arm
+    monkeypatch.setattr(_core, "arm", arm)
+    with chain(workers[0].obey, max_inflight_executions=200) as graph:
+        asyncio.run(main())
+    assert 200 <= len(looks) < 5 * 200
+
+
+def test_a_failure_wakes_its_task_while_an_earlier_execution_is_stuck(workers, new_gate):
+    async def main():
+        first = graph.execute(stuck, 0)[0].as_future()
+        second = graph.execute(0, fail_late)[0].as_future()
+        await asyncio.sleep(0.01)
+        late.open()
+        with pytest.raises(KeyError):
+            await asyncio.wait_for(second, MAX_WAIT)
+        stuck.open()
+        assert await first == "passed"
+
+    def fail_late():
+        late.pass_through()
+        raise KeyError
+
+    stuck, late = new_gate(), new_gate()
+    with InputNode() as x:
+        output = MultiOutputNode([workers[0].obey.bind(x[0]), workers[1].obey.bind(x[1])])
+    with output.compile() as graph:
+        asyncio.run(main())

@@ -44,23 +44,24 @@ Entry *entry_new_marker(ResultTable *table) {
     return self;
 }
 
-/* Ready when every reply is in, a failure was reported, or no more can come. */
+/* Ready when every reply is in, a failure was reported, it was cancelled, or no more can come. */
 int entry_probe(PyObject *entry, Watch *watch) {
     Entry *self = (Entry *)entry;
     ResultTable *table = self->table;
-    if (self->state == ENTRY_ABANDONED || result_table_is_closed(table)) return 1;
+    if (self->state == ENTRY_ABANDONED || self->is_cancelled || result_table_is_closed(table)) return 1;
     if (self->state == ENTRY_PENDING) {
         self->is_awaited = true;
         return *watch = (Watch){.arena = result_table_home(table)}, 0;
     }
     if (self->number >= table->completed) result_table_drain(table);
-    return self->failure || result_table_probe_reply(table, self->number, watch);
+    return self->failure || self->is_cancelled ||
+           result_table_probe_reply(table, self->number, watch);
 }
 
 /* Claiming an entry takes it, and all older ones, out of flight. */
 static void claim(Entry *self) {
     ResultTable *table = self->table;
-    if (self->claimed || self->state != ENTRY_SUBMITTED) return;
+    if (self->claimed || self->is_cancelled || self->state != ENTRY_SUBMITTED) return;
     if (self->number >= table->horizon) {
         table->horizon = self->number + 1;
         for (; table->oldest_in_flight != self->newer; table->in_flight--, table->passed_over++)
@@ -124,7 +125,8 @@ static PyObject *Entry_complete(Entry *self, void *Py_UNUSED(closure)) {
 
 static PyObject *Entry_unclaimed_before(Entry *self, void *Py_UNUSED(closure)) {
     ResultTable *table = self->table;
-    if (self->state != ENTRY_SUBMITTED || self->number < table->horizon) return PyLong_FromLong(0);
+    if (self->state != ENTRY_SUBMITTED || self->is_cancelled || self->number < table->horizon)
+        return PyLong_FromLong(0);
     Py_ssize_t count = table->passed_over;
     for (Entry *entry = table->oldest_in_flight; entry != self; entry = entry->newer) count++;
     return PyLong_FromSsize_t(count);
@@ -159,10 +161,28 @@ static void withdraw(ResultTable *table, Entry *self) {
         table->passed_over--;
 }
 
+static PyObject *Entry_cancel(Entry *self, PyObject *args) {
+    PyObject *outcome, *numbers;
+    if (!PyArg_ParseTuple(args, "OO!:cancel", &outcome, &PyList_Type, &numbers)) return NULL;
+    Watch watch;
+    if (self->state != ENTRY_SUBMITTED || entry_probe((PyObject *)self, &watch) || self->outcome)
+        Py_RETURN_FALSE;
+    PyObject *number = PyLong_FromUnsignedLongLong(self->number);
+    int failed = !number || PyList_Append(numbers, number);
+    Py_XDECREF(number);
+    if (failed) return NULL;
+    withdraw(self->table, self);
+    self->is_cancelled = true;
+    self->outcome = Py_NewRef(outcome);
+    notifier_interrupt(arena_notifier(result_table_home(self->table)));
+    Py_CLEAR(self->replies); /* may run Python code, so it comes last */
+    Py_RETURN_TRUE;
+}
+
 static void Entry_dealloc(Entry *self) {
     PyObject_GC_UnTrack(self);
     entry_abandon(self);
-    if (self->state == ENTRY_SUBMITTED) withdraw(self->table, self);
+    if (self->state == ENTRY_SUBMITTED && !self->is_cancelled) withdraw(self->table, self);
     if (self->weak_references) PyObject_ClearWeakRefs((PyObject *)self);
     Entry_clear(self);
     Py_XDECREF(self->table);
@@ -172,6 +192,7 @@ static void Entry_dealloc(Entry *self) {
 static PyMethodDef Entry_methods[] = {
     {"__enter__", METHOD(Entry_enter), METH_NOARGS, NULL},
     {"__exit__", METHOD(Entry_exit), METH_FASTCALL, NULL},
+    {"cancel", METHOD(Entry_cancel), METH_VARARGS, NULL},
     {"wait", METHOD(Entry_wait), METH_O, NULL},
     {"set_plain_result", METHOD(Entry_set_plain_result), METH_NOARGS, NULL},
     {"set_result", METHOD(Entry_set_result), METH_O, NULL},

@@ -10,7 +10,7 @@
  * L5  An entry from `begin` is pending until it is either submitted or abandoned, once. Any thread
  *     may commit it, even after the table has started to refuse new requests.
  *
- * Live entries that were submitted form one list, in the order of their numbers:
+ * Live entries that were submitted and not cancelled form one list, in the order of their numbers:
  *
  *   oldest ... | claimed or passed over | oldest_in_flight ... newest |
  *                                    horizon
@@ -37,7 +37,8 @@ typedef struct Entry {
     PyObject *replies; /* a list, until the result is set */
     PyObject *failure, *outcome;
     bool claimed, is_awaited;
-    bool is_exempt; /* from the table's holds */
+    bool is_exempt;    /* from the table's holds */
+    bool is_cancelled; /* it has left the list, and counts as if it had been dropped */
 } Entry;
 
 struct ResultTable {

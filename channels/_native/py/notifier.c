@@ -155,7 +155,16 @@ static PyObject *Latch_set(Latch *self, PyObject *Py_UNUSED(none)) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef Latch_methods[] = {{"set", METHOD(Latch_set), METH_NOARGS, NULL}, {0}};
+static PyObject *Latch_clear(Latch *self, PyObject *Py_UNUSED(none)) {
+    self->is_set = 0;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef Latch_methods[] = {
+    {"set", METHOD(Latch_set), METH_NOARGS, NULL},
+    {"clear", METHOD(Latch_clear), METH_NOARGS, NULL},
+    {0},
+};
 
 PyTypeObject Latch_Type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.Latch",

@@ -2,11 +2,12 @@
 notifier."""
 
 import asyncio
+import heapq
 import os
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ..._native import _core
@@ -18,6 +19,7 @@ _LINGER_SECONDS = 30e-6
 _LENDING_SECONDS = 1e-3
 
 _Sources = tuple[Any, ...]
+_Waiting = dict["asyncio.Future[None]", _Sources]
 
 
 class _Watcher:
@@ -25,25 +27,57 @@ class _Watcher:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, notifier: _core.Notifier) -> None:
         self._key = (loop, notifier)
-        self._waiting: dict[asyncio.Future[None], _Sources] = {}
+        self._count = 0
+        self._unnumbered: _Waiting = {}
+        #: These become ready in order, so only the first is looked at. The list is a heap.
+        self._by_number: dict[int, _Waiting] = {}
+        self._numbers: list[int] = []
         self._subscription = notifier.subscribe()
         loop.add_reader(self._subscription.fileno(), self._on_readable)
         _watchers[self._key] = self
 
-    def add(self, woken: "asyncio.Future[None]", sources: _Sources) -> None:
-        self._waiting[woken] = sources
+    def add(self, woken: "asyncio.Future[None]", sources: _Sources, number: int | None) -> _Waiting:
+        """Returns what to give to `remove`."""
+        if number is not None and number not in self._by_number:
+            self._by_number[number] = {}
+            heapq.heappush(self._numbers, number)
+        waiting = self._unnumbered if number is None else self._by_number[number]
+        waiting[woken] = sources
+        self._count += 1
+        return waiting
 
-    def remove(self, woken: "asyncio.Future[None]") -> None:
-        del self._waiting[woken]
-        if not self._waiting:
+    def remove(self, woken: "asyncio.Future[None]", waiting: _Waiting) -> None:
+        del waiting[woken]
+        self._count -= 1
+        if not self._count:
             _watchers.pop(self._key, None)
             _stop_watching(self._key[0], self._subscription)
 
+    def has_earlier(self, number: int) -> bool:
+        return bool(self._numbers) and self._numbers[0] < number
+
+    def wake_early(self, notifier: _core.Notifier, number: int) -> None:
+        loop, own = self._key
+        if own is notifier and (waiting := self._by_number.get(number)):
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(_wake_ready, waiting)
+
     def _on_readable(self) -> None:
         self._subscription.clear()
-        for woken, sources in list(self._waiting.items()):
-            if not woken.done() and _core.arm(sources):
-                woken.set_result(None)
+        _wake_ready(self._unnumbered)
+        while self._numbers and _wake_ready(self._by_number[self._numbers[0]]):
+            del self._by_number[heapq.heappop(self._numbers)]
+
+
+def _wake_ready(waiting: _Waiting) -> bool:
+    """Returns whether none is left waiting."""
+    are_all_woken = True
+    for woken, sources in list(waiting.items()):
+        if woken.done() or _core.arm(sources):
+            _wake(woken)
+        else:
+            are_all_woken = False
+    return are_all_woken
 
 
 # Weak, so that a loop that is closed with tasks still waiting can be collected.
@@ -58,23 +92,38 @@ def _stop_watching(
     source.close()
 
 
+def wake_early(notifier: _core.Notifier, number: int) -> None:
+    """For any thread: the sources with this number have become ready out of turn."""
+    for reference in _watchers.valuerefs():
+        if (watcher := reference()) is not None:
+            watcher.wake_early(notifier, number)
+
+
 async def wait_async(
-    sources: _Sources, targets: Iterable[_core.Notifier | int], timeout: float | None
+    sources: _Sources,
+    targets: Iterable[_core.Notifier | int],
+    timeout: float | None,
+    number: int | None = None,
 ) -> None:
     """Return when a source was ready or time is up; the caller looks again to learn which.
 
     `targets` are the sources' notifiers and descriptors. Other tasks always get to run, and
-    cancelling uses nothing up.
+    cancelling uses nothing up. Sources that have a `number` must become ready in that order among
+    those of their notifier, or else be announced with `wake_early`.
     """
     await asyncio.sleep(0)
     loop = asyncio.get_running_loop()
     if _core.lends_actor():
         timeout = _LENDING_SECONDS if timeout is None else min(timeout, _LENDING_SECONDS)
-    if _core.linger(sources, 0 if timeout == 0 else _LINGER_SECONDS) or timeout == 0:
+    targets = set(targets)
+    is_behind = number is not None and any(
+        (known := _watchers.get((loop, target))) and known.has_earlier(number) for target in targets
+    )
+    if _core.linger(sources, 0 if timeout == 0 or is_behind else _LINGER_SECONDS) or timeout == 0:
         return
     woken = loop.create_future()
     with ExitStack() as cleanup:
-        for target in set(targets):
+        for target in targets:
             if isinstance(target, int):
                 # A loop has one reader for each descriptor, and the original may have its own.
                 copy = Descriptor(os.dup(target))
@@ -85,8 +134,7 @@ async def wait_async(
                 watcher = _watchers.get((loop, target)) or _Watcher(loop, target)
             except _core.RingClosed:
                 return
-            watcher.add(woken, sources)
-            cleanup.callback(watcher.remove, woken)
+            cleanup.callback(watcher.remove, woken, watcher.add(woken, sources, number))
         if timeout is not None:
             cleanup.callback(loop.call_later(timeout, _wake, woken).cancel)
         if not _core.arm(sources):

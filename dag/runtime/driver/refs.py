@@ -1,11 +1,13 @@
 """What `execute` returns, and waiting for several of them."""
 
+import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from ....channels._native import _core
 from ....channels.arguments import Deadline, check_count, check_timeout
@@ -16,17 +18,36 @@ from ...errors import ResultTimeoutError
 #: Searching for early failures takes about one part in this many of the time.
 _SEARCH_RARITY = 20
 
+_Ref = TypeVar("_Ref", bound="CompiledDAGRef")
+
 
 class Resolver(Protocol):
     """What a ref needs of its graph's session."""
 
     graph_id: str
+    #: If not, it is also a `_Watchable`.
+    is_ordered: bool
 
     def resolve(self, entry: _core.Entry, echoes: Bundle | None, timeout: float | None) -> Any: ...
 
     async def resolve_async(self, entry: _core.Entry, echoes: Bundle | None) -> Any: ...
 
     def error_of(self, entry: _core.Entry) -> BaseException: ...
+
+    def cancel(self, entry: _core.Entry) -> None: ...
+
+
+class _Watch(Protocol):
+    """A source for `_core.wait`, which is ready when `take` has something to return."""
+
+    def take(self) -> Iterable[_core.Entry]:
+        """The finished entries that it has not returned before."""
+
+    def close(self) -> None: ...
+
+
+class _Watchable(Protocol):
+    def watch(self, entries: list[_core.Entry]) -> _Watch: ...
 
 
 class CompiledDAGRef(RefBase):
@@ -58,6 +79,27 @@ class CompiledDAGRef(RefBase):
     def done(self) -> bool:
         """Whether `get` would return or raise without waiting."""
         return self._entry.wait(0)
+
+    def cancel(self) -> None:
+        """Give up the execution, unless it has finished. All of its refs then raise
+        TaskCancelledError, and its steps that have not begun are skipped. It never blocks."""
+        self._session.cancel(self._entry)
+
+    def __enter__(self: _Ref) -> _Ref:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self: _Ref) -> _Ref:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    def as_future(self) -> "asyncio.Future[Any]":
+        """For `asyncio.wait` and the like. Cancelling the future does not cancel the execution."""
+        return asyncio.ensure_future(self)
 
     def __await__(self) -> Generator[Any, None, Any]:
         if self._entry.outcome is None:
@@ -95,48 +137,82 @@ def _listed(refs: Iterable[CompiledDAGRef], caller: str) -> list[CompiledDAGRef]
     return listed
 
 
-def _by_graph(refs: list[CompiledDAGRef]) -> dict[Resolver, deque[CompiledDAGRef]]:
+class _Watched:
+    """The unfinished refs of unordered graphs, whose sessions say which have finished."""
+
+    def __init__(self, refs: Iterable[CompiledDAGRef], cleanup: ExitStack) -> None:
+        self.refs: dict[_core.Entry, list[CompiledDAGRef]] = defaultdict(list)
+        entries: dict[Resolver, list[_core.Entry]] = defaultdict(list)
+        for ref in refs:
+            if ref._entry not in self.refs:
+                entries[ref._session].append(ref._entry)
+            self.refs[ref._entry].append(ref)
+        #: With how many entries each has yet to return.
+        self.watches: dict[_Watch, int] = {}
+        for session, own in entries.items():
+            watch = cast(_Watchable, session).watch(own)
+            cleanup.callback(watch.close)
+            self.watches[watch] = len(own)
+
+    def take(self) -> list[CompiledDAGRef]:
+        done: list[CompiledDAGRef] = []
+        for watch in list(self.watches):
+            for entry in watch.take():
+                done += self.refs.pop(entry)
+                self.watches[watch] -= 1
+            if not self.watches[watch]:
+                del self.watches[watch]
+        return done
+
+
+def _by_graph(refs: Iterable[CompiledDAGRef]) -> dict[Resolver, deque[CompiledDAGRef]]:
     queues: dict[Resolver, deque[CompiledDAGRef]] = defaultdict(deque)
     for ref in sorted(refs, key=attrgetter("_entry.number")):
         queues[ref._session].append(ref)
     return queues
 
 
-def _finishing(pending: list[CompiledDAGRef], deadline: Deadline) -> Iterator[list[CompiledDAGRef]]:
+def _finishing(
+    pending: list[CompiledDAGRef], deadline: Deadline
+) -> Generator[list[CompiledDAGRef], None, None]:
     """Batches of refs as they finish, until all have or time is up.
 
-    A graph finishes its executions in order, so only its oldest is looked at. One that fails may
-    do so out of order, and is found by a look at them all, which is made no more often than
-    pays."""
-    queues = _by_graph(pending)
-    order, next_search = {ref: position for position, ref in enumerate(pending)}, 0.0
-    pending.clear()  # nothing here may keep a result that has been yielded
-    while queues:
-        done: list[CompiledDAGRef] = []
-        searches, start = time.monotonic() >= next_search, time.thread_time()
-        for session, queue in list(queues.items()):
-            while queue and queue[0].done():
-                done.append(queue.popleft())
-            for _ in range(len(queue) if searches else 0):
-                (done if queue[0].done() else queue).append(queue[0])
-                queue.popleft()
-            if not queue:
-                del queues[session]
-        if searches:
-            next_search = time.monotonic() + _SEARCH_RARITY * (time.thread_time() - start)
-        if done:
-            done.sort(key=order.pop)
-            yield done
-            continue
-        seconds = deadline.left_up_to(max(next_search - time.monotonic(), 0))
-        if not _wait_for_any((queue[0] for queue in queues.values()), seconds):
-            if not _wait_for_any(chain.from_iterable(queues.values()), deadline.left()):
-                return
-            next_search = 0.0
+    An ordered graph finishes its executions in order, so only its oldest is looked at. One that
+    fails or is cancelled may do so out of order, and is found by a look at them all, which is made
+    no more often than pays."""
+    with ExitStack() as cleanup:
+        queues = _by_graph(ref for ref in pending if ref._session.is_ordered)
+        watched = _Watched((ref for ref in pending if not ref._session.is_ordered), cleanup)
+        order, next_search = {ref: position for position, ref in enumerate(pending)}, 0.0
+        pending.clear()  # nothing here may keep a result that has been yielded
+        while queues or watched.refs:
+            done = watched.take()
+            searches, start = time.monotonic() >= next_search, time.thread_time()
+            for session, queue in list(queues.items()):
+                while queue and queue[0].done():
+                    done.append(queue.popleft())
+                for _ in range(len(queue) if searches else 0):
+                    (done if queue[0].done() else queue).append(queue[0])
+                    queue.popleft()
+                if not queue:
+                    del queues[session]
+            if searches:
+                next_search = time.monotonic() + _SEARCH_RARITY * (time.thread_time() - start)
+            if done:
+                done.sort(key=order.pop)
+                yield done
+                continue
+            seconds = deadline.left_up_to(max(next_search - time.monotonic(), 0))
+            if not _wait_for_any((queue[0] for queue in queues.values()), watched, seconds):
+                everything = chain.from_iterable(queues.values())
+                if not _wait_for_any(everything, watched, deadline.left()):
+                    return
+                next_search = 0.0
 
 
-def _wait_for_any(refs: Iterable[CompiledDAGRef], timeout: float | None) -> bool:
-    return _core.wait(tuple(ref._entry for ref in refs), timeout) is not None
+def _wait_for_any(refs: Iterable[CompiledDAGRef], watched: _Watched, timeout: float | None) -> bool:
+    sources: tuple[Any, ...] = (*(ref._entry for ref in refs), *watched.watches)
+    return _core.wait(sources, timeout) is not None
 
 
 def wait(
@@ -144,7 +220,7 @@ def wait(
 ) -> tuple[list[CompiledDAGRef], list[CompiledDAGRef]]:
     """As `ray.wait`: at most `num_returns` finished refs, and the rest, both in the given order.
 
-    The refs may be of several graphs. A failed execution counts as finished.
+    The refs may be of several graphs. A failed or cancelled execution counts as finished.
     """
     listed = _listed(refs, "wait")
     deadline = Deadline(check_timeout(timeout))

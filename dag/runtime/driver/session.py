@@ -6,7 +6,6 @@ threads may be here at once, and Ctrl-C may come between any two instructions.
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ from ....channels.codec import Bundle, Failure, Fetchable, Message, decode
 from ....channels.control.descriptors import Descriptor
 from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement
+from ....channels.platform.error_types import TaskCancelledError
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.async_wait import TaskQueues, wait_async
 from ....channels.transport.shm.mesh import Mesh
@@ -36,6 +36,7 @@ from ...errors import (
 )
 from ...nodes.patterns import assemble
 from ...settings import Settings
+from . import threads
 from .backlog import Backlog
 from .inputs import InputSignature
 from .observer import CallBeside, Observer
@@ -275,6 +276,12 @@ class Session:
             self.supervisor.unread_errors.on_raised(entry.number, entry.outcome)
         return error
 
+    def cancel(self, entry: Entry) -> None:
+        if entry.outcome is None:
+            error = partial(TaskCancelledError, None, f"execution {entry.number} was cancelled")
+            if entry.cancel(_Unfinished(error), self.supervisor.cancelled):
+                self.supervisor.send_cancelled()
+
     def drain(self, timeout: float | None, with_calls: bool) -> None:
         seconds = self.seconds(timeout)
         deadline, backlog = Deadline(seconds), Backlog(self.result_table, with_calls)
@@ -304,11 +311,11 @@ class Session:
         seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
         if not entry.wait(seconds):
             raise self.timed_out(entry.number, seconds)
-        if self._settings.max_buffered_results is not None:
-            self._check_buffered(entry, self._settings.max_buffered_results)
         replies = entry.replies
         if replies is None:
-            return entry.outcome  # another thread was quicker
+            return entry.outcome  # another thread was quicker, or has cancelled it
+        if self._settings.max_buffered_results is not None:
+            self._check_buffered(entry, self._settings.max_buffered_results)
         if entry.failure is not None:
             return entry.set_result(entry.failure)
         if not entry.complete:
@@ -333,15 +340,17 @@ class Session:
 
     async def resolve_async(self, entry: Entry, echoes: Bundle | None) -> Any:
         seconds = self._settings.get_timeout
-        if not await self._wait_async(entry, Deadline(seconds)):
+        if not await self._wait_async(entry, Deadline(seconds), entry.number):
             raise await _in_thread(seconds, partial(self.timed_out, entry.number, seconds))
         if Fetchable in map(type, entry.replies or ()):  # fetching references blocks
             return await asyncio.to_thread(self.resolve, entry, echoes, 0)
         return self.resolve(entry, echoes, 0)
 
-    async def _wait_async(self, source: Entry | ResultTable, deadline: Deadline) -> bool:
+    async def _wait_async(
+        self, source: Entry | ResultTable, deadline: Deadline, number: int | None = None
+    ) -> bool:
         while True:
-            await wait_async((source,), (self.notifier,), deadline.left())
+            await wait_async((source,), (self.notifier,), deadline.left(), number)
             if (is_ready := wait((source,), 0) is not None) or deadline.passed:
                 return is_ready
 
@@ -363,11 +372,5 @@ class Session:
 
 
 async def _in_thread(waited: float | None, make: Callable[[], BaseException]) -> BaseException:
-    """Finding a time-out's culprit blocks. The loop's own executor may be full of slower work."""
-    if not waited:
-        return make()
-    pool = ThreadPoolExecutor(1, "tensorwire-report")
-    try:
-        return await asyncio.get_running_loop().run_in_executor(pool, make)
-    finally:
-        pool.shutdown(wait=False)
+    """Finding a time-out's culprit blocks."""
+    return await threads.run("report", make) if waited else make()

@@ -27,6 +27,7 @@ from ....channels.control.reactor import Reactor
 from ....channels.control.rendezvous import Leader
 from ....channels.platform import current_host
 from ....channels.transport.base import EdgeWriter
+from ....channels.transport.shm.async_wait import wake_early
 from ....channels.transport.shm.mesh import Mesh
 from ....channels.transport.tcp.mesh import NetworkMesh
 from ....channels.waiting import Event
@@ -92,6 +93,10 @@ class Supervisor:
         self.observer = observer
         self._stalls = StallWatch(observer)
         self.unread_errors = UnreadErrors()
+        #: The cancelled executions that the actors have not been told of. Any thread may append.
+        self.cancelled: list[int] = []
+        #: The actors of an ordered graph that are in a torch.distributed group.
+        self._torch_peers: set[int] = set()
         self.teardown_timeout = teardown_timeout
         #: Why new calls are refused, while accepted work is being finished.
         self.refusal = "the compiled graph has stopped"
@@ -176,6 +181,9 @@ class Supervisor:
         if (completed := self.result_table.completed) != self._completion[0]:
             self._completion = completed, time.monotonic()
         return self._completion[1]
+
+    def send_cancelled(self) -> None:
+        self._soon(self._send_cancelled)
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason
@@ -283,6 +291,8 @@ class Supervisor:
             self._on_failure(message[1], Failure(message[2]))
         elif message[0] == protocol.WAKE:
             self._peers[party].wake()
+        elif message[0] == protocol.HAS_TORCH_PEERS:
+            self._torch_peers.add(party)
         elif message[0] == protocol.READY:
             self.unready -= {party}
             if not self.unready:
@@ -315,7 +325,20 @@ class Supervisor:
         # After a death or a close, a failure is an effect, and would hide the cause.
         if (self._death or self.close_reason) is None or execution < self.result_table.completed:
             entry = self.result_table.fail(execution, failure)
+            self._send_cancelled()  # this may be one of them
             self.unread_errors.on_failure(execution, failure, entry)
+            wake_early(self.notifier, execution)
+
+    def _send_cancelled(self) -> None:
+        if not (executions := self.cancelled[:]):
+            return
+        del self.cancelled[: len(executions)]
+        # One peer's input might be skipped and another's not, and the second would then hang.
+        if self.close_reason is None and len(self._torch_peers) < 2:
+            self._leader.broadcast([protocol.CANCEL, executions])
+        for execution in executions:
+            self.unread_errors.on_cancelled(execution)
+            wake_early(self.notifier, execution)
 
     def _on_lost(self, party: int, connection: Connection) -> None:
         if connection.was_reset and self._peers[party].host:
@@ -362,6 +385,7 @@ class Supervisor:
         if self.close_reason is not None:
             return
         self._leader.tick()
+        self._send_cancelled()  # in case Ctrl-C has interrupted `cancel`
         self.result_table.drain()
         self.last_completion()
         self._mesh.tidy()
@@ -375,6 +399,7 @@ class Supervisor:
     def _close(self, reason: CloseReason) -> None:
         if self.close_reason is not None:
             return
+        self._send_cancelled()
         self.close_reason = self.observer.close_reason = reason = self._death or reason
         self._closed_ns = time.monotonic_ns()
         self.is_ready.set()

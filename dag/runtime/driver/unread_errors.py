@@ -39,8 +39,8 @@ class UnreadErrors:
     def __init__(self) -> None:
         #: By execution: the failures that someone may still read.
         self._held: dict[int, tuple[weakref.ref[Entry] | None, tuple[Failure, ...]]] = {}
-        #: By execution: the fingerprint of the failure that was raised.
-        self._raised: OrderedDict[int, int] = OrderedDict()
+        #: By execution: the fingerprint of the failure that was raised, or None if cancelled.
+        self._raised: OrderedDict[int, int | None] = OrderedDict()
         self._places: dict[tuple[str, str, str], _Place] = {}
 
     def on_failure(self, execution: int, failure: Failure, entry: Entry | None) -> None:
@@ -54,7 +54,14 @@ class UnreadErrors:
 
     def on_raised(self, execution: int, failure: Failure) -> None:
         """Other steps of the execution may have failed too, and a ref raises only the first."""
-        self._raised[execution] = _fingerprint(failure)
+        self._remember(execution, _fingerprint(failure))
+
+    def on_cancelled(self, execution: int) -> None:
+        """Nobody wants its errors, and the cancelling may have caused them."""
+        self._remember(execution, None)
+
+    def _remember(self, execution: int, fingerprint: int | None) -> None:
+        self._raised[execution] = fingerprint
         if len(self._raised) > _REMEMBERED_READS:
             self._raised.popitem(last=False)
         self._settle(execution)
@@ -62,7 +69,7 @@ class UnreadErrors:
     def _settle(self, execution: int, _: object = None) -> None:
         _, failures = self._held.pop(execution, (None, ()))
         for failure in failures:
-            if _fingerprint(failure) != self._raised.get(execution):
+            if self._raised.get(execution, 0) not in (None, _fingerprint(failure)):
                 self._log(execution, failure)
         self._retire()
 

@@ -38,6 +38,8 @@ class BaseProgram(ABC):
     """A subclass makes an action for each of `_operations`, and then calls `_open_executor`."""
 
     is_ordered: ClassVar[bool]
+    #: Whether it shares its thread with no other graph.
+    has_own_thread = False
 
     def __init__(
         self,
@@ -94,6 +96,10 @@ class BaseProgram(ABC):
     @abstractmethod
     def _is_cut_short(self) -> bool:
         """Whether the program has stopped with work left."""
+
+    @abstractmethod
+    def cancel(self, executions: Sequence[int]) -> None:
+        """On the reactor's thread. They may have finished here, or not have arrived yet."""
 
     @abstractmethod
     def run_until(self, changed: Latch) -> None:

@@ -33,6 +33,7 @@ from ...observe.readings import CounterFile
 from .. import protocol
 from ..assignment import Assignment
 from .base_program import ActorExit, BaseProgram
+from .cancelling import has_torch_peers
 from .devices import Devices
 from .program import Program
 from .scheduler import Scheduler
@@ -108,6 +109,7 @@ class GraphWorker:
         self._is_removed = False
         self._is_stopping = False
         self._has_sent_counters = False
+        self._looks_for_torch_peers = False
         self._devices = self._find_devices(assignment)
         self._has_groups = bool(assignment.memberships)
         #: Whether it has communicators, or IPC mappings, that it has not given up.
@@ -147,6 +149,13 @@ class GraphWorker:
         self._connection.on_lost = self._on_lost
         if isinstance(self._mesh, NetworkMesh):
             self._mesh.start(self._reactor, self._on_break, self._on_host_lost)
+        self._looks_for_torch_peers = self.program.is_ordered
+        self._tell_of_torch_peers()
+
+    def _tell_of_torch_peers(self) -> None:
+        if self._looks_for_torch_peers and not self._connection.closed and has_torch_peers():
+            self._looks_for_torch_peers = False
+            self._connection.send([protocol.HAS_TORCH_PEERS])
 
     def _on_break(self, peer: int, error: Exception) -> None:
         self._send_soon([protocol.CUT_OFF, [peer], str(error)])
@@ -168,6 +177,8 @@ class GraphWorker:
                 self._has_sent_counters = True
                 self._connection.send([protocol.FINAL_COUNTERS, self._answer(protocol.RECORD, 0)])
             self._stop([*message[1], *self._found_dead(message[2])])
+        elif message[0] == protocol.CANCEL:
+            self.program.cancel(message[1])
         elif message[0] == protocol.ASK:
             self._connection.send([protocol.ANSWER, message[1], self._answer(*message[2:])])
 
@@ -223,6 +234,7 @@ class GraphWorker:
         self._mesh.tidy()
         if self._devices is not None and not self._is_stopping:
             self._devices.tick()
+        self._tell_of_torch_peers()
 
     def _soon(self, call: Callable[[], None]) -> None:
         with self._starting:  # the scheduler's news must come after `_connect`

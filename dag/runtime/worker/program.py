@@ -2,7 +2,8 @@
 
 Each operation of the plan becomes a closure over the execution's slots. Whatever goes wrong in
 one becomes a Failure in its slots, so every channel gets one message for each execution. The
-actor's later steps of that execution are skipped, and pass the Failure on.
+actor's later steps of that execution are skipped, and pass the Failure on. So are the steps of a
+cancelled execution.
 """
 
 import struct
@@ -14,6 +15,7 @@ from ....channels._native import _core
 from ....channels._native._core import Latch, RingClosed, RingReader
 from ....channels.codec import Failure, Message, decode
 from ....channels.codec.copies import Copies
+from ....channels.executions import Execution
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.loans import lender
 from ....channels.transport.shm.mesh import Mesh
@@ -34,6 +36,8 @@ from ..assignment import Assignment
 from . import guard
 from .arguments import Arguments
 from .base_program import ActorExit, BaseProgram, spread, without_our_frames
+from .cancelling import Cancellations, cancelled, has_torch_peers
+from .handover import Awaiting
 from .transfers import HALTED, Action, Slots, Transfers, failure_before, halt
 
 #: A tick is a list of these. channels/_native/exec/result_table.h has the rule.
@@ -54,6 +58,9 @@ class Program(BaseProgram):
     ) -> None:
         super().__init__(instance, assignment, mesh, report, wake)
         plan, channels = assignment.plan, assignment.channels
+        self.has_own_thread = self._environment.event_loop(instance, "__init__", "") is not None
+        self._cancellations = Cancellations()
+        self._handover.is_cancelled = self._is_cancelled
         self._transfers = Transfers(mesh, assignment, self._fail, self.serial_actor, self._unlock)
         self._readers: list[RingReader] = []
         self._arguments = Arguments(plan, constants, mesh)
@@ -114,8 +121,33 @@ class Program(BaseProgram):
     def begun(self) -> int:
         return self.clock.received - (self.predecessors is not None)
 
+    def holds_up(self, other: "Program", count: int) -> bool:
+        """On an async actor: whether an execution of the other graph, which was submitted after
+        this many of ours, has to wait."""
+        unfinished, awaiting = count - self._count_finished(), self._handover.awaiting
+        if unfinished <= 0:
+            return False
+        if self.uses_communicators and other.uses_communicators:  # their peers keep one order
+            return True
+        return awaiting is Awaiting.NO or (awaiting is Awaiting.BRIEFLY and unfinished > 1)
+
+    def cancel(self, executions: Sequence[int]) -> None:
+        if not has_torch_peers():
+            self._cancellations.add(executions)
+            self._handover.check_cancelled()
+
+    def _is_cancelled(self) -> bool:
+        return self._cancellations.includes(self._execution)
+
+    def _skip_if_cancelled(self, slots: Slots, step: Compute) -> None:
+        if self._is_cancelled():
+            cause = f"the step {step.label} was skipped, as its execution was cancelled"
+            Execution(self.local, self._execution).fail(cause)
+            slots[HALTED] = cancelled()
+
     def stop(self) -> None:
         self._has_ticks_left |= self.clock.has_message
+        self._cancellations.stop()
         super().stop()
 
     def _is_cut_short(self) -> bool:
@@ -126,7 +158,11 @@ class Program(BaseProgram):
         super().close()
 
     def _fail_step(self, slots: Slots, step: Compute, error: BaseException) -> None:
-        halt(slots, step.fills, self._fail(error, step.label))
+        halt(
+            slots,
+            step.fills,
+            cancelled() if self._is_cancelled() else self._fail(error, step.label),
+        )
         self.local.on_step_failed(self.clock.received - 1, step.label, error)
 
     def _prepare(self, operation: Operation) -> Action:
@@ -141,8 +177,19 @@ class Program(BaseProgram):
             share = partial(self._arguments.share, operation.slot)
             return self._transfers.awaiting(operation, label, doing, share)
         if isinstance(operation, CollectiveOp):
-            return self._transfers.collective(operation)
+            return self._prepare_collective(operation)
         return self._prepare_compute(operation)
+
+    def _prepare_collective(self, operation: CollectiveOp) -> Action:
+        """A member that skips it says so in its header, so all skip it or none."""
+        run, numbers = self._transfers.collective(operation), self._cancellations.numbers
+
+        def collective(slots: Slots) -> None:
+            if numbers:
+                self._skip_if_cancelled(slots, operation)
+            run(slots)
+
+        return collective
 
     def _prepare_read(self, operation: Read) -> Action:
         channel = self._channels[operation.channel]
@@ -207,6 +254,7 @@ class Program(BaseProgram):
         call = self._arguments.caller(method, operation)
         uses, fills, results = operation.uses, operation.fills, operation.results
         only_slot = fills[0] if len(fills) == 1 else None
+        cancellations = self._cancellations
 
         def fail(slots: Slots, error: BaseException) -> None:
             if self._environment.is_exit(error):
@@ -218,6 +266,8 @@ class Program(BaseProgram):
         def compute(slots: Slots) -> None:
             if self.stopped:
                 raise RingClosed
+            if cancellations.numbers:
+                self._skip_if_cancelled(slots, operation)
             if (failure := failure_before(slots, uses)) is not None:
                 self.local.on_step_failed(self.clock.received - 1, operation.label)
                 return halt(slots, fills, failure)
@@ -235,8 +285,8 @@ class Program(BaseProgram):
         args: Any = operation.args
         if only_slot is None or operation.after or not operation.takes_only_slots:
             return compute
-        refused = Failure, Copies
-        return _core.calling(method, args, only_slot, refused, self._stopping, otherwise) or compute
+        refused, needs_check = (Failure, Copies), cancellations.needs_check
+        return _core.calling(method, args, only_slot, refused, needs_check, otherwise) or compute
 
 
 def _free(freed: tuple[int, ...], slots: Slots) -> None:

@@ -1,5 +1,9 @@
 """The threads in an actor that run one driver's graphs. One runs the ordered graphs, in the order
-of submission. The other runs the unordered graphs, by which step has waited longest."""
+of submission. The other runs the unordered graphs, by which step has waited longest.
+
+On an async actor each ordered graph has a thread of its own, so that a step that awaits holds up
+no other graph. Those threads take turns to begin their executions.
+"""
 
 import copy
 import os
@@ -9,8 +13,9 @@ from typing import Any, Protocol, cast
 from ....channels._native import _core
 from ....channels.executions import current_execution
 from ...errors import CompileError
-from . import stacks
+from . import stacks, turns
 from .base_program import BaseProgram
+from .program import Program
 from .thread_state import ThreadFollower, ThreadState
 
 
@@ -40,15 +45,16 @@ class _Unordered(Protocol):
 
 class Scheduler:
     _lock = threading.Lock()
-    #: By driver, and by whether its graphs are ordered.
-    _all: dict[tuple[str, bool], "Scheduler"] = {}  # noqa: RUF012
+    #: By driver, whether its graphs are ordered, and the graph that has it to itself, if any.
+    _all: dict[tuple[str, bool, int | None], "Scheduler"] = {}  # noqa: RUF012
 
     @classmethod
     def admit(cls, driver: str, graph: ScheduledGraph) -> "Scheduler":
         """Call on the actor's own thread, whose state a new scheduler takes on."""
         actor = graph.program.serial_actor
         state = ThreadState() if actor is None else None  # else each call passes it on
-        key = driver, graph.program.is_ordered
+        program = graph.program
+        key = driver, program.is_ordered, program.graph_id if program.has_own_thread else None
         with cls._lock:
             cls._check_communicators(graph.program)
             scheduler = cls._all.get(key)
@@ -59,11 +65,12 @@ class Scheduler:
                 thread.start()
                 scheduler._thread = thread.ident
                 cls._all[key] = scheduler
-            if scheduler._stuck is not None:
-                raise copy.copy(scheduler._stuck)
+            for stuck in filter(None, (one._stuck for one in scheduler._in_line())):
+                raise copy.copy(stuck)
             graph.program.guard(scheduler._follower.follow)
             scheduler._graphs.append(graph)
-            scheduler._interrupt()
+            for one in scheduler._in_line():
+                one._interrupt()
             return scheduler
 
     @classmethod
@@ -84,8 +91,12 @@ class Scheduler:
     def _of(cls, driver: str) -> list["Scheduler"]:
         return [one for one in list(cls._all.values()) if one._driver == driver]
 
-    def __init__(self, driver: str, is_ordered: bool) -> None:
-        self._driver, self._is_ordered = driver, is_ordered
+    def _in_line(self) -> list["Scheduler"]:
+        """This one, and those that it takes turns with."""
+        return [one for one in self._of(self._driver) if one._is_ordered == self._is_ordered]
+
+    def __init__(self, driver: str, is_ordered: bool, only_graph: int | None) -> None:
+        self._driver, self._is_ordered, self._only_graph = driver, is_ordered, only_graph
         self._thread: int | None = None
         self._follower = ThreadFollower()
         self._graphs: list[ScheduledGraph] = []
@@ -98,6 +109,7 @@ class Scheduler:
         with self._lock:
             graph.program.stop()
             self._interrupt()
+        turns.announce()
 
     def _interrupt(self) -> None:
         self._changed.set()
@@ -115,7 +127,7 @@ class Scheduler:
             if graph not in self._graphs:
                 return
             self._stuck = error
-            others = [other for other in self._graphs if other is not graph]
+            others = [g for one in self._in_line() for g in one._graphs if g is not graph]
         for other in others:
             other.on_crash(error)
 
@@ -155,6 +167,9 @@ class Scheduler:
     def _in_charge(self) -> "Scheduler | None":
         """This one, or the one whose step it waits for. None if it waits for a call."""
         running = self._running
+        if running is not None and self._only_graph is not None:
+            ahead = self._ahead_of(cast(Program, running.program))
+            return self if ahead is None else ahead._in_charge()
         if running is None or not (actor := running.program.serial_actor):
             return self
         if not running.program.is_queued:
@@ -177,7 +192,8 @@ class Scheduler:
     def _run(self) -> None:
         while graphs := self._drop_stopped():
             several = self._serve_in_order if self._is_ordered else self._serve_oldest
-            serve = self._serve_one if len(graphs) == 1 else several
+            single = self._serve_one if self._only_graph is None else self._serve_in_turn
+            serve = single if len(graphs) == 1 else several
             try:
                 serve(graphs, self._changed)
             except BaseException as error:
@@ -195,9 +211,10 @@ class Scheduler:
             self._graphs = [graph for graph in self._graphs if graph not in stopped]
             self._changed, self._stuck = _core.Latch(), None
             graphs = list(self._graphs)
-            key = self._driver, self._is_ordered
+            key = self._driver, self._is_ordered, self._only_graph
             if not graphs and self._all.get(key) is self:
                 del self._all[key]
+        turns.announce()
         for graph in stopped:
             graph.on_removed()
         return graphs
@@ -206,6 +223,28 @@ class Scheduler:
         """A second graph sets the latch before its driver can execute it, so none is overtaken."""
         self._running = graphs[0]
         graphs[0].program.run_until(changed)
+
+    def _serve_in_turn(self, graphs: list[ScheduledGraph], changed: _core.Latch) -> None:
+        self._running, program = graphs[0], cast(Program, graphs[0].program)
+        # Others may wait for an execution that has no input yet, and can then say what it lacks.
+        source = program.gate if len(self._in_line()) == 1 else program.clock
+        while program.mesh.wait((changed, source)):
+            program.take_tick()
+            if program.predecessors:
+                turns.wait_until(lambda: program.stopped or self._ahead_of(program) is None)
+            if program.stopped:
+                return
+            program.run_once()
+            turns.announce()
+
+    def _ahead_of(self, program: Program) -> "Scheduler | None":
+        """The one whose graph holds up the execution that this program is about to begin."""
+        for graph_id, count in program.predecessors or ():
+            other = self._all.get((self._driver, True, graph_id))
+            for graph in other._graphs if other else ():
+                if cast(Program, graph.program).holds_up(program, count):
+                    return other
+        return None
 
     def _serve_oldest(self, graphs: list[ScheduledGraph], changed: _core.Latch) -> None:
         programs = [(graph, cast(_Unordered, graph.program)) for graph in graphs]

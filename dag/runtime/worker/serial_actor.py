@@ -37,13 +37,13 @@ class SerialActor:
         """It never raises, and may come without `begin_call`."""
         try:
             if self._graphs_by_driver and self.lock.owner == self.thread:
-                self._publish_state()
+                self.publish_state()
         except Exception:
             _logger.exception("the actor's thread settings could not be passed on to its steps")
         finally:
             self.lock.release()
 
-    def _publish_state(self) -> None:
+    def publish_state(self) -> None:
         main_thread.watch()
         self.lock.state = ThreadState(self._instance)
 
@@ -58,7 +58,7 @@ class SerialActor:
             self.lock.own_graphs += is_own
             self._graphs_by_driver[driver] += 1
         if is_own and threading.get_ident() == self.thread:  # it may run before this call ends
-            self._publish_state()
+            self.publish_state()
 
     def remove_graph(self, driver: str, is_own: bool) -> None:
         with self._counting:
