@@ -29,7 +29,10 @@ from .nodes import (
     FunctionNode,
     InputAttributeNode,
     InputNode,
+    Loop,
     MultiOutputNode,
+    cond,
+    lockstep,
 )
 from .nodes.base import Consumers
 from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
@@ -83,6 +86,7 @@ __all__ = [
     "GraphStatus",
     "InputAttributeNode",
     "InputNode",
+    "Loop",
     "MultiOutputNode",
     "Plan",
     "ResultTimeoutError",
@@ -94,8 +98,10 @@ __all__ = [
     "as_completed",
     "bind",
     "broadcast",
+    "cond",
     "draw_timeline",
     "install",
+    "lockstep",
     "plot",
     "reduce",
     "reducescatter",

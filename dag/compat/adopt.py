@@ -5,10 +5,13 @@ import dataclasses
 import sys
 from typing import Any
 
+import ray
+
 from ...channels import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
 from ..errors import CompileError
 from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode, ReturnNode
 from ..nodes.base import Adopters, bind_counter, upstream_first
+from ..nodes.signatures import is_async
 from ..nodes.steps import PARENT_CLASS_NODE_KEY
 
 _ADOPTED = "_tensorwire_adopted"
@@ -17,6 +20,14 @@ _ORDER = "_tensorwire_order"
 
 def class_name_of(actor: Any) -> str:
     return str(actor._ray_actor_creation_function_descriptor.class_name).rpartition(".")[2]
+
+
+def is_async_method(actor: Any, name: str) -> bool | None:
+    """A handle does not say, so this is None unless this process has made an actor of its class."""
+    known = ray.actor._ActorClassMethodMetadata._cache
+    metadata = known.get(actor._ray_actor_creation_function_descriptor)
+    method = None if metadata is None else metadata.methods.get(name)
+    return None if method is None else is_async(method)
 
 
 def _actor_name(actor: Any) -> str:

@@ -1,7 +1,8 @@
 """Hooks Ray's `bind` and `shutdown`.
 
-A bind is ours only inside our InputNode block, with one of our nodes among its arguments, or
-after `install()`. Any other goes on to Ray, so its own graphs and Serve work beside ours.
+A bind is ours only inside our InputNode block, Loop or cond, with one of our nodes among its
+arguments, or after `install()`. Any other goes on to Ray, so its own graphs and Serve work beside
+ours.
 """
 
 import functools
@@ -23,6 +24,7 @@ from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutp
 from ..nodes.base import bind_counter, check_not_hidden
 from ..nodes.inputs import current_input
 from ..nodes.patterns import Constant, capture
+from ..nodes.regions import current_region
 from ..nodes.signatures import check_arguments, check_method_options
 from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
 from ..runtime.driver.stopping import stop_all
@@ -43,6 +45,7 @@ def _is_ours(args: Any, kwargs: Any) -> bool:
     return (
         Policy.install is not None
         or current_input() is not None
+        or current_region() is not None
         or _is_in_bind.get()
         or _has_ours([args, kwargs])
     )
@@ -70,7 +73,9 @@ def _bind_method(method: Any, args: Any, kwargs: Any, options: Mapping[str, Any]
     chosen = {"name": "", "num_returns": method._num_returns, "concurrency_group": None}
     chosen |= {option: value for option, value in options.items() if value is not None}
     other = {PARENT_CLASS_NODE_KEY: actor, BIND_INDEX_KEY: next(bind_counter)}
-    return ClassMethodNode(name, args, kwargs, chosen, other, class_name)._returns()
+    node = ClassMethodNode(name, args, kwargs, chosen, other, class_name)
+    node._is_async = adopt.is_async_method(actor, name)
+    return node._returns()
 
 
 def _hook_actor_methods() -> None:

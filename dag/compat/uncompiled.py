@@ -14,7 +14,7 @@ from ..nodes import (
     MultiOutputNode,
     ReturnNode,
 )
-from ..nodes.base import refusing_nodes, upstream_first
+from ..nodes.base import DataflowNode, refusing_nodes, upstream_first
 from ..nodes.inputs import part_of, whole_input
 
 _Input = tuple[tuple[Any, ...], dict[str, Any]]
@@ -25,6 +25,12 @@ _DECORATOR_ONLY = ("concurrency_groups", "max_calls")
 def evaluate(root: DAGNode, results: dict[DAGNode, Any], given: _Input = ((), {})) -> None:
     """Add to `results` an ObjectRef, handle or value for `root` and each node that it needs."""
     nodes = upstream_first([root], lambda node: [] if node in results else node._children())
+    for node in nodes:
+        if isinstance(node, DataflowNode) or node._region is not None:
+            raise NotImplementedError(
+                f"{node._label} ({node._line}) is part of a stream, a loop or a branch, which run "
+                "only in a compiled graph; call .compile() and execute that"
+            )
     for node in _in_bind_order([node for node in nodes if node not in results]):
         if any(earlier not in results for earlier in node._children()):
             raise ValueError(f"after() makes a cycle through {node._label}")

@@ -38,6 +38,8 @@ def _check_slots(actor: ActorPlan) -> None:
             (arriving if isinstance(operation, Receive) else filled).add(operation.slot)
         elif isinstance(operation, Free):
             filled.difference_update(operation.slots)
+        elif not isinstance(operation, (Await, Compute, Write)):
+            raise CompileError(f"invalid plan: {actor.name} has no mailbox for `{operation}`")
         elif not (arriving if isinstance(operation, Await) else filled).issuperset(
             operation.uses if isinstance(operation, Compute) else (operation.slot,)
         ):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ...channels import ChannelType, ReduceOp
 from ...channels.types import TensorHint
@@ -73,6 +73,8 @@ class Step:
 class Flow:
     """`steps` are in an order that respects data, `after`, and each actor's bind order."""
 
+    is_ordered: ClassVar[bool] = True
+
     actors: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Pattern, ...]
@@ -86,6 +88,8 @@ class Flow:
     given: Mapping[Value, int] = field(default_factory=dict)
     default_communicator: int | None = None
     creates_communicators: bool = True
+    #: Whether the user has called `lockstep`, if only with no steps.
+    has_lockstep: bool = False
 
     def may_use_accelerators(self) -> bool:
         return any(map(may_use_accelerator, self.hints.values())) or any(

@@ -13,8 +13,9 @@ from ..nodes import (
     InputNode,
     StepNode,
 )
-from ..nodes.base import upstream_first
+from ..nodes.base import DataflowNode, upstream_first
 from ..nodes.collectives import CollectiveNode
+from ..nodes.loops import LoopNode
 from ..nodes.signatures import check_arguments, method_parameters
 from ..nodes.steps import PREV_CLASS_METHOD_CALL_KEY
 
@@ -28,12 +29,25 @@ def actors_of(step: StepNode) -> list[Hashable]:
     return [step._actor if isinstance(step, ClassMethodNode) else step]
 
 
-def _needs(node: DAGNode) -> list[DAGNode]:
+def data_needs(node: DAGNode) -> list[DAGNode]:
+    """Its arguments, and what starts its loop or branch. These never form a cycle."""
     if isinstance(node, ClassNode):
         return []  # its arguments are evaluated once, when the actor is made
     if isinstance(node, InputAttributeNode):
         return [node._input]
-    return [*node._operands(), *node._after]
+    return node._operands() if node._region is None else [node._region.entry, *node._operands()]
+
+
+def _needs(node: DAGNode) -> list[DAGNode]:
+    needs = [*data_needs(node), *node._after]
+    if isinstance(node, LoopNode) and node._repeat is not None:
+        needs += [*node._state, node._repeat]
+    return needs
+
+
+def steps_needed(step: StepNode) -> list[StepNode]:
+    origins = (origin for node in _needs(step) for origin in node._origins())
+    return [origin for origin in origins if origin._is_step and isinstance(origin, StepNode)]
 
 
 def find_nodes(roots: Sequence[DAGNode], allow_left_out: bool) -> list[DAGNode]:
@@ -44,12 +58,6 @@ def find_nodes(roots: Sequence[DAGNode], allow_left_out: bool) -> list[DAGNode]:
     setup = _find_setup([node for node in (*nodes, *made) if isinstance(node, ClassNode)])
     if not allow_left_out:
         _check_none_left_out(nodes, setup)
-    for node in steps:
-        if not isinstance(node.num_returns, int):
-            raise CompileError(
-                f"{node._label} is a generator or has num_returns={node.num_returns!r}; "
-                "a step must return a fixed number of values, so return a list instead"
-            )
     return nodes
 
 
@@ -70,7 +78,8 @@ def _check_none_left_out(nodes: list[DAGNode], setup: list[DAGNode]) -> None:
     included = {*nodes, *setup}
     blocks: list[DAGNode] = []
     if not any(isinstance(node, InputNode) for node in nodes):
-        blocks = [node._block for node in nodes if isinstance(node, StepNode) and node._block]
+        found = (node._block for node in nodes if isinstance(node, StepNode))
+        blocks = [block for block in found if block is not None]
     left_out: dict[int, str] = {}
     for node in dict.fromkeys([*nodes, *blocks]):
         for dependent in node._dependents:
@@ -99,15 +108,20 @@ def _find_setup(classes: list[ClassNode]) -> list[DAGNode]:
     for node in setup:
         tainted = [child for child in node._children() if child in takes_input]
         if tainted or isinstance(node, InputNode):
-            through = next(filter(None, map(takes_input.get, tainted)), None)
-            takes_input[node] = through or (node if node._is_step else None)
+            through = [*map(takes_input.get, tainted), node if node._is_step else None]
+            takes_input[node] = next((step for step in through if step is not None), None)
+        if isinstance(node, DataflowNode):
+            raise CompileError(
+                f"a constructor depends on {node._label} ({node._line}), but an actor is made "
+                "once, when the graph is compiled; pass it to a method instead"
+            )
         if isinstance(node, ClassNode):
             if tainted:
                 step = takes_input[node]
                 raise CompileError(
                     f"the constructor of {node._label} depends on the input"
-                    f"{f' through {step._label}' if step else ''}, but the actor is made once, "
-                    "when the graph is compiled; pass the input to a method instead"
+                    f"{'' if step is None else f' through {step._label}'}, but the actor is made "
+                    "once, when the graph is compiled; pass the input to a method instead"
                 )
             _check_class(node)
     return setup
@@ -130,7 +144,7 @@ def order_steps(nodes: list[DAGNode]) -> list[StepNode]:
     """Bind order, except where `after` names a step on another actor that was bound later."""
     steps = [n for n in nodes if n._is_step and isinstance(n, StepNode)]
     steps.sort(key=lambda step: step._order)
-    before = _predecessors(steps)
+    before = predecessors(steps)
     followers: list[list[int]] = [[] for _ in steps]
     for index, earlier in enumerate(before):
         for other in earlier:
@@ -154,13 +168,12 @@ def order_steps(nodes: list[DAGNode]) -> list[StepNode]:
     return ordered
 
 
-def _predecessors(steps: Sequence[StepNode]) -> list[set[int]]:
+def predecessors(steps: Sequence[StepNode]) -> list[set[int]]:
     index_of: dict[DAGNode, int] = {step: index for index, step in enumerate(steps)}
     latest: dict[Hashable, int] = {}
     before = []
     for index, step in enumerate(steps):
-        origins = (origin for node in _needs(step) for origin in node._origins())
-        earlier = {index_of[origin] for origin in origins if origin in index_of}
+        earlier = {index_of[origin] for origin in steps_needed(step) if origin in index_of}
         for actor in actors_of(step):
             if actor in latest:
                 earlier.add(latest[actor])

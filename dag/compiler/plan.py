@@ -11,8 +11,11 @@ from ..nodes.inputs import InputKey
 from ..nodes.patterns import Pattern, leaves, render
 from ..text import printable
 from .flow import DRIVER
+from .mailbox import Dataflow, Iterate, MailboxPlan, Put, Take
+from .stops import Stops
 
-#: The channel on which the driver tells every actor that an execution has been committed.
+#: The channel on which the driver tells every actor that an execution has been committed. An
+#: unordered graph has a link in its place.
 CLOCK = 0
 #: In a larger group the first member compares the headers, or their channels would grow as the
 #: square.
@@ -116,6 +119,13 @@ class Compute:
         return f"{_slots(self.results)} = {self.label}({', '.join(arguments)}){after}{done}"
 
 
+class Builtin(Compute):
+    """The work of a block that calls none of the user's methods. `method` is its kind's value."""
+
+    def __str__(self) -> str:
+        return f"{self.method.upper():8} {self._call_text()}"
+
+
 @dataclass(frozen=True)
 class CollectiveOp(Compute):
     """One member's part in a collective. `method` is its kind, and `root` a party."""
@@ -153,22 +163,29 @@ class Free:
         return f"FREE     {_slots(self.slots)}"
 
 
-Operation: TypeAlias = Read | Await | Compute | Write | Free
+Operation: TypeAlias = Read | Await | Compute | Write | Free | Take | Iterate | Put
 
 
 @dataclass(frozen=True)
 class ActorPlan:
-    """An execution's values live in numbered slots. `constants` maps slots to the bindings."""
+    """An execution's values live in numbered slots. `constants` maps slots to the bindings.
+
+    With a mailbox each block has slots of its own, and `constants` maps the blocks' keys.
+    """
 
     name: str
     slots: int
     constants: Mapping[int, int]
     operations: tuple[Operation, ...]
+    mailbox: MailboxPlan | None = None
 
 
 @dataclass(frozen=True)
 class DriverPlan:
-    """The leaves of `outputs` index the results, then the echoed inputs, then the constants."""
+    """The leaves of `outputs` index the results, then the echoed inputs, then the constants.
+
+    With a mailbox its ports stand for the results: the single ones, then one for each stream.
+    """
 
     inputs: Mapping[InputKey, int]  # key -> channel
     results: tuple[int, ...]
@@ -177,6 +194,9 @@ class DriverPlan:
     outputs: tuple[Pattern, ...]
     is_multi_output: bool
     positions: int
+    #: The channel of a None for each execution, for blocks that have nothing else to wait for.
+    start: int | None = None
+    mailbox: MailboxPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -188,6 +208,9 @@ class Plan:
     groups: tuple[GroupPlan, ...]
     #: Of each party, numbered from the driver's 0.
     hosts: tuple[int, ...]
+    #: These two are for an unordered graph. Only the driver needs `stops`.
+    dataflow: Dataflow | None = None
+    stops: Stops | None = field(default=None, compare=False)
 
     def party_name(self, party: int) -> str:
         return "driver" if party == DRIVER else f"{self.actors[party - 1].name}#{party}"
@@ -226,10 +249,32 @@ class Plan:
             lines.append(f"  {group.id}: {group.name} of {self.party_names(group.members)}")
         for party, actor in enumerate(self.actors, start=1):
             lines.append(self.party_name(party))
+            if actor.mailbox is not None and self.dataflow is not None:
+                lines += _block_lines(actor.mailbox, actor.operations, self.dataflow)
+                continue
             if actor.constants:
                 lines.append(f"  CONSTANT {_slots(tuple(actor.constants))}")
             lines.extend(f"  {operation}" for operation in actor.operations)
         return "\n".join(map(printable, lines))
+
+
+def _block_lines(
+    mailbox: MailboxPlan, operations: tuple[Operation, ...], dataflow: Dataflow
+) -> list[str]:
+    lines = []
+    for number, block in enumerate(mailbox.blocks):
+        notes = [f"for each item of {dataflow.scopes[block.scope].label}"] if block.scope else []
+        notes += [f"follows {n} ({lag.name.lower().replace('_', ' ')})" for n, lag in block.follows]
+        notes += [] if block.joint is None else [f"in joint {block.joint}"]
+        lines.append("; ".join([f"  block {number}: {block.label}", *notes]))
+        for index in block.ports:
+            port = mailbox.ports[index]
+            guard = "" if port.wanted is None else f", if {port.wanted}"
+            lines.append(f"    port {index}: {port.label} ({port.mode.name.lower()}{guard})")
+        if block.constants:
+            lines.append(f"    CONSTANT {_slots(tuple(block.constants))}")
+        lines += [f"    {operations[index]}" for index in block.operations]
+    return lines
 
 
 def _text(pattern: Pattern) -> str:

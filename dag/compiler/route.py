@@ -61,7 +61,7 @@ class _Router:
         self._placements = placements
         self._sizing = sizing
         self._readers = _outside_readers(flow)
-        share = _SLOT_BUDGET // len(self._readers)
+        share = _SLOT_BUDGET // max(len(self._readers), 1)
         self._capacity = max(_MIN_CAPACITY, min(DEFAULT_CAPACITY, share))
         machines: dict[str, int] = {}
         hosts = tuple(machines.setdefault(place.machine, len(machines)) for place in placements)

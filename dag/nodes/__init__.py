@@ -1,8 +1,11 @@
 """What `bind` builds. A node is immutable apart from its transport hint and `after`."""
 
 from .base import DAGNode
+from .branches import cond
 from .collectives import CollectiveOutputNode
 from .inputs import DAGInputData, InputAttributeNode, InputNode
+from .lockstep import lockstep
+from .loops import Loop
 from .outputs import MultiOutputNode
 from .steps import ClassMethodNode, ClassNode, FunctionNode, ReturnNode, StepNode
 
@@ -15,7 +18,10 @@ __all__ = [
     "FunctionNode",
     "InputAttributeNode",
     "InputNode",
+    "Loop",
     "MultiOutputNode",
     "ReturnNode",
     "StepNode",
+    "cond",
+    "lockstep",
 ]

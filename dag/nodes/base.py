@@ -6,16 +6,19 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from ...channels import AutoTransportType, ChannelType, SharedMemoryType, TorchTensorType
 from .patterns import Constant, Pattern, assemble, capture, leaves
+from .regions import Region, current_region, users_line
 
 if TYPE_CHECKING:
     from ..graph import CompiledDAG  # public return type
 
 _Node = TypeVar("_Node", bound="DAGNode")
 
+#: Or the labels of a chain such as `x.each().collect().each()` would grow without end.
+_MAX_LABEL = 100
 #: Counts binds. It fixes the order of an actor's steps, whichever handle they were bound on.
 bind_counter = itertools.count()
 _pickling_constants: ContextVar[bool] = ContextVar("pickling_constants", default=False)
@@ -77,6 +80,10 @@ class DAGNode:
     """Own attributes start with an underscore, because `inp.name` selects a keyword."""
 
     _is_step = False
+    #: Whether it is a mistake to bind it and leave it out of the graph.
+    _must_be_used = False
+    #: The innermost loop or branch that it is a part of.
+    _region: Region | None = None
 
     def __init__(
         self,
@@ -87,6 +94,7 @@ class DAGNode:
         other_args_to_resolve: Mapping[str, Any] | None = None,
     ) -> None:
         self._label = label
+        self._line = users_line()
         self._options = dict(options or {})
         self._type_hint: ChannelType | None = None
         self._stable_uuid: str | None = None
@@ -106,7 +114,7 @@ class DAGNode:
             self._depend_on(node)
 
     def _depend_on(self, node: "DAGNode") -> None:
-        dependent = Dependent(weakref.ref(self), self._label if self._is_step else None)
+        dependent = Dependent(weakref.ref(self), self._label if self._must_be_used else None)
         for origin in node._origins():
             origin._dependents.append(dependent)
 
@@ -119,6 +127,22 @@ class DAGNode:
 
     def _children(self) -> list["DAGNode"]:
         return [*self._operands(), *_nodes_in(self._other.values()), *self._after]
+
+    def each(self) -> "StreamNode":
+        """The items of this iterable value, as a stream."""
+        return StreamNode("each", self)
+
+    def collect(self) -> "StreamNode":
+        """The items of this stream, as one list."""
+        return StreamNode("collect", self)
+
+    def last(self) -> "StreamNode":
+        """The last item of this stream. An empty stream fails the execution."""
+        return StreamNode("last", self)
+
+    def iterator(self) -> "StreamNode":
+        """This stream as an async iterator, for an `async def` step that runs once."""
+        return StreamNode("iterator", self)
 
     def with_tensor_transport(
         self: _Node,
@@ -249,6 +273,12 @@ class DAGNode:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"{self._label} has no value until the graph runs, so it is neither true nor false; "
+            "use cond() for a branch, Loop for a loop, or `is None` to test a variable"
+        )
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._label})"
 
@@ -266,6 +296,29 @@ class DAGNode:
                     "or call .experimental_compile() or .execute()"
                 )
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+class DataflowNode(DAGNode):
+    """A part of a stream, a loop or a branch that is none of the user's steps."""
+
+    _must_be_used = True
+
+    def __init__(
+        self, label: str, args: Iterable[Any], kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(label, args, kwargs)
+        self._region = current_region()
+
+    def _copy_with(self, value_of: Callable[[DAGNode], Any]) -> NoReturn:
+        raise NotImplementedError(f"apply_recursive cannot copy {self._label} ({self._line})")
+
+
+class StreamNode(DataflowNode):
+    """What `each`, `collect`, `last` or `iterator` gives."""
+
+    def __init__(self, operation: str, source: DAGNode) -> None:
+        super().__init__(f"{source._label[-_MAX_LABEL:]}.{operation}()", (source,))
+        self._operation = operation
 
 
 def fill(pattern: Pattern, value_of: Callable[[DAGNode], Any]) -> Any:

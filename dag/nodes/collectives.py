@@ -7,6 +7,7 @@ from typing import Any
 from ...channels import ReduceOp, TorchTensorType
 from ...channels.communicators.ndarrays import as_reduce_op
 from .base import DAGNode, as_node, is_collection
+from .regions import current_region
 from .steps import ClassMethodNode, FunctionNode, ReturnNode, StepNode
 
 
@@ -28,6 +29,7 @@ class CollectiveNode(StepNode):
                 f"{kind}.bind was given a communicator whose actors are not those of its nodes"
             )
         super().__init__(kind if op is None else f"{kind}.{op.name}", inputs)
+        self._region = current_region()
 
     @property
     def _inputs(self) -> tuple[list[DAGNode], ...]:

@@ -6,11 +6,12 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from ..errors import InputKeyError
-from .base import DAGNode
+from .base import DAGNode, StreamNode
 
 #: What selects a part of the input: a position, a keyword, or a path of keys that starts with one.
 #: None is the whole input.
 InputKey: TypeAlias = int | str | tuple[int | str, ...] | None
+_STREAM_OPERATIONS = ("each", "collect", "last", "iterator")
 _Input = TypeVar("_Input", bound="_HasParts")
 
 _open_blocks: ContextVar[tuple["InputNode", ...]] = ContextVar("open_blocks", default=())
@@ -30,6 +31,10 @@ def label_of(key: InputKey) -> str:
 class _HasParts(DAGNode):
     _parts: dict[int | str, "InputAttributeNode"]
     _path: tuple[int | str, ...]
+
+    def __getattribute__(self, name: str) -> Any:
+        # `inp.last` is the keyword of that name. Calling that node gives the stream operation.
+        return self[name] if name in _STREAM_OPERATIONS else super().__getattribute__(name)
 
     def __getitem__(self, key: int | str) -> "InputAttributeNode":
         if isinstance(key, numbers.Integral) and (int(key) >= 0 or self._path):
@@ -74,6 +79,7 @@ class InputNode(_HasParts):
             raise ValueError("InputNode takes no values; give them to execute()")
         self._parts, self._path = {}, ()
         self._depth = 0
+        self._has_lockstep = False
         self._input_type = input_type
         super().__init__("input")
 
@@ -122,6 +128,11 @@ class InputAttributeNode(_HasParts):
         if name in ("bind", "remote"):
             raise AttributeError(f"{self!r} stands for a value, which has no .{name} until it runs")
         return super().__getattr__(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> StreamNode:
+        if args or kwargs or self.key not in _STREAM_OPERATIONS:
+            raise TypeError(f"{self!r} stands for a value, which cannot be called until it runs")
+        return StreamNode(str(self.key), self._input)
 
     def get_result_type(self) -> str | None:
         types = self._input._input_type if isinstance(self._input, InputNode) else None

@@ -52,6 +52,15 @@ def check_arguments(
         raise TypeError(f"cannot bind {label}{signature}: {error}") from None
 
 
+def is_async(function: Any) -> bool:
+    """Whether it is an `async def`, under any decorators."""
+
+    def is_so(layer: Any) -> bool:
+        return inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer)
+
+    return is_so(inspect.unwrap(function, stop=is_so))
+
+
 def declared_returns(function: Any) -> Any:
     """The `num_returns` that a call has unless an option says otherwise."""
     declared = getattr(function, "__ray_num_returns__", None)

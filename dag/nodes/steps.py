@@ -1,15 +1,18 @@
 """The nodes that run something: methods, functions, and the actors that a graph creates."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
-from .base import DAGNode, as_node, fill, is_collection
+from .base import DAGNode, DataflowNode, as_node, fill, is_collection
 from .inputs import InputNode, current_input
 from .outputs import MultiOutputNode
+from .regions import current_region
 from .signatures import (
     check_arguments,
     check_method_options,
     declared_returns,
+    is_async,
     method_parameters,
     parameters_of,
 )
@@ -25,17 +28,31 @@ VISIT = "<visit>"
 _Step = TypeVar("_Step", bound="StepNode")
 
 
+@dataclass(frozen=True, eq=False)
+class Lockstep:
+    """One call of `lockstep`. Its steps refer to it, as to each other would form a cycle."""
+
+    labels: tuple[str, ...]
+    line: str
+
+
 class StepNode(DAGNode):
     """A call that runs once in each execution, or one of the values that such a call returns."""
 
-    _is_step = True
+    _is_step = _must_be_used = True
     _declared_returns: Any = 1
     #: The block that it was bound in, if no argument leads there.
     _block: InputNode | None = None
+    #: The block that it was bound in, whatever its arguments.
+    _bound_in: InputNode | None = None
+    #: Whether it calls an `async def`, if that is known.
+    _is_async: bool | None = None
+    _lockstep: tuple[Lockstep, ...] = ()
 
     def _join_block(self) -> None:
+        self._region = current_region()
         # With no node among its arguments, only its block tells that a step was left out.
-        block = current_input()
+        block = self._bound_in = current_input()
         if block is not None and all(isinstance(node, ClassNode) for node in self._operands()):
             self._block = block
             self._depend_on(block)
@@ -48,6 +65,10 @@ class StepNode(DAGNode):
     def num_returns(self) -> Any:
         returns = self._call._options.get("num_returns")
         return self._call._declared_returns if returns is None else returns
+
+    @property
+    def _is_generator(self) -> bool:
+        return not isinstance(self.num_returns, int)
 
     def after(self: _Step, *others: Any) -> _Step:
         """Start only once `others` have finished, and not at all if one fails. No data moves.
@@ -84,15 +105,17 @@ class _Unpackable(StepNode):
         return iter(returns)
 
 
-def calls_of(steps: Any, where: str) -> list[StepNode]:
+def calls_of(steps: Any, where: str) -> list[DAGNode]:
     """Takes a step, or any collection of them. With several returns, `bind` gives a tuple."""
-    calls: dict[StepNode, None] = {}
+    calls: dict[DAGNode, None] = {}
     opened: dict[int, Any] = {}
     pending = [steps]
     for item in pending:
         node = as_node(item)
         if isinstance(node, StepNode):
             calls[node._call] = None
+        elif isinstance(node, DataflowNode):
+            calls[node] = None
         elif not isinstance(node, MultiOutputNode) and not is_collection(item):
             raise TypeError(f"{where} takes what binding a method or function gave, not {item!r}")
         elif id(item) not in opened:
@@ -123,6 +146,7 @@ class ClassMethodNode(StepNode):
             parameters = method_parameters(actor._body, method_name)
             check_arguments(name, parameters, method_args, method_kwargs)
             self._declared_returns = declared_returns(getattr(actor._body, method_name))
+            self._is_async = is_async(getattr(actor._body, method_name))
         super().__init__(label, method_args, method_kwargs, method_options, other_args_to_resolve)
         self._join_block()
 
@@ -153,7 +177,7 @@ class ClassMethodNode(StepNode):
 class ReturnNode(ClassMethodNode):
     """One value of a call that has `num_returns` above 1."""
 
-    _is_step = False
+    _is_step = _must_be_used = False
 
     def __init__(self, call: StepNode, index: int) -> None:
         self._method_name = f"return_idx_{index}"
@@ -184,6 +208,7 @@ class FunctionNode(_Unpackable):
         func_args = tuple(func_args)
         check_arguments(label, parameters_of(func_body), func_args, func_kwargs)
         self._declared_returns = declared_returns(func_body)
+        self._is_async = is_async(func_body)
         super().__init__(label, func_args, func_kwargs, func_options, other_args_to_resolve)
         self._join_block()
 
@@ -206,6 +231,9 @@ class ClassNode(DAGNode):
         self._body = cls
         self._last_call: ClassMethodNode | None = None
         super().__init__(cls.__name__, cls_args, cls_kwargs, cls_options, other_args_to_resolve)
+
+    def __bool__(self) -> bool:
+        return True  # it stands for an actor, not for a value
 
     def _origins(self) -> list[DAGNode]:
         return []  # several graphs may each make an actor from it

@@ -132,9 +132,9 @@ def test_after_that_contradicts_bind_order_is_refused():
         plan_of(early.after(late))
 
 
-def test_a_generator_is_refused():
+def test_a_generator_is_refused_in_an_ordered_graph():
     with InputNode() as inp, pytest.raises(CompileError, match=r"A\.stream is a generator"):
-        plan_of(step("A", "stream", inp, options={"num_returns": "streaming"}))
+        trace(step("A", "stream", inp, options={"num_returns": "streaming"}), None, ordered=True)
 
 
 def test_a_plan_says_which_readers_are_reached_by_tcp():

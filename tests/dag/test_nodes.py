@@ -230,8 +230,16 @@ def test_several_returns_of_a_class_node_are_one_node_that_unpacks(ray):
         (lambda m, f, x: m.split(x), TypeError, r"write \.split\.bind"),
         (lambda m, f, x: m.split.remote(x), AttributeError, r"write \.split\.bind"),
         (lambda m, f, x: m.missing, AttributeError, "Model has no method 'missing'"),
-        (lambda m, f, x: m.stream.bind(x).compile(), CompileError, "stream is a generator"),
-        (lambda m, f, x: f(Model.stream).bind(0, x).compile(), CompileError, "is a generator"),
+        (
+            lambda m, f, x: m.negate.bind(m.stream.bind(x).iterator()).compile(),
+            CompileError,
+            "async",
+        ),
+        (
+            lambda m, f, x: f(lambda s: s).bind(x.each().iterator()).compile(),
+            CompileError,
+            "async def",
+        ),
         (lambda m, f, x: f(Model).bind(1, 2).split.bind(x).compile(), TypeError, r"Model\(scale"),
     ],
 )
