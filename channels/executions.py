@@ -18,6 +18,7 @@ __all__ = [
     "current_execution",
     "find_graph",
     "graphs_in_a_step",
+    "has_named_groups",
     "listeners",
     "summary_of",
 ]
@@ -120,6 +121,10 @@ def summary_of(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"[:_SUMMARY_LENGTH]
     except BaseException:  # its `__str__` is the user's code
         return type(error).__name__
+
+
+def has_named_groups() -> bool:
+    return bool(listeners)
 
 
 def find_graph(key: str) -> LocalGraph | None:

@@ -3,11 +3,15 @@
 import asyncio
 import gc
 import logging
+import os
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 from ray.exceptions import TaskCancelledError
 
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce, as_completed, wait
@@ -152,21 +156,69 @@ def test_a_member_that_waits_in_a_collective_skips_it_with_the_others(ray, worke
         assert [one[0] for one in log if one[0] >= 0] == list(range(0, 400, 2))
 
 
-def test_cancelled_executions_leave_no_memory_behind(workers):
-    def churn():
-        for _ in range(100):
-            refs.append(graph.execute(np.zeros(60_000, np.uint8)))
-            refs[-1].cancel()
-            if refs[-1]._entry.replies is not None:  # it had finished
-                refs.pop()
-        graph.drain()
-        return tracemalloc.get_traced_memory()[0]
+def _traced_bytes(_actor=None):
+    tracemalloc.start()
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
 
-    refs = []
-    with chain(workers[0].echo, workers[1].echo) as graph:
-        tracemalloc.start()
+
+def test_the_ref_of_a_cancelled_execution_holds_no_result(workers, gate):
+    def make_late():
+        gate.pass_through()
+        return bytes(60_000)
+
+    with chain(workers[0].obey) as graph:
+        with graph.execute(make_late) as ref:
+            gate.wait_until_reached()
         try:
-            before, after = churn(), churn()
+            before = _traced_bytes()
+            gate.open()
+            graph.drain()
+            assert ref.done() and _traced_bytes() - before < 30_000
         finally:
             tracemalloc.stop()
-    assert refs and after - before < 1000 * len(refs)
+
+
+def test_an_actor_forgets_cancelled_executions(ray, workers):
+    def churn():
+        for n in range(2000):
+            graph.execute(n).cancel()
+        graph.stats()
+        assert graph.execute("last").get() == "last"
+        return ray.get(workers[1].__ray_call__.remote(_traced_bytes))
+
+    with chain(workers[0].echo, workers[1].echo) as graph:
+        try:
+            ray.get(workers[1].__ray_call__.remote(_traced_bytes))
+            before, after = churn(), churn()
+        finally:
+            ray.get(workers[1].__ray_call__.remote(lambda _: tracemalloc.stop()))
+    assert after - before < 20_000
+
+
+def test_steps_that_may_call_torch_distributed_all_run(ray, workers, gate, tmp_path):
+    def join(rank):
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+            dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+
+    def add(value):
+        dist.all_reduce(total := torch.tensor([value]))
+        return total.item()
+
+    pair = workers[:2]
+    ray.get([actor.apply.remote(join, rank) for rank, actor in enumerate(pair)])
+    try:
+        with InputNode() as x:
+            held = workers[2].obey.bind(x[0])
+            late = workers[2].echo.bind(x[1]).after(held)
+            outputs = [pair[0].apply.bind(add, late), pair[1].apply.bind(add, x[1])]
+        with MultiOutputNode(outputs).compile() as graph:
+            refs = graph.execute(gate, 100)
+            gate.wait_until_reached()
+            cancel_everywhere(graph, refs[0])
+            gate.open()
+            assert ray.get(graph.execute(0, 1), timeout=MAX_WAIT / 4) == [2, 2]
+            with pytest.raises(TaskCancelledError):
+                refs[1].get()
+    finally:
+        ray.get([actor.apply.remote(dist.destroy_process_group) for actor in pair])

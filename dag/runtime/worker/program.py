@@ -15,7 +15,7 @@ from ....channels._native import _core
 from ....channels._native._core import Latch, RingClosed, RingReader
 from ....channels.codec import Failure, Message, decode
 from ....channels.codec.copies import Copies
-from ....channels.executions import Execution
+from ....channels.executions import Execution, has_named_groups
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.loans import lender
 from ....channels.transport.shm.mesh import Mesh
@@ -127,9 +127,11 @@ class Program(BaseProgram):
         unfinished, awaiting = count - self._count_finished(), self._handover.awaiting
         if unfinished <= 0:
             return False
-        if self.uses_communicators and other.uses_communicators:  # their peers keep one order
+        if awaiting is Awaiting.NO or (awaiting is Awaiting.BRIEFLY and unfinished > 1):
             return True
-        return awaiting is Awaiting.NO or (awaiting is Awaiting.BRIEFLY and unfinished > 1)
+        # Collective calls must come in one order on all the actors that make them.
+        both_communicate = self.uses_communicators and other.uses_communicators
+        return both_communicate or has_named_groups() or has_torch_peers()
 
     def cancel(self, executions: Sequence[int]) -> None:
         if not has_torch_peers():
