@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from ...channels.arguments import Deadline
 
 COUNTERS_NAME = "tensorwire-counters"
-_HEADER = struct.Struct("8Q")
+_HEADER = struct.Struct("10Q")
+_EVENT = struct.Struct("7Q")
 _SIX_WORDS = struct.Struct("6Q")
 #: In the headings of py-spy's dump.
 _WANTED_THREADS = re.compile("tensorwire-steps|gil|MainThread")
@@ -40,10 +41,11 @@ class Event(NamedTuple):
     waited_ns: int
     #: When its last wait ended.
     woken_ns: int
+    item: int = 0
 
 
 def events_in(recorded: bytes) -> Iterator[Event]:
-    return map(Event._make, _SIX_WORDS.iter_unpack(recorded))
+    return map(Event._make, _EVENT.iter_unpack(recorded))
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,20 @@ class Reading:
     op_stats: tuple[OpStats, ...]
     #: Whether the operation waits for a call of the actor, or another driver's step, to end.
     is_queued: bool
+    #: Of the operation in progress, or the last.
+    execution: int = 0
+    item: int = 0
 
     @classmethod
     def parse(cls, now_ns: int, data: bytes) -> "Reading":
         _, finished, first_ns, current, since_ns, *waits = _HEADER.unpack_from(data)
-        blocked_ns, waited_ns, is_queued = waits
+        blocked_ns, waited_ns, is_queued, execution, item = waits
         now_ns = max(now_ns, since_ns, blocked_ns)
         op_stats = tuple(map(OpStats._make, _SIX_WORDS.iter_unpack(data[_HEADER.size :])))
         waited_ns += now_ns - blocked_ns if blocked_ns else 0
         position = current - 1 if current else None
         begun = now_ns, finished, first_ns, position, since_ns
-        return cls(*begun, bool(blocked_ns), waited_ns, op_stats, bool(is_queued))
+        return cls(*begun, bool(blocked_ns), waited_ns, op_stats, bool(is_queued), execution, item)
 
 
 class CounterFile(NamedTuple):

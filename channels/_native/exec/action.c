@@ -1,14 +1,14 @@
 /* Actions for an Executor that read, call and write without a Python frame of their own. Each takes
  * a list of slots. They do only what usually happens: for anything else they call `otherwise`, with
  * the slots and the exception. RingClosed from a ring is left to propagate. */
-#include "../py/core.h"
+#include "mailbox.h"
 
 #define MAX_ARGUMENTS 8
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *target; /* the ring, or the function */
+    PyObject *target; /* the ring, the mailbox or the function */
     PyObject *helper; /* unpack, pack, or the two types of arguments that must not be passed */
     PyObject *otherwise;
     PyObject *stopped; /* a Latch, for a call */
@@ -48,8 +48,8 @@ static PyObject *read_value(PyObject *action, PyObject *const *args, size_t flag
 }
 
 /* A loan is handed over only if nothing else refers to it, so the slots let go of it first. */
-static int offer_loans(Action *self, PyObject *slots, PyObject *message) {
-    const Arena *arena = ((RingWriter *)self->target)->arena;
+static int offer_loans(Action *self, RingWriter *ring, PyObject *slots, PyObject *message) {
+    const Arena *arena = ring->arena;
     int found = unwrap_loans(arena, message);
     if (found <= 0) return found;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->spent); i++) {
@@ -60,20 +60,91 @@ static int offer_loans(Action *self, PyObject *slots, PyObject *message) {
     return 0;
 }
 
+static PyObject *pack_value(Action *self, PyObject *slots, bool may_be_plain) {
+    PyObject *value = Py_NewRef(PyList_GET_ITEM(slots, self->slot));
+    PyObject *message = may_be_plain ? dump_plain(NULL, value) : Py_NewRef(Py_None);
+    if (message == Py_None) Py_SETREF(message, PyObject_CallOneArg(self->helper, value));
+    Py_DECREF(value);
+    return message;
+}
+
 static PyObject *write_value(PyObject *action, PyObject *const *args, size_t flags,
                              PyObject *keys) {
     Action *self = (Action *)action;
     PyObject *slots = slots_of(self, args, flags, keys);
     if (!slots) return NULL;
-    PyObject *value = Py_NewRef(PyList_GET_ITEM(slots, self->slot));
-    PyObject *message = dump_plain(NULL, value);
-    if (message == Py_None) Py_SETREF(message, PyObject_CallOneArg(self->helper, value));
-    Py_DECREF(value);
-    bool is_ready = message && !(self->spent && offer_loans(self, slots, message));
-    PyObject *sent = is_ready ? writer_send((RingWriter *)self->target, message, TW_FOREVER) : NULL;
+    RingWriter *ring = (RingWriter *)self->target;
+    PyObject *message = pack_value(self, slots, true);
+    bool is_ready = message && !(self->spent && offer_loans(self, ring, slots, message));
+    PyObject *sent = is_ready ? writer_send(ring, message, TW_FOREVER) : NULL;
     if (!sent && !PyErr_ExceptionMatches(RingClosed)) sent = fall_back(self, slots, message);
     Py_XDECREF(message);
     return sent;
+}
+
+static BlockState *running_block(Action *self) {
+    BlockState *state = ((Mailbox *)self->target)->current;
+    if (!state) PyErr_SetString(PyExc_RuntimeError, "no block is running");
+    return state;
+}
+
+/* A value that is used again stays in its port, as it was loaded. */
+static PyObject *take_item(PyObject *action, PyObject *const *args, size_t flags, PyObject *keys) {
+    Action *self = (Action *)action;
+    PyObject *slots = slots_of(self, args, flags, keys);
+    BlockState *state = slots ? running_block(self) : NULL;
+    if (!state) return NULL;
+    Mailbox *mailbox = (Mailbox *)self->target;
+    const Port *port = &mailbox->ports[self->arguments[0]];
+    PortState *queue = &state->activation->ports[self->arguments[0]];
+    Token *token = port_head(queue);
+    if (!token || !token->value) return PyErr_Format(PyExc_RuntimeError, "the port has no item");
+    PyObject *value = token->value;
+    bool stays = port->mode == PORT_HELD || mailbox->blocks[port->block].flags & BLOCK_EXPANDS;
+    token->value = NULL;
+    if (token->is_message) {
+        PyObject *message = value;
+        value = port->mode == PORT_HELD ? NULL : load_plain(message);
+        if (!value) value = PyObject_CallFunction(self->helper, "iO", mailbox->taps[token->tap].edge, message);
+        Py_DECREF(message);
+        if (!value) return fall_back(self, slots, NULL);
+    }
+    if (stays && (token = port_head(queue))) token->value = Py_NewRef(value), token->is_message = false;
+    return store(self, slots, value);
+}
+
+static PyObject *put_here(Action *self, BlockState *state, PyObject *slots) {
+    Activation *activation = state->activation;
+    PyObject *value = Py_NewRef(PyList_GET_ITEM(slots, self->slot));
+    if (self->helper != Py_None && is_mutable(activation->mailbox, value))
+        Py_SETREF(value, PyObject_CallOneArg(self->helper, value));
+    if (!value) return fall_back(self, slots, NULL);
+    int failed = edge_deliver(activation, (int)self->arguments[0], state->index, value, 0);
+    Py_DECREF(value);
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *put_item(PyObject *action, PyObject *const *args, size_t flags, PyObject *keys) {
+    Action *self = (Action *)action;
+    PyObject *slots = slots_of(self, args, flags, keys);
+    BlockState *state = slots ? running_block(self) : NULL;
+    if (!state) return NULL;
+    int number = (int)self->arguments[0];
+    Edge *edge = &((Mailbox *)self->target)->edges[number];
+    if (state->phase == BLOCK_FINISHED || !edge_is_wanted(state->activation, number, state->index))
+        Py_RETURN_NONE;
+    if (edge->direction == EDGE_LOCAL) return put_here(self, state, slots);
+    PyObject *message = pack_value(self, slots, edge->inlines), *result = NULL;
+    bool lends = self->spent && edge->carrier && Py_IS_TYPE(edge->carrier, &RingWriter_Type);
+    bool is_ready = message && !(lends && offer_loans(self, (RingWriter *)edge->carrier, slots, message));
+    PyObject *staged = is_ready ? edge_stage(edge, message) : NULL;
+    if (staged && !edge_send(state->activation, number, state->index, staged))
+        result = Py_NewRef(Py_None);
+    else if (!staged && !PyErr_ExceptionMatches(RingClosed))
+        result = fall_back(self, slots, message);
+    Py_XDECREF(staged);
+    Py_XDECREF(message);
+    return result;
 }
 
 static bool is_refused(const Action *self, PyObject *value) {
@@ -126,6 +197,34 @@ PyObject *writing(PyObject *Py_UNUSED(module), PyObject *args) {
                           &PyTuple_Type, &spent))
         return NULL;
     Action *self = new_action(write_value, ring, pack, slot, otherwise);
+    if (self && spent && PyTuple_GET_SIZE(spent)) self->spent = Py_NewRef(spent);
+    return (PyObject *)self;
+}
+
+PyObject *taking(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *load, *otherwise;
+    Mailbox *mailbox;
+    Py_ssize_t port, slot;
+    if (!PyArg_ParseTuple(args, "O!nOnO", &Mailbox_Type, &mailbox, &port, &load, &slot, &otherwise) ||
+        check_number(port, mailbox->port_count) ||
+        check_number(mailbox->ports[port].block, mailbox->block_count))
+        return NULL;
+    Action *self = new_action(take_item, (PyObject *)mailbox, load, slot, otherwise);
+    if (self) self->arguments[0] = port;
+    return (PyObject *)self;
+}
+
+PyObject *putting(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *pack, *otherwise, *spent = NULL;
+    Mailbox *mailbox;
+    Py_ssize_t edge, slot;
+    if (!PyArg_ParseTuple(args, "O!nOnO|O!", &Mailbox_Type, &mailbox, &edge, &pack, &slot,
+                          &otherwise, &PyTuple_Type, &spent) ||
+        check_number(edge, mailbox->edge_count) ||
+        check_number(mailbox->edges[edge].block, mailbox->block_count))
+        return NULL;
+    Action *self = new_action(put_item, (PyObject *)mailbox, pack, slot, otherwise);
+    if (self) self->arguments[0] = edge;
     if (self && spent && PyTuple_GET_SIZE(spent)) self->spent = Py_NewRef(spent);
     return (PyObject *)self;
 }

@@ -8,17 +8,13 @@
  *
  * With an ActorLock, each action has a mode, which says whether it runs under that lock.
  */
-#include "actor_lock.h"
+#include "executor.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 
 /* A longer run gains little by leaving the driver's core, and would crowd those on the others. */
 #define BRIEF_RUN_NS 25000u
-/* A step may run no Python code, and only that passes the GIL to a thread that waits for it. So
- * `serve` returns after so many runs, or after one that is not short. */
-#define RUNS_PER_CALL 32
-#define SHORT_RUN_NS 200000u
 
 typedef struct {
     uint64_t token;         /* tells this file from another with the same path */
@@ -29,6 +25,7 @@ typedef struct {
     uint64_t waiting_since; /* not 0 while it is blocked in a wait of the core */
     uint64_t waited_ns;     /* in its waits that have ended */
     uint64_t is_queued;     /* not 0 while the action waits for the ActorLock */
+    uint64_t execution, item; /* of the action in progress, or the last */
 } Header;
 
 enum {
@@ -44,7 +41,7 @@ typedef struct {
 } OpStats;
 
 typedef struct {
-    uint64_t run, action, start_ns, end_ns, waited_ns, woken_ns;
+    uint64_t run, action, start_ns, end_ns, waited_ns, woken_ns, item;
 } Event;
 
 struct Executor {
@@ -63,6 +60,7 @@ struct Executor {
     PyObject *state;      /* the last that `on_state` was given */
     PyObject *step_error; /* from `fail_step` */
     unsigned long holder; /* the thread, while this executor has the lock */
+    Executor *outer;      /* that this thread was running before `executor_enter` */
     bool is_own_graph, is_closed;
 };
 
@@ -105,8 +103,8 @@ static void count_action(Executor *self, Py_ssize_t action, uint64_t now, bool i
         op_stats->queued_peak = reader->queued_peak;
     }
     if (self->event_count < self->event_limit)
-        add_event(self, (Event){header->finished, (uint64_t)action, header->since_ns, now,
-                                header->waited_ns, self->woken_ns});
+        add_event(self, (Event){header->execution, (uint64_t)action, header->since_ns, now,
+                                header->waited_ns, self->woken_ns, header->item});
     header->since_ns = now;
     header->waited_ns = 0;
 }
@@ -163,6 +161,16 @@ static int lock(Executor *self) {
     return follow_state(self);
 }
 
+static int call_action(Executor *self, Py_ssize_t action, PyObject *call, PyObject *argument) {
+    int failed = discard(PyObject_CallOneArg(call, argument));
+    PyObject *error = self->step_error;
+    self->step_error = NULL;
+    if (error && !failed)
+        failed = call_back(&self->on_error, Py_BuildValue("OnO", argument, action, error));
+    Py_XDECREF(error);
+    return failed;
+}
+
 static int run_guarded(Executor *self, Py_ssize_t action, PyObject *call, PyObject *argument) {
     if (self->is_closed) return raise_closed(), -1;
     char mode = PyBytes_AS_STRING(self->modes)[action];
@@ -173,14 +181,44 @@ static int run_guarded(Executor *self, Py_ssize_t action, PyObject *call, PyObje
     if (failed) return -1;
     self->header->current = (uint64_t)action + 1;
     if (mode == UNLOCKED ? follow_state(self) : lock(self)) return -1;
-    failed = discard(PyObject_CallOneArg(call, argument));
-    PyObject *error = self->step_error;
-    self->step_error = NULL;
-    if (error && !failed)
-        failed = call_back(&self->on_error, Py_BuildValue("OnO", argument, action, error));
-    Py_XDECREF(error);
-    return failed;
+    return call_action(self, action, call, argument);
 }
+
+int executor_enter(Executor *self, Py_ssize_t action, uint64_t execution, uint64_t item) {
+    Header *header = self->header;
+    header->current = (uint64_t)action + 1;
+    header->execution = execution;
+    header->item = item;
+    uint64_t began = header->since_ns = tw_now_ns();
+    if (!header->first_ns) header->first_ns = began;
+    self->outer = running_executor;
+    running_executor = self;
+    if (self->is_closed) return raise_closed(), -1;
+    if (self->lock && lock(self)) return -1;
+    return self->header->since_ns != began;
+}
+
+int executor_perform(Executor *self, Py_ssize_t action, PyObject *call, PyObject *slots) {
+    if (self->is_closed) return raise_closed(), -1;
+    self->header->current = (uint64_t)action + 1;
+    return self->lock && lock(self) ? -1 : call_action(self, action, call, slots);
+}
+
+void executor_count(Executor *self, Py_ssize_t action, uint64_t elsewhere_ns) {
+    self->header->since_ns -= elsewhere_ns;
+    count_action(self, action, tw_now_ns(), true);
+}
+
+uint64_t executor_leave(Executor *self) {
+    unlock(self);
+    running_executor = self->outer;
+    self->header->current = 0;
+    return self->header->since_ns;
+}
+
+void executor_note_finished(Executor *self) { self->header->finished++; }
+
+Py_ssize_t executor_action_count(const Executor *self) { return PyList_GET_SIZE(self->readers); }
 
 static PyObject *run(Executor *self, PyObject *actions, PyObject *argument) {
     if (!PyTuple_Check(actions) || PyTuple_GET_SIZE(actions) != PyList_GET_SIZE(self->readers))
@@ -189,6 +227,7 @@ static PyObject *run(Executor *self, PyObject *actions, PyObject *argument) {
     running_executor = self;
     self->header->since_ns = self->began_ns = tw_now_ns();
     if (!self->header->first_ns) self->header->first_ns = self->header->since_ns;
+    self->header->execution = self->header->finished;
     int failed = 0;
     for (Py_ssize_t action = 0; !failed && action < PyTuple_GET_SIZE(actions); action++) {
         PyObject *call = PyTuple_GET_ITEM(actions, action);

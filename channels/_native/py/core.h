@@ -135,6 +135,24 @@ extern PyTypeObject Action_Type;
 PyObject *reading(PyObject *module, PyObject *args);
 PyObject *writing(PyObject *module, PyObject *args);
 PyObject *calling(PyObject *module, PyObject *args);
+PyObject *taking(PyObject *module, PyObject *args);
+PyObject *putting(PyObject *module, PyObject *args);
+
+/* exec/mailbox.c. A Mailbox, or an instance of a direct subclass of Condition, is a source that
+ * needs many watches. */
+extern PyTypeObject Mailbox_Type, Activation_Type, Condition_Type;
+typedef void (*AddWatch)(void *waiting, const Watch *watch);
+size_t mailbox_watch_count(PyObject *source);
+int mailbox_probe(PyObject *source, AddWatch add, void *waiting);
+int mailbox_add_constants(PyObject *module);
+
+static inline bool is_condition(PyObject *source) {
+    return Py_TYPE(source)->tp_base == &Condition_Type;
+}
+
+static inline bool has_mailbox(PyObject *source) {
+    return Py_IS_TYPE(source, &Mailbox_Type) || is_condition(source);
+}
 
 /* plain.c */
 PyObject *dump_plain(PyObject *module, PyObject *value);
@@ -193,6 +211,7 @@ PyObject *copy_to(PyObject *module, PyObject *const *args, Py_ssize_t count);
 /* prepared_message.c */
 PyObject *prepared_stage(RingWriter *writer, PyObject *message);
 int prepared_check(RingWriter *writer, PyObject *staged);
+uint64_t prepared_bytes(PyObject *staged);
 uint64_t prepared_fill_slot(RingWriter *writer, PyObject *staged, tw_slot *slot);
 
 /* writer.c */

@@ -36,6 +36,8 @@ static PyMethodDef functions[] = {
     {"reading", reading, METH_VARARGS, NULL},
     {"writing", writing, METH_VARARGS, NULL},
     {"calling", calling, METH_VARARGS, NULL},
+    {"taking", taking, METH_VARARGS, NULL},
+    {"putting", putting, METH_VARARGS, NULL},
     {"span_of", span_of, METH_O, NULL},
     {"span_at", METHOD(span_at), METH_FASTCALL, NULL},
     {"copy_to", METHOD(copy_to), METH_FASTCALL, NULL},
@@ -69,7 +71,8 @@ static int populate(PyObject *module) {
         &Arena_Type,        &Notifier_Type,    &Entry_Type,      &Latch_Type,
         &Lease_Type,        &ResultTable_Type, &RingReader_Type, &RingWriter_Type,
         &Subscription_Type, &Span_Type,        &Descriptor_Type, &PreparedMessage_Type,
-        &Executor_Type,     &Action_Type,      &ActorLock_Type};
+        &Executor_Type,     &Action_Type,      &ActorLock_Type,  &Mailbox_Type,
+        &Activation_Type,   &Condition_Type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) return -1;
     RingClosed = PyErr_NewException("tensorwire.channels._native._core.RingClosed", NULL, NULL);
@@ -80,7 +83,8 @@ static int populate(PyObject *module) {
            PyModule_AddIntConstant(module, "OPEN", TW_OPEN) ||
            PyModule_AddIntConstant(module, "CLOSED", TW_CLOSED) ||
            PyModule_AddIntConstant(module, "BROKEN", TW_BROKEN) ||
-           PyModule_AddIntMacro(module, LEASE_MIN_BYTES) || find_main_thread();
+           PyModule_AddIntMacro(module, LEASE_MIN_BYTES) || mailbox_add_constants(module) ||
+           find_main_thread();
 }
 
 PyMODINIT_FUNC PyInit__core(void) {

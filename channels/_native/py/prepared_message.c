@@ -153,6 +153,11 @@ int prepared_check(RingWriter *writer, PyObject *staged) {
     return -1;
 }
 
+uint64_t prepared_bytes(PyObject *staged) {
+    return PyBytes_CheckExact(staged) ? (uint64_t)PyBytes_GET_SIZE(staged)
+                                      : ((PreparedMessage *)staged)->total_bytes;
+}
+
 /* Fills the slot, and returns the message's size. */
 uint64_t prepared_fill_slot(RingWriter *writer, PyObject *staged, tw_slot *slot) {
     if (PyBytes_CheckExact(staged)) {

@@ -46,7 +46,10 @@ int parse_deadline(PyObject *timeout, uint64_t *deadline) {
     return 0;
 }
 
-static int waiting_init(Waiting *self, size_t count) {
+static int waiting_init(Waiting *self, PyObject *const *sources, Py_ssize_t source_count) {
+    size_t count = 0;
+    for (Py_ssize_t i = 0; i < source_count; i++)
+        count += has_mailbox(sources[i]) ? mailbox_watch_count(sources[i]) : 1;
     char *room = (char *)self->few;
     self->allocated = NULL;
     if (count > FEW_SOURCES && !(room = self->allocated = PyMem_New(SourceRoom, count)))
@@ -73,7 +76,8 @@ static void waiting_end(Waiting *self) {
     PyMem_Free(self->allocated);
 }
 
-static void add_watch(Waiting *self, const Watch *watch) {
+static void add_watch(void *waiting, const Watch *watch) {
+    Waiting *self = waiting;
     tw_wait_set *set = &self->set;
     set->conditions[set->condition_count++] = watch->condition;
     arena_pin(self->arenas[self->arena_count++] = watch->arena);
@@ -111,6 +115,7 @@ static int add_source(Waiting *self, PyObject *source) {
         return (int)*is_set;
     }
     Probe probe = probe_for(source);
+    if (!probe && has_mailbox(source)) return mailbox_probe(source, add_watch, self);
     if (!probe) return add_descriptor(self, source);
     Watch watch;
     int ready = probe(source, &watch);
@@ -129,7 +134,8 @@ static Py_ssize_t probe_all(Waiting *self, PyObject *const *sources, Py_ssize_t 
 
 static ActorLock *lock_to_lend(PyObject *const *sources, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++)
-        if (Py_IS_TYPE(sources[i], &Entry_Type) || Py_IS_TYPE(sources[i], &ResultTable_Type))
+        if (Py_IS_TYPE(sources[i], &Entry_Type) || Py_IS_TYPE(sources[i], &ResultTable_Type) ||
+            is_condition(sources[i]))
             return actor_lock_to_lend();
     return NULL;
 }
@@ -137,7 +143,7 @@ static ActorLock *lock_to_lend(PyObject *const *sources, Py_ssize_t count) {
 /* When this returns a source, no Python code has run since it was found ready. */
 Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadline) {
     Waiting waiting;
-    if (waiting_init(&waiting, (size_t)count)) return WAIT_FAILED;
+    if (waiting_init(&waiting, sources, count)) return WAIT_FAILED;
     Py_ssize_t found;
     bool woken = true, has_lent = false;
     while ((found = probe_all(&waiting, sources, count)) == WAIT_TIMED_OUT) {
@@ -192,7 +198,7 @@ static PyObject *prepare(PyObject *sources, uint64_t deadline) {
     Waiting waiting;
     if (check_sources(sources)) return NULL;
     Py_ssize_t count = PyTuple_GET_SIZE(sources), found;
-    if (waiting_init(&waiting, (size_t)count)) return NULL;
+    if (waiting_init(&waiting, PySequence_Fast_ITEMS(sources), count)) return NULL;
     while ((found = probe_all(&waiting, PySequence_Fast_ITEMS(sources), count)) == WAIT_TIMED_OUT) {
         bool changed;
         if (deadline) {

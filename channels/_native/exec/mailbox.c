@@ -1,0 +1,400 @@
+/* The Python face of a Mailbox, and waiting on one. */
+#include "mailbox.h"
+
+typedef struct {
+    PyObject_HEAD
+    Mailbox *mailbox;
+} Condition;
+
+int mailbox_append(PyObject *list, PyObject *stolen) {
+    int failed = !stolen || PyList_Append(list, stolen);
+    Py_XDECREF(stolen);
+    return -failed;
+}
+
+/* Runs no Python code. A user's object is left for Python to free where the actor's steps run. */
+void mailbox_drop(Mailbox *self, PyObject *stolen, bool is_users) {
+    if (!stolen) return;
+    bool is_inert = Py_REFCNT(stolen) > 1 || PyBytes_CheckExact(stolen) || PyLong_CheckExact(stolen) ||
+                    PyFloat_CheckExact(stolen) || PyUnicode_CheckExact(stolen);
+    if (!is_inert && PyList_Append(is_users ? self->garbage : self->trash, stolen)) PyErr_Clear();
+    Py_DECREF(stolen);
+}
+
+void mailbox_empty_trash(Mailbox *self) {
+    if (PyList_GET_SIZE(self->trash)) PyList_SetSlice(self->trash, 0, PY_SSIZE_T_MAX, NULL);
+}
+
+static bool has_work(Mailbox *self) { return mailbox_has_events(self) || mailbox_next_ready(self); }
+
+/* After a change from any thread. In an actor, only the scheduler's thread sends. */
+int mailbox_publish(Mailbox *self) {
+    if (!self->alarm) {
+        if (self->is_dirty || has_work(self)) notifier_interrupt(self->notifier);
+        return 0;
+    }
+    int failed = mailbox_flush(self);
+    if (self->is_dirty && !self->has_rung) notifier_signal((PyObject *)self->alarm);
+    self->has_rung = self->is_dirty;
+    mailbox_empty_trash(self);
+    return failed;
+}
+
+static int exchange(Mailbox *self) {
+    if (mailbox_receive(self)) return -1;
+    if (self->alarm) return mailbox_publish(self);
+    int failed = mailbox_flush(self);
+    mailbox_empty_trash(self);
+    return failed;
+}
+
+static bool is_closed(const Mailbox *self) {
+    return self->is_closed || self->peers[0].reader->arena->left;
+}
+
+static Mailbox *mailbox_of(PyObject *source) {
+    return is_condition(source) ? ((Condition *)source)->mailbox : (Mailbox *)source;
+}
+
+size_t mailbox_watch_count(PyObject *source) {
+    const Mailbox *self = mailbox_of(source);
+    return 1 + 2 * (size_t)self->peer_count + (size_t)self->edge_count;
+}
+
+static void watch_ring(Mailbox *self, PyObject *ring, AddWatch add, void *waiting) {
+    Watch watch = {.arena = self->peers[0].reader->arena};
+    if (ring && Py_IS_TYPE(ring, &RingReader_Type)) {
+        RingReader *reader = (RingReader *)ring;
+        if (reader->arena->left || (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)))
+            return;
+        watch = (Watch){tw_ring_arrival(&reader->end, reader->end.position), reader->arena};
+    } else if (!ring || !Py_IS_TYPE(ring, &RingWriter_Type)) {
+        return;
+    } else if (writer_probe(ring, &watch)) { /* room has come since the flush */
+        watch.condition = (tw_condition){.counter = &self->notifier->interruptions};
+    }
+    add(waiting, &watch);
+}
+
+/* Whether `source.is_met()`. Another thread may receive while that runs, and then it is asked
+ * again, so that no change falls between its answer and the watches. */
+static int ask(Mailbox *self, PyObject *source) {
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("is_met"))) return -1;
+    for (;;) {
+        uint64_t changes = self->changes + self->notifier->interruptions;
+        PyObject *answer = PyObject_CallMethodNoArgs(source, name);
+        int is_met = answer ? PyObject_IsTrue(answer) : -1;
+        Py_XDECREF(answer);
+        if (is_met || changes == self->changes + self->notifier->interruptions) return is_met;
+    }
+}
+
+int mailbox_probe(PyObject *source, AddWatch add, void *waiting) {
+    Mailbox *self = mailbox_of(source);
+    if (is_closed(self)) return 1;
+    if (exchange(self)) return -1;
+    int ready = is_condition(source) ? ask(self, source) : has_work(self);
+    if (ready || is_closed(self)) return ready ? ready : 1;
+    add(waiting, &(Watch){.arena = self->peers[0].reader->arena});
+    for (int i = 0; i < self->peer_count; i++) {
+        watch_ring(self, (PyObject *)self->peers[i].reader, add, waiting);
+        if (self->peers[i].unsent.end) watch_ring(self, self->peers[i].writer, add, waiting);
+    }
+    for (int i = 0; (self->queued_edges || self->awaited_edges) && i < self->edge_count; i++)
+        if (PyList_GET_SIZE(self->edges[i].queue)) watch_ring(self, self->edges[i].carrier, add, waiting);
+    return 0;
+}
+
+static PyObject *Mailbox_exchange(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    return exchange(self) ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *Mailbox_begin(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    return (PyObject *)activation_new(self);
+}
+
+static PyObject *Mailbox_stage(Mailbox *self, PyObject *messages) {
+    if (!self->alarm || !PyTuple_Check(messages) || PyTuple_GET_SIZE(messages) > self->edge_count)
+        return PyErr_BadArgument(), NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(messages), done = 0;
+    PyObject *staged = PyTuple_New(count);
+    for (int i = 0; staged && done < count && i < self->edge_count; i++) {
+        if (self->edges[i].direction != EDGE_OUT) continue;
+        PyObject *one = edge_stage(&self->edges[i], PyTuple_GET_ITEM(messages, done));
+        if (!one) return Py_DECREF(staged), NULL;
+        PyTuple_SET_ITEM(staged, done++, one);
+    }
+    if (staged && done < count) return Py_DECREF(staged), PyErr_BadArgument(), NULL;
+    return staged;
+}
+
+static bool has_room(const Mailbox *self, bool is_exempt) {
+    Py_ssize_t live = PyDict_GET_SIZE(self->table);
+    if (self->holds && (!is_exempt || self->holds_exempt)) return false;
+    return live - self->full < self->max_running && (!self->max_live || live < self->max_live);
+}
+
+static PyObject *Mailbox_has_room(Mailbox *self, PyObject *is_exempt) {
+    return PyBool_FromLong(has_room(self, is_exempt == Py_True));
+}
+
+static int check_staged(Mailbox *self, PyObject *staged) {
+    Py_ssize_t next = 0;
+    for (int i = 0; i < self->edge_count; i++) {
+        if (self->edges[i].direction != EDGE_OUT) continue;
+        PyObject *one = PyTuple_GetItem(staged, next++);
+        if (!one) return -1;
+        bool is_short = PyBytes_CheckExact(one) && PyBytes_GET_SIZE(one) <= TW_INLINE_BYTES;
+        if (!is_short && !Py_IS_TYPE(one, &PreparedMessage_Type)) return PyErr_BadArgument(), -1;
+        if (prepared_check((RingWriter *)self->edges[i].carrier, one)) return -1;
+    }
+    return 0;
+}
+
+static PyObject *Mailbox_commit(Mailbox *self, PyObject *const *args, Py_ssize_t count) {
+    if (check_arity("commit", count, 3, 3)) return NULL;
+    Activation *activation = (Activation *)args[0];
+    if (!self->alarm || !Py_IS_TYPE(activation, &Activation_Type) || activation->mailbox != self)
+        return PyErr_BadArgument(), NULL;
+    bool is_exempt = args[2] == Py_True;
+    if (!has_room(self, is_exempt) && exchange(self)) return NULL;
+    if (activation->is_submitted) Py_RETURN_TRUE;
+    if (is_closed(self)) return raise_closed();
+    if (!has_room(self, is_exempt) || activation->is_abandoned) Py_RETURN_FALSE;
+    if (check_staged(self, args[1]) || activation_enter(activation, self->submitted)) return NULL;
+    self->submitted++;
+    self->changes++;
+    for (int i = 0, next = 0; i < self->edge_count; i++)
+        if (self->edges[i].direction == EDGE_OUT &&
+            edge_send(activation, i, 0, PyTuple_GET_ITEM(args[1], next++)))
+            return NULL;
+    return mailbox_publish(self) ? NULL : Py_NewRef(Py_True);
+}
+
+static PyObject *Mailbox_find(Mailbox *self, PyObject *argument) {
+    uint64_t number = PyLong_AsUnsignedLongLong(argument);
+    Activation *found;
+    if (PyErr_Occurred() || activation_find(self, number, &found)) return NULL;
+    return Py_NewRef(found ? (PyObject *)found : Py_None);
+}
+
+static PyObject *Mailbox_live(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    return PyDict_Values(self->table);
+}
+
+static PyObject *Mailbox_notice(Mailbox *self, PyObject *args) {
+    int peer;
+    const char *bytes;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "iy#:notice", &peer, &bytes, &length) || check_number(peer, self->peer_count) ||
+        peer_post(self, peer, (Envelope){.kind = ENVELOPE_NOTICE, .length = (uint32_t)length}, bytes) ||
+        (self->alarm && mailbox_publish(self)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *Mailbox_flush(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    return mailbox_flush(self) ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *Mailbox_unsent(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    PyObject *peers = PyList_New(0);
+    for (int i = 0; peers && i < self->peer_count; i++)
+        if (self->peers[i].unsent.end && mailbox_append(peers, PyLong_FromLong(i))) Py_CLEAR(peers);
+    return peers;
+}
+
+static PyObject *Mailbox_attach(Mailbox *self, PyObject *args) {
+    PyObject *executor, *actions;
+    if (!PyArg_ParseTuple(args, "O!O!:attach", &Executor_Type, &executor, &PyTuple_Type, &actions))
+        return NULL;
+    bool fits = !self->executor && !self->is_closed &&
+                PyTuple_GET_SIZE(actions) == executor_action_count((Executor *)executor);
+    for (int i = 0; i < self->block_count; i++)
+        fits &= self->blocks[i].first_action >= 0 && self->blocks[i].last_action <= PyTuple_GET_SIZE(actions);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "attach() comes once, and covers each action");
+    self->executor = (Executor *)Py_NewRef(executor);
+    self->actions = Py_NewRef(actions);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Mailbox_dispatch(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    if (!self->actions || is_closed(self)) return raise_closed();
+    return mailbox_dispatch(self) ? NULL : PyBool_FromLong(mailbox_has_events(self));
+}
+
+static PyObject *Mailbox_hold(Mailbox *self, PyObject *argument) {
+    uint64_t below = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    self->held_below = below;
+    while (self->held.previous != &self->held) {
+        Link *link = self->held.previous;
+        link_remove(link);
+        link_insert(self->ready.next, link);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *Mailbox_traffic(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    PyObject *rows = PyList_New(0);
+    for (Edge *edge = self->edges; rows && edge < self->edges + self->edge_count; edge++)
+        if (mailbox_append(rows, Py_BuildValue("KKKK", edge->count, edge->bytes, edge->queued_sum, edge->queued_peak)))
+            Py_CLEAR(rows);
+    return rows;
+}
+
+static PyObject *Mailbox_first_items(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    PyObject *rows = PyList_New(0);
+    for (Port *port = self->ports; rows && port < self->ports + self->port_count; port++)
+        if (mailbox_append(rows, Py_BuildValue("KKK", port->firsts, port->first_ns, port->first_peak_ns)))
+            Py_CLEAR(rows);
+    return rows;
+}
+
+static PyObject *Mailbox_close(Mailbox *self, PyObject *Py_UNUSED(none)) {
+    if (self->is_closed) Py_RETURN_NONE;
+    if (self->alarm && mailbox_receive(self)) PyErr_Clear(); /* waiters get the cause of closing */
+    self->is_closed = true;
+    self->latest = NULL;
+    notifier_interrupt(self->notifier);
+    PyObject *live = PyDict_Values(self->table);
+    if (!live) return NULL;
+    int failed = 0;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(live); i++) {
+        Activation *activation = (Activation *)PyList_GET_ITEM(live, i);
+        activation->pins++; /* it stays unfinished */
+        failed = failed || (self->alarm ? activation_changed(activation) : activation_cancel(activation));
+        PyObject *owner = activation->owner;
+        activation->owner = NULL;
+        mailbox_drop(self, owner, false);
+    }
+    PyDict_Clear(self->table);
+    Py_DECREF(live);
+    mailbox_clear_layout(self);
+    mailbox_empty_trash(self);
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *Mailbox_activation(Mailbox *self, void *Py_UNUSED(closure)) {
+    return Py_NewRef(self->current ? (PyObject *)self->current->activation : Py_None);
+}
+
+static PyObject *Mailbox_item(Mailbox *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLongLong(self->current ? self->current->index : 0);
+}
+
+static PyObject *Mailbox_is_closed(Mailbox *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(is_closed(self));
+}
+
+static PyObject *Mailbox_oldest(Mailbox *self, void *Py_UNUSED(closure)) {
+    PyObject *number;
+    Py_ssize_t position = 0;
+    return Py_NewRef(PyDict_Next(self->table, &position, &number, NULL) ? number : Py_None);
+}
+
+static PyObject *Mailbox_ready_ns(Mailbox *self, void *Py_UNUSED(closure)) {
+    const BlockState *next = mailbox_next_ready(self);
+    if (mailbox_has_events(self)) return PyLong_FromLong(0);
+    return next ? PyLong_FromUnsignedLongLong(next->ready_ns) : Py_NewRef(Py_None);
+}
+
+static void Mailbox_dealloc(Mailbox *self) {
+    mailbox_free_layout(self);
+    PyObject *owned[] = {(PyObject *)self->notifier, (PyObject *)self->alarm, self->table, self->unseen,
+                         self->events, self->garbage, self->trash, self->tracked};
+    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) Py_XDECREF(owned[i]);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef Mailbox_methods[] = {
+    {"exchange", METHOD(Mailbox_exchange), METH_NOARGS, NULL},
+    {"flush", METHOD(Mailbox_flush), METH_NOARGS, NULL},
+    {"unsent", METHOD(Mailbox_unsent), METH_NOARGS, NULL},
+    {"begin", METHOD(Mailbox_begin), METH_NOARGS, NULL},
+    {"stage", METHOD(Mailbox_stage), METH_O, NULL},
+    {"has_room", METHOD(Mailbox_has_room), METH_O, NULL},
+    {"commit", METHOD(Mailbox_commit), METH_FASTCALL, NULL},
+    {"find", METHOD(Mailbox_find), METH_O, NULL},
+    {"live", METHOD(Mailbox_live), METH_NOARGS, NULL},
+    {"notice", METHOD(Mailbox_notice), METH_VARARGS, NULL},
+    {"attach", METHOD(Mailbox_attach), METH_VARARGS, NULL},
+    {"dispatch", METHOD(Mailbox_dispatch), METH_NOARGS, NULL},
+    {"hold", METHOD(Mailbox_hold), METH_O, NULL},
+    {"traffic", METHOD(Mailbox_traffic), METH_NOARGS, NULL},
+    {"first_items", METHOD(Mailbox_first_items), METH_NOARGS, NULL},
+    {"close", METHOD(Mailbox_close), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef Mailbox_members[] = {
+    {"submitted", T_ULONGLONG, offsetof(Mailbox, submitted), READONLY, NULL},
+    {"completed", T_ULONGLONG, offsetof(Mailbox, completed), READONLY, NULL},
+    {"held_below", T_ULONGLONG, offsetof(Mailbox, held_below), READONLY, NULL},
+    {"is_dirty", T_BOOL, offsetof(Mailbox, is_dirty), READONLY, NULL},
+    {"events", T_OBJECT, offsetof(Mailbox, events), READONLY, NULL},
+    {"garbage", T_OBJECT, offsetof(Mailbox, garbage), READONLY, NULL},
+    {"tracked", T_OBJECT, offsetof(Mailbox, tracked), READONLY, NULL},
+    {"verdict", T_INT, offsetof(Mailbox, verdict), 0, NULL},
+    {"holds", T_PYSSIZET, offsetof(Mailbox, holds), 0, NULL},
+    {"holds_exempt", T_BOOL, offsetof(Mailbox, holds_exempt), 0, NULL},
+    {"max_running", T_PYSSIZET, offsetof(Mailbox, max_running), 0, NULL},
+    {"max_live", T_PYSSIZET, offsetof(Mailbox, max_live), 0, NULL},
+    {0},
+};
+
+static PyGetSetDef Mailbox_properties[] = {
+    {"activation", (getter)Mailbox_activation, NULL, NULL, NULL},
+    {"item", (getter)Mailbox_item, NULL, NULL, NULL},
+    {"is_closed", (getter)Mailbox_is_closed, NULL, NULL, NULL},
+    {"oldest", (getter)Mailbox_oldest, NULL, NULL, NULL},
+    {"ready_ns", (getter)Mailbox_ready_ns, NULL, NULL, NULL},
+    {0},
+};
+
+PyTypeObject Mailbox_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.Mailbox",
+    .tp_basicsize = sizeof(Mailbox),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = mailbox_new,
+    .tp_dealloc = (destructor)Mailbox_dealloc,
+    .tp_methods = Mailbox_methods,
+    .tp_members = Mailbox_members,
+    .tp_getset = Mailbox_properties,
+};
+
+static PyObject *Condition_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *mailbox = PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : Py_None;
+    if (!Py_IS_TYPE(mailbox, &Mailbox_Type) || type->tp_base != &Condition_Type)
+        return PyErr_Format(PyExc_TypeError, "subclass Condition directly, and give it a Mailbox first");
+    Condition *self = (Condition *)type->tp_alloc(type, 0);
+    if (self) self->mailbox = (Mailbox *)Py_NewRef(mailbox);
+    return (PyObject *)self;
+}
+
+static void Condition_dealloc(Condition *self) {
+    Py_DECREF(self->mailbox);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef Condition_members[] = {
+    {"mailbox", T_OBJECT, offsetof(Condition, mailbox), READONLY, NULL},
+    {0},
+};
+
+PyTypeObject Condition_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tensorwire.channels._native._core.Condition",
+    .tp_basicsize = sizeof(Condition),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = Condition_new,
+    .tp_dealloc = (destructor)Condition_dealloc,
+    .tp_members = Condition_members,
+};
+
+int mailbox_add_constants(PyObject *module) {
+    return PyModule_AddIntMacro(module, BLOCK_BRIEF) || PyModule_AddIntMacro(module, BLOCK_EXPANDS) ||
+           PyModule_AddIntMacro(module, BLOCK_PASSIVE) || PyModule_AddIntMacro(module, BLOCK_NOTIFIES) ||
+           PyModule_AddIntMacro(module, BLOCK_ONCE) || PyModule_AddIntMacro(module, VERDICT_SUSPENDED) ||
+           PyModule_AddIntMacro(module, VERDICT_EXHAUSTED) || PyModule_AddIntMacro(module, VERDICT_ENDED);
+}
