@@ -33,6 +33,9 @@ _COMPILE_OPTIONS = (
     "also",
     "port_range",
     "peer_timeout",
+    "ordered",
+    "stream_buffer_items",
+    "stream_buffer_bytes",
 )
 NVTX = "ENABLE_NVTX_PROFILING"
 TORCH_PROFILER = "ENABLE_TORCH_PROFILING"
@@ -81,6 +84,8 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "overlap_gpu_communication": check_switch,
     "port_range": check_port_range,
     "peer_timeout": check_peer_timeout,
+    "stream_buffer_items": check_count,
+    "stream_buffer_bytes": check_count,
 }
 
 
@@ -131,6 +136,8 @@ class DAGContext:
     overlap_gpu_communication: bool | None
     port_range: Any
     peer_timeout: float | None
+    stream_buffer_items: int | None
+    stream_buffer_bytes: int | None
 
     _current: ClassVar["DAGContext"]
 
@@ -177,6 +184,9 @@ class Settings:
     overlap_gpu_communication: bool = False
     port_range: PortRange | None = None
     peer_timeout: float = DEFAULT_PEER_TIMEOUT
+    #: A stream pauses when an edge holds this much of one execution's items.
+    stream_buffer_items: int = 64
+    stream_buffer_bytes: int = 16 << 20
     #: NVTX or TORCH_PROFILER.
     profiler: str | None = None
 
@@ -184,6 +194,7 @@ class Settings:
     def resolve(cls, options: Mapping[str, Any], inherited: Mapping[str, Any]) -> "Settings":
         """`inherited` is what the user assigned on Ray's own DAGContext."""
         check_switch(options.get("enable_asyncio") or False, "enable_asyncio")
+        check_switch(options.get("ordered") or False, "ordered")
         default = options.get("default_communicator")
         if default not in ("create", None) and not is_communicator(default):
             raise ValueError(

@@ -8,6 +8,8 @@ a ring once.
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, final
 
+from typing_extensions import Self
+
 _Message: TypeAlias = bytes | list[Any]
 
 class _HasFileno(Protocol):
@@ -15,12 +17,23 @@ class _HasFileno(Protocol):
 
 #: Ready when it is readable, or for one of the `poll` events that it is paired with.
 _Polled: TypeAlias = _HasFileno | int | tuple[_HasFileno | int, int]
-_Source: TypeAlias = RingReader | RingWriter | ResultTable | Entry | Latch | _Polled
+_Source: TypeAlias = (
+    RingReader | RingWriter | ResultTable | Entry | Mailbox | Condition | Latch | _Polled
+)
 
 OPEN: int
 CLOSED: int
 BROKEN: int
 LEASE_MIN_BYTES: int
+# exec/mailbox.h explains these.
+BLOCK_BRIEF: int
+BLOCK_EXPANDS: int
+BLOCK_PASSIVE: int
+BLOCK_NOTIFIES: int
+BLOCK_ONCE: int
+VERDICT_SUSPENDED: int
+VERDICT_EXHAUSTED: int
+VERDICT_ENDED: int
 
 class RingClosed(Exception):
     """The ring was shut, or this process has left its arena."""
@@ -209,6 +222,8 @@ class Executor:
         self, clock: RingReader, actions: tuple[Callable[[Any], Any], ...], blank: list[Any], /
     ) -> None:
         """Run on a copy of `blank`. It may move this thread off the core of the clock's writer."""
+    def run_aside(self, action: int, call: Callable[[], object], /) -> None:
+        """Call it under the lock, as a part of that action which is not counted."""
     def serve(
         self,
         stop: Latch,
@@ -327,6 +342,168 @@ class Entry:
     def unclaimed_before(self) -> int:
         """How many older entries that have no result yet this one would pass over."""
 
+@final
+class Mailbox:
+    """One party's end of an unordered graph. Ready when there is an event or a block to run.
+
+    peer   writer or a function that returns whether it took some bytes, reader, whether it has
+           blocks, whether results wait for it
+    edge   channel or -1, block or -1, peers, (port, offset) of each tap, is a stream, is a back
+           edge, whether short bytes go with their envelope, whether a message gets an envelope,
+           ring or a function that sends a message and returns its size, what replaces an arrival
+    port   mode, the wanted bool or -1
+    block  first action, end of actions, first port, end of ports, flags, (block, lag) of each that
+           it follows, blank slots
+
+    The driver's has an alarm, and is for any thread. In an actor, other threads may only add
+    events, and use an activation's `peek`, `ending`, `del`, `watch` and `progress`. Close it, as
+    the collector does not see its references.
+    """
+
+    def __new__(
+        cls,
+        peers: tuple[tuple[Any, ...], ...],
+        edges: tuple[tuple[Any, ...], ...],
+        ports: tuple[tuple[int, int], ...],
+        blocks: tuple[tuple[Any, ...], ...],
+        max_items: int,
+        max_bytes: int,
+        alarm: Notifier | None,
+        /,
+    ) -> Mailbox: ...
+    def exchange(self) -> None:
+        """Receive all that has come, and send what there is room for. Any wait does so too."""
+    def flush(self) -> None: ...
+    def unsent(self) -> list[int]:
+        """The peers for which envelopes are left."""
+    def notice(self, peer: int, message: bytes, /) -> None:
+        """It becomes the event `(message,)` there."""
+    def find(self, execution: int, /) -> Activation | None:
+        """None once the execution is over in this party."""
+    def live(self) -> list[Activation]: ...
+    def traffic(self) -> list[tuple[int, int, int, int]]:
+        """By edge: items, bytes, and the sum and the peak of the items queued at each arrival."""
+    def close(self) -> None:
+        """In an actor, every block ends, and there may be events for that."""
+    @property
+    def is_closed(self) -> bool: ...
+    @property
+    def is_dirty(self) -> bool:
+        """Whether something may be left to send."""
+    @property
+    def completed(self) -> int: ...
+
+    # In the driver.
+    holds: int
+    holds_exempt: bool
+    #: Of executions whose outputs are not full, and of all. 0 is no limit for the second.
+    max_running: int
+    max_live: int
+    def begin(self) -> Activation: ...
+    def stage(self, messages: tuple[_Message, ...], /) -> tuple[Any, ...]:
+        """One for each outgoing edge."""
+    def has_room(self, is_exempt: bool, /) -> bool: ...
+    def commit(self, activation: Activation, staged: tuple[Any, ...], is_exempt: bool, /) -> bool:
+        """Number it and send its inputs, once, if there is room. Returns whether that is done."""
+    def first_items(self) -> list[tuple[int, int, int]]:
+        """By port: how many streams have begun, and the sum and the peak of the waits, in ns."""
+    @property
+    def submitted(self) -> int: ...
+    @property
+    def oldest(self) -> int | None: ...
+    @property
+    def tracked(self) -> list[Callable[[], Any]]:
+        """Weak references to the messages with references that have come, for Python to take."""
+
+    # In an actor.
+    #: An action sets it to end its block's run there.
+    verdict: int
+    def attach(self, executor: Executor, actions: tuple[_Action, ...], /) -> None: ...
+    def dispatch(self) -> bool:
+        """Run blocks for a short while. Returns whether there are events or garbage."""
+    def hold(self, below: int, /) -> None:
+        """Run no block of the executions under this number."""
+    @property
+    def held_below(self) -> int: ...
+    @property
+    def events(self) -> list[Any]:
+        """For Python to take. A block's end is (activation, block, memo, whether a guard ended
+        it), and comes with a pin on the activation."""
+    @property
+    def garbage(self) -> list[Any]:
+        """The user's objects that ports have let go of, for Python to free."""
+    @property
+    def activation(self) -> Activation:
+        """Inside an action."""
+    @property
+    def item(self) -> int: ...
+    @property
+    def ready_ns(self) -> int | None:
+        """Since when the next block has been ready."""
+
+@final
+class Activation:
+    """One execution's state in one party."""
+
+    #: It will not be committed.
+    is_abandoned: bool
+    has_failed: bool
+    #: Let go of when the execution is over.
+    owner: Callable[[], Any] | None
+    def peek(self, port: int, ahead: int = 0, /) -> tuple[int, int, Any] | None:
+        """An item's index, and its edge and message, or -1 and the object itself."""
+    def __delitem__(self, port_first_and_count: tuple[int, int, int], /) -> None:
+        """Use up the next items. Raises IndexError if `first` is no longer the next."""
+    def ending(self, port: int, /) -> bytes | bool | None:
+        """Once it has no next item and never will: a report, True at the end, or else False."""
+    def is_complete(self, port: int, /) -> bool: ...
+    def close_port(self, port: int, /) -> None: ...
+    def keep_all(self) -> None:
+        """Give credit for the items that have come, read or not."""
+    def cancel(self) -> None: ...
+    def watch(self, token: object, woken: list[Any], /) -> None:
+        """Append the token to the list at the next change."""
+    def unwatch(self, token: object, /) -> None: ...
+    def notify(self) -> None:
+        """Count a change that Python has made."""
+    def pin(self) -> None:
+        """Keep the execution from being over here, until `unpin`."""
+    def unpin(self) -> None: ...
+    def stop(self, block: int, limit: int, report: bytes | None, /) -> None:
+        """The block runs no item from `limit` on. Its edges get the report in that item's place."""
+    def resume(self, block: int, at: int, action: _Action, slots: _Slots, took_ns: int, /) -> None:
+        """Go on with a suspended block, with `action` in the place of action `at`."""
+    def deliver(self, edge: int, index: int, message: object, size: int, /) -> None: ...
+    def memo(self, block: int, replacement: object = ..., /) -> Any:
+        """What the block holds until it ends, or held before the replacement."""
+    def is_finished(self, block: int, /) -> bool: ...
+    def progress(self, block: int, /) -> tuple[str, int, str | None, int]:
+        """Its phase and its item, and any "port", "block" or "edge" that it waits for."""
+    @property
+    def number(self) -> int: ...
+    @property
+    def began_ns(self) -> int: ...
+    @property
+    def changes(self) -> int: ...
+    @property
+    def missing(self) -> int:
+        """In the driver: how many results and awaited actors are not done."""
+    @property
+    def full_edges(self) -> int: ...
+    @property
+    def is_live(self) -> bool: ...
+    @property
+    def is_submitted(self) -> bool: ...
+    @property
+    def is_cancelled(self) -> bool: ...
+
+class Condition:
+    """A source that is ready when `is_met()`, or the mailbox is closed. Subclass it directly."""
+
+    def __new__(cls, mailbox: Mailbox, /, *_: Any) -> Self: ...
+    @property
+    def mailbox(self) -> Mailbox: ...
+
 def create_arena(members: int, rings: tuple[tuple[int, tuple[int, ...]], ...], /) -> int:
     """A memfd with a ring for each (capacity, reading members)."""
 
@@ -366,6 +543,22 @@ def writing(
     """`pack` is skipped where `dump_plain` serves. `otherwise` also gets a message that was
     packed and could not be sent. If the message has loans, the `spent` slots are emptied, and a
     loan that something still refers to is then copied."""
+
+def taking(
+    mailbox: Mailbox, port: int, load: Callable[[int, Any], Any], slot: int, otherwise: _Otherwise, /
+) -> _Action:
+    """`load` gets an edge and a message. It is skipped for a plain one that is used once."""
+
+def putting(
+    mailbox: Mailbox,
+    edge: int,
+    pack: Callable[[Any], Any] | None,
+    slot: int,
+    otherwise: Callable[..., None],
+    spent: tuple[int, ...] = (),
+    /,
+) -> _Action:
+    """As `writing`. On a local edge, `pack` replaces a value that could be changed."""
 
 def calling(
     function: Callable[..., Any],

@@ -32,10 +32,10 @@ class Copies:
 
 def of_message(users: int, message: Message) -> Any:
     """Copies for this many users, or the value itself if nobody can change it."""
-    first = _decode_copy(message)
+    first = decode_copy(message)
     if _is_immutable(first):
         return first
-    later = [partial(_decode_copy, message)] * (users - 2)
+    later = [partial(decode_copy, message)] * (users - 2)
     return _in_turn([partial(_decode_last, message), *later, lambda: first])
 
 
@@ -129,7 +129,8 @@ def _in_turn(makers: list[Callable[[], Any]]) -> Copies:
     return Copies(lambda: makers.pop()())
 
 
-def _decode_copy(message: Any) -> Any:
+def decode_copy(message: Any) -> Any:
+    """Leaves the message as it is."""
     if type(message) is bytes:
         return decode(message)
     frames = [frame.copy() for frame in message[1:]]  # the first is only ever read

@@ -19,6 +19,9 @@ from .tcp.writer import TcpWriter
 
 
 class EdgeWriter:
+    #: Of the last value that was packed, those that its message leaves out.
+    bytes_beside = 0
+
     def __init__(self, ring: RingWriter, encoder: Encoder) -> None:
         self.ring = ring
         self._tcp = ring if isinstance(ring, TcpWriter) else None

@@ -1,6 +1,7 @@
 """The runtime's Cluster, on Ray."""
 
 import asyncio
+import inspect
 import logging
 import time
 import warnings
@@ -85,6 +86,11 @@ class RayEnvironment(ActorEnvironment):
         loop_threads[loop] = thread.ident
         return loop
 
+    def max_concurrency(self) -> int:
+        """Ray does not tell an actor the sizes of its groups, so each gets the actor's own."""
+        core_worker = ray._private.worker.global_worker.core_worker
+        return int(core_worker.current_actor_max_concurrency())
+
     def is_exit(self, error: BaseException) -> bool:
         if isinstance(error, SystemExit):
             core_worker = ray._private.worker.global_worker.core_worker
@@ -97,6 +103,17 @@ class FunctionHost:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.call = function
+
+
+class AsyncFunctionHost:
+    """The actor that an async generator function runs on. Ray gives it an event loop."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    async def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._function(*args, **kwargs)
+        return await result if inspect.iscoroutine(result) else result
 
 
 class RayCluster:
@@ -117,7 +134,10 @@ class RayCluster:
         if not isinstance(target, FunctionNode):
             return target
         if target not in self._function_hosts:
-            host = ray.remote(FunctionHost).options(**_actor_options(target))
+            body = inspect.unwrap(target._body)
+            is_async = inspect.isasyncgenfunction(body) or inspect.iscoroutinefunction(body)
+            kind = AsyncFunctionHost if is_async else FunctionHost
+            host = ray.remote(kind).options(**_actor_options(target))
             self._function_hosts[target] = host.remote(target._body)
         return self._function_hosts[target]
 

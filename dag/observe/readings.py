@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ...channels.arguments import Deadline
 
 COUNTERS_NAME = "tensorwire-counters"
-_HEADER = struct.Struct("10Q")
+_HEADER = struct.Struct("11Q")
 _EVENT = struct.Struct("7Q")
 _SIX_WORDS = struct.Struct("6Q")
 #: In the headings of py-spy's dump.
@@ -67,17 +67,19 @@ class Reading:
     #: Of the operation in progress, or the last.
     execution: int = 0
     item: int = 0
+    #: In an unordered graph: when a step that is in no stream or loop last began or ended.
+    progress_ns: int = 0
 
     @classmethod
     def parse(cls, now_ns: int, data: bytes) -> "Reading":
         _, finished, first_ns, current, since_ns, *waits = _HEADER.unpack_from(data)
-        blocked_ns, waited_ns, is_queued, execution, item = waits
+        blocked_ns, waited_ns, is_queued, *unordered = waits
         now_ns = max(now_ns, since_ns, blocked_ns)
         op_stats = tuple(map(OpStats._make, _SIX_WORDS.iter_unpack(data[_HEADER.size :])))
         waited_ns += now_ns - blocked_ns if blocked_ns else 0
         position = current - 1 if current else None
         begun = now_ns, finished, first_ns, position, since_ns
-        return cls(*begun, bool(blocked_ns), waited_ns, op_stats, bool(is_queued), execution, item)
+        return cls(*begun, bool(blocked_ns), waited_ns, op_stats, bool(is_queued), *unordered)
 
 
 class CounterFile(NamedTuple):

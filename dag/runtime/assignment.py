@@ -9,6 +9,7 @@ from typing import Any
 from ...channels.codec import Bundle
 from ...channels.control.rendezvous import LeaderAddress
 from ...channels.transport.tcp.host_setup import EndpointSpec
+from ..compiler.mailbox import Dataflow
 from ..compiler.plan import ActorPlan, ChannelPlan, GroupPlan
 from .cluster import ActorEnvironment
 from .preflight import Registration
@@ -51,3 +52,7 @@ class Assignment:
     names: dict[int, str]
     overlap_gpu_communication: bool
     profiler: str | None
+    #: For an unordered graph.
+    dataflow: Dataflow | None
+    #: In items and in bytes.
+    stream_buffer: tuple[int, int]

@@ -28,6 +28,10 @@ class ActorEnvironment:
         """The loop that this method must run on, if the actor is asynchronous."""
         return None
 
+    def max_concurrency(self) -> int:
+        """How many calls may overlap on one event loop."""
+        return 1
+
     def is_exit(self, error: BaseException) -> bool:
         """Whether a step raised this to end its actor."""
         return False

@@ -149,12 +149,14 @@ static int run_actions(BlockState *state, int first, PyObject *first_action, PyO
     int failed = !slots;
     mailbox->current = state;
     mailbox->verdict = VERDICT_NONE;
+    if (block->flags & BLOCK_ONCE) executor_note_progress(mailbox->executor);
     for (int i = first; !failed && !mailbox->verdict && i < block->last_action; i++) {
         PyObject *action = i == first && first_action ? first_action : PyTuple_GET_ITEM(mailbox->actions, i);
         failed = executor_perform(mailbox->executor, i, action, slots);
         bool counts = mailbox->verdict != VERDICT_SUSPENDED && mailbox->verdict != VERDICT_EXHAUSTED;
         if (!failed && counts) executor_count(mailbox->executor, i, i == first ? elsewhere_ns : 0);
     }
+    if (block->flags & BLOCK_ONCE) executor_note_progress(mailbox->executor);
     mailbox->current = NULL;
     Py_XDECREF(slots);
     return failed ? -1 : conclude(state, block, mailbox->verdict);

@@ -26,6 +26,7 @@ typedef struct {
     uint64_t waited_ns;     /* in its waits that have ended */
     uint64_t is_queued;     /* not 0 while the action waits for the ActorLock */
     uint64_t execution, item; /* of the action in progress, or the last */
+    uint64_t progress_ns;     /* when a step of an unordered execution's own scope began or ended */
 } Header;
 
 enum {
@@ -216,6 +217,8 @@ uint64_t executor_leave(Executor *self) {
     return self->header->since_ns;
 }
 
+void executor_note_progress(Executor *self) { self->header->progress_ns = self->header->since_ns; }
+
 void executor_note_finished(Executor *self) { self->header->finished++; }
 
 Py_ssize_t executor_action_count(const Executor *self) { return PyList_GET_SIZE(self->readers); }
@@ -290,6 +293,18 @@ static PyObject *Executor_guard(Executor *self, PyObject *args) {
 static PyObject *Executor_unlock(Executor *self, PyObject *Py_UNUSED(none)) {
     unlock(self);
     Py_RETURN_NONE;
+}
+
+static PyObject *Executor_run_aside(Executor *self, PyObject *args) {
+    Py_ssize_t action;
+    PyObject *call;
+    if (!PyArg_ParseTuple(args, "nO:run_aside", &action, &call)) return NULL;
+    if (action < 0 || action >= executor_action_count(self)) return PyErr_BadArgument(), NULL;
+    bool has_entered = executor_enter(self, action, self->header->execution, self->header->item) >= 0;
+    PyObject *result = has_entered ? PyObject_CallNoArgs(call) : NULL;
+    Py_CLEAR(self->step_error);
+    executor_leave(self);
+    return result;
 }
 
 static PyObject *Executor_run(Executor *self, PyObject *const *args, Py_ssize_t count) {
@@ -440,6 +455,7 @@ static PyObject *Executor_is_running(Executor *self, void *Py_UNUSED(closure)) {
 static PyMethodDef Executor_methods[] = {
     {"run", METHOD(Executor_run), METH_FASTCALL, NULL},
     {"run_next", METHOD(Executor_run_next), METH_VARARGS, NULL},
+    {"run_aside", METHOD(Executor_run_aside), METH_VARARGS, NULL},
     {"serve", METHOD(Executor_serve), METH_VARARGS, NULL},
     {"guard", METHOD(Executor_guard), METH_VARARGS, NULL},
     {"unlock", METHOD(Executor_unlock), METH_NOARGS, NULL},

@@ -17,6 +17,7 @@ int executor_perform(Executor *executor, Py_ssize_t action, PyObject *call, PyOb
 void executor_count(Executor *executor, Py_ssize_t action, uint64_t elsewhere_ns);
 /* Returns when the last action ended. */
 uint64_t executor_leave(Executor *executor);
+void executor_note_progress(Executor *executor);
 void executor_note_finished(Executor *executor);
 Py_ssize_t executor_action_count(const Executor *executor);
 

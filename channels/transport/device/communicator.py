@@ -57,6 +57,8 @@ class TensorSender(EdgeWriter):
         self._outgoing: manifest.Split | None = None
         #: Whether a value may change between `pack` and the end of `transmit`.
         self.copies = False
+        #: Whether values are transmitted in the order in which they were packed.
+        self.keeps_order = True
 
     def _pack(self, value: Any) -> Message:
         self._outgoing = None
@@ -64,16 +66,20 @@ class TensorSender(EdgeWriter):
             return value.message
         # With overlap, the next step may write to its buffer while this one is still being sent.
         split = self._outgoing = self._splitter.split(value, copies=self._overlaps or self.copies)
-        layout = split.layout if self._splitter.fixed_layout is None else None
-        return manifest.assemble(split.rest, layout, [])
+        is_known = self.keeps_order and self._splitter.fixed_layout is not None
+        return manifest.assemble(split.rest, None if is_known else split.layout, [])
 
-    def transmit(self) -> None:
-        """Send the tensors of the message that has just gone on the ring."""
+    def take_tensors(self) -> list[Any]:
+        """Those of the last message, which is sure to be sent."""
         split, self._outgoing = self._outgoing, None
         if split is None:
-            return
+            return []
         self._splitter.fix_layout(split.layout)
-        tensors = [tensor for tensor in split.tensors if tensor.numel()]
+        return [tensor for tensor in split.tensors if tensor.numel()]
+
+    def transmit(self, tensors: list[Any] | None = None) -> None:
+        """Send the tensors of the message that has just gone on the ring."""
+        tensors = self.take_tensors() if tensors is None else tensors
         if not tensors:
             return
         with self._accelerator.selected():

@@ -138,6 +138,7 @@ class IpcWriter(EdgeWriter, IpcEnd):
             self.withdraw(split.rest or b"")
             raise
         self._splitter.fix_layout(split.layout)
+        self.bytes_beside = 0 if frames else sum(tensor.nbytes for tensor in split.tensors)
         return manifest.assemble(split.rest, split.layout, frames, note)
 
     def _read_receipts(self) -> None:

@@ -153,8 +153,12 @@ class Mesh:
         writer = route.writer if first is None else relay_of(first)
         return RingReader(self._arenas[writer], self._share.rings[route.id], tracked)
 
+    @property
+    def alarm(self) -> Notifier:
+        return self._notifiers[_ALARM]
+
     def subscribe_to_alarm(self) -> Subscription:
-        return self._notifiers[_ALARM].subscribe()
+        return self.alarm.subscribe()
 
     def tidy(self) -> None:
         if self.party in self._arenas:

@@ -2,7 +2,7 @@
 the result of an earlier step on this actor."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,10 @@ from .transfers import Slots
 
 
 class Arguments:
-    def __init__(self, plan: ActorPlan, constants: Sequence[Any], mesh: Mesh) -> None:
+    def __init__(
+        self, plan: ActorPlan, constants: Sequence[Any], mesh: Mesh, held: Iterable[int] = ()
+    ) -> None:
+        """The `held` slots may be given Copies too."""
         self._mesh = mesh
         #: The slots as each execution begins, with one more for HALTED.
         self.blank: Slots = [None] * (plan.slots + 1)
@@ -33,6 +36,7 @@ class Arguments:
         self._users = {slot: users[slot] for slot in read if users[slot] > 1}
         #: The slots that may hold Copies.
         self._copied = {*self._users, *(s for s in plan.constants if type(self.blank[s]) is Copies)}
+        self._copied.update(held)
 
     def unpacker(self, slot: int, unpack: Callable[[Message], Any]) -> Callable[[Message], Any]:
         """What makes the contents of this slot from a message."""

@@ -15,7 +15,7 @@ _DEFAULTS = {
 }
 
 
-def _accelerators(torch: Any) -> tuple[str, ...]:
+def accelerators(torch: Any) -> tuple[str, ...]:
     return "cuda", "xpu", torch._C._get_privateuse1_backend_name()  # the last is a vendor's
 
 
@@ -24,7 +24,7 @@ def _flushes_denormals() -> bool:
 
 
 def read(torch: Any) -> dict[Any, Any]:
-    devices = _accelerators(torch)
+    devices = accelerators(torch)
     torch.autocast_increment_nesting()
     state: dict[Any, Any] = {
         "autocast depth": torch.autocast_decrement_nesting(),
@@ -53,7 +53,7 @@ def follow(torch: Any, before: dict[Any, Any], after: dict[Any, Any], inference:
     before = _DEFAULTS | inherited | before
     changed = {key: new for key, new in after.items() if key not in before or before[key] != new}
     if "inference" in changed:
-        autocast = {one: torch.is_autocast_enabled(one) for one in ("cpu", *_accelerators(torch))}
+        autocast = {one: torch.is_autocast_enabled(one) for one in ("cpu", *accelerators(torch))}
         inference.close()  # which also puts autocast back as it was when the mode began
         for device, is_enabled in autocast.items():
             torch.set_autocast_enabled(device, is_enabled)

@@ -1,0 +1,104 @@
+"""One execution of an unordered graph, as its refs share it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .....channels._native._core import Condition, Mailbox, wait
+from .....channels.codec import Failure
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Why an execution that has not failed did not finish."""
+
+    error: Callable[[], BaseException]
+
+
+class Until(Condition):
+    def __init__(self, _: Mailbox, is_met: Callable[[], object]) -> None:
+        self.is_met = is_met
+
+
+class Execution(Condition):
+    """Ready when its single results can be read, or it has failed. Waiting for it keeps its streams
+    from pausing, as the results may depend on their ends."""
+
+    #: The outputs in a list, or something whose `error()` to raise.
+    outcome: Any = None
+    failure: Failure | Cut | None = None
+    #: After a failure: the ports that will still get the items before it.
+    surviving: frozenset[int] = frozenset()
+    #: Its caller may put its staged messages here, for any thread to commit.
+    messages: tuple[Any, ...] | None = None
+    #: The weak references that tell of its streams' refs being dropped.
+    finalizers: Sequence[object] = ()
+
+    def __init__(self, mailbox: Mailbox, is_exempt: bool, streams: range) -> None:
+        self.activation = mailbox.begin()
+        self.is_exempt, self._streams = is_exempt, streams
+        self.thread = threading.get_ident()
+
+    @property
+    def number(self) -> int:
+        return self.activation.number
+
+    @property
+    def is_submitted(self) -> bool:
+        return self.activation.is_submitted
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.activation.missing or self.failure is not None
+
+    def is_met(self) -> bool:
+        if not self.activation.missing or self.failure is not None:
+            return True
+        if self._streams:
+            self.activation.keep_all()
+        return False
+
+    def wait(self, timeout: float | None) -> bool:
+        if timeout == 0:  # a caller who only looks does not wait, so nothing is kept for it
+            return wait((Until(self.mailbox, lambda: self.is_settled),), 0) is not None
+        return wait((self,), timeout) is not None
+
+    def set_result(self, outcome: Any) -> Any:
+        """The first call wins."""
+        return vars(self).setdefault("outcome", outcome)
+
+    def fail(self, failure: Failure | Cut, surviving: frozenset[int] | None = None) -> bool:
+        """Returns False for one that has succeeded. Without `surviving`, all of it is cancelled."""
+        activation = self.activation
+        if not activation.missing and self.failure is None:
+            return False
+        activation.has_failed = True
+        if surviving is None or self.failure is None:
+            self.surviving = surviving or frozenset()
+        else:
+            self.surviving &= surviving
+        try:
+            vars(self).setdefault("failure", failure)
+        finally:  # even if Ctrl-C comes in between
+            try:
+                if surviving is None:
+                    activation.cancel()
+            finally:
+                activation.notify()
+        return True
+
+    def ending(self, port: int) -> Failure | Cut | bool | None:
+        """For a stream that has no next item: why it never will, which is True at its end.
+
+        The last stream to end waits for the whole execution. Its reader may drop its ref next, and
+        that would cancel the steps that are left."""
+        activation = self.activation
+        failure, ending = self.failure, activation.ending(port)
+        if type(ending) is bytes:
+            return failure or Failure(ending)
+        if failure is not None:
+            return failure if ending is not None or port not in self.surviving else None
+        if ending is True and activation.missing:
+            return None if all(map(activation.is_complete, self._streams)) else True
+        return ending or None

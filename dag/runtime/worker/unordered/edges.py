@@ -1,0 +1,97 @@
+"""How each of an actor's edges ends: what packs its values, what carries them, what loads them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .....channels._native._core import RingClosed, RingWriter
+from .....channels.codec import Failure, copies
+from .....channels.codec.copies import Copies
+from .....channels.transport.base import EdgeReader, EdgeWriter
+from .....channels.transport.device.communicator import TensorSender
+from .....channels.transport.shm.mesh import Mesh
+from ....compiler.mailbox import Edge, MailboxPlan
+from ...assignment import Assignment
+from ...mailbox import EdgeEnd, decoder_for, is_stock
+from .joints import Receiving, Sending
+from .outboxes import Outboxes
+
+
+class Edges:
+    def __init__(self, plan: MailboxPlan, assignment: Assignment, mesh: Mesh) -> None:
+        assert assignment.dataflow is not None
+        self._channels, self._mesh = assignment.channels, mesh
+        self._joint_of = {one.channel: n for n, one in enumerate(assignment.dataflow.joints)}
+        self._device = mesh.accelerator and mesh.accelerator.device
+        self.outboxes = Outboxes()
+        #: By channel, each with its edge's number.
+        self.writers: dict[int, tuple[int, EdgeWriter]] = {}
+        self.transfers: list[Sending | Receiving] = []
+        self._decoders = list(map(decoder_for, plan.edges))
+        self.ends = [self._open(number, edge) for number, edge in enumerate(plan.edges)]
+
+    def _open(self, number: int, edge: Edge) -> EdgeEnd:
+        if edge.channel is None:
+            return EdgeEnd()
+        plan = self._channels[edge.channel]
+        channel = plan.type.create_channel(plan.route, self._mesh)
+        joint, inlines = self._joint_of.get(edge.channel), is_stock(channel)
+        if edge.taps:
+            reader, hold = channel.open_reader(), partial(self._hold, len(edge.taps))
+            if joint is not None:
+                self.transfers.append(Receiving(joint, number, reader, plan.label, hold))
+                return EdgeEnd()
+            on_arrival = None if inlines else partial(_unpack_now, reader, hold)
+            return EdgeEnd(carrier=reader.ring, on_arrival=on_arrival)
+        writer = channel.open_writer()
+        self.writers[edge.channel] = number, writer
+        if joint is not None:
+            assert isinstance(writer, TensorSender)
+            self.transfers.append(sending := Sending(joint, writer, plan.label))
+            return EdgeEnd(announces=False, carrier=sending.queue)
+        if inlines and type(writer.ring) is RingWriter:
+            return EdgeEnd(inlines, carrier=writer.ring)
+        return EdgeEnd(inlines, carrier=partial(self.outboxes.send, writer))
+
+    def _hold(self, users: int, load: Callable[[], Any]) -> Any:
+        try:
+            value = load()
+            value = copies.of_value(users, value, self._device) if users > 1 else value
+        except RingClosed:
+            raise
+        except BaseException as error:
+            return error.with_traceback(None)
+        return value if type(value) is Copies else Copies(lambda: value)
+
+    def load(self, edge: int, message: Any) -> Any:
+        """The value of what a port has kept."""
+        if isinstance(message, BaseException):
+            raise message
+        value = message.take() if type(message) is Copies else self._decoders[edge](message)
+        if type(value) is Failure:  # the message was lost between hosts
+            raise value.error()
+        return value
+
+    def load_held(self, edge: int, message: Any) -> Any:
+        """Its step is given it again and again, as it would be a constant."""
+        return copies.of_constant(self.load(edge, message))
+
+    def snapshot(self, value: Any) -> Any:
+        """A value that cannot be pickled stays itself. It fails only if it has to be sent."""
+        try:
+            made = copies.of_value(2, value, self._device)
+            return made.take() if type(made) is Copies else made
+        except MemoryError:
+            raise
+        except Exception:
+            return value
+
+    def close(self) -> None:
+        self.outboxes.close()
+        for transfer in self.transfers:
+            transfer.close()
+
+
+def _unpack_now(reader: EdgeReader, hold: Callable[..., Any], message: Any) -> Any:
+    """Such a transport may need each message unpacked, in order, whether or not it is wanted."""
+    return message if isinstance(message, BaseException) else hold(lambda: reader.unpack(message))

@@ -1,0 +1,99 @@
+"""A generator step, from its first item to its end."""
+
+import inspect
+import types
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
+from contextvars import Context, copy_context
+from typing import Any
+
+from .tasks import Step, StepTask
+from .torch_modes import TorchModes
+
+#: In place of an item, after the last.
+EXHAUSTED = object()
+
+
+def items_of(value: Any, label: str) -> Any:
+    """For `each`. The actor's other steps may change a container of its own meanwhile."""
+    if type(value) in (list, dict, set, deque, bytearray):
+        return value.copy()
+    if not isinstance(value, (Iterable, AsyncIterable)) and not hasattr(value, "__getitem__"):
+        raise TypeError(f"{label} needs a value to iterate over, not a {type(value).__name__}")
+    return value
+
+
+class SyncGenerator:
+    """`call` makes it when the first item is wanted, so that it too runs in its own context."""
+
+    def __init__(self, call: Callable[[], Iterable[Any]]) -> None:
+        self._call: Callable[[], Iterable[Any]] | None = call
+        self._iterator: Iterator[Any] = iter(())
+        self._context: Context | None = None
+        self._modes = TorchModes()
+        self.has_begun = False
+
+    def advance(self) -> Any:
+        if self._context is None:
+            call, self._call, self._context = self._call, None, copy_context()
+            self._iterator = self._context.run(self._modes.run, lambda: iter(call()))  # type: ignore[misc]
+        return self._context.run(self._modes.run, next, self._iterator, EXHAUSTED)
+
+    def close(self) -> None:
+        iterator, self._iterator, self._call = self._iterator, iter(()), None
+        if self._context is not None and isinstance(iterator, Generator):
+            self._context.run(self._modes.run, iterator.close)
+
+
+class AsyncGenerator(StepTask):
+    """Any generator of an async actor. One task runs it throughout, as `async for` would."""
+
+    def __init__(self, step: Step, call: Callable[[], Any], iterators: list[Any]) -> None:
+        super().__init__(step, call, iterators)
+        self._modes = TorchModes()
+
+    async def _work(self) -> None:
+        await self.take_place()
+        made = self._take_call()()
+        made = await made if inspect.iscoroutine(made) else made
+        iterator = aiter(made) if isinstance(made, AsyncIterable) else _as_async(iter(made))
+        del made
+        try:
+            while not self.is_closed:
+                held = [await _with_modes(self._modes, anext(iterator, EXHAUSTED))]
+                if held[0] is EXHAUSTED:
+                    return self._give(held)
+                self._give(held)
+                await self._next_request()
+                await self.take_place()
+        finally:
+            if hasattr(iterator, "aclose"):
+                await _with_modes(self._modes, iterator.aclose())
+
+
+async def _as_async(iterator: Iterator[Any]) -> Any:
+    try:
+        for item in iterator:
+            yield item
+    finally:
+        if isinstance(iterator, Generator):
+            iterator.close()
+
+
+@types.coroutine
+def _with_modes(modes: TorchModes, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+    """Other tasks run at each of its awaits, as at its yields."""
+    steps = awaitable.__await__()
+    resume: Callable[[Any], Any] = steps.send
+    given: Any = None
+    while True:
+        try:
+            awaited = modes.run(resume, given)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            given = None  # or an error's traceback would hold itself
+        try:
+            resume, given = steps.send, (yield awaited)
+        except BaseException as error:
+            resume, given = steps.throw, error
