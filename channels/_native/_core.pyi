@@ -75,6 +75,7 @@ class Latch:
     """A source that is ready once set. Interrupt the waiter's notifier after setting it."""
 
     def set(self) -> None: ...
+    def clear(self) -> None: ...
 
 @final
 class Arena:
@@ -325,6 +326,8 @@ class Entry:
     def wait(self, timeout: float | None, /) -> bool: ...
     def set_result(self, outcome: Any, /) -> Any:
         """Replace the replies by an outcome. The first call wins; all return its outcome."""
+    def cancel(self, outcome: Any, numbers: list[int], /) -> bool:
+        """Unless it is ready: set its outcome, count it as dropped, and list its number."""
     def set_plain_result(self) -> Any:
         """Wait. If all replies are as from `dump_plain`, their list is the result; else None."""
     @property

@@ -38,6 +38,8 @@ class Placement:
     pid_space: int = 0
     #: Whether it refuses communicators that cross between hosts unencrypted.
     requires_tls: bool = False
+    #: Whether it is in a torch.distributed or named group with other processes.
+    is_in_group: bool = False
 
     @property
     def kernel(self) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import channels
-from ...channels import AcceleratorContext
+from ...channels import AcceleratorContext, executions
 from ...channels.accelerator.context import inherit, is_plain_cpu, registered_context
 from ...channels.codec import Bundle
 from ...channels.communicators.builtin import BuiltinCommunicator
@@ -17,6 +17,7 @@ from ...channels.control.descriptors import naming_limits
 from ...channels.control.sockets import PortRange
 from ...channels.platform import Placement, current_host
 from ..compiler.plan import GroupPlan
+from .worker.cancelling import has_torch_peers
 
 _logger = logging.getLogger("tensorwire")
 
@@ -56,7 +57,9 @@ class Registration:
 @naming_limits()
 def locate(_instance: object, registration: Registration) -> Placement:
     with registration.applied():
-        placement = replace(current_host().placement(), requires_tls=tls.is_required())
+        is_in_group = has_torch_peers() or bool(executions.listeners)  # each named group has one
+        placement = current_host().placement()
+        placement = replace(placement, requires_tls=tls.is_required(), is_in_group=is_in_group)
         return (
             placement if not registration.is_needed or is_plain_cpu() else _with_device(placement)
         )

@@ -5,6 +5,8 @@ actor -> driver   [READY]                      its communicators are built, if i
 actor -> driver   [BROKEN, report]             a communicator failed, so the graph must stop
 actor -> driver   [CUT_OFF, parties, why]      it has lost its connection with them
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
+                  [..., block, item]           the same in an unordered graph, which says where
+actor -> driver   [LEFT, execution, block]     that block has stopped reading its stream
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [WAKE]                       a call must bring the main thread to a step
 actor -> driver   [CRASHED, traceback]         the actor's scheduler cannot serve this graph
@@ -19,6 +21,13 @@ driver -> actor   [STOP, dead, suspected]      answered at once by [FINAL_COUNTE
     [TIME]                   [monotonic ns]
     [STATUS, with a stack]   [monotonic ns, its counters, stack, [other activity, seconds]]
     [RECORD, most events]    [monotonic ns, its counters, the events until now]
+    [HOLD, below]            [monotonic ns]: no step of the executions under that number begins
+    [IS_STILL, below]        [monotonic ns, whether they are held and none of their steps runs]
+
+In an unordered graph the driver answers through the mailbox, in order with the executions:
+
+    [CLOSE, execution, whether it answers a LEFT or a FAILED, blocks]
+    [ABORT, execution, the blocks that go on, those of them that stop at the item, item, report]
 
 A suspected actor is a party, a pid and its namespace: its connection from another host was reset,
 as it also is when a process dies with messages unread, and only its neighbours can tell which. The
@@ -38,6 +47,11 @@ WAKE = "wake"
 CRASHED = "crashed"
 HAS_TORCH_PEERS = "has torch peers"
 CANCEL = "cancel"
+LEFT = "left"
+CLOSE = "close"
+ABORT = "abort"
+HOLD = "hold"
+IS_STILL = "is still"
 ASK = "ask"
 ANSWER = "answer"
 TIME = "time"

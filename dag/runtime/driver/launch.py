@@ -31,6 +31,7 @@ from ..worker import graph_worker
 from .hosts import Allocation, allocate
 from .session import Session
 from .supervisor import Peer, Supervisor
+from .unordered.session import UnorderedSession
 
 #: How long teardown waits for torch's profiler to write its trace.
 _TORCH_TRACE_SECONDS = 120.0
@@ -66,6 +67,7 @@ class Launcher:
         load_codecs()
         self._actors = [self._cluster.actor_for(target) for target in self._bindings.actors]
         self._placements = self._locate(timeout)
+        self._check_lockstep()
         sizing = Sizing(self._settings.max_inflight_executions, self._settings.buffer_size_bytes)
         placements = [current_host().placement(), *self._placements]
         here, *others = ((one.machine, one.pid) for one in placements)
@@ -126,6 +128,17 @@ class Launcher:
     def _locate(self, timeout: float | None) -> list[Placement]:
         calls = [(actor, name, (self._registration,)) for actor, name in self._named_actors()]
         return self._cluster.call(preflight.locate, calls, timeout)
+
+    def _check_lockstep(self) -> None:
+        """Their steps may call each other, which needs an order that nothing else gives them."""
+        flow, places = self._flow, enumerate(self._placements, start=1)
+        names = [f"{flow.actors[party - 1]}#{party}" for party, at in places if at.is_in_group]
+        if names[1:] and not (flow.is_ordered or flow.has_lockstep):
+            raise CompileError(
+                f"{names[0]} and {names[1]} are in a torch.distributed or named group, and in an "
+                "unordered graph they could run their steps in different orders. Pass the steps "
+                "that use the group to lockstep(), or call lockstep([]) if there are none"
+            )
 
     def _prepare_groups(self, plan: Plan, deadline: Deadline) -> dict[int, list[Membership]]:
         bound = self._bindings.communicators
@@ -193,7 +206,7 @@ class Launcher:
             mesh = attach(allocation.specs[DRIVER], descriptors.pop(DRIVER), routes)
             on_error.callback(mesh.close)
             on_error.callback(mesh.leave)
-            session = Session(
+            session = (Session if plan.dataflow is None else UnorderedSession)(
                 self.graph_id,
                 plan,
                 self._settings,
@@ -235,6 +248,8 @@ class Launcher:
             names={member: plan.party_name(member) for member in {party}.union(*groups)},
             overlap_gpu_communication=self._settings.overlap_gpu_communication,
             profiler=self._settings.profiler,
+            dataflow=plan.dataflow,
+            stream_buffer=(self._settings.stream_buffer_items, self._settings.stream_buffer_bytes),
         )
 
 

@@ -95,6 +95,10 @@ class Observer:
     def last_progress(self, executions: int, waited: float) -> float:
         """When an actor last began or ended a step of the first so many executions."""
         snapshot = self._snapshot(ANSWER_SECONDS, None, waited >= BESIDE_SECONDS)
+        if self.plan.dataflow is not None:  # items and turns could go on for ever
+            states = snapshot.actor_states.values()
+            moments = [(one.reading.progress_ns, one.offset_ns) for one in states if one.reading]
+            return max(((ns + offset) / 1e9 for ns, offset in moments if ns), default=-math.inf)
         times = [
             (reading.since_ns + state.offset_ns) / 1e9
             for state in snapshot.actor_states.values()

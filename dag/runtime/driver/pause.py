@@ -6,14 +6,18 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import partial
 
 from ....channels._native._core import Entry, ResultTable, wait
 from ....channels.arguments import Deadline
 from ....channels.transport.shm.async_wait import wait_async
 from ...errors import ResultTimeoutError
+from . import threads
 from .backlog import Backlog
 from .session import Session
 from .supervisor import Supervisor, running
+
+_POLL_SECONDS = 0.002
 
 _lock = threading.RLock()
 _active: set["Pause"] = set()
@@ -71,8 +75,11 @@ class Pausable:
 class Pause:
     """For `with` or `async with`. Pauses may overlap; a graph goes on after the last."""
 
-    def __init__(self, graph: Pausable, timeout: float | None) -> None:
+    def __init__(self, graph: Pausable, timeout: float | None, midway: bool = False) -> None:
         self.graph = graph
+        self._is_midway = midway
+        #: The unordered graphs whose executions it has stopped between steps.
+        self._stopped: list[Supervisor] = []
         self._timeout = timeout
         self._thread: int | None = None
         self._task: object = None
@@ -96,6 +103,13 @@ class Pause:
         _entered.set((*outer, weakref.ref(self)))
         _active.add(self)
         self._apply()
+        for one in running() if self._is_midway else ():
+            if one.holds is not None and one.actors & self.graph.actors:
+                self._stopped.append(one)
+                one.holds.add(self)
+
+    def _first_running(self) -> Supervisor | None:
+        return next((one for one in self._stopped if one.holds and not one.holds.is_still()), None)
 
     def _apply(self) -> None:
         with _lock:
@@ -105,7 +119,8 @@ class Pause:
     def _work_of_others(self) -> Iterator[tuple[Supervisor, Entry | ResultTable]]:
         """By supervisor, as a graph that has been dropped still finishes its work."""
         for other in running():
-            if other is not self.graph.session.supervisor and other.actors & self.graph.actors:
+            is_shared = other.actors & self.graph.actors and other not in self._stopped
+            if is_shared and other is not self.graph.session.supervisor:
                 yield from ((other, one) for one in Backlog(other.result_table, with_calls=False))
 
     def __enter__(self) -> None:
@@ -113,7 +128,12 @@ class Pause:
             self._hold()
             session = self.graph.session
             deadline = Deadline(seconds := session.seconds(self._timeout))
-            session.drain(self._timeout, with_calls=False)
+            while (busy := self._first_running()) is not None:
+                if deadline.passed:
+                    raise _still_running(busy, seconds)
+                wait((busy.holds.never,), deadline.left_up_to(_POLL_SECONDS))  # type: ignore[union-attr]
+            if session.supervisor not in self._stopped:
+                session.drain(self._timeout, with_calls=False)
             for other, source in self._work_of_others():
                 if wait((source,), deadline.left()) is None:
                     raise _timed_out(other, seconds)
@@ -124,6 +144,9 @@ class Pause:
     def __exit__(self, *_: object) -> None:
         try:
             _active.discard(self)
+            while self._stopped:
+                self._stopped[-1].holds.discard(self)  # type: ignore[union-attr]
+                self._stopped.pop()
         finally:
             self._apply()
 
@@ -132,7 +155,12 @@ class Pause:
             self._hold()
             session = self.graph.session
             deadline = Deadline(seconds := session.seconds(self._timeout))
-            await session.drain_async(self._timeout, with_calls=False)
+            while self._stopped and (busy := await threads.run("pause", self._first_running)):
+                if deadline.passed:
+                    raise await threads.run("report", partial(_still_running, busy, seconds))
+                await wait_async((busy.holds.never,), (busy.notifier,), _POLL_SECONDS)  # type: ignore[union-attr]
+            if session.supervisor not in self._stopped:
+                await session.drain_async(self._timeout, with_calls=False)
             for other, source in self._work_of_others():
                 while wait((source,), 0) is None:
                     if deadline.passed:
@@ -159,6 +187,13 @@ def _timed_out(other: Supervisor, seconds: float | None) -> ResultTimeoutError:
     return ResultTimeoutError(
         f"another graph on the same actors did not finish its work within {seconds} s, so they "
         f"have not been paused.{other.observer.blame(None, seconds)}"
+    )
+
+
+def _still_running(graph: Supervisor, seconds: float | None) -> ResultTimeoutError:
+    return ResultTimeoutError(
+        f"a step did not finish within {seconds} s, so the graph has not been paused."
+        f"{graph.observer.blame(None, seconds)}"
     )
 
 

@@ -9,6 +9,7 @@ from ....channels.arguments import Deadline
 from ....channels.codec.references import Fetchable, expire_except
 from ....channels.platform.running import is_ray_running
 from ....channels.transport.base import EdgeWriter
+from .unordered.table import ExecutionTable
 
 #: How long teardown waits for each fetch. Only a Ray that is in trouble takes so long.
 FETCH_SECONDS = 1.0
@@ -21,7 +22,7 @@ class GraphReferences:
     def __init__(
         self,
         namespace: str,
-        result_table: ResultTable,
+        result_table: ResultTable | ExecutionTable,
         writers: Sequence[EdgeWriter],
         actors: Iterable[int],
     ) -> None:
@@ -36,21 +37,30 @@ class GraphReferences:
     def fetch_new(self) -> None:
         """Ray learns that the registry holds a reference only when the sender drops its own. If the
         sender is killed first, Ray frees an object that the driver owns and no longer holds."""
-        first, self._first_unseen = self._first_unseen, self._result_table.completed
-        newest_first = self._result_table.without_result()
-        for reply in _fetchables(takewhile(lambda entry: entry.number >= first, newest_first)):
+        for reply in self._new():
             reply.fetch_in_background()
+
+    def _new(self) -> list[Fetchable]:
+        if isinstance(table := self._result_table, ExecutionTable):
+            return table.new_fetchables()
+        first, self._first_unseen = self._first_unseen, table.completed
+        return _fetchables(takewhile(lambda entry: entry.number >= first, table.without_result()))
+
+    def _unread(self) -> list[Fetchable]:
+        if isinstance(table := self._result_table, ExecutionTable):
+            return table.fetchables()
+        return _fetchables(table.without_result())
 
     def close(self) -> None:
         if self.possible_senders or any(writer.has_sent_references for writer in self._writers):
-            kept = _fetchables(self._result_table.without_result())
+            kept = self._unread()
             self._is_fetching = bool(kept)
             expire_except(self._namespace, kept)
 
     def wait_until_fetched(self) -> None:
         """After `close`, for as long as the fetches make progress."""
         if self._is_fetching:
-            all(map(_wait_for_fetch, _fetchables(self._result_table.without_result())))
+            all(map(_wait_for_fetch, self._unread()))
             self._is_fetching = False
 
 

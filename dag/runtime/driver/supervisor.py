@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ....channels._native._core import ResultTable
 from ....channels.arguments import Deadline
 from ....channels.closing import CloseReason
 from ....channels.codec import Failure
@@ -38,6 +37,10 @@ from .inquiries import Answer, Inquiries
 from .observer import Observer
 from .references import GraphReferences
 from .stalls import StallWatch
+from .unordered.control import Control
+from .unordered.execution import Cut
+from .unordered.holds import Holds
+from .unordered.table import ExecutionTable
 from .unread_errors import UnreadErrors
 
 #: How long the actors get to say that they have stopped.
@@ -69,7 +72,7 @@ class Supervisor:
     def __init__(
         self,
         mesh: Mesh,
-        result_table: ResultTable,
+        result_table: Any,
         writers: Sequence[EdgeWriter],
         peers: dict[int, Peer],
         descriptors: dict[int, list[Descriptor]],
@@ -77,6 +80,7 @@ class Supervisor:
         observer: Observer,
         teardown_timeout: float | None,
     ) -> None:
+        """`result_table` is a ResultTable, or the ExecutionTable of an unordered graph."""
         self._mesh = mesh
         self.result_table = result_table
         self._references = GraphReferences(mesh.namespace, result_table, writers, peers)
@@ -93,6 +97,9 @@ class Supervisor:
         self.observer = observer
         self._stalls = StallWatch(observer)
         self.unread_errors = UnreadErrors()
+        #: The session of an unordered graph sets these two.
+        self.control: Control | None = None
+        self.holds: Holds | None = None
         #: The cancelled executions that the actors have not been told of. Any thread may append.
         self.cancelled: list[int] = []
         #: The actors of an ordered graph that are in a torch.distributed group.
@@ -216,6 +223,12 @@ class Supervisor:
         assert self._reactor is not None
         self._owner = self._reactor.call_when_collected(owner, self.tick)
 
+    def leave_with(self, ref: object, execution: int, port: int) -> object:
+        """Leave that stream once its ref is collected, if the result is still held then."""
+        assert self._reactor is not None and self.control is not None
+        leave = partial(self.control.on_left, DRIVER, execution, port)
+        return self._reactor.call_when_collected(ref, leave)
+
     # On the reactor's thread.
 
     def _open(self) -> None:
@@ -267,6 +280,15 @@ class Supervisor:
         self._alarm.clear()
         self.result_table.drain()
         self._references.fetch_new()
+        if self.control is not None and self._reactor is not None:
+            self.control.flush(self._reactor)
+            # The envelope of a message with references comes a moment after the alarm.
+            self._reactor.call_later(_ARRIVAL_POLL_SECONDS, self._fetch_new)
+
+    def _fetch_new(self) -> None:
+        if self.close_reason is None:
+            self.result_table.drain()
+            self._references.fetch_new()
 
     def _on_listener_error(self, error: OSError) -> None:
         self._close(CloseReason(error.strerror or str(error), partial(OSError, error.errno)))
@@ -287,7 +309,11 @@ class Supervisor:
         self._leader.admit(party, connection, self._on_message, self._on_lost)
 
     def _on_message(self, party: int, message: list[Any]) -> None:
-        if message[0] == protocol.FAILED:
+        if message[0] == protocol.FAILED and self.control is not None:
+            self._on_block_failure(self.control, party, message[1], Failure(message[2]), message[3:])
+        elif message[0] == protocol.LEFT and self.control is not None:
+            self.control.on_left(party, message[1], message[2])
+        elif message[0] == protocol.FAILED:
             self._on_failure(message[1], Failure(message[2]))
         elif message[0] == protocol.WAKE:
             self._peers[party].wake()
@@ -320,6 +346,14 @@ class Supervisor:
             peer = self._peers[party]
             self._close_for_death(party, f"called exit_actor() in {message[1]}", is_ending=True)
             peer.let_exit()
+
+    def _on_block_failure(
+        self, control: Control, party: int, number: int, failure: Failure, place: list[int]
+    ) -> None:
+        if (self._death or self.close_reason) is None or not place:
+            execution = control.on_failure(party, number, failure, *place)
+            if execution is None or type(execution.failure) is not Cut:  # else it was cancelled
+                self.unread_errors.on_failure(number, failure, execution)
 
     def _on_failure(self, execution: int, failure: Failure) -> None:
         # After a death or a close, a failure is an effect, and would hide the cause.
@@ -388,6 +422,9 @@ class Supervisor:
         self._send_cancelled()  # in case Ctrl-C has interrupted `cancel`
         self.result_table.drain()
         self.last_completion()
+        if self.control is not None:
+            self.control.tidy()
+            self._references.fetch_new()
         self._mesh.tidy()
         is_collected = self._owner is not None and self._owner() is None
         submitted, completed = self.result_table.submitted, self.result_table.completed
@@ -415,11 +452,11 @@ class Supervisor:
             self._finish()
 
     def _log_unfinished(self, reason: CloseReason) -> None:
-        first, end = self.result_table.completed, self.result_table.submitted
-        if first < end:
-            numbers = (
-                f"execution {first}" if end == first + 1 else f"executions {first} to {end - 1}"
-            )
+        table = self.result_table
+        is_unordered = isinstance(table, ExecutionTable)
+        unfinished = table.cut_short if is_unordered else range(table.completed, table.submitted)
+        if unfinished:
+            numbers = _name_executions(unfinished)
             why, _, traceback = reason.message.rstrip().partition(":\n")
             why = why.removeprefix("The compiled graph has stopped: ")
             words = "A compiled graph stopped with %s unfinished, because %s.%s%s"
@@ -436,6 +473,8 @@ class Supervisor:
         self.observer.close()
         if self._reactor is not None:
             self._reactor.unwatch(self._alarm)
+            if self.control is not None:
+                self.control.close(self._reactor)
         self._alarm.close()
         self._mesh.close()
         try:
@@ -446,6 +485,13 @@ class Supervisor:
             self.unread_errors.report_repeats()
             self._unregister()
             self.stopped.set()
+
+
+def _name_executions(numbers: Sequence[int]) -> str:
+    first, last, count = numbers[0], numbers[-1], len(numbers)
+    if count == 1:
+        return f"execution {first}"
+    return f"{f'{count} of ' * (count <= last - first)}executions {first} to {last}"
 
 
 def running() -> list[Supervisor]:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from ....channels._native._core import Entry
 from ....channels.codec import Failure
 
 #: After this many different messages from one place in the code, the rest count as repeats.
@@ -38,12 +37,12 @@ class UnreadErrors:
 
     def __init__(self) -> None:
         #: By execution: the failures that someone may still read.
-        self._held: dict[int, tuple[weakref.ref[Entry] | None, tuple[Failure, ...]]] = {}
+        self._held: dict[int, tuple[weakref.ref[object] | None, tuple[Failure, ...]]] = {}
         #: By execution: the fingerprint of the failure that was raised, or None if cancelled.
         self._raised: OrderedDict[int, int | None] = OrderedDict()
         self._places: dict[tuple[str, str, str], _Place] = {}
 
-    def on_failure(self, execution: int, failure: Failure, entry: Entry | None) -> None:
+    def on_failure(self, execution: int, failure: Failure, entry: object) -> None:
         """`entry` is None if all of the execution's refs have been dropped."""
         _, earlier = self._held.pop(execution, (None, ()))
         watch = None if entry is None else weakref.ref(entry, partial(self._settle, execution))

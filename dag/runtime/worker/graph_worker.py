@@ -38,6 +38,7 @@ from .devices import Devices
 from .program import Program
 from .scheduler import Scheduler
 from .transfers import CommunicatorFailed
+from .unordered.program import UnorderedProgram
 
 #: A thread that is still inside a communicator this long after its graph stopped is stuck there.
 STUCK_SECONDS = 10.0
@@ -84,6 +85,8 @@ def _join(instance: object, assignment: Assignment, context: ExitStack) -> Joine
         if worker is not None:
             worker.context.close()
             worker.program.stop()
+            if isinstance(worker.program, UnorderedProgram):
+                worker.program.mailbox.close()
         if mesh is not None:
             mesh.leave()
             mesh.close()
@@ -115,8 +118,11 @@ class GraphWorker:
         #: Whether it has communicators, or IPC mappings, that it has not given up.
         self._holds_devices = self._devices is not None
         wake = partial(self._send_soon, [protocol.WAKE])
-        self.program: BaseProgram = Program(
-            instance, assignment, constants, mesh, self._report, wake
+        parts = instance, assignment, constants, mesh, self._report, wake
+        self.program: BaseProgram = (
+            Program(*parts)
+            if assignment.dataflow is None
+            else UnorderedProgram(*parts, self._send_soon)
         )
 
     def _find_devices(self, assignment: Assignment) -> Devices | None:
@@ -194,6 +200,12 @@ class GraphWorker:
         now, executor = time.monotonic_ns(), self.program.executor
         if question == protocol.TIME:
             return [now]
+        if isinstance(self.program, UnorderedProgram):
+            if question == protocol.HOLD:
+                self.program.hold(detail)
+                return [now]
+            if question == protocol.IS_STILL:
+                return [now, self.program.is_still(detail)]
         if question == protocol.RECORD:
             events, reading = executor.record(detail), executor.read()
             return [time.monotonic_ns(), reading, events]
@@ -243,10 +255,10 @@ class GraphWorker:
     def _send_soon(self, message: list[Any]) -> None:
         self._soon(lambda: self._connection.send(message))
 
-    def _report(self, execution: int, failure: Failure) -> None:
+    def _report(self, execution: int, failure: Failure, *place: int) -> None:
         """Waits, as the next step may crash the process before the reactor has had a turn."""
         is_sent = Event()
-        self._send_soon([protocol.FAILED, execution, failure.message])
+        self._send_soon([protocol.FAILED, execution, failure.message, *place])
         self._soon(is_sent.set)
         is_sent.wait(_REPORT_SECONDS)
 

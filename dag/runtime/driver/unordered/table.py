@@ -57,8 +57,8 @@ class ExecutionTable(Condition):
         self._refuses = False
         #: The executions of the calls that have begun, in order.
         self.calls: dict[Execution, None] = {}
-        #: Once it is closed.
-        self._unfinished: list[int] | None = None
+        #: Once it is closed: the executions that were neither finished nor cancelled.
+        self.cut_short: list[int] = []
         self._fetchables: list[Callable[[], Fetchable | None]] = []
 
     @property
@@ -75,15 +75,7 @@ class ExecutionTable(Condition):
         submitted, oldest = self.mailbox.submitted, self.mailbox.oldest
         if oldest is not None:
             return oldest
-        return self._unfinished[0] if self._unfinished else submitted
-
-    def unfinished(self) -> list[int]:
-        """Those that have been neither cancelled nor finished."""
-        return self._cut_short if self._unfinished is not None else self._still_wanted()
-
-    def _still_wanted(self) -> list[int]:
-        live = self.mailbox.live()
-        return [one.number for one in live if one.missing and not one.is_cancelled]
+        return self.cut_short[0] if self.cut_short else submitted
 
     @property
     def refuses(self) -> bool:
@@ -195,8 +187,8 @@ class ExecutionTable(Condition):
         try:
             self.drain()
         finally:
-            self._cut_short = self._still_wanted()
-            self._unfinished = [one.number for one in self.mailbox.live() if not one.is_cancelled]
+            live = [one for one in self.mailbox.live() if not one.is_cancelled]
+            self.cut_short = [one.number for one in live if one.missing]
             self.mailbox.close()
 
 

@@ -1,5 +1,6 @@
 """Turns a block's operations into actions over its slots."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from .....channels.codec.values import ATOMS
 from .....channels.transport.shm.mesh import Mesh
 from ....compiler.mailbox import Block, Iterate, Kind, MailboxPlan, PortMode, Put, Scope, Take
 from ....compiler.plan import ActorPlan, Compute, Write
+from ....errors import CompileError
 from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
@@ -63,6 +65,13 @@ def arguments_of(
     takes = (one for one in operations if isinstance(one, Take))
     held = [take.slot for take in takes if ports[take.port].mode is PortMode.HELD]
     return Arguments(ActorPlan(actor.name, block.slots, block.constants, operations), own, mesh, held)
+
+
+def _is_async(method: Callable[..., Any], step: Step | None) -> bool:
+    """The driver cannot tell for an actor that another process has made."""
+    bodies = method, inspect.unwrap(method)
+    is_async = any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in bodies)
+    return is_async and step is not None
 
 
 class BlockActions:
@@ -130,6 +139,11 @@ class BlockActions:
     def step(self, operation: Compute) -> Action:
         """For a block that is in no joint."""
         kind, runtime = self._block.kind, self._runtime
+        if self._iterators and not _is_async(runtime.method(operation), runtime.async_step(operation)):
+            raise CompileError(
+                f"{operation.label} takes an iterator, so it must be an `async def`; a sync step "
+                "would block its actor. Give it the stream itself, or stream.collect()"
+            )
         if kind is Kind.CALL:
             method = runtime.method(operation)
             if (step := runtime.async_step(operation)) is not None:

@@ -337,6 +337,8 @@ class UnorderedProgram(BaseProgram):
 
     def hold(self, below: int) -> None:
         """No step of the executions under this number begins, until it is lowered."""
+        if self.mailbox.is_closed:
+            return
         self.mailbox.hold(below)
         self.tasks.release()
         self.tasks.post(partial(self._on_hold, below))
@@ -345,8 +347,7 @@ class UnorderedProgram(BaseProgram):
         self._seen_hold = below
         self._reservations.release_held()
 
-    def is_held_still(self) -> bool:
-        below = self.mailbox.held_below
+    def is_still(self, below: int) -> bool:
         is_running = any(task.activation.number < below for task in tuple(self.tasks.running))
         return self._seen_hold == below and not is_running and self._reservations.is_idle
 
@@ -359,6 +360,10 @@ class UnorderedProgram(BaseProgram):
         return super().activity() or (("is in a transfer", 0.0) if self._is_in_joint else None)
 
     # What the base class asks.
+
+    def cancel(self, executions: Sequence[int]) -> None:
+        raise AssertionError("an unordered graph is cancelled through its mailbox")
+
 
     @property
     def _execution(self) -> int:

@@ -1,0 +1,47 @@
+"""Stops an unordered graph's executions between steps, for `paused(midway=True)`."""
+
+from .....channels._native._core import Mailbox
+from ... import protocol
+from ..observer import ANSWER_SECONDS, Observer
+from .execution import Until
+
+
+class Holds:
+    """For any thread. Executions that are submitted during a hold are not held."""
+
+    def __init__(self, mailbox: Mailbox, observer: Observer) -> None:
+        self._mailbox, self._observer = mailbox, observer
+        #: For each holder, the number under which it wants the executions held.
+        self._holders: dict[object, int] = {}
+        #: To sleep on. An actor that drives its own graph lends itself to it in such a wait.
+        self.never = Until(mailbox, bool)
+
+    @property
+    def below(self) -> int:
+        return min(self._holders.copy().values(), default=0)
+
+    def add(self, holder: object) -> None:
+        self._holders[holder] = self._mailbox.submitted
+        self._tell()
+
+    def discard(self, holder: object) -> None:
+        self._holders.pop(holder, None)
+        self._tell()
+
+    def _tell(self) -> None:
+        """The number is read on the reactor's thread, so that the actors get the latest last."""
+        inquiries = self._observer.inquiries
+        if inquiries.reactor is not None:
+            inquiries.reactor.call_soon(lambda: inquiries.ask([protocol.HOLD, self.below], 0))
+
+    def is_still(self) -> bool:
+        """Whether no held step is running. It may wait for a moment.
+
+        It asks twice, as an actor that has answered may yet enter a collective that another one
+        had begun. That cannot happen once all have answered."""
+        parties, below = len(self._observer.plan.actors), self.below
+        for _ in range(2):
+            answers = self._observer.inquiries.ask([protocol.IS_STILL, below], ANSWER_SECONDS)
+            if len(answers) < parties or not all(one.body[1] for one in answers.values()):
+                return self._mailbox.is_closed
+        return True

@@ -1,0 +1,230 @@
+"""Submits to an unordered graph, and reads its results, on the caller's own thread."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .....channels._native._core import ResultTableFull, RingClosed, RingReader, dump_plain
+from .....channels.arguments import Deadline
+from .....channels.codec import Bundle, Failure, Fetchable, Message, decode
+from .....channels.interrupts import is_interrupt
+from .....channels.transport.shm.async_wait import wait_async
+from .....channels.transport.shm.mesh import Mesh
+from ....compiler.mailbox import PortMode
+from ....errors import ResultTimeoutError
+from ...mailbox import EdgeEnd, decoder_for, is_stock, open_mailbox
+from .. import threads
+from ..refs import CompiledDAGRef
+from ..session import Session
+from .control import Control
+from .execution import Cut, Execution
+from .holds import Holds
+from .streams import StreamRef
+from .table import ExecutionTable, cancelled
+from .waiting import AsyncWaits, ExecutionWatch
+
+_START = dump_plain(None)
+
+
+class UnorderedSession(Session):
+    is_ordered = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.supervisor.control = self._control
+        self.supervisor.holds = Holds(self._mailbox, self.observer)
+
+    def _open_edges(self, mesh: Mesh) -> dict[int, RingReader]:
+        plan, driver, layout = self.plan, self.plan.driver, self.plan.driver.mailbox
+        assert layout is not None and plan.dataflow is not None
+        ends, writers = [], {}
+        #: By edge.
+        self._decoders: dict[int, Callable[[Message], Any]] = {}
+        for number, edge in enumerate(layout.edges):
+            assert edge.channel is not None
+            planned = plan.channels[edge.channel]
+            channel = planned.type.create_channel(planned.route, mesh)
+            end = channel.open_reader() if edge.taps else channel.open_writer()
+            ends.append(EdgeEnd(is_stock(channel), carrier=end.ring))
+            if not edge.taps:
+                writers[edge.channel] = end
+            else:
+                unpack = getattr(end, "unpack")  # noqa: B009
+                self._decoders[number] = decoder_for(edge) if unpack is decode else unpack
+        self._writers = [writers[channel] for channel in driver.inputs.values()]  # type: ignore[misc]
+        # `_pack` gives a tick first, which is the start's place.
+        packed = [driver.start, *driver.inputs.values()]
+        self._order = list(map(packed.index, writers))
+        roles = {
+            party: (bool(actor.mailbox and actor.mailbox.blocks), party in plan.dataflow.awaited)
+            for party, actor in enumerate(plan.actors, start=1)
+        }
+        buffer = self._settings.stream_buffer_items, self._settings.stream_buffer_bytes
+        self._mailbox = open_mailbox(layout, plan.channels, mesh, ends, (), buffer, _no_link, roles)
+        self._ports = layout.ports
+        self._singles = range(sum(port.mode is not PortMode.ITEMS for port in layout.ports))
+        self._streams = range(len(self._singles), len(layout.ports))
+        self.has_streams = bool(self._streams)
+        limit = self._settings.max_inflight_executions
+        self._table = ExecutionTable(self._mailbox, self._streams, limit)
+        self.result_table: Any = self._table
+        self._control = Control(plan, self._table, mesh)
+        self.waits = AsyncWaits(self._mailbox, mesh.notifier)
+        return {}
+
+    def _make_refs(self, entry: Any, echoes: Bundle | None) -> Any:
+        refs = [
+            StreamRef(self, entry, index, output)
+            if type(output) is int and output in self._streams
+            else CompiledDAGRef(self, entry, index, echoes)
+            for index, output in enumerate(self.plan.driver.outputs)
+        ]
+        if self._streams and refs[1:]:
+            entry.finalizers = [
+                self.supervisor.leave_with(ref, entry.number, ref._port)
+                for ref in refs
+                if isinstance(ref, StreamRef)
+            ]
+        return refs if self.plan.driver.is_multi_output else refs[0]
+
+    def _stage(self, messages: tuple[Message, ...]) -> tuple[Any, ...]:
+        return self._mailbox.stage(tuple([messages[at] if at else _START for at in self._order]))  # type: ignore[misc]
+
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False) -> Any:
+        table, messages = self._table, None
+        execution = Execution(self._mailbox, is_exempt, self._streams)
+        try:
+            table.begin(execution)
+            messages, echoes = self._pack(args, kwargs)
+            table.commit(self._stage(messages), self._submit_timeout, execution)
+        except (RingClosed, ResultTableFull) as refusal:
+            raise self._refusal(refusal) from None
+        finally:
+            table.end(execution)
+            if messages and not execution.is_submitted:
+                self._withdraw(messages)
+        if not execution.is_submitted:
+            raise self._no_room()
+        return self._make_refs(execution, echoes)
+
+    async def submit_async(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False
+    ) -> Any:
+        table, messages = self._table, None
+        execution = Execution(self._mailbox, is_exempt, self._streams)
+        try:
+            table.begin(execution)
+            messages, echoes = self._pack(args, kwargs)
+            staged = execution.messages = self._stage(messages)
+            is_first = is_exempt or asyncio.get_running_loop() not in self._waiting_tasks
+            if not (is_first and table.commit(staged, 0, execution)):
+                await self._commit_later(staged, execution)
+        except (RingClosed, ResultTableFull) as refusal:
+            raise self._refusal(refusal) from None
+        finally:
+            table.end(execution)
+            if messages and not execution.is_submitted:
+                self._withdraw(messages)
+        if not execution.is_submitted:
+            raise await threads.run("report", self._no_room)
+        return self._make_refs(execution, echoes)
+
+    async def _commit_later(self, staged: tuple[Any, ...], execution: Any) -> None:
+        if not execution.is_exempt:
+            return await self._commit_in_order(staged, execution)
+        deadline, room = Deadline(self._submit_timeout), self._table.room_for(execution)
+        while self._table.commit(staged, 0, execution) is None and not deadline.passed:
+            await wait_async((room,), (self.notifier,), deadline.left())
+
+    def resolve(self, entry: Any, echoes: Bundle | None, timeout: float | None) -> Any:
+        execution: Execution = entry
+        activation, seconds = execution.activation, self.seconds(timeout)
+        if not (execution.is_settled or execution.wait(seconds)):
+            raise self.timed_out(execution.number, seconds)
+        if execution.failure is not None or activation.missing:
+            return execution.set_result(execution.failure or Cut(self.closed_error))
+        values: list[Any] = [None] * len(self._ports)
+        for port in self._singles:
+            if (token := activation.peek(port)) is None:
+                return execution.outcome  # another thread was quicker
+            values[port] = self._load(port, token[1], token[2])
+            if type(values[port]) is Failure:
+                return execution.set_result(values[port])
+        try:
+            outcome = execution.set_result(self._arrange(values, echoes))
+        except (Exception, SystemExit) as error:
+            if is_interrupt(error):
+                raise
+            return execution.set_result(Failure.of(error, "an output", _LOADING))
+        for port in self._singles:
+            activation.close_port(port)
+        return outcome
+
+    async def resolve_async(self, entry: Any, echoes: Bundle | None) -> Any:
+        activation, seconds = entry.activation, self._settings.get_timeout
+        if not await self.waits.until(activation, entry, seconds):
+            raise await threads.run("report", partial(self.timed_out, entry.number, seconds))
+        tokens = filter(None, map(activation.peek, self._singles))
+        if any(type(token[2]) is Fetchable for token in tokens):  # fetching references blocks
+            return await asyncio.to_thread(self.resolve, entry, echoes, 0)
+        return self.resolve(entry, echoes, 0)
+
+    def _load(self, port: int, edge: int, message: Any) -> Any:
+        """The value, or a Failure."""
+        try:
+            if type(message) is not bytes and isinstance(message, BaseException):
+                raise message
+            return self._decoders[edge](message)
+        except (Exception, SystemExit) as error:
+            if is_interrupt(error):
+                raise
+            return Failure.of(error, self._ports[port].label, _LOADING)
+
+    def load(self, execution: Execution, port: int, edge: int, message: Any) -> Any:
+        """An item. If it cannot be had, the stream stays at it, and the rest is cancelled."""
+        item = self._load(port, edge, message)
+        if type(item) is Failure:
+            execution.fail(item)
+            raise self.raisable(execution, item)
+        return item
+
+    def raisable(self, execution: Execution, why: Failure | Cut | None) -> BaseException:
+        """With no reason, the graph has stopped."""
+        if type(why) is Failure:
+            self.supervisor.unread_errors.on_raised(execution.number, why)
+        return self.closed_error() if why is None else why.error()
+
+    def timed_out(
+        self, number: int, seconds: float | None, item: int | None = None
+    ) -> ResultTimeoutError:
+        if item is None:
+            return super().timed_out(number, seconds)
+        return ResultTimeoutError(
+            f"item {item} of execution {number} did not come within {seconds} s, and can be "
+            f"waited for again.{self.observer.blame(number, seconds)}"
+        )
+
+    @property
+    def _oldest(self) -> int:
+        return self._table.oldest
+
+    def cancel(self, entry: Any) -> None:
+        execution: Execution = entry
+        if self._mailbox.is_closed:
+            return
+        self._mailbox.exchange()
+        cut = cancelled(f"execution {execution.number} was cancelled")
+        if execution.fail(cut) and execution.failure is cut:
+            for port in range(len(self._ports)):
+                execution.activation.close_port(port)
+
+    def watch(self, entries: list[Any]) -> ExecutionWatch:
+        return ExecutionWatch(self._mailbox, entries)
+
+
+_LOADING = "loading its result in the driver"
+
+
+def _no_link(peer: int, writer: Any) -> Any:
+    raise AssertionError("the driver writes only to rings")
