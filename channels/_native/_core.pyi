@@ -548,7 +548,12 @@ def writing(
     loan that something still refers to is then copied."""
 
 def taking(
-    mailbox: Mailbox, port: int, load: Callable[[int, Any], Any], slot: int, otherwise: _Otherwise, /
+    mailbox: Mailbox,
+    port: int,
+    load: Callable[[int, Any], Any],
+    slot: int,
+    otherwise: _Otherwise,
+    /,
 ) -> _Action:
     """`load` gets an edge and a message. It is skipped for a plain one that is used once."""
 

@@ -310,7 +310,9 @@ class Supervisor:
 
     def _on_message(self, party: int, message: list[Any]) -> None:
         if message[0] == protocol.FAILED and self.control is not None:
-            self._on_block_failure(self.control, party, message[1], Failure(message[2]), message[3:])
+            self._on_block_failure(
+                self.control, party, message[1], Failure(message[2]), message[3:]
+            )
         elif message[0] == protocol.LEFT and self.control is not None:
             self.control.on_left(party, message[1], message[2])
         elif message[0] == protocol.FAILED:

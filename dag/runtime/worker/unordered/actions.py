@@ -64,7 +64,9 @@ def arguments_of(
         own = [one if type(one) in ATOMS else Copies(Bundle.of(one).open) for one in own]
     takes = (one for one in operations if isinstance(one, Take))
     held = [take.slot for take in takes if ports[take.port].mode is PortMode.HELD]
-    return Arguments(ActorPlan(actor.name, block.slots, block.constants, operations), own, mesh, held)
+    return Arguments(
+        ActorPlan(actor.name, block.slots, block.constants, operations), own, mesh, held
+    )
 
 
 def _is_async(method: Callable[..., Any], step: Step | None) -> bool:
@@ -139,7 +141,9 @@ class BlockActions:
     def step(self, operation: Compute) -> Action:
         """For a block that is in no joint."""
         kind, runtime = self._block.kind, self._runtime
-        if self._iterators and not _is_async(runtime.method(operation), runtime.async_step(operation)):
+        if self._iterators and not _is_async(
+            runtime.method(operation), runtime.async_step(operation)
+        ):
             raise CompileError(
                 f"{operation.label} takes an iterator, so it must be an `async def`; a sync step "
                 "would block its actor. Give it the stream itself, or stream.collect()"
@@ -158,7 +162,11 @@ class BlockActions:
         return self.calling(self._builtin(), operation)
 
     def calling(self, function: Callable[..., Any], operation: Compute) -> Action:
-        call, results, label = self._arguments.caller(function, operation), operation.results, self._block.label
+        call, results, label = (
+            self._arguments.caller(function, operation),
+            operation.results,
+            self._block.label,
+        )
 
         def compute(slots: Slots) -> None:
             try:

@@ -76,7 +76,9 @@ class UnorderedProgram(BaseProgram):
         self._writers += [writer for _, writer in self.edges.writers.values()]
         by_key = dict(zip(actor.constants, constants, strict=True))
         arguments = [arguments_of(block, actor, by_key, mesh) for block in self.plan.blocks]
-        layouts = [self._layout(b, a.blank) for b, a in zip(self.plan.blocks, arguments, strict=True)]
+        layouts = [
+            self._layout(b, a.blank) for b, a in zip(self.plan.blocks, arguments, strict=True)
+        ]
         self.mailbox = open_mailbox(
             self.plan,
             assignment.channels,
@@ -184,7 +186,9 @@ class UnorderedProgram(BaseProgram):
         plan = self.plan.blocks[block]
         place = f"execution {activation.number}"
         if plan.scope != ROOT:
-            place = f"{'turn' if self.scopes[plan.scope].kind == 'loop' else 'item'} {item} of {place}"
+            place = (
+                f"{'turn' if self.scopes[plan.scope].kind == 'loop' else 'item'} {item} of {place}"
+            )
         failure = Failure.of(error, step, f"{doing}, in {place}" if doing else f"running {place}")
         activation.pin()
         self.mailbox.flush()
@@ -209,7 +213,9 @@ class UnorderedProgram(BaseProgram):
             action = partial(self._collective, self._transfers.collective(operation))
         else:
             self.async_step(operation)
-            action = own.calling(self._method(operation.method, operation.concurrency_group), operation)
+            action = own.calling(
+                self._method(operation.method, operation.concurrency_group), operation
+            )
         (action,) = self.annotations.around([action], [operation.label])
 
         def run(activation: Activation, slots: Slots, turn: int) -> None:
@@ -364,7 +370,6 @@ class UnorderedProgram(BaseProgram):
     def cancel(self, executions: Sequence[int]) -> None:
         raise AssertionError("an unordered graph is cancelled through its mailbox")
 
-
     @property
     def _execution(self) -> int:
         return self.mailbox.activation.number
@@ -406,7 +411,9 @@ class UnorderedProgram(BaseProgram):
     def close(self) -> None:
         mailbox = self.mailbox
         mailbox.close()
-        mailbox.garbage.extend(one[2] if type(one) is tuple and one[1:] else one for one in mailbox.events)
+        mailbox.garbage.extend(
+            one[2] if type(one) is tuple and one[1:] else one for one in mailbox.events
+        )
         mailbox.events.clear()
         try:
             super().close()
