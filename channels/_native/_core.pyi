@@ -402,6 +402,8 @@ class Mailbox:
     #: Of executions whose outputs are not full, and of all. 0 is no limit for the second.
     max_running: int
     max_live: int
+    #: The fewest places that a loop has, or 0.
+    max_active: int
     def begin(self) -> Activation: ...
     def stage(self, messages: tuple[_Message, ...], /) -> tuple[Any, ...]:
         """One for each outgoing edge."""

@@ -105,11 +105,14 @@ static PyObject *take_item(PyObject *action, PyObject *const *args, size_t flags
     if (token->is_message) {
         PyObject *message = value;
         value = port->mode == PORT_HELD ? NULL : load_plain(message);
-        if (!value) value = PyObject_CallFunction(self->helper, "iO", mailbox->taps[token->tap].edge, message);
+        if (!value)
+            value =
+                PyObject_CallFunction(self->helper, "iO", mailbox->taps[token->tap].edge, message);
         Py_DECREF(message);
         if (!value) return fall_back(self, slots, NULL);
     }
-    if (stays && (token = port_head(queue))) token->value = Py_NewRef(value), token->is_message = false;
+    if (stays && (token = port_head(queue)))
+        token->value = Py_NewRef(value), token->is_message = false;
     return store(self, slots, value);
 }
 
@@ -136,7 +139,8 @@ static PyObject *put_item(PyObject *action, PyObject *const *args, size_t flags,
     if (edge->direction == EDGE_LOCAL) return put_here(self, state, slots);
     PyObject *message = pack_value(self, slots, edge->inlines), *result = NULL;
     bool lends = self->spent && edge->carrier && Py_IS_TYPE(edge->carrier, &RingWriter_Type);
-    bool is_ready = message && !(lends && offer_loans(self, (RingWriter *)edge->carrier, slots, message));
+    bool is_ready =
+        message && !(lends && offer_loans(self, (RingWriter *)edge->carrier, slots, message));
     PyObject *staged = is_ready ? edge_stage(edge, message) : NULL;
     if (staged && !edge_send(state->activation, number, state->index, staged))
         result = Py_NewRef(Py_None);
@@ -205,7 +209,8 @@ PyObject *taking(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *load, *otherwise;
     Mailbox *mailbox;
     Py_ssize_t port, slot;
-    if (!PyArg_ParseTuple(args, "O!nOnO", &Mailbox_Type, &mailbox, &port, &load, &slot, &otherwise) ||
+    if (!PyArg_ParseTuple(args, "O!nOnO", &Mailbox_Type, &mailbox, &port, &load, &slot,
+                          &otherwise) ||
         check_number(port, mailbox->port_count) ||
         check_number(mailbox->ports[port].block, mailbox->block_count))
         return NULL;

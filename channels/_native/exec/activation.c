@@ -138,7 +138,8 @@ static PyObject *published(Activation *self, int failed) {
 
 static PyObject *Activation_peek(Activation *self, PyObject *const *args, Py_ssize_t count) {
     int number;
-    if (check_arity("peek", count, 1, 2) || parse_number(args[0], self->mailbox->port_count, &number))
+    if (check_arity("peek", count, 1, 2) ||
+        parse_number(args[0], self->mailbox->port_count, &number))
         return NULL;
     PyObject *result = PyTuple_New(3); /* first, as a collection could run Python code */
     uint64_t ahead = count > 1 ? PyLong_AsUnsignedLongLongMask(args[1]) : 0;
@@ -147,7 +148,8 @@ static PyObject *Activation_peek(Activation *self, PyObject *const *args, Py_ssi
     if (!result || !token || !token->value)
         return Py_XDECREF(result), PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     PyTuple_SET_ITEM(result, 0, PyLong_FromUnsignedLongLong(port->cursor + ahead));
-    PyTuple_SET_ITEM(result, 1, PyLong_FromLong(token->is_message ? self->mailbox->taps[token->tap].edge : -1));
+    PyTuple_SET_ITEM(
+        result, 1, PyLong_FromLong(token->is_message ? self->mailbox->taps[token->tap].edge : -1));
     PyTuple_SET_ITEM(result, 2, Py_NewRef(token->value));
     if (PyErr_Occurred()) Py_CLEAR(result);
     return result;
@@ -161,7 +163,8 @@ static PyObject *Activation_ending(Activation *self, PyObject *argument) {
     if (port->cursor >= port->end) return Py_NewRef(port->failure ? port->failure : Py_True);
     if (!port->is_closed) Py_RETURN_NONE;
     int block = self->mailbox->ports[number].block;
-    return Py_NewRef(block >= 0 && self->blocks[block].failure ? self->blocks[block].failure : Py_False);
+    return Py_NewRef(block >= 0 && self->blocks[block].failure ? self->blocks[block].failure
+                                                               : Py_False);
 }
 
 /* `del activation[port, first, count]`. Unlike a call, the statement is followed by no check for
@@ -179,7 +182,8 @@ static int Activation_use_up(Activation *self, PyObject *key, PyObject *value) {
     while (count--)
         if (port_advance(self, number)) return -1;
     int block = self->mailbox->ports[number].block;
-    if (block >= 0) self->blocks[block].index = port->cursor, block_wake(&self->blocks[block], false);
+    if (block >= 0)
+        self->blocks[block].index = port->cursor, block_wake(&self->blocks[block], false);
     return mailbox_publish(self->mailbox);
 }
 
@@ -191,12 +195,14 @@ static PyObject *Activation_is_complete(Activation *self, PyObject *argument) {
 
 static PyObject *Activation_close_port(Activation *self, PyObject *argument) {
     int port;
-    return published(self, parse_number(argument, self->mailbox->port_count, &port) || port_close(self, port));
+    return published(
+        self, parse_number(argument, self->mailbox->port_count, &port) || port_close(self, port));
 }
 
 static PyObject *Activation_keep_all(Activation *self, PyObject *Py_UNUSED(none)) {
     int failed = 0;
-    for (int i = 0; !failed && i < self->mailbox->edge_count; i++) failed = edge_give_credit(self, i, true);
+    for (int i = 0; !failed && i < self->mailbox->edge_count; i++)
+        failed = edge_give_credit(self, i, true);
     return published(self, failed);
 }
 
@@ -248,7 +254,8 @@ static PyObject *Activation_resume(Activation *self, PyObject *args) {
     PyObject *block, *action, *slots;
     int position;
     unsigned long long ns;
-    if (!PyArg_ParseTuple(args, "OiOO!K:resume", &block, &position, &action, &PyList_Type, &slots, &ns))
+    if (!PyArg_ParseTuple(args, "OiOO!K:resume", &block, &position, &action, &PyList_Type, &slots,
+                          &ns))
         return NULL;
     BlockState *state = parse_block(self, block);
     if (!state) return NULL;
@@ -264,7 +271,8 @@ static PyObject *Activation_deliver(Activation *self, PyObject *args) {
     int edge;
     unsigned long long index, weight;
     if (!PyArg_ParseTuple(args, "iKOK:deliver", &edge, &index, &message, &weight) ||
-        check_number(edge, self->mailbox->edge_count) || edge_deliver(self, edge, index, message, weight))
+        check_number(edge, self->mailbox->edge_count) ||
+        edge_deliver(self, edge, index, message, weight))
         return NULL;
     Py_RETURN_NONE;
 }
@@ -289,7 +297,10 @@ static PyObject *Activation_progress(Activation *self, PyObject *block) {
     if (!state) return NULL;
     Why why = {0};
     if (state->phase != BLOCK_IDLE || block_examine(state, &why) != WAIT) why.cause = 0;
-    const char *cause = why.cause == 'p' ? "port" : why.cause == 'b' ? "block" : why.cause ? "edge" : NULL;
+    const char *cause = why.cause == 'p'   ? "port"
+                        : why.cause == 'b' ? "block"
+                        : why.cause        ? "edge"
+                                           : NULL;
     return Py_BuildValue("sKzi", phases[state->phase], state->index, cause, why.number);
 }
 
@@ -301,7 +312,8 @@ static void Activation_dealloc(Activation *self) {
     }
     for (int i = 0; self->blocks && i < self->mailbox->port_count; i++) {
         PortState *port = &self->ports[i];
-        for (uint64_t at = port->cursor; at < port->top; at++) Py_XDECREF(port_token(port, at)->value);
+        for (uint64_t at = port->cursor; at < port->top; at++)
+            Py_XDECREF(port_token(port, at)->value);
         if (port->tokens != &port->first) PyMem_Free(port->tokens);
         Py_XDECREF(port->failure);
     }

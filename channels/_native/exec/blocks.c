@@ -25,7 +25,8 @@ static Outlook examine_ports(const BlockState *state, const Block *block, Why *w
         const PortState *queue = &activation->ports[i];
         const Port *port = &activation->mailbox->ports[i];
         const Token *token = port_head(queue);
-        if (!token && queue->cursor >= queue->end) return (why->failure = queue->failure) ? FAIL : END;
+        if (!token && queue->cursor >= queue->end)
+            return (why->failure = queue->failure) ? FAIL : END;
         if (!token && outlook == RUN) outlook = waits_for(why, 'p', i);
         if (port->wanted < 0) continue;
         if (!token) return WAIT;
@@ -67,7 +68,8 @@ static void enqueue(BlockState *state, bool goes_first) {
 
 void block_wake(BlockState *state, bool goes_first) {
     Why why;
-    if (state->phase == BLOCK_IDLE && block_examine(state, &why) != WAIT) enqueue(state, goes_first);
+    if (state->phase == BLOCK_IDLE && block_examine(state, &why) != WAIT)
+        enqueue(state, goes_first);
 }
 
 static void wake_followers(BlockState *state) {
@@ -99,8 +101,8 @@ int block_finish(BlockState *state, Outlook how, PyObject *failure) {
     PyObject *memo = state->memo ? state->memo : Py_NewRef(Py_None);
     state->memo = NULL;
     PyObject *is_unchosen = how == UNCHOSEN ? Py_True : Py_False;
-    return mailbox_append(mailbox->events,
-                          Py_BuildValue("OiNO", activation, block_number(state), memo, is_unchosen));
+    return mailbox_append(
+        mailbox->events, Py_BuildValue("OiNO", activation, block_number(state), memo, is_unchosen));
 }
 
 /* It runs no item from `limit` on. With no failure it ends in silence. */
@@ -117,7 +119,8 @@ int block_stop(BlockState *state, uint64_t limit, PyObject *failure) {
 
 static int advance_ports(BlockState *state, const Block *block) {
     for (int i = block->first_port; i < block->last_port; i++)
-        if (state->activation->mailbox->ports[i].mode != PORT_HELD && port_advance(state->activation, i))
+        if (state->activation->mailbox->ports[i].mode != PORT_HELD &&
+            port_advance(state->activation, i))
             return -1;
     return 0;
 }
@@ -151,9 +154,11 @@ static int run_actions(BlockState *state, int first, PyObject *first_action, PyO
     mailbox->verdict = VERDICT_NONE;
     if (block->flags & BLOCK_ONCE) executor_note_progress(mailbox->executor);
     for (int i = first; !failed && !mailbox->verdict && i < block->last_action; i++) {
-        PyObject *action = i == first && first_action ? first_action : PyTuple_GET_ITEM(mailbox->actions, i);
+        PyObject *action =
+            i == first && first_action ? first_action : PyTuple_GET_ITEM(mailbox->actions, i);
         failed = executor_perform(mailbox->executor, i, action, slots);
-        bool counts = mailbox->verdict != VERDICT_SUSPENDED && mailbox->verdict != VERDICT_EXHAUSTED;
+        bool counts =
+            mailbox->verdict != VERDICT_SUSPENDED && mailbox->verdict != VERDICT_EXHAUSTED;
         if (!failed && counts) executor_count(mailbox->executor, i, i == first ? elsewhere_ns : 0);
     }
     if (block->flags & BLOCK_ONCE) executor_note_progress(mailbox->executor);
@@ -170,7 +175,9 @@ static int run_item(BlockState *state, const Block *block) {
     int result = executor_enter(mailbox->executor, block->first_action, state->activation->number,
                                 state->index);
     if (result > 0)
-        result = mailbox_receive(mailbox) ? -1 : state->phase == BLOCK_FINISHED || mailbox_has_events(mailbox);
+        result = mailbox_receive(mailbox)
+                     ? -1
+                     : state->phase == BLOCK_FINISHED || mailbox_has_events(mailbox);
     if (!result)
         result = run_actions(state, block->first_action, NULL,
                              PyList_GetSlice(block->blank, 0, PY_SSIZE_T_MAX), 0);
@@ -205,9 +212,11 @@ int block_resume(BlockState *state, int position, PyObject *action, PyObject *sl
     if (state->phase == BLOCK_SUSPENDED) state->phase = BLOCK_RUNNING;
     int failed = mailbox_flush(mailbox);
     if (failed) return -1;
-    failed = executor_enter(mailbox->executor, position, state->activation->number, state->index) < 0 ||
-             run_actions(state, position, action, Py_NewRef(slots), ns);
-    if (state->phase != BLOCK_SUSPENDED && !failed) failed = PyList_SetSlice(slots, 0, PY_SSIZE_T_MAX, NULL);
+    failed =
+        executor_enter(mailbox->executor, position, state->activation->number, state->index) < 0 ||
+        run_actions(state, position, action, Py_NewRef(slots), ns);
+    if (state->phase != BLOCK_SUSPENDED && !failed)
+        failed = PyList_SetSlice(slots, 0, PY_SSIZE_T_MAX, NULL);
     mailbox->now_ns = executor_leave(mailbox->executor);
     if (state->phase == BLOCK_RUNNING) state->phase = BLOCK_IDLE;
     block_wake(state, false);

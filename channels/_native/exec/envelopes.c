@@ -79,7 +79,8 @@ int edge_send(Activation *activation, int number, uint64_t index, PyObject *stag
     edge->bytes += weight;
     Envelope envelope = {.index = index, .weight = weight};
     envelope.kind = is_inline ? ENVELOPE_VALUE : ENVELOPE_BESIDE;
-    return edge->announces ? post_on_edge(activation, edge, envelope, is_inline ? staged : NULL) : 0;
+    return edge->announces ? post_on_edge(activation, edge, envelope, is_inline ? staged : NULL)
+                           : 0;
 }
 
 int edge_end(Activation *activation, int number, uint64_t index, PyObject *failure) {
@@ -106,7 +107,8 @@ static int flush_to_ring(Bytes *unsent, RingWriter *ring) {
     while (unsent->end && writer_probe((PyObject *)ring, &unused)) {
         size_t length = Py_MIN(unsent->end - unsent->start, TW_INLINE_BYTES);
         if (!writer_is_closed(ring)) {
-            PyObject *piece = PyBytes_FromStringAndSize(unsent->at + unsent->start, (Py_ssize_t)length);
+            PyObject *piece =
+                PyBytes_FromStringAndSize(unsent->at + unsent->start, (Py_ssize_t)length);
             if (!piece) return -1;
             writer_publish(ring, piece);
             writer_wake_readers(ring);
@@ -120,8 +122,8 @@ static int flush_to_ring(Bytes *unsent, RingWriter *ring) {
 static int flush_to_function(Bytes *unsent, PyObject *send) {
     for (bool is_taken = true; is_taken && unsent->end;) {
         size_t length = Py_MIN(unsent->end - unsent->start, LONGEST_PIECE);
-        PyObject *taken = PyObject_CallFunction(send, "y#", unsent->at + unsent->start,
-                                                (Py_ssize_t)length);
+        PyObject *taken =
+            PyObject_CallFunction(send, "y#", unsent->at + unsent->start, (Py_ssize_t)length);
         if (!taken) return -1;
         if ((is_taken = taken == Py_True)) bytes_remove(unsent, length);
         Py_DECREF(taken);
@@ -240,10 +242,10 @@ static int open_envelope(Mailbox *self, int peer, Envelope envelope, const char 
         return activation_changed(activation) ? -1 : activation_unpin(activation);
     }
     PyObject *bytes = PyBytes_FromStringAndSize(data, length);
-    int failed = !bytes ||
-                 (envelope.kind == ENVELOPE_ERROR
-                      ? edge_deliver_end(activation, number, envelope.index, bytes)
-                      : edge_deliver(activation, number, envelope.index, bytes, envelope.weight));
+    int failed =
+        !bytes || (envelope.kind == ENVELOPE_ERROR
+                       ? edge_deliver_end(activation, number, envelope.index, bytes)
+                       : edge_deliver(activation, number, envelope.index, bytes, envelope.weight));
     Py_XDECREF(bytes);
     return -failed;
 }
@@ -253,7 +255,8 @@ static int receive_from(Mailbox *self, int number) {
     Bytes *unparsed = &peer->unparsed;
     tw_slot *slot;
     /* One ring's worth, so that a fast writer cannot keep this going. */
-    for (uint32_t left = peer->reader->end.ring->capacity; left && (slot = peek(peer->reader)); left--) {
+    for (uint32_t left = peer->reader->end.ring->capacity; left && (slot = peek(peer->reader));
+         left--) {
         PyObject *piece = reader_take(peer->reader, slot);
         char *data;
         Py_ssize_t length;

@@ -15,8 +15,9 @@ int mailbox_append(PyObject *list, PyObject *stolen) {
 /* Runs no Python code. A user's object is left for Python to free where the actor's steps run. */
 void mailbox_drop(Mailbox *self, PyObject *stolen, bool is_users) {
     if (!stolen) return;
-    bool is_inert = Py_REFCNT(stolen) > 1 || PyBytes_CheckExact(stolen) || PyLong_CheckExact(stolen) ||
-                    PyFloat_CheckExact(stolen) || PyUnicode_CheckExact(stolen);
+    bool is_inert = Py_REFCNT(stolen) > 1 || PyBytes_CheckExact(stolen) ||
+                    PyLong_CheckExact(stolen) || PyFloat_CheckExact(stolen) ||
+                    PyUnicode_CheckExact(stolen);
     if (!is_inert && PyList_Append(is_users ? self->garbage : self->trash, stolen)) PyErr_Clear();
     Py_DECREF(stolen);
 }
@@ -65,7 +66,8 @@ static void watch_ring(Mailbox *self, PyObject *ring, AddWatch add, void *waitin
     Watch watch = {.arena = self->peers[0].reader->arena};
     if (ring && Py_IS_TYPE(ring, &RingReader_Type)) {
         RingReader *reader = (RingReader *)ring;
-        if (reader->arena->left || (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)))
+        if (reader->arena->left ||
+            (reader->end.ring->state != TW_OPEN && !tw_ring_peek(&reader->end)))
             return;
         watch = (Watch){tw_ring_arrival(&reader->end, reader->end.position), reader->arena};
     } else if (!ring || !Py_IS_TYPE(ring, &RingWriter_Type)) {
@@ -102,7 +104,8 @@ int mailbox_probe(PyObject *source, AddWatch add, void *waiting) {
         if (self->peers[i].unsent.end) watch_ring(self, self->peers[i].writer, add, waiting);
     }
     for (int i = 0; (self->queued_edges || self->awaited_edges) && i < self->edge_count; i++)
-        if (PyList_GET_SIZE(self->edges[i].queue)) watch_ring(self, self->edges[i].carrier, add, waiting);
+        if (PyList_GET_SIZE(self->edges[i].queue))
+            watch_ring(self, self->edges[i].carrier, add, waiting);
     return 0;
 }
 
@@ -132,7 +135,10 @@ static PyObject *Mailbox_stage(Mailbox *self, PyObject *messages) {
 static bool has_room(const Mailbox *self, bool is_exempt) {
     Py_ssize_t live = PyDict_GET_SIZE(self->table);
     if (self->holds && (!is_exempt || self->holds_exempt)) return false;
-    return live - self->full < self->max_running && (!self->max_live || live < self->max_live);
+    /* If full executions may have all of a loop's places, those behind them are not running. */
+    bool is_paused = self->max_active && self->full >= self->max_active;
+    return (is_paused || live - self->full < self->max_running) &&
+           (!self->max_live || live < self->max_live);
 }
 
 static PyObject *Mailbox_has_room(Mailbox *self, PyObject *is_exempt) {
@@ -187,8 +193,10 @@ static PyObject *Mailbox_notice(Mailbox *self, PyObject *args) {
     int peer;
     const char *bytes;
     Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "iy#:notice", &peer, &bytes, &length) || check_number(peer, self->peer_count) ||
-        peer_post(self, peer, (Envelope){.kind = ENVELOPE_NOTICE, .length = (uint32_t)length}, bytes) ||
+    if (!PyArg_ParseTuple(args, "iy#:notice", &peer, &bytes, &length) ||
+        check_number(peer, self->peer_count) ||
+        peer_post(self, peer, (Envelope){.kind = ENVELOPE_NOTICE, .length = (uint32_t)length},
+                  bytes) ||
         (self->alarm && mailbox_publish(self)))
         return NULL;
     Py_RETURN_NONE;
@@ -212,7 +220,8 @@ static PyObject *Mailbox_attach(Mailbox *self, PyObject *args) {
     bool fits = !self->executor && !self->is_closed &&
                 PyTuple_GET_SIZE(actions) == executor_action_count((Executor *)executor);
     for (int i = 0; i < self->block_count; i++)
-        fits &= self->blocks[i].first_action >= 0 && self->blocks[i].last_action <= PyTuple_GET_SIZE(actions);
+        fits &= self->blocks[i].first_action >= 0 &&
+                self->blocks[i].last_action <= PyTuple_GET_SIZE(actions);
     if (!fits) return PyErr_Format(PyExc_ValueError, "attach() comes once, and covers each action");
     self->executor = (Executor *)Py_NewRef(executor);
     self->actions = Py_NewRef(actions);
@@ -239,7 +248,8 @@ static PyObject *Mailbox_hold(Mailbox *self, PyObject *argument) {
 static PyObject *Mailbox_traffic(Mailbox *self, PyObject *Py_UNUSED(none)) {
     PyObject *rows = PyList_New(0);
     for (Edge *edge = self->edges; rows && edge < self->edges + self->edge_count; edge++)
-        if (mailbox_append(rows, Py_BuildValue("KKKK", edge->count, edge->bytes, edge->queued_sum, edge->queued_peak)))
+        if (mailbox_append(rows, Py_BuildValue("KKKK", edge->count, edge->bytes, edge->queued_sum,
+                                               edge->queued_peak)))
             Py_CLEAR(rows);
     return rows;
 }
@@ -247,7 +257,8 @@ static PyObject *Mailbox_traffic(Mailbox *self, PyObject *Py_UNUSED(none)) {
 static PyObject *Mailbox_first_items(Mailbox *self, PyObject *Py_UNUSED(none)) {
     PyObject *rows = PyList_New(0);
     for (Port *port = self->ports; rows && port < self->ports + self->port_count; port++)
-        if (mailbox_append(rows, Py_BuildValue("KKK", port->firsts, port->first_ns, port->first_peak_ns)))
+        if (mailbox_append(rows,
+                           Py_BuildValue("KKK", port->firsts, port->first_ns, port->first_peak_ns)))
             Py_CLEAR(rows);
     return rows;
 }
@@ -264,7 +275,8 @@ static PyObject *Mailbox_close(Mailbox *self, PyObject *Py_UNUSED(none)) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(live); i++) {
         Activation *activation = (Activation *)PyList_GET_ITEM(live, i);
         activation->pins++; /* it stays unfinished */
-        failed = failed || (self->alarm ? activation_changed(activation) : activation_cancel(activation));
+        failed = failed ||
+                 (self->alarm ? activation_changed(activation) : activation_cancel(activation));
         PyObject *owner = activation->owner;
         activation->owner = NULL;
         mailbox_drop(self, owner, false);
@@ -302,8 +314,14 @@ static PyObject *Mailbox_ready_ns(Mailbox *self, void *Py_UNUSED(closure)) {
 
 static void Mailbox_dealloc(Mailbox *self) {
     mailbox_free_layout(self);
-    PyObject *owned[] = {(PyObject *)self->notifier, (PyObject *)self->alarm, self->table, self->unseen,
-                         self->events, self->garbage, self->trash, self->tracked};
+    PyObject *owned[] = {(PyObject *)self->notifier,
+                         (PyObject *)self->alarm,
+                         self->table,
+                         self->unseen,
+                         self->events,
+                         self->garbage,
+                         self->trash,
+                         self->tracked};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) Py_XDECREF(owned[i]);
     Py_TYPE(self)->tp_free(self);
 }
@@ -340,6 +358,7 @@ static PyMemberDef Mailbox_members[] = {
     {"holds", T_PYSSIZET, offsetof(Mailbox, holds), 0, NULL},
     {"holds_exempt", T_BOOL, offsetof(Mailbox, holds_exempt), 0, NULL},
     {"max_running", T_PYSSIZET, offsetof(Mailbox, max_running), 0, NULL},
+    {"max_active", T_PYSSIZET, offsetof(Mailbox, max_active), 0, NULL},
     {"max_live", T_PYSSIZET, offsetof(Mailbox, max_live), 0, NULL},
     {0},
 };
@@ -367,7 +386,8 @@ PyTypeObject Mailbox_Type = {
 static PyObject *Condition_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *mailbox = PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : Py_None;
     if (!Py_IS_TYPE(mailbox, &Mailbox_Type) || type->tp_base != &Condition_Type)
-        return PyErr_Format(PyExc_TypeError, "subclass Condition directly, and give it a Mailbox first");
+        return PyErr_Format(PyExc_TypeError,
+                            "subclass Condition directly, and give it a Mailbox first");
     Condition *self = (Condition *)type->tp_alloc(type, 0);
     if (self) self->mailbox = (Mailbox *)Py_NewRef(mailbox);
     return (PyObject *)self;
@@ -393,8 +413,12 @@ PyTypeObject Condition_Type = {
 };
 
 int mailbox_add_constants(PyObject *module) {
-    return PyModule_AddIntMacro(module, BLOCK_BRIEF) || PyModule_AddIntMacro(module, BLOCK_EXPANDS) ||
-           PyModule_AddIntMacro(module, BLOCK_PASSIVE) || PyModule_AddIntMacro(module, BLOCK_NOTIFIES) ||
-           PyModule_AddIntMacro(module, BLOCK_ONCE) || PyModule_AddIntMacro(module, VERDICT_SUSPENDED) ||
-           PyModule_AddIntMacro(module, VERDICT_EXHAUSTED) || PyModule_AddIntMacro(module, VERDICT_ENDED);
+    return PyModule_AddIntMacro(module, BLOCK_BRIEF) ||
+           PyModule_AddIntMacro(module, BLOCK_EXPANDS) ||
+           PyModule_AddIntMacro(module, BLOCK_PASSIVE) ||
+           PyModule_AddIntMacro(module, BLOCK_NOTIFIES) ||
+           PyModule_AddIntMacro(module, BLOCK_ONCE) ||
+           PyModule_AddIntMacro(module, VERDICT_SUSPENDED) ||
+           PyModule_AddIntMacro(module, VERDICT_EXHAUSTED) ||
+           PyModule_AddIntMacro(module, VERDICT_ENDED);
 }

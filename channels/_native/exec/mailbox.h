@@ -30,14 +30,14 @@
 #define NEVER UINT64_MAX
 
 typedef enum {
-    ENVELOPE_VALUE,   /* with the message */
-    ENVELOPE_BESIDE,  /* the message is the next on the edge's ring */
-    ENVELOPE_END,     /* `index` is the count of items */
-    ENVELOPE_ERROR,   /* in the place of item `index`, with the report */
-    ENVELOPE_CREDIT,  /* for the items before `index`, and for `weight` bytes in all */
+    ENVELOPE_VALUE,  /* with the message */
+    ENVELOPE_BESIDE, /* the message is the next on the edge's ring */
+    ENVELOPE_END,    /* `index` is the count of items */
+    ENVELOPE_ERROR,  /* in the place of item `index`, with the report */
+    ENVELOPE_CREDIT, /* for the items before `index`, and for `weight` bytes in all */
     ENVELOPE_CANCEL,
     ENVELOPE_DONE,
-    ENVELOPE_NOTICE,  /* with bytes for the peer's Python side */
+    ENVELOPE_NOTICE, /* with bytes for the peer's Python side */
 } EnvelopeKind;
 
 typedef struct {
@@ -58,7 +58,8 @@ typedef struct {
 } Bytes;
 
 typedef struct {
-    PyObject *writer; /* a RingWriter, a function that returns whether it took some bytes, or NULL */
+    PyObject
+        *writer; /* a RingWriter, a function that returns whether it took some bytes, or NULL */
     RingReader *reader;
     Bytes unsent, unparsed;
     bool has_blocks, is_awaited;
@@ -74,7 +75,7 @@ typedef struct {
     /* A RingReader or RingWriter, a function that sends a message and returns its size, or NULL. */
     PyObject *carrier;
     PyObject *on_arrival; /* replaces each message that comes on the ring, or NULL */
-    PyObject *queue;      /* out: staged messages. In: (activation, index, weight) of those to come */
+    PyObject *queue; /* out: staged messages. In: (activation, index, weight) of those to come */
     uint64_t count, bytes, queued_sum, queued_peak;
 } Edge;
 
@@ -174,11 +175,11 @@ typedef struct Mailbox {
     int *edge_of; /* by channel */
     int peer_count, edge_count, tap_count, port_count, block_count, channel_count, credit_count;
     uint64_t max_items, max_bytes;
-    PyObject *table;  /* the live activations, by number */
-    PyObject *unseen; /* the numbers under `submitted` of which an actor has not heard */
+    PyObject *table;    /* the live activations, by number */
+    PyObject *unseen;   /* the numbers under `submitted` of which an actor has not heard */
     Activation *latest; /* the last that was looked up, while it is live */
     uint64_t submitted, completed, changes, held_below, now_ns;
-    Py_ssize_t max_running, max_live, full, holds, queued_edges, awaited_edges;
+    Py_ssize_t max_running, max_live, max_active, full, holds, queued_edges, awaited_edges;
     Link brief, ready, held;
     BlockState *current;
     int verdict;
@@ -227,7 +228,8 @@ int mailbox_receive(Mailbox *mailbox);
 
 /* ports.c */
 bool is_mutable(const Mailbox *mailbox, PyObject *value);
-int edge_deliver(Activation *activation, int edge, uint64_t index, PyObject *value, uint64_t weight);
+int edge_deliver(Activation *activation, int edge, uint64_t index, PyObject *value,
+                 uint64_t weight);
 int edge_deliver_end(Activation *activation, int edge, uint64_t index, PyObject *failure);
 int edge_give_credit(Activation *activation, int edge, bool for_all);
 bool edge_has_room(const Activation *activation, int edge, uint64_t index);

@@ -17,7 +17,8 @@ static int add_number(Numbers *self, int number) {
 static PyObject *optional(PyObject *value) { return value == Py_None ? NULL : Py_NewRef(value); }
 
 static int check_fit(bool fits) {
-    if (!fits) PyErr_SetString(PyExc_TypeError, "a part of the mailbox's layout has the wrong type");
+    if (!fits)
+        PyErr_SetString(PyExc_TypeError, "a part of the mailbox's layout has the wrong type");
     return -!fits;
 }
 
@@ -59,7 +60,8 @@ static int add_block(Mailbox *self, int number, PyObject *fields) {
     }
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(follows); i++) {
         int leader, lag;
-        if (parse_pair(PyTuple_GET_ITEM(follows, i), &leader, self->block_count, &lag, LAG_END + 1) ||
+        if (parse_pair(PyTuple_GET_ITEM(follows, i), &leader, self->block_count, &lag,
+                       LAG_END + 1) ||
             add_number(&block->leaders, leader) || add_number(&block->lags, lag) ||
             add_number(&self->blocks[leader].followers, number))
             return -1;
@@ -87,9 +89,9 @@ static int add_edge(Mailbox *self, int number, PyObject *fields) {
     Edge *edge = &self->edges[number];
     PyObject *peers, *taps, *carrier, *on_arrival;
     int is_stream, is_back_edge, inlines, announces;
-    if (!PyArg_ParseTuple(fields, "iiO!O!ppppOO", &edge->channel, &edge->block, &PyTuple_Type, &peers,
-                          &PyTuple_Type, &taps, &is_stream, &is_back_edge, &inlines, &announces,
-                          &carrier, &on_arrival) ||
+    if (!PyArg_ParseTuple(fields, "iiO!O!ppppOO", &edge->channel, &edge->block, &PyTuple_Type,
+                          &peers, &PyTuple_Type, &taps, &is_stream, &is_back_edge, &inlines,
+                          &announces, &carrier, &on_arrival) ||
         !(edge->queue = PyList_New(0)) || add_taps(self, number, taps))
         return -1;
     edge->direction = edge->channel < 0 ? EDGE_LOCAL : edge->taps.count ? EDGE_IN : EDGE_OUT;
@@ -99,7 +101,8 @@ static int add_edge(Mailbox *self, int number, PyObject *fields) {
     edge->first_credit = self->credit_count;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(peers); i++, self->credit_count++) {
         Py_ssize_t peer = PyLong_AsSsize_t(PyTuple_GET_ITEM(peers, i));
-        if (PyErr_Occurred() || check_number(peer, self->peer_count) || add_number(&edge->peers, (int)peer))
+        if (PyErr_Occurred() || check_number(peer, self->peer_count) ||
+            add_number(&edge->peers, (int)peer))
             return -1;
     }
     self->channel_count = Py_MAX(self->channel_count, edge->channel + 1);
@@ -107,24 +110,30 @@ static int add_edge(Mailbox *self, int number, PyObject *fields) {
         return check_fit(edge->peers.count == 1 && !(self->alarm && edge->on_arrival) &&
                          (carrier == Py_None || Py_IS_TYPE(carrier, &RingReader_Type)));
     if (self->alarm) return check_fit(edge->block < 0 && Py_IS_TYPE(carrier, &RingWriter_Type));
-    return check_number(edge->block, self->block_count) ? -1 : add_number(&self->blocks[edge->block].edges, number);
+    return check_number(edge->block, self->block_count)
+               ? -1
+               : add_number(&self->blocks[edge->block].edges, number);
 }
 
 static int add_each(Mailbox *self, PyObject *all, int (*add)(Mailbox *, int, PyObject *)) {
     for (int i = 0; i < PyTuple_GET_SIZE(all); i++)
-        if (check_fit(PyTuple_Check(PyTuple_GET_ITEM(all, i))) || add(self, i, PyTuple_GET_ITEM(all, i)))
+        if (check_fit(PyTuple_Check(PyTuple_GET_ITEM(all, i))) ||
+            add(self, i, PyTuple_GET_ITEM(all, i)))
             return -1;
     return 0;
 }
 
-static int lay_out(Mailbox *self, PyObject *peers, PyObject *edges, PyObject *ports, PyObject *blocks) {
+static int lay_out(Mailbox *self, PyObject *peers, PyObject *edges, PyObject *ports,
+                   PyObject *blocks) {
     if (!(self->peers = PyMem_Calloc((size_t)PyTuple_GET_SIZE(peers), sizeof(Peer))) ||
         !(self->edges = PyMem_Calloc((size_t)PyTuple_GET_SIZE(edges), sizeof(Edge))) ||
         !(self->ports = PyMem_Calloc((size_t)PyTuple_GET_SIZE(ports), sizeof(Port))) ||
         !(self->blocks = PyMem_Calloc((size_t)PyTuple_GET_SIZE(blocks), sizeof(Block))))
         return PyErr_NoMemory(), -1;
-    self->peer_count = (int)PyTuple_GET_SIZE(peers), self->edge_count = (int)PyTuple_GET_SIZE(edges);
-    self->port_count = (int)PyTuple_GET_SIZE(ports), self->block_count = (int)PyTuple_GET_SIZE(blocks);
+    self->peer_count = (int)PyTuple_GET_SIZE(peers),
+    self->edge_count = (int)PyTuple_GET_SIZE(edges);
+    self->port_count = (int)PyTuple_GET_SIZE(ports),
+    self->block_count = (int)PyTuple_GET_SIZE(blocks);
     if (check_fit(self->peer_count && self->max_items && self->max_bytes) ||
         add_each(self, peers, add_peer) || add_each(self, ports, add_port) ||
         add_each(self, blocks, add_block) || add_each(self, edges, add_edge))
@@ -141,7 +150,8 @@ PyObject *mailbox_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(ke
     PyObject *peers, *edges, *ports, *blocks, *alarm;
     unsigned long long max_items, max_bytes;
     if (!PyArg_ParseTuple(args, "O!O!O!O!KKO:Mailbox", &PyTuple_Type, &peers, &PyTuple_Type, &edges,
-                          &PyTuple_Type, &ports, &PyTuple_Type, &blocks, &max_items, &max_bytes, &alarm) ||
+                          &PyTuple_Type, &ports, &PyTuple_Type, &blocks, &max_items, &max_bytes,
+                          &alarm) ||
         check_fit(alarm == Py_None || Py_IS_TYPE(alarm, &Notifier_Type)))
         return NULL;
     Mailbox *self = (Mailbox *)type->tp_alloc(type, 0);
@@ -190,6 +200,7 @@ void mailbox_free_layout(Mailbox *self) {
         int *numbers[] = {block->edges.at, block->leaders.at, block->lags.at, block->followers.at};
         for (size_t n = 0; n < 4; n++) PyMem_Free(numbers[n]);
     }
-    void *arrays[] = {self->peers, self->edges, self->taps, self->ports, self->blocks, self->edge_of};
+    void *arrays[] = {self->peers, self->edges,  self->taps,
+                      self->ports, self->blocks, self->edge_of};
     for (size_t i = 0; i < 6; i++) PyMem_Free(arrays[i]);
 }

@@ -4,12 +4,13 @@
 /* No writer is ever this far ahead. */
 #define ABSURD_ITEMS (UINT64_C(1) << 32)
 
-#define FOR_TAPS(tap, mailbox, numbers)                                                            \
+#define FOR_TAPS(tap, mailbox, numbers) \
     for (int i_ = 0; i_ < (numbers).count && (tap = &(mailbox)->taps[(numbers).at[i_]]); i_++)
 
 /* A long text counts too, as local items have no byte limit. */
 bool is_mutable(const Mailbox *mailbox, PyObject *value) {
-    if (value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value))
+    if (value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
+        PyFloat_CheckExact(value))
         return false;
     Py_ssize_t length = PyBytes_CheckExact(value)     ? PyBytes_GET_SIZE(value)
                         : PyUnicode_CheckExact(value) ? 4 * PyUnicode_GET_LENGTH(value)
@@ -25,7 +26,8 @@ static int make_room(PortState *port, uint64_t index) {
     while (index - port->cursor >= room) room *= 2;
     Token *tokens = PyMem_Calloc(room, sizeof(Token));
     if (!tokens) return PyErr_NoMemory(), -1;
-    for (uint64_t i = port->cursor; i < port->top; i++) tokens[i & (room - 1)] = *port_token(port, i);
+    for (uint64_t i = port->cursor; i < port->top; i++)
+        tokens[i & (room - 1)] = *port_token(port, i);
     if (port->tokens != &port->first) PyMem_Free(port->tokens);
     port->tokens = tokens;
     port->room = room;
@@ -65,12 +67,14 @@ int edge_deliver(Activation *self, int number, uint64_t index, PyObject *value, 
         if (make_room(port, at)) return -1;
         Token *token = port_token(port, at);
         if (token->is_there) return PyErr_SetString(PyExc_ValueError, "an item came twice"), -1;
-        *token = (Token){Py_NewRef(value), weight, (int)(tap - mailbox->taps), true, !is_local, mutable};
+        *token =
+            (Token){Py_NewRef(value), weight, (int)(tap - mailbox->taps), true, !is_local, mutable};
         port->mutables += mutable;
         port->arrived++;
         port->top = Py_MAX(port->top, at + 1);
         queued = Py_MAX(queued, port->top - port->cursor);
-        if (!at && mailbox->alarm && edge->is_stream) time_first_item(self, &mailbox->ports[tap->port]);
+        if (!at && mailbox->alarm && edge->is_stream)
+            time_first_item(self, &mailbox->ports[tap->port]);
         /* At once, before another execution can change the object. */
         port_changed(self, tap->port, is_local && !tap->offset);
     }
@@ -131,8 +135,9 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
     if (is_needed && (due.index >= given->index + (mailbox->max_items + 1) / 2 ||
                       due.bytes >= given->bytes + (mailbox->max_bytes + 1) / 2)) {
         *given = (Credit){Py_MAX(due.index, given->index), Py_MAX(due.bytes, given->bytes)};
-        Envelope envelope = {self->number, given->index, given->bytes,
-                             (uint32_t)edge->channel & 0xffffff, ENVELOPE_CREDIT, 0};
+        Envelope envelope = {self->number,    given->index,
+                             given->bytes,    (uint32_t)edge->channel & 0xffffff,
+                             ENVELOPE_CREDIT, 0};
         if (peer_post(mailbox, edge->peers.at[0], envelope, NULL)) return -1;
     }
     if (mailbox->alarm) note_fullness(self, number, top, given);
@@ -149,7 +154,8 @@ bool edge_has_room(const Activation *self, int number, uint64_t index) {
     for (int i = 0; i < edge->peers.count; i++) {
         const Credit *credit = &self->credits[edge->first_credit + i];
         if (credit->index == NEVER) continue;
-        if (index >= credit->index + window || bytes >= credit->bytes + mailbox->max_bytes) return false;
+        if (index >= credit->index + window || bytes >= credit->bytes + mailbox->max_bytes)
+            return false;
     }
     const Tap *tap;
     FOR_TAPS(tap, mailbox, edge->taps) {
@@ -206,7 +212,8 @@ int port_close(Activation *self, int number) {
     PortState *port = &self->ports[number];
     if (port->is_closed) return 0;
     port->is_closed = true;
-    for (uint64_t at = port->cursor; at < port->top; at++) drop_token(self, port, port_token(port, at));
+    for (uint64_t at = port->cursor; at < port->top; at++)
+        drop_token(self, port, port_token(port, at));
     port_changed(self, number, false);
     return tell_writers(self, number) ? -1 : activation_changed(self);
 }

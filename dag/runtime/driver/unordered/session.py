@@ -62,6 +62,8 @@ class UnorderedSession(Session):
         }
         buffer = self._settings.stream_buffer_items, self._settings.stream_buffer_bytes
         self._mailbox = open_mailbox(layout, plan.channels, mesh, ends, (), buffer, _no_link, roles)
+        places = [scope.max_active for scope in plan.dataflow.scopes if scope.max_active]
+        self._mailbox.max_active = min(places, default=0)
         self._ports = layout.ports
         self._singles = range(sum(port.mode is not PortMode.ITEMS for port in layout.ports))
         self._streams = range(len(self._singles), len(layout.ports))

@@ -157,8 +157,6 @@ class ExecutionTable(Condition):
                 return None
         if self._refuses and self.streams:
             execution.fail(_STOPPED)
-        if self._refuses or len(self.calls) > 1:
-            activation.notify()  # someone may be waiting for this call
         return execution
 
     def pending(self) -> list[_Call]:
