@@ -58,6 +58,7 @@ def _evaluate(node: DAGNode, results: dict[DAGNode, Any], given: Any) -> None:
 
 
 Consumers.compile, Consumers.evaluate, Consumers.draw = CompiledDAG, _evaluate, _draw
+Consumers.compile_async = CompiledDAG._compile_async
 
 if HAS_RAY:
     from .compat.hooks import bind, hook_ray

@@ -31,6 +31,7 @@ from .runtime.driver.launch import Launcher
 from .runtime.driver.pause import Pausable, Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
 from .runtime.driver.refs import CompiledDAGRef
+from .runtime.driver.session import Session
 from .runtime.driver.stopping import QUICK_SECONDS, finish
 from .runtime.driver.supervisor import FORKED
 from .runtime.worker.scheduler import Scheduler
@@ -49,11 +50,14 @@ class CompiledDAG:
     Make one with `node.experimental_compile(**options)`:
 
     also                     steps to run for their side effect; `[]` leaves such steps out
+    ordered                  False lets executions overlap and overtake each other
     submit_timeout           seconds that `execute` may wait for room
     get_timeout              seconds that a `get` without a time-out may wait
     teardown_timeout         seconds that `teardown` waits for work that makes no progress (30)
     max_inflight_executions  `execute` raises when this many are unfinished or unread
     max_buffered_results     `get` raises rather than pass over this many unread results
+    stream_buffer_items      a stream pauses when an edge holds this many of its items (64)
+    stream_buffer_bytes      or this many bytes of them (16 MB)
     buffer_size_bytes        idle shared memory that each edge keeps ready; never a limit
     default_communicator     for edges and collectives that name none: "create", or an instance
     overlap_gpu_communication  run accelerator transfers on streams of their own
@@ -61,7 +65,7 @@ class CompiledDAG:
     peer_timeout             seconds within which a lost host fails every waiter (10)
     enable_asyncio           accepted, and not needed
 
-    Unless it is set, there is no time-out and no limit.
+    Where no default is given, there is no time-out and no limit.
     """
 
     def __init__(self, output: DAGNode, /, *args: Any, **options: Any) -> None:
@@ -100,7 +104,8 @@ class CompiledDAG:
             raise TypeError(f"a graph is compiled from its output node, not from {output!r}")
         if also is not None:
             also = calls_of(also, "also=")
-        flow, bindings = trace(node, also, options.get("default_communicator", "create"))
+        communicator = options.get("default_communicator", "create")
+        flow, bindings = trace(node, also, communicator, options.get("ordered"))
         if cluster is None:
             from .compat.cluster import RayCluster
 
@@ -114,13 +119,17 @@ class CompiledDAG:
         self._launcher = Launcher(flow, bindings, self._settings, cluster)
         try:
             self._session = self._launcher.launch()
-            self._session.supervisor.close_with(self)
-            self._pausable.attach(self._session)
+            self._attach(self._session)
             self._includes_driver = self._launcher.includes_driver
         except BaseException:
             self._launcher.close("the graph failed to start")
             self._launcher.release(kill_actors=False)
             raise
+
+    def _attach(self, session: Session) -> None:
+        session.supervisor.close_with(self)
+        session.has_lockstep = self._flow.has_lockstep
+        self._pausable.attach(session)
 
     @property
     def plan(self) -> Plan:
@@ -335,8 +344,7 @@ class CompiledDAG:
         launcher.close("an actor of the compiled graph was restarted")
         try:
             session = launcher.launch(deadline.left())
-            session.supervisor.close_with(self)
-            self._pausable.attach(session)
+            self._attach(session)
             self._session = session
         except BaseException:
             if self.is_teardown:

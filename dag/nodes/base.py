@@ -3,7 +3,7 @@
 import itertools
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
@@ -37,6 +37,7 @@ class Consumers:
     `tensorwire.dag` fills them in."""
 
     compile: Callable[..., "CompiledDAG"]
+    compile_async: Callable[..., Awaitable["CompiledDAG"]]
     evaluate: Callable[["DAGNode", dict["DAGNode", Any], Any], None]
     draw: Callable[["DAGNode", Collection[str] | None, Collection[str] | None], dict[str, str]]
 
@@ -183,6 +184,14 @@ class DAGNode:
     def compile(self, *args: Any, **options: Any) -> "CompiledDAG":
         """The same as `experimental_compile`."""
         return self.experimental_compile(*args, **options)
+
+    async def experimental_compile_async(self, *args: Any, **options: Any) -> "CompiledDAG":
+        """As `compile`, without blocking the event loop. A cancelled task leaves no graph."""
+        return await Consumers.compile_async(self, *args, **options)
+
+    async def compile_async(self, *args: Any, **options: Any) -> "CompiledDAG":
+        """The same as `experimental_compile_async`."""
+        return await self.experimental_compile_async(*args, **options)
 
     def execute(self, /, *args: Any, _ray_cache_refs: bool = False, **kwargs: Any) -> Any:
         """Run the graph uncompiled, as plain Ray calls, and return their ObjectRefs."""

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from ray.exceptions import TaskCancelledError
 
-from tensorwire.dag import InputNode, MultiOutputNode, allreduce, as_completed, wait
+from tensorwire.dag import InputNode, MultiOutputNode, allreduce, as_completed, lockstep, wait
 from tests.support.actors import MAX_WAIT, chain
 
 
@@ -194,6 +194,26 @@ def test_an_actor_forgets_cancelled_executions(ray, workers):
         finally:
             ray.get(workers[1].__ray_call__.remote(lambda _: tracemalloc.stop()))
     assert after - before < 20_000
+
+
+def test_steps_in_lockstep_all_run(ray, workers, gate):
+    async def main():
+        futures = [graph.execute(gate, n)[0].as_future() for n in (1, 2)]
+        with graph.execute(0, 3)[0] as ref:
+            future = ref.as_future()
+            await asyncio.sleep(0.01)
+        with pytest.raises(TaskCancelledError):
+            await asyncio.wait_for(future, MAX_WAIT)
+        graph.stats()
+        gate.open()
+        assert await asyncio.gather(*futures) == [1, 2]
+
+    with InputNode() as x:
+        held = workers[0].obey.bind(x[0])
+        lockstep(steps := [workers[0].record.bind(x[1]), workers[1].record.bind(x[1])])
+    with MultiOutputNode(steps).compile(also=[held]) as graph:
+        asyncio.run(main())
+    assert ray.get([actor.history.remote() for actor in workers[:2]]) == [[1, 2, 3]] * 2
 
 
 def test_steps_that_may_call_torch_distributed_all_run(ray, workers, gate, tmp_path):

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from ..._native import _core
@@ -17,6 +18,8 @@ from ...control.descriptors import Descriptor
 _LINGER_SECONDS = 30e-6
 #: An actor's own graph can run only when its call looks for a result, so that must be often.
 _LENDING_SECONDS = 1e-3
+#: So many tasks of a queue can go in one turn of the event loop.
+_TASKS_WOKEN_TOGETHER = 16
 
 _Sources = tuple[Any, ...]
 _Waiting = dict["asyncio.Future[None]", _Sources]
@@ -144,6 +147,10 @@ async def wait_async(
 class TaskQueues(dict[asyncio.AbstractEventLoop, "deque[asyncio.Future[None]]"]):
     """Lets the tasks of each loop go in the order of asking. Empty if none waits."""
 
+    def __init__(self) -> None:
+        #: What each task in `reach_front` sleeps on, by its future from `enter`.
+        self._alarms: dict[asyncio.Future[None], asyncio.Future[None]] = {}
+
     @contextmanager
     def enter(self) -> Iterator["asyncio.Future[None]"]:
         """A future that is done once the tasks ahead have left the block."""
@@ -159,6 +166,19 @@ class TaskQueues(dict[asyncio.AbstractEventLoop, "deque[asyncio.Future[None]]"])
                 del self[loop]
             elif not loop.is_closed():
                 _wake(queue[0])
+                if (first := self._alarms.get(queue[0])) is not None and not first.done():
+                    alarms = map(self._alarms.get, islice(queue, _TASKS_WOKEN_TOGETHER))
+                    for alarm in filter(None, alarms):
+                        _wake(alarm)
+
+    async def reach_front(self, own: "asyncio.Future[None]") -> None:
+        """As `await own`, but quicker in a long queue whose tasks seldom wait at the front."""
+        while not own.done():
+            try:
+                self._alarms[own] = alarm = own.get_loop().create_future()
+                await alarm
+            finally:
+                del self._alarms[own]
 
 
 def _wake(woken: "asyncio.Future[None]") -> None:

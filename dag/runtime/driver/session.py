@@ -25,7 +25,7 @@ from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement
 from ....channels.platform.error_types import TaskCancelledError
 from ....channels.transport.base import EdgeWriter
-from ....channels.transport.shm.async_wait import TaskQueues, wait_async
+from ....channels.transport.shm.async_wait import TaskQueues, wait_async, wake_early
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import CLOCK, Plan
 from ...errors import (
@@ -61,6 +61,8 @@ class Session:
     is_ordered = True
     #: Whether an output is a stream, which may never end.
     has_streams = False
+    #: Whether the user has said that steps of different actors wait for each other.
+    has_lockstep = False
 
     def __init__(
         self,
@@ -198,7 +200,8 @@ class Session:
     async def _commit_in_order(self, prepared: tuple[Any, ...], entry: Entry) -> None:
         deadline = Deadline(self._submit_timeout)
         with self._waiting_tasks.enter() as at_front:
-            await at_front  # those ahead time out first, so this wait is bounded too
+            # Those ahead time out first, so this wait is bounded too.
+            await self._waiting_tasks.reach_front(at_front)
             while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
                 await wait_async((self.result_table,), (self.notifier,), deadline.left())
 
@@ -277,17 +280,28 @@ class Session:
         return error
 
     def cancel(self, entry: Entry) -> None:
-        if entry.outcome is None:
-            error = partial(TaskCancelledError, None, f"execution {entry.number} was cancelled")
-            if entry.cancel(_Unfinished(error), self.supervisor.cancelled):
-                self.supervisor.send_cancelled()
+        if entry.outcome is not None:
+            return
+        words, supervisor = f"execution {entry.number} was cancelled", self.supervisor
+        outcome = _Unfinished(partial(TaskCancelledError, None, words))
+        if not self.has_lockstep:
+            if entry.cancel(outcome, supervisor.cancelled):
+                supervisor.send_cancelled()
+        elif entry.cancel(outcome, []):  # the actors are not told, or only some might skip it
+            supervisor.unread_errors.on_cancelled(entry.number)
+            wake_early(self.notifier, entry.number)
+
+    @property
+    def _oldest(self) -> int:
+        """The number of the first execution that has not finished."""
+        return self.result_table.completed
 
     def drain(self, timeout: float | None, with_calls: bool) -> None:
         seconds = self.seconds(timeout)
         deadline, backlog = Deadline(seconds), Backlog(self.result_table, with_calls)
         for source in backlog:
             if wait((source,), deadline.left()) is None:
-                raise self.timed_out(self.result_table.completed, seconds)
+                raise self.timed_out(self._oldest, seconds)
         if backlog.was_cut_short:
             raise self.closed_error()
 
@@ -296,7 +310,7 @@ class Session:
         deadline, backlog = Deadline(seconds), Backlog(self.result_table, with_calls)
         for source in backlog:
             if not await self._wait_async(source, deadline):
-                late = partial(self.timed_out, self.result_table.completed, seconds)
+                late = partial(self.timed_out, self._oldest, seconds)
                 raise await _in_thread(seconds, late)
         if backlog.was_cut_short:
             raise self.closed_error()

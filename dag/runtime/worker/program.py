@@ -180,6 +180,7 @@ class Program(BaseProgram):
             return self._transfers.awaiting(operation, label, doing, share)
         if isinstance(operation, CollectiveOp):
             return self._prepare_collective(operation)
+        assert isinstance(operation, Compute)
         return self._prepare_compute(operation)
 
     def _prepare_collective(self, operation: CollectiveOp) -> Action:
