@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _Node = TypeVar("_Node", bound="DAGNode")
 
+STREAM_OPERATIONS = ("each", "collect", "last", "iterator")
 #: Or the labels of a chain such as `x.each().collect().each()` would grow without end.
 _MAX_LABEL = 100
 #: Counts binds. It fixes the order of an actor's steps, whichever handle they were bound on.

@@ -6,12 +6,11 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from ..errors import InputKeyError
-from .base import DAGNode, StreamNode
+from .base import STREAM_OPERATIONS, DAGNode, StreamNode
 
 #: What selects a part of the input: a position, a keyword, or a path of keys that starts with one.
 #: None is the whole input.
 InputKey: TypeAlias = int | str | tuple[int | str, ...] | None
-_STREAM_OPERATIONS = ("each", "collect", "last", "iterator")
 _Input = TypeVar("_Input", bound="_HasParts")
 
 _open_blocks: ContextVar[tuple["InputNode", ...]] = ContextVar("open_blocks", default=())
@@ -34,7 +33,7 @@ class _HasParts(DAGNode):
 
     def __getattribute__(self, name: str) -> Any:
         # `inp.last` is the keyword of that name. Calling that node gives the stream operation.
-        return self[name] if name in _STREAM_OPERATIONS else super().__getattribute__(name)
+        return self[name] if name in STREAM_OPERATIONS else super().__getattribute__(name)
 
     def __getitem__(self, key: int | str) -> "InputAttributeNode":
         if isinstance(key, numbers.Integral) and (int(key) >= 0 or self._path):
@@ -130,7 +129,7 @@ class InputAttributeNode(_HasParts):
         return super().__getattr__(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> StreamNode:
-        if args or kwargs or self.key not in _STREAM_OPERATIONS:
+        if args or kwargs or self.key not in STREAM_OPERATIONS:
             raise TypeError(f"{self!r} stands for a value, which cannot be called until it runs")
         return StreamNode(str(self.key), self._input)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
-from .base import DAGNode, DataflowNode, as_node, fill, is_collection
+from .base import STREAM_OPERATIONS, DAGNode, DataflowNode, as_node, fill, is_collection
 from .inputs import InputNode, current_input
 from .outputs import MultiOutputNode
 from .regions import current_region
@@ -282,7 +282,7 @@ class UnboundMethod:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calling means the node's method of this name, where it has one."""
         own = getattr(DAGNode, self._name, None)
-        if self._name.startswith("_") or not callable(own):
+        if self._name.startswith("_") or self._name in STREAM_OPERATIONS or not callable(own):
             raise TypeError(
                 f"{self._actor._label}.{self._name} runs in the graph; "
                 f"write .{self._name}.bind(...) to make it a step"
