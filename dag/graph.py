@@ -253,10 +253,12 @@ class CompiledDAG:
     async def drain_async(self, timeout: float | None = None) -> None:
         await self._session.drain_async(timeout, with_calls=not self._pausable.pauses)
 
-    def paused(self, timeout: float | None = None) -> Pause:
+    def paused(self, timeout: float | None = None, *, midway: bool = False) -> Pause:
         """For `with` or `async with`: drain this graph and this process's others on its actors,
-        and hold other callers' executions of them until the end."""
-        return Pause(self._pausable, timeout)
+        and hold other callers' executions of them until the end.
+
+        With `midway`, the executions of unordered graphs stop between steps instead."""
+        return Pause(self._pausable, timeout, midway)
 
     def teardown(self, kill_actors: bool = False) -> None:
         """Refuse new calls, finish those that have begun, and stop. Results stay readable.
