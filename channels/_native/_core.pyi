@@ -384,8 +384,11 @@ class Mailbox:
     def find(self, execution: int, /) -> Activation | None:
         """None once the execution is over in this party."""
     def live(self) -> list[Activation]: ...
-    def traffic(self) -> list[tuple[int, int, int, int]]:
-        """By edge: items, bytes, and the sum and the peak of the items queued at each arrival."""
+    def traffic(self) -> list[tuple[int, int, int, int, int, int]]:
+        """By edge: items, bytes, the sum and the peak of the items queued at each arrival, the
+        items that came too late for their execution, and those that are unread now."""
+    @property
+    def max_items(self) -> int: ...
     def close(self) -> None:
         """In an actor, every block ends, and there may be events for that."""
     @property
@@ -430,6 +433,9 @@ class Mailbox:
         """Run no block of the executions under this number."""
     @property
     def held_below(self) -> int: ...
+    @property
+    def unseen(self) -> set[int]:
+        """The executions under `submitted` of which it has not heard."""
     @property
     def events(self) -> list[Any]:
         """For Python to take. A block's end is (activation, block, memo, whether a guard ended

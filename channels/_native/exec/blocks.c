@@ -157,9 +157,9 @@ static int run_actions(BlockState *state, int first, PyObject *first_action, PyO
         PyObject *action =
             i == first && first_action ? first_action : PyTuple_GET_ITEM(mailbox->actions, i);
         failed = executor_perform(mailbox->executor, i, action, slots);
-        bool counts =
-            mailbox->verdict != VERDICT_SUSPENDED && mailbox->verdict != VERDICT_EXHAUSTED;
-        if (!failed && counts) executor_count(mailbox->executor, i, i == first ? elsewhere_ns : 0);
+        if (!failed && mailbox->verdict != VERDICT_SUSPENDED)
+            executor_count(mailbox->executor, i, i == first ? elsewhere_ns : 0,
+                           mailbox->verdict != VERDICT_EXHAUSTED);
     }
     if (block->flags & BLOCK_ONCE) executor_note_progress(mailbox->executor);
     mailbox->current = NULL;

@@ -169,6 +169,7 @@ static int take_beside(Mailbox *self, int number, Activation *activation, uint64
         if (!message) return -1;
     }
     if (!failed && activation) failed = edge_deliver(activation, number, index, message, weight);
+    edge->dropped += !activation;
     mailbox_drop(self, message, false);
     return -failed;
 }
@@ -232,7 +233,7 @@ static int open_envelope(Mailbox *self, int peer, Envelope envelope, const char 
     Activation *activation;
     if (activation_find(self, envelope.execution, &activation)) return -1;
     if (envelope.kind == ENVELOPE_BESIDE) return expect_beside(self, number, activation, envelope);
-    if (!activation) return 0;
+    if (!activation) return self->edges[number].dropped += envelope.kind == ENVELOPE_VALUE, 0;
     switch (envelope.kind) {
     case ENVELOPE_CREDIT: return take_credit(activation, &self->edges[number], peer, envelope), 0;
     case ENVELOPE_CANCEL: return activation_cancel(activation);

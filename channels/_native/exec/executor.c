@@ -205,9 +205,9 @@ int executor_perform(Executor *self, Py_ssize_t action, PyObject *call, PyObject
     return self->lock && lock(self) ? -1 : call_action(self, action, call, slots);
 }
 
-void executor_count(Executor *self, Py_ssize_t action, uint64_t elsewhere_ns) {
+void executor_count(Executor *self, Py_ssize_t action, uint64_t elsewhere_ns, bool is_done) {
     self->header->since_ns -= elsewhere_ns;
-    count_action(self, action, tw_now_ns(), true);
+    count_action(self, action, tw_now_ns(), is_done);
 }
 
 uint64_t executor_leave(Executor *self) {

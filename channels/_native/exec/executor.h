@@ -14,7 +14,7 @@ int executor_enter(Executor *executor, Py_ssize_t action, uint64_t execution, ui
 /* Between the two. It counts an action that has been suspended only once it is resumed, with the
  * time that it took elsewhere. */
 int executor_perform(Executor *executor, Py_ssize_t action, PyObject *call, PyObject *slots);
-void executor_count(Executor *executor, Py_ssize_t action, uint64_t elsewhere_ns);
+void executor_count(Executor *executor, Py_ssize_t action, uint64_t elsewhere_ns, bool is_done);
 /* Returns when the last action ended. */
 uint64_t executor_leave(Executor *executor);
 void executor_note_progress(Executor *executor);

@@ -245,11 +245,33 @@ static PyObject *Mailbox_hold(Mailbox *self, PyObject *argument) {
     Py_RETURN_NONE;
 }
 
+/* The messages of an edge that its slowest reader here has yet to take, in all executions. */
+static uint64_t count_unread(const Mailbox *self, const Edge *edge) {
+    uint64_t sum = 0;
+    PyObject *activation;
+    for (Py_ssize_t position = 0; PyDict_Next(self->table, &position, NULL, &activation);) {
+        uint64_t most = 0;
+        for (int i = 0; edge->direction == EDGE_IN && i < edge->taps.count; i++) {
+            int tap = edge->taps.at[i];
+            const PortState *port = &((Activation *)activation)->ports[self->taps[tap].port];
+            uint64_t count = 0;
+            for (uint64_t at = port->cursor; at < port->top; at++) {
+                const Token *token = port_token(port, at);
+                count += token->value && token->is_message && token->tap == tap;
+            }
+            most = Py_MAX(most, count);
+        }
+        sum += most;
+    }
+    return sum;
+}
+
 static PyObject *Mailbox_traffic(Mailbox *self, PyObject *Py_UNUSED(none)) {
     PyObject *rows = PyList_New(0);
     for (Edge *edge = self->edges; rows && edge < self->edges + self->edge_count; edge++)
-        if (mailbox_append(rows, Py_BuildValue("KKKK", edge->count, edge->bytes, edge->queued_sum,
-                                               edge->queued_peak)))
+        if (mailbox_append(rows, Py_BuildValue("KKKKKK", edge->count, edge->bytes, edge->queued_sum,
+                                               edge->queued_peak, edge->dropped,
+                                               count_unread(self, edge))))
             Py_CLEAR(rows);
     return rows;
 }
@@ -350,6 +372,8 @@ static PyMemberDef Mailbox_members[] = {
     {"submitted", T_ULONGLONG, offsetof(Mailbox, submitted), READONLY, NULL},
     {"completed", T_ULONGLONG, offsetof(Mailbox, completed), READONLY, NULL},
     {"held_below", T_ULONGLONG, offsetof(Mailbox, held_below), READONLY, NULL},
+    {"max_items", T_ULONGLONG, offsetof(Mailbox, max_items), READONLY, NULL},
+    {"unseen", T_OBJECT, offsetof(Mailbox, unseen), READONLY, NULL},
     {"is_dirty", T_BOOL, offsetof(Mailbox, is_dirty), READONLY, NULL},
     {"events", T_OBJECT, offsetof(Mailbox, events), READONLY, NULL},
     {"garbage", T_OBJECT, offsetof(Mailbox, garbage), READONLY, NULL},

@@ -77,6 +77,7 @@ typedef struct {
     PyObject *on_arrival; /* replaces each message that comes on the ring, or NULL */
     PyObject *queue; /* out: staged messages. In: (activation, index, weight) of those to come */
     uint64_t count, bytes, queued_sum, queued_peak;
+    uint64_t dropped; /* came when their execution was over */
 } Edge;
 
 typedef struct {

@@ -6,6 +6,13 @@ from contextlib import suppress
 
 from ....channels._native._core import Entry, ResultTable, ResultTableFull, RingClosed
 
+#: Those that someone is waiting for now.
+_awaited: set["Backlog"] = set()
+
+
+def is_awaited(table: object) -> bool:
+    return any(backlog._table is table for backlog in _awaited.copy())
+
 
 class Backlog:
     """The executions that are submitted now and, `with_calls`, the calls of `execute` that have
@@ -29,5 +36,9 @@ class Backlog:
             elif call.thread != threading.get_ident():  # else a signal handler has interrupted it
                 yield call
         if (marker := table.marker()) is not None:
-            yield marker
+            try:
+                _awaited.add(self)
+                yield marker
+            finally:
+                _awaited.discard(self)
             self.was_cut_short = not marker.complete

@@ -28,12 +28,15 @@ def of_thread(ident: int | None) -> str | None:
     return _format(list(dropwhile(_is_ours, frames[begins:])) or frames[-1:])
 
 
-def of_async_step(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[Any] | None") -> str | None:
+def of_async_step(
+    loop: asyncio.AbstractEventLoop, task: "asyncio.Task[Any] | None", generator: Any = None
+) -> str | None:
     """Where it runs or what it awaits, and any other call that has its loop meanwhile."""
     running, thread = asyncio.current_task(loop), loop_threads.get(loop)
     if task is not None and running is task:
         return of_thread(thread)
-    own = None if task is None else _format(list(dropwhile(_is_ours, _awaiting(task.get_coro()))))
+    frames = _awaiting(task and task.get_coro() if generator is None else generator)
+    own = _format(list(dropwhile(_is_ours, frames)))
     if task is not None and running is None:
         return own
     other = of_thread(thread)
@@ -41,9 +44,13 @@ def of_async_step(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[Any] | No
 
 
 def _awaiting(coroutine: Any) -> Iterator[FrameType]:
-    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+    while frame := _first_of(coroutine, "cr_frame", "gi_frame", "ag_frame"):
         yield frame
-        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+        coroutine = _first_of(coroutine, "cr_await", "gi_yieldfrom", "ag_await")
+
+
+def _first_of(owner: Any, *names: str) -> Any:
+    return next(filter(None, (getattr(owner, name, None) for name in names)), None)
 
 
 def _is_ours(frame: FrameType) -> bool:

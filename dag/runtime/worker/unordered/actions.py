@@ -272,7 +272,7 @@ class BlockActions:
                 mailbox.activation.memo(number, generator)
             if type(generator) is AsyncGenerator:
                 mailbox.verdict = _core.VERDICT_SUSPENDED
-                return generator.start(mailbox.activation, mailbox.item, on_result)
+                return generator.start(mailbox.activation, number, mailbox.item, on_result)
             generator.has_begun = True
             try:
                 store(advance(generator), slots)
@@ -295,7 +295,7 @@ class BlockActions:
             slots[:] = self._arguments.blank  # so that the task is the last to hold its arguments
             mailbox.activation.memo(number, task)
             mailbox.verdict = _core.VERDICT_SUSPENDED
-            task.start(mailbox.activation, mailbox.item, on_result)
+            task.start(mailbox.activation, number, mailbox.item, on_result)
 
         return start
 

@@ -23,6 +23,10 @@ class Admission:
         self._active: set[int] = set()
         self._waiting: dict[int, Callable[[], None]] = {}
 
+    def queue(self) -> tuple[list[int], list[int]]:
+        """The executions that have a place, and those that wait for one. For any thread."""
+        return sorted(self._active), list(self._waiting)
+
     def on_block_ended(self, execution: int) -> None:
         self._ended_blocks[execution] += 1
         if self._ended_blocks[execution] == self._blocks:

@@ -57,6 +57,7 @@ class AsyncGenerator(StepTask):
         made = self._take_call()()
         made = await made if inspect.iscoroutine(made) else made
         iterator = aiter(made) if isinstance(made, AsyncIterable) else _as_async(iter(made))
+        self._generator = iterator
         del made
         try:
             while not self.is_closed:

@@ -353,6 +353,9 @@ class UnorderedProgram(BaseProgram):
         self._seen_hold = below
         self._reservations.release_held()
 
+    def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
+        return self._reservations.holder()
+
     def is_still(self, below: int) -> bool:
         is_running = any(task.activation.number < below for task in tuple(self.tasks.running))
         return self._seen_hold == below and not is_running and self._reservations.is_idle

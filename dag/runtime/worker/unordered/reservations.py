@@ -62,6 +62,10 @@ class _Reservation:
             self._queue.append((owner, grant))
             return len(self._queue) == 1
 
+    def holder(self) -> object:
+        with self._lock:
+            return self._queue[0][0] if self._queue else None
+
     def release(self) -> None:
         with self._lock:
             self._queue.popleft()
@@ -107,6 +111,10 @@ class Reservations:
     @property
     def is_idle(self) -> bool:
         return not self._requests
+
+    def holder(self) -> tuple[Ticket | None, bool]:
+        """What this actor is reserved for, and whether that is another graph. For any thread."""
+        return self._reserved, _reservation.holder() not in (None, self)
 
     def vote(self, ticket: Ticket) -> None:
         self._send(self._joints[ticket.joint].parties[0], VOTE, ticket)

@@ -28,6 +28,8 @@ class Tasks:
         self.live: set[StepTask] = set()
         #: Those that have a place, and so may be running the user's code.
         self.running: set[StepTask] = set()
+        #: By block: how long its tasks have had a place, until they last left it.
+        self.busy_ns: dict[int, int] = {}
         self._on_release: list[Callable[[], None]] = []
 
     def post(self, event: Callable[[], None]) -> None:
@@ -80,17 +82,22 @@ class StepTask:
         self.has_begun = self.is_closed = False
         #: When it last took a place for a new item.
         self.began_ns = 0
+        #: When it last took a place.
+        self.placed_ns = 0
+        #: The async generator that it runs, whose frames its own do not lead to.
+        self._generator: Any = None
 
     def start(
         self,
         activation: Activation,
+        block: int,
         item: int,
         on_result: Callable[["StepTask", list[Any], BaseException | None, int], None],
     ) -> None:
         """Ask for its next result. `on_result` comes on the scheduler's thread, with a list that
         has the result, or else an error, and with how many ns it took."""
         self.activation, self.item, self._on_result = activation, item, on_result
-        self.began_ns = 0
+        self.block, self.began_ns = block, 0
         if self.has_begun:
             assert self._request is not None
             self._loop.call_soon_threadsafe(_wake, self._request)
@@ -105,7 +112,7 @@ class StepTask:
         self._loop.call_soon_threadsafe(self._cancel, then)
 
     def stack(self) -> str | None:
-        return stacks.of_async_step(self._loop, self._task)
+        return stacks.of_async_step(self._loop, self._task, self._generator)
 
     def _begin(self) -> None:
         for iterator in self.iterators:
@@ -123,7 +130,7 @@ class StepTask:
             self._task.add_done_callback(lambda _: self._tasks.post(then))
 
     def _end(self, _: object) -> None:
-        self._call = self._task = None
+        self._call = self._task = self._generator = None
         self.leave_place()
         self._tasks.live.discard(self)
 
@@ -162,13 +169,16 @@ class StepTask:
             await self._places.acquire()
             if self in tasks.running or self not in tasks.live:  # a subtask of the step was quicker
                 return self._places.release()
+            self.placed_ns = time.monotonic_ns()
             tasks.running.add(self)  # before looking, or a pause could miss it
             if tasks.is_held(self.activation):
                 self.leave_place()
                 await tasks.wait_for_release(self.activation)
-        self.began_ns = self.began_ns or time.monotonic_ns()
+        self.began_ns = self.began_ns or self.placed_ns
 
     def leave_place(self) -> None:
         if self in self._tasks.running:
             self._tasks.running.discard(self)
+            busy, took_ns = self._tasks.busy_ns, time.monotonic_ns() - self.placed_ns
+            busy[self.block] = busy.get(self.block, 0) + took_ns
             self._places.release()
