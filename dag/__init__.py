@@ -38,8 +38,9 @@ from .nodes.base import Consumers
 from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
 from .observe.node_sketch import sketch_nodes
 from .observe.pictures import mime_bundle, plot
-from .observe.stats import ActorStats, EdgeStats, GraphStats, StepStats
-from .observe.status import ActorStatus, EdgeStatus, GraphStatus
+from .observe.stats import ActorStats, EdgeStats, GraphStats, LoopStats, StepStats
+from .observe.status import ActorStatus, EdgeStatus, GraphStatus, LoopStatus, StepStatus
+from .observe.streams import StreamStats
 from .observe.timeline import draw_timeline
 from .runtime.driver.refs import CompiledDAGRef, as_completed, wait
 from .settings import DAGContext
@@ -88,10 +89,14 @@ __all__ = [
     "InputAttributeNode",
     "InputNode",
     "Loop",
+    "LoopStats",
+    "LoopStatus",
     "MultiOutputNode",
     "Plan",
     "ResultTimeoutError",
     "StepStats",
+    "StepStatus",
+    "StreamStats",
     "SubmitTimeoutError",
     "allgather",
     "allreduce",

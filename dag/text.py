@@ -33,6 +33,11 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
+def executions(numbers: Sequence[int], most: int = 8) -> str:
+    more = f" and {len(numbers) - most:,} more" if len(numbers) > most else ""
+    return f"execution{'s' * (len(numbers) != 1)} {', '.join(map(str, numbers[:most]))}{more}"
+
+
 def _three_digits(number: float) -> str:
     return f"{number:,.0f}" if number >= 99.5 else f"{number:.3g}"
 

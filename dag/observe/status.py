@@ -1,7 +1,7 @@
 """What each actor is doing now, and which of them the others are waiting for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from .. import text
@@ -19,6 +19,8 @@ from ..compiler.plan import (
 )
 from .readings import Reading
 from .snapshot import Snapshot, edges_of
+from .streams import StreamStats, stream_table, streams_of
+from .waits import Activity, Waits
 
 #: A report of a stall describes this many culprits, and counts the rest.
 _LISTED_CULPRITS = 5
@@ -43,12 +45,15 @@ class ActorStatus:
     method: str | None
     #: For how long it has been so, if known.
     seconds: float | None
-    #: How many executions it has finished, which is also the number of the next.
+    #: How many executions it has finished. In an ordered graph that is the number of the next.
     finished: int | None
     #: False if it is paused, or a thread in it holds the GIL.
     answers: bool
     is_paused: bool
     stack: str | None
+    #: What it is working on, in an unordered graph. `item` is an item of a stream, or a turn.
+    execution: int | None = None
+    item: int | None = None
 
     def __str__(self) -> str:
         line = f"{self.name} (pid {self.pid} on {self.host}) {self.activity}"
@@ -80,6 +85,35 @@ class EdgeStatus:
     capacity: int
 
 
+@dataclass(frozen=True)
+class StepStatus:
+    """In one execution of an unordered graph."""
+
+    label: str
+    actor: str
+    #: For which items, turns and branches.
+    runs: str
+    #: The item or turn that it has reached. None if it runs once.
+    item: int | None
+    activity: str
+
+
+@dataclass(frozen=True)
+class LoopStatus:
+    """Of a loop that has a `max_active`."""
+
+    label: str
+    max_active: int
+    #: The executions that have a place, and those that wait for one.
+    active: tuple[int, ...]
+    waiting: tuple[int, ...]
+
+    def __str__(self) -> str:
+        line = f"{self.label}: {len(self.active):,} of {self.max_active:,} places are taken"
+        line += f" by {text.executions(self.active)}" if self.active else ""
+        return line + (f"; waiting: {text.executions(self.waiting)}" if self.waiting else "")
+
+
 @dataclass(frozen=True, repr=False)
 class GraphStatus(text.Report):
     submitted: int
@@ -87,26 +121,49 @@ class GraphStatus(text.Report):
     actors: tuple[ActorStatus, ...]
     #: One for each reader of a value.
     edges: tuple[EdgeStatus, ...]
-    #: The actors that hold up the oldest unfinished execution, the longest at it first.
+    #: The actors that hold up `execution`, the longest at it first.
     culprits: tuple[ActorStatus, ...]
     #: Why the graph has stopped, if it has.
     ending: str | None
+    #: The oldest unfinished one. In an unordered graph, one whose step has run longest comes first.
+    execution: int | None = None
+    is_ordered: bool = True
+    #: The rest is for an unordered graph. What else holds up `execution`, in words.
+    causes: tuple[str, ...] = ()
+    #: Those of `execution`, on the actors that have not finished it.
+    steps: tuple[StepStatus, ...] = ()
+    loops: tuple[LoopStatus, ...] = ()
+    streams: tuple[StreamStats, ...] = ()
+    #: The executions that have paused because nobody reads their streams.
+    paused: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.completed:,} of {self.submitted:,} executions have finished"]
         if self.ending is not None:
             lines.append(text.printable(self.ending))
-        if self.culprits:
-            lines.append(f"execution {self.completed} is held up by")
+        if self.paused:
+            lines.append(f"unread streams have paused {text.executions(self.paused)}")
+        lines += [text.printable(str(loop)) for loop in self.loops]
+        if self.culprits or self.causes:
+            lines.append(f"execution {self.execution} is held up by")
+            lines += [f"  {text.printable(cause)}" for cause in self.causes]
             lines += [line for actor in self.culprits for line in actor._with_stack()]
         blamed = {actor.name for actor in self.culprits}
         if others := [f"  {actor}" for actor in self.actors if actor.name not in blamed]:
             lines += ["other actors" if blamed else "actors", *others]
+        if self.steps:
+            steps = [("step", "actor", "runs", "at", f"in execution {self.execution} it")]
+            for step in self.steps:
+                item = "" if step.item is None else f"{step.item:,}"
+                steps.append((step.label, step.actor, step.runs, item, step.activity))
+            lines += ["", *text.table(steps, numeric=(3,))]
+        lines += stream_table(self.streams)
         rows = [("edge", "from", "to", "transport", "written", "read", "queued")]
         for edge in self.edges:
             written, read, queued = (_count(n) for n in (edge.written, edge.read, edge.queued))
             ends = edge.label, edge.writer, edge.reader, edge.transport
-            rows.append((*ends, written, read, f"{queued} of {edge.capacity}"))
+            limit = f"of {edge.capacity}" if self.is_ordered else f"({edge.capacity} each)"
+            rows.append((*ends, written, read, f"{queued} {limit}"))
         return "\n".join([*lines, "", *text.table(rows, numeric=(4, 5, 6))])
 
 
@@ -114,24 +171,24 @@ def _count(number: int | None) -> str:
     return "?" if number is None else f"{number:,}"
 
 
-def blame(status: GraphStatus) -> str:
+def blame(status: GraphStatus, names_execution: bool = False) -> str:
     """To follow a sentence that says what did not finish."""
-    if not status.culprits:
+    if not (status.culprits or status.causes):
         return ""
-    lines = [line for actor in status.culprits[:_LISTED_CULPRITS] for line in actor._with_stack()]
+    lines = [f"  {text.printable(cause)}" for cause in status.causes]
+    lines += [line for actor in status.culprits[:_LISTED_CULPRITS] for line in actor._with_stack()]
     if unlisted := len(status.culprits[_LISTED_CULPRITS:]):
         lines.append(f"  and {unlisted} more, which graph.status() lists")
     if any(actor.state == "unknown" for actor in status.culprits):
         lines.append("  graph.status() also looks at a silent actor from its own host")
-    return "".join([" It is held up by:", *(f"\n{line}" for line in lines)])
+    subject = f"Execution {status.execution}" if names_execution else "It"
+    return "".join([f" {subject} is held up by:", *(f"\n{line}" for line in lines)])
 
 
 def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
     """The culprits are those of this execution."""
     plan = snapshot.plan
     found = list(edges_of(snapshot))
-    fed = {(edge.channel.route.id, edge.reader) for edge in found if edge.queued}
-    actors = tuple(_actor_status(snapshot, party, fed) for party in range(1, len(plan.actors) + 1))
     edges = tuple(
         EdgeStatus(
             label=edge.channel.label,
@@ -141,15 +198,62 @@ def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
             written=None if edge.writing is None else edge.writing.times,
             read=None if edge.reading is None else edge.reading.times,
             queued=edge.queued,
-            capacity=edge.channel.route.capacity,
+            capacity=edge.capacity,
         )
         for edge in found
     )
+    if snapshot.driver is not None:
+        return _unordered_status(snapshot, edges, execution)
+    fed = {(edge.channel.route.id, edge.reader) for edge in found if edge.queued}
+    actors = tuple(_actor_status(snapshot, party, fed) for party in range(1, len(plan.actors) + 1))
     execution = snapshot.completed if execution is None else execution
     is_unfinished = snapshot.completed <= execution < snapshot.submitted
     culprits = _culprits(actors, execution) if is_unfinished and snapshot.why_closed is None else ()
-    return GraphStatus(
-        snapshot.submitted, snapshot.completed, actors, edges, culprits, snapshot.why_closed
+    counts, unfinished = (snapshot.submitted, snapshot.completed), execution if culprits else None
+    return GraphStatus(*counts, actors, edges, culprits, snapshot.why_closed, unfinished)
+
+
+def _unordered_status(
+    snapshot: Snapshot, edges: tuple[EdgeStatus, ...], execution: int | None
+) -> GraphStatus:
+    assert snapshot.driver is not None
+    waits, plan, states = Waits(snapshot), snapshot.plan, snapshot.actor_states
+    actors = tuple(
+        _status_for(snapshot, _absence(snapshot, party) or waits.activity(party))
+        for party in states
+    )
+    fields = snapshot.submitted, snapshot.completed, actors, edges, (), snapshot.why_closed
+    status = GraphStatus(*fields, is_ordered=False, streams=streams_of(snapshot))
+    if snapshot.why_closed is not None:
+        return status
+    blocks, scopes = waits.blocks, waits.blocks.dataflow.scopes
+    loops = tuple(
+        LoopStatus(blocks.scope_name(n), scopes[n].max_active or 0, tuple(active), tuple(waiting))
+        for state in states.values()
+        for n, (active, waiting) in (state.mailbox.places.items() if state.mailbox else ())
+    )
+    status = replace(status, loops=loops, paused=tuple(snapshot.driver.paused))
+    execution = waits.most_stuck() if execution is None else execution
+    if execution is None or execution not in snapshot.driver.live:
+        return status
+    causes = waits.causes(execution)
+    culprits = sorted(causes.activities, key=lambda one: -(one.seconds or 0))
+    steps = tuple(
+        StepStatus(
+            blocks[address].label,
+            plan.party_name(address.party),
+            blocks.when(address),
+            progress.item if blocks.unit(address) else None,
+            words,
+        )
+        for address, progress, words in waits.steps(execution)
+    )
+    return replace(
+        status,
+        culprits=tuple(_status_for(snapshot, one) for one in culprits),
+        execution=execution,
+        causes=tuple(causes.others),
+        steps=steps,
     )
 
 
@@ -171,8 +275,7 @@ def _culprits(actors: Sequence[ActorStatus], execution: int) -> tuple[ActorStatu
 def _actor_status(snapshot: Snapshot, party: int, fed: _Ends) -> ActorStatus:
     """`fed` has the readers for which a message is queued."""
     actor_state, plan = snapshot.actor_states[party], snapshot.plan
-    reading = actor_state.reading
-    operation = None
+    reading, operation = actor_state.reading, None
     if reading is not None and reading.current is not None:
         operation = plan.actors[party - 1].operations[reading.current]
     state, activity, seconds = _state(snapshot, party, operation, fed)
@@ -181,20 +284,39 @@ def _actor_status(snapshot: Snapshot, party: int, fed: _Ends) -> ActorStatus:
         method = operation.method
         if method.isidentifier() and not operation.label.endswith(f".{method}"):
             activity += f" (the method {method})"
+    found = Activity(party, state, activity, seconds, actor_state.stack, method)
+    return _status_for(snapshot, found)
+
+
+def _status_for(snapshot: Snapshot, activity: Activity) -> ActorStatus:
+    party, plan = activity.party, snapshot.plan
+    actor_state = snapshot.actor_states[party]
     return ActorStatus(
         name=plan.party_name(party),
         class_name=plan.actors[party - 1].name,
         host=snapshot.places[party].host,
         pid=snapshot.places[party].pid,
-        state=state,
-        activity=activity,
-        method=method,
-        seconds=seconds,
-        finished=None if reading is None else reading.finished,
+        state=activity.state,
+        activity=activity.words,
+        method=activity.method,
+        seconds=activity.seconds,
+        finished=None if actor_state.reading is None else actor_state.reading.finished,
         answers=actor_state.answers,
         is_paused=actor_state.is_paused,
-        stack=actor_state.stack,
+        stack=activity.stack if actor_state.answers else actor_state.stack,
+        execution=activity.execution,
+        item=activity.item,
     )
+
+
+def _absence(snapshot: Snapshot, party: int) -> Activity | None:
+    if party in snapshot.dead:
+        return Activity(party, "dead", "has died")
+    if snapshot.actor_states[party].reading is None:
+        return Activity(party, "unknown", "cannot be seen from here")
+    if snapshot.why_closed is not None:
+        return Activity(party, "stopped", "has left the graph")
+    return None
 
 
 def _state(
@@ -202,12 +324,9 @@ def _state(
 ) -> tuple[str, str, float | None]:
     actor_state = snapshot.actor_states[party]
     reading, plan = actor_state.reading, snapshot.plan
-    if party in snapshot.dead:
-        return "dead", "has died", None
-    if reading is None:
-        return "unknown", "cannot be seen from here", None
-    if snapshot.why_closed is not None:
-        return "stopped", "has left the graph", None
+    if (absence := _absence(snapshot, party)) is not None:
+        return absence.state, absence.words, None
+    assert reading is not None
     seconds = _seconds(reading)
     if reading.is_queued:
         return ("busy", *(actor_state.elsewhere or ("is running another call", seconds)))

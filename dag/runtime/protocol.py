@@ -19,8 +19,9 @@ driver -> actor   [STOP, dead, suspected]      answered at once by [FINAL_COUNTE
 
     question                 body
     [TIME]                   [monotonic ns]
-    [STATUS, with a stack]   [monotonic ns, its counters, stack, [other activity, seconds]]
-    [RECORD, most events]    [monotonic ns, its counters, the events until now]
+    [STATUS, with stacks,    [monotonic ns, its counters, stack, [other activity, seconds],
+     executions]              in an unordered graph its mailbox, with the state of those executions]
+    [RECORD, most events]    [monotonic ns, its counters, the events until now, its mailbox]
     [HOLD, below]            [monotonic ns]: no step of the executions under that number begins
     [IS_STILL, below]        [monotonic ns, whether they are held and none of their steps runs]
 

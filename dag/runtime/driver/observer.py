@@ -7,12 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ....channels._native._core import ResultTable, RingReader
+from ....channels._native._core import Mailbox, RingReader
 from ....channels.closing import CloseReason
 from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement
 from ...compiler.flow import DRIVER
+from ...compiler.mailbox import PortMode
 from ...compiler.plan import Plan
+from ...observe.mailboxes import DriverReport, FirstItems, MailboxReport, Traffic
 from ...observe.readings import CounterFile, OpStats, Reading, peek
 from ...observe.snapshot import ActorState, Place, Snapshot
 from ...observe.stats import GraphStats, stats_of
@@ -28,6 +30,8 @@ BESIDE_SECONDS = 10.0
 #: If an actor is silent, a time-out is raised this much late, or up to a quarter late.
 _HASTY_SECONDS = 0.05
 _SPY_SECONDS = 3.0
+#: With no execution named, the actors of an unordered graph describe this many.
+_DESCRIBED = 64
 
 #: Runs a function on each of these actors' hosts, with its arguments. None where that fails.
 CallBeside = Callable[[Callable[..., Any], Sequence[tuple[Placement, tuple[Any, ...]]]], list[Any]]
@@ -42,15 +46,17 @@ class Observer:
         self,
         plan: Plan,
         placements: Sequence[Placement],
-        result_table: ResultTable,
+        result_table: Any,
         results: Mapping[int, RingReader],
         call_beside: CallBeside,
     ) -> None:
-        """`placements` is by party."""
+        """`placements` is by party. `result_table` is a ResultTable or an ExecutionTable."""
         self.plan = plan
         self.places = {party: Place(at.address, at.pid) for party, at in enumerate(placements)}
         self._placements = placements
         self._result_table = result_table
+        self._mailbox: Mailbox | None = None if plan.dataflow is None else result_table.mailbox
+        self.stream_buffer_items = 0 if self._mailbox is None else self._mailbox.max_items
         self._results = results
         self._call_beside: CallBeside | None = call_beside
         self._baseline: Snapshot | None = None
@@ -67,8 +73,19 @@ class Observer:
         """A ref may outlive its graph, and must not hold the actors that the cluster made."""
         self._call_beside = None
 
-    def status(self) -> GraphStatus:
-        return status_of(self._snapshot(ANSWER_SECONDS, _SPY_SECONDS, asks_other_hosts=True))
+    def status(self, execution: int | None = None) -> GraphStatus:
+        snapshot = self._snapshot(ANSWER_SECONDS, _SPY_SECONDS, True, self._about(execution))
+        return status_of(snapshot, execution)
+
+    def look_at(self, executions: Sequence[int]) -> Snapshot:
+        """Of an unordered graph. It is cheap: it takes no stacks, and makes no Ray call."""
+        return self._snapshot(ANSWER_SECONDS, None, False, executions)
+
+    def _about(self, execution: int | None) -> list[int]:
+        if self._mailbox is None or execution is not None:
+            return [] if execution is None else [execution]
+        live = sorted(self._mailbox.live(), key=lambda activation: bool(activation.full_edges))
+        return [activation.number for activation in live[:_DESCRIBED]]
 
     def stats(self, reset: bool) -> GraphStats:
         snapshot = self._snapshot(ANSWER_SECONDS, None, asks_other_hosts=True)
@@ -84,8 +101,10 @@ class Observer:
         try:
             seconds = min(max(waited / 4, _HASTY_SECONDS), ANSWER_SECONDS)
             spare = max(waited / 4 - seconds, 0)
-            snapshot = self._snapshot(seconds, min(spare, _SPY_SECONDS), spare >= BESIDE_SECONDS)
-            return blame(status_of(snapshot, execution))
+            spy_seconds, about = min(spare, _SPY_SECONDS), self._about(execution)
+            snapshot = self._snapshot(seconds, spy_seconds, spare >= BESIDE_SECONDS, about)
+            is_unnamed = execution is None and self._mailbox is not None
+            return blame(status_of(snapshot, execution), names_execution=is_unnamed)
         except Exception as error:  # the time-out itself must still be raised
             if is_interrupt(error):
                 raise
@@ -108,22 +127,29 @@ class Observer:
         return max(times, default=-math.inf)
 
     def _snapshot(
-        self, seconds: float, spy_seconds: float | None, asks_other_hosts: bool
+        self,
+        seconds: float,
+        spy_seconds: float | None,
+        asks_other_hosts: bool,
+        about: Sequence[int] = (),
     ) -> Snapshot:
-        """With no `spy_seconds` it takes no stacks at all."""
+        """With no `spy_seconds` it takes no stacks at all. `about` has the executions of an
+        unordered graph whose steps are wanted."""
         if self.is_forked and self.close_reason is not None:
             raise self.close_reason.error()
         parties = range(1, len(self.plan.actors) + 1)
         submitted, actor_states = self._result_table.submitted, {}
-        question = [protocol.STATUS, spy_seconds is not None]
+        question = [protocol.STATUS, spy_seconds is not None, about]
         for party, answer in self.inquiries.ask(question, seconds).items():
-            now, counters, stack, elsewhere = answer.body
+            now, counters, stack, elsewhere, fields = answer.body
             other = None if elsewhere is None else (elsewhere[0], elsewhere[1])
             reading, offset = Reading.parse(now, counters), _offset(answer.probe)
-            actor_states[party] = ActorState(reading, True, False, stack, other, offset)
+            mailbox = fields and MailboxReport.parse(fields)
+            actor_states[party] = ActorState(reading, True, False, stack, other, offset, mailbox)
         for party, answer in self.final_counters.copy().items():
-            reading = Reading.parse(*answer.body[:2])
-            actor_states[party] = ActorState(reading, offset_ns=_offset(answer.probe))
+            reading, offset = Reading.parse(*answer.body[:2]), _offset(answer.probe)
+            mailbox = answer.body[3] and MailboxReport.parse(answer.body[3])
+            actor_states[party] = ActorState(reading, offset_ns=offset, mailbox=mailbox)
         silent = [party for party in parties if party not in actor_states]
         actor_states |= self._peek(
             silent, asks_other_hosts and self.close_reason is None, spy_seconds or 0
@@ -147,6 +173,24 @@ class Observer:
             results=results,
             why_closed=why_closed,
             dead=self.dead,
+            driver=None if self._mailbox is None else self._describe(self._mailbox),
+        )
+
+    def _describe(self, mailbox: Mailbox) -> DriverReport:
+        assert self.plan.driver.mailbox is not None
+        ports, live = self.plan.driver.mailbox.ports, mailbox.live()
+        streams = [number for number, port in enumerate(ports) if port.mode is PortMode.ITEMS]
+        paused = {
+            one.number: [port for port in streams if one.peek(port) and not one.is_complete(port)]
+            for one in live
+            if one.full_edges and not one.is_cancelled
+        }
+        return DriverReport(
+            list(map(Traffic._make, mailbox.traffic())),
+            list(map(FirstItems._make, mailbox.first_items())),
+            [activation.number for activation in live],
+            paused,
+            self.stream_buffer_items,
         )
 
     def _peek(

@@ -75,7 +75,7 @@ class Profile:
             last_probes[party].append(answer.probe)
         clocks = dict(fit_clocks(observer.plan.hosts, self._first_probes, last_probes))
         tracks, full = {}, []
-        for party, (_sent, _received, (now, counters, recorded)) in sorted(recorded_by.items()):
+        for party, (_sent, _received, (now, counters, recorded, _)) in sorted(recorded_by.items()):
             events = list(events_in(recorded))
             is_full = len(events) >= self._limit
             last = None if is_full else Reading.parse(now, counters)
@@ -165,7 +165,7 @@ def _stop(session: Session, seconds: float) -> dict[int, Answer]:
     for party, final in final_counters.copy().items():
         if party not in answers or not answers[party].body[2]:  # it handed them in as it left
             answers[party] = final
-            final_counters[party] = final._replace(body=[*final.body[:2], b""])
+            final_counters[party] = final._replace(body=[*final.body[:2], b"", final.body[3]])
     return answers
 
 

@@ -40,6 +40,7 @@ from .stalls import StallWatch
 from .unordered.control import Control
 from .unordered.execution import Cut
 from .unordered.holds import Holds
+from .unordered.stalls import UnorderedStallWatch
 from .unordered.table import ExecutionTable
 from .unread_errors import UnreadErrors
 
@@ -95,7 +96,11 @@ class Supervisor:
         #: Those that only their own host can tell to be dead, with their processes.
         self._suspected: list[tuple[int, int, int]] = []
         self.observer = observer
-        self._stalls = StallWatch(observer)
+        self._stalls = (
+            UnorderedStallWatch(observer, result_table)
+            if isinstance(result_table, ExecutionTable)
+            else StallWatch(observer)
+        )
         self.unread_errors = UnreadErrors()
         #: The session of an unordered graph sets these two.
         self.control: Control | None = None

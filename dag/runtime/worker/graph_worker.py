@@ -39,6 +39,7 @@ from .program import Program
 from .scheduler import Scheduler
 from .transfers import CommunicatorFailed
 from .unordered.program import UnorderedProgram
+from .unordered.report import report
 
 #: A thread that is still inside a communicator this long after its graph stopped is stuck there.
 STUCK_SECONDS = 10.0
@@ -196,7 +197,7 @@ class GraphWorker:
             party for party, pid, space in local if has_exited(pid, space, deadline.left() or 0)
         ]
 
-    def _answer(self, question: str, detail: Any = None) -> list[Any]:
+    def _answer(self, question: str, detail: Any = None, about: Sequence[int] = ()) -> list[Any]:
         now, executor = time.monotonic_ns(), self.program.executor
         if question == protocol.TIME:
             return [now]
@@ -208,9 +209,16 @@ class GraphWorker:
                 return [now, self.program.is_still(detail)]
         if question == protocol.RECORD:
             events, reading = executor.record(detail), executor.read()
-            return [time.monotonic_ns(), reading, events]
+            return [time.monotonic_ns(), reading, events, self._describe_mailbox((), False)]
         reading, stack = executor.read(), self._scheduler.stack(self) if detail else None
-        return [now, reading, stack, self._scheduler.activity_elsewhere(self)]
+        elsewhere = self._scheduler.activity_elsewhere(self)
+        return [now, reading, stack, elsewhere, self._describe_mailbox(about, detail)]
+
+    def _describe_mailbox(self, executions: Sequence[int], has_stacks: bool) -> list[Any] | None:
+        program = self.program
+        if not isinstance(program, UnorderedProgram):
+            return None
+        return report(program, executions, has_stacks)
 
     def _on_lost(self) -> None:
         self._stop([DRIVER])

@@ -1,0 +1,135 @@
+"""How the blocks of an unordered graph are joined, and what reports call them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..compiler.flow import DRIVER
+from ..compiler.mailbox import ROOT, Block, Edge, Iterate, Kind, MailboxPlan, Take
+from ..compiler.plan import Operation, Plan
+
+#: The blocks that reports list as steps. A generator is listed once, as its ADVANCE.
+STEP_KINDS = Kind.CALL, Kind.ADVANCE
+
+
+class Address(NamedTuple):
+    party: int
+    block: int
+
+
+class Feed(NamedTuple):
+    """One way in which a port gets items."""
+
+    #: The reader's.
+    edge: Edge
+    #: None for the driver.
+    writer: Address | None
+    #: What is added to an item's index.
+    offset: int
+
+
+class Blocks:
+    def __init__(self, plan: Plan) -> None:
+        assert plan.dataflow is not None
+        self.plan, self.dataflow = plan, plan.dataflow
+        self.mailboxes: list[MailboxPlan] = [
+            party.mailbox or MailboxPlan((), (), (), ()) for party in (plan.driver, *plan.actors)
+        ]
+        edges = [(p, edge) for p, mailbox in enumerate(self.mailboxes) for edge in mailbox.edges]
+        writers = {e.channel: Address(p, e.block) for p, e in edges if e.block is not None}
+        #: By party and port.
+        self.feeds: dict[tuple[int, int], list[Feed]] = defaultdict(list)
+        for party, edge in edges:
+            writer = writers.get(edge.channel) if edge.block is None else Address(party, edge.block)
+            for port, offset in edge.taps:
+                self.feeds[party, port].append(Feed(edge, writer, offset))
+        self._numbers = {
+            (address.party, position): address.block
+            for address in self
+            for position in self[address].operations
+        }
+        self.loops = [n for n, scope in enumerate(self.dataflow.scopes) if scope.kind == "loop"]
+
+    def __getitem__(self, address: Address) -> Block:
+        return self.mailboxes[address.party].blocks[address.block]
+
+    def __iter__(self) -> Iterator[Address]:
+        for party in range(1, len(self.mailboxes)):
+            yield from self.of(party)
+
+    def of(self, party: int) -> list[Address]:
+        return [Address(party, number) for number in range(len(self.mailboxes[party].blocks))]
+
+    def at(self, party: int, position: int) -> Address:
+        """The block that has this operation."""
+        return Address(party, self._numbers[party, position])
+
+    def operations(self, address: Address) -> list[tuple[int, Operation]]:
+        """Each with its position."""
+        operations = self.plan.actors[address.party - 1].operations
+        return [(position, operations[position]) for position in self[address].operations]
+
+    def taken_ports(self, address: Address) -> list[int]:
+        return [one.port for _, one in self.operations(address) if isinstance(one, Take)]
+
+    def opener(self, address: Address) -> Address:
+        """The block that takes a step's arguments."""
+        if self[address].kind is not Kind.ADVANCE:
+            return address
+        (feed,) = self.feeds[address.party, self.taken_ports(address)[0]]
+        return feed.writer or address
+
+    def arguments(self, address: Address) -> list[int]:
+        """The ports of a step's arguments, those of its iterators included."""
+        opener, own = self.opener(address), self.mailboxes[address.party].blocks
+        iterators = [one.block for _, one in self.operations(opener) if isinstance(one, Iterate)]
+        return [*self.taken_ports(opener), *(own[block].ports[-1] for block in iterators)]
+
+    def scope_name(self, scope: int) -> str:
+        label = self.dataflow.scopes[scope].label
+        is_numbered = scope in self.loops and len(self.loops) > 1
+        return f"{label} {self.loops.index(scope) + 1}" if is_numbered else label
+
+    def unit(self, address: Address) -> str | None:
+        """What the block's index counts, if it runs more than once."""
+        scope = self[address].scope
+        return None if scope == ROOT else "turn" if scope in self.loops else "item"
+
+    def position(self, address: Address, execution: int, item: int) -> str:
+        unit = self.unit(address)
+        return f"{f'{unit} {item} of ' if unit else ''}execution {execution}"
+
+    def when(self, address: Address) -> str:
+        """How often a block runs in one execution, and in which branch."""
+        block, ports = self[address], self.mailboxes[address.party].ports
+        words = "once"
+        if block.kind is Kind.ADVANCE:
+            words = "as a stream"
+        elif unit := self.unit(address):
+            words = f"for each {unit} of {self.scope_name(block.scope)}"
+        guards = [
+            f"{'' if ports[port].wanted else 'not '}{self._tested(address.party, port)}"
+            for port in block.ports
+            if ports[port].wanted is not None
+        ]
+        return f"{words}, if {' and '.join(guards)}" if guards else words
+
+    def _tested(self, party: int, guard: int) -> str:
+        test = self.feeds[party, guard][0].writer
+        assert test is not None
+        labels = [self.mailboxes[test.party].ports[port].label for port in self.taken_ports(test)]
+        return ", ".join(labels) or "a constant"
+
+    def sender(self, party: int, port: int) -> str:
+        """A port's value, and where it comes from."""
+        parties = (feed.writer.party if feed.writer else DRIVER for feed in self.feeds[party, port])
+        others = self.plan.party_names(sorted(set(parties) - {party}))
+        return self.mailboxes[party].ports[port].label + (others and f" from {others}")
+
+    def receiver(self, party: int, number: int) -> str:
+        """An edge's value, and where it goes."""
+        edge = self.mailboxes[party].edges[number]
+        if edge.channel is None:
+            return edge.label
+        readers = self.plan.channels[edge.channel].route.readers
+        return f"{edge.label} to {self.plan.party_names(readers[:3])}{', ...' * bool(readers[3:])}"

@@ -1,0 +1,106 @@
+"""What the parties of an unordered graph tell of their mailboxes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Traffic(NamedTuple):
+    """Of one end of an edge, over all executions."""
+
+    items: int
+    bytes: int
+    #: The rest is the reader's. These two are of one execution's queue whenever an item came.
+    queued_sum: int
+    queued_peak: int
+    #: Came when their execution was over.
+    dropped: int
+    unread: int
+
+
+class Progress(NamedTuple):
+    """Of one block in one execution."""
+
+    #: "waiting", "ready", "running", "suspended" or "finished".
+    phase: str
+    item: int
+    #: Whether it waits for a "port", a "block" or an "edge", and for which.
+    cause: str | None
+    number: int
+
+
+class Task(NamedTuple):
+    """An async step that has a place, or has been started and has yet to get one."""
+
+    execution: int
+    block: int
+    item: int
+    #: When it began this item, and when it last took its place. Both are 0 if it has none.
+    began_ns: int
+    placed_ns: int
+    is_cancelled: bool
+    stack: str | None
+
+
+class Places(NamedTuple):
+    """Of a loop that has a `max_active`."""
+
+    holders: Sequence[int]
+    waiting: Sequence[int]
+
+
+@dataclass(frozen=True)
+class MailboxReport:
+    """An actor's. Times are on its clock."""
+
+    #: By edge.
+    traffic: Sequence[Traffic]
+    #: How many executions it is working on.
+    live: int
+    held_below: int
+    #: For each execution that was asked about and is not over there: how often it has changed, and
+    #: its blocks. It has none if the actor has not heard of it.
+    executions: Mapping[int, tuple[int, Sequence[Progress]]]
+    tasks: Sequence[Task]
+    #: By block: how long its async steps have had a place.
+    busy_ns: Mapping[int, int]
+    #: By the scope of each loop that it leads.
+    places: Mapping[int, Places]
+    #: The joint, execution and item that it is reserved for.
+    reserved: Sequence[int] | None
+    is_reserved_elsewhere: bool
+
+    @classmethod
+    def parse(cls, fields: Sequence[Any]) -> "MailboxReport":
+        traffic, live, held_below, executions, tasks, busy_ns, places, *reservation = fields
+        return cls(
+            list(map(Traffic._make, traffic)),
+            live,
+            held_below,
+            {n: (changes, list(map(Progress._make, rows))) for n, changes, rows in executions},
+            list(map(Task._make, tasks)),
+            dict(busy_ns),
+            {scope: Places(*queue) for scope, queue in places},
+            *reservation,
+        )
+
+
+class FirstItems(NamedTuple):
+    """Of the waits from an execution's start to item 0 of one output."""
+
+    times: int = 0
+    ns: int = 0
+    peak_ns: int = 0
+
+
+@dataclass(frozen=True)
+class DriverReport:
+    traffic: Sequence[Traffic]
+    #: By port.
+    first_items: Sequence[FirstItems]
+    #: The executions that are not over, the oldest first.
+    live: Sequence[int]
+    #: Those that have paused, each with the ports of its unread streams.
+    paused: Mapping[int, Sequence[int]]
+    #: How many items of one stream an edge may hold.
+    stream_buffer_items: int

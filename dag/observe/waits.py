@@ -1,0 +1,337 @@
+"""What holds up one execution of an unordered graph.
+
+An actor that is running a step receives nothing meanwhile. So its own word that a block waits for
+a value is checked against how far that value's writer has got.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .. import text
+from ..compiler.flow import DRIVER
+from ..compiler.mailbox import Kind, PortMode, Put, Take
+from ..compiler.plan import CollectiveOp, Compute, Write
+from .blocks import STEP_KINDS, Address, Blocks, Feed
+from .mailboxes import MailboxReport, Progress, Task
+from .snapshot import Snapshot
+
+
+class Activity(NamedTuple):
+    """Something that an actor does or waits for. `ActorStatus` describes the fields."""
+
+    party: int
+    state: str
+    words: str
+    seconds: float | None = None
+    stack: str | None = None
+    method: str | None = None
+    execution: int | None = None
+    item: int | None = None
+
+
+class Causes(NamedTuple):
+    activities: list[Activity]
+    #: Those that are no actor's doing, in words.
+    others: list[str]
+    #: The executions that hold the places of a loop that it waits to enter.
+    holders: Sequence[int] = ()
+
+
+class Waits:
+    """For a snapshot of a graph that has not stopped."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        assert snapshot.driver is not None
+        self._states, self._driver = snapshot.actor_states, snapshot.driver
+        self.blocks = Blocks(snapshot.plan)
+        self._plan = snapshot.plan
+        self._reports: dict[int, MailboxReport] = {
+            party: state.mailbox for party, state in self._states.items() if state.mailbox
+        }
+        self._on_thread = {party: self._threads_activity(party) for party in self._states}
+        #: By party, the longest at it first.
+        self._in_tasks = {
+            party: [self._task_activity(party, task) for task in report.tasks if task.placed_ns]
+            for party, report in self._reports.items()
+        }
+        self._running: dict[int | None, list[Activity]] = {}
+        for party, own in self._on_thread.items():
+            for one in filter(None, (own, *self._in_tasks.get(party, ()))):
+                self._running.setdefault(one.execution, []).append(one)
+
+    # What the actors are doing.
+
+    def activity(self, party: int) -> Activity:
+        """Of an actor whose counters could be read."""
+        report, reading = self._reports.get(party), self._states[party].reading
+        assert reading is not None
+        tasks, own = self._in_tasks.get(party, []), self._on_thread[party]
+        if tasks and (own is None or (own.seconds or 0) < (tasks[0].seconds or 0)):
+            more = f", with {len(tasks) - 1:,} more async steps" if tasks[1:] else ""
+            return tasks[0]._replace(words=tasks[0].words + more)
+        if own is not None:
+            return own
+        seconds = (reading.now_ns - reading.since_ns) / 1e9 if reading.since_ns else None
+        if report is None:
+            return Activity(party, "waiting", "has no sync step running", seconds)
+        if not report.live:
+            return Activity(party, "idle", "is idle", seconds)
+        return Activity(party, "waiting", "has no step that it can run", seconds)
+
+    def _threads_activity(self, party: int) -> Activity | None:
+        state = self._states[party]
+        if (reading := state.reading) is None:
+            return None
+        seconds = (reading.now_ns - reading.since_ns) / 1e9
+        if reading.is_queued or (reading.current is None and state.elsewhere):
+            words, seconds = state.elsewhere or ("is running another call", seconds)
+            return Activity(party, "busy", words, seconds, state.stack)
+        if reading.current is None:
+            return None
+        address = self.blocks.at(party, reading.current)
+        operation = self._plan.actors[party - 1].operations[reading.current]
+        label, kind, method = self.blocks[address].label, "running", None
+        if isinstance(operation, CollectiveOp):
+            kind, label = "communicating", f"is in {label} with its other members"
+        elif isinstance(operation, (Put, Write)):
+            kind, label = "writing", f"is writing the result of {label}"
+        elif isinstance(operation, Take):
+            kind, label = "reading", f"is reading {self.blocks.sender(party, operation.port)}"
+        else:
+            label, method = f"is running {label}", self._method(address)
+        words = f"{label} for {self.blocks.position(address, reading.execution, reading.item)}"
+        item = reading.item if self.blocks.unit(address) else None
+        return Activity(party, kind, words, seconds, state.stack, method, reading.execution, item)
+
+    def _task_activity(self, party: int, task: Task) -> Activity:
+        address, reading = Address(party, task.block), self._states[party].reading
+        assert reading is not None
+        words = f"is running {self._step(address, task.execution, task.item)}"
+        return Activity(
+            party,
+            "running",
+            words + ", although it was cancelled" * task.is_cancelled,
+            max(reading.now_ns - task.placed_ns, 0) / 1e9,
+            task.stack,
+            self._method(address),
+            task.execution,
+            task.item if self.blocks.unit(address) else None,
+        )
+
+    def _method(self, address: Address) -> str | None:
+        operations = self.blocks.operations(self.blocks.opener(address))
+        return next((one.method for _, one in operations if type(one) is Compute), None)
+
+    def _step(self, address: Address, execution: int, item: int) -> str:
+        return f"{self.blocks[address].label} for {self.blocks.position(address, execution, item)}"
+
+    # One execution.
+
+    def most_stuck(self) -> int | None:
+        """The execution whose step has run longest, or else the oldest, of those that have not
+        paused if there are any."""
+        live, paused = self._driver.live, self._driver.paused
+        running = [one for number in live for one in self._running.get(number, ())]
+        if running:
+            return max(running, key=lambda one: one.seconds or 0).execution
+        return min(live, key=paused.__contains__, default=None)
+
+    def causes(self, execution: int) -> Causes:
+        running, others = self._running.get(execution, []), self._unread(execution)
+        if any(execution < report.held_below for report in self._reports.values()):
+            others.append("paused(midway=True), which has stopped it between steps")
+            return Causes(running, others)
+        found, holders = list(running), []
+        for scope, places in (p for r in self._reports.values() for p in r.places.items()):
+            if execution in places.waiting:
+                holders += places.holders
+                others.append(self._full_loop(scope, places.holders))
+        found += [one for holder in holders for one in self._running.get(holder, ())]
+        for party in self._reports:
+            found += self._queued(party, execution)
+            found += self._without_place(party, execution)
+        # A collective, and a reservation for one, mostly wait for some other cause.
+        found = [one for one in found if one.state != "communicating"] or found
+        if not (found or others):
+            found = [*self._reserving(execution), *self._unresponsive(execution)]
+        if not (found or others):
+            found = list(self._waiting(execution))
+        return Causes(list(dict.fromkeys(found)), others, holders)
+
+    def _unread(self, execution: int) -> list[str]:
+        ports = self.blocks.mailboxes[DRIVER].ports
+        return [
+            f"its stream {ports[port].label}, which has paused because nobody reads it; "
+            "read it, or cancel the execution"
+            for port in self._driver.paused.get(execution, ())
+        ]
+
+    def _full_loop(self, scope: int, holders: Sequence[int]) -> str:
+        words = (
+            f"{self.blocks.scope_name(scope)}, where it waits for a place: max_active is "
+            f"{len(holders):,}, and the places are held by {text.executions(holders)}"
+        )
+        if paused := [holder for holder in holders if holder in self._driver.paused]:
+            words += f". Unread streams have paused {text.executions(paused)}"
+        return words
+
+    def _progress(self, address: Address, execution: int) -> Progress | None:
+        """None if the actor cannot tell, or the execution is over there."""
+        report = self._reports.get(address.party)
+        if report is None or execution not in report.executions:
+            return None
+        blocks = report.executions[execution][1]
+        return blocks[address.block] if blocks else Progress("waiting", 0, "port", -1)
+
+    def _unfinished(self, party: int, execution: int) -> Iterator[tuple[Address, Progress]]:
+        for address in self.blocks.of(party):
+            progress = self._progress(address, execution)
+            if progress is not None and progress.phase != "finished":
+                yield address, progress
+
+    def _is_sent(self, feed: Feed, execution: int, item: int) -> bool:
+        if feed.writer is None:
+            return item == 0
+        if feed.writer.party not in self._reports or item < feed.offset:
+            return False
+        progress = self._progress(feed.writer, execution)
+        if progress is None or progress.phase == "finished":
+            return feed.edge.is_stream or item == 0
+        return progress.item + feed.offset > item
+
+    def _is_due(self, address: Address, execution: int, progress: Progress) -> bool:
+        """Whether the block could run, if its actor had received all that was sent to it."""
+        if self.blocks[address].kind is Kind.ITERATOR:
+            return False
+        if progress.phase != "waiting" or progress.cause != "port":
+            return progress.phase == "ready"
+        ports = self.blocks.mailboxes[address.party].ports
+        return all(
+            any(
+                self._is_sent(feed, execution, progress.item * (ports[port].mode is PortMode.ITEMS))
+                for feed in self.blocks.feeds[address.party, port]
+            )
+            for port in self.blocks[address].ports
+        )
+
+    def _queued(self, party: int, execution: int) -> Iterator[Activity]:
+        """The first of its steps that wait for the actor's thread."""
+        ahead = self._on_thread[party]
+        if ahead is not None and ahead.execution == execution:
+            return
+        for address, progress in self._unfinished(party, execution):
+            if self._is_due(address, execution, progress):
+                words = f"has yet to run {self._step(address, execution, progress.item)}"
+                if ahead is not None:
+                    yield ahead._replace(words=f"{words}, as it {ahead.words}")
+                elif progress.phase == "ready" and not self._states[party].is_paused:
+                    yield Activity(party, "waiting", words, 0.0)
+                else:
+                    continue
+                return
+
+    def _without_place(self, party: int, execution: int) -> Iterator[Activity]:
+        for task in self._reports[party].tasks:
+            if task.execution != execution or task.placed_ns:
+                continue
+            step = self._step(Address(party, task.block), execution, task.item)
+            running = self._in_tasks[party]
+            if task.is_cancelled:
+                yield Activity(party, "running", f"is closing {step}", stack=task.stack)
+            elif running:  # the queue last moved when the newest of these began
+                words = f"has yet to run {step}, as it {self.activity(party).words}"
+                yield running[0]._replace(words=words, seconds=running[-1].seconds)
+            else:
+                words = f"has yet to run {step}, as its event loop or its max_concurrency is taken"
+                yield Activity(party, "busy", words, stack=task.stack)
+
+    def _joints(self, execution: int) -> Iterator[tuple[int, Address, int]]:
+        """Those that the execution is ready for on some actor, with that block and its item."""
+        joint_of = {joint.channel: n for n, joint in enumerate(self.blocks.dataflow.joints)}
+        for party in self._reports:
+            for address, progress in self._unfinished(party, execution):
+                joint = self.blocks[address].joint
+                if joint is not None and progress.phase == "suspended":
+                    yield joint, address, progress.item
+                elif progress.cause == "port":
+                    for feed in self.blocks.feeds.get((party, progress.number), ()):
+                        channel, item = feed.edge.channel, progress.item * feed.edge.is_stream
+                        is_transfer = channel is not None and channel in joint_of
+                        if is_transfer and self._is_sent(feed, execution, item):
+                            yield joint_of[channel], address, progress.item
+
+    def _reserving(self, execution: int) -> Iterator[Activity]:
+        joints = self.blocks.dataflow.joints
+        for number, address, item in {one[0]: one for one in self._joints(execution)}.values():
+            joint, parties = joints[number], set(joints[number].parties)
+            words = (
+                f"waits to run {self._step(address, execution, item)} until "
+                f"{self._plan.party_names(joint.parties)} are reserved for {joint.label}"
+            )
+            for party in joint.parties:
+                report, name = self._reports.get(party), self._plan.party_name(party)
+                if report and report.is_reserved_elsewhere:
+                    words += f"; {name} is reserved by another graph"
+                elif report and (held := report.reserved) and [*held[:2]] != [number, execution]:
+                    other = joints[held[0]]
+                    words += f"; {name} is reserved for {other.label} in execution {held[1]}"
+                    parties.update(other.parties)
+            yield Activity(address.party, "waiting", words)
+            yield from filter(None, map(self._on_thread.get, sorted(parties)))
+
+    def _unresponsive(self, execution: int) -> Iterator[Activity]:
+        """The actors that may have yet to hear something of it, or to say that they are done."""
+        for party, state in self._states.items():
+            own = self._on_thread[party]
+            if state.reading is None:
+                yield Activity(party, "unknown", "cannot be seen from here")
+            elif party not in self._reports:
+                yield self.activity(party)
+            elif own is not None and execution in self._reports[party].executions:
+                yield own
+
+    def _waiting(self, execution: int) -> Iterator[Activity]:
+        """With no better cause, its values are on their way."""
+        for address, progress, words in self.steps(execution):
+            if progress.phase == "waiting":
+                step = self._step(address, execution, progress.item)
+                yield Activity(address.party, "waiting", f"has yet to run {step}, which {words}")
+
+    def steps(self, execution: int) -> Iterator[tuple[Address, Progress, str]]:
+        """The user's steps, on the actors where the execution is not over, each with its state."""
+        for address in self.blocks:
+            progress = self._progress(address, execution)
+            if progress is not None and self.blocks[address].kind in STEP_KINDS:
+                yield address, progress, self._state(address, execution, progress)
+
+    def _state(self, address: Address, execution: int, progress: Progress) -> str:
+        party, block, opener = address.party, self.blocks[address], self.blocks.opener(address)
+        if progress.phase == "finished":
+            return "has ended"
+        if progress.phase == "suspended" and block.joint is not None:
+            return "waits for its other members"
+        if progress.phase == "suspended":
+            tasks = self._reports[party].tasks
+            task = next((one for one in tasks if one[:2] == (execution, address.block)), None)
+            if task is None:
+                return "waits for its iterator"
+            return "is running" if task.placed_ns else "is ready"
+        if progress.phase == "running":
+            return "is running"
+        if progress.cause is None or self._is_due(address, execution, progress):
+            return "is ready"
+        if progress.cause == "edge":
+            return f"waits for room to send {self.blocks.receiver(party, progress.number)}"
+        if progress.cause == "block":
+            return f"waits for {self.blocks[Address(party, progress.number)].label}"
+        if opener != address and (opening := self._progress(opener, execution)) is not None:
+            return self._state(opener, execution, opening)
+        port = progress.number if progress.number >= 0 else self._first_unsent(address, execution)
+        return f"waits for {self.blocks.sender(party, port)}"
+
+    def _first_unsent(self, address: Address, execution: int) -> int:
+        def is_sent(port: int) -> bool:
+            feeds = self.blocks.feeds[address.party, port]
+            return any(self._is_sent(feed, execution, 0) for feed in feeds)
+
+        return min(self.blocks[address].ports, key=is_sent)
