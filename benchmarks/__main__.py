@@ -20,9 +20,11 @@ WORKLOADS = {
     **dict.fromkeys(("channels", "monarch"), "peers"),
     "scaling": "scaling",
     **dict.fromkeys(("idle", "requests", "compiling", "memory", "failures"), "workloads"),
+    **dict.fromkeys(("unordered", "streams", "loops", "turns", "awaited"), "dataflow"),
     "collectives": "collectives",
     "demo": "language_model",
     "hosts": "hosts",
+    "remote_loop": "dataflow",
 }
 #: A run with shorter trials only shows that the workloads work, so it must not replace figures.
 SHORTEST_SAVED_TRIAL = 0.25

@@ -23,13 +23,13 @@ def _serve(stage: Any, incoming: Path, outgoing: Path, width: int) -> None:
     with open(incoming, "rb", buffering=0) as source, open(outgoing, "wb", buffering=0) as sink:
         while data := source.read(_PIPE_BYTES):
             if stage.first:
-                _, hidden = stage.forward(marshal.loads(data))
+                _, hidden = stage.step(marshal.loads(data))
                 sink.write(_NO_STATE if hidden is None else hidden.numpy())
             elif data == _NO_STATE:
-                sink.write(marshal.dumps(stage.forward((0, None))))
+                sink.write(marshal.dumps(stage.step((0, None))))
             else:
                 elements = np.frombuffer(bytearray(data), np.float32).reshape(1, -1, width)
-                sink.write(marshal.dumps(stage.forward((0, torch.from_numpy(elements)))))
+                sink.write(marshal.dumps(stage.step((0, torch.from_numpy(elements)))))
 
 
 @contextmanager

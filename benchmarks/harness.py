@@ -95,10 +95,10 @@ class Worker:
 
 
 @contextmanager
-def workers(count: int, **options: Any) -> Iterator[list[Any]]:
+def workers(count: int, kind: Any = Worker, **options: Any) -> Iterator[list[Any]]:
     actors: list[Any] = []
     while len(actors) < count:  # a few at a time, or Ray warns in the middle of the table
-        actors += [Worker.options(**options).remote() for _ in range(min(4, count - len(actors)))]
+        actors += [kind.options(**options).remote() for _ in range(min(4, count - len(actors)))]
         ray.get([actor.echo.remote(0) for actor in actors])
     time.sleep(1)  # Ray is still starting spare workers
     try:
@@ -150,9 +150,9 @@ def sample(graph: Any, expected: Any, seconds: float) -> list[float]:
     return repeat(lambda: get(execute(1)), expected, seconds)
 
 
-def latency(engine: ModuleType, shape: Shape, expected: Any) -> Candidate:
+def latency(engine: ModuleType, shape: Shape, expected: Any, **options: Any) -> Candidate:
     def trial(seconds: float) -> list[float]:
-        with compiled(engine, shape) as graph:
+        with compiled(engine, shape, **options) as graph:
             return sample(graph, expected, seconds)
 
     return trial

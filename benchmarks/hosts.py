@@ -4,6 +4,7 @@ import socket
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,28 +15,34 @@ from .harness import OURS, Effort, chain_of, compare, compiled, sample, workers
 from .rows import Row
 from .tensors import tensor_edge
 
-_LOCAL, _REMOTE = ({"resources": {f"node{node}": 0.001}} for node in range(2))
+LOCAL, REMOTE = ({"resources": {f"node{node}": 0.001}} for node in range(2))
 #: In each trial of the raw socket.
 _RAW_BYTES = 768 << 20
 
 
-def hosts(effort: Effort) -> Iterator[Row]:
+@contextmanager
+def two_nodes() -> Iterator[None]:
+    """In place of the benchmarks' Ray. The driver is on the node of `LOCAL`."""
     ray.shutdown()
     cluster = local_ray.start_nodes(2, log_to_driver=False)
     try:
-        with workers(1, **_LOCAL) as local, workers(1, **_REMOTE) as remote:
-            yield compare("echo, 1 actor on another node", [chain_of(remote)], 1, effort)
-            shapes = [partial(tensor_edge, local + remote, hinted) for hinted in (False, True)]
-            for label, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
-                ray.get([actor.prepare.remote(size) for actor in local + remote])
-                name = f"tensor to another node, {label}"
-                yield compare(name, shapes, 1.0, effort)
-                raw, ours = _beside_a_socket(local[0], remote[0], shapes[-1], size, effort)
-                yield Row.of_times(name, raw, ours, "raw socket")
+        yield
     finally:
         ray.shutdown()
         cluster.shutdown()
         local_ray.start(log_to_driver=False)
+
+
+def hosts(effort: Effort) -> Iterator[Row]:
+    with two_nodes(), workers(1, **LOCAL) as local, workers(1, **REMOTE) as remote:
+        yield compare("echo, 1 actor on another node", [chain_of(remote)], 1, effort)
+        shapes = [partial(tensor_edge, local + remote, hinted) for hinted in (False, True)]
+        for label, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
+            ray.get([actor.prepare.remote(size) for actor in local + remote])
+            name = f"tensor to another node, {label}"
+            yield compare(name, shapes, 1.0, effort)
+            raw, ours = _beside_a_socket(local[0], remote[0], shapes[-1], size, effort)
+            yield Row.of_times(name, raw, ours, "raw socket")
 
 
 def _beside_a_socket(

@@ -28,12 +28,12 @@ def main() -> None:
     demo.local_ray.start(log_to_driver=False)
     first, second = (ray.remote(demo.Stage).remote(model, rank, 2) for rank in (0, 1))
 
-    with demo.compile_pipeline(first, second) as graph, tempfile.TemporaryDirectory() as scratch:
+    with demo.compile_loop(first, second, job) as graph, tempfile.TemporaryDirectory() as scratch:
         graph.visualize(folder / "demo_graph.svg")
-        demo.tokens_by_prompt(demo.generate(job, graph.execute))  # warms up
+        demo.generate(graph, job)  # warms up
         trace = Path(scratch, "trace.json")
         with graph.profile(trace):
-            demo.tokens_by_prompt(demo.generate(job, graph.execute))
+            demo.generate(graph, job)
         draw_timeline(trace, folder / "demo_timeline.svg")
     print(f"Drew demo_graph.svg and demo_timeline.svg in {folder}")
 

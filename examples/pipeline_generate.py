@@ -1,11 +1,13 @@
 """Pipeline-parallel text generation: a language model split over two Ray actors.
 
-Each actor holds about half of the parameters, and the KV caches of its layers. Two prompts are in
-flight, so that the first actor works on one while the second works on the other. Decoding is
-greedy.
+Each actor holds about half of the parameters. One execution of the graph generates a whole text: a
+loop runs between the actors, the KV caches stay on them as its state, and the tokens stream to the
+driver. Two prompts are in the loop at once, so that the first actor works on one while the second
+works on the other. Decoding is greedy.
 """
 
 import argparse
+import asyncio
 import shutil
 import sys
 import time
@@ -13,23 +15,31 @@ import unicodedata
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, starmap
 from typing import Any
 
 import local_ray  # before ray; in your own program, ray.init() is enough
 import ray
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DynamicCache,
+    GenerationConfig,
+)
 
-from tensorwire.dag import CompiledDAG, InputNode
+from tensorwire.dag import CompiledDAG, InputNode, Loop
 
 IN_FLIGHT = 2
 PROMPTS = ["The history of the city begins", "Once upon a time, a young engineer"]
 # What each family calls its list of layers and its final norm.
 FAMILIES = {"gpt2": ("h", "ln_f"), "llama": ("layers", "norm")}
 
-# A sequence's number and its data: token ids into the first stage, hidden states between stages,
-# the next token out of the last. None ends the sequence.
+#: The new tokens of each prompt, by the prompt's number.
+Tokens = dict[int, list[int]]
+#: Without a loop: a prompt's number, and the data for its next step. None ends the sequence.
 Message = tuple[int, Any]
 
 
@@ -51,7 +61,7 @@ def share(layer_costs: list[int], head_cost: int, rank: int, stages: int) -> sli
 
 
 class Stage:
-    """Part `rank` of a model cut into `stages` parts, with a KV cache for each sequence."""
+    """Part `rank` of a model cut into `stages` parts."""
 
     def __init__(self, name: str, rank: int, stages: int, threads: int = 1) -> None:
         torch.set_num_threads(threads)
@@ -59,7 +69,6 @@ class Stage:
         layers_name, norm_name = FAMILIES[model.config.model_type]
         self.first, self.last = rank == 0, rank == stages - 1
         self.eos = model.generation_config.eos_token_id
-        self.caches: defaultdict[int, DynamicCache] = defaultdict(DynamicCache)
 
         body = model.base_model
         head = torch.nn.Sequential(getattr(body, norm_name), model.get_output_embeddings())
@@ -80,29 +89,25 @@ class Stage:
         self.body = body if layers else None
         self.head = head if self.last else None
 
-    def forward(self, message: Message) -> Message:
-        sequence, data = message
-        if data is None:
-            self.caches.pop(sequence, None)
-            return message
-        with torch.inference_mode():
-            if self.body is not None:
-                given = (
-                    {"input_ids": torch.tensor([data])} if self.first else {"inputs_embeds": data}
-                )
-                output = self.body(**given, cache=self.caches[sequence], use_cache=True)
-                data = output.last_hidden_state
-            if self.head is None:
-                return sequence, data
-            # NumPy's argmax is several times as fast as torch's.
-            return sequence, int(self.head(data[:, -1]).float().numpy().argmax())
+    @torch.inference_mode()
+    def forward(self, data: Any, cache: DynamicCache | None) -> tuple[Any, DynamicCache]:
+        """The first stage takes a prompt or a token, and the last gives the next token. Between
+        stages go hidden states. A sequence starts with no cache."""
+        cache = DynamicCache() if cache is None else cache
+        if self.body is not None:
+            name = "input_ids" if self.first else "inputs_embeds"
+            given = {name: torch.tensor(data).view(1, -1) if self.first else data}
+            data = self.body(**given, cache=cache, use_cache=True).last_hidden_state
+        if self.head is None:
+            return data, cache
+        # NumPy's argmax is several times as fast as torch's.
+        return int(self.head(data[:, -1]).float().numpy().argmax()), cache
 
-
-def compile_pipeline(first: Any, second: Any) -> CompiledDAG:
-    with InputNode() as tokens:
-        hidden = first.forward.bind(tokens).with_tensor_transport()
-        next_token = second.forward.bind(hidden)
-    return next_token.experimental_compile()
+    def sample(
+        self, hidden: torch.Tensor, cache: DynamicCache | None, stop_tokens: list[int]
+    ) -> tuple[int, DynamicCache, bool]:
+        token, cache = self.forward(hidden, cache)
+        return token, cache, token in stop_tokens
 
 
 @dataclass(frozen=True)
@@ -112,10 +117,58 @@ class Job:
     stop_tokens: list[int]
 
 
+def compile_loop(first: Any, second: Any, job: Job) -> CompiledDAG:
+    """A graph from a prompt to the stream of its new tokens."""
+    limits = {"max_active": IN_FLIGHT, "max_turns": job.max_new_tokens}
+    with InputNode() as prompt, Loop(prompt, None, None, **limits) as loop:
+        tokens, near, far = loop.state  # the two caches never leave their actors
+        hidden, near = first.forward.options(num_returns=2).bind(tokens, near)
+        token, far, done = second.sample.options(num_returns=3).bind(
+            hidden.with_tensor_transport(), far, job.stop_tokens
+        )
+        loop.repeat(token, near, far, until=done)
+    return token.compile()
+
+
 def generate(
+    graph: CompiledDAG, job: Job, show: Callable[[int, int | None], None] = lambda *_: None
+) -> Tokens:
+    """Calls `show(prompt number, token)` as tokens arrive, and with None at the end of a text."""
+
+    async def follow(sequence: int, prompt: list[int]) -> list[int]:
+        tokens = []
+        async with await graph.execute_async(prompt) as stream:
+            async for token in stream:
+                tokens.append(token)
+                show(sequence, token)
+        show(sequence, None)
+        return tokens
+
+    async def follow_all() -> list[list[int]]:
+        return await asyncio.gather(*starmap(follow, enumerate(job.prompts)))
+
+    return dict(enumerate(asyncio.run(follow_all())))
+
+
+class KeyedStage(Stage):
+    """For comparison. Without a loop, a stage keeps a table of caches, which the driver clears."""
+
+    def __init__(self, name: str, rank: int, stages: int, threads: int = 1) -> None:
+        super().__init__(name, rank, stages, threads)
+        self.caches: dict[int, DynamicCache] = {}
+
+    def step(self, message: Message) -> Message:
+        sequence, data = message
+        cache = self.caches.pop(sequence, None)
+        if data is not None:
+            data, self.caches[sequence] = self.forward(data, cache)
+        return sequence, data
+
+
+def drive(
     job: Job, submit: Callable[[Message], Any], get: Callable[[Any], Message] = ray.get
-) -> Iterator[tuple[int, int | None]]:
-    """Yield (prompt number, token) as tokens arrive, and (prompt number, None) at each end."""
+) -> Iterator[Message]:
+    """For comparison, the driver submits every token. Yields what `generate` would show."""
     waiting = deque(enumerate(job.prompts))
     counts = [0] * len(job.prompts)
     refs: deque[Any] = deque()
@@ -126,12 +179,11 @@ def generate(
         if token is not None:
             counts[sequence] += 1
             ended = token in job.stop_tokens or counts[sequence] == job.max_new_tokens
-            refs.append(submit((sequence, None if ended else [token])))
+            refs.append(submit((sequence, None if ended else token)))
         yield sequence, token
 
 
-def tokens_by_prompt(events: Iterable[tuple[int, int | None]]) -> dict[int, list[int]]:
-    """The new tokens of each prompt."""
+def tokens_by_prompt(events: Iterable[Message]) -> Tokens:
     tokens = defaultdict(list)
     for sequence, token in events:
         if token is not None:
@@ -139,12 +191,32 @@ def tokens_by_prompt(events: Iterable[tuple[int, int | None]]) -> dict[int, list
     return dict(tokens)
 
 
-def measure(job: Job, *calls: Callable[[Any], Any]) -> tuple[dict[int, list[int]], float]:
-    """Warm up, then generate without printing. Returns the tokens and the tokens per second."""
-    tokens_by_prompt(generate(replace(job, max_new_tokens=min(8, job.max_new_tokens)), *calls))
+def generate_alone(name: str, job: Job) -> Tokens:
+    """The model's own greedy output, from transformers in this process."""
+    model = AutoModelForCausalLM.from_pretrained(name)
+    # In place of the model's settings, which may ask for sampling or penalties.
+    model.generation_config = GenerationConfig(
+        max_new_tokens=job.max_new_tokens, eos_token_id=job.stop_tokens or None, pad_token_id=0
+    )
+    tokens = {}
+    for sequence, prompt in enumerate(job.prompts):
+        inputs = torch.tensor([prompt])
+        output = model.generate(inputs, attention_mask=torch.ones_like(inputs))
+        tokens[sequence] = output[0, len(prompt) :].tolist()
+    return tokens
+
+
+def measure(run: Callable[[], Tokens]) -> tuple[Tokens, float]:
+    """The tokens, and the tokens per second."""
     start = time.perf_counter()
-    tokens = tokens_by_prompt(generate(job, *calls))
+    tokens = run()
     return tokens, sum(map(len, tokens.values())) / (time.perf_counter() - start)
+
+
+def measure_driven(job: Job, *calls: Callable[[Any], Any]) -> tuple[Tokens, float]:
+    warm_up = replace(job, max_new_tokens=min(8, job.max_new_tokens))
+    tokens_by_prompt(drive(warm_up, *calls))
+    return measure(lambda: tokens_by_prompt(drive(job, *calls)))
 
 
 def escape(text: str) -> str:
@@ -164,31 +236,35 @@ def wrap(text: str, columns: int) -> list[str]:
     return rows
 
 
-def stream(job: Job, events: Iterable[tuple[int, int | None]], tokenizer: Any) -> None:
-    """Print each text when it ends. On a terminal, show the unfinished ones growing below."""
+class Screen:
+    """Prints each text when it ends. On a terminal, shows the unfinished ones growing below."""
 
-    def text(sequence: int, tokens: list[int]) -> str:
+    def __init__(self, job: Job, tokenizer: Any) -> None:
+        self.prompts, self.tokenizer = job.prompts, tokenizer
+        self.unfinished: defaultdict[int, list[int]] = defaultdict(list)
+        self.rows: list[str] = []
+
+    def text(self, sequence: int, tokens: list[int]) -> str:
         # All tokens at once, because one character may span several.
-        decoded = tokenizer.decode(job.prompts[sequence] + tokens, skip_special_tokens=True)
+        decoded = self.tokenizer.decode(self.prompts[sequence] + tokens, skip_special_tokens=True)
         return f"[{sequence + 1}] {escape(decoded)}"
 
-    unfinished: defaultdict[int, list[int]] = defaultdict(list)
-    rows: list[str] = []
-    for sequence, token in events:
-        frame = f"\x1b[{len(rows)}A\r\x1b[J" if rows else ""  # erase the last frame
+    def show(self, sequence: int, token: int | None) -> None:
+        frame = f"\x1b[{len(self.rows)}A\r\x1b[J" if self.rows else ""  # erase the last frame
         if token is None:
-            frame += text(sequence, unfinished.pop(sequence)) + "\n\n"
+            frame += self.text(sequence, self.unfinished.pop(sequence)) + "\n\n"
         else:
-            unfinished[sequence].append(token)
+            self.unfinished[sequence].append(token)
         if sys.stdout.isatty():
             columns, lines = shutil.get_terminal_size()
-            height = max(1, (lines - 1) // IN_FLIGHT - 1)  # what scrolls away cannot be erased
-            rows = []
-            for item in unfinished.items():
-                whole_characters = text(*item).rstrip("\N{REPLACEMENT CHARACTER}")
-                rows += [*wrap(whole_characters, columns)[-height:], ""]
+            texts = max(IN_FLIGHT, len(self.unfinished))
+            height = max(1, (lines - 1) // texts - 1)  # what scrolls away cannot be erased
+            self.rows = []
+            for item in self.unfinished.items():
+                whole_characters = self.text(*item).rstrip("\N{REPLACEMENT CHARACTER}")
+                self.rows += [*wrap(whole_characters, columns)[-height:], ""]
             # With the terminal's own wrapping off, a misjudged width cannot add a row.
-            frame += "\x1b[?7l" + "".join(f"{row}\n" for row in rows) + "\x1b[?7h"
+            frame += "\x1b[?7l" + "".join(f"{row}\n" for row in self.rows) + "\x1b[?7h"
         print(frame, end="", flush=True)
 
 
@@ -236,7 +312,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     try:
         tokenizer, prompts = prepare(args.model, args.prompt, args.max_new_tokens)
-        whole = Stage(args.model, 0, 1, args.threads)  # first, so that only one process downloads
+        # First, so that only one process downloads.
+        whole = KeyedStage(args.model, 0, 1, args.threads)
     except (OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         sys.exit(f"error: cannot run {args.model!r}: {reason}")
@@ -245,24 +322,27 @@ def main(argv: list[str] | None = None) -> None:
 
     print(f"Splitting {args.model} over two actors\n", flush=True)
     local_ray.start(log_to_driver=False)  # a log line would break the redrawn text
-    first, second = (ray.remote(Stage).remote(args.model, rank, 2, args.threads) for rank in (0, 1))
+    stage = ray.remote(KeyedStage)
+    first, second = (stage.remote(args.model, rank, 2, args.threads) for rank in (0, 1))
 
     results = {}
-    with compile_pipeline(first, second) as graph:
-        stream(job, generate(job, graph.execute), tokenizer)
+    with compile_loop(first, second, job) as graph:
+        shown = generate(graph, job, Screen(job, tokenizer).show)
         print(f"Timing with {args.threads} torch thread(s) per process, no batching, no printing")
-        results["tensorwire graph"] = measure(job, graph.execute)
-    results["plain .remote()"] = measure(
-        job, lambda message: second.forward.remote(first.forward.remote(message))
+        results["tensorwire loop"] = measure(partial(generate, graph, job))
+    results["plain .remote()"] = measure_driven(
+        job, lambda message: second.step.remote(first.step.remote(message))
     )
-    results["single process"] = measure(job, whole.forward, lambda result: result)
+    results["single process"] = measure_driven(job, whole.step, lambda result: result)
 
-    expected, baseline = results["single process"]
+    _, baseline = results["single process"]
     for label, (_, rate) in results.items():
         print(f"  {label:<18}{rate:8.1f} tokens/s  {rate / baseline:5.2f}x")
-    if differing := [label for label, (tokens, _) in results.items() if tokens != expected]:
-        sys.exit(f"error: the tokens of {' and '.join(differing)} differ from a single process's")
-    print(f"All three gave the same {sum(map(len, expected.values()))} tokens.")
+    expected = generate_alone(args.model, job)
+    outputs = {"the printed text": shown, **{label: each for label, (each, _) in results.items()}}
+    if differing := [label for label, tokens in outputs.items() if tokens != expected]:
+        sys.exit(f"error: the tokens of {' and '.join(differing)} differ from the model's own")
+    print(f"All {sum(map(len, expected.values()))} tokens equal the model's own greedy output.")
 
 
 if __name__ == "__main__":

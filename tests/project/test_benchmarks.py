@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,35 @@ def test_workloads_add_their_rows_to_the_saved_ones(local_cluster, tmp_path):
     for row in added:
         fields = (row[field] for field in ("name", "theirs", "ours", "ratio", "rival"))
         assert rows.line(rows.Row(*fields).cells) in printed
+
+
+@pytest.mark.long
+def test_streams_and_loops_run_and_the_driver_hears_nothing_of_a_turn():
+    names = ("unordered", "streams", "loops", "turns", "awaited", "remote_loop")
+    printed = scripts.run("-m", "benchmarks", *names, "--rounds=1", "--seconds=0.001", cwd=ROOT)
+    assert len(re.findall(r"[\d.]+x \|$", printed, re.M)) == 16
+    (counts,) = re.findall(r"driver in 1,000 turns .*\| +([\d,]+) \| +([\d,]+) \|", printed)
+    theirs, ours = (int(count.replace(",", "")) for count in counts)
+    assert ours < 500 and theirs >= 1000
+
+
+COUNT_SEGMENTS = """
+    import os, socket
+    from benchmarks.dataflow import segments_received
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    sender, receiver = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    for _ in range(7):
+        sender.sendall(b"!")
+        receiver.recv(1)
+    for end in (sender, receiver):
+        print(segments_received()[os.readlink(f"/proc/self/fd/{end.fileno()}")])
+"""
+
+
+def test_the_count_of_segments_sees_each_message_to_a_process():
+    # In a child, because the leak check would take Ray's sockets for ours once they are counted.
+    assert scripts.run_forked(COUNT_SEGMENTS).split() == ["0", "7"]
 
 
 def test_a_row_replaces_only_the_one_with_its_name_and_rival(tmp_path):

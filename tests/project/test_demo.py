@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -86,26 +87,65 @@ def test_greedy_tokens_equal_those_of_generate(demo, local_cluster, distilgpt2, 
     job = demo.Job([tokenizer.encode(text) for text in texts], 16, [tokenizer.eos_token_id])
     actors = [ray.remote(demo.Stage).remote(distilgpt2, rank, 2) for rank in (0, 1)]
     try:
-        with demo.compile_pipeline(*actors) as graph:
-            tokens = demo.tokens_by_prompt(demo.generate(job, graph.execute))
+        with demo.compile_loop(*actors, job) as graph:
+            tokens = demo.generate(graph, job)
     finally:
         for actor in actors:
             ray.kill(actor)
     assert tokens == reference(distilgpt2, job)
 
 
-def test_sequences_stop_at_eos_and_free_their_caches(demo, tiny_model):
+def job_that_stops_early(demo, name):
     prompts = [[3, 4, 5], [6], [7, 8]]
-    eos = reference(tiny_model, demo.Job(prompts, 12, []))[0][3]
-    job = demo.Job(prompts, 12, [eos])
-    first, second = (demo.Stage(tiny_model, rank, 2) for rank in (0, 1))
+    return demo.Job(prompts, 12, [reference(name, demo.Job(prompts, 12, []))[0][3]])
+
+
+@pytest.mark.parametrize(
+    "tiny_model", [pytest.param("gpt2", marks=pytest.mark.long), "llama"], indirect=True
+)
+def test_each_text_has_one_cache_on_each_actor_until_it_ends(demo, local_cluster, tiny_model):
+    class Watched(demo.Stage):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.alive, self.alive_at_each_start = weakref.WeakValueDictionary(), []
+
+        def forward(self, data, cache):
+            assert cache is None or self.alive[id(cache)] is cache
+            data, after = super().forward(data, cache)
+            if cache is None:
+                self.alive[id(after)] = after
+                self.alive_at_each_start.append(len(self.alive))
+            return data, after
+
+        def counts(self):
+            return len(self.alive_at_each_start), max(self.alive_at_each_start), len(self.alive)
+
+    ray, job, shown = local_cluster, job_that_stops_early(demo, tiny_model), []
+    actors = [ray.remote(Watched).remote(tiny_model, rank, 2) for rank in (0, 1)]
+    try:
+        with demo.compile_loop(*actors, job) as graph:
+            tokens = demo.generate(graph, job, lambda *event: shown.append(event))
+            graph.drain()
+            for started, most, left in ray.get([actor.counts.remote() for actor in actors]):
+                assert (started, left) == (3, 0) and most <= demo.IN_FLIGHT
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+    assert tokens == demo.tokens_by_prompt(shown) == reference(tiny_model, job)
+    assert tokens == demo.generate_alone(tiny_model, job)
+    assert len(tokens[0]) <= 4 < max(map(len, tokens.values()))
+
+
+def test_driven_sequences_stop_at_eos_and_free_their_caches(demo, tiny_model):
+    job = job_that_stops_early(demo, tiny_model)
+    first, second = (demo.KeyedStage(tiny_model, rank, 2) for rank in (0, 1))
     cached = []
 
     def submit(message):
         cached.append(len(first.caches))
-        return first.forward(message)
+        return first.step(message)
 
-    tokens = demo.tokens_by_prompt(demo.generate(job, submit, second.forward))
+    tokens = demo.tokens_by_prompt(demo.drive(job, submit, second.step))
     assert tokens == reference(tiny_model, job)
     assert len(tokens[0]) <= 4 < max(map(len, tokens.values()))
     assert max(cached) == 2
@@ -144,14 +184,14 @@ def test_layers_are_shared_by_cost(demo, layers, head, counts):
 @pytest.mark.parametrize("stages", [1, 3, 5])
 def test_any_number_of_stages_gives_the_same_tokens(demo, tiny_model, stages):
     job = demo.Job([[3, 4, 5], [6]], 8, [])
-    parts = [demo.Stage(tiny_model, rank, stages) for rank in range(stages)]
+    parts = [demo.KeyedStage(tiny_model, rank, stages) for rank in range(stages)]
 
     def submit(message):
         for part in parts:
-            message = part.forward(message)
+            message = part.step(message)
         return message
 
-    tokens = demo.tokens_by_prompt(demo.generate(job, submit, lambda result: result))
+    tokens = demo.tokens_by_prompt(demo.drive(job, submit, lambda result: result))
     assert tokens == reference(tiny_model, job)
     later = [name for part in parts[1:] if part.body for name, _ in part.body.named_parameters()]
     assert parts[-1].head is not None and all(part.head is None for part in parts[:-1])
@@ -165,9 +205,11 @@ def show(demo, tokenizer, capsys, *texts):
 
     def submit(message):
         sequence, data = message
-        return sequence, data and replies[sequence].pop(0)
+        return sequence, None if data is None else replies[sequence].pop(0)
 
-    demo.stream(job, demo.generate(job, submit, lambda result: result), tokenizer)
+    screen = demo.Screen(job, tokenizer)
+    for event in demo.drive(job, submit, lambda result: result):
+        screen.show(*event)
     return capsys.readouterr().out
 
 
@@ -198,10 +240,10 @@ FLAGS = ["--max-new-tokens", "3", "--prompt", "Hello", "--prompt", "Grüße", "-
 
 def assert_generated(printed):
     texts = re.findall(r"^\[(\d)\] (Hello|Grüße)", printed, re.M)
-    assert texts == [("1", "Hello"), ("2", "Grüße"), ("3", "Hello")]
-    for label in ("tensorwire graph", "plain .remote()", "single process"):
+    assert sorted(texts) == [("1", "Hello"), ("2", "Grüße"), ("3", "Hello")]
+    for label in ("tensorwire loop", "plain .remote()", "single process"):
         assert re.search(rf"{re.escape(label)} +[\d.]+ tokens/s", printed)
-    assert "the same 9 tokens" in printed
+    assert "All 9 tokens equal the model's own greedy output" in printed
     assert "\x1b" not in printed
 
 

@@ -33,7 +33,15 @@ DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
 MODULES = ["dag", "channels", "channels.collective", "channels.testing", "arrays"]
 MAIN_CLASSES = {
-    "dag": ["DAGNode", "ClassMethodNode", "CompiledDAG", "CompiledDAGRef", "DAGContext"],
+    "dag": [
+        "DAGNode",
+        "ClassMethodNode",
+        "Loop",
+        "CompiledDAG",
+        "CompiledDAGRef",
+        "StreamRef",
+        "DAGContext",
+    ],
     "channels": ["Channel", "Communicator", "AcceleratorContext"],
     "arrays": ["DistributedArray", "CompiledFunction"],
 }

@@ -16,6 +16,23 @@ def test_the_recovery_example(local_cluster):
     assert re.search(r"its actor Stage .* died\n(.*\n)*3 -> 30", printed)
 
 
+def cartpole_scores(ray, *flags):
+    printed = scripts.run_on(ray, ROOT / "examples" / "cartpole.py", *flags)
+    assert "episodes have the same score in a single process" in printed
+    return [float(score) for score in re.findall(r"mean score +([\d.]+)", printed)]
+
+
+def test_cartpole_plays_the_episodes_that_one_process_plays(local_cluster):
+    scores = cartpole_scores(local_cluster, "--updates=3", "--episodes=4")
+    assert len(set(scores)) == 3 and min(scores) >= 8  # the pole cannot fall sooner
+
+
+@pytest.mark.long
+def test_cartpole_learns(local_cluster):
+    scores = cartpole_scores(local_cluster)
+    assert scores[-1] > 5 * scores[0]
+
+
 NOTICE_IN_MID_LINE = """
 import io, os, signal, sys
 from tests.support import leaks
