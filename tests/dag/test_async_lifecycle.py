@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tensorwire.channels import ChannelClosedError
-from tensorwire.dag import CompiledDAG, CompileError, InputNode
+from tensorwire.dag import CompiledDAG, CompileError, InputNode, as_completed, wait
 from tensorwire.dag.runtime.driver.supervisor import running
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.leaks import eventually
@@ -127,4 +127,24 @@ def test_recovering(ray, spawn):
             assert await graph.execute(1) == 1
 
     actor = spawn(Worker, max_restarts=1)
+    asyncio.run(main())
+
+
+def test_refs_of_ordered_and_unordered_graphs_are_waited_for_together(workers, gate):
+    async def main():
+        async with (
+            await node_of(workers[0].obey).compile_async() as ordered,
+            await node_of(workers[1].obey).compile_async(ordered=False) as unordered,
+        ):
+            stuck, early = ordered.execute(gate), unordered.execute("early")
+            assert await early.as_future() == "early"
+            held, dropped = unordered.execute(gate), unordered.execute("dropped")
+            assert wait([stuck, held, early], num_returns=2, timeout=0.01)[0] == [early]
+            finishing = as_completed([stuck, held, dropped, early], MAX_WAIT)
+            assert next(finishing) is early
+            dropped.cancel()
+            assert next(finishing) is dropped
+            gate.open()
+            assert set(finishing) == {stuck, held}
+
     asyncio.run(main())
