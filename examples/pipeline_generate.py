@@ -29,6 +29,7 @@ from transformers import (
     DynamicCache,
     GenerationConfig,
 )
+from transformers.utils.logging import disable_progress_bar
 
 from tensorwire.dag import CompiledDAG, InputNode, Loop
 
@@ -338,6 +339,7 @@ def main(argv: list[str] | None = None) -> None:
     _, baseline = results["single process"]
     for label, (_, rate) in results.items():
         print(f"  {label:<18}{rate:8.1f} tokens/s  {rate / baseline:5.2f}x")
+    disable_progress_bar()  # the model loads a second time
     expected = generate_alone(args.model, job)
     outputs = {"the printed text": shown, **{label: each for label, (each, _) in results.items()}}
     if differing := [label for label, tokens in outputs.items() if tokens != expected]:
