@@ -43,6 +43,7 @@ from .observe.status import ActorStatus, EdgeStatus, GraphStatus, LoopStatus, St
 from .observe.streams import StreamStats
 from .observe.timeline import draw_timeline
 from .runtime.driver.refs import CompiledDAGRef, as_completed, wait
+from .runtime.driver.unordered.streams import StreamRef
 from .settings import DAGContext
 
 
@@ -97,6 +98,7 @@ __all__ = [
     "StepStats",
     "StepStatus",
     "StreamStats",
+    "StreamRef",
     "SubmitTimeoutError",
     "allgather",
     "allreduce",
