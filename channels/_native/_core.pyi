@@ -378,7 +378,8 @@ class Mailbox:
         """Receive all that has come, and send what there is room for. Any wait does so too."""
     def flush(self) -> None: ...
     def unsent(self) -> list[int]:
-        """The peers for which envelopes are left."""
+        """The peers for which envelopes are left. Until this has named one whose writer is a
+        function, the mailbox is ready, since only the caller can wait for room there."""
     def notice(self, peer: int, message: bytes, /) -> None:
         """It becomes the event `(message,)` there."""
     def find(self, execution: int, /) -> Activation | None:
@@ -472,6 +473,10 @@ class Activation:
     def keep_all(self) -> None:
         """Give credit for the items that have come, read or not."""
     def cancel(self) -> None: ...
+    def fail(self, failure: object, /) -> bool:
+        """Keep the first, and wake the waiters. Returns False if it has succeeded."""
+    @property
+    def failure(self) -> Any: ...
     def watch(self, token: object, woken: list[Any], /) -> None:
         """Append the token to the list at the next change."""
     def unwatch(self, token: object, /) -> None: ...

@@ -1,6 +1,9 @@
 /* Activation: one execution's state in one party. */
 #include "mailbox.h"
 
+/* No driver has the memory for so many unfinished ones. */
+#define ABSURD_EXECUTIONS (1 << 24)
+
 Activation *activation_new(Mailbox *mailbox) {
     Activation *self = (Activation *)Activation_Type.tp_alloc(&Activation_Type, 0);
     if (!self) return NULL;
@@ -46,6 +49,8 @@ int activation_enter(Activation *self, uint64_t number) {
 /* Whether an actor hears of this execution for the first time (M4), or -1. */
 static int is_new(Mailbox *self, uint64_t number, PyObject *key) {
     if (number < self->submitted) return PySet_Discard(self->unseen, key);
+    if (number - self->submitted > ABSURD_EXECUTIONS)
+        return PyErr_SetString(PyExc_ValueError, "an envelope is malformed"), -1;
     for (; self->submitted < number; self->submitted++) {
         PyObject *passed = PyLong_FromUnsignedLongLong(self->submitted);
         int failed = !passed || PySet_Add(self->unseen, passed);
@@ -206,7 +211,11 @@ static PyObject *Activation_keep_all(Activation *self, PyObject *Py_UNUSED(none)
     return published(self, failed);
 }
 
+/* It is a finalizer too, which a forked child may run before its arenas have been left. */
 static PyObject *Activation_cancel(Activation *self, PyObject *Py_UNUSED(none)) {
+    const Mailbox *mailbox = self->mailbox;
+    if (mailbox->is_closed || arena_is_inherited(mailbox->peers[0].reader->arena)) Py_RETURN_NONE;
+    if (self->failure) notifier_interrupt(mailbox->notifier); /* for those who await last items */
     return published(self, (self->missing || self->has_failed) && activation_cancel(self));
 }
 
@@ -214,6 +223,15 @@ static PyObject *Activation_notify(Activation *self, PyObject *Py_UNUSED(none)) 
     int failed = activation_changed(self);
     notifier_interrupt(self->mailbox->notifier);
     return published(self, failed);
+}
+
+static PyObject *Activation_fail(Activation *self, PyObject *failure) {
+    if (self->failure) Py_RETURN_TRUE;
+    if (!self->missing) Py_RETURN_FALSE;
+    self->failure = Py_NewRef(failure);
+    self->has_failed = true;
+    notifier_interrupt(self->mailbox->notifier);
+    return activation_changed(self) ? NULL : Py_NewRef(Py_True);
 }
 
 static PyObject *Activation_watch(Activation *self, PyObject *args) {
@@ -320,6 +338,7 @@ static void Activation_dealloc(Activation *self) {
     PyMem_Free(self->blocks);
     Py_XDECREF(self->watchers);
     Py_XDECREF(self->owner);
+    Py_XDECREF(self->failure);
     Py_DECREF(self->mailbox);
     Py_TYPE(self)->tp_free(self);
 }
@@ -332,6 +351,7 @@ static PyMethodDef Activation_methods[] = {
     {"keep_all", METHOD(Activation_keep_all), METH_NOARGS, NULL},
     {"cancel", METHOD(Activation_cancel), METH_NOARGS, NULL},
     {"notify", METHOD(Activation_notify), METH_NOARGS, NULL},
+    {"fail", METHOD(Activation_fail), METH_O, NULL},
     {"watch", METHOD(Activation_watch), METH_VARARGS, NULL},
     {"unwatch", METHOD(Activation_unwatch), METH_O, NULL},
     {"pin", METHOD(Activation_pin), METH_NOARGS, NULL},
@@ -356,6 +376,7 @@ static PyMemberDef Activation_members[] = {
     {"is_cancelled", T_BOOL, offsetof(Activation, is_cancelled), READONLY, NULL},
     {"is_abandoned", T_BOOL, offsetof(Activation, is_abandoned), 0, NULL},
     {"has_failed", T_BOOL, offsetof(Activation, has_failed), 0, NULL},
+    {"failure", T_OBJECT, offsetof(Activation, failure), READONLY, NULL},
     {"owner", T_OBJECT, offsetof(Activation, owner), 0, NULL},
     {0},
 };

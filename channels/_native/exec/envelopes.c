@@ -144,6 +144,7 @@ int mailbox_flush(Mailbox *self) {
         int failed = Py_IS_TYPE(peer->writer, &RingWriter_Type)
                          ? flush_to_ring(&peer->unsent, (RingWriter *)peer->writer)
                          : flush_to_function(&peer->unsent, peer->writer);
+        peer->is_watched &= peer->unsent.end != 0;
         self->is_dirty |= failed || peer->unsent.end;
         if (failed) return -1;
     }

@@ -28,6 +28,12 @@ void mailbox_empty_trash(Mailbox *self) {
 
 static bool has_work(Mailbox *self) { return mailbox_has_events(self) || mailbox_next_ready(self); }
 
+static Py_ssize_t count_backlogs(const Mailbox *self) {
+    Py_ssize_t count = self->queued_edges;
+    for (int i = 0; i < self->peer_count; i++) count += self->peers[i].unsent.end != 0;
+    return count;
+}
+
 /* After a change from any thread. In an actor, only the scheduler's thread sends. */
 int mailbox_publish(Mailbox *self) {
     if (!self->alarm) {
@@ -35,8 +41,10 @@ int mailbox_publish(Mailbox *self) {
         return 0;
     }
     int failed = mailbox_flush(self);
-    if (self->is_dirty && !self->has_rung) notifier_signal((PyObject *)self->alarm);
-    self->has_rung = self->is_dirty;
+    /* The thread that answers the alarm watches only the rings that were full when it looked. */
+    Py_ssize_t backlogs = self->is_dirty ? count_backlogs(self) : 0;
+    if (backlogs > self->backlogs) notifier_signal((PyObject *)self->alarm);
+    self->backlogs = backlogs;
     mailbox_empty_trash(self);
     return failed;
 }
@@ -92,12 +100,21 @@ static int ask(Mailbox *self, PyObject *source) {
     }
 }
 
+/* Only Python can wait for room in a link that is no ring. */
+static bool has_unwatched_link(const Mailbox *self) {
+    for (const Peer *peer = self->peers; peer < self->peers + self->peer_count; peer++)
+        if (peer->unsent.end && !peer->is_watched && !Py_IS_TYPE(peer->writer, &RingWriter_Type))
+            return true;
+    return false;
+}
+
 int mailbox_probe(PyObject *source, AddWatch add, void *waiting) {
     Mailbox *self = mailbox_of(source);
     if (is_closed(self)) return 1;
     if (exchange(self)) return -1;
     int ready = is_condition(source) ? ask(self, source) : has_work(self);
     if (ready || is_closed(self)) return ready ? ready : 1;
+    if (self->is_dirty && has_unwatched_link(self)) return 1;
     add(waiting, &(Watch){.arena = self->peers[0].reader->arena});
     for (int i = 0; i < self->peer_count; i++) {
         watch_ring(self, (PyObject *)self->peers[i].reader, add, waiting);
@@ -209,7 +226,9 @@ static PyObject *Mailbox_flush(Mailbox *self, PyObject *Py_UNUSED(none)) {
 static PyObject *Mailbox_unsent(Mailbox *self, PyObject *Py_UNUSED(none)) {
     PyObject *peers = PyList_New(0);
     for (int i = 0; peers && i < self->peer_count; i++)
-        if (self->peers[i].unsent.end && mailbox_append(peers, PyLong_FromLong(i))) Py_CLEAR(peers);
+        if ((self->peers[i].is_watched = self->peers[i].unsent.end) &&
+            mailbox_append(peers, PyLong_FromLong(i)))
+            Py_CLEAR(peers);
     return peers;
 }
 

@@ -63,6 +63,7 @@ typedef struct {
     RingReader *reader;
     Bytes unsent, unparsed;
     bool has_blocks, is_awaited;
+    bool is_watched; /* Python knows that its function has left something unsent */
 } Peer;
 
 typedef enum { EDGE_LOCAL, EDGE_IN, EDGE_OUT } Direction;
@@ -158,7 +159,7 @@ typedef struct Activation {
     EdgeState *edges;
     Credit *credits;
     uint64_t *freed; /* by tap: the bytes that its port is done with */
-    PyObject *watchers, *owner;
+    PyObject *watchers, *owner, *failure;
     bool is_live, is_submitted, is_abandoned, is_cancelled, has_failed;
 } Activation;
 
@@ -181,11 +182,12 @@ typedef struct Mailbox {
     Activation *latest; /* the last that was looked up, while it is live */
     uint64_t submitted, completed, changes, held_below, now_ns;
     Py_ssize_t max_running, max_live, max_active, full, holds, queued_edges, awaited_edges;
+    Py_ssize_t backlogs; /* the rings for which the driver had something left, at the last look */
     Link brief, ready, held;
     BlockState *current;
     int verdict;
     PyObject *events, *garbage, *trash, *tracked;
-    bool is_dirty, is_closed, holds_exempt, has_rung;
+    bool is_dirty, is_closed, holds_exempt;
 } Mailbox;
 
 static inline Token *port_token(const PortState *port, uint64_t index) {

@@ -1,8 +1,8 @@
 /* An activation's ports, and the credit of the edges that feed them (M2, M3). */
 #include "mailbox.h"
 
-/* No writer is ever this far ahead. */
-#define ABSURD_ITEMS (UINT64_C(1) << 32)
+/* No writer is ever this far ahead of its credit. */
+#define ABSURD_ITEMS 1024
 
 #define FOR_TAPS(tap, mailbox, numbers) \
     for (int i_ = 0; i_ < (numbers).count && (tap = &(mailbox)->taps[(numbers).at[i_]]); i_++)
@@ -18,9 +18,9 @@ bool is_mutable(const Mailbox *mailbox, PyObject *value) {
     return length < 0 || (uint64_t)length > mailbox->max_bytes / mailbox->max_items;
 }
 
-static int make_room(PortState *port, uint64_t index) {
+static int make_room(const Mailbox *mailbox, PortState *port, uint64_t index) {
     if (index - port->cursor < port->room) return 0;
-    if (index - port->cursor > ABSURD_ITEMS)
+    if (index > Py_MAX(port->top, port->cursor) + mailbox->max_items + ABSURD_ITEMS)
         return PyErr_SetString(PyExc_ValueError, "an envelope is malformed"), -1;
     uint64_t room = 4 * port->room;
     while (index - port->cursor >= room) room *= 2;
@@ -64,7 +64,7 @@ int edge_deliver(Activation *self, int number, uint64_t index, PyObject *value, 
             self->freed[tap - mailbox->taps] += weight;
             continue;
         }
-        if (make_room(port, at)) return -1;
+        if (make_room(mailbox, port, at)) return -1;
         Token *token = port_token(port, at);
         if (token->is_there) return PyErr_SetString(PyExc_ValueError, "an item came twice"), -1;
         *token =

@@ -27,7 +27,6 @@ class Execution(Condition):
 
     #: The outputs in a list, or something whose `error()` to raise.
     outcome: Any = None
-    failure: Failure | Cut | None = None
     #: After a failure: the ports that will still get the items before it.
     surviving: frozenset[int] = frozenset()
     #: Its caller may put its staged messages here, for any thread to commit.
@@ -49,11 +48,15 @@ class Execution(Condition):
         return self.activation.is_submitted
 
     @property
+    def failure(self) -> Failure | Cut | None:
+        return self.activation.failure  # type: ignore[no-any-return]
+
+    @property
     def is_settled(self) -> bool:
-        return not self.activation.missing or self.failure is not None
+        return not self.activation.missing or self.activation.failure is not None
 
     def is_met(self) -> bool:
-        if not self.activation.missing or self.failure is not None:
+        if not self.activation.missing or self.activation.failure is not None:
             return True
         if self._streams:
             self.activation.keep_all()
@@ -71,22 +74,16 @@ class Execution(Condition):
     def fail(self, failure: Failure | Cut, surviving: frozenset[int] | None = None) -> bool:
         """Returns False for one that has succeeded. Without `surviving`, all of it is cancelled."""
         activation = self.activation
-        if not activation.missing and self.failure is None:
-            return False
-        activation.has_failed = True
-        if surviving is None or self.failure is None:
-            self.surviving = surviving or frozenset()
-        else:
-            self.surviving &= surviving
+        if surviving is not None:  # only the reactor's thread gives it
+            is_first = activation.failure is None
+            self.surviving = surviving if is_first else self.surviving & surviving
         try:
-            vars(self).setdefault("failure", failure)
+            return activation.fail(failure)
         finally:  # even if Ctrl-C comes in between
-            try:
-                if surviving is None:
-                    activation.cancel()
-            finally:
+            if surviving is not None:
                 activation.notify()
-        return True
+            elif activation.has_failed:
+                activation.cancel()
 
     def ending(self, port: int) -> Failure | Cut | bool | None:
         """For a stream that has no next item: why it never will, which is True at its end.
@@ -94,11 +91,13 @@ class Execution(Condition):
         The last stream to end waits for the whole execution. Its reader may drop its ref next, and
         that would cancel the steps that are left."""
         activation = self.activation
-        failure, ending = self.failure, activation.ending(port)
+        failure: Failure | Cut | None
+        failure, ending = activation.failure, activation.ending(port)
         if type(ending) is bytes:
             return failure or Failure(ending)
         if failure is not None:
-            return failure if ending is not None or port not in self.surviving else None
+            survives = port in self.surviving and activation.is_live and not activation.is_cancelled
+            return None if survives and ending is None else failure
         if ending is True and activation.missing:
             return None if all(map(activation.is_complete, self._streams)) else True
         return ending or None

@@ -7,7 +7,7 @@ from .execution import Until
 
 
 class Holds:
-    """For any thread. Executions that are submitted during a hold are not held."""
+    """For any thread. A hold does not stop the executions that are submitted during it."""
 
     def __init__(self, mailbox: Mailbox, observer: Observer) -> None:
         self._mailbox, self._observer = mailbox, observer
@@ -18,7 +18,7 @@ class Holds:
 
     @property
     def below(self) -> int:
-        return min(self._holders.copy().values(), default=0)
+        return max(self._holders.copy().values(), default=0)
 
     def add(self, holder: object) -> None:
         self._holders[holder] = self._mailbox.submitted

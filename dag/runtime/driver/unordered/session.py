@@ -96,6 +96,7 @@ class UnorderedSession(Session):
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False) -> Any:
         table, messages = self._table, None
         execution = Execution(self._mailbox, is_exempt, self._streams)
+        activation, table.calls[execution] = execution.activation, None
         try:
             table.begin(execution)
             messages, echoes = self._pack(args, kwargs)
@@ -103,10 +104,12 @@ class UnorderedSession(Session):
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refusal(refusal) from None
         finally:
-            table.end(execution)
-            if messages and not execution.is_submitted:
-                self._withdraw(messages)
-        if not execution.is_submitted:
+            activation.is_abandoned = True
+            del table.calls[execution]
+            if not activation.is_submitted:
+                activation.notify()
+                self._withdraw(messages or ())
+        if not activation.is_submitted:
             raise self._no_room()
         return self._make_refs(execution, echoes)
 
@@ -115,6 +118,7 @@ class UnorderedSession(Session):
     ) -> Any:
         table, messages = self._table, None
         execution = Execution(self._mailbox, is_exempt, self._streams)
+        activation, table.calls[execution] = execution.activation, None
         try:
             table.begin(execution)
             messages, echoes = self._pack(args, kwargs)
@@ -125,10 +129,12 @@ class UnorderedSession(Session):
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refusal(refusal) from None
         finally:
-            table.end(execution)
-            if messages and not execution.is_submitted:
-                self._withdraw(messages)
-        if not execution.is_submitted:
+            activation.is_abandoned, execution.messages = True, None
+            del table.calls[execution]
+            if not activation.is_submitted:
+                activation.notify()
+                self._withdraw(messages or ())
+        if not activation.is_submitted:
             raise await threads.run("report", self._no_room)
         return self._make_refs(execution, echoes)
 
@@ -144,8 +150,8 @@ class UnorderedSession(Session):
         activation, seconds = execution.activation, self.seconds(timeout)
         if not (execution.is_settled or execution.wait(seconds)):
             raise self.timed_out(execution.number, seconds)
-        if execution.failure is not None or activation.missing:
-            return execution.set_result(execution.failure or Cut(self.closed_error))
+        if activation.failure is not None or activation.missing:
+            return execution.set_result(activation.failure or Cut(self.closed_error))
         values: list[Any] = [None] * len(self._ports)
         for port in self._singles:
             if (token := activation.peek(port)) is None:
@@ -195,7 +201,11 @@ class UnorderedSession(Session):
         """With no reason, the graph has stopped."""
         if type(why) is Failure:
             self.supervisor.unread_errors.on_raised(execution.number, why)
-        return self.closed_error() if why is None else why.error()
+        error = self.closed_error() if why is None else why.error()
+        if isinstance(error, (StopIteration, StopAsyncIteration)):  # it would pass for the end
+            cause, error = error, RuntimeError(f"a stream has failed, and not ended: {error}")
+            error.__cause__ = cause
+        return error
 
     def timed_out(
         self, number: int, seconds: float | None, item: int | None = None

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from .....channels._native._core import wait
 from .....channels.codec import Failure, Fetchable
+from ....errors import ResultTimeoutError
 from .. import threads
 from ..refs import CompiledDAGRef, Resolver
 from .execution import Cut, Execution, Until
@@ -85,7 +86,7 @@ class StreamRef(CompiledDAGRef):
             else:
                 try:
                     return self.next(0)
-                except (StopIteration, TimeoutError):  # another thread has taken it
+                except (StopIteration, ResultTimeoutError):  # another thread has taken it
                     continue
 
     def _has_news(self, seconds: float | None) -> Until:

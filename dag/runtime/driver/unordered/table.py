@@ -118,6 +118,8 @@ class ExecutionTable(Condition):
         mailbox = self.mailbox
         if self._limit is None or (mailbox.holds and (mailbox.holds_exempt or not is_exempt)):
             return False
+        if mailbox.submitted - mailbox.completed < self._limit:
+            return False
         live = mailbox.live()
         return self._limit <= sum(
             bool(one.missing) and not (one.has_failed or one.is_cancelled) for one in live
@@ -127,24 +129,14 @@ class ExecutionTable(Condition):
         return Until(self.mailbox, lambda: self._may_commit(execution.is_exempt))
 
     def begin(self, execution: Execution) -> None:
-        """Call `end` afterwards, whatever happens."""
-        self.calls[execution] = None
+        """The caller has put it in `calls`. Whatever happens, it then takes it out and marks it as
+        abandoned, and does so itself, as Ctrl-C could come on entry to a function."""
         if self._refuses:
             raise RingClosed
         activation = execution.activation
         activation.owner = (
             on_collection(execution, activation.cancel) if self.streams else weakref.ref(execution)
         )
-
-    def end(self, execution: Execution) -> None:
-        activation = execution.activation
-        try:
-            activation.is_abandoned, execution.messages = True, None
-            if not activation.is_submitted:
-                activation.owner = None
-                activation.notify()
-        finally:
-            self.calls.pop(execution, None)
 
     def commit(self, staged: Sequence[Any], timeout: float | None, begun: Any) -> Execution | None:
         execution: Execution = begun.execution if type(begun) is _Call else begun

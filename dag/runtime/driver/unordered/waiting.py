@@ -62,13 +62,15 @@ class ExecutionWatch(Condition):
     def __init__(self, mailbox: Mailbox, executions: Iterable[Execution]) -> None:
         self._watch = watch = Watch(mailbox)
         self.is_met, self.close = watch.is_met, watch.close
+        # Ctrl-C can leave a token with its activation, so a token must not keep the execution.
+        self._executions = {object(): execution for execution in executions}
         mailbox.exchange()
-        for execution in executions:
-            watch.add((execution, id(self)), execution.activation, execution)
+        for token, execution in self._executions.items():
+            watch.add(token, execution.activation, execution)
 
     def take(self) -> list[Execution]:
         wait((self,), 0)
-        return [execution for execution, _ in self._watch.take()]
+        return list(map(self._executions.pop, self._watch.take()))
 
 
 class _LoopWaiters:

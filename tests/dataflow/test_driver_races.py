@@ -1,0 +1,170 @@
+"""The driver of an unordered graph under threads, asyncio and Ctrl-C."""
+
+import asyncio
+import gc
+import itertools
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from tensorwire.channels.platform.error_types import TaskCancelledError
+from tensorwire.dag import InputNode, wait
+from tests.dag.test_interrupts import interrupted
+from tests.support.actors import MAX_WAIT
+from tests.support.plain_cluster import compile_plain
+
+
+@pytest.fixture
+def actor(plain):
+    return plain()
+
+
+def counting(actor, **options):
+    with InputNode() as stop:
+        return compile_plain(actor.bind("echo", stop).each(), **options)
+
+
+def meanwhile(action, other, at):
+    """Run `action`, and `other` at its `at`th call or return, as another thread could."""
+    counter = itertools.count()
+    sys.setprofile(lambda *_: next(counter) == at and other())
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return next(counter) > at
+
+
+def test_an_interrupted_execute_leaves_nothing_to_wait_for(actor):
+    with counting(actor) as graph, ThreadPoolExecutor(1) as elsewhere:
+        for at in itertools.count():
+            was_cut = interrupted(lambda: graph.execute(range(10**9)), at, anywhere=False)
+            elsewhere.submit(graph.drain, 5).result()
+            if not was_cut:
+                break
+        assert at > 10 and not graph._session._table.calls
+
+
+def test_an_interrupted_read_neither_loses_nor_repeats_an_item(actor):
+    with counting(actor, stream_buffer_items=2) as graph:
+        stream, items = graph.execute(range(10**9)), []
+
+        def read():
+            for _ in range(3):
+                items.append(stream.next(MAX_WAIT))
+
+        for at in range(100):
+            interrupted(read, at, anywhere=False)
+        assert items == [*range(len(items))] and len(items) > 30
+
+
+def test_an_interrupted_wait_does_not_keep_a_dropped_stream_running(actor, gate):
+    with InputNode() as order, compile_plain(actor.bind("obey", order).each()) as graph:
+        for at in itertools.count():
+            refs = [graph.execute(gate)]
+            execution = weakref.ref(refs[0]._execution)
+            was_cut = interrupted(partial(wait, refs, timeout=0), at, anywhere=False)
+            refs.clear()
+            gc.collect(0)
+            assert execution() is None
+            if not was_cut:
+                break
+        gate.open()
+
+
+def test_a_cancel_that_races_with_the_end_does_not_undo_a_success(actor, new_gate):
+    def outcome(ref):
+        try:
+            return ref.get(MAX_WAIT)
+        except TaskCancelledError:
+            return "cancelled"
+
+    with InputNode() as order:
+        graph = compile_plain(actor.bind("obey", order).each())
+    with graph:
+        seen = set()
+        for at in itertools.count():
+            gate, outcomes = new_gate(), []
+            stream = graph.execute(gate)
+
+            def finish(gate=gate, stream=stream, outcomes=outcomes):
+                gate.open()
+                outcomes.append(outcome(stream))
+
+            if not meanwhile(stream.cancel, finish, at):
+                break
+            assert [*outcomes, outcome(stream)] in ([[*"passed"], []], ["cancelled"] * 2)
+            seen.add(type(outcomes[0]))
+        gate.open()
+        assert seen == {list, str}
+
+
+@pytest.mark.parametrize("kind", [StopIteration, StopAsyncIteration])
+def test_a_step_that_raises_the_end_of_iteration_does_not_pass_for_the_end(workers, kind):
+    async def read(stream):
+        return [item async for item in stream]
+
+    def step(item):
+        if item == 2:
+            raise kind
+        return item
+
+    with InputNode() as items:
+        graph = workers[0].apply.bind(step, workers[0].echo.bind(items).each()).compile()
+    with graph:
+        with pytest.raises(Exception, match=kind.__name__):
+            list(graph.execute(range(5)))
+        with pytest.raises(Exception, match=kind.__name__):
+            asyncio.run(read(graph.execute(range(5))))
+
+
+def test_threads_and_tasks_share_streams_and_each_item_goes_to_one(actor):
+    async def read_together(streams):
+        async def read(stream):
+            return [item async for item in stream]
+
+        return await asyncio.gather(*map(read, streams * 2))
+
+    def read_in_turn(streams):
+        return [list(stream) for stream in streams]
+
+    with counting(actor, stream_buffer_items=3) as graph, ThreadPoolExecutor(3) as pool:
+        streams = [graph.execute(range(n * 1000, n * 1000 + 500)) for n in range(4)]
+        readers = [pool.submit(read_in_turn, order) for order in (streams, streams[::-1])]
+        readers.append(pool.submit(asyncio.run, read_together(streams)))
+        parts = [part for reader in readers for part in reader.result(MAX_WAIT)]
+    assert all(part == sorted(part) for part in parts)
+    expected = [item for n in range(4) for item in range(n * 1000, n * 1000 + 500)]
+    assert sorted(itertools.chain(*parts)) == expected
+
+
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_another_threads_cancel_wakes_the_tasks_that_wait(actor, gate, tasks):
+    async def main(graph):
+        refs = [await graph.execute_async(gate) for _ in range(tasks)]
+        waiting = [ref.as_future() for ref in refs]
+        await asyncio.to_thread(gate.wait_until_reached)
+        for ref, future in zip(refs, waiting, strict=True):
+            threading.Timer(0.01, ref.cancel).start()
+            with pytest.raises(TaskCancelledError):
+                await asyncio.wait_for(future, MAX_WAIT)
+        gate.open()
+
+    with InputNode() as order, compile_plain(actor.bind("obey", order), ordered=False) as graph:
+        asyncio.run(main(graph))
+
+
+def test_a_second_midway_pause_stops_what_was_submitted_during_the_first(actor):
+    with InputNode() as value:
+        trained = compile_plain(actor.bind("echo", value), ordered=False)
+    with trained, counting(actor) as other, trained.paused(midway=True):
+        stream = other.execute(range(10**9))
+        assert stream.next(MAX_WAIT) == 0
+        with other.paused(midway=True), pytest.raises(TimeoutError):
+            for _ in range(1000):
+                stream.next(0.05)
+        assert stream.next(MAX_WAIT)
