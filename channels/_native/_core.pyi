@@ -194,7 +194,7 @@ class ActorLock:
     #: How many graphs the actor both drives and is in. With any, waits for a graph lend the lock.
     own_graphs: int
     def __new__(cls, on_wait: Callable[[], object], /) -> ActorLock: ...
-    def acquire(self) -> None:
+    def acquire(self, is_own_graph: bool = False, /) -> None:
         """Does nothing if this thread has it."""
     def release(self) -> None:
         """Does nothing unless this thread has it."""

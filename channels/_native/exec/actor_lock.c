@@ -113,8 +113,10 @@ PyObject *lends_actor(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyBool_FromLong(actor_lock_to_lend() != NULL);
 }
 
-static PyObject *ActorLock_acquire(ActorLock *self, PyObject *Py_UNUSED(none)) {
-    return actor_lock_acquire(self, false, NULL) ? NULL : Py_NewRef(Py_None);
+static PyObject *ActorLock_acquire(ActorLock *self, PyObject *args) {
+    int is_own_graph = false;
+    if (!PyArg_ParseTuple(args, "|p:acquire", &is_own_graph)) return NULL;
+    return actor_lock_acquire(self, is_own_graph, NULL) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *ActorLock_release(ActorLock *self, PyObject *Py_UNUSED(none)) {
@@ -157,7 +159,7 @@ static void ActorLock_dealloc(ActorLock *self) {
 }
 
 static PyMethodDef ActorLock_methods[] = {
-    {"acquire", METHOD(ActorLock_acquire), METH_NOARGS, NULL},
+    {"acquire", METHOD(ActorLock_acquire), METH_VARARGS, NULL},
     {"release", METHOD(ActorLock_release), METH_NOARGS, NULL},
     {"wake_waiters", METHOD(ActorLock_wake_waiters), METH_NOARGS, NULL},
     {0},

@@ -137,10 +137,13 @@ class Scheduler:
         schedulers = cls._of(driver)
         if any(scheduler._thread == threading.get_ident() for scheduler in schedulers):
             return True
-        if (execution := current_execution()) is None:
-            return False
         # Another driver's step lends the actor, unless it has been handed to the main thread.
         programs = [graph.program for scheduler in schedulers for graph in scheduler._graphs]
+        actors = filter(None, (one.serial_actor for one in programs))
+        if any(actor.is_in_step and actor.thread == threading.get_ident() for actor in actors):
+            return True
+        if (execution := current_execution()) is None:
+            return False
         return any(one.uses_main_thread or one.local is execution.graph for one in programs)
 
     def activity_elsewhere(self, graph: ScheduledGraph) -> tuple[str, float] | None:

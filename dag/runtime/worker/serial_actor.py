@@ -23,6 +23,8 @@ class SerialActor:
         self.lock = ActorLock(self._run_handed_over)
         self._call = "", 0.0
         self._handed_over: deque[Callable[[], None]] = deque()
+        #: Whether the actor's thread is running a step that was handed over to it.
+        self.is_in_step = False
         self._counting = threading.Lock()
         self._graphs_by_driver: Counter[str] = Counter()
 
@@ -49,7 +51,11 @@ class SerialActor:
 
     def _run_handed_over(self) -> None:
         while self._handed_over and threading.get_ident() == self.thread:
-            self._handed_over.popleft()()
+            try:
+                self.is_in_step = True
+                self._handed_over.popleft()()
+            finally:
+                self.is_in_step = False
 
     # On any thread.
 

@@ -1,7 +1,9 @@
 """Turns a block's operations into actions over its slots."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,8 +21,10 @@ from ..base_program import spread
 from ..transfers import Action, Slots
 from .admission import Admission
 from .edges import Edges
+from .failures import Failures
 from .generators import EXHAUSTED, AsyncGenerator, SyncGenerator, items_of
 from .iterators import StreamIterator
+from .joints import Run, Turns
 from .tasks import Step, StepTask, Tasks
 
 
@@ -32,6 +36,9 @@ class Runtime(Protocol):
     mailbox: Mailbox
     edges: Edges
     tasks: Tasks
+    failures: Failures
+    turns: Turns
+    uses_main_thread: bool
     admissions: dict[int, Admission]
     stopping: Latch
     loading: str
@@ -45,13 +52,8 @@ class Runtime(Protocol):
     def as_step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """On the main thread, if the steps run there."""
 
-    def fail(self, error: BaseException, step: str, doing: str = "") -> None:
-        """Report it, and end the block that is running with it."""
-
-    def fail_late(self, activation: Activation, error: BaseException, step: str) -> None:
-        """Report an error of a block that has ended."""
-
-    def leave(self, activation: Activation, block: int) -> None: ...
+    def in_turn(self, turn: int) -> AbstractContextManager[None]:
+        """Around an async step in lockstep."""
 
 
 def arguments_of(
@@ -74,6 +76,17 @@ def _is_async(method: Callable[..., Any], step: Step | None) -> bool:
     bodies = method, inspect.unwrap(method)
     is_async = any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in bodies)
     return is_async and step is not None
+
+
+def _keeping(garbage: list[Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What may be a loop's state goes with the garbage, which the step's own thread frees."""
+    garbage.append((args, kwargs))
+    try:
+        garbage.append(result := method(*args, **kwargs))
+    except BaseException as error:
+        garbage.append(error)
+        raise
+    return result
 
 
 class BlockActions:
@@ -105,7 +118,7 @@ class BlockActions:
         load = runtime.edges.load_held if port.mode is PortMode.HELD else runtime.edges.load
 
         def fail(_: Slots, error: BaseException) -> None:
-            runtime.fail(error, port.label, runtime.loading)
+            runtime.failures.fail(error, port.label, runtime.loading)
 
         return _core.taking(self._mailbox, take.port, load, take.slot, fail)
 
@@ -122,7 +135,7 @@ class BlockActions:
         runtime, slot, label = self._runtime, operation.slot, self._block.label
         if isinstance(operation, Put):
             edge, writer = operation.edge, None
-            pack = runtime.edges.snapshot if operation.copies else None
+            pack: Any = runtime.edges.snapshot if operation.copies else None
         else:
             edge, writer = runtime.edges.writers[operation.channel]
             pack = writer.pack
@@ -130,7 +143,7 @@ class BlockActions:
         def fail(_: Slots, error: BaseException, unsent: Message = b"") -> None:
             if writer is not None:
                 writer.withdraw(unsent)
-            runtime.fail(error, label, "sending its result")
+            runtime.failures.fail(error, label, "sending its result")
 
         writes = [one for one in self._operations if isinstance(one, (Put, Write))]
         is_last = operation is [one for one in writes if one.slot == slot][-1]
@@ -149,10 +162,9 @@ class BlockActions:
                 "would block its actor. Give it the stream itself, or stream.collect()"
             )
         if kind is Kind.CALL:
-            method = runtime.method(operation)
             if (step := runtime.async_step(operation)) is not None:
-                return self._starting(step, method, operation)
-            return self.calling(runtime.as_step(method), operation)
+                return self._starting(step, runtime.method(operation), operation)
+            return self.calling(self.sync_method(operation), operation)
         if kind is Kind.OPEN:
             return self._opening(operation)
         if kind is Kind.ADVANCE:
@@ -160,6 +172,12 @@ class BlockActions:
         if kind is Kind.ENTER:
             return self._entering()
         return self.calling(self._builtin(), operation)
+
+    def sync_method(self, operation: Compute) -> Callable[..., Any]:
+        runtime, method = self._runtime, self._runtime.method(operation)
+        if runtime.uses_main_thread and self._block.loop is not None:
+            method = partial(_keeping, self._mailbox.garbage, method)
+        return runtime.as_step(method)
 
     def calling(self, function: Callable[..., Any], operation: Compute) -> Action:
         call, results, label = (
@@ -174,10 +192,10 @@ class BlockActions:
                 if results:
                     spread(value, slots, results, label)
             except BaseException as error:
-                self._runtime.fail(error, label)
+                self._runtime.failures.fail(error, label)
 
         def otherwise(slots: Slots, error: BaseException | None) -> None:
-            return compute(slots) if error is None else self._runtime.fail(error, label)
+            return compute(slots) if error is None else self._runtime.failures.fail(error, label)
 
         args: Any = operation.args
         if len(results) != 1 or not operation.takes_only_slots:
@@ -244,11 +262,15 @@ class BlockActions:
         return self._arguments.caller(partial(partial, method), operation)
 
     def _opening(self, operation: Compute) -> Action:
-        bind = self._binding(self._runtime.method(operation), operation)
-        step, (result,) = self._runtime.async_step(operation), operation.results
+        runtime = self._runtime
+        bind = self._binding(runtime.method(operation), operation)
+        step, (result,) = runtime.async_step(operation), operation.results
 
         def open_generator(slots: Slots) -> None:
-            call, iterators = bind(slots), [slots[slot] for slot in self._iterators]
+            try:
+                call, iterators = bind(slots), [slots[slot] for slot in self._iterators]
+            except Exception as error:
+                return runtime.failures.fail(error, operation.label)
             slots[result] = AsyncGenerator(step, call, iterators) if step else SyncGenerator(call)
 
         return open_generator
@@ -277,27 +299,61 @@ class BlockActions:
             try:
                 store(advance(generator), slots)
             except BaseException as error:
-                runtime.fail(error, operation.label)
+                runtime.failures.fail(error, operation.label)
 
         return take_item
 
     def _starting(self, step: Step, method: Callable[..., Any], operation: Compute) -> Action:
         mailbox, number, bind = self._mailbox, self._number, self._binding(method, operation)
-
-        def store(value: Any, slots: Slots) -> None:
-            mailbox.activation.memo(number, None)
-            spread(value, slots, operation.results, operation.label)
-
-        on_result = partial(self._on_result, store)
+        on_result = partial(self._on_result, partial(self._store, operation))
 
         def start(slots: Slots) -> None:
-            task = StepTask(step, bind(slots), [slots[slot] for slot in self._iterators])
+            try:
+                task = StepTask(step, bind(slots), [slots[slot] for slot in self._iterators])
+            except Exception as error:
+                return self._runtime.failures.fail(error, operation.label)
             slots[:] = self._arguments.blank  # so that the task is the last to hold its arguments
             mailbox.activation.memo(number, task)
             mailbox.verdict = _core.VERDICT_SUSPENDED
             task.start(mailbox.activation, number, mailbox.item, on_result)
 
         return start
+
+    def _store(self, operation: Compute, value: Any, slots: Slots) -> None:
+        self._mailbox.activation.memo(self._number, None)
+        spread(value, slots, operation.results, operation.label)
+
+    def entering(self, action: Action) -> Run:
+        """For a joint that runs on the scheduler's thread."""
+
+        def run(activation: Activation, slots: Slots, turn: int, then: Callable[[], None]) -> None:
+            resuming = self._number, self.position, action, slots, 0
+            self._runtime.turns.finish(turn, activation.resume, *resuming)
+            then()
+
+        return run
+
+    def entering_async(self, step: Step, operation: Compute) -> Run:
+        """Its peers would wait for it, so neither a pause nor a cancellation stops the step."""
+        runtime, store = self._runtime, partial(self._store, operation)
+        call = self._arguments.caller(runtime.method(operation), operation)
+
+        async def in_turn(slots: Slots, turn: int) -> Any:
+            with runtime.in_turn(turn):
+                result = call(slots)
+                return await result if inspect.iscoroutine(result) else result
+
+        def on_result(turn: int, then: Callable[[], None], *outcome: Any) -> None:
+            runtime.turns.finish(turn, self._on_result, store, *outcome)
+            then()
+
+        def run(activation: Activation, slots: Slots, turn: int, then: Callable[[], None]) -> None:
+            task = StepTask(step, partial(in_turn, slots.copy(), turn), [])
+            slots.clear()  # so that the task is the last to hold its arguments
+            task.may_be_held, item = False, activation.progress(self._number)[1]
+            task.start(activation, self._number, item, partial(on_result, turn, then))
+
+        return run
 
     def _on_result(
         self,
@@ -308,6 +364,9 @@ class BlockActions:
         took_ns: int,
     ) -> None:
         runtime, activation, block = self._runtime, task.activation, self._block
+        runtime.tasks.errors.pop(task, None)
+        if error is None and task.iterators:
+            error = next((one.load_error for one in task.iterators if one.load_error), None)
         is_last = block.kind is Kind.CALL or error is not None or held[0] is EXHAUSTED
         failures = [one.failure for one in task.iterators if one.failure and is_last]
 
@@ -315,21 +374,22 @@ class BlockActions:
             if failures:  # whatever the step has made of it
                 return activation.stop(self._number, 0, failures[0].message)
             if error is not None:
-                return runtime.fail(error, block.label)
+                return runtime.failures.fail(error, block.label)
             try:
                 store(held[0] if block.loop is not None else held.pop(), slots)
             except RingClosed:
                 raise
             except Exception as problem:
-                runtime.fail(problem, block.label)
+                runtime.failures.fail(problem, block.label)
 
         if not activation.is_finished(self._number):
             slots = self._arguments.blank.copy()
             activation.resume(self._number, self.position, finish, slots, took_ns)
-            for iterator in task.iterators if is_last and error is None else ():
+            # An error of the step's own makes the driver close them.
+            for iterator in task.iterators if is_last and (error is None or failures) else ():
                 if not activation.is_finished(iterator.block):
-                    runtime.leave(activation, iterator.block)
-        elif error is not None and not failures:
-            runtime.fail_late(activation, error, block.label)
+                    runtime.failures.leave(activation, iterator.block)
+        elif error is not None and not failures and not isinstance(error, asyncio.CancelledError):
+            runtime.failures.fail_late(activation, error, block.label)
         if held or error is not None:  # they may be all that holds a loop's state
             self._mailbox.garbage.append((held, error))

@@ -23,12 +23,13 @@ class Cleanup:
         tasks: Tasks,
         executor: Executor,
         actor: SerialActor | None,
+        is_own_graph: bool,
         loop: asyncio.AbstractEventLoop | None,
         as_step: Callable[[Callable[[], None]], Callable[[], None]],
     ) -> None:
         """`as_step` moves a call to the main thread, if the steps run there."""
         self._tasks, self._executor, self._actor = tasks, executor, actor
-        self._loop, self._as_step = loop, as_step
+        self._is_own_graph, self._loop, self._as_step = is_own_graph, loop, as_step
         self._garbage = tasks.mailbox.garbage
 
     def close(
@@ -69,7 +70,7 @@ class Cleanup:
             self._loop.call_soon_threadsafe(self._free_on_loop, self._take_garbage(), then)
             return
         if self._garbage:
-            self._executor.run_aside(0, self._garbage.clear)
+            self._executor.run_aside(0, self._as_step(self._garbage.clear))
         if then is not None:
             then()
 
@@ -88,11 +89,12 @@ class Cleanup:
         for task in tuple(self._tasks.live):
             if not task.is_closed:
                 task.close(lambda: None)
+        self._tasks.log_errors()
         generators = [one for one in self._garbage if isinstance(one, SyncGenerator)]
-        if not (generators or self._garbage):
+        if not self._garbage:
             return
         if self._actor is not None:
-            self._actor.lock.acquire()
+            self._actor.lock.acquire(self._is_own_graph)
         try:
             while generators:
                 _close_quietly(generators.pop())

@@ -88,8 +88,6 @@ class Edges:
 
     def close(self) -> None:
         self.outboxes.close()
-        for transfer in self.transfers:
-            transfer.close()
 
 
 def _unpack_now(reader: EdgeReader, hold: Callable[..., Any], message: Any) -> Any:

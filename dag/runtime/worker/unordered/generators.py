@@ -1,5 +1,6 @@
 """A generator step, from its first item to its end."""
 
+import asyncio
 import inspect
 import types
 from collections import deque
@@ -60,16 +61,42 @@ class AsyncGenerator(StepTask):
         self._generator = iterator
         del made
         try:
-            while not self.is_closed:
-                held = [await _with_modes(self._modes, anext(iterator, EXHAUSTED))]
+            advance: Awaitable[Any] = anext(iterator, EXHAUSTED)
+            while True:
+                held = [await _with_modes(self._modes, advance)]
+                if self._is_cancelled:  # the generator has caught that, and gone on
+                    raise asyncio.CancelledError
                 if held[0] is EXHAUSTED:
                     return self._give(held)
                 self._give(held)
-                await self._next_request()
-                await self.take_place()
+                is_interrupted = await self._wait_to_go_on()
+                advance = _interrupt(iterator) if is_interrupted else anext(iterator, EXHAUSTED)
         finally:
             if hasattr(iterator, "aclose"):
                 await _with_modes(self._modes, iterator.aclose())
+
+    async def _wait_to_go_on(self) -> bool:
+        """Returns whether the generator has cancelled its own task meanwhile, as a timeout or a
+        task group around its `yield` does."""
+        is_interrupted = False
+        while True:
+            try:
+                await self._next_request()
+                await self.take_place()
+                return is_interrupted
+            except asyncio.CancelledError:
+                if self._is_cancelled:
+                    raise
+                is_interrupted = True
+
+
+async def _interrupt(iterator: Any) -> Any:
+    if not hasattr(iterator, "athrow"):
+        raise asyncio.CancelledError
+    try:
+        return await iterator.athrow(asyncio.CancelledError())
+    except StopAsyncIteration:
+        return EXHAUSTED
 
 
 async def _as_async(iterator: Iterator[Any]) -> Any:

@@ -28,6 +28,8 @@ class StreamIterator:
         self.task: Callable[[], StepTask | None] = lambda: None
         #: The error that it has raised in an item's place, which no step can undo.
         self.failure: Failure | None = None
+        #: Likewise for an item that could not be loaded, of which nobody else knows.
+        self.load_error: BaseException | None = None
 
     def __aiter__(self) -> "StreamIterator":
         return self
@@ -40,27 +42,45 @@ class StreamIterator:
                 await self._wait()
                 continue
             index, edge, value = token
-            if index % _ITEMS_PER_TURN == _ITEMS_PER_TURN - 1:
-                await asyncio.sleep(0)
-            if type(value) is Fetchable:  # fetching references blocks
-                await asyncio.to_thread(value.fetch)
+            is_fetchable = type(value) is Fetchable  # fetching references blocks
+            if is_fetchable or index % _ITEMS_PER_TURN == _ITEMS_PER_TURN - 1:
+                await (asyncio.to_thread(value.fetch) if is_fetchable else asyncio.sleep(0))
+                if not self._is_next(index):
+                    continue
             if edge >= 0:
-                value = self._load(edge, value)
+                value = self._loaded(edge, value)
             try:
                 del activation[port, index, 1]
-            except IndexError:  # another task has taken it
+            except IndexError:  # the scheduler's thread has closed the port
                 continue
             return value
+
+    def _is_next(self, index: int) -> bool:
+        """Another task may have taken it, and a message can be loaded only once."""
+        token = self._activation.peek(self._port)
+        return token is not None and token[0] == index
+
+    def _loaded(self, edge: int, message: Any) -> Any:
+        if self.load_error is not None:
+            raise self.load_error
+        try:
+            return self._load(edge, message)
+        except Exception as error:
+            self.load_error = error
+            raise
 
     async def _wait(self) -> None:
         """Without the step's place. It raises if there will be no next item."""
         activation, port, loop = self._activation, self._port, asyncio.get_running_loop()
-        wake = waker(loop, changed := loop.create_future())
+        task, wake = self.task(), waker(loop, changed := loop.create_future())
         activation.watch(wake, self._tasks.mailbox.events)
         try:
             if (ending := activation.ending(port)) is not None:
+                if ending is False and task is not None:  # else it would be cancelled twice
+                    task.cancel()
+                    await asyncio.sleep(0)
                 raise self._error_for(ending)
-            if (task := self.task()) is not None:
+            if task is not None:
                 task.leave_place()
             try:
                 if activation.peek(port) is None and activation.ending(port) is None:

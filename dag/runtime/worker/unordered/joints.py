@@ -1,7 +1,8 @@
 """The two things that wait for a reservation: a block in lockstep, and a communicator's edge."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from .....channels._native._core import VERDICT_SUSPENDED, Activation, Mailbox, RingClosed
 from .....channels.codec import Message
@@ -10,6 +11,25 @@ from .....channels.transport.device.communicator import TensorSender
 from ..transfers import CommunicatorFailed, Slots
 from .outboxes import detached, size_of
 from .reservations import Reservations, Ticket
+
+#: Resumes a block with these slots, in this turn, and calls the last argument when it has run.
+Run: TypeAlias = Callable[[Activation, Slots, int, Callable[[], None]], None]
+
+
+class Turns:
+    """Only steps in lockstep have an order that a named group's members agree on."""
+
+    def __init__(self) -> None:
+        #: The one that the scheduler's thread is working on.
+        self.current: int | None = None
+        self.finished = 0
+
+    def finish(self, turn: int, function: Callable[..., None], *args: Any) -> None:
+        self.current = turn
+        try:
+            function(*args)
+        finally:
+            self.current, self.finished = None, turn + 1
 
 
 class Vote:
@@ -35,9 +55,8 @@ class JointBlock:
         reservations: Reservations,
         joint: int,
         block: int,
-        run: Callable[[Activation, Slots, int], None],
+        run: Run,
     ) -> None:
-        """`run` resumes the block with these slots, in this turn."""
         self._mailbox, self._reservations = mailbox, reservations
         self._joint, self._block, self._run = joint, block, run
         self._committed: Vote | None = None
@@ -64,11 +83,16 @@ class JointBlock:
         vote.is_committed, self._committed = True, vote
         return True
 
-    def enter(self, ticket: Ticket, turn: int) -> None:
+    def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
+        vote = self._committed
+        assert vote is not None
+        self._run(vote.activation, vote.slots, turn, partial(self._leave, ticket, on_left))
+
+    def _leave(self, ticket: Ticket, on_left: Callable[[], None]) -> None:
         assert self._committed is not None
         self._committed.activation.memo(self._block, None)
-        self._run(self._committed.activation, self._committed.slots, turn)
         self.skip(ticket)
+        on_left()
 
     def skip(self, ticket: Ticket) -> None:
         vote, self._committed = self._committed, None
@@ -76,6 +100,11 @@ class JointBlock:
         vote.is_committed = False
         if vote.then is not None:
             vote.close(vote.then)
+
+    def close(self) -> None:
+        if (vote := self._committed) is not None:
+            self._mailbox.garbage.append(vote.slots)
+            self._committed, vote.slots, vote.then = None, [], None
 
 
 class _Transfer:
@@ -112,7 +141,7 @@ class Sending(_Transfer):
         self._reservations.vote(ticket)
         return size
 
-    def enter(self, ticket: Ticket, turn: int) -> None:
+    def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
         activation, message, tensors = self._queued.pop(ticket)
         try:
             self._sender.ring.send(message)
@@ -122,6 +151,7 @@ class Sending(_Transfer):
         except BaseException as error:
             raise CommunicatorFailed(error, self._label, "sending its tensors") from None
         activation.unpin()
+        on_left()
 
     def close(self) -> None:
         self._queued.clear()
@@ -139,7 +169,7 @@ class Receiving(_Transfer):
         self._mailbox = mailbox
         reservations.members[self._joint] = self
 
-    def enter(self, ticket: Ticket, turn: int) -> None:
+    def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
         try:
             arrival = self._receiver.unpack(self._receiver.ring.receive() or b"")
         except RingClosed:
@@ -149,6 +179,7 @@ class Receiving(_Transfer):
         held = self._hold(lambda: arrival.finish())
         if (activation := self._mailbox.find(ticket.execution)) is not None:
             activation.deliver(self._edge, ticket.item, held, ticket.size)
+        on_left()
 
     def close(self) -> None:
         pass

@@ -12,7 +12,8 @@ from .....channels.transport.tcp.writer import TcpWriter
 def size_of(message: Message) -> int:
     if type(message) is bytes:
         return len(message)
-    return sum(memoryview(frame).nbytes for frame in message)  # type: ignore[arg-type]
+    frames: Any = message
+    return sum(memoryview(frame).nbytes for frame in frames)
 
 
 def detached(message: Message) -> Message:
@@ -65,7 +66,8 @@ class Outboxes:
     def sources(self, unsent: list[int]) -> list[Any]:
         """What to wait for, to send the backlogs and these peers' envelopes."""
         links = [self._links[peer] for peer in unsent if peer in self._links]
-        return [source for writer in (*self._backlogs, *links) for source in writer.sources]
+        writers: list[EdgeWriter | TcpWriter] = [*self._backlogs, *links]
+        return [source for writer in writers for source in writer.sources]
 
     def close(self) -> None:
         self._backlogs.clear()

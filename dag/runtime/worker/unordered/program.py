@@ -1,18 +1,14 @@
 """One actor's part of an unordered graph, ready to run.
 
 The mailbox runs the blocks that are ready, and returns here for whatever else has to be done: its
-events. A block that fails or leaves a stream tells the driver, which knows the whole graph and
-answers with the blocks to stop. The execution is not over on this actor until that answer has come.
+events.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
-
-import msgpack
 
 from .....channels._native import _core
 from .....channels._native._core import Activation, Latch, RingClosed
@@ -22,20 +18,22 @@ from .....channels.transport.shm.mesh import Mesh
 from ....compiler.mailbox import ROOT, Block, Iterate, Kind, Put, Take
 from ....compiler.plan import CollectiveOp, Compute
 from ... import protocol
-from ...assignment import Assignment
+from ...assignment import Assignment, this_driver
 from ...mailbox import open_mailbox
-from ..base_program import ActorExit, BaseProgram, without_our_frames
+from ..base_program import BaseProgram
 from ..transfers import HALTED, Action, Slots, Transfers
 from . import admission, reservations
 from .actions import BlockActions, arguments_of
 from .admission import Admission
 from .cleanup import Cleanup
 from .edges import Edges
-from .joints import JointBlock
+from .failures import Failures
+from .joints import JointBlock, Turns
+from .midway import Hold
+from .notices import Notices
 from .reservations import Reservations
 from .tasks import Step, Tasks
 
-_FULL_LINK_SECONDS = 0.0005
 _FLAGS = {
     Kind.ADVANCE: _core.BLOCK_EXPANDS,
     Kind.ITERATOR: _core.BLOCK_PASSIVE,
@@ -60,18 +58,10 @@ class UnorderedProgram(BaseProgram):
         super().__init__(instance, assignment, mesh, report, wake)
         actor, dataflow = assignment.plan, assignment.dataflow
         assert actor.mailbox is not None and dataflow is not None
-        self._report_at, self._tell = report, tell
         self.plan, self.scopes = actor.mailbox, dataflow.scopes
         self.stopping, self.loading = self._stopping, self._loading
-        self._peer_of = {link.peer: number for number, link in enumerate(self.plan.links)}
-        self._block_at = {at: n for n, one in enumerate(self.plan.blocks) for at in one.operations}
-        #: The turn of the joint that is running, and how many turns are over, for named groups.
-        self._turn: int | None = None
-        self._turns = 0
-        self._is_in_joint = False
-        #: The pause that the scheduler's thread has seen begin, by its `below`.
-        self._seen_hold = 0
-        self.admissions = self._admissions()
+        self.turns = Turns()
+        self._limited = {n for n, scope in enumerate(self.scopes) if scope.max_active is not None}
         self.edges = Edges(self.plan, assignment, mesh)
         self._writers += [writer for _, writer in self.edges.writers.values()]
         by_key = dict(zip(actor.constants, constants, strict=True))
@@ -90,6 +80,9 @@ class UnorderedProgram(BaseProgram):
             {},
         )
         try:
+            self._notices = Notices(self.mailbox, self.plan, mesh.party, lambda: self.stopped)
+            self.failures = Failures(self, self._environment.is_exit, report, tell)
+            self.admissions = self._admissions()
             self._blocks = [BlockActions(self, n, actor, one) for n, one in enumerate(arguments)]
             self._prepare(assignment)
         except BaseException:
@@ -97,15 +90,16 @@ class UnorderedProgram(BaseProgram):
             raise
 
     def _admissions(self) -> dict[int, Admission]:
-        counts = Counter(block.loop for block in self.plan.blocks if block.loop is not None)
-        return {
-            loop: Admission(scope, count, partial(self._send, scope.leader, admission.EXITED, loop))
-            for loop, count in counts.items()
-            if (scope := self.scopes[loop]).max_active is not None
-        }
+        counts = Counter(block.loop for block in self.plan.blocks)
+        admissions = {}
+        for loop in self._limited.intersection(counts):
+            scope = self.scopes[loop]
+            tell_leader = partial(self._notices.send, scope.leader, admission.EXITED, loop)
+            admissions[loop] = Admission(scope, counts[loop], tell_leader)
+        return admissions
 
     def _layout(self, block: Block, blank: Slots) -> tuple[Any, ...]:
-        notifies = block.is_exit or block.loop in self.admissions or block.joint is not None
+        notifies = block.is_exit or block.loop in self._limited or block.joint is not None
         flags = _FLAGS.get(block.kind, 0) | _core.BLOCK_NOTIFIES * notifies
         flags |= _core.BLOCK_ONCE * (block.scope == ROOT)
         actions, ports = block.operations, block.ports
@@ -118,11 +112,12 @@ class UnorderedProgram(BaseProgram):
         self._reservations = Reservations(
             mesh.party,
             assignment.dataflow.joints,
-            self._send,
-            self._flush_to,
+            self._notices.send,
+            self._notices.flush_to,
             self.tasks.post,
             lambda execution: execution < mailbox.held_below,
         )
+        self._hold = Hold(self.tasks, self._reservations)
         for transfer in self.edges.transfers:
             transfer.attach(mailbox, self._reservations)
         self._transfers = Transfers(mesh, assignment, self._fail, self.serial_actor, self._unlock)
@@ -136,14 +131,17 @@ class UnorderedProgram(BaseProgram):
         self._open_executor([None] * len(actions))
         mailbox.attach(self.executor, self._actions)
         loop = self._any_step and self._any_step.loop
-        self._cleanup = Cleanup(self.tasks, self.executor, self.serial_actor, loop, self.as_step)
-        self._handlers: dict[str, Callable[..., None]] = {
-            protocol.CLOSE: self._on_close,
-            protocol.ABORT: self._on_abort,
+        is_own = self._driver == this_driver()
+        self._cleanup = Cleanup(
+            self.tasks, self.executor, self.serial_actor, is_own, loop, self.as_step
+        )
+        self._notices.handlers = {
+            protocol.CLOSE: self.failures.on_close,
+            protocol.ABORT: self.failures.on_abort,
             admission.EXITED: lambda loop, execution: self.admissions[loop].on_exited(execution),
             reservations.VOTE: self._reservations.on_vote,
-            reservations.RESERVE: partial(self._communicating, self._reservations.on_reserve),
-            reservations.GO: partial(self._communicating, self._reservations.on_go),
+            reservations.RESERVE: self._reservations.on_reserve,
+            reservations.GO: self._reservations.on_go,
         }
 
     # For the actions.
@@ -167,70 +165,27 @@ class UnorderedProgram(BaseProgram):
         assert self.serial_actor is not None
         return partial(self._handover.to_actors_thread, self.serial_actor, self._wake, function)
 
-    @property
-    def _block(self) -> int:
-        return self._block_at[self.executor.current or 0]
-
-    def fail(self, error: BaseException, step: str, doing: str = "") -> None:
-        if self._environment.is_exit(error):
-            raise ActorExit(step) from None
-        if self.stopped:
-            raise RingClosed from None
-        if self._turn is not None:
-            self.local.on_step_failed(self._turn, step, error)
-        failure = self._fail(without_our_frames(error), step, doing)
-        self.mailbox.activation.stop(self._block, 0, failure.message)
-
-    def _fail(self, error: BaseException, step: str, doing: str = "") -> Failure:
-        activation, item, block = self.mailbox.activation, self.mailbox.item, self._block
-        plan = self.plan.blocks[block]
-        place = f"execution {activation.number}"
-        if plan.scope != ROOT:
-            place = (
-                f"{'turn' if self.scopes[plan.scope].kind == 'loop' else 'item'} {item} of {place}"
-            )
-        failure = Failure.of(error, step, f"{doing}, in {place}" if doing else f"running {place}")
-        activation.pin()
-        self.mailbox.flush()
-        # A turn is complete although it could not be told whether another follows.
-        self._report_at(activation.number, failure, block, item + (plan.kind is Kind.REPEAT))
-        return failure
-
-    def fail_late(self, activation: Activation, error: BaseException, step: str) -> None:
-        if self._environment.is_exit(error):
-            raise ActorExit(step) from None
-        doing = f"closing it in execution {activation.number}"
-        self._report_at(activation.number, Failure.of(without_our_frames(error), step, doing))
-
-    def leave(self, activation: Activation, block: int) -> None:
-        activation.pin()
-        self._tell([protocol.LEFT, activation.number, block])
+    def in_turn(self, turn: int) -> AbstractContextManager[None]:
+        return self.local.async_step(turn)
 
     def _in_joint(self, number: int, operation: Compute) -> Action:
         own, joint = self._blocks[number], self.plan.blocks[number].joint
         assert joint is not None
+        action: Action
         if isinstance(operation, CollectiveOp):
             action = partial(self._collective, self._transfers.collective(operation))
+        elif (step := self.async_step(operation)) is None:
+            action = own.calling(own.sync_method(operation), operation)
         else:
-            self.async_step(operation)
-            action = own.calling(
-                self._method(operation.method, operation.concurrency_group), operation
-            )
-        (action,) = self.annotations.around([action], [operation.label])
-
-        def run(activation: Activation, slots: Slots, turn: int) -> None:
-            self._turn = turn
-            try:
-                activation.resume(number, own.position, action, slots, 0)
-            finally:
-                self._turn, self._turns = None, turn + 1
-
+            run = own.entering_async(step, operation)
+            return JointBlock(self.mailbox, self._reservations, joint, number, run).vote
+        run = own.entering(*self.annotations.around([action], [operation.label]))
         return JointBlock(self.mailbox, self._reservations, joint, number, run).vote
 
     def _collective(self, collective: Action, slots: Slots) -> None:
         collective(slots)
         if slots[HALTED] is not None:
-            self.mailbox.activation.stop(self._block, 0, slots[HALTED].message)
+            self.failures.end_with(slots[HALTED])
 
     # For the scheduler.
 
@@ -274,8 +229,7 @@ class UnorderedProgram(BaseProgram):
             if type(event) is not tuple:
                 event()
             elif len(event) == 1:
-                kind, *fields = msgpack.unpackb(event[0])
-                self._handlers[kind](*fields)
+                self._notices.handle(event[0])
             else:
                 activation, block, *memo, is_unchosen = event
                 del event
@@ -291,82 +245,38 @@ class UnorderedProgram(BaseProgram):
         if block.joint is not None:
             self._reservations.forget_votes(block.joint, activation.number)
         if is_unchosen and block.is_exit:
-            self.leave(activation, number)
+            self.failures.leave(activation, number)
 
         def then() -> None:
             if block.loop in self.admissions:
                 self.admissions[block.loop].on_block_ended(activation.number)
             activation.unpin()
 
-        on_error = partial(self.fail_late, activation, step=block.label)
+        on_error = partial(self.failures.fail_late, activation, step=block.label)
         self._cleanup.close(memo, self._blocks[number].position, on_error, then)
-
-    def _send(self, party: int, kind: str, *fields: Any) -> None:
-        if party == self.mesh.party:
-            self.mailbox.events.append(partial(self._handlers[kind], *fields))
-        else:
-            self.mailbox.notice(self._peer_of[party], msgpack.packb((kind, *fields)))
-
-    def _flush_to(self, parties: Sequence[int]) -> None:
-        peers, mailbox = set(map(self._peer_of.__getitem__, parties)), self.mailbox
-        mailbox.flush()
-        while mailbox.is_dirty and not peers.isdisjoint(mailbox.unsent()):
-            if self.stopped:
-                raise RingClosed
-            time.sleep(_FULL_LINK_SECONDS)
-            mailbox.exchange()
-
-    def _communicating(self, handler: Callable[..., None], *fields: Any) -> None:
-        self._is_in_joint = True
-        try:
-            handler(*fields)
-        finally:
-            self._is_in_joint = False
-
-    def _on_close(self, execution: int, is_answer: bool, blocks: Sequence[int]) -> None:
-        if (activation := self.mailbox.find(execution)) is not None:
-            for block in blocks:
-                activation.stop(block, 0, None)
-            if is_answer:
-                activation.unpin()
-
-    def _on_abort(
-        self, execution: int, survivors: list[int], limited: list[int], item: int, report: bytes
-    ) -> None:
-        if (activation := self.mailbox.find(execution)) is not None:
-            for block in sorted(set(range(len(self.plan.blocks))).difference(survivors)):
-                activation.stop(block, 0, report)
-            for block in limited:
-                activation.stop(block, item, report)
 
     # For any thread.
 
     def hold(self, below: int) -> None:
-        """No step of the executions under this number begins, until it is lowered."""
-        if self.mailbox.is_closed:
-            return
-        self.mailbox.hold(below)
-        self.tasks.release()
-        self.tasks.post(partial(self._on_hold, below))
+        self._hold.set(below)
 
-    def _on_hold(self, below: int) -> None:
-        self._seen_hold = below
-        self._reservations.release_held()
+    def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
+        return self._reservations.holder()
 
     def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
         return self._reservations.holder()
 
     def is_still(self, below: int) -> bool:
-        is_running = any(task.activation.number < below for task in tuple(self.tasks.running))
-        return self._seen_hold == below and not is_running and self._reservations.is_idle
+        return self._hold.is_still(below)
 
     @property
     def is_communicating(self) -> bool:
-        is_transferring = self._is_in_joint and self.executor.current is None
+        is_transferring = self._reservations.is_entering and self.executor.current is None
         return is_transferring or super().is_communicating
 
     def activity(self) -> tuple[str, float] | None:
-        return super().activity() or (("is in a transfer", 0.0) if self._is_in_joint else None)
+        transfer = ("is in a transfer", 0.0) if self._reservations.is_entering else None
+        return super().activity() or transfer
 
     # What the base class asks.
 
@@ -376,6 +286,9 @@ class UnorderedProgram(BaseProgram):
     @property
     def _execution(self) -> int:
         return self.mailbox.activation.number
+
+    def _fail(self, error: BaseException, step: str, doing: str = "") -> Failure:
+        return self.failures.report(error, step, doing)
 
     def _name(self, operation: Any) -> str:
         if isinstance(operation, Take):
@@ -395,18 +308,16 @@ class UnorderedProgram(BaseProgram):
 
     def _on_swallowed(self, slots: Any, position: int, error: BaseException) -> None:
         if not self.mailbox.verdict or self.mailbox.verdict == _core.VERDICT_EXHAUSTED:
-            self.fail(error, self._operations[position].label)
-
-    # Only steps in lockstep have an order that a named group's members agree on.
+            self.failures.fail(error, self._operations[position].label)
 
     def _step_context(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._turn is None else self.local.async_step(self._turn)
+        return nullcontext() if self.turns.current is None else self.in_turn(self.turns.current)
 
     def _running_execution(self) -> int | None:
-        return self._turn if self.executor.is_running else None
+        return self.turns.current if self.executor.is_running else None
 
     def _count_finished(self) -> int:
-        return self._turns
+        return self.turns.finished
 
     def _is_cut_short(self) -> bool:
         return not self._reservations.is_idle

@@ -41,11 +41,13 @@ class Member(Protocol):
     def commit(self, ticket: Ticket) -> bool:
         """Returns whether it will enter."""
 
-    def enter(self, ticket: Ticket, turn: int) -> None:
-        """`turn` is the same on all parties, and rises on each."""
+    def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
+        """`turn` is the same on all parties, and rises on each. An async step leaves later."""
 
     def skip(self, ticket: Ticket) -> None:
         """After `commit`."""
+
+    def close(self) -> None: ...
 
 
 class _Reservation:
@@ -105,6 +107,8 @@ class Reservations:
         self._held_back: list[Ticket] = []
         self._reserved: Ticket | None = None
         self._requests = 0
+        #: Whether the scheduler's thread is in a joint.
+        self.is_entering = False
         #: One more than the last turn that this party has reserved for.
         self._next_turn = 0
 
@@ -177,12 +181,14 @@ class Reservations:
         if runs:
             self.check(self._reserved, ticket)
             self._next_turn = turn + 1
-            self.members[ticket.joint].enter(ticket, turn)
+            self.is_entering = True
+            try:
+                self.members[ticket.joint].enter(ticket, turn, self._release)
+            finally:
+                self.is_entering = False
         elif self._reserved == ticket:
             self.members[ticket.joint].skip(ticket)
-        else:
-            return
-        self._release()
+            self._release()
 
     def _release(self) -> None:
         self._reserved = None
@@ -199,4 +205,5 @@ class Reservations:
 
     def close(self) -> None:
         _reservation.forget(self)
-        self.members.clear()
+        while self.members:
+            self.members.popitem()[1].close()

@@ -3,6 +3,7 @@ work, and resumes the step's block when the task gives its result."""
 
 import asyncio
 import inspect
+import logging
 import time
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,8 @@ _places: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]
     weakref.WeakKeyDictionary()
 )
 
+_logger = logging.getLogger("tensorwire")
+
 
 class Tasks:
     """Those of one graph on one actor. It is for any thread."""
@@ -30,6 +33,8 @@ class Tasks:
         self.running: set[StepTask] = set()
         #: By block: how long its tasks have had a place, until they last left it.
         self.busy_ns: dict[int, int] = {}
+        #: Those that the scheduler's thread has yet to report.
+        self.errors: dict[StepTask, BaseException] = {}
         self._on_release: list[Callable[[], None]] = []
 
     def post(self, event: Callable[[], None]) -> None:
@@ -37,6 +42,12 @@ class Tasks:
         if not self.mailbox.is_closed:
             self.mailbox.events.append(event)
             self._notifier.interrupt()
+
+    def log_errors(self) -> None:
+        """Once the graph has stopped, when the driver can no longer be told."""
+        for task in tuple(self.errors):
+            if (error := self.errors.pop(task, None)) is not None:
+                _logger.error("A step raised this as its compiled graph stopped.", exc_info=error)
 
     def is_held(self, activation: Activation) -> bool:
         return activation.number < self.mailbox.held_below
@@ -73,13 +84,18 @@ class Step:
 class StepTask:
     """One call. `start` and `close` are for the scheduler's thread, and the rest for the loop's."""
 
+    #: Whether a pause keeps it from taking a place.
+    may_be_held = True
+
     def __init__(self, step: Step, call: Callable[[], Any], iterators: list[Any]) -> None:
         self._tasks, self._loop, self._step = step.tasks, step.loop, step
         self._call: Callable[[], Any] | None = call
         self.iterators = iterators
         self._task: asyncio.Task[None] | None = None
         self._request: asyncio.Future[None] | None = None
-        self.has_begun = self.is_closed = False
+        self.has_begun = self.is_closed = self._is_cancelled = False
+        #: Whether a result has been asked for, and not yet given.
+        self._is_asked = True
         #: When it last took a place for a new item.
         self.began_ns = 0
         #: When it last took a place.
@@ -99,8 +115,7 @@ class StepTask:
         self.activation, self.item, self._on_result = activation, item, on_result
         self.block, self.began_ns = block, 0
         if self.has_begun:
-            assert self._request is not None
-            self._loop.call_soon_threadsafe(_wake, self._request)
+            self._loop.call_soon_threadsafe(self._ask)
         else:
             self.has_begun = True
             self._tasks.live.add(self)
@@ -109,7 +124,7 @@ class StepTask:
     def close(self, then: Callable[[], None]) -> None:
         """`then` comes on the scheduler's thread, once the task has ended."""
         self.is_closed = True
-        self._loop.call_soon_threadsafe(self._cancel, then)
+        self._loop.call_soon_threadsafe(self._close, then)
 
     def stack(self) -> str | None:
         return stacks.of_async_step(self._loop, self._task, self._generator)
@@ -117,20 +132,34 @@ class StepTask:
     def _begin(self) -> None:
         for iterator in self.iterators:
             iterator.task = weakref.ref(self)
-        self._places = _places.setdefault(self._loop, asyncio.Semaphore(self._step.max_concurrency))
+        if self._loop not in _places:
+            _places[self._loop] = asyncio.Semaphore(self._step.max_concurrency)
+        self._places = _places[self._loop]
         self._task = self._loop.create_task(self._run())
         self._task.add_done_callback(self._end)
 
-    def _cancel(self, then: Callable[[], None]) -> None:
+    def _ask(self) -> None:
+        self._is_asked = True
+        if self._request is not None:
+            _wake(self._request)
+
+    def cancel(self) -> None:
+        """Only the first call counts, so that the step's clean-up may await."""
+        if self._task is not None and not self._is_cancelled:
+            self._is_cancelled = True
+            self._task.cancel()
+
+    def _close(self, then: Callable[[], None]) -> None:
         if self._task is None:
             self._call = None
             self._tasks.post(then)
         else:
-            self._task.cancel()
+            self.cancel()
             self._task.add_done_callback(lambda _: self._tasks.post(then))
 
     def _end(self, _: object) -> None:
         self._call = self._task = self._generator = None
+        self._is_asked = False
         self.leave_place()
         self._tasks.live.discard(self)
 
@@ -155,23 +184,30 @@ class StepTask:
     def _give(self, held: list[Any], error: BaseException | None = None) -> None:
         """The result is in a list, which its taker empties."""
         self.leave_place()
-        self._request = self._loop.create_future()
+        self._is_asked = False
+        is_own = not any(iterator.failure for iterator in self.iterators)
+        if error is not None and is_own and not isinstance(error, asyncio.CancelledError):
+            self._tasks.errors[self] = error
+            if self._tasks.mailbox.is_closed:
+                self._tasks.log_errors()
         took_ns = time.monotonic_ns() - self.began_ns if self.began_ns else 0
         self._tasks.post(partial(self._on_result, self, held, error, took_ns))
 
     async def _next_request(self) -> None:
-        assert self._request is not None
-        await self._request
+        if not self._is_asked:
+            self._request = self._loop.create_future()
+            await self._request
 
     async def take_place(self) -> None:
+        """The step's own tasks call it too, when they have waited for an item."""
         tasks = self._tasks
-        while self in tasks.live and self not in tasks.running:
+        while self._is_asked and self not in tasks.running:
             await self._places.acquire()
-            if self in tasks.running or self not in tasks.live:  # a subtask of the step was quicker
+            if self in tasks.running or not self._is_asked:  # another of them was quicker
                 return self._places.release()
             self.placed_ns = time.monotonic_ns()
             tasks.running.add(self)  # before looking, or a pause could miss it
-            if tasks.is_held(self.activation):
+            if self.may_be_held and tasks.is_held(self.activation):
                 self.leave_place()
                 await tasks.wait_for_release(self.activation)
         self.began_ns = self.began_ns or self.placed_ns

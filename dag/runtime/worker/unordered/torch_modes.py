@@ -30,42 +30,53 @@ def _read(torch: Any) -> _Modes:
     )
 
 
-def _write(torch: Any, depth: int, modes: _Modes) -> None:
-    """All but inference mode, which only a guard can change. `depth` is the thread's now."""
-    torch.set_grad_enabled(modes.grad)
-    torch.set_autocast_cache_enabled(modes.autocast_caches)
-    for device, (is_enabled, dtype) in modes.autocast.items():
+def _defaults(now: _Modes) -> _Modes:
+    """Those of a thread that has not used torch."""
+    autocast = {device: (False, dtype) for device, (_, dtype) in now.autocast.items()}
+    return _Modes(False, True, 0, True, autocast)
+
+
+def _set_inference(torch: Any, is_enabled: bool) -> None:
+    """Only a guard can, and it restores what it found when it ends. The second of these found what
+    is wanted, and ends last."""
+    guards = torch.inference_mode(is_enabled), torch.inference_mode(is_enabled)
+    for guard in guards:
+        guard.__enter__()
+    for guard in guards:
+        guard.__exit__(None, None, None)
+
+
+def _switch(torch: Any, now: _Modes, wanted: _Modes) -> None:
+    if now == wanted:
+        return
+    if now.inference != wanted.inference:
+        _set_inference(torch, wanted.inference)
+    torch.set_grad_enabled(wanted.grad)
+    torch.set_autocast_cache_enabled(wanted.autocast_caches)
+    for device, (is_enabled, dtype) in wanted.autocast.items():
         torch.set_autocast_enabled(device, is_enabled)
         torch.set_autocast_dtype(device, dtype)
-    for _ in range(depth, modes.autocast_depth):
+    for _ in range(now.autocast_depth, wanted.autocast_depth):
         torch.autocast_increment_nesting()
-    for _ in range(modes.autocast_depth, depth):
+    for _ in range(wanted.autocast_depth, now.autocast_depth):
         torch.autocast_decrement_nesting()
     torch.clear_autocast_cache()  # the other side may change the weights, or want another dtype
 
 
 class TorchModes:
+    """They begin as the thread's, as a context does."""
+
     def __init__(self) -> None:
-        #: None while they are the thread's.
         self._own: _Modes | None = None
-        #: Puts the thread's inference mode over the generator's. Leaving it restores that exactly.
-        self._guard: Any = None
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        if (torch := imported("torch")) is None:
-            return function(*args)
-        outer = _read(torch)
-        if self._own is not None:
-            if self._guard is not None:
-                self._guard.__exit__(None, None, None)
-            _write(torch, outer.autocast_depth, self._own)
+        outer = None
+        if (torch := imported("torch")) is not None:
+            outer = _read(torch)
+            _switch(torch, outer, self._own or outer)
         try:
             return function(*args)
         finally:
-            own = _read(torch)
-            self._own, self._guard = None if own == outer else own, None
-            if own.inference != outer.inference:
-                self._guard = torch.inference_mode(outer.inference)
-                self._guard.__enter__()
-            if self._own is not None:
-                _write(torch, own.autocast_depth, outer)
+            if (torch := torch or imported("torch")) is not None:
+                self._own = _read(torch)
+                _switch(torch, self._own, outer or _defaults(self._own))
