@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import ray
-from ray.exceptions import ActorDiedError, RayTaskError
+from ray.exceptions import ActorDiedError, RayTaskError, TaskCancelledError
 
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode
-from tests.support import faults, leaks, scripts
+from tests.support import faults, leaks, random_graphs, scripts
 from tests.support.actors import MAX_WAIT, Gate, chain
 from tests.support.random_graphs import StepFailed
 
@@ -35,7 +35,7 @@ def fault(weight):
     return register
 
 
-def _after_death(trial, old_pid, is_for_good=False):
+def after_death(trial, old_pid, is_for_good=False):
     with contextlib.suppress(ActorDiedError):
         trial.submit()
     trial.check(or_fails_with=ActorDiedError)
@@ -61,7 +61,7 @@ def actor_is_killed(trial):
         os.kill(pid, signal.SIGKILL)
     else:
         ray.kill(trial.victim, no_restart=False)
-    _after_death(trial, pid)
+    after_death(trial, pid)
 
 
 def _node_of(actor):
@@ -78,7 +78,7 @@ def actor_dies_in_a_step_or_a_write(trial):
     with pytest.raises(ActorDiedError, match="Bad address" if survives else f"pid {pid}"):
         side.execute(order).get(MAX_WAIT)
     if not survives:
-        _after_death(trial, pid, is_for_good=order is faults.exit_actor)
+        after_death(trial, pid, is_for_good=order is faults.exit_actor)
 
 
 @fault(2)
@@ -123,7 +123,7 @@ def actor_is_slow_or_holds_the_gil(trial):
 
 
 @faults.no_collections()
-def _interrupt_within(seconds, action):
+def interrupt_within(seconds, action):
     """A real signal, at whichever instruction the clock picks."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
@@ -151,7 +151,7 @@ def ctrl_c_in_execute_and_get(trial):
             except StepFailed:
                 pass
 
-        _interrupt_within(10 ** trial.rng.uniform(-5.5, -3), execute_and_get)
+        interrupt_within(10 ** trial.rng.uniform(-5.5, -3), execute_and_get)
         if result_table.submitted > before:
             trial.expect(submitted[0] if submitted else None)
 
@@ -164,9 +164,20 @@ def ctrl_c_in_compile_or_teardown(trial):
         graphs.append(trial.side_graph())
         graphs[0].teardown()
 
-    _interrupt_within(trial.rng.uniform(1e-4, 0.02), cycle)
+    interrupt_within(trial.rng.uniform(1e-4, 0.02), cycle)
     for graph in graphs:
         graph.teardown()
+
+
+@fault(4)
+def an_execution_is_cancelled(trial):
+    trial.submit()
+    trial.latest_ref().cancel()
+    with contextlib.suppress(TaskCancelledError):
+        random_graphs.check(*trial.pending.pop())
+    trial.check()
+    trial.graph.drain(MAX_WAIT)
+    trial.forget_state()
 
 
 class Awkward(Exception):

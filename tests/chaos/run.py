@@ -9,13 +9,14 @@ import ray
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, chain
 
+from . import dataflow_faults  # noqa: F401 (it adds to FAULTS)
 from .faults import FAULTS
-from .trial import ACTORS, Trial, ask, new_actor
+from .trial import ACTORS, AsyncSubject, Trial, ask, new_actor
 
 
 def run(seed, numbers, log=print, faults=None):
     """Trial `n` has the same graph and fault for the same seed. Returns what was done."""
-    actors = [new_actor() for _ in range(ACTORS)]
+    actors = [*(new_actor() for _ in range(ACTORS)), new_actor(AsyncSubject)]
     ray.get([actor.reset.remote() for actor in actors])
     before, counts = leaks.snapshot(), Counter()
     try:

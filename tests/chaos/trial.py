@@ -7,18 +7,21 @@ import ray
 
 from tensorwire.channels import shared_empty
 from tensorwire.channels._native._core import Lease
+from tests.dataflow.random_steps import AsyncSteps, Steps
 from tests.support import random_graphs
 from tests.support.actors import MAX_WAIT, Worker, chain
 from tests.support.nodes import next_place
 from tests.support.random_graphs import Mixer
 
+#: Those that the ordered graph uses. One more is async.
 ACTORS = 3
 
 
-class Subject(Mixer, Worker):
+class Subject(Mixer, Worker, Steps):
     def __init__(self):
         Mixer.__init__(self)
         Worker.__init__(self)
+        Steps.__init__(self)
         self.lent = 0
 
     def mix(self, traits, /, *args, **kwargs):
@@ -47,9 +50,13 @@ class Subject(Mixer, Worker):
         return os.getpid()
 
 
-def new_actor(**options):
+class AsyncSubject(Subject, AsyncSteps):
+    pass
+
+
+def new_actor(kind=Subject, **options):
     defaults = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 0}
-    return ray.remote(Subject).options(**defaults | next_place() | options).remote()
+    return ray.remote(kind).options(**defaults | next_place() | options).remote()
 
 
 def ask(actor, method):
@@ -95,7 +102,7 @@ class Trial:
         """After work was cut short, nobody can say how far each actor got."""
         for actor in self.actors:
             ask(actor, "reset")
-        self._mixers = [Mixer() for _ in range(ACTORS)]
+        self._mixers = [Mixer() for _ in self.actors]
         self.pending = []
 
     def next_arguments(self):
