@@ -13,6 +13,8 @@ from tensorwire.channels._native import _core
 from tests.native.mailboxes import (
     CANCEL,
     CREDIT,
+    DONE,
+    END,
     INPUT,
     OUTPUT,
     VALUE,
@@ -28,7 +30,8 @@ def read_to_the_end(pair, activation):
     items = []
     while activation.ending(0) is None:
         pair.settle()
-        assert (more := take(activation)) or activation.ending(0), "it is stuck"
+        more = take(activation)
+        assert more or activation.ending(0), "it is stuck"
         items += more
     return items
 
@@ -73,6 +76,19 @@ def test_m2_an_unread_stream_stops_at_a_limit_and_holds_up_no_other(size, held):
         pair.settle()
         assert read_to_the_end(pair, pair.submit([*range(20)])) == [*range(20)]
         assert len(take(unread)) == held
+
+
+def test_an_execution_whose_result_is_complete_does_not_count_as_running():
+    with Pair(is_awaited=False) as pair:
+        pair.driver.max_running, rooms = 1, []
+        for execution in range(2):
+            pair.submit([])
+            rooms.append(pair.driver.has_room(False))
+            for kind in (END, DONE):
+                pair.up.writer.send(envelope(kind, execution, OUTPUT))
+                pair.driver.exchange()
+                rooms.append(pair.driver.has_room(False))
+        assert rooms == [False, True, True] * 2
 
 
 def test_m4_what_comes_for_an_execution_that_is_over_is_dropped():

@@ -43,7 +43,9 @@ class Pair(ExitStack):
 
     `link` gets the writer of the actor's envelopes, and returns what stands in its place."""
 
-    def __init__(self, max_items=4, max_bytes=MB, capacity=4, link=lambda writer: writer):
+    def __init__(
+        self, max_items=4, max_bytes=MB, capacity=4, link=lambda writer: writer, is_awaited=True
+    ):
         super().__init__()
         home, away, self.alarm = new_notifier(), new_notifier(), new_notifier()
         self.callback(self.alarm.close)
@@ -52,7 +54,7 @@ class Pair(ExitStack):
             for notifiers in [(home, away), (home, away), (away, home), (away, home)]
         )
         self.driver = _core.Mailbox(
-            ((self.down.writer, self.up.reader, True, True),),
+            ((self.down.writer, self.up.reader, True, is_awaited),),
             (
                 _edge(INPUT, -1, (), False, self.inputs.writer),
                 _edge(OUTPUT, -1, ((0, 0),), True, self.outputs.reader),

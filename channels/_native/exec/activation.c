@@ -82,6 +82,10 @@ int activation_find(Mailbox *mailbox, uint64_t number, Activation **found) {
 int activation_changed(Activation *self) {
     self->changes++;
     self->mailbox->changes++;
+    if (self->mailbox->alarm && self->is_live && !self->missing && !self->is_answered) {
+        self->is_answered = true;
+        self->mailbox->answered++;
+    }
     PyObject *watchers = self->watchers, *token, *woken;
     if (!watchers) return 0;
     self->watchers = NULL;
@@ -97,6 +101,7 @@ int activation_unpin(Activation *self) {
     if (--self->pins || !self->is_live) return 0;
     self->is_live = false;
     mailbox->completed++;
+    mailbox->answered -= self->is_answered;
     mailbox->full -= self->full_edges != 0;
     self->full_edges = 0;
     if (mailbox->latest == self) mailbox->latest = NULL;

@@ -1,6 +1,9 @@
 /* The Python face of a Mailbox, and waiting on one. */
 #include "mailbox.h"
 
+/* In executions. Each costs the driver about a kilobyte until the actor has caught up. */
+#define MAX_LAG 65536
+
 typedef struct {
     PyObject_HEAD
     Mailbox *mailbox;
@@ -151,6 +154,8 @@ static PyObject *Mailbox_stage(Mailbox *self, PyObject *messages) {
 
 static bool has_room(const Mailbox *self, bool is_exempt) {
     Py_ssize_t live = PyDict_GET_SIZE(self->table);
+    /* An actor in a branch that was not chosen may lag, unless large inputs pile up for it. */
+    if (!self->queued_edges) live -= Py_MIN(self->answered, MAX_LAG);
     if (self->holds && (!is_exempt || self->holds_exempt)) return false;
     /* If full executions may have all of a loop's places, those behind them are not running. */
     bool is_paused = self->max_active && self->full >= self->max_active;

@@ -161,6 +161,7 @@ typedef struct Activation {
     uint64_t *freed; /* by tap: the bytes that its port is done with */
     PyObject *watchers, *owner, *failure;
     bool is_live, is_submitted, is_abandoned, is_cancelled, has_failed;
+    bool is_answered; /* in the driver: live only for actors that its result does not wait for */
 } Activation;
 
 typedef struct Mailbox {
@@ -181,7 +182,8 @@ typedef struct Mailbox {
     PyObject *unseen;   /* the numbers under `submitted` of which an actor has not heard */
     Activation *latest; /* the last that was looked up, while it is live */
     uint64_t submitted, completed, changes, held_below, now_ns;
-    Py_ssize_t max_running, max_live, max_active, full, holds, queued_edges, awaited_edges;
+    Py_ssize_t max_running, max_live, max_active, full, answered, holds;
+    Py_ssize_t queued_edges, awaited_edges;
     Py_ssize_t backlogs; /* the rings for which the driver had something left, at the last look */
     Link brief, ready, held;
     BlockState *current;
