@@ -37,6 +37,7 @@ class Failures:
     ) -> None:
         self._program, self._mailbox, self._blocks = program, program.mailbox, program.plan.blocks
         self._is_exit, self._report, self._tell = is_exit, report, tell
+        self._has_loop = any(block.loop is not None for block in self._blocks)
         self._block_at = {at: n for n, block in enumerate(self._blocks) for at in block.operations}
 
     @property
@@ -49,6 +50,7 @@ class Failures:
             raise RingClosed from None
         self._note(error, step)
         self.end_with(self.report(without_our_frames(error), step, doing))
+        self._drop_frames(error)
 
     def end_with(self, failure: Failure) -> None:
         self._mailbox.activation.stop(self._running, 0, failure.message)
@@ -58,6 +60,16 @@ class Failures:
         self._note(error, step)
         doing = f"closing it in execution {activation.number}"
         self._report(activation.number, Failure.of(without_our_frames(error), step, doing))
+        self._drop_frames(error)
+
+    def _drop_frames(self, error: BaseException) -> None:
+        """A frame that names its own error is in a cycle, which would keep a loop's state."""
+        pending: list[Any] = [error] if self._has_loop else []
+        while pending:
+            if (one := pending.pop()) is not None and one.__traceback__ is not None:
+                self._mailbox.garbage.append(one.__traceback__)
+                BaseException.with_traceback(one, None)
+                pending += one.__cause__, one.__context__
 
     def _note(self, error: BaseException, step: str) -> None:
         if self._is_exit(error):

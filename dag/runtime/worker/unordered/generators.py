@@ -2,10 +2,13 @@
 
 import asyncio
 import inspect
+import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Any
 
 from .tasks import Step, StepTask
@@ -52,6 +55,8 @@ class AsyncGenerator(StepTask):
     def __init__(self, step: Step, call: Callable[[], Any], iterators: list[Any]) -> None:
         super().__init__(step, call, iterators)
         self._modes = TorchModes()
+        #: While its code runs: where the async generators that it drops are put.
+        self.dropping: list[Any] | None = None
 
     async def _work(self) -> None:
         await self.take_place()
@@ -63,7 +68,7 @@ class AsyncGenerator(StepTask):
         try:
             advance: Awaitable[Any] = anext(iterator, EXHAUSTED)
             while True:
-                held = [await _with_modes(self._modes, advance)]
+                held = [await self._complete(advance)]
                 if self._is_cancelled:  # the generator has caught that, and gone on
                     raise asyncio.CancelledError
                 if held[0] is EXHAUSTED:
@@ -73,7 +78,27 @@ class AsyncGenerator(StepTask):
                 advance = _interrupt(iterator) if is_interrupted else anext(iterator, EXHAUSTED)
         finally:
             if hasattr(iterator, "aclose"):
-                await _with_modes(self._modes, iterator.aclose())
+                await self._complete(iterator.aclose())
+
+    async def _complete(self, awaitable: Awaitable[Any]) -> Any:
+        """It also closes the async generators that are dropped meanwhile, such as one that this
+        one relays. The loop would do that later, outside this one's context and modes."""
+        dropped: list[Any] = []
+        resume = partial(self._resume, dropped)
+        try:
+            return await _through(resume, awaitable)
+        finally:
+            while dropped:
+                await _through(resume, dropped.pop().aclose())
+
+    def _resume(self, dropped: list[Any], function: Callable[[Any], Any], given: Any) -> Any:
+        usual, self.dropping = sys.get_asyncgen_hooks().finalizer, dropped
+        sys.set_asyncgen_hooks(finalizer=partial(_on_dropped, weakref.ref(self), usual))
+        try:
+            return self._modes.run(function, given)
+        finally:
+            self.dropping = None
+            sys.set_asyncgen_hooks(finalizer=usual)
 
     async def _wait_to_go_on(self) -> bool:
         """Returns whether the generator has cancelled its own task meanwhile, as a timeout or a
@@ -88,6 +113,13 @@ class AsyncGenerator(StepTask):
                 if self._is_cancelled:
                     raise
                 is_interrupted = True
+
+
+def _on_dropped(maker: Callable[[], AsyncGenerator | None], usual: Any, generator: Any) -> None:
+    if (task := maker()) is not None and (dropped := task.dropping) is not None:
+        dropped.append(generator)
+    elif usual is not None:
+        usual(generator)
 
 
 async def _interrupt(iterator: Any) -> Any:
@@ -109,14 +141,14 @@ async def _as_async(iterator: Iterator[Any]) -> Any:
 
 
 @types.coroutine
-def _with_modes(modes: TorchModes, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
-    """Other tasks run at each of its awaits, as at its yields."""
+def _through(run: Callable[..., Any], awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+    """`run` resumes it each time, since other tasks run at its awaits, as at its yields."""
     steps = awaitable.__await__()
     resume: Callable[[Any], Any] = steps.send
     given: Any = None
     while True:
         try:
-            awaited = modes.run(resume, given)
+            awaited = run(resume, given)
         except StopIteration as stop:
             return stop.value
         finally:
