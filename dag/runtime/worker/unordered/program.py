@@ -263,9 +263,6 @@ class UnorderedProgram(BaseProgram):
     def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
         return self._reservations.holder()
 
-    def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
-        return self._reservations.holder()
-
     def is_still(self, below: int) -> bool:
         return self._hold.is_still(below)
 
