@@ -59,7 +59,7 @@ chaos: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 fuzz: $(VENV)/.dev $(VENV)/.fuzz $(VENV)/.core
-	for target in control plain frames slot receiver; do $(BIN)/python -m tests.fuzz $$target $(ARGS) || exit; done
+	for target in control plain frames slot receiver envelopes; do $(BIN)/python -m tests.fuzz $$target $(ARGS) || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -78,6 +78,18 @@ def test_m2_an_unread_stream_stops_at_a_limit_and_holds_up_no_other(size, held):
         assert len(take(unread)) == held
 
 
+def test_the_items_that_are_kept_for_a_waiter_stay_in_order():
+    with Pair() as pair:
+        activation, read = pair.submit([*range(99)]), []
+        while len(read) < 30:
+            pair.settle()
+            read += take(activation, 3)
+        while activation.missing:
+            activation.keep_all()
+            pair.settle()
+        assert read + take(activation) == [*range(99)]
+
+
 def test_an_execution_whose_result_is_complete_does_not_count_as_running():
     with Pair(is_awaited=False) as pair:
         pair.driver.max_running, rooms = 1, []

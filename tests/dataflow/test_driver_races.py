@@ -12,9 +12,10 @@ from functools import partial
 import pytest
 
 from tensorwire.channels.platform.error_types import TaskCancelledError
-from tensorwire.dag import InputNode, wait
+from tensorwire.dag import InputNode, MultiOutputNode, wait
 from tests.dag.test_interrupts import interrupted
 from tests.support.actors import MAX_WAIT
+from tests.support.leaks import eventually
 from tests.support.plain_cluster import compile_plain
 
 
@@ -168,3 +169,17 @@ def test_a_second_midway_pause_stops_what_was_submitted_during_the_first(actor):
             for _ in range(1000):
                 stream.next(0.05)
         assert stream.next(MAX_WAIT)
+
+
+def test_a_dropped_stream_lets_go_of_its_items_although_another_ref_is_kept(actor):
+    with InputNode() as values:
+        items = actor.bind("echo", values).each()
+        graph = compile_plain(MultiOutputNode([items, items.last()]))
+    with graph:
+        stream, last = graph.execute(range(200))
+        assert last.get(MAX_WAIT) == 199
+        graph.drain(MAX_WAIT)
+        peek = partial(stream._activation.peek, stream._port)
+        assert peek() is not None
+        del stream
+        eventually(lambda: peek() is None)

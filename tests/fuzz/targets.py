@@ -22,6 +22,7 @@ from tensorwire.channels.codec import Failure, decode, failures, wire
 from tensorwire.channels.control import framing
 from tensorwire.channels.transport.tcp import records
 from tensorwire.channels.transport.tcp.receiver import Inbound, Receiver
+from tests.native import mailboxes
 from tests.native.rig import BLOCK, MB, Ring, read_in_c
 
 
@@ -135,6 +136,38 @@ def receiver(data):
         assert ring.reader.receive(0) == b"next"
 
 
+def envelopes(data):
+    """Eight bytes for each envelope, which goes in two pieces to a party in mid-stream."""
+    with mailboxes.Pair(capacity=16) as pair, suppress(ValueError, pickle.UnpicklingError):
+        streams = [pair.submit(items) for items in ([*range(9)], [bytes(BLOCK)] * 2)]
+        pair.settle()
+        for fields in struct.iter_unpack("8B", data[: len(data) // 8 * 8]):
+            how, kind, execution, channel, index, shift, weight, cut = fields
+            payload = dump_plain([index] * (how >> 4)) if kind != mailboxes.BESIDE else b""
+            index, weight = ((number << shift % 64) % 2**64 for number in (index, weight))
+            sent = mailboxes.envelope(kind % 9, execution, channel % 3, index, weight, payload)
+            ring, mailbox = (pair.down, pair.actor) if how & 1 else (pair.up, pair.driver)
+            for piece in (sent[:cut], sent[cut:]):
+                mailbox.exchange()
+                assert ring.writer.send(piece, 0)
+            for _ in range(1 + (how >> 1 & 1)):
+                pair.step()
+                pair.driver.exchange()
+            if how & 4 and (token := streams[0].peek(0)) is not None:
+                assert isinstance(token[2], (bytes, list))
+                del streams[0][0, token[0], 1]
+            if how & 8:
+                streams[execution % 2].keep_all()
+        assert pair.driver.completed + len(pair.driver.live()) == len(streams)
+
+
+def _envelopes_seed(how, *kinds_and_channels):
+    return b"".join(
+        bytes([how, kind, at % 3, channel, 4 + at, 0, 9, 5 * at])
+        for at, (kind, channel) in enumerate(kinds_and_channels)
+    )
+
+
 def _receiver_seed(*messages):
     """Without the large frames of the last."""
     buffers = [buffer for message in messages for buffer in records.encode(0, message)[0]]
@@ -155,6 +188,10 @@ _PLAIN_SEEDS = [
 #: Each target, with well-formed inputs to start from.
 TARGETS = {
     control: [framing.pack(["stop", [1, 2]]) + framing.pack(["failed", 7, b"report"])],
+    envelopes: [
+        _envelopes_seed(0x24, *((kind, mailboxes.OUTPUT) for kind in (0, 1, 2, 3, 6, 7))),
+        _envelopes_seed(0x2F, (4, 1), (4, 1), (0, 0), (5, 0), (1, 0), (3, 0), (2, 0), (7, 0)),
+    ],
     frames: [
         _frames_seed(wire.TENSOR, ["float32", [2, 3]], bytes(24)),
         _frames_seed(wire.TENSOR, ["bool", []], b"\1"),

@@ -14,6 +14,7 @@ from .tools import CORE, ROOT, altered_core, launcher, run, sanitizer_flags
 pytestmark = pytest.mark.long
 
 PLAIN = "tests/channels/test_plain_values.py"
+MAILBOX = "tests/channels/test_core_mailbox.py"
 TESTS = [PLAIN, "tests/fuzz/test_decoders.py", *sorted(ROOT.glob("tests/channels/test_core*.py"))]
 LEFT_OUT = [
     # At odds with the sanitizer's own use of signals and of the address space.
@@ -26,7 +27,7 @@ LEFT_OUT = [
     "pickle_loads_what_it_writes",
     "a_damaged_pickle",
     "tensors_in_a_tuple",
-    "mutations and not (plain or slot)",
+    "mutations and not (plain or slot or envelopes)",
 ]
 
 # The file, a line of it, a faulty one, the test that meets the fault, and the report.
@@ -44,6 +45,13 @@ FAULTS = {
         "(unsigned)number >>",
         f"{PLAIN}::test_it_takes_common_values",
         "runtime error: shift exponent",
+    ),
+    "token": (
+        "exec/ports.c",
+        "tokens[i & (room - 1)] =",
+        "tokens[i] =",
+        f"{MAILBOX}::test_the_items_that_are_kept_for_a_waiter_stay_in_order",
+        "heap-buffer-overflow",
     ),
     "freed": (
         "exec/action.c",

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ....channels._native._core import Activation
 from ....channels.arguments import Deadline
 from ....channels.closing import CloseReason
 from ....channels.codec import Failure
@@ -228,10 +229,10 @@ class Supervisor:
         assert self._reactor is not None
         self._owner = self._reactor.call_when_collected(owner, self.tick)
 
-    def leave_with(self, ref: object, execution: int, port: int) -> object:
+    def leave_with(self, ref: object, activation: Activation, port: int) -> object:
         """Leave that stream once its ref is collected, if the result is still held then."""
         assert self._reactor is not None and self.control is not None
-        leave = partial(self.control.on_left, DRIVER, execution, port)
+        leave = partial(self.control.on_dropped, activation, port)
         return self._reactor.call_when_collected(ref, leave)
 
     # On the reactor's thread.

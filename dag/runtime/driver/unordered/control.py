@@ -64,10 +64,13 @@ class Control:
             closing = self._stops.after_leaving(left, (party, reader))
         for other in {party, *closing} - {DRIVER}:
             self._send(other, protocol.CLOSE, number, other == party, closing.get(other, ()))
-        if party == DRIVER:
-            activation.close_port(reader)
         if len(self._left) > 2 * (self._mailbox.submitted - self._mailbox.completed):
             self.tidy()
+
+    def on_dropped(self, activation: Activation, port: int) -> None:
+        """A stream's ref is gone. Its items go too, although other refs keep the execution."""
+        self.on_left(DRIVER, activation.number, port)
+        activation.close_port(port)
 
     def tidy(self) -> None:
         self._left = {number: entry for number, entry in self._left.items() if entry[0].is_live}

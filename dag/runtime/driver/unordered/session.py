@@ -84,7 +84,7 @@ class UnorderedSession(Session):
         ]
         if self._streams and refs[1:]:
             entry.finalizers = [
-                self.supervisor.leave_with(ref, entry.number, ref._port)
+                self.supervisor.leave_with(ref, entry.activation, ref._port)
                 for ref in refs
                 if isinstance(ref, StreamRef)
             ]
