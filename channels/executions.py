@@ -20,6 +20,7 @@ __all__ = [
     "graphs_in_a_step",
     "has_named_groups",
     "listeners",
+    "named_groups",
     "summary_of",
 ]
 
@@ -57,6 +58,8 @@ class Execution(NamedTuple):
 
 #: They hear of each new `LocalGraph.stop`, on the thread that caused it, and must not raise.
 listeners: set[Callable[["LocalGraph"], None]] = set()
+#: Those with peers that this process has joined, whether or not they have formed yet.
+named_groups: set[object] = set()
 _by_key: "WeakValueDictionary[str, LocalGraph]" = WeakValueDictionary()
 _open: "WeakValueDictionary[str, LocalGraph]" = WeakValueDictionary()
 #: A peer that is slower to stop may yet ask about these.
@@ -124,7 +127,7 @@ def summary_of(error: BaseException) -> str:
 
 
 def has_named_groups() -> bool:
-    return bool(listeners)
+    return bool(named_groups)
 
 
 def find_graph(key: str) -> LocalGraph | None:
@@ -150,3 +153,4 @@ def current_execution() -> Execution | None:
 
 
 os.register_at_fork(after_in_child=listeners.clear)
+os.register_at_fork(after_in_child=named_groups.clear)

@@ -98,6 +98,16 @@ class Failure:
         return host.task_error(cause, step, text, pid, address)
 
 
+def in_place_of_an_item(error: BaseException) -> BaseException:
+    """A loop over the stream would take these two errors for its end."""
+    if not isinstance(error, (StopIteration, StopAsyncIteration)):
+        return error
+    name = "StopIteration" if isinstance(error, StopIteration) else "StopAsyncIteration"
+    replacement = RuntimeError(f"a step of this stream raised {name}")
+    replacement.__cause__ = error
+    return replacement
+
+
 def _attempt(call: Callable[[], _T]) -> _T | None:
     """An exception's own methods are the user's code, and may raise anything."""
     try:

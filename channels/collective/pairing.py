@@ -72,6 +72,8 @@ class Pairing:
         self._is_waiting = self._has_ended = False
         #: If so, each collective waits for all members, and a send outlives its sender.
         self.is_on_host = False
+        if self._peers:
+            executions.named_groups.add(self)
 
     def open(self, rendezvous: Rendezvous) -> None:
         if self._peers:
@@ -87,6 +89,7 @@ class Pairing:
 
     def close(self) -> None:
         executions.listeners.discard(self._on_stop)
+        executions.named_groups.discard(self)
         self._mailbox.close()
 
     def join(self, seconds: float) -> None:

@@ -57,7 +57,7 @@ class Registration:
 @naming_limits()
 def locate(_instance: object, registration: Registration) -> Placement:
     with registration.applied():
-        is_in_group = has_torch_peers() or bool(executions.listeners)  # each named group has one
+        is_in_group = has_torch_peers() or executions.has_named_groups()
         placement = current_host().placement()
         placement = replace(placement, requires_tls=tls.is_required(), is_in_group=is_in_group)
         return (

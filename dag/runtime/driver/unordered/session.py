@@ -8,6 +8,7 @@ from typing import Any
 from .....channels._native._core import ResultTableFull, RingClosed, RingReader, dump_plain
 from .....channels.arguments import Deadline
 from .....channels.codec import Bundle, Failure, Fetchable, Message, decode
+from .....channels.codec.failures import in_place_of_an_item
 from .....channels.interrupts import is_interrupt
 from .....channels.transport.shm.async_wait import wait_async
 from .....channels.transport.shm.mesh import Mesh
@@ -201,11 +202,7 @@ class UnorderedSession(Session):
         """With no reason, the graph has stopped."""
         if type(why) is Failure:
             self.supervisor.unread_errors.on_raised(execution.number, why)
-        error = self.closed_error() if why is None else why.error()
-        if isinstance(error, (StopIteration, StopAsyncIteration)):  # it would pass for the end
-            cause, error = error, RuntimeError(f"a stream has failed, and not ended: {error}")
-            error.__cause__ = cause
-        return error
+        return self.closed_error() if why is None else in_place_of_an_item(why.error())
 
     def timed_out(
         self, number: int, seconds: float | None, item: int | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from .....channels._native._core import Activation
 from .....channels.codec import Failure, Fetchable
+from .....channels.codec.failures import in_place_of_an_item
 from .tasks import StepTask, Tasks, waker
 
 #: A reader that never has to wait still lets the loop's other tasks run this often.
@@ -62,12 +63,12 @@ class StreamIterator:
 
     def _loaded(self, edge: int, message: Any) -> Any:
         if self.load_error is not None:
-            raise self.load_error
+            raise in_place_of_an_item(self.load_error)
         try:
             return self._load(edge, message)
         except Exception as error:
             self.load_error = error
-            raise
+            raise in_place_of_an_item(error)  # noqa: B904
 
     async def _wait(self) -> None:
         """Without the step's place. It raises if there will be no next item."""
@@ -96,5 +97,5 @@ class StreamIterator:
     def _error_for(self, ending: bytes | bool) -> BaseException:
         if isinstance(ending, bytes):
             self.failure = Failure(ending)
-            return self.failure.error()
+            return in_place_of_an_item(self.failure.error())
         return StopAsyncIteration() if ending else asyncio.CancelledError()
