@@ -20,6 +20,7 @@ from .nodes import DAGNode
 from .nodes.base import as_node
 from .nodes.steps import calls_of
 from .observe import pictures
+from .observe.block_sketch import sketch_blocks
 from .observe.explain import explain
 from .observe.sketch import Sketch, sketch_plan
 from .observe.stats import GraphStats
@@ -137,8 +138,9 @@ class CompiledDAG:
         return self._session.plan
 
     def explain(self, file: IO[str] | None = None) -> None:
-        """Print the plan: each edge's transport and why, and each actor's schedule."""
-        print(explain(self.plan, self._session.observer.places), file=file)
+        """Print the plan: its order, each edge's transport and why, and each actor's schedule."""
+        observer = self._session.observer
+        print(explain(self.plan, observer.places, observer.stream_buffer_items), file=file)
 
     def visualize(
         self,
@@ -158,7 +160,10 @@ class CompiledDAG:
 
     def _sketch(self, has_details: bool = False) -> Sketch:
         observer = self._session.observer
-        return sketch_plan(self._flow, observer.plan, observer.places, has_details)
+        parts = self._flow, observer.plan, observer.places, has_details
+        if self._flow.is_ordered:
+            return sketch_plan(*parts)
+        return sketch_blocks(*parts, observer.stream_buffer_items)
 
     def _repr_mimebundle_(
         self, include: Collection[str] | None = None, exclude: Collection[str] | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..compiler.flow import DRIVER
 from ..compiler.mailbox import ROOT, Block, Edge, Iterate, Kind, MailboxPlan, Take
-from ..compiler.plan import Operation, Plan
+from ..compiler.plan import Compute, Operation, Plan
 
 #: The blocks that reports list as steps. A generator is listed once, as its ADVANCE.
 STEP_KINDS = Kind.CALL, Kind.ADVANCE
@@ -69,6 +69,10 @@ class Blocks:
         operations = self.plan.actors[address.party - 1].operations
         return [(position, operations[position]) for position in self[address].operations]
 
+    def compute(self, address: Address) -> tuple[int, Compute]:
+        """With its position. An ITERATOR has none."""
+        return next((at, one) for at, one in self.operations(address) if isinstance(one, Compute))
+
     def taken_ports(self, address: Address) -> list[int]:
         return [one.port for _, one in self.operations(address) if isinstance(one, Take)]
 
@@ -122,8 +126,8 @@ class Blocks:
 
     def sender(self, party: int, port: int) -> str:
         """A port's value, and where it comes from."""
-        parties = (feed.writer.party if feed.writer else DRIVER for feed in self.feeds[party, port])
-        others = self.plan.party_names(sorted(set(parties) - {party}))
+        parties = {feed.writer.party if feed.writer else DRIVER for feed in self.feeds[party, port]}
+        others = "" if parties == {party} else self.plan.party_names(sorted(parties))
         return self.mailboxes[party].ports[port].label + (others and f" from {others}")
 
     def receiver(self, party: int, number: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from .sketch import LOCAL, Actor, Arrow, Box, Kind, Sketch, shown
+from .sketch import LOCAL, NEXT_TURN, Actor, Arrow, Box, Kind, Sketch, shown
 
 _INK = "#1f2937"
 _GREY = "#6b7280"
@@ -14,6 +14,7 @@ _SHAPES = {
     Kind.INPUT: 'shape=oval, style=filled, fillcolor="#dcfce7", color="#15803d", margin=0.02',
     Kind.STEP: 'shape=box, style="rounded,filled", fillcolor=white, color="#475569"',
     Kind.COLLECTIVE: 'shape=octagon, style=filled, fillcolor="#f3e8ff", color="#7e22ce", margin=0',
+    Kind.CONSTRUCT: 'shape=hexagon, style=filled, fillcolor="#e0f2fe", color="#0369a1", margin=0',
     Kind.OUTPUT: 'peripheries=2, style=filled, fillcolor="#fef3c7", color="#b45309", margin=0.02',
 }
 
@@ -92,7 +93,7 @@ def _node(index: int, box: Box) -> str:
     if box.actor is not None:
         label = label.removeprefix(f"{box.actor.class_name}.")
         group = f", group=actor{box.actor.number}"
-    lines = [label, box.communicator] if box.communicator else [label]
+    lines = [label, *filter(None, (box.communicator, box.note))]
     return f"n{index} [label={_quoted(*lines)}, {_SHAPES[box.kind]}{group}]"
 
 
@@ -104,10 +105,12 @@ def _edge(sketch: Sketch, arrow: Arrow) -> str:
     pen, ends = _pen(arrow), (sketch.boxes[arrow.source], sketch.boxes[arrow.target])
     is_on_a_box = arrow.transport in (end.communicator for end in ends)
     is_named = arrow.details or not (is_on_a_box or _PENS.get(arrow.transport, pen).legend)
-    words = ["after" if arrow.is_after else arrow.part, arrow.transport if is_named else ""]
+    words = ["after" if arrow.is_after else arrow.part, arrow.role]
+    words += [arrow.transport] if is_named else []
     lines = [line for line in (*words, *arrow.details) if line]
     colour = f"{pen.colour}:invis:{pen.colour}" if pen.is_double else pen.colour
     label = f', label={_quoted(*lines)}, fontcolor="{pen.colour}"' if lines else ""
+    label += ", constraint=false" * (arrow.role == NEXT_TURN)  # it does not order the boxes
     return f'n{arrow.source} -> n{arrow.target} [color="{colour}", {pen.attributes}{label}]'
 
 

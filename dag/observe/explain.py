@@ -4,28 +4,43 @@ from collections.abc import Iterator, Mapping
 
 from .. import text
 from ..compiler.flow import DRIVER
+from ..compiler.mailbox import Iterate, Lag, Put, Take
 from ..compiler.plan import ChannelPlan, Plan, Read, Write
-from .snapshot import Place
+from .blocks import Address, Blocks
+from .snapshot import Place, depth_of
+
+_LAGS = {Lag.SAME_ITEM: "", Lag.PREVIOUS_ITEM: "the previous item of ", Lag.END: "the end of "}
 
 
-def explain(plan: Plan, places: Mapping[int, Place]) -> str:
+def explain(plan: Plan, places: Mapping[int, Place], stream_buffer_items: int = 0) -> str:
+    blocks = None if plan.dataflow is None else Blocks(plan)
     rows = [("edge", "from", "to", "transport", "depth", "why")]
     for channel in plan.edges():
         route = channel.route
         for reader in route.readers:
             ends = channel.label, plan.party_name(route.writer), plan.party_name(reader)
-            way = plan.transport(channel, reader), str(route.capacity)
+            way = plan.transport(channel, reader), str(depth_of(plan, channel, stream_buffer_items))
             rows.append((*ends, *way, reason_for(plan, channel, reader)))
-    lines = [f"driver (pid {places[DRIVER].pid} on {places[DRIVER].host})", ""]
+    order = "ordered, since it has no stream, loop or branch: executions run in turn"
+    if plan.dataflow is not None:
+        order = f"unordered, since {plan.dataflow.reason}: executions overlap and overtake"
+    lines = [
+        f"the graph is {order}",
+        f"driver (pid {places[DRIVER].pid} on {places[DRIVER].host})",
+        "",
+    ]
     lines += text.table(rows, numeric=(4,))
     if plan.groups:
         lines.append("")
     for group in plan.groups:
         lines.append(f"group {group.id}: {group.name} of {plan.party_names(group.members)}")
+    if blocks is not None and (constructs := list(_constructs(blocks))):
+        lines += ["", *constructs]
     for party in range(1, len(plan.actors) + 1):
         host, pid = places[party]
         lines += ["", f"{plan.party_name(party)} (pid {pid} on {host})"]
-        lines += [f"  {line}" for line in _schedule(plan, party)]
+        schedule = _schedule(plan, party) if blocks is None else _block_schedule(blocks, party)
+        lines += [f"  {line}" for line in schedule]
     return "\n".join(map(text.printable, lines))
 
 
@@ -57,3 +72,47 @@ def _schedule(plan: Plan, party: int) -> Iterator[str]:
             yield f"{verb:8} %{operation.slot} {peers}"
         else:
             yield str(operation)
+
+
+def _constructs(blocks: Blocks) -> Iterator[str]:
+    plan = blocks.plan
+    for number, scope in enumerate(blocks.dataflow.scopes):
+        if scope.kind == "loop":
+            limits = ("max_active", scope.max_active), ("max_turns", scope.max_turns)
+            words = "".join(f", {name}={limit}" for name, limit in limits if limit is not None)
+            yield f"loop: {blocks.scope_name(number)} on {plan.party_names(scope.parties)}{words}"
+        elif scope.kind != "execution":
+            yield f"stream: {scope.label}"
+    for joint in blocks.dataflow.joints:
+        yield f"reserved together: {plan.party_names(joint.parties)}, for {joint.label}"
+
+
+def _block_schedule(blocks: Blocks, party: int) -> Iterator[str]:
+    """A block runs whenever it has its values. Each numbers its slots on its own."""
+    mailbox = blocks.mailboxes[party]
+    for address in blocks.of(party):
+        block, taken = blocks[address], blocks.taken_ports(address)
+        if not block.operations:
+            continue
+        yield f"{block.label}, {blocks.when(address)}"
+        for port in block.ports:
+            if port not in taken and mailbox.ports[port].wanted is None:
+                yield f"  AFTER    {blocks.sender(party, port)}"
+        for number, lag in block.follows:
+            yield f"  AFTER    {_LAGS[lag]}{mailbox.blocks[number].label}"
+        if block.constants:
+            yield f"  CONSTANT {', '.join(map('%{}'.format, block.constants))}"
+        for _, one in blocks.operations(address):
+            if isinstance(one, Take):
+                yield f"  READ     %{one.slot} <- {blocks.sender(party, one.port)}"
+            elif isinstance(one, Iterate):
+                port = blocks[Address(party, one.block)].ports[-1]
+                yield f"  ITERATE  %{one.slot} <- {blocks.sender(party, port)}"
+            elif isinstance(one, Put):
+                verb = "COPY" if one.copies else "KEEP"
+                yield f"  {verb:8} %{one.slot} as {mailbox.edges[one.edge].label}"
+            elif isinstance(one, Write):
+                readers = blocks.plan.channels[one.channel].route.readers
+                yield f"  WRITE    %{one.slot} -> {blocks.plan.party_names(readers)}"
+            else:
+                yield f"  {one}"

@@ -14,6 +14,8 @@ from .snapshot import Place
 
 #: In place of a transport, for a value that stays in its process.
 LOCAL = "same actor"
+#: The roles of arrows that carry a stream, and the state of a loop.
+STREAM, NEXT_TURN = "stream", "next turn"
 _LONGEST_NAME = 120
 
 
@@ -22,6 +24,8 @@ class Kind(Enum):
     STEP = "step"
     #: One box for the whole call, on no actor.
     COLLECTIVE = "collective"
+    #: A part of a stream, a loop or a branch that is none of the user's steps.
+    CONSTRUCT = "construct"
     OUTPUT = "output"
 
 
@@ -41,6 +45,8 @@ class Box(NamedTuple):
     actor: Actor | None = None
     #: What carries a collective.
     communicator: str = ""
+    #: Whether it runs for each item or turn.
+    note: str = ""
 
 
 class Arrow(NamedTuple):
@@ -54,6 +60,8 @@ class Arrow(NamedTuple):
     #: Empty before compiling.
     transport: str = ""
     details: tuple[str, ...] = ()
+    #: What it is to a stream, a loop or a branch.
+    role: str = ""
 
 
 @dataclass
@@ -85,6 +93,20 @@ def collective_label(label: str, kind: str, root: Actor) -> str:
     return label if preposition is None else f"{label} {preposition} {root.name}"
 
 
+def branch_name(wanted: bool) -> str:
+    return "if true" if wanted else "if false"
+
+
+def actors_in(plan: Plan, places: Mapping[int, Place]) -> tuple[dict[int, Actor], str]:
+    """By party, and the driver's host."""
+    # Numbered, since two hosts may have one address.
+    hosts = [f"host {host} ({places[party].host})" for party, host in enumerate(plan.hosts)]
+    if len(set(plan.hosts)) < 2:
+        hosts = [""] * (len(plan.actors) + 1)
+    actors = enumerate(plan.actors, start=1)
+    return {party: Actor(one.name, party, hosts[party]) for party, one in actors}, hosts[DRIVER]
+
+
 def sketch_plan(
     flow: Flow, plan: Plan, places: Mapping[int, Place], has_details: bool = False
 ) -> Sketch:
@@ -100,15 +122,8 @@ class _PlanSketcher:
         self._flow = flow
         self._plan = plan
         self._has_details = has_details
-        # Numbered, since two hosts may have one address.
-        hosts = [f"host {host} ({places[party].host})" for party, host in enumerate(plan.hosts)]
-        if len(set(plan.hosts)) < 2:
-            hosts = [""] * (len(plan.actors) + 1)
-        self._sketch = Sketch(driver_host=hosts[DRIVER])
-        self._actors = {
-            party: Actor(actor.name, party, hosts[party])
-            for party, actor in enumerate(plan.actors, start=1)
-        }
+        self._actors, driver_host = actors_in(plan, places)
+        self._sketch = Sketch(driver_host=driver_host)
         self._step_boxes: list[int] = []
         self._input_boxes: dict[Value, int] = {}
 

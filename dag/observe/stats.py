@@ -313,16 +313,12 @@ def _step_stats(
             yield position, step
 
 
-def _compute_of(blocks: Blocks, address: Address) -> int:
-    return next(at for at, one in blocks.operations(address) if isinstance(one, Compute))
-
-
 def _time_async_steps(
     blocks: Blocks, party: int, work: list[tuple[Operation, OpStats]], state: ActorState
 ) -> None:
     """Their counters have their waits for an iterator's items, and lack those that still run."""
     for block, ns in state.mailbox.busy_ns.items() if state.mailbox else ():
-        operation, op_stats = work[position := _compute_of(blocks, Address(party, block))]
+        operation, op_stats = work[position := blocks.compute(Address(party, block))[0]]
         work[position] = operation, op_stats._replace(ns=ns, waited_ns=0)
 
 
@@ -346,7 +342,7 @@ def _block_stats(
             for _, one in blocks.operations(address)
             if isinstance(one, Write)
         ]
-        operation, op_stats = work[position := _compute_of(blocks, address)]
+        operation, op_stats = work[position := blocks.compute(address)[0]]
         ns = _busy_ns(operation, op_stats)
         step = StepStats(
             label=blocks[address].label,
@@ -367,7 +363,7 @@ def _loop_stats(blocks: Blocks, change: Snapshot) -> Iterator[LoopStats]:
     for address in blocks:
         block, reading = blocks[address], change.actor_states[address.party].reading
         if reading is not None and block.kind in (Kind.ENTER, Kind.REPEAT):
-            counts[block.loop, block.kind] = reading.op_stats[_compute_of(blocks, address)].times
+            counts[block.loop, block.kind] = reading.op_stats[blocks.compute(address)[0]].times
     for loop in blocks.loops:
         if (loop, Kind.ENTER) in counts:
             entered, turns = counts[loop, Kind.ENTER], counts[loop, Kind.REPEAT]

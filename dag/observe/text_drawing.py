@@ -9,7 +9,13 @@ from .sketch import Arrow, Box, Kind, Sketch, shown
 
 #: More could not be followed by eye, and would make the text grow as the square of the graph.
 _MAX_LANES = 12
-_MARKS = {Kind.INPUT: "o", Kind.STEP: "*", Kind.COLLECTIVE: "#", Kind.OUTPUT: "o"}
+_MARKS = {
+    Kind.INPUT: "o",
+    Kind.STEP: "*",
+    Kind.COLLECTIVE: "#",
+    Kind.CONSTRUCT: "@",
+    Kind.OUTPUT: "o",
+}
 
 
 def to_text(sketch: Sketch) -> str:
@@ -24,7 +30,8 @@ def to_text(sketch: Sketch) -> str:
         arrows = arriving[index]
         margin = lanes.draw(index, _MARKS[box.kind], {arrow.source for arrow in arrows})
         first, *others = [_describe(sketch, arrow) for arrow in arrows] or [""]
-        rows.append((margin, str(index + 1), shown(box.label), _place(sketch, box), first))
+        label = shown(box.label) + (box.note and f", {box.note}")
+        rows.append((margin, str(index + 1), label, _place(sketch, box), first))
         rows += [(lanes.passing(), "", "", "", other) for other in others or [""]]
     lines = text.table(rows, numeric=(1,))
     if lanes.overflowed:
@@ -33,7 +40,7 @@ def to_text(sketch: Sketch) -> str:
 
 
 def _place(sketch: Sketch, box: Box) -> str:
-    if box.kind is Kind.COLLECTIVE:
+    if box.actor is None and box.kind in (Kind.COLLECTIVE, Kind.CONSTRUCT):
         return shown(box.communicator)
     name, host = (box.actor.name, box.actor.host) if box.actor else ("driver", sketch.driver_host)
     return shown(f"{name}, {host}" if host else name)
@@ -41,7 +48,12 @@ def _place(sketch: Sketch, box: Box) -> str:
 
 def _describe(sketch: Sketch, arrow: Arrow) -> str:
     source = f"{arrow.source + 1} {shown(sketch.boxes[arrow.source].label)}"
-    words = ["after" if arrow.is_after else "", source, shown(arrow.part)]
+    words = [
+        "after" if arrow.is_after else "",
+        arrow.role and f"{arrow.role}:",
+        source,
+        shown(arrow.part),
+    ]
     if arrow.transport:
         words.append(f"({', '.join(map(shown, (arrow.transport, *arrow.details)))})")
     return " ".join(filter(None, words))

@@ -52,6 +52,8 @@ class _Point(NamedTuple):
 class _Lane:
     name: str
     place: str
+    #: Among the lanes of its process.
+    rank: int
     spans: list[_Span] = field(default_factory=list)
 
 
@@ -122,10 +124,10 @@ def _parse(events: Sequence[Any]) -> tuple[list[_Lane], list[tuple[_Point, _Poin
     numbers = {}
     for pid, title in sorted(processes.items()):
         name, _, place = title.rpartition(" (pid ")
-        for tid, thread in threads[pid].items():
+        for rank, (tid, thread) in enumerate(threads[pid].items()):
             numbers[pid, tid] = len(lanes)
             note = thread if len(threads[pid]) > 1 else f"pid {place.removesuffix(')')}"
-            lanes.append(_Lane(name, note) if name else _Lane(title, thread))
+            lanes.append(_Lane(name, note, rank) if name else _Lane(title, thread, rank))
     ends: dict[str, dict[int, _Point]] = {"s": {}, "f": {}}
     for event in events:
         if event["ph"] == "X" and event["cat"] in _COLOURS:
@@ -163,11 +165,14 @@ def _picture(
     notes = []
     if hidden := len(lanes[_MOST_LANES:]):
         notes.append(f"lanes left out: {hidden:,}")
-        lanes = lanes[:_MOST_LANES]
+    # One actor's async steps must not crowd out the other actors.
+    kept = sorted(sorted(range(len(lanes)), key=lambda lane: lanes[lane].rank)[:_MOST_LANES])
+    lanes, row_of = [lanes[lane] for lane in kept], {lane: row for row, lane in enumerate(kept)}
     arrows = [
-        ends
-        for ends in arrows
-        if all(end.lane < len(lanes) and window.start <= end.time <= window.end for end in ends)
+        (tail._replace(lane=row_of[tail.lane]), head._replace(lane=row_of[head.lane]))
+        for tail, head in arrows
+        if tail.lane in row_of and head.lane in row_of
+        if all(window.start <= end.time <= window.end for end in (tail, head))
     ]
     if len(arrows) > _MOST_ARROWS:
         notes.append(f"{len(arrows):,} arrows are left out: draw fewer seconds to see them")

@@ -4,14 +4,15 @@ An actor that is running a step receives nothing meanwhile. So its own word that
 a value is checked against how far that value's writer has got.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .. import text
 from ..compiler.flow import DRIVER
-from ..compiler.mailbox import Kind, PortMode, Put, Take
+from ..compiler.mailbox import Kind, Lag, PortMode, Put, Take
 from ..compiler.plan import CollectiveOp, Compute, Write
-from .blocks import STEP_KINDS, Address, Blocks, Feed
+from .blocks import STEP_KINDS, Address, Blocks
 from .mailboxes import MailboxReport, Progress, Task
 from .snapshot import Snapshot
 
@@ -119,8 +120,8 @@ class Waits:
         )
 
     def _method(self, address: Address) -> str | None:
-        operations = self.blocks.operations(self.blocks.opener(address))
-        return next((one.method for _, one in operations if type(one) is Compute), None)
+        _, call = self.blocks.compute(self.blocks.opener(address))
+        return call.method if type(call) is Compute else None
 
     def _step(self, address: Address, execution: int, item: int) -> str:
         return f"{self.blocks[address].label} for {self.blocks.position(address, execution, item)}"
@@ -189,29 +190,35 @@ class Waits:
             if progress is not None and progress.phase != "finished":
                 yield address, progress
 
-    def _is_sent(self, feed: Feed, execution: int, item: int) -> bool:
-        if feed.writer is None:
-            return item == 0
-        if feed.writer.party not in self._reports or item < feed.offset:
+    def _has_passed(self, address: Address, execution: int, item: float) -> bool:
+        if address.party not in self._reports:
             return False
-        progress = self._progress(feed.writer, execution)
-        if progress is None or progress.phase == "finished":
-            return feed.edge.is_stream or item == 0
-        return progress.item + feed.offset > item
+        progress = self._progress(address, execution)
+        return progress is None or progress.phase == "finished" or progress.item > item
+
+    def _is_sent(self, party: int, port: int, execution: int, item: int) -> bool:
+        """A cond's value comes from one of its feeds, and the others pass over it."""
+        item *= self.blocks.mailboxes[party].ports[port].mode is PortMode.ITEMS
+        return all(
+            self._has_passed(feed.writer, execution, item - feed.offset)
+            for feed in self.blocks.feeds[party, port]
+            if feed.writer is not None and item >= feed.offset
+        )
 
     def _is_due(self, address: Address, execution: int, progress: Progress) -> bool:
         """Whether the block could run, if its actor had received all that was sent to it."""
-        if self.blocks[address].kind is Kind.ITERATOR:
+        block, party, item = self.blocks[address], address.party, progress.item
+        if block.kind is Kind.ITERATOR:
             return False
         if progress.phase != "waiting" or progress.cause != "port":
             return progress.phase == "ready"
-        ports = self.blocks.mailboxes[address.party].ports
-        return all(
-            any(
-                self._is_sent(feed, execution, progress.item * (ports[port].mode is PortMode.ITEMS))
-                for feed in self.blocks.feeds[address.party, port]
-            )
-            for port in self.blocks[address].ports
+        ports = self.blocks.mailboxes[party].ports
+        if ports[block.ports[0] if progress.number < 0 else progress.number].wanted is not None:
+            return False  # only the test's value would tell
+        needed = {Lag.SAME_ITEM: item, Lag.PREVIOUS_ITEM: item - 1, Lag.END: math.inf}
+        return all(self._is_sent(party, port, execution, item) for port in block.ports) and all(
+            self._has_passed(Address(party, leader), execution, needed[lag])
+            for leader, lag in block.follows
         )
 
     def _queued(self, party: int, execution: int) -> Iterator[Activity]:
@@ -247,18 +254,17 @@ class Waits:
 
     def _joints(self, execution: int) -> Iterator[tuple[int, Address, int]]:
         """Those that the execution is ready for on some actor, with that block and its item."""
-        joint_of = {joint.channel: n for n, joint in enumerate(self.blocks.dataflow.joints)}
+        joints = enumerate(self.blocks.dataflow.joints)
+        joint_of: dict[int | None, int] = {j.channel: n for n, j in joints if j.channel is not None}
         for party in self._reports:
             for address, progress in self._unfinished(party, execution):
                 joint = self.blocks[address].joint
                 if joint is not None and progress.phase == "suspended":
                     yield joint, address, progress.item
-                elif progress.cause == "port":
+                elif progress.cause == "port" and self._is_due(address, execution, progress):
                     for feed in self.blocks.feeds.get((party, progress.number), ()):
-                        channel, item = feed.edge.channel, progress.item * feed.edge.is_stream
-                        is_transfer = channel is not None and channel in joint_of
-                        if is_transfer and self._is_sent(feed, execution, item):
-                            yield joint_of[channel], address, progress.item
+                        if feed.edge.channel in joint_of:
+                            yield joint_of[feed.edge.channel], address, progress.item
 
     def _reserving(self, execution: int) -> Iterator[Activity]:
         joints = self.blocks.dataflow.joints
@@ -288,7 +294,8 @@ class Waits:
             elif party not in self._reports:
                 yield self.activity(party)
             elif own is not None and execution in self._reports[party].executions:
-                yield own
+                words = f"has yet to attend to execution {execution}, as it {own.words}"
+                yield own._replace(words=words)
 
     def _waiting(self, execution: int) -> Iterator[Activity]:
         """With no better cause, its values are on their way."""
@@ -326,12 +333,6 @@ class Waits:
             return f"waits for {self.blocks[Address(party, progress.number)].label}"
         if opener != address and (opening := self._progress(opener, execution)) is not None:
             return self._state(opener, execution, opening)
-        port = progress.number if progress.number >= 0 else self._first_unsent(address, execution)
+        if (port := progress.number) < 0:  # the actor has not heard of the execution
+            port = min(block.ports, key=lambda port: self._is_sent(party, port, execution, 0))
         return f"waits for {self.blocks.sender(party, port)}"
-
-    def _first_unsent(self, address: Address, execution: int) -> int:
-        def is_sent(port: int) -> bool:
-            feeds = self.blocks.feeds[address.party, port]
-            return any(self._is_sent(feed, execution, 0) for feed in feeds)
-
-        return min(self.blocks[address].ports, key=is_sent)

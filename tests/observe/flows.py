@@ -50,9 +50,9 @@ def stream(actor, orders, method="items"):
     return actor.bind(method, orders, num_returns="streaming")
 
 
-def looping(first, second, result=lambda node: node, **options):
+def looping(first, second, **options):
     with InputNode() as orders, Loop(orders, **options) as loop:
         rest, done = first.bind("turn", *loop.state, num_returns=2)
         rest = second.bind("echo", rest)
         loop.repeat(rest, until=done)
-    return compile_plain(result(rest))
+    return compile_plain(rest)

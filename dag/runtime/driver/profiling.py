@@ -16,12 +16,15 @@ from typing import IO, Any
 from ....channels._native._core import Entry
 from ....channels.arguments import check_count
 from ....channels.finalizers import on_collection
+from ...observe.mailboxes import MailboxReport
 from ...observe.readings import Reading, events_in
 from ...observe.trace import DriverEvent, Probe, Recording, Track, fit_clocks, write_trace
 from .. import protocol
 from .inquiries import Answer
 from .observer import ANSWER_SECONDS
 from .session import Session
+from .unordered.execution import Execution
+from .unordered.session import UnorderedSession
 
 DEFAULT_MAX_EVENTS = 200_000
 #: An actor hands in its events as one control message, which holds at most 4 GB.
@@ -55,6 +58,7 @@ class Profile:
             open(self._absolute, "ab").close()  # fails now, and not after the run
             self._events: list[DriverEvent] = []
             self._threads: dict[int, str] = {}
+            self._last_item = -1
             self._first_probes = self._probe()
             self._start_ns = time.monotonic_ns()
             session.observer.inquiries.ask([protocol.RECORD, self._limit], ANSWER_SECONDS)
@@ -75,11 +79,15 @@ class Profile:
             last_probes[party].append(answer.probe)
         clocks = dict(fit_clocks(observer.plan.hosts, self._first_probes, last_probes))
         tracks, full = {}, []
-        for party, (_sent, _received, (now, counters, recorded, _)) in sorted(recorded_by.items()):
+        for party, (_sent, _received, (now, counters, recorded, fields)) in sorted(
+            recorded_by.items()
+        ):
             events = list(events_in(recorded))
             is_full = len(events) >= self._limit
             last = None if is_full else Reading.parse(now, counters)
-            tracks[party] = Track(events, last, clocks[party])
+            tracks[party] = Track(
+                events, last, clocks[party], fields and MailboxReport.parse(fields)
+            )
             full += [party] * is_full
         driver, self._events = self._events[: self._limit], []
         recording = Recording(
@@ -118,13 +126,15 @@ class Profile:
             submit_async=partial(self._submit_async, session.submit_async),
             resolve=partial(self._resolve, session.resolve),
         )
+        if isinstance(session, UnorderedSession):
+            vars(session)["load"] = partial(self._load, session.load)
 
-    def _note(self, category: str, execution: int, start_ns: int) -> int:
+    def _note(self, category: str, execution: int, start_ns: int, *item: int) -> int:
         end_ns, thread = time.monotonic_ns(), threading.get_native_id()
         if len(self._events) < self._limit:
             if thread not in self._threads:
                 self._threads[thread] = threading.current_thread().name
-            self._events.append(DriverEvent(category, thread, execution, start_ns, end_ns))
+            self._events.append(DriverEvent(category, thread, execution, start_ns, end_ns, *item))
         return end_ns
 
     def _note_submitted(self, refs: Any, start_ns: int) -> Any:
@@ -152,11 +162,23 @@ class Profile:
         self._note("reading", entry.number, start_ns)
         return outcome
 
+    def _load(
+        self, load: Callable[..., Any], execution: Execution, port: int, edge: int, message: Any
+    ) -> Any:
+        """An item of a stream: its next, unless `get` is loading all of them in turn."""
+        start_ns, peek = time.monotonic_ns(), execution.activation.peek
+        item, first = load(execution, port, edge, message), peek(port)
+        if first is not None:
+            later = peek(port, max(self._last_item + 1 - first[0], 0))
+            self._last_item = later[0] if later and later[2] is message else first[0]
+            self._note("reading", execution.number, start_ns, port, self._last_item)
+        return item
+
 
 def _stop(session: Session, seconds: float) -> dict[int, Answer]:
     """What each actor has recorded."""
     try:
-        for name in ("submit", "submit_async", "resolve"):
+        for name in ("submit", "submit_async", "resolve", "load"):
             vars(session).pop(name, None)
         answers = session.observer.inquiries.ask([protocol.RECORD, 0], seconds)
     finally:
