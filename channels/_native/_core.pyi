@@ -494,7 +494,8 @@ class Activation:
         """What the block holds until it ends, or held before the replacement."""
     def is_finished(self, block: int, /) -> bool: ...
     def progress(self, block: int, /) -> tuple[str, int, str | None, int]:
-        """Its phase and its item, and any "port", "block" or "edge" that it waits for."""
+        """Its phase and its item, and any "port", "block" or "edge" that it waits for. One that
+        is ready only to skip the item has "guard" there."""
     @property
     def number(self) -> int: ...
     @property

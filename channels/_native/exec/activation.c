@@ -324,6 +324,10 @@ static PyObject *Activation_progress(Activation *self, PyObject *block) {
                         : why.cause == 'b' ? "block"
                         : why.cause        ? "edge"
                                            : NULL;
+    if (state->phase == BLOCK_QUEUED) {
+        Outlook outlook = block_examine(state, &why);
+        if (outlook == SKIP || outlook == UNCHOSEN) cause = "guard";
+    }
     return Py_BuildValue("sKzi", phases[state->phase], state->index, cause, why.number);
 }
 
