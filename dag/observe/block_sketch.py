@@ -78,7 +78,9 @@ class _BlockSketcher:
                 self._boxes[address] = self._boxes[first]
             return
         unit, call = blocks.unit(address), blocks.compute(address)[1]
-        note = f"each {unit}" if unit and block.kind in (_Block.CALL, _Block.OPEN) else ""
+        note = ""
+        if unit and block.kind in (_Block.CALL, _Block.OPEN):
+            note = "each item" if block.loop is None else "each turn"
         box = Box(Kind.STEP, block.label, self._actors[address.party], note=note)
         if isinstance(call, CollectiveOp):
             label = collective_label(block.label, call.method, self._actors[call.root])

@@ -32,9 +32,8 @@ class Blocks:
     def __init__(self, plan: Plan) -> None:
         assert plan.dataflow is not None
         self.plan, self.dataflow = plan, plan.dataflow
-        self.mailboxes: list[MailboxPlan] = [
-            party.mailbox or MailboxPlan((), (), (), ()) for party in (plan.driver, *plan.actors)
-        ]
+        planned = [plan.driver.mailbox, *(actor.mailbox for actor in plan.actors)]
+        self.mailboxes = [mailbox or MailboxPlan((), (), (), ()) for mailbox in planned]
         edges = [(p, edge) for p, mailbox in enumerate(self.mailboxes) for edge in mailbox.edges]
         writers = {e.channel: Address(p, e.block) for p, e in edges if e.block is not None}
         #: By party and port.

@@ -24,7 +24,8 @@ class Progress(NamedTuple):
     #: "waiting", "ready", "running", "suspended" or "finished".
     phase: str
     item: int
-    #: Whether it waits for a "port", a "block" or an "edge", and for which.
+    #: Whether it waits for a "port", a "block" or an "edge", and for which. It is "guard" if it is
+    #: ready only to skip the item.
     cause: str | None
     number: int
 

@@ -67,7 +67,8 @@ def depth_of(plan: Plan, channel: ChannelPlan, stream_buffer_items: int) -> int:
     """How many messages can queue on it. In an unordered graph, that is for each execution."""
     if plan.dataflow is None:
         return channel.route.capacity
-    mailbox = (plan.driver, *plan.actors)[channel.route.writer].mailbox
+    writer = channel.route.writer
+    mailbox = plan.driver.mailbox if writer == DRIVER else plan.actors[writer - 1].mailbox
     assert mailbox is not None
     is_stream = any(edge.is_stream for edge in mailbox.edges if edge.channel == channel.route.id)
     return stream_buffer_items if is_stream else 1

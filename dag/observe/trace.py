@@ -269,8 +269,8 @@ def _blocks_spans(blocks: Blocks, party: int, track: Track) -> Iterator[_Span]:
         label, position = blocks[address].label, {unit: event.item} if unit else None
         for kind, start, end in _parts(operation, event):
             name = label if kind == "computing" else f"{label}: {kind}"
-            times = clock(start), clock(end)
-            yield _Span(party, thread, name, kind, *times, event.execution, values, position)
+            ends = clock(start), clock(end)
+            yield _Span(party, thread, name, kind, *ends, event.execution, values, position)
 
 
 class _Lanes:

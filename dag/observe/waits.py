@@ -142,7 +142,8 @@ class Waits:
         if any(execution < report.held_below for report in self._reports.values()):
             others.append("paused(midway=True), which has stopped it between steps")
             return Causes(running, others)
-        found, holders = list(running), []
+        found = list(running)
+        holders: list[int] = []
         for scope, places in (p for r in self._reports.values() for p in r.places.items()):
             if execution in places.waiting:
                 holders += places.holders
@@ -211,7 +212,7 @@ class Waits:
         if block.kind is Kind.ITERATOR:
             return False
         if progress.phase != "waiting" or progress.cause != "port":
-            return progress.phase == "ready"
+            return progress.phase == "ready" and progress.cause != "guard"
         ports = self.blocks.mailboxes[party].ports
         if ports[block.ports[0] if progress.number < 0 else progress.number].wanted is not None:
             return False  # only the test's value would tell
@@ -327,6 +328,8 @@ class Waits:
             return "is running"
         if progress.cause is None or self._is_due(address, execution, progress):
             return "is ready"
+        if progress.cause == "guard":
+            return "is to be skipped"
         if progress.cause == "edge":
             return f"waits for room to send {self.blocks.receiver(party, progress.number)}"
         if progress.cause == "block":

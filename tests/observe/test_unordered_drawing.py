@@ -113,7 +113,8 @@ def test_a_collective_in_a_loop_whose_state_never_changes(sketch_of):
 
 def test_random_graphs_are_drawn_with_all_their_steps():
     def steps(sketch):
-        return sorted((box.label, box.note) for box in sketch.boxes if box.kind is Kind.STEP)
+        own = (box for box in sketch.boxes if box.kind is Kind.STEP and "." in box.label)
+        return sorted((box.label, box.note) for box in own)
 
     drawn = 0
     for seed in range(60):

@@ -7,7 +7,6 @@ now and then, about the executions of which the driver has heard nothing.
 import logging
 import threading
 import time
-from typing import Any
 
 from .....channels import waiting
 from .....channels.waiting import SlowWait
@@ -28,10 +27,10 @@ class _Quiet:
     """Since when nothing has been seen to happen in one execution."""
 
     def __init__(self) -> None:
-        self._marks: dict[object, Any] = {}
+        self._marks: dict[object, object] = {}
         self.wait = SlowWait("a graph")
 
-    def note(self, source: object, mark: Any) -> bool:
+    def note(self, source: object, mark: object) -> bool:
         """Returns whether it is as before."""
         if not (is_same := self._marks.get(source) == mark):
             self._marks[source], self.wait = mark, SlowWait("a graph")
