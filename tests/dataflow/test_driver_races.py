@@ -7,12 +7,14 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
 from tensorwire.channels.platform.error_types import TaskCancelledError
 from tensorwire.dag import InputNode, MultiOutputNode, wait
+from tests.channels.test_channel_ray import is_counted
 from tests.dag.test_interrupts import interrupted
 from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
@@ -183,3 +185,42 @@ def test_a_dropped_stream_lets_go_of_its_items_although_another_ref_is_kept(acto
         assert peek() is not None
         del stream
         eventually(lambda: peek() is None)
+
+
+@pytest.mark.parametrize("read", ["get", "cancel"])
+def test_an_interrupted_get_or_cancel_can_be_repeated(actor, read):
+    with InputNode() as values:
+        items = actor.bind("echo", values).each()
+        graph = compile_plain(MultiOutputNode([items, items.last()]), stream_buffer_items=2)
+    with graph:
+        for at in itertools.count():
+            stream, last = graph.execute(range(5))
+            if read == "get":
+                last.get(MAX_WAIT)
+            was_cut = interrupted(getattr(stream, read), at, anywhere=False)
+            if read == "get":
+                assert stream.get(MAX_WAIT) == ([*range(5)] if was_cut else [])
+            else:  # it has happened wholly or not at all
+                with suppress(TaskCancelledError):
+                    assert (last.get(MAX_WAIT), stream.get(MAX_WAIT)) == (4, [*range(5)])
+            graph.drain(MAX_WAIT)
+            if not was_cut:
+                break
+        assert at > 5
+
+
+def test_the_references_in_items_that_nobody_reads_are_freed(ray, workers):
+    owned = [ray.put(n) for n in range(40)]
+    ids = [one.hex() for one in owned]
+    with InputNode() as values:
+        items = workers[0].echo.bind(values).each()
+        graph = MultiOutputNode([items, workers[1].echo.bind(items)]).compile(stream_buffer_items=4)
+    with graph:
+        streams = [graph.execute([[one] for one in owned[n::4]]) for n in range(4)]
+        assert ray.get(streams[0][1].next(MAX_WAIT)) == [0]
+        streams[0][0].cancel()
+        streams[1][0].cancel()
+        streams[2][1].get(MAX_WAIT)
+        graph.execute([[owned[0]]])[0].cancel()
+        del owned, streams
+        eventually(lambda: not any(is_counted(ray, one) for one in ids))

@@ -78,12 +78,13 @@ class Execution(Condition):
             is_first = activation.failure is None
             self.surviving = surviving if is_first else self.surviving & surviving
         try:
-            return activation.fail(failure)
+            has_failed = activation.fail(failure)
         finally:  # even if Ctrl-C comes in between
             if surviving is not None:
                 activation.notify()
             elif activation.has_failed:
                 activation.cancel()
+        return has_failed
 
     def ending(self, port: int) -> Failure | Cut | bool | None:
         """For a stream that has no next item: why it never will, which is True at its end.
