@@ -223,7 +223,9 @@ class Executor:
         self, clock: RingReader, actions: tuple[Callable[[Any], Any], ...], blank: list[Any], /
     ) -> None:
         """Run on a copy of `blank`. It may move this thread off the core of the clock's writer."""
-    def run_aside(self, action: int, call: Callable[[], object], /) -> None:
+    def run_aside(
+        self, action: int, call: Callable[[], object], execution: int = ..., item: int = ..., /
+    ) -> None:
         """Call it under the lock, as a part of that action which is not counted."""
     def serve(
         self,

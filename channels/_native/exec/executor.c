@@ -298,9 +298,10 @@ static PyObject *Executor_unlock(Executor *self, PyObject *Py_UNUSED(none)) {
 static PyObject *Executor_run_aside(Executor *self, PyObject *args) {
     Py_ssize_t action;
     PyObject *call;
-    if (!PyArg_ParseTuple(args, "nO:run_aside", &action, &call)) return NULL;
+    unsigned long long execution = self->header->execution, item = self->header->item;
+    if (!PyArg_ParseTuple(args, "nO|KK:run_aside", &action, &call, &execution, &item)) return NULL;
     if (action < 0 || action >= executor_action_count(self)) return PyErr_BadArgument(), NULL;
-    bool has_entered = executor_enter(self, action, self->header->execution, self->header->item) >= 0;
+    bool has_entered = executor_enter(self, action, execution, item) >= 0;
     PyObject *result = has_entered ? PyObject_CallNoArgs(call) : NULL;
     Py_CLEAR(self->step_error);
     executor_leave(self);

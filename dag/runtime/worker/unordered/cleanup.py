@@ -35,18 +35,19 @@ class Cleanup:
     def close(
         self,
         memo: list[Any],
-        position: int,
+        place: tuple[int, int, int],
         on_error: Callable[[BaseException], None],
         then: Callable[[], None],
     ) -> None:
-        """Take what a block that has ended held, from a list of one. `position` is its step's."""
+        """Take what a block that has ended held, from a list of one. `place` has the position of
+        its step, and its execution and item."""
         held = memo[0]
         if isinstance(held, (StepTask, Vote)):
             held.close(partial(self._free_memo, memo, then))
             return
         if isinstance(held, SyncGenerator):
             try:
-                self._executor.run_aside(position, self._as_step(held.close))
+                self._executor.run_aside(place[0], self._as_step(held.close), *place[1:])
             except RingClosed:
                 self._garbage.append(held)  # for `close_all`
                 raise

@@ -253,7 +253,9 @@ class UnorderedProgram(BaseProgram):
             activation.unpin()
 
         on_error = partial(self.failures.fail_late, activation, step=block.label)
-        self._cleanup.close(memo, self._blocks[number].position, on_error, then)
+        item = activation.progress(number)[1] if memo[0] is not None else 0
+        place = self._blocks[number].position, activation.number, item
+        self._cleanup.close(memo, place, on_error, then)
 
     # For any thread.
 
