@@ -15,6 +15,12 @@ class Stage(Worker):
         for order in itertools.count() if orders is None else orders:
             yield self.obey(order)
 
+    def closing(self, order):
+        try:
+            yield from itertools.count()
+        finally:
+            self.obey(order)
+
     def nothing(self, seconds):
         time.sleep(seconds)
         yield from ()

@@ -124,6 +124,20 @@ def test_a_step_that_waits_for_a_reservation(plain, new_gate):
         assert ref.get(MAX_WAIT) == 1 and refs[0].get(MAX_WAIT) == "passed"
 
 
+def test_a_generator_that_is_stuck_as_it_closes(plain, gate):
+    with InputNode() as inp:
+        output = stream(plain(Stage), inp, "closing")
+    with compile_plain(output) as graph:
+        first, second = graph.execute(gate), graph.execute(0)
+        eventually(lambda: graph.status().paused == (0, 1))
+        first.cancel()
+        gate.wait_until_reached()
+        message = timeout_of(graph.drain, 0.001)
+        assert "is running Stage.closing for item 64 of execution 0" in message
+        gate.open()
+        assert second.next(MAX_WAIT) == 0
+
+
 def test_an_actor_that_is_paused(plain, monkeypatch):
     first, second = plain(Stage), plain(Stage)
     with InputNode() as inp:
