@@ -108,8 +108,8 @@ class _Place:
 
 
 class _Maker:
-    def __init__(self, rng, name, is_async):
-        self.rng, self.is_async = rng, is_async
+    def __init__(self, rng, name, is_async, has_tensors):
+        self.rng, self.is_async, self.has_tensors = rng, is_async, has_tensors
         options = {
             "ordered": False,
             "stream_buffer_items": rng.choice([1, 1, 2, 3, 64]),
@@ -172,6 +172,8 @@ class _Maker:
         rng = self.rng
         actor = rng.randrange(len(self.is_async)) if actor is None else actor
         (size,) = rng.choices([0, 16, 200, 9000, 40_000], [20, 4, 4, 3, 1])
+        is_tensor = self.has_tensors and "form" not in chosen and kind != "keep"
+        size = size or 16 * is_tensor
         is_endless = (scope and scope.is_endless) or chosen.get("count", 0) is None
         traits = Traits(
             f"{self.program.name}/n{len(self.program.nodes)}",
@@ -179,6 +181,7 @@ class _Maker:
             min(size, 100) if is_endless else size,
             failure_odds=rng.choice([0, 6, 25]) if self.can_fail and not is_endless else 0,
             is_slow=self.chance(0.3),
+            is_tensor=is_tensor,
         )._replace(**chosen)
         awaits = kind in ("call", "generate") and self.is_async[actor] and self.chance(0.7)
         return self.add(
@@ -409,9 +412,9 @@ class _Maker:
         return program
 
 
-def random_program(rng, name, is_async, most=6):
+def random_program(rng, name, is_async, most=6, has_tensors=False):
     """`is_async` has an entry for each actor. `most` counts the constructs at the top level."""
-    return _Maker(rng, name, is_async).make(most)
+    return _Maker(rng, name, is_async, has_tensors).make(most)
 
 
 class Binder:
@@ -443,7 +446,8 @@ class Binder:
             value, self._bound[local, "next"] = self._bind(node.actor, "keep", 2, args, kwargs)
             return value
         bound = self._bind(node.actor, node.method, 1, (node.traits, *args), kwargs)
-        return bound.after(*self._values(node.after))
+        bound.after(*self._values(node.after))
+        return bound.with_tensor_transport("accelerator") if node.traits.is_tensor else bound
 
     def input(self, _node):
         return self._input[0]

@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from ray.exceptions import TaskCancelledError
 
 from tensorwire.dag import CompileError
-from tests.support.random_graphs import StepFailed, digest
+from tests.support.random_graphs import StepFailed
 
 from .interpreter import EMPTY, END, Execution, Failed, inputs
 from .programs import Binder
+from .random_steps import digest
 
 #: Many times what an execution takes on a loaded machine.
 PATIENCE = 60
@@ -90,8 +91,8 @@ class Run:
         except Exception as error:
             self._cancel()
             raise AssertionError(f"{node} of execution {self.expected.number}") from error
-        finally:
-            self._refs = None
+        if not any(self._refs[output] is None for output in order):
+            self._refs = None  # all were read to their ends, so this must cancel nothing
 
     def _cancel(self):
         self.is_cancelled = True

@@ -5,15 +5,17 @@ Values are integers, or arrays or lists of them, whose high bits are their execu
 
 import asyncio
 import hashlib
+import importlib
 import itertools
 import random
 import time
+import zlib
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.random_graphs import StepFailed, digest
+from tests.support.random_graphs import StepFailed
 
 SHIFT = 40
 MASK = (1 << SHIFT) - 1
@@ -33,6 +35,19 @@ class Traits(NamedTuple):
     #: How many items it reads of an iterator. None is all.
     limit: int | None = None
     is_slow: bool = False
+    #: Whether an array is a torch tensor, which goes to other actors through a communicator.
+    is_tensor: bool = False
+
+
+def digest(value):
+    """Equal for equal values, whatever memory they are in."""
+    if isinstance(value, (list, tuple)):
+        return [type(value).__name__, *map(digest, value)]
+    if isinstance(value, dict):
+        return {key: digest(item) for key, item in value.items()}
+    if hasattr(value, "shape"):
+        return type(value).__name__, zlib.crc32(np.asarray(value))
+    return value
 
 
 def hash_of(*values):
@@ -45,7 +60,7 @@ def execution_of(value):
         return execution_of(list(value.values()))
     if isinstance(value, (list, tuple)):
         return max(map(execution_of, value), default=0)
-    if isinstance(value, np.ndarray):
+    if hasattr(value, "shape"):
         return int(value[0]) >> SHIFT
     return value >> SHIFT if isinstance(value, int) else 0
 
@@ -63,7 +78,8 @@ def result(traits, *arguments):
     if traits.form == "list":
         return [tag | hash_of(key, index) for index in range(_length(traits, key))]
     if traits.form == "array":
-        return np.arange(1, traits.size + 1) * key & MASK | tag
+        array = np.arange(1, traits.size + 1) * key & MASK | tag
+        return importlib.import_module("torch").from_numpy(array) if traits.is_tensor else array
     return tag | key
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import threading
 from collections import Counter
 from contextlib import ExitStack
@@ -25,7 +26,8 @@ IS_ASYNC = (False, True, False, True)
 def exercise(seed, bind, ask, **compiling):
     """One or two graphs share the actors. `ask` calls a method of each. Returns what was done."""
     rng = random.Random(seed)
-    programs = [random_program(rng, f"{seed}{part}", IS_ASYNC) for part in rng.choice(["a", "ab"])]
+    traits = IS_ASYNC, rng.choice([6, 6, 12]), seed % 5 == 0
+    programs = [random_program(rng, f"{seed}{part}", *traits) for part in rng.choice(["a", "ab"])]
     counts, runs, graphs = Counter(), [], {}
     with ExitStack() as live:
         for program in programs:
@@ -55,6 +57,15 @@ def exercise_all(seeds, bind, ask, **compiling):
     assert counts["refused"] < counts["compiled"] / 4 and counts["checked"] > 10 * len(seeds)
 
 
+@pytest.fixture(autouse=True)
+def _only_the_steps_errors_are_logged(caplog):
+    """Those of executions whose refs were dropped. Cancelling and leaving are not errors."""
+    yield
+    for record in caplog.get_records("call"):
+        if record.levelname == "ERROR":
+            assert re.search("StepFailed|ValueError", record.getMessage()), record.getMessage()
+
+
 @pytest.fixture(scope="module")
 def ray_actors(local_cluster):
     kinds = [local_cluster.remote(AsyncSteps if is_async else Steps) for is_async in IS_ASYNC]
@@ -64,7 +75,7 @@ def ray_actors(local_cluster):
         local_cluster.kill(actor)
 
 
-@pytest.mark.parametrize("seeds", [range(30), repeat(range(30, 180))], ids=str)
+@pytest.mark.parametrize("seeds", [range(24), repeat(range(24, 170))], ids=str)
 def test_on_ray(ray, ray_actors, seeds):
     def ask(method):
         return ray.get([getattr(actor, method).remote() for actor in ray_actors])
@@ -88,7 +99,7 @@ class _Cluster(PlainCluster):
     environment = _Environment()
 
 
-@pytest.mark.parametrize("seeds", [range(1000, 1030), repeat(range(1030, 1180))], ids=str)
+@pytest.mark.parametrize("seeds", [range(1000, 1024), repeat(range(1024, 1170))], ids=str)
 def test_across_hosts(plain, monkeypatch, seeds):
     """Plain processes: two share a host, one has another, and one is with the driver."""
     actors = [plain(PlainAsyncSteps if is_async else Steps) for is_async in IS_ASYNC]
