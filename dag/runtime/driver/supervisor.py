@@ -325,6 +325,7 @@ class Supervisor:
             self._on_failure(message[1], Failure(message[2]))
         elif message[0] == protocol.WAKE:
             self._peers[party].wake()
+            self.notifier.interrupt()  # the actor may be this process, in a wait for this graph
         elif message[0] == protocol.HAS_TORCH_PEERS:
             self._torch_peers.add(party)
         elif message[0] == protocol.READY:
