@@ -209,6 +209,7 @@ def test_an_interrupted_get_or_cancel_can_be_repeated(actor, read):
         assert at > 5
 
 
+@pytest.mark.long
 def test_the_references_in_items_that_nobody_reads_are_freed(ray, workers):
     owned = [ray.put(n) for n in range(40)]
     ids = [one.hex() for one in owned]

@@ -94,7 +94,7 @@ class Execution(Condition):
         activation = self.activation
         failure: Failure | Cut | None
         failure, ending = activation.failure, activation.ending(port)
-        if type(ending) is bytes:
+        if isinstance(ending, bytes):
             return failure or Failure(ending)
         if failure is not None:
             survives = port in self.surviving and activation.is_live and not activation.is_cancelled
