@@ -283,7 +283,11 @@ class Waits:
                     other = joints[held[0]]
                     words += f"; {name} is reserved for {other.label} in execution {held[1]}"
                     parties.update(other.parties)
-            yield Activity(address.party, "waiting", words)
+            state, own = "waiting", self._reports[address.party].reserved
+            if joint.channel is not None and own and [*own[:2]] == [number, execution]:
+                step = self._step(address, execution, item)
+                state, words = "communicating", f"is reserved to receive {joint.label}, for {step}"
+            yield Activity(address.party, state, words)
             yield from filter(None, map(self._on_thread.get, sorted(parties)))
 
     def _unresponsive(self, execution: int) -> Iterator[Activity]:
