@@ -206,6 +206,9 @@ class ActorLock:
     @property
     def is_wanted(self) -> bool: ...
 
+def call_lending_actor(function: Callable[[], bool], /) -> bool:
+    """The steps of the actor's own graphs may run meanwhile, as they may in `wait`."""
+
 def lends_actor() -> bool:
     """Whether this thread's waits for a graph lend out an ActorLock."""
 

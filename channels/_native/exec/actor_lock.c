@@ -113,6 +113,21 @@ PyObject *lends_actor(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyBool_FromLong(actor_lock_to_lend() != NULL);
 }
 
+/* For a wait for a graph that is not one of the core's. */
+PyObject *call_lending_actor(PyObject *Py_UNUSED(module), PyObject *function) {
+    ActorLock *lock = actor_lock_to_lend();
+    if (!lock) return PyObject_CallNoArgs(function);
+    actor_lock_lend(lock);
+    PyObject *result = PyObject_CallNoArgs(function), *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (!actor_lock_take_back(lock)) return PyErr_Restore(type, value, traceback), result;
+    Py_XDECREF(result);
+    Py_XDECREF(type);
+    Py_XDECREF(value);
+    Py_XDECREF(traceback);
+    return NULL;
+}
+
 static PyObject *ActorLock_acquire(ActorLock *self, PyObject *args) {
     int is_own_graph = false;
     if (!PyArg_ParseTuple(args, "|p:acquire", &is_own_graph)) return NULL;

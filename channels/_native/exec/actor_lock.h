@@ -30,6 +30,7 @@ void actor_lock_lend(ActorLock *lock);
 int actor_lock_take_back(ActorLock *lock);
 void actor_lock_forget_after_fork(void);
 PyObject *lends_actor(PyObject *module, PyObject *none);
+PyObject *call_lending_actor(PyObject *module, PyObject *function);
 
 /* executor.c */
 PyObject *fail_step(PyObject *module, PyObject *error);

@@ -30,6 +30,7 @@ static PyMethodDef functions[] = {
     {"linger", METHOD(linger), METH_FASTCALL, NULL},
     {"fail_step", METHOD(fail_step), METH_O, NULL},
     {"lends_actor", METHOD(lends_actor), METH_NOARGS, NULL},
+    {"call_lending_actor", METHOD(call_lending_actor), METH_O, NULL},
     {"arm", arm, METH_O, NULL},
     {"dump_plain", dump_plain, METH_O, NULL},
     {"unfetched_finalizer", unfetched_finalizer, METH_O, NULL},

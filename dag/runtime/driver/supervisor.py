@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ....channels._native._core import Activation
+from ....channels._native._core import Activation, call_lending_actor
 from ....channels.arguments import Deadline
 from ....channels.closing import CloseReason
 from ....channels.codec import Failure
@@ -220,7 +220,8 @@ class Supervisor:
         """The deadline only matters if the reactor itself is held up."""
         if self._reactor is None or self._reactor.is_this_thread():
             return False
-        has_stopped = self.stopped.wait(deadline.left() or 0)
+        # If the caller's actor is in the graph, it needs its lock to close its generators.
+        has_stopped = call_lending_actor(partial(self.stopped.wait, deadline.left() or 0))
         self._reactor.wait_if_idle(deadline.left() or 0)
         return has_stopped
 
