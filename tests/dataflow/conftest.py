@@ -10,3 +10,4 @@ from tests.dag.conftest import (  # noqa: F401
     spawn,
     workers,
 )
+from tests.dataflow.stages import async_stages, journal, new_feed, source, stages  # noqa: F401
