@@ -31,8 +31,12 @@ class Holds:
     def _tell(self) -> None:
         """The number is read on the reactor's thread, so that the actors get the latest last."""
         inquiries = self._observer.inquiries
+
+        def tell() -> None:
+            inquiries.ask([protocol.HOLD, self.below], 0)
+
         if inquiries.reactor is not None:
-            inquiries.reactor.call_soon(lambda: inquiries.ask([protocol.HOLD, self.below], 0))
+            inquiries.reactor.call_soon(tell)
 
     def is_still(self) -> bool:
         """Whether no held step is running. It may wait for a moment.
