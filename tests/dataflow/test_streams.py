@@ -464,3 +464,20 @@ def test_each_generator_has_its_own_context_variables_and_torch_modes(stages, as
         abandoned.cancel()
         graph.drain(MAX_WAIT)
         assert unordered.execute(observe).get() == plain
+
+
+def test_a_later_step_of_the_actor_gets_an_item_before_the_generator_makes_the_next(stages, gate):
+    def slow_third():
+        yield from (1, 2)
+        gate.pass_through()
+
+    actor = stages[0]
+    with compiled(lambda _: actor.echo.bind(actor.generate.bind(slow_third))) as graph:
+        for _ in range(3):  # a first item may take long enough to end the generator's run anyway
+            gate._open.unlink(missing_ok=True)
+            ref = graph.execute()
+            try:
+                assert take(ref, 2) == [1, 2]
+            finally:
+                gate.open()
+            assert ref.get() == []

@@ -59,6 +59,7 @@ Outlook block_examine(const BlockState *state, Why *why) {
 static void enqueue(BlockState *state, bool goes_first) {
     Mailbox *mailbox = state->activation->mailbox;
     state->phase = BLOCK_QUEUED;
+    mailbox->has_cut_in |= goes_first;
     state->ready_ns = goes_first ? 0 : mailbox->now_ns;
     if (goes_first && block_of(state)->flags & BLOCK_BRIEF)
         link_insert(&mailbox->brief, &state->link);
@@ -191,6 +192,7 @@ static int serve(BlockState *state, uint64_t until_ns) {
     int result = 0;
     link_remove(&state->link);
     state->phase = BLOCK_RUNNING;
+    mailbox->has_cut_in = false;
     for (int run = 0; run < RUNS_PER_CALL && !result && state->phase == BLOCK_RUNNING; run++) {
         Why why;
         Outlook outlook = block_examine(state, &why);
@@ -198,7 +200,8 @@ static int serve(BlockState *state, uint64_t until_ns) {
         result = outlook == RUN    ? run_item(state, block)
                  : outlook == SKIP ? next_item(state, block)
                                    : block_finish(state, outlook, why.failure);
-        if (mailbox->now_ns >= until_ns || mailbox_has_events(mailbox)) break;
+        /* A local reader goes before the next item, which may take long. */
+        if (mailbox->now_ns >= until_ns || mailbox->has_cut_in || mailbox_has_events(mailbox)) break;
     }
     if (state->phase == BLOCK_RUNNING) state->phase = BLOCK_IDLE;
     block_wake(state, result > 0);

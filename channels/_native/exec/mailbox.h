@@ -189,7 +189,7 @@ typedef struct Mailbox {
     BlockState *current;
     int verdict;
     PyObject *events, *garbage, *trash, *tracked;
-    bool is_dirty, is_closed, holds_exempt;
+    bool is_dirty, is_closed, has_cut_in, holds_exempt;
 } Mailbox;
 
 static inline Token *port_token(const PortState *port, uint64_t index) {
