@@ -38,7 +38,7 @@ def test_an_unread_stream_pauses_at_its_count_and_resumes_when_it_is_read(source
         assert 100 <= feed.made <= 164
 
 
-@sources("generator", "loop")
+@sources("generator", long=["loop"])
 def test_a_pause_reaches_back_to_the_source(source, stages, async_stages, new_feed):
     async def relay(items):
         async for item in items:

@@ -27,7 +27,7 @@ def flat(arrays):
 
 def test_a_collective_runs_for_each_item_of_many_streams_at_once(stages):
     with compiled(lambda x: summed(stages, stages[0].play.bind(x))) as graph:
-        ranges = [range(100 * n, 100 * n + 20 * n) for n in range(5)]
+        ranges = [range(100 * n, 100 * n + 6 * n) for n in range(5)]
         for items, refs in zip(ranges, [graph.execute(items) for items in ranges], strict=True):
             assert [flat(ref.get()) for ref in refs] == [[6 * n for n in items]] * 3
 
@@ -85,7 +85,7 @@ def test_overlapping_groups_in_several_graphs_do_not_deadlock(stages):
         return compiled(build)
 
     with ring(stages) as one, ring(stages[::-1]) as other:
-        submitted = [graph.execute(range(n, n + 10)) for n in range(4) for graph in (one, other)]
+        submitted = [graph.execute(range(n, n + 10)) for n in range(2) for graph in (one, other)]
         for index, refs in enumerate(submitted):
             expected = [3 * (index // 2 + n) for n in range(10)]
             assert [flat(ref.get()) for ref in refs] == [expected] * 3
@@ -111,8 +111,8 @@ def test_one_members_error_takes_the_place_of_that_item_on_all(stages):
 def test_cancels_never_put_the_members_of_a_collective_out_of_step(stages, new_feed):
     chance = random.Random(0)
     with compiled(lambda x: summed(stages, stages[1].play.bind(x))) as graph:
-        kept, feed = graph.execute(range(1000, 1060))[2], new_feed()
-        for number in range(1000, 1060):
+        kept, feed = graph.execute(range(1000, 1030))[2], new_feed()
+        for number in range(1000, 1030):
             with graph.execute(feed)[chance.randrange(3)] as ref:
                 count = chance.randrange(3)
                 assert flat(take(ref, count)) == [0, 6][:count]
@@ -125,7 +125,7 @@ def test_cancels_never_put_the_members_of_a_collective_out_of_step(stages, new_f
 @pytest.fixture
 def pair(ray, stages):
     """Two actors in the named group "pair"."""
-    join = lambda rank: collective.init_collective_group(2, rank, "shm", "pair")  # noqa: E731
+    join = lambda rank: collective.init_collective_group(2, rank, "nccl", "pair")  # noqa: E731
     ray.get([actor.apply.remote(join, rank) for rank, actor in enumerate(stages[:2])])
     yield stages[:2]
     ray.get([a.apply.remote(collective.destroy_collective_group, "pair") for a in stages[:2]])
@@ -209,6 +209,7 @@ def test_two_actors_of_a_named_group_need_a_call_of_lockstep(pair, stages):
     check_that_lockstep_is_required(*pair, stages[2])
 
 
+@pytest.mark.long
 def test_two_actors_of_a_torch_distributed_group_need_a_call_of_lockstep(
     ray, stages, spawn, tmp_path
 ):

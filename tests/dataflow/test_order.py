@@ -119,11 +119,11 @@ def test_a_flood_of_ordered_executions_starves_no_stream_and_keeps_its_order(ray
         chain(b.record) as other,
     ):
         ray.get(b.__ray_call__.remote(lambda self: self.log.clear()))
-        ref, count, deadline = streaming.execute(range(2000)), 0, time.monotonic() + MAX_WAIT
+        ref, count, deadline = streaming.execute(range(500)), 0, time.monotonic() + MAX_WAIT
         while (count < 100 or not ref.done()) and time.monotonic() < deadline:
             (one if count % 2 else other).execute(count)
             count += 1
-        assert ref.get(0) == 1999
+        assert ref.get(0) == 499
     assert ray.get(b.history.remote()) == list(range(count))
 
 

@@ -13,7 +13,6 @@ from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
 
 from .stages import (
-    SOURCES,
     Counted,
     Stage,
     compiled,
@@ -28,7 +27,7 @@ VARIABLE = contextvars.ContextVar("variable", default="unset")
 # Reading
 
 
-@sources(*SOURCES, "threaded generator", long=["threaded loop"])
+@sources("generator", "async generator", "each", "loop", long=["async loop", "threaded generator"])
 def test_every_way_to_read_a_stream_gives_its_items_in_order(ray, source, new_feed):
     items = [None, 0, "", [], *range(150)]  # more than an edge holds
 

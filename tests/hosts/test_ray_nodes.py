@@ -23,7 +23,10 @@ ray = pytest.importorskip("ray")
 ROOT = Path(__file__).parents[2]
 SUITES = {
     "graphs": ["dag/test_results.py", "dag/test_values.py", "dag/test_asyncio.py"],
-    "properties": ["dag/test_random_graphs.py::test_on_ray", "dataflow/test_random.py::test_on_ray"],
+    "properties": [
+        "dag/test_random_graphs.py::test_on_ray",
+        "dataflow/test_random.py::test_on_ray",
+    ],
     "faults": ["dag/test_errors.py", "dag/test_deaths.py", "chaos"],
     "collectives": ["accelerators/test_collectives.py"],
 }
