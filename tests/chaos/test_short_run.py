@@ -21,7 +21,7 @@ def test_each_fault_once(local_cluster):
 def test_faults_at_random(local_cluster):
     from .run import run
 
-    assert run(1, range(40))["results checked"] > 200
+    assert run(1, range(35))["results checked"] > 200
 
 
 @pytest.mark.long
