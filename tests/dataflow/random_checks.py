@@ -91,10 +91,8 @@ class Run:
         except Exception as error:
             self._cancel()
             raise AssertionError(f"{node} of execution {self.expected.number}") from error
-        # If all were read to their ends, this cancels nothing. If `get` has raised, the items
-        # before the error are still unread, and would keep the execution paused.
-        if self.expected.failures or not any(self._refs[output] is None for output in order):
-            self._refs = None
+        if not any(self._refs[output] is None for output in order):
+            self._refs = None  # all were read to their ends, so this must cancel nothing
 
     def _cancel(self):
         self.is_cancelled = True

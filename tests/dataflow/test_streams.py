@@ -480,3 +480,21 @@ def test_a_later_step_of_the_actor_gets_an_item_before_the_generator_makes_the_n
             finally:
                 gate.open()
             assert ref.get() == []
+
+
+def test_neither_drain_nor_execute_waits_for_a_reader_who_has_had_the_error(stages):
+    def one_and_an_error():
+        yield 200
+        raise KeyError("no more")
+
+    def build(_):
+        return stages[1].generate.bind(range, stages[0].generate.bind(one_and_an_error))
+
+    with compiled(build, max_inflight_executions=1, submit_timeout=MAX_WAIT) as graph:
+        refs = []
+        for _ in range(2):
+            refs.append(graph.execute())
+            with pytest.raises(KeyError):
+                refs[-1].get()
+        graph.drain(MAX_WAIT)
+        assert [read_until(KeyError, ref) for ref in refs] == [[*range(200)]] * 2

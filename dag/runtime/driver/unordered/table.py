@@ -9,7 +9,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .....channels._native._core import Condition, Mailbox, ResultTableFull, RingClosed, wait
+from .....channels._native._core import (
+    Activation,
+    Condition,
+    Mailbox,
+    ResultTableFull,
+    RingClosed,
+    wait,
+)
 from .....channels.arguments import Deadline
 from .....channels.codec import Fetchable
 from .....channels.finalizers import on_collection
@@ -39,10 +46,21 @@ class _Marker(Condition):
     def __init__(self, mailbox: Mailbox, table: "ExecutionTable") -> None:
         self._table, self._end = table, mailbox.submitted
 
-    def is_met(self) -> bool:
+    @property
+    def complete(self) -> bool:
         return self._table.oldest >= self._end
 
-    complete = property(is_met)
+    def is_met(self) -> bool:
+        if self.complete:
+            return True
+        _let_finish_if_failed(self.mailbox.find(self._table.oldest))
+        return False
+
+
+def _let_finish_if_failed(activation: Activation | None) -> None:
+    """A caller who has had the error may never read the items before it."""
+    if activation is not None and activation.failure is not None:
+        activation.keep_all()
 
 
 class ExecutionTable(Condition):
@@ -111,7 +129,11 @@ class ExecutionTable(Condition):
         return self._may_commit(False)
 
     def _may_commit(self, is_exempt: bool) -> bool:
-        return self.mailbox.has_room(is_exempt) or self._is_at_limit(is_exempt)
+        if self.mailbox.has_room(is_exempt) or self._is_at_limit(is_exempt):
+            return True
+        for activation in self.mailbox.live() if self._limit else ():
+            _let_finish_if_failed(activation)
+        return False
 
     def _is_at_limit(self, is_exempt: bool) -> bool:
         """A caller who has had a result must not be refused for it, so that one waits instead."""
