@@ -141,6 +141,7 @@ def test_a_bundle_is_a_snapshot_and_opens_afresh():
     assert bundle.open()["array"].tolist() == [0, 0, 0]
 
 
+@pytest.mark.long
 def test_one_byte_to_more_than_two_gigabytes_on_one_channel():
     huge = 2**31 + 12_345
     with Channel() as channel:

@@ -225,3 +225,15 @@ def test_the_references_in_items_that_nobody_reads_are_freed(ray, workers):
         graph.execute([[owned[0]]])[0].cancel()
         del owned, streams
         eventually(lambda: not any(is_counted(ray, one) for one in ids))
+
+
+def test_a_pause_whose_end_is_interrupted_holds_nothing(actor):
+    with counting(actor, submit_timeout=5) as graph:
+        for at in itertools.count(1):  # nothing can guard a function's very first instruction
+            stream, pause = graph.execute(range(200)), graph.paused(midway=True)
+            pause.__enter__()
+            was_cut = interrupted(pause.__exit__, at, anywhere=False)
+            assert stream.get(5) == [*range(200)]
+            if not was_cut:
+                break
+        assert at > 5

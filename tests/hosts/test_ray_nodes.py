@@ -81,6 +81,7 @@ def worker(**options):
     return ray.remote(Worker).options(num_cpus=0, **options).remote()
 
 
+@pytest.mark.long
 @in_the_driver
 def test_the_doctor_checks_every_node_and_link(cluster):
     def living():
@@ -110,6 +111,7 @@ def test_values_refs_and_errors_cross_nodes(cluster):
             graph.execute(lambda: 1 / 0).get()
 
 
+@pytest.mark.long
 @in_the_driver
 def test_random_graphs_are_right_through_a_death_a_pause_and_ctrl_c(cluster):
     from tests.chaos import faults, run
@@ -122,6 +124,7 @@ def _node():
     return ray.get_runtime_context().get_node_id()
 
 
+@pytest.mark.long
 @in_the_driver
 def test_a_graph_recovers_on_another_node(cluster):
     doomed = cluster.add_node(num_cpus=1, resources={"roaming": 1})

@@ -59,7 +59,7 @@ def wait_then_size(value):
     return value.size if isinstance(value, np.ndarray) else value.pass_through()
 
 
-@pytest.mark.parametrize("size", [1, 16 * MB])
+@pytest.mark.parametrize("size", [1, pytest.param(16 * MB, marks=pytest.mark.long)])
 def test_back_pressure_bounds_memory_behind_a_stuck_reader(actors, gate, size):
     with fan_out(actors[0], function=wait_then_size, submit_timeout=1) as graph:
         graph.execute(gate)

@@ -143,12 +143,17 @@ class Pause:
 
     def __exit__(self, *_: object) -> None:
         try:
-            _active.discard(self)
-            while self._stopped:
-                self._stopped[-1].holds.discard(self)  # type: ignore[union-attr]
-                self._stopped.pop()
-        finally:
-            self._apply()
+            self._release()
+        except BaseException:  # Ctrl-C must not leave anything held
+            self._release()
+            raise
+
+    def _release(self) -> None:
+        _active.discard(self)
+        while self._stopped:
+            self._stopped[-1].holds.discard(self)  # type: ignore[union-attr]
+            self._stopped.pop()
+        self._apply()
 
     async def __aenter__(self) -> None:
         try:
