@@ -75,7 +75,7 @@ def ray_actors(local_cluster):
         local_cluster.kill(actor)
 
 
-@pytest.mark.parametrize("seeds", [range(10), repeat(range(10, 100))], ids=str)
+@pytest.mark.parametrize("seeds", [range(16), repeat(range(16, 100))], ids=str)
 def test_on_ray(ray, ray_actors, seeds):
     def ask(method):
         return ray.get([getattr(actor, method).remote() for actor in ray_actors])
@@ -99,7 +99,7 @@ class _Cluster(PlainCluster):
     environment = _Environment()
 
 
-@pytest.mark.parametrize("seeds", [range(1000, 1010), repeat(range(1010, 1100))], ids=str)
+@pytest.mark.parametrize("seeds", [range(1000, 1016), repeat(range(1016, 1100))], ids=str)
 def test_across_hosts(plain, monkeypatch, seeds):
     """Plain processes: two share a host, one has another, and one is with the driver."""
     actors = [plain(PlainAsyncSteps if is_async else Steps) for is_async in IS_ASYNC]
