@@ -463,6 +463,7 @@ class Activation:
     """One execution's state in one party."""
 
     #: It will not be committed.
+    priority: int
     is_abandoned: bool
     has_failed: bool
     #: Let go of when the execution is over.

@@ -62,7 +62,7 @@ static int is_new(Mailbox *self, uint64_t number, PyObject *key) {
 }
 
 /* A borrowed reference, or NULL if the execution is over here. */
-int activation_find(Mailbox *mailbox, uint64_t number, Activation **found) {
+int activation_find(Mailbox *mailbox, uint64_t number, short priority, Activation **found) {
     if ((*found = mailbox->latest) && mailbox->latest->number == number) return 0;
     PyObject *key = PyLong_FromUnsignedLongLong(number);
     if (!key) return -1;
@@ -71,6 +71,7 @@ int activation_find(Mailbox *mailbox, uint64_t number, Activation **found) {
     Py_DECREF(key);
     if (makes < 0 || (makes && !(self = activation_new(mailbox)))) return -1;
     if (makes) {
+        self->priority = priority;
         int failed = activation_enter(self, number);
         Py_DECREF(self);
         if (failed) return -1;
@@ -380,6 +381,7 @@ static PyMemberDef Activation_members[] = {
     {"changes", T_ULONGLONG, offsetof(Activation, changes), READONLY, NULL},
     {"missing", T_PYSSIZET, offsetof(Activation, missing), READONLY, NULL},
     {"full_edges", T_PYSSIZET, offsetof(Activation, full_edges), READONLY, NULL},
+    {"priority", T_SHORT, offsetof(Activation, priority), 0, NULL},
     {"is_live", T_BOOL, offsetof(Activation, is_live), READONLY, NULL},
     {"is_submitted", T_BOOL, offsetof(Activation, is_submitted), READONLY, NULL},
     {"is_cancelled", T_BOOL, offsetof(Activation, is_cancelled), READONLY, NULL},

@@ -36,6 +36,7 @@ int peer_post(Mailbox *self, int number, Envelope envelope, const void *bytes) {
 static int post_on_edge(Activation *activation, const Edge *edge, Envelope envelope,
                         PyObject *bytes) {
     envelope.execution = activation->number;
+    envelope.priority = activation->priority;
     envelope.channel = (uint32_t)edge->channel & 0xffffff;
     envelope.length = bytes ? (uint32_t)PyBytes_GET_SIZE(bytes) : 0;
     const char *data = bytes ? PyBytes_AS_STRING(bytes) : NULL;
@@ -232,7 +233,7 @@ static int open_envelope(Mailbox *self, int peer, Envelope envelope, const char 
     if (number < 0 || envelope.kind > ENVELOPE_NOTICE)
         return PyErr_SetString(PyExc_ValueError, "an envelope is malformed"), -1;
     Activation *activation;
-    if (activation_find(self, envelope.execution, &activation)) return -1;
+    if (activation_find(self, envelope.execution, envelope.priority, &activation)) return -1;
     if (envelope.kind == ENVELOPE_BESIDE) return expect_beside(self, number, activation, envelope);
     if (!activation) return self->edges[number].dropped += envelope.kind == ENVELOPE_VALUE, 0;
     switch (envelope.kind) {

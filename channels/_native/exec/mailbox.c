@@ -180,30 +180,33 @@ static int check_staged(Mailbox *self, PyObject *staged) {
     return 0;
 }
 
+PyObject *mailbox_commit(Mailbox *self, Activation *activation, PyObject *staged, bool is_exempt) {
+    if (!has_room(self, is_exempt) && exchange(self)) return NULL;
+    if (activation->is_submitted) Py_RETURN_TRUE;
+    if (is_closed(self)) return raise_closed();
+    if (!has_room(self, is_exempt) || activation->is_abandoned) Py_RETURN_FALSE;
+    if (check_staged(self, staged) || activation_enter(activation, self->submitted)) return NULL;
+    self->submitted++;
+    self->changes++;
+    for (int i = 0, next = 0; i < self->edge_count; i++)
+        if (self->edges[i].direction == EDGE_OUT &&
+            edge_send(activation, i, 0, PyTuple_GET_ITEM(staged, next++)))
+            return NULL;
+    return mailbox_publish(self) ? NULL : Py_NewRef(Py_True);
+}
+
 static PyObject *Mailbox_commit(Mailbox *self, PyObject *const *args, Py_ssize_t count) {
     if (check_arity("commit", count, 3, 3)) return NULL;
     Activation *activation = (Activation *)args[0];
     if (!self->alarm || !Py_IS_TYPE(activation, &Activation_Type) || activation->mailbox != self)
         return PyErr_BadArgument(), NULL;
-    bool is_exempt = args[2] == Py_True;
-    if (!has_room(self, is_exempt) && exchange(self)) return NULL;
-    if (activation->is_submitted) Py_RETURN_TRUE;
-    if (is_closed(self)) return raise_closed();
-    if (!has_room(self, is_exempt) || activation->is_abandoned) Py_RETURN_FALSE;
-    if (check_staged(self, args[1]) || activation_enter(activation, self->submitted)) return NULL;
-    self->submitted++;
-    self->changes++;
-    for (int i = 0, next = 0; i < self->edge_count; i++)
-        if (self->edges[i].direction == EDGE_OUT &&
-            edge_send(activation, i, 0, PyTuple_GET_ITEM(args[1], next++)))
-            return NULL;
-    return mailbox_publish(self) ? NULL : Py_NewRef(Py_True);
+    return mailbox_commit(self, activation, args[1], args[2] == Py_True);
 }
 
 static PyObject *Mailbox_find(Mailbox *self, PyObject *argument) {
     uint64_t number = PyLong_AsUnsignedLongLong(argument);
     Activation *found;
-    if (PyErr_Occurred() || activation_find(self, number, &found)) return NULL;
+    if (PyErr_Occurred() || activation_find(self, number, 0, &found)) return NULL;
     return Py_NewRef(found ? (PyObject *)found : Py_None);
 }
 

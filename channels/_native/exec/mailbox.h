@@ -41,7 +41,9 @@ typedef enum {
 } EnvelopeKind;
 
 typedef struct {
-    uint64_t execution, index, weight;
+    uint64_t execution : 48;
+    int64_t priority : 16; /* in each, as any may be the first of its execution to arrive */
+    uint64_t index, weight;
     uint32_t channel : 24, kind : 8;
     uint32_t length; /* of the bytes that follow */
 } Envelope;
@@ -154,6 +156,7 @@ typedef struct Activation {
     Py_ssize_t pins;    /* it leaves the table with the last */
     Py_ssize_t missing; /* in the driver: ports that are not complete, and awaited DONEs */
     Py_ssize_t full_edges;
+    short priority;
     BlockState *blocks;
     PortState *ports;
     EdgeState *edges;
@@ -214,6 +217,8 @@ static inline bool mailbox_has_events(const Mailbox *self) {
 /* mailbox.c */
 int check_number(Py_ssize_t number, int count);
 int mailbox_publish(Mailbox *mailbox);
+/* Gives True, or False if there is no room. `staged` is a tuple from `Mailbox.stage`. */
+PyObject *mailbox_commit(Mailbox *mailbox, Activation *activation, PyObject *staged, bool is_exempt);
 int mailbox_append(PyObject *list, PyObject *stolen);
 void mailbox_drop(Mailbox *mailbox, PyObject *stolen, bool is_users);
 void mailbox_empty_trash(Mailbox *mailbox);
@@ -245,7 +250,7 @@ int port_close(Activation *activation, int port);
 /* activation.c */
 Activation *activation_new(Mailbox *mailbox);
 int activation_enter(Activation *activation, uint64_t number);
-int activation_find(Mailbox *mailbox, uint64_t number, Activation **found);
+int activation_find(Mailbox *mailbox, uint64_t number, short priority, Activation **found);
 int activation_changed(Activation *activation);
 int activation_unpin(Activation *activation);
 int activation_cancel(Activation *activation);

@@ -135,9 +135,8 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
     if (is_needed && (due.index >= given->index + (mailbox->max_items + 1) / 2 ||
                       due.bytes >= given->bytes + (mailbox->max_bytes + 1) / 2)) {
         *given = (Credit){Py_MAX(due.index, given->index), Py_MAX(due.bytes, given->bytes)};
-        Envelope envelope = {self->number,    given->index,
-                             given->bytes,    (uint32_t)edge->channel & 0xffffff,
-                             ENVELOPE_CREDIT, 0};
+        Envelope envelope = {self->number, self->priority, given->index, given->bytes,
+                             (uint32_t)edge->channel & 0xffffff, ENVELOPE_CREDIT, 0};
         if (peer_post(mailbox, edge->peers.at[0], envelope, NULL)) return -1;
     }
     if (mailbox->alarm) note_fullness(self, number, top, given);
