@@ -16,6 +16,7 @@ from .errors import (
     ActorUnusableError,
     CapacityExceededError,
     CompileError,
+    DeadlineExceededError,
     ResultTimeoutError,
     SubmitTimeoutError,
 )
@@ -82,6 +83,7 @@ __all__ = [
     "DAGContext",
     "DAGInputData",
     "DAGNode",
+    "DeadlineExceededError",
     "EdgeStats",
     "EdgeStatus",
     "FunctionNode",

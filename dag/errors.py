@@ -7,6 +7,7 @@ __all__ = [
     "ActorUnusableError",
     "CapacityExceededError",
     "CompileError",
+    "DeadlineExceededError",
     "ResultTimeoutError",
     "SubmitTimeoutError",
 ]
@@ -26,6 +27,10 @@ class SubmitTimeoutError(ChannelTimeoutError):
 
 class ResultTimeoutError(ChannelTimeoutError):
     """A result is late. Its execution goes on, and can be waited for again."""
+
+
+class DeadlineExceededError(TimeoutError):
+    """An execution's deadline has passed. It was cancelled, or never submitted."""
 
 
 class GraphClosedError(ChannelClosedError, RuntimeError):

@@ -3,8 +3,7 @@
 import asyncio
 import os
 import threading
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -13,7 +12,6 @@ from typing import IO, Any
 from ..channels import ChannelClosedError, ChannelTimeoutError
 from ..channels._native._core import lends_actor, wait
 from ..channels.arguments import Deadline, check_count, check_timeout
-from ..channels.interrupts import is_interrupt
 from .compiler import Plan, trace
 from .errors import ResultTimeoutError
 from .nodes import DAGNode
@@ -25,13 +23,15 @@ from .observe.explain import explain
 from .observe.sketch import Sketch, sketch_plan
 from .observe.stats import GraphStats
 from .observe.status import GraphStatus
+from .options import GraphWithOptions
 from .runtime.assignment import this_driver
 from .runtime.cluster import Cluster
 from .runtime.driver import threads
+from .runtime.driver.deadlines import Terms
 from .runtime.driver.launch import Launcher
+from .runtime.driver.mapping import map_in_order
 from .runtime.driver.pause import Pausable, Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
-from .runtime.driver.refs import CompiledDAGRef
 from .runtime.driver.session import Session
 from .runtime.driver.stopping import QUICK_SECONDS, finish
 from .runtime.driver.supervisor import FORKED
@@ -212,6 +212,24 @@ class CompiledDAG:
             return await self._session.submit_async(args, kwargs, self._check_caller(is_async=True))
         return await self._session.submit_async(args, kwargs)
 
+    def options(self, *, priority: int = 0, deadline: float | None = None) -> GraphWithOptions:
+        """This graph's `execute`, `execute_async` and `map`, with options for their executions.
+
+        priority  higher ones go first, in an unordered graph; from -32,768 to 32,767
+        deadline  seconds from the call, after which the execution is cancelled and its refs
+                  raise DeadlineExceededError
+        """
+        return GraphWithOptions(self, self._flow.is_ordered, priority, deadline)
+
+    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms) -> Any:
+        return self._session.submit(args, kwargs, self._check_caller(is_async=False), terms)
+
+    async def _submit_async(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms
+    ) -> Any:
+        is_exempt = self._check_caller(is_async=True)
+        return await self._session.submit_async(args, kwargs, is_exempt, terms)
+
     def _check_caller(self, is_async: bool) -> bool:
         """Raises if it would wait for itself. Returns whether pauses let it pass."""
         if self._includes_driver and Scheduler.is_step_thread_of(this_driver()):
@@ -219,36 +237,23 @@ class CompiledDAG:
                 "this step cannot execute a graph that includes its actor, which would have to "
                 "wait for that step; call the method directly"
             )
-        return self._pausable.lets_caller_pass(is_async)
+        return bool(self._pausable.pauses) and self._pausable.lets_caller_pass(is_async)
 
     def map(self, inputs: Iterable[Any], *, window: int | None = None) -> Iterator[Any]:
         """Yield the result for each input, in order, with up to `window` executions in flight.
 
         Each item is the one argument of an execution. A failed one raises in its place.
         """
+        return self._map(self.execute, inputs, window)
+
+    def _map(
+        self, execute: Callable[[Any], Any], inputs: Iterable[Any], window: int | None
+    ) -> Iterator[Any]:
         if window is None:
             window = max(_MIN_MAP_WINDOW, 2 * len(self.plan.actors))
         window = check_count(window, "window")
-        return self._map(
-            iter(inputs), min(window, self._settings.max_inflight_executions or window)
-        )
-
-    def _map(self, inputs: Iterator[Any], window: int) -> Iterator[Any]:
-        in_flight: deque[Any] = deque()
-        while True:
-            try:
-                in_flight.append(self.execute(next(inputs)))
-            except StopIteration:
-                break
-            except Exception as error:
-                if is_interrupt(error):
-                    raise
-                yield from _values(in_flight)  # what came before the bad input is not lost
-                raise
-            # The next input may be slow to come, so pass on all that is finished.
-            while len(in_flight) >= window or (in_flight and _is_done(in_flight[0])):
-                yield _value(in_flight.popleft())
-        yield from _values(in_flight)
+        window = min(window, self._settings.max_inflight_executions or window)
+        return map_in_order(execute, iter(inputs), window)
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait until every call of `execute` that has begun has finished, except those that a
@@ -406,17 +411,3 @@ def _limit_at_exit(error: BaseException | None) -> float | None:
         if error is None or is_clean_exit or isinstance(error, GeneratorExit)
         else QUICK_SECONDS
     )
-
-
-def _is_done(submitted: CompiledDAGRef | list[CompiledDAGRef]) -> bool:
-    refs = submitted if isinstance(submitted, list) else [submitted]
-    return not refs or refs[0].done()
-
-
-def _value(submitted: CompiledDAGRef | list[CompiledDAGRef]) -> Any:
-    return [ref.get() for ref in submitted] if isinstance(submitted, list) else submitted.get()
-
-
-def _values(in_flight: deque[Any]) -> Iterator[Any]:
-    while in_flight:
-        yield _value(in_flight.popleft())

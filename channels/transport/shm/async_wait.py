@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 from ..._native import _core
+from ...arguments import Deadline
 from ...control.descriptors import Descriptor
 
 #: The longest that a wait holds up the event loop, to spare a quick reply the cost of sleeping.
@@ -171,14 +172,21 @@ class TaskQueues(dict[asyncio.AbstractEventLoop, "deque[asyncio.Future[None]]"])
                     for alarm in filter(None, alarms):
                         _wake(alarm)
 
-    async def reach_front(self, own: "asyncio.Future[None]") -> None:
-        """As `await own`, but quicker in a long queue whose tasks seldom wait at the front."""
-        while not own.done():
+    async def reach_front(self, own: "asyncio.Future[None]", timeout: float | None = None) -> bool:
+        """As `await own`, but quicker in a long queue whose tasks seldom wait at the front.
+        Returns False at the time-out."""
+        loop, deadline = own.get_loop(), Deadline(timeout)
+        while not own.done() and (left := deadline.left()) != 0:
+            alarm = loop.create_future()
+            timer = None if left is None else loop.call_later(left, _wake, alarm)
             try:
-                self._alarms[own] = alarm = own.get_loop().create_future()
+                self._alarms[own] = alarm
                 await alarm
             finally:
                 del self._alarms[own]
+                if timer is not None:
+                    timer.cancel()
+        return own.done()
 
 
 def _wake(woken: "asyncio.Future[None]") -> None:

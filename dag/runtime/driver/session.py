@@ -38,6 +38,7 @@ from ...nodes.patterns import assemble
 from ...settings import Settings
 from . import threads
 from .backlog import Backlog
+from .deadlines import Deadlines, Terms, exceeded
 from .inputs import InputSignature
 from .observer import CallBeside, Observer
 from .partly_read import PartlyRead
@@ -83,6 +84,7 @@ class Session:
         self._constants = constants
         self._signature = InputSignature([*driver.inputs, *driver.echoes], driver.positions)
         self._waiting_tasks = TaskQueues()  # for room to submit
+        self._deadlines = Deadlines()
         self._labels = [plan.channels[channel].label for channel in driver.results]
         self.notifier = mesh.notifier
         self._writers: list[EdgeWriter] = []
@@ -146,36 +148,51 @@ class Session:
             return self._partly_read.make_refs(self, entry, echoes)
         return [CompiledDAGRef(self, entry, index, echoes) for index in self._outputs]
 
-    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False) -> Any:
+    def submit(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_exempt: bool = False,
+        terms: Terms | None = None,
+    ) -> Any:
         """`is_exempt` says that no pause holds it back."""
         entry = echoes = None
-        if self._may_commit_plain and len(args) == 1 and not kwargs:
+        if self._may_commit_plain and len(args) == 1 and not kwargs and terms is None:
             entry = self.result_table.commit_plain(args[0])
         if entry is None:
-            entry, echoes = self._submit(args, kwargs, is_exempt)
+            entry, echoes = self._submit(args, kwargs, is_exempt, terms)
         if self._outputs is None:  # the commonest case is spared a call
             return CompiledDAGRef(self, entry, 0, echoes)
         return self._make_refs(entry, echoes)
 
     def _submit(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool, terms: Terms | None
     ) -> tuple[Entry, Bundle | None]:
         entry = messages = None
         try:
             with self.result_table.begin(is_exempt) as entry:
                 messages, echoes = self._pack(args, kwargs)
-                self.result_table.commit(messages, self._submit_timeout, entry)
+                self.result_table.commit(messages, self._seconds_to_submit(terms), entry)
+            if terms is not None:
+                self._deadlines.add(self, entry, terms)
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refusal(refusal) from None
+        except BaseException:
+            self._deadlines.add(self, entry, terms, is_retry=True)
+            raise
         finally:
             if messages and entry and not entry.is_submitted:
                 self._withdraw(messages)
         if not entry.is_submitted:
-            raise self._no_room()
+            raise self._no_room(terms)
         return entry, echoes
 
     async def submit_async(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_exempt: bool = False,
+        terms: Terms | None = None,
     ) -> Any:
         entry = messages = None
         try:
@@ -184,30 +201,43 @@ class Session:
                 prepared = tuple(map(lambda ring, one: ring.stage(one), self._rings, messages))
                 is_first = asyncio.get_running_loop() not in self._waiting_tasks
                 if is_exempt:
-                    await self._commit_past_pauses(prepared, entry)
+                    await self._commit_past_pauses(prepared, entry, terms)
                 elif not (is_first and self.result_table.commit(prepared, 0, entry)):
                     entry.messages = prepared
-                    await self._commit_in_order(prepared, entry)
+                    await self._commit_in_order(prepared, entry, terms)
+            if terms is not None:
+                self._deadlines.add(self, entry, terms)
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refusal(refusal) from None
+        except BaseException:
+            self._deadlines.add(self, entry, terms, is_retry=True)
+            raise
         finally:
             if messages and entry and not entry.is_submitted:
                 self._withdraw(messages)
         if not entry.is_submitted:
-            raise await _in_thread(self._submit_timeout, self._no_room)
+            raise await self._no_room_async(terms)
         return self._make_refs(entry, echoes)
 
-    async def _commit_in_order(self, prepared: tuple[Any, ...], entry: Entry) -> None:
-        deadline = Deadline(self._submit_timeout)
+    def _seconds_to_submit(self, terms: Terms | None) -> float | None:
+        return terms.seconds_to_submit(self._submit_timeout) if terms else self._submit_timeout
+
+    async def _commit_in_order(
+        self, prepared: tuple[Any, ...], entry: Entry, terms: Terms | None
+    ) -> None:
+        deadline = Deadline(self._seconds_to_submit(terms))
         with self._waiting_tasks.enter() as at_front:
-            # Those ahead time out first, so this wait is bounded too.
-            await self._waiting_tasks.reach_front(at_front)
+            # Without terms, those ahead time out first, so this wait is bounded too.
+            if not await self._waiting_tasks.reach_front(at_front, terms and deadline.left()):
+                return
             while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
                 await wait_async((self.result_table,), (self.notifier,), deadline.left())
 
-    async def _commit_past_pauses(self, prepared: tuple[Any, ...], entry: Entry) -> None:
+    async def _commit_past_pauses(
+        self, prepared: tuple[Any, ...], entry: Entry, terms: Terms | None
+    ) -> None:
         """A table that is held never becomes ready, so this waits for the work in the way."""
-        deadline = Deadline(self._submit_timeout)
+        deadline = Deadline(self._seconds_to_submit(terms))
         while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
             if self.result_table.holds_exempt or (marker := self.result_table.marker()) is None:
                 await asyncio.sleep(_PAUSE_POLL_SECONDS)  # someone has paused this very graph
@@ -254,7 +284,14 @@ class Session:
             "graph's max_inflight_executions; get a result or let one finish, or raise the limit"
         )
 
-    def _no_room(self) -> SubmitTimeoutError:
+    async def _no_room_async(self, terms: Terms | None) -> BaseException:
+        if terms is not None:
+            terms.check_deadline("room")
+        return await _in_thread(self._submit_timeout, self._no_room)
+
+    def _no_room(self, terms: Terms | None = None) -> SubmitTimeoutError:
+        if terms is not None:
+            terms.check_deadline("room")
         cause = self.observer.blame(None, self._submit_timeout)
         return SubmitTimeoutError(
             f"the graph had no room for another execution within {self._submit_timeout} s "
@@ -280,10 +317,23 @@ class Session:
         return error
 
     def cancel(self, entry: Entry) -> None:
-        if entry.outcome is not None:
-            return
-        words, supervisor = f"execution {entry.number} was cancelled", self.supervisor
-        outcome = _Unfinished(partial(TaskCancelledError, None, words))
+        if entry.outcome is None:
+            words = f"execution {entry.number} was cancelled"
+            self._cancel(entry, partial(TaskCancelledError, None, words))
+
+    def is_running(self, number: int) -> bool:
+        """As of the last look at the results."""
+        return number >= self.result_table.completed and self.supervisor.close_reason is None
+
+    def expire(self, number: int, entry: Entry | None, deadline: float) -> None:
+        if entry is not None:
+            self._cancel(entry, partial(exceeded, number, deadline))
+        elif not self.has_lockstep:
+            self.supervisor.cancelled.append(number)
+            self.supervisor.send_cancelled()
+
+    def _cancel(self, entry: Entry, error: Callable[[], BaseException]) -> None:
+        outcome, supervisor = _Unfinished(error), self.supervisor
         if not self.has_lockstep:
             if entry.cancel(outcome, supervisor.cancelled):
                 supervisor.send_cancelled()

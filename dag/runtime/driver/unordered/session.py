@@ -16,6 +16,7 @@ from ....compiler.mailbox import PortMode
 from ....errors import ResultTimeoutError
 from ...mailbox import EdgeEnd, decoder_for, is_stock, open_mailbox
 from .. import threads
+from ..deadlines import Terms, exceeded
 from ..refs import CompiledDAGRef
 from ..session import Session
 from .control import Control
@@ -94,16 +95,27 @@ class UnorderedSession(Session):
     def _stage(self, messages: tuple[Message, ...]) -> tuple[Any, ...]:
         return self._mailbox.stage(tuple([messages[at] if at else _START for at in self._order]))  # type: ignore[misc]
 
-    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False) -> Any:
+    def submit(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_exempt: bool = False,
+        terms: Terms | None = None,
+    ) -> Any:
         table, messages = self._table, None
         execution = Execution(self._mailbox, is_exempt, self._streams)
         activation, table.calls[execution] = execution.activation, None
         try:
+            activation.priority = terms.priority if terms else 0
             table.begin(execution)
             messages, echoes = self._pack(args, kwargs)
-            table.commit(self._stage(messages), self._submit_timeout, execution)
+            table.commit(self._stage(messages), self._seconds_to_submit(terms), execution)
+            self._deadlines.add(self, execution, terms)
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refusal(refusal) from None
+        except BaseException:
+            self._deadlines.add(self, execution, terms, is_retry=True)
+            raise
         finally:
             activation.is_abandoned = True
             del table.calls[execution]
@@ -111,24 +123,33 @@ class UnorderedSession(Session):
                 activation.notify()
                 self._withdraw(messages or ())
         if not activation.is_submitted:
-            raise self._no_room()
+            raise self._no_room(terms)
         return self._make_refs(execution, echoes)
 
     async def submit_async(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_exempt: bool = False
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_exempt: bool = False,
+        terms: Terms | None = None,
     ) -> Any:
         table, messages = self._table, None
         execution = Execution(self._mailbox, is_exempt, self._streams)
         activation, table.calls[execution] = execution.activation, None
         try:
+            activation.priority = terms.priority if terms else 0
             table.begin(execution)
             messages, echoes = self._pack(args, kwargs)
             staged = execution.messages = self._stage(messages)
             is_first = is_exempt or asyncio.get_running_loop() not in self._waiting_tasks
             if not (is_first and table.commit(staged, 0, execution)):
-                await self._commit_later(staged, execution)
+                await self._commit_later(staged, execution, terms)
+            self._deadlines.add(self, execution, terms)
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refusal(refusal) from None
+        except BaseException:
+            self._deadlines.add(self, execution, terms, is_retry=True)
+            raise
         finally:
             activation.is_abandoned, execution.messages = True, None
             del table.calls[execution]
@@ -136,13 +157,15 @@ class UnorderedSession(Session):
                 activation.notify()
                 self._withdraw(messages or ())
         if not activation.is_submitted:
-            raise await threads.run("report", self._no_room)
+            raise await self._no_room_async(terms)
         return self._make_refs(execution, echoes)
 
-    async def _commit_later(self, staged: tuple[Any, ...], execution: Any) -> None:
+    async def _commit_later(
+        self, staged: tuple[Any, ...], execution: Any, terms: Terms | None
+    ) -> None:
         if not execution.is_exempt:
-            return await self._commit_in_order(staged, execution)
-        deadline, room = Deadline(self._submit_timeout), self._table.room_for(execution)
+            return await self._commit_in_order(staged, execution, terms)
+        deadline, room = Deadline(self._seconds_to_submit(terms)), self._table.room_for(execution)
         while self._table.commit(staged, 0, execution) is None and not deadline.passed:
             await wait_async((room,), (self.notifier,), deadline.left())
 
@@ -219,11 +242,22 @@ class UnorderedSession(Session):
         return self._table.oldest
 
     def cancel(self, entry: Any) -> None:
-        execution: Execution = entry
+        if entry.outcome is None or self._streams or entry.failure is not None:
+            self._cut(entry, cancelled(f"execution {entry.number} was cancelled"))
+
+    def is_running(self, number: int) -> bool:
+        return self._mailbox.find(number) is not None
+
+    def expire(self, number: int, entry: Any, deadline: float) -> None:
+        if entry is not None:
+            self._cut(entry, Cut(partial(exceeded, number, deadline)))
+        elif (activation := self._mailbox.find(number)) is not None:
+            activation.cancel()
+
+    def _cut(self, execution: Execution, cut: Cut) -> None:
         if self._mailbox.is_closed:
             return
         self._mailbox.exchange()
-        cut = cancelled(f"execution {execution.number} was cancelled")
         if execution.fail(cut) and execution.failure is cut:
             for port in range(len(self._ports)):
                 execution.activation.close_port(port)
