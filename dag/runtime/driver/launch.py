@@ -163,6 +163,15 @@ class Launcher:
         pairs = zip(self._locate(timeout), self._placements, strict=True)
         return all((now.machine, now.pid) == (then.machine, then.pid) for now, then in pairs)
 
+    def processes(self) -> dict[str, tuple[object, int]]:
+        """By actor id: the machine and pid that the last launch found."""
+        pairs = zip(self._actors, self._placements, strict=False)  # no actors after `release`
+        return {self._cluster.identify(actor): (at.machine, at.pid) for actor, at in pairs}
+
+    def actors_with(self, ids: Iterable[str]) -> list[Any]:
+        by_id = {self._cluster.identify(actor): actor for actor in self._actors}
+        return [by_id[one] for one in ids if one in by_id]
+
     def close(self, reason: str) -> None:
         if self._session is not None:
             self._session.supervisor.close(reason)
