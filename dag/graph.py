@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -32,6 +33,7 @@ from .runtime.driver.launch import Launcher
 from .runtime.driver.mapping import map_in_order
 from .runtime.driver.pause import Pausable, Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
+from .runtime.driver.recovery import Recoveries, Recovery
 from .runtime.driver.session import Session
 from .runtime.driver.stopping import QUICK_SECONDS, finish
 from .runtime.driver.supervisor import FORKED
@@ -116,12 +118,14 @@ class CompiledDAG:
         self._pausable = Pausable()
         self._pid = os.getpid()
         self._recovering = threading.RLock()
+        self._recoveries = Recoveries()
         self._was_torn_down = False
         self._launcher = Launcher(flow, bindings, self._settings, cluster)
         try:
             self._session = self._launcher.launch()
             self._attach(self._session)
             self._includes_driver = self._launcher.includes_driver
+            self._processes = self._launcher.processes()
         except BaseException:
             self._launcher.close("the graph failed to start")
             self._launcher.release(kill_actors=False)
@@ -202,14 +206,14 @@ class CompiledDAG:
         With a MultiOutputNode it returns a list of refs. The arguments are copied before it
         returns. If it is interrupted, the execution runs wholly or not at all.
         """
-        if self._pausable.pauses or self._includes_driver:
-            return self._session.submit(args, kwargs, self._check_caller(is_async=False))
+        if self._pausable.pauses or self._includes_driver or self._recoveries:
+            return self._submit(args, kwargs, None)
         return self._session.submit(args, kwargs)
 
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `execute`, without blocking the event loop. Await the ref for the result."""
-        if self._pausable.pauses or self._includes_driver:
-            return await self._session.submit_async(args, kwargs, self._check_caller(is_async=True))
+        if self._pausable.pauses or self._includes_driver or self._recoveries:
+            return await self._submit_async(args, kwargs, None)
         return await self._session.submit_async(args, kwargs)
 
     def options(self, *, priority: int = 0, deadline: float | None = None) -> GraphWithOptions:
@@ -221,14 +225,28 @@ class CompiledDAG:
         """
         return GraphWithOptions(self, self._flow.is_ordered, priority, deadline)
 
-    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms) -> Any:
-        return self._session.submit(args, kwargs, self._check_caller(is_async=False), terms)
+    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms | None) -> Any:
+        is_exempt = self._check_caller(is_async=False)
+        if self._recoveries:
+            terms = terms or Terms(0, None, time.monotonic())
+            self._raise_if_stopped(self._recoveries.wait(terms, self._settings.submit_timeout))
+        return self._session.submit(args, kwargs, is_exempt, terms)
 
     async def _submit_async(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms | None
     ) -> Any:
         is_exempt = self._check_caller(is_async=True)
+        if self._recoveries:
+            terms, timeout = (
+                terms or Terms(0, None, time.monotonic()),
+                self._settings.submit_timeout,
+            )
+            self._raise_if_stopped(await self._recoveries.wait_async(terms, timeout))
         return await self._session.submit_async(args, kwargs, is_exempt, terms)
+
+    def _raise_if_stopped(self, error_of_recovery: Exception | None) -> None:
+        if error_of_recovery is not None and self.is_teardown:
+            raise error_of_recovery
 
     def _check_caller(self, is_async: bool) -> bool:
         """Raises if it would wait for itself. Returns whether pauses let it pass."""
@@ -317,22 +335,55 @@ class CompiledDAG:
             self._launcher.close(_TORN_DOWN)
         self._launcher.release(kill_actors)
 
-    def recover(self, timeout: float | None = None) -> None:
+    def recover(self, timeout: float | None = None) -> list[Any]:
         """After an actor has died, wait for Ray to restart it, and wire this graph up again.
 
-        Executions that were in flight have failed, and are not run again. A graph that is
-        healthy is left alone. Raises ActorDiedError if Ray will not restart the actor; after a
-        time-out it can be called again.
+        Returns the handles of the actors that have restarted, and so have lost their state.
+        Executions that were in flight have failed, and are not run again. New calls of `execute`
+        wait meanwhile. A graph that is healthy is left alone. Raises ActorDiedError if Ray will
+        not restart the actor; after a time-out it can be called again.
         """
-        deadline = Deadline(check_timeout(timeout))
+        return self._run_recovery(Recovery(), check_timeout(timeout))
+
+    async def recover_async(self, timeout: float | None = None) -> list[Any]:
+        """As `recover`, without blocking the event loop. It goes on if the task is cancelled."""
+        recovery, timeout = Recovery(), check_timeout(timeout)
+        try:
+            self._recoveries.add(recovery)  # now, as other tasks run before the thread does
+            ended = threads.start("recover", partial(self._run_recovery, recovery, timeout))
+        except BaseException:
+            self._end_recovery(recovery)
+            raise
+        return await asyncio.wrap_future(ended)
+
+    def _run_recovery(self, recovery: Recovery, timeout: float | None) -> list[Any]:
+        try:
+            recovery.thread = threading.get_ident()
+            self._recoveries.add(recovery)
+            return self._recover(timeout)
+        except Exception as error:
+            recovery.fail(error)
+            raise
+        finally:
+            try:
+                self._end_recovery(recovery)
+            except BaseException:  # Ctrl-C must not leave the callers waiting
+                self._end_recovery(recovery)
+                raise
+
+    def _end_recovery(self, recovery: Recovery) -> None:
+        self._recoveries.discard(recovery)
+        recovery.end()
+
+    def _recover(self, timeout: float | None) -> list[Any]:
+        deadline = Deadline(timeout)
         if os.getpid() != self._pid:
             raise ChannelClosedError(FORKED)
         left = deadline.left()
         try:
             if not self._recovering.acquire(timeout=-1 if left is None else left):
                 raise ChannelTimeoutError(f"another thread was still recovering after {timeout} s")
-            if not self._was_torn_down:
-                self._relaunch(deadline)
+            return [] if self._was_torn_down else self._relaunch(deadline)
         finally:
             # Only the lock knows whether Ctrl-C came before or after it was taken.
             try:  # noqa: SIM105
@@ -343,16 +394,12 @@ class CompiledDAG:
                 self.teardown()
                 raise ChannelClosedError("the graph was torn down; compile it again")
 
-    async def recover_async(self, timeout: float | None = None) -> None:
-        """As `recover`, without blocking the event loop. It goes on if the task is cancelled."""
-        await threads.run("recover", partial(self.recover, timeout))
-
-    def _relaunch(self, deadline: Deadline) -> None:
+    def _relaunch(self, deadline: Deadline) -> list[Any]:
         launcher = self._launcher
         # A death that has only just happened may not have been noticed yet.
         is_healthy = not self.is_teardown and launcher.has_same_processes(deadline.left())
         if is_healthy and not self.is_teardown:
-            return
+            return []
         launcher.close("an actor of the compiled graph was restarted")
         try:
             session = launcher.launch(deadline.left())
@@ -362,6 +409,10 @@ class CompiledDAG:
             if self.is_teardown:
                 launcher.close("the graph failed to recover")
             raise
+        # Since the last launch that succeeded, as one that timed out has told nobody.
+        before, self._processes = self._processes, launcher.processes()
+        now = self._processes.items()
+        return launcher.actors_with(one for one, at in now if before.get(one, at) != at)
 
     def __enter__(self) -> "CompiledDAG":
         return self

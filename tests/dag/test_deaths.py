@@ -1,5 +1,7 @@
 """Actors and drivers that die, pause or never start; and recovery."""
 
+import asyncio
+import errno
 import gc
 import logging
 import os
@@ -11,13 +13,14 @@ import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from tensorwire.channels import ChannelClosedError, ChannelError
-from tensorwire.dag import InputNode, MultiOutputNode
+from tensorwire.dag import DeadlineExceededError, InputNode, MultiOutputNode, SubmitTimeoutError
 from tensorwire.dag.compat import cluster
 from tensorwire.dag.runtime.driver import observer
 from tests.dag.helpers import gil_trap, plain_chain
@@ -279,7 +282,7 @@ def test_a_compilation_that_fails_half_way_leaves_nothing(ray, spawn, workers, f
 def test_recover_wires_the_same_graph_up_again_and_replays_nothing(ray, spawn, workers):
     victim = spawn(Victim, max_restarts=2)
     with chain(workers[0].record, victim.obey) as graph:
-        graph.recover(MAX_WAIT)  # healthy, so nothing happens
+        assert graph.recover(MAX_WAIT) == []  # healthy, so nothing happens
         pids = []
         for _ in range(2):
             finished = graph.execute(os.getpid)
@@ -288,7 +291,7 @@ def test_recover_wires_the_same_graph_up_again_and_replays_nothing(ray, spawn, w
             with pytest.raises(ray.exceptions.ActorDiedError):
                 lost.get(MAX_WAIT)
             with ThreadPoolExecutor(2) as pool:
-                list(pool.map(graph.recover, [MAX_WAIT] * 2))
+                assert sorted(pool.map(graph.recover, [MAX_WAIT] * 2), key=len) == [[], [victim]]
             assert not graph.is_teardown and graph.execute("again").get(MAX_WAIT) == "again"
             with pytest.raises(ray.exceptions.ActorDiedError):
                 lost.get()
@@ -310,14 +313,58 @@ def test_recover_can_time_out_and_be_tried_again(ray, spawn, gate, tmp_path):
                 gate.pass_through()
             (tmp_path / "started").touch()
 
-    with chain(spawn(SlowToRestart, max_restarts=1).obey) as graph:
+    actor = spawn(SlowToRestart, max_restarts=1)
+    with chain(actor.obey) as graph:
         with pytest.raises(ray.exceptions.ActorDiedError):
             graph.execute(lambda: os._exit(1)).get(MAX_WAIT)
         with pytest.raises(TimeoutError, match="SlowToRestart"):
             graph.recover(timeout=0.3)
-        gate.open()
-        graph.recover(timeout=MAX_WAIT)
+        with ThreadPoolExecutor(3) as pool:
+            recovering = pool.submit(graph.recover, MAX_WAIT)
+            eventually(lambda: graph._recoveries)
+            calls = [
+                pool.submit(graph.execute, 1),
+                pool.submit(asyncio.run, graph.execute_async(2)),
+            ]
+            with pytest.raises(DeadlineExceededError, match="to recover"):
+                graph.options(deadline=0.05).execute(3)
+            assert not any(call.done() for call in calls)
+            gate.open()
+            assert recovering.result(MAX_WAIT) == [actor]
+            assert [call.result(MAX_WAIT).get(MAX_WAIT) for call in calls] == [1, 2]
         assert graph.execute(time.time).get(MAX_WAIT) > 0
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_calls_that_wait_for_a_recovery_time_out_or_get_its_error(
+    plain, monkeypatch, gate, ordered
+):
+    def fail_to_launch(_):
+        gate.pass_through()
+        raise OSError(errno.EMFILE, "no descriptors are left")
+
+    async def main(graph):
+        recovering = asyncio.create_task(graph.recover_async())
+        await asyncio.sleep(0)
+        with pytest.raises(SubmitTimeoutError, match="did not recover within"):
+            await graph.execute_async(1)
+        with pytest.raises(SubmitTimeoutError, match="did not recover within"):
+            graph.execute(1)
+        monkeypatch.setattr(graph, "_settings", replace(graph._settings, submit_timeout=None))
+        calls = [asyncio.create_task(graph.execute_async(n)) for n in range(2)]
+        await asyncio.sleep(0)
+        gate.open()
+        return await asyncio.gather(recovering, *calls, return_exceptions=True)
+
+    with InputNode() as value:
+        graph = compile_plain(plain().bind("echo", value), ordered=ordered, submit_timeout=0.05)
+    graph._launcher.close("as after a death")
+    with monkeypatch.context() as patch:
+        patch.setattr(graph._launcher, "launch", fail_to_launch)
+        errors = asyncio.run(main(graph))
+    assert [error.errno for error in errors] == [errno.EMFILE] * 3
+    with graph:
+        assert graph.recover(MAX_WAIT) == [] and graph.execute(1).get(MAX_WAIT) == 1
 
 
 def test_teardown_ends_a_recover_that_is_waiting(workers, gate):
