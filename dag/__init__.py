@@ -32,6 +32,7 @@ from .nodes import (
     InputNode,
     Loop,
     MultiOutputNode,
+    batched,
     cond,
     lockstep,
 )
@@ -106,6 +107,7 @@ __all__ = [
     "allreduce",
     "alltoall",
     "as_completed",
+    "batched",
     "bind",
     "broadcast",
     "cond",

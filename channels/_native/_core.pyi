@@ -455,8 +455,33 @@ class Mailbox:
     @property
     def item(self) -> int: ...
     @property
-    def ready_ns(self) -> int | None:
-        """Since when the next block has been ready."""
+    def rank(self) -> tuple[int, int] | None:
+        """Of what is to be done next: its negated priority, and since when it has been ready."""
+    def dispatch_before(self, rank: tuple[int, int], /) -> bool:
+        """As `dispatch`, but it runs no block that comes after this rank."""
+    def batch(self, block: int, lookahead: int, /) -> None:
+        """Make it a batched block, of which an activation may have so many calls waiting."""
+    def run_batch(
+        self,
+        block: int,
+        at: int,
+        execution: int,
+        item: int,
+        step: _Action,
+        took_ns: int,
+        gathers: bool,
+        /,
+    ) -> None:
+        """`step` fills a list with an (activation, slots, action) for each call that is done. The
+        action takes the place of action `at`, and is None if the slots have the results. With
+        `gathers`, it first takes the calls that have arrived, and may return to make way for
+        events."""
+    @property
+    def since_ns(self) -> int:
+        """Inside an action: since when its block had been ready."""
+    @property
+    def is_receiving(self) -> bool:
+        """Whether something has arrived only in part."""
 
 @final
 class Activation:
@@ -499,6 +524,8 @@ class Activation:
     def memo(self, block: int, replacement: object = ..., /) -> Any:
         """What the block holds until it ends, or held before the replacement."""
     def is_finished(self, block: int, /) -> bool: ...
+    def limit(self, block: int, /) -> int:
+        """The first item that the block will not run, or 0 once it has ended."""
     def progress(self, block: int, /) -> tuple[str, int, str | None, int]:
         """Its phase and its item, and any "port", "block" or "edge" that it waits for. One that
         is ready only to skip the item has "guard" there."""

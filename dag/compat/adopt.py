@@ -11,7 +11,6 @@ from ...channels import AutoTransportType, ChannelType, SharedMemoryType, TorchT
 from ..errors import CompileError
 from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode, ReturnNode
 from ..nodes.base import Adopters, bind_counter, upstream_first
-from ..nodes.signatures import is_async
 from ..nodes.steps import PARENT_CLASS_NODE_KEY
 
 _ADOPTED = "_tensorwire_adopted"
@@ -22,12 +21,11 @@ def class_name_of(actor: Any) -> str:
     return str(actor._ray_actor_creation_function_descriptor.class_name).rpartition(".")[2]
 
 
-def is_async_method(actor: Any, name: str) -> bool | None:
-    """A handle does not say, so this is None unless this process has made an actor of its class."""
+def method_body(actor: Any, name: str) -> Any:
+    """A handle does not say, so this is None unless this process could load the actor's class."""
     known = ray.actor._ActorClassMethodMetadata._cache
     metadata = known.get(actor._ray_actor_creation_function_descriptor)
-    method = None if metadata is None else metadata.methods.get(name)
-    return None if method is None else is_async(method)
+    return None if metadata is None else metadata.methods.get(name)
 
 
 def _actor_name(actor: Any) -> str:
@@ -91,6 +89,8 @@ def _convert(node: Any) -> DAGNode:
     ours = ClassMethodNode(node.get_method_name(), *bound, other, name)
     if isinstance(actor, ClassNode):
         actor._last_call = ours
+    else:
+        ours._note_body(method_body(parent, node.get_method_name()))
     return ours
 
 

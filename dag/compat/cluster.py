@@ -109,11 +109,10 @@ class AsyncFunctionHost:
     """The actor that an async generator function runs on. Ray gives it an event loop."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        vars(self)["call"] = function
 
-    async def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._function(*args, **kwargs)
-        return await result if inspect.iscoroutine(result) else result
+    async def call(self) -> None:
+        """It makes the actor async. Steps get the function itself, with its decorators."""
 
 
 class RayCluster:

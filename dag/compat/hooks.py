@@ -74,7 +74,7 @@ def _bind_method(method: Any, args: Any, kwargs: Any, options: Mapping[str, Any]
     chosen |= {option: value for option, value in options.items() if value is not None}
     other = {PARENT_CLASS_NODE_KEY: actor, BIND_INDEX_KEY: next(bind_counter)}
     node = ClassMethodNode(name, args, kwargs, chosen, other, class_name)
-    node._is_async = adopt.is_async_method(actor, name)
+    node._note_body(adopt.method_body(actor, name))
     return node._returns()
 
 

@@ -85,6 +85,14 @@ class Lag(IntEnum):
 
 
 @dataclass(frozen=True)
+class Batch:
+    """The limits of a batched step. Its actor has the `size` and the `key`."""
+
+    max_size: int
+    max_wait: float = 0.0
+
+
+@dataclass(frozen=True)
 class Block:
     """One step's operations on its actor. It is ready for an item when its ports have that item,
     the blocks that it follows are far enough, and its edges have credit."""
@@ -109,6 +117,8 @@ class Block:
     joint: int | None = None
     #: Whether the driver must be told if it stops reading its stream early.
     is_exit: bool = False
+    #: For a batched step, and for a collective of such steps' results.
+    batch: Batch | None = None
 
 
 @dataclass(frozen=True)

@@ -266,6 +266,7 @@ def _block_lines(
         notes = [f"for each item of {dataflow.scopes[block.scope].label}"] if block.scope else []
         notes += [f"follows {n} ({lag.name.lower().replace('_', ' ')})" for n, lag in block.follows]
         notes += [] if block.joint is None else [f"in joint {block.joint}"]
+        notes += [] if block.batch is None else [f"in batches of up to {block.batch.max_size}"]
         lines.append("; ".join([f"  block {number}: {block.label}", *notes]))
         for index in block.ports:
             port = mailbox.ports[index]

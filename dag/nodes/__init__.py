@@ -1,6 +1,7 @@
 """What `bind` builds. A node is immutable apart from its transport hint and `after`."""
 
 from .base import DAGNode
+from .batching import batched
 from .branches import cond
 from .collectives import CollectiveOutputNode
 from .inputs import DAGInputData, InputAttributeNode, InputNode
@@ -22,6 +23,7 @@ __all__ = [
     "MultiOutputNode",
     "ReturnNode",
     "StepNode",
+    "batched",
     "cond",
     "lockstep",
 ]

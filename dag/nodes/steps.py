@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from .base import STREAM_OPERATIONS, DAGNode, DataflowNode, as_node, fill, is_collection
+from .batching import Batching, batching_of
 from .inputs import InputNode, current_input
 from .outputs import MultiOutputNode
 from .regions import current_region
@@ -47,7 +48,12 @@ class StepNode(DAGNode):
     _bound_in: InputNode | None = None
     #: Whether it calls an `async def`, if that is known.
     _is_async: bool | None = None
+    _batching: Batching | None = None
     _lockstep: tuple[Lockstep, ...] = ()
+
+    def _note_body(self, function: Callable[..., Any] | None) -> None:
+        if function is not None:
+            self._is_async, self._batching = is_async(function), batching_of(function)
 
     def _join_block(self) -> None:
         self._region = current_region()
@@ -146,7 +152,7 @@ class ClassMethodNode(StepNode):
             parameters = method_parameters(actor._body, method_name)
             check_arguments(name, parameters, method_args, method_kwargs)
             self._declared_returns = declared_returns(getattr(actor._body, method_name))
-            self._is_async = is_async(getattr(actor._body, method_name))
+            self._note_body(getattr(actor._body, method_name))
         super().__init__(label, method_args, method_kwargs, method_options, other_args_to_resolve)
         self._join_block()
 
@@ -208,7 +214,7 @@ class FunctionNode(_Unpackable):
         func_args = tuple(func_args)
         check_arguments(label, parameters_of(func_body), func_args, func_kwargs)
         self._declared_returns = declared_returns(func_body)
-        self._is_async = is_async(func_body)
+        self._note_body(func_body)
         super().__init__(label, func_args, func_kwargs, func_options, other_args_to_resolve)
         self._join_block()
 

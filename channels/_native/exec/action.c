@@ -97,7 +97,8 @@ static PyObject *take_item(PyObject *action, PyObject *const *args, size_t flags
     Mailbox *mailbox = (Mailbox *)self->target;
     const Port *port = &mailbox->ports[self->arguments[0]];
     PortState *queue = &state->activation->ports[self->arguments[0]];
-    Token *token = port_head(queue);
+    uint64_t ahead = port->mode == PORT_ITEMS ? mailbox->ahead : 0;
+    Token *token = port_ahead(queue, ahead);
     if (!token || !token->value) return PyErr_Format(PyExc_RuntimeError, "the port has no item");
     PyObject *value = token->value;
     bool stays = port->mode == PORT_HELD || mailbox->blocks[port->block].flags & BLOCK_EXPANDS;

@@ -371,6 +371,7 @@ static PyMethodDef Activation_methods[] = {
     {"deliver", METHOD(Activation_deliver), METH_VARARGS, NULL},
     {"memo", METHOD(Activation_memo), METH_FASTCALL, NULL},
     {"is_finished", METHOD(Activation_is_finished), METH_O, NULL},
+    {"limit", METHOD(Activation_limit), METH_O, NULL},
     {"progress", METHOD(Activation_progress), METH_O, NULL},
     {0},
 };

@@ -1,9 +1,5 @@
 /* Which of a mailbox's blocks are ready, and running them. */
-#include "mailbox.h"
-
-static const Block *block_of(const BlockState *state) {
-    return &state->activation->mailbox->blocks[block_number(state)];
-}
+#include "blocks.h"
 
 /* A bool's plain pickle has its opcode third. */
 static bool is_true(const Token *token) {
@@ -18,14 +14,15 @@ static Outlook waits_for(Why *why, char cause, int number) {
     return WAIT;
 }
 
-static Outlook examine_ports(const BlockState *state, const Block *block, Why *why) {
+Outlook examine_ports(const BlockState *state, const Block *block, uint64_t ahead, Why *why) {
     const Activation *activation = state->activation;
     Outlook outlook = RUN;
     for (int i = block->first_port; i < block->last_port; i++) {
         const PortState *queue = &activation->ports[i];
         const Port *port = &activation->mailbox->ports[i];
-        const Token *token = port_head(queue);
-        if (!token && queue->cursor >= queue->end)
+        uint64_t own = port->mode == PORT_HELD ? 0 : ahead;
+        const Token *token = port_ahead(queue, own);
+        if (!token && queue->cursor + own >= queue->end)
             return (why->failure = queue->failure) ? FAIL : END;
         if (!token && outlook == RUN) outlook = waits_for(why, 'p', i);
         if (port->wanted < 0) continue;
@@ -35,42 +32,96 @@ static Outlook examine_ports(const BlockState *state, const Block *block, Why *w
     return outlook;
 }
 
-Outlook block_examine(const BlockState *state, Why *why) {
+static Outlook examine_next(const BlockState *state, Why *why) {
     const Activation *activation = state->activation;
     const Block *block = block_of(state);
-    if (state->index >= state->limit) return (why->failure = state->failure) ? FAIL : CLOSE;
-    Outlook outlook = examine_ports(state, block, why);
+    uint64_t index = state->index + state->taken;
+    if (index >= state->limit) return (why->failure = state->failure) ? FAIL : CLOSE;
+    Outlook outlook = examine_ports(state, block, state->taken, why);
     if (outlook != RUN) return outlook;
     if (block->flags & BLOCK_PASSIVE) return waits_for(why, 'b', block_number(state));
     for (int i = 0; i < block->leaders.count; i++) {
         const BlockState *leader = &activation->blocks[block->leaders.at[i]];
         int lag = block->lags.at[i];
         if (leader->is_complete) continue;
-        if (lag != LAG_END && leader->index + (lag == LAG_PREVIOUS_ITEM) > state->index) continue;
+        if (lag != LAG_END && leader->index + (lag == LAG_PREVIOUS_ITEM) > index) continue;
         if (leader->phase == BLOCK_FINISHED) return why->failure = leader->failure, FAIL;
         return waits_for(why, 'b', block->leaders.at[i]);
     }
     for (int i = 0; i < block->edges.count; i++)
-        if (!edge_has_room(activation, block->edges.at[i], state->index))
+        if (!edge_has_room(activation, block->edges.at[i], index))
             return waits_for(why, 'e', block->edges.at[i]);
     return RUN;
 }
 
+Outlook block_examine(const BlockState *state, Why *why) {
+    if (!state->taken) return examine_next(state, why);
+    /* A batched block looks past the calls that it has taken, and ends only after those. */
+    const Block *block = block_of(state);
+    if (state->calls < block->lookahead && !(block->flags & BLOCK_ONCE)) {
+        Outlook outlook = examine_next(state, why);
+        if (outlook == RUN || outlook == SKIP || outlook == WAIT) return outlook;
+    }
+    return waits_for(why, 'b', block_number(state));
+}
+
+/* A local reader, whose `ready_ns` is 0, comes before any priority. */
+static Rank rank_of(const Link *link) {
+    const BlockState *state = LINK_OWNER(link, BlockState);
+    return (Rank){state->ready_ns ? -state->activation->priority : FIRST_LEVEL, state->ready_ns};
+}
+
+static bool is_before(Rank one, Rank other) {
+    return one.level != other.level ? one.level < other.level : one.ns < other.ns;
+}
+
+/* It looks from both ends, as the usual places are the last and one of the first. */
+static Link *place_for(Link *list, Rank rank) {
+    for (Link *front = list->next, *back = list->previous;; front = front->next) {
+        if (back == list || !is_before(rank, rank_of(back))) return back->next;
+        if (is_before(rank, rank_of(front))) return front;
+        back = back->previous;
+    }
+}
+
+static void insert_by_rank(Link *list, Link *link) {
+    link_insert(place_for(list, rank_of(link)), link);
+}
+
 static void enqueue(BlockState *state, bool goes_first) {
     Mailbox *mailbox = state->activation->mailbox;
+    const Block *block = block_of(state);
+    bool is_brief = block->flags & BLOCK_BRIEF;
     state->phase = BLOCK_QUEUED;
-    mailbox->has_cut_in |= goes_first;
-    state->ready_ns = goes_first ? 0 : mailbox->now_ns;
-    if (goes_first && block_of(state)->flags & BLOCK_BRIEF)
-        link_insert(&mailbox->brief, &state->link);
-    else
-        link_insert(goes_first ? mailbox->ready.next : &mailbox->ready, &state->link);
+    state->ready_ns = mailbox->now_ns;
+    if (block->lookahead) {
+        insert_by_rank(&mailbox->gathering, &state->link);
+    } else if (goes_first) {
+        mailbox->has_cut_in = true;
+        state->ready_ns = 0;
+        Link *before = mailbox->cut_ins ? mailbox->cut_ins : mailbox->ready.next;
+        link_insert(is_brief ? place_for(&mailbox->brief, rank_of(&state->link)) : before,
+                    &state->link);
+    } else {
+        /* What starts an execution must not make it miss the next batch. */
+        bool is_start = mailbox->has_batches && is_brief && !state->index;
+        insert_by_rank(is_start ? &mailbox->brief : &mailbox->ready, &state->link);
+    }
 }
 
 void block_wake(BlockState *state, bool goes_first) {
     Why why;
-    if (state->phase == BLOCK_IDLE && block_examine(state, &why) != WAIT)
-        enqueue(state, goes_first);
+    bool may_go_on = state->phase == BLOCK_IDLE || (state->taken && state->phase == BLOCK_SUSPENDED);
+    if (may_go_on && block_examine(state, &why) != WAIT) enqueue(state, goes_first);
+}
+
+void mailbox_release_held(Mailbox *self) {
+    while (self->held.next != &self->held) {
+        Link *link = self->held.next;
+        bool is_batched = block_of(LINK_OWNER(link, BlockState))->lookahead;
+        link_remove(link);
+        insert_by_rank(is_batched ? &self->gathering : &self->ready, link);
+    }
 }
 
 static void wake_followers(BlockState *state) {
@@ -126,9 +177,10 @@ static int advance_ports(BlockState *state, const Block *block) {
     return 0;
 }
 
-static int next_item(BlockState *state, const Block *block) {
+int next_item(BlockState *state, const Block *block) {
     if (!(block->flags & BLOCK_EXPANDS) && advance_ports(state, block)) return -1;
     state->index++;
+    state->taken -= state->taken != 0;
     wake_followers(state);
     /* A block of the execution's own scope may have no port to tell it that it has ended. */
     return block->flags & BLOCK_ONCE ? block_finish(state, END, NULL) : 0;
@@ -146,8 +198,8 @@ static int conclude(BlockState *state, const Block *block, int verdict) {
 }
 
 /* With the actor's lock, under which the slots let go of their values too. */
-static int run_actions(BlockState *state, int first, PyObject *first_action, PyObject *slots,
-                       uint64_t elsewhere_ns) {
+int run_actions(BlockState *state, int first, PyObject *first_action, PyObject *slots,
+                uint64_t elsewhere_ns) {
     Mailbox *mailbox = state->activation->mailbox;
     const Block *block = block_of(state);
     int failed = !slots;
@@ -186,7 +238,7 @@ static int run_item(BlockState *state, const Block *block) {
     return result;
 }
 
-static int serve(BlockState *state, uint64_t until_ns) {
+static int serve_items(BlockState *state, uint64_t until_ns) {
     Mailbox *mailbox = state->activation->mailbox;
     const Block *block = block_of(state);
     int result = 0;
@@ -208,6 +260,13 @@ static int serve(BlockState *state, uint64_t until_ns) {
     return result < 0 ? -1 : 0;
 }
 
+int block_serve(BlockState *state, uint64_t until_ns) {
+    PyObject *activation = Py_NewRef(state->activation);
+    int failed = serve_items(state, until_ns);
+    Py_DECREF(activation);
+    return failed;
+}
+
 /* Goes on from `position`, with `action` in its place. A block that has been stopped meanwhile
  * sends nothing. */
 int block_resume(BlockState *state, int position, PyObject *action, PyObject *slots, uint64_t ns) {
@@ -226,30 +285,66 @@ int block_resume(BlockState *state, int position, PyObject *action, PyObject *sl
     return -(failed != 0);
 }
 
-BlockState *mailbox_next_ready(Mailbox *self) {
-    for (;;) {
-        Link *link = self->brief.next != &self->brief ? self->brief.next : self->ready.next;
-        if (link == &self->ready) return NULL;
+BlockState *first_unheld(Mailbox *self, Link *list) {
+    for (Link *link; (link = list->next) != list;) {
         BlockState *state = LINK_OWNER(link, BlockState);
         if (state->activation->number >= self->held_below) return state;
-        link_remove(link);
-        link_insert(&self->held, link);
+        link_remove(&state->link);
+        link_insert(&self->held, &state->link);
     }
+    return NULL;
 }
 
-/* Runs blocks for a short while, or until there is an event. */
-int mailbox_dispatch(Mailbox *self) {
+static BlockState *next_ranked(Mailbox *self, Rank *rank) {
+    BlockState *state = first_unheld(self, &self->brief);
+    *rank = (Rank){FIRST_LEVEL, 0};
+    if (state) return state;
+    if ((state = first_unheld(self, &self->ready))) *rank = rank_of(&state->link);
+    BlockState *batched = rank->ns || !state ? first_unheld(self, &self->gathering) : NULL;
+    if (!batched) return state;
+    *rank = (Rank){FIRST_LEVEL, 0};
+    return batched;
+}
+
+BlockState *mailbox_next_ready(Mailbox *self) {
+    Rank rank;
+    return next_ranked(self, &rank);
+}
+
+/* Runs blocks for a short while, until there is an event or new calls for a batch, or until the
+ * next block comes after `rival`. */
+static int dispatch_before(Mailbox *self, Rank rival) {
     uint64_t until_ns = (self->now_ns = tw_now_ns()) + SHORT_RUN_NS;
     BlockState *state;
+    Rank rank;
     do {
         if (mailbox_receive(self)) return -1;
-        if (mailbox_has_events(self) || !(state = mailbox_next_ready(self))) break;
-        PyObject *activation = Py_NewRef(state->activation);
-        int failed = serve(state, until_ns);
-        Py_DECREF(activation);
-        if (failed) return -1;
+        if (mailbox_has_events(self) || !(state = next_ranked(self, &rank))) break;
+        if (block_of(state)->lookahead) {
+            if (mailbox_flush(self) || mailbox_gather(self)) return -1;
+            break;
+        }
+        if (is_before(rival, rank)) break;
+        if (block_serve(state, until_ns)) return -1;
     } while (self->now_ns < until_ns);
     int failed = mailbox_flush(self);
     mailbox_empty_trash(self);
     return failed;
+}
+
+int mailbox_dispatch(Mailbox *self) { return dispatch_before(self, (Rank){INT_MAX, NEVER}); }
+
+PyObject *Mailbox_dispatch_before(Mailbox *self, PyObject *rank) {
+    int level;
+    unsigned long long ns;
+    if (!PyArg_Parse(rank, "(iK)", &level, &ns)) return NULL;
+    if (!self->actions || self->peers[0].reader->arena->left) return raise_closed();
+    if (dispatch_before(self, (Rank){level, ns})) return NULL;
+    return PyBool_FromLong(mailbox_has_events(self));
+}
+
+PyObject *Mailbox_rank(Mailbox *self, void *Py_UNUSED(closure)) {
+    Rank rank = {FIRST_LEVEL, 0};
+    if (!mailbox_has_events(self) && !next_ranked(self, &rank)) Py_RETURN_NONE;
+    return Py_BuildValue("iK", rank.level, (unsigned long long)rank.ns);
 }

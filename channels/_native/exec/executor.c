@@ -210,6 +210,11 @@ void executor_count(Executor *self, Py_ssize_t action, uint64_t elsewhere_ns, bo
     count_action(self, action, tw_now_ns(), is_done);
 }
 
+void executor_move(Executor *self, uint64_t execution, uint64_t item) {
+    self->header->execution = execution;
+    self->header->item = item;
+}
+
 uint64_t executor_leave(Executor *self) {
     unlock(self);
     running_executor = self->outer;

@@ -15,6 +15,8 @@ int executor_enter(Executor *executor, Py_ssize_t action, uint64_t execution, ui
  * time that it took elsewhere. */
 int executor_perform(Executor *executor, Py_ssize_t action, PyObject *call, PyObject *slots);
 void executor_count(Executor *executor, Py_ssize_t action, uint64_t elsewhere_ns, bool is_done);
+/* The actions that follow are for this item. */
+void executor_move(Executor *executor, uint64_t execution, uint64_t item);
 /* Returns when the last action ended. */
 uint64_t executor_leave(Executor *executor);
 void executor_note_progress(Executor *executor);

@@ -264,11 +264,7 @@ static PyObject *Mailbox_hold(Mailbox *self, PyObject *argument) {
     uint64_t below = PyLong_AsUnsignedLongLong(argument);
     if (PyErr_Occurred()) return NULL;
     self->held_below = below;
-    while (self->held.previous != &self->held) {
-        Link *link = self->held.previous;
-        link_remove(link);
-        link_insert(self->ready.next, link);
-    }
+    mailbox_release_held(self);
     Py_RETURN_NONE;
 }
 
@@ -342,7 +338,7 @@ static PyObject *Mailbox_activation(Mailbox *self, void *Py_UNUSED(closure)) {
 }
 
 static PyObject *Mailbox_item(Mailbox *self, void *Py_UNUSED(closure)) {
-    return PyLong_FromUnsignedLongLong(self->current ? self->current->index : 0);
+    return PyLong_FromUnsignedLongLong(self->current ? self->current->index + self->ahead : 0);
 }
 
 static PyObject *Mailbox_is_closed(Mailbox *self, void *Py_UNUSED(closure)) {
@@ -353,12 +349,6 @@ static PyObject *Mailbox_oldest(Mailbox *self, void *Py_UNUSED(closure)) {
     PyObject *number;
     Py_ssize_t position = 0;
     return Py_NewRef(PyDict_Next(self->table, &position, &number, NULL) ? number : Py_None);
-}
-
-static PyObject *Mailbox_ready_ns(Mailbox *self, void *Py_UNUSED(closure)) {
-    const BlockState *next = mailbox_next_ready(self);
-    if (mailbox_has_events(self)) return PyLong_FromLong(0);
-    return next ? PyLong_FromUnsignedLongLong(next->ready_ns) : Py_NewRef(Py_None);
 }
 
 static void Mailbox_dealloc(Mailbox *self) {
@@ -388,6 +378,9 @@ static PyMethodDef Mailbox_methods[] = {
     {"notice", METHOD(Mailbox_notice), METH_VARARGS, NULL},
     {"attach", METHOD(Mailbox_attach), METH_VARARGS, NULL},
     {"dispatch", METHOD(Mailbox_dispatch), METH_NOARGS, NULL},
+    {"dispatch_before", METHOD(Mailbox_dispatch_before), METH_O, NULL},
+    {"batch", METHOD(Mailbox_batch), METH_VARARGS, NULL},
+    {"run_batch", METHOD(Mailbox_run_batch), METH_VARARGS, NULL},
     {"hold", METHOD(Mailbox_hold), METH_O, NULL},
     {"traffic", METHOD(Mailbox_traffic), METH_NOARGS, NULL},
     {"first_items", METHOD(Mailbox_first_items), METH_NOARGS, NULL},
@@ -419,7 +412,9 @@ static PyGetSetDef Mailbox_properties[] = {
     {"item", (getter)Mailbox_item, NULL, NULL, NULL},
     {"is_closed", (getter)Mailbox_is_closed, NULL, NULL, NULL},
     {"oldest", (getter)Mailbox_oldest, NULL, NULL, NULL},
-    {"ready_ns", (getter)Mailbox_ready_ns, NULL, NULL, NULL},
+    {"rank", (getter)Mailbox_rank, NULL, NULL, NULL},
+    {"since_ns", (getter)Mailbox_since_ns, NULL, NULL, NULL},
+    {"is_receiving", (getter)Mailbox_is_receiving, NULL, NULL, NULL},
     {0},
 };
 

@@ -109,6 +109,7 @@ typedef struct {
     int first_action, last_action, first_port, last_port, flags;
     Numbers edges, leaders, lags, followers;
     PyObject *blank; /* its slots */
+    uint64_t lookahead; /* if it is batched: how many calls of one activation may wait. Else 0 */
 } Block;
 
 /* What an action may say to cut its block's run short. */
@@ -143,6 +144,7 @@ typedef struct {
     Link link;
     struct Activation *activation;
     uint64_t index, limit, ready_ns;
+    uint64_t taken, calls; /* if batched: the items from `index` on that it has passed, and kept */
     PyObject *failure; /* in the place of item `limit` */
     PyObject *memo;
     Phase phase;
@@ -189,6 +191,10 @@ typedef struct Mailbox {
     Py_ssize_t queued_edges, awaited_edges;
     Py_ssize_t backlogs; /* the rings for which the driver had something left, at the last look */
     Link brief, ready, held;
+    Link gathering; /* the batched blocks that are ready */
+    Link *cut_ins;  /* the local readers of a batch's results, while it gives them */
+    uint64_t ahead; /* of the current block's index, while it takes a call */
+    bool has_batches;
     BlockState *current;
     int verdict;
     PyObject *events, *garbage, *trash, *tracked;
@@ -202,6 +208,11 @@ static inline Token *port_token(const PortState *port, uint64_t index) {
 static inline Token *port_head(const PortState *port) {
     Token *token = port_token(port, port->cursor);
     return token->is_there ? token : NULL;
+}
+
+static inline Token *port_ahead(const PortState *port, uint64_t ahead) {
+    Token *token = port_token(port, port->cursor + ahead);
+    return ahead < port->room && token->is_there ? token : NULL;
 }
 
 static inline int block_number(const BlockState *state) {
@@ -269,5 +280,15 @@ int block_stop(BlockState *state, uint64_t limit, PyObject *failure);
 int block_resume(BlockState *state, int position, PyObject *action, PyObject *slots, uint64_t ns);
 BlockState *mailbox_next_ready(Mailbox *mailbox);
 int mailbox_dispatch(Mailbox *mailbox);
+void mailbox_release_held(Mailbox *mailbox);
+PyObject *Mailbox_dispatch_before(Mailbox *mailbox, PyObject *rank);
+PyObject *Mailbox_rank(Mailbox *mailbox, void *closure);
+
+/* batches.c */
+PyObject *Mailbox_batch(Mailbox *mailbox, PyObject *args);
+PyObject *Mailbox_run_batch(Mailbox *mailbox, PyObject *args);
+PyObject *Mailbox_since_ns(Mailbox *mailbox, void *closure);
+PyObject *Mailbox_is_receiving(Mailbox *mailbox, void *closure);
+PyObject *Activation_limit(Activation *activation, PyObject *block);
 
 #endif

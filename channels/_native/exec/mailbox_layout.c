@@ -158,8 +158,8 @@ PyObject *mailbox_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(ke
     if (!self) return NULL;
     self->alarm = (Notifier *)optional(alarm);
     self->max_items = max_items, self->max_bytes = max_bytes;
-    Link *lists[] = {&self->brief, &self->ready, &self->held};
-    for (size_t i = 0; i < 3; i++) *lists[i] = (Link){lists[i], lists[i]};
+    Link *lists[] = {&self->brief, &self->ready, &self->held, &self->gathering};
+    for (size_t i = 0; i < 4; i++) *lists[i] = (Link){lists[i], lists[i]};
     if (!(self->table = PyDict_New()) || !(self->unseen = PySet_New(NULL)) ||
         !(self->events = PyList_New(0)) || !(self->garbage = PyList_New(0)) ||
         !(self->trash = PyList_New(0)) || !(self->tracked = PyList_New(0)) ||

@@ -161,8 +161,11 @@ bool edge_has_room(const Activation *self, int number, uint64_t index) {
         const PortState *port = &self->ports[tap->port];
         if (port->is_closed) continue;
         if (index >= port->cursor + mailbox->max_items) return false;
-        for (uint64_t at = port->cursor; port->mutables && at < Py_MIN(index, port->top); at++)
-            if (port_token(port, at)->is_mutable) return false;
+        if (!port->mutables) continue;
+        /* A batched reader may have a batch of them. */
+        uint64_t left = Py_MAX(1, mailbox->blocks[mailbox->ports[tap->port].block].lookahead);
+        for (uint64_t at = port->cursor; at < Py_MIN(index, port->top); at++)
+            if (port_token(port, at)->is_mutable && !--left) return false;
     }
     return true;
 }

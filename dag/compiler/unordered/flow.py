@@ -44,6 +44,8 @@ def why_unordered(nodes: Sequence[DAGNode]) -> tuple[str, str] | None:
     for node in sorted(nodes, key=lambda node: node._order):
         if isinstance(node, StepNode) and node._is_step and node._is_generator:
             return f"{node._label} is a generator", node._line
+        if isinstance(node, StepNode) and node._batching is not None:
+            return f"{node._label} is batched", node._line
         if isinstance(node, StreamNode):
             return f"it has {node._label}", node._line
         if isinstance(node, (LoopNode, ConditionNode)):

@@ -206,6 +206,7 @@ class _Party:
             loop=None if task.loop is None else task.loop.number,
             joint=self._layout.joint_of.get(task),
             is_exit=scope_left_by(task) is not None,
+            batch=task.batch,
         )
 
     def _add_operations(self, task: Task, slots: dict[Any, int]) -> None:

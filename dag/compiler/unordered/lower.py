@@ -24,6 +24,7 @@ from ..bindings import Binder, hinted_parts, method_of
 from ..lockstep import find_groups
 from ..mailbox import Kind
 from ..order import data_needs
+from .batches import batch_of, batch_of_collective, check_lockstep, is_uniform
 from .build import Builder
 from .rules import check_may_stream, check_visible, only_stream, scope_of
 from .tasks import (
@@ -169,6 +170,7 @@ class _Lowering:
             method=method_of(node),
             concurrency_group=node._options.get("concurrency_group") or "",
             iterators=tuple(iterators),
+            batch=batch_of(node, name, bool(iterators)),
         )
         self._calls[node] = [task]
         if node._is_generator:
@@ -183,6 +185,7 @@ class _Lowering:
         collective = self._binder.collective(node, first=0)
         inputs = [tuple(self._leaf(one, node._label) for one in own) for own in node._inputs]
         scope = scope_of(_name(node), [one for own in inputs for one in own], context)
+        batch = batch_of_collective([one for own in inputs for one in own], scope)
         members = self._calls[node] = [
             self._build.add(
                 Kind.CALL,
@@ -194,16 +197,21 @@ class _Lowering:
                 returns=len(own),
                 method=node._kind,
                 collective=collective,
+                batch=batch,
             )
             for party, own in zip(collective.members, inputs, strict=True)
         ]
         self._network.joints.append(Together(node._label, members))
         for row in zip(*inputs, strict=True):
             feeders = [one.task for one in row if isinstance(one, Output)]
-            if len(feeders) == len(row) > 1 and all(
-                (task.kind, task.scope, task.guards) == (Kind.CALL, scope, context.guards)
-                and not (task.collective or task.iterators)
-                for task in feeders
+            if (
+                len(feeders) == len(row) > 1
+                and is_uniform(feeders)
+                and all(
+                    (task.kind, task.scope, task.guards) == (Kind.CALL, scope, context.guards)
+                    and not (task.collective or task.iterators)
+                    for task in feeders
+                )
             ):
                 self._network.optional_joints.append(Together(feeders[0].label, feeders))
 
@@ -300,6 +308,7 @@ class _Lowering:
                         f"lockstep ({group.line}) needs steps that run equally often, but {first} "
                         f"and {task} are in different streams, loops or branches"
                     )
+            check_lockstep(group.line, tasks)
             self._network.joints.append(Together(f"lockstep of {first.label}", tasks))
 
     def _add_hints(self, nodes: list[DAGNode]) -> None:

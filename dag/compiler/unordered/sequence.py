@@ -5,6 +5,7 @@ from collections import defaultdict
 from ...errors import CompileError
 from ..cycles import CycleError, order_jointly
 from ..mailbox import Kind, Lag
+from .batches import share_limits
 from .pausing import check_pausing
 from .tasks import Network, Scope, Task, is_prefix, once_only
 
@@ -18,6 +19,7 @@ def sequence(network: Network) -> None:
     for own in steps.values():
         _keep_bind_order(own)
     _sort(network)
+    share_limits(network.joints)
     check_pausing(network)
 
 

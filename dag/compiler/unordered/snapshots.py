@@ -1,12 +1,14 @@
 """Finds the readers that need a snapshot of a value from their own actor.
 
 A step may change an object after it has returned it. A write to a channel sends the value as it is
-at once, so what keeps a value and sends it later must have a copy from that moment.
+at once, so what keeps a value and sends it later must have a copy from that moment. So must a
+batched step, whose call waits while that step runs again. In a loop the value may be state, which
+is never copied.
 """
 
 from collections import defaultdict
 
-from ..mailbox import Kind
+from ..mailbox import Kind, PortMode
 from .tasks import Inlet, Made, Network, Output, Task
 
 
@@ -29,7 +31,14 @@ def find_snapshots(network: Network) -> set[tuple[Inlet, Made]]:
             if made.task.kind is Kind.FORWARD and made.task not in shares:
                 shares.add(made.task)
                 sharing.append(made.task)
-    return {
+    waiting = {
+        (inlet, made)
+        for task in network.tasks
+        if task.batch and task.loop is None
+        for inlet, made in taken[task]
+        if inlet.mode is not PortMode.HELD
+    }
+    return waiting | {
         (inlet, made)
         for task in network.tasks
         if task not in shares

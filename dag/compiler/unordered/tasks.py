@@ -8,7 +8,7 @@ from ....channels import ChannelType
 from ...nodes.inputs import InputKey, label_of
 from ...nodes.patterns import Pattern, leaves
 from ..flow import DONE, Collective, Fixed
-from ..mailbox import ROOT, Kind, Lag, PortMode
+from ..mailbox import ROOT, Batch, Kind, Lag, PortMode
 
 
 @dataclass(eq=False, repr=False)
@@ -168,6 +168,7 @@ class Task:
     method: str = ""
     concurrency_group: str = ""
     collective: Collective | None = None
+    batch: Batch | None = None
     partner: "Task | None" = None
     iterators: tuple["Task", ...] = ()
     follows: list[tuple["Task", Lag]] = field(default_factory=list)

@@ -18,6 +18,8 @@ from ....channels.executions import LocalGraph
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import CollectiveOp, Compute, Free, Read, Receive, Send, Write
+from ...errors import CompileError
+from ...nodes.batching import batching_of
 from ...nodes.steps import VISIT
 from ...observe.readings import COUNTERS_NAME, CounterFile, Reading
 from ..assignment import Assignment, this_driver
@@ -209,11 +211,22 @@ class BaseProgram(ABC):
         if name == VISIT:
             return lambda function, *args: function(self._method, *args)
         method = self._environment.method(self._instance, name)
+        check_batching(method, name, is_batched=False)
         if self.uses_main_thread:
             assert self.serial_actor is not None
             return partial(self._handover.to_actors_thread, self.serial_actor, self._wake, method)
         loop = self._environment.event_loop(self._instance, name, concurrency_group)
         return method if loop is None else partial(self._handover.to_loop, loop, method)
+
+
+def check_batching(method: Callable[..., Any], label: str, is_batched: bool) -> None:
+    """The driver cannot see the decorator if it cannot load the actor's class."""
+    if (batching_of(method) is not None) != is_batched:
+        raise CompileError(
+            f"{label} is {'not ' * is_batched}batched in its actor, but the class that the driver "
+            "has for that actor does not say so. Put @batched on the method in its class, and "
+            "make that class importable in the driver"
+        )
 
 
 def spread(returned: Any, slots: Slots, results: tuple[int, ...], label: str) -> None:

@@ -1,5 +1,6 @@
 """The threads in an actor that run one driver's graphs. One runs the ordered graphs, in the order
-of submission. The other runs the unordered graphs, by which step has waited longest.
+of submission. The other runs the unordered graphs, by priority and then by which step has waited
+longest.
 
 On an async actor each ordered graph has a thread of its own, so that a step that awaits holds up
 no other graph. Those threads take turns to begin their executions.
@@ -37,10 +38,15 @@ class _Unordered(Protocol):
     def sources(self) -> tuple[Any, ...]:
         """What to wait for while no step is ready."""
 
-    def prepare(self) -> int | None:
-        """Since when its oldest ready step has waited, in monotonic ns, if one is ready."""
+    def prepare(self) -> tuple[int, int] | None:
+        """The rank of its first ready step, if any: the negated priority, and since when it has
+        waited, in monotonic ns."""
 
-    def run_some(self) -> None: ...
+    def seconds_to_wait(self) -> float | None:
+        """Until a batch may be due."""
+
+    def run_some(self, rival: tuple[int, int] = ...) -> None:
+        """`rival` is the rank of what another graph has ready."""
 
 
 class Scheduler:
@@ -252,17 +258,19 @@ class Scheduler:
     def _serve_oldest(self, graphs: list[ScheduledGraph], changed: _core.Latch) -> None:
         programs = [(graph, cast(_Unordered, graph.program)) for graph in graphs]
         while _core.wait((changed,), 0) is None:
-            oldest = None
-            for self._running, program in programs:
-                since = program.prepare()
-                if since is not None and (oldest is None or since < oldest[0]):
-                    oldest = since, self._running, program
-            if oldest is None:
-                self._running = None
-                _core.wait((changed, *[one for _, program in programs for one in program.sources]))
-            else:
-                _, self._running, program = oldest
-                program.run_some()
+            ready = []
+            for number, (self._running, program) in enumerate(programs):
+                if (rank := program.prepare()) is not None:
+                    ready.append((rank, number))
+            if ready:
+                ready.sort()
+                self._running, program = programs[ready[0][1]]
+                program.run_some(*[rank for rank, _ in ready[1:2]])
+                continue
+            self._running = None
+            waits = [program.seconds_to_wait() for _, program in programs]
+            sources = [one for _, program in programs for one in program.sources]
+            _core.wait((changed, *sources), min((s for s in waits if s is not None), default=None))
 
     def _serve_in_order(self, graphs: list[Any], changed: _core.Latch) -> None:
         """Ticks of different graphs may pass each other on their way here. So an execution runs

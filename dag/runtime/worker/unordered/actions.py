@@ -20,6 +20,7 @@ from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
 from .admission import Admission
+from .calls import Problem
 from .edges import Edges
 from .failures import Failures
 from .generators import EXHAUSTED, AsyncGenerator, SyncGenerator, items_of
@@ -91,7 +92,7 @@ def _keeping(garbage: list[Any], method: Callable[..., Any], /, *args: Any, **kw
 
 class BlockActions:
     def __init__(self, runtime: Runtime, number: int, actor: ActorPlan, arguments: Arguments):
-        self._runtime, self._number, self._arguments = runtime, number, arguments
+        self._runtime, self._number, self.arguments = runtime, number, arguments
         self._mailbox = runtime.mailbox
         self._block = block = runtime.plan.blocks[number]
         self._operations = [actor.operations[at] for at in block.operations]
@@ -99,6 +100,8 @@ class BlockActions:
         self.position = next(
             (at for at in block.operations if isinstance(actor.operations[at], Compute)), 0
         )
+        #: A batched block fails an item only in its turn, after the calls before it.
+        self.on_load_error: Callable[[Problem], None] = lambda one: runtime.failures.fail(*one)
         self._iterators = [one.slot for one in self._operations if isinstance(one, Iterate)]
 
     def actions(self, compute: Callable[[Compute], Action]) -> Iterator[Action]:
@@ -118,7 +121,7 @@ class BlockActions:
         load = runtime.edges.load_held if port.mode is PortMode.HELD else runtime.edges.load
 
         def fail(_: Slots, error: BaseException) -> None:
-            runtime.failures.fail(error, port.label, runtime.loading)
+            self.on_load_error(Problem(error, port.label, runtime.loading))
 
         return _core.taking(self._mailbox, take.port, load, take.slot, fail)
 
@@ -181,7 +184,7 @@ class BlockActions:
 
     def calling(self, function: Callable[..., Any], operation: Compute) -> Action:
         call, results, label = (
-            self._arguments.caller(function, operation),
+            self.arguments.caller(function, operation),
             operation.results,
             self._block.label,
         )
@@ -252,14 +255,16 @@ class BlockActions:
         def enter(slots: Slots) -> None:
             activation = mailbox.activation
             later = partial(activation.resume, self._number, self.position, id, slots, 0)
-            if admission is not None and not admission.try_enter(activation.number, later):
+            if admission is not None and not admission.try_enter(
+                activation.number, activation.priority, later
+            ):
                 mailbox.verdict = _core.VERDICT_SUSPENDED
 
         return enter
 
     def _binding(self, method: Callable[..., Any], operation: Compute) -> Callable[[Slots], Any]:
         """Gives the call with its arguments, to be made later."""
-        return self._arguments.caller(partial(partial, method), operation)
+        return self.arguments.caller(partial(partial, method), operation)
 
     def _opening(self, operation: Compute) -> Action:
         runtime = self._runtime
@@ -312,7 +317,7 @@ class BlockActions:
                 task = StepTask(step, bind(slots), [slots[slot] for slot in self._iterators])
             except Exception as error:
                 return self._runtime.failures.fail(error, operation.label)
-            slots[:] = self._arguments.blank  # so that the task is the last to hold its arguments
+            slots[:] = self.arguments.blank  # so that the task is the last to hold its arguments
             mailbox.activation.memo(number, task)
             mailbox.verdict = _core.VERDICT_SUSPENDED
             task.start(mailbox.activation, number, mailbox.item, on_result)
@@ -336,7 +341,7 @@ class BlockActions:
     def entering_async(self, step: Step, operation: Compute) -> Run:
         """Its peers would wait for it, so neither a pause nor a cancellation stops the step."""
         runtime, store = self._runtime, partial(self._store, operation)
-        call = self._arguments.caller(runtime.method(operation), operation)
+        call = self.arguments.caller(runtime.method(operation), operation)
 
         async def in_turn(slots: Slots, turn: int) -> Any:
             with runtime.in_turn(turn):
@@ -383,7 +388,7 @@ class BlockActions:
                 runtime.failures.fail(problem, block.label)
 
         if not activation.is_finished(self._number):
-            slots = self._arguments.blank.copy()
+            slots = self.arguments.blank.copy()
             activation.resume(self._number, self.position, finish, slots, took_ns)
             # An error of the step's own makes the driver close them.
             for iterator in task.iterators if is_last and (error is None or failures) else ():

@@ -21,11 +21,14 @@ class Admission:
         # Only the leader uses the rest.
         self._exits: Counter[int] = Counter()
         self._active: set[int] = set()
-        self._waiting: dict[int, Callable[[], None]] = {}
+        #: Each with its priority, oldest first.
+        self._waiting: dict[int, tuple[int, Callable[[], None]]] = {}
+        self._priorities: Counter[int] = Counter()
 
     def queue(self) -> tuple[list[int], list[int]]:
         """The executions that have a place, and those that wait for one. For any thread."""
-        return sorted(self._active), list(self._waiting)
+        waiting = self._waiting.copy()
+        return sorted(self._active), sorted(waiting, key=lambda one: -waiting[one][0])
 
     def on_block_ended(self, execution: int) -> None:
         self._ended_blocks[execution] += 1
@@ -33,9 +36,10 @@ class Admission:
             del self._ended_blocks[execution]
             self._tell_leader(execution)
 
-    def try_enter(self, execution: int, enter_later: Callable[[], None]) -> bool:
+    def try_enter(self, execution: int, priority: int, enter_later: Callable[[], None]) -> bool:
         if len(self._active) == self._scope.max_active:
-            self._waiting[execution] = enter_later
+            self._waiting[execution] = priority, enter_later
+            self._priorities[priority] += 1
             return False
         self._active.add(execution)
         return True
@@ -45,9 +49,19 @@ class Admission:
         if self._exits[execution] < len(self._scope.parties):
             return
         del self._exits[execution]
-        self._waiting.pop(execution, None)
+        if execution in self._waiting:
+            self._stop_waiting(execution)
         if execution in self._active:
             self._active.remove(execution)
             if self._waiting:
-                self._active.add(first := next(iter(self._waiting)))
-                self._waiting.pop(first)()
+                highest = max(self._priorities)
+                first = next(one for one, entry in self._waiting.items() if entry[0] == highest)
+                self._active.add(first)
+                self._stop_waiting(first)()
+
+    def _stop_waiting(self, execution: int) -> Callable[[], None]:
+        priority, enter = self._waiting.pop(execution)
+        self._priorities[priority] -= 1
+        if not self._priorities[priority]:
+            del self._priorities[priority]
+        return enter

@@ -17,14 +17,17 @@ from .....channels.transport.shm.loans import lender
 from .....channels.transport.shm.mesh import Mesh
 from ....compiler.mailbox import ROOT, Block, Iterate, Kind, Put, Take
 from ....compiler.plan import CollectiveOp, Compute
+from ....nodes.batching import batching_of
 from ... import protocol
 from ...assignment import Assignment, this_driver
 from ...mailbox import open_mailbox
-from ..base_program import BaseProgram
+from ..base_program import BaseProgram, check_batching
 from ..transfers import HALTED, Action, Slots, Transfers
 from . import admission, reservations
 from .actions import BlockActions, arguments_of
 from .admission import Admission
+from .batches import BatchedStep, Batcher, Batchers
+from .calls import NO_LIMIT, Rank
 from .cleanup import Cleanup
 from .edges import Edges
 from .failures import Failures
@@ -33,6 +36,8 @@ from .midway import Hold
 from .notices import Notices
 from .reservations import Reservations
 from .tasks import Step, Tasks
+
+_LAST: Rank = 2**16, NO_LIMIT
 
 _FLAGS = {
     Kind.ADVANCE: _core.BLOCK_EXPANDS,
@@ -61,6 +66,9 @@ class UnorderedProgram(BaseProgram):
         self.plan, self.scopes = actor.mailbox, dataflow.scopes
         self.stopping, self.loading = self._stopping, self._loading
         self.turns = Turns()
+        self._batchers = Batchers()
+        batched = (block.operations for block in self.plan.blocks if block.batch)
+        self._batched_steps = {id(actor.operations[at]) for own in batched for at in own}
         self._limited = {n for n, scope in enumerate(self.scopes) if scope.max_active is not None}
         self.edges = Edges(self.plan, assignment, mesh)
         self._writers += [writer for _, writer in self.edges.writers.values()]
@@ -125,6 +133,8 @@ class UnorderedProgram(BaseProgram):
         by_position: dict[int, Action] = {}
         for number, (block, own) in enumerate(zip(self.plan.blocks, self._blocks, strict=True)):
             compute = own.step if block.joint is None else partial(self._in_joint, number)
+            if block.batch is not None:
+                compute = partial(self._batched, number)
             by_position.update(zip(block.operations, own.actions(compute), strict=True))
         actions = [by_position[at] for at in range(len(self._operations))]
         self._actions = self.annotations.around(actions, list(map(self._name, self._operations)))
@@ -147,7 +157,9 @@ class UnorderedProgram(BaseProgram):
     # For the actions.
 
     def method(self, operation: Compute) -> Callable[..., Any]:
-        return self._environment.method(self._instance, operation.method)
+        method = self._environment.method(self._instance, operation.method)
+        check_batching(method, operation.label, id(operation) in self._batched_steps)
+        return method
 
     def async_step(self, operation: Compute | None) -> Step | None:
         if operation is None:
@@ -167,6 +179,17 @@ class UnorderedProgram(BaseProgram):
 
     def in_turn(self, turn: int) -> AbstractContextManager[None]:
         return self.local.async_step(turn)
+
+    def _batched(self, number: int, operation: Compute) -> Action:
+        own, step = self._blocks[number], self.async_step(operation)
+        method = own.sync_method(operation) if step is None else self.method(operation)
+        place = number, own.position, operation, own.arguments
+        batching = batching_of(self.method(operation))
+        batcher = self._batchers[number] = Batcher(
+            self, BatchedStep(*place, batching, method, step)
+        )
+        own.on_load_error = batcher.on_load_error
+        return batcher.gather
 
     def _in_joint(self, number: int, operation: Compute) -> Action:
         own, joint = self._blocks[number], self.plan.blocks[number].joint
@@ -193,6 +216,16 @@ class UnorderedProgram(BaseProgram):
         mailbox, outboxes = self.mailbox, self.edges.outboxes
         usual = changed, mailbox
         lender.set(self._arena)
+        while self._batchers:
+            self.run_some()
+            if outboxes.is_backlogged or mailbox.is_dirty:
+                outboxes.flush()
+                mailbox.flush()
+            sources = (
+                (changed, *self.sources) if outboxes.is_backlogged or mailbox.is_dirty else usual
+            )
+            if self.mesh.wait(sources, self.seconds_to_wait()) == 0:
+                return
         while True:
             if mailbox.dispatch():
                 self._handle_events()
@@ -204,17 +237,27 @@ class UnorderedProgram(BaseProgram):
             elif not self.mesh.wait(usual):
                 return
 
-    def prepare(self) -> int | None:
+    def prepare(self) -> Rank | None:
         if self.mailbox.is_closed or self.stopped:
             raise RingClosed
         self.edges.outboxes.flush()
         self.mailbox.exchange()
-        return self.mailbox.ready_ns
+        rank, batch = self.mailbox.rank, self._batchers.first()[0]
+        return rank if batch is None or (rank is not None and rank <= batch[0]) else batch[0]
 
-    def run_some(self) -> None:
+    def seconds_to_wait(self) -> float | None:
+        return self._batchers.first()[1]
+
+    def run_some(self, rival: Rank = _LAST) -> None:
+        mailbox, batchers = self.mailbox, self._batchers
         lender.set(self._arena)
-        if self.mailbox.dispatch():
+        # Blocks are brief or run one at a time, so only a higher priority stops them at once.
+        limit, batch = (rival[0], NO_LIMIT), batchers.first()[0]
+        if mailbox.dispatch_before(limit if batch is None else min(limit, batch[0])):
             self._handle_events()
+        del batch
+        if (due := batchers.first()[0]) and due[0] <= rival and due[0] < (mailbox.rank or _LAST):
+            due[1].run(due[2])
 
     @property
     def sources(self) -> tuple[Any, ...]:
@@ -235,6 +278,7 @@ class UnorderedProgram(BaseProgram):
                 del event
                 self._on_block_ended(activation, block, memo, is_unchosen)
         event = None
+        self._batchers.look_again()
         if self.mailbox.garbage:
             self._cleanup.free()
 
@@ -261,6 +305,12 @@ class UnorderedProgram(BaseProgram):
 
     def hold(self, below: int) -> None:
         self._hold.set(below)
+
+    def batch_counts(self) -> dict[int, tuple[dict[int, int], int]]:
+        """By batched block: how many batches have had each number of calls, and how many calls
+        wait for one."""
+        batchers = self._batchers.copy().items()
+        return {number: (dict.copy(one.sizes), len(one.waiting)) for number, one in batchers}
 
     def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
         return self._reservations.holder()
@@ -306,6 +356,9 @@ class UnorderedProgram(BaseProgram):
         return b"".join(modes), ((),) * len(self._operations)
 
     def _on_swallowed(self, slots: Any, position: int, error: BaseException) -> None:
+        for number, batcher in self._batchers.items():
+            if self._blocks[number].position == position and self.mailbox.activation is None:
+                return batcher.on_swallowed(slots, error)
         if not self.mailbox.verdict or self.mailbox.verdict == _core.VERDICT_EXHAUSTED:
             self.failures.fail(error, self._operations[position].label)
 
@@ -328,6 +381,8 @@ class UnorderedProgram(BaseProgram):
             one[2] if type(one) is tuple and one[1:] else one for one in mailbox.events
         )
         mailbox.events.clear()
+        while self._batchers:
+            self._batchers.popitem()[1].close()
         try:
             super().close()
             self._reservations.close()

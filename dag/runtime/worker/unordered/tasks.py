@@ -86,6 +86,8 @@ class StepTask:
 
     #: Whether a pause keeps it from taking a place.
     may_be_held = True
+    #: A batch has one of its own. Any other task has its execution's.
+    priority: int | None = None
 
     def __init__(self, step: Step, call: Callable[[], Any], iterators: list[Any]) -> None:
         self._tasks, self._loop, self._step = step.tasks, step.loop, step

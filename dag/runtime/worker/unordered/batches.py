@@ -1,0 +1,382 @@
+"""Runs a batched step: keeps the calls that its block gathers, and gives each its own result.
+
+channels/_native/exec/batches.c has the block's side.
+"""
+
+import asyncio
+import math
+import numbers
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from .....channels._native._core import VERDICT_SUSPENDED, Activation
+from ....compiler.plan import Compute
+from ....nodes.batching import Batching
+from ..arguments import Arguments
+from ..base_program import spread
+from ..transfers import Action, Slots
+from .actions import Runtime
+from .calls import Call, Group, Problem, Queue, Rank, WaitingCalls
+from .tasks import Step, StepTask
+
+#: For `Mailbox.run_batch`.
+Outcomes: TypeAlias = list[tuple[Activation, Slots, Action | None]]
+
+#: The longest that a batch waits for the rest of what has begun to arrive, after its last call.
+_ARRIVAL_NS = 2_000_000
+
+
+@dataclass(frozen=True)
+class BatchedStep:
+    block: int
+    #: Of its Compute, among the actor's operations.
+    position: int
+    operation: Compute
+    arguments: Arguments
+    #: None for a collective.
+    batching: Batching | None
+    method: Callable[..., Any]
+    #: Where it runs, if the actor is async.
+    step: Step | None = None
+
+
+class Batcher:
+    """For the scheduler's thread."""
+
+    def __init__(self, runtime: Runtime, own: BatchedStep) -> None:
+        self._runtime, self._mailbox, self._own = runtime, runtime.mailbox, own
+        self._block, operation = own.block, own.operation
+        block = runtime.plan.blocks[own.block]
+        assert block.batch is not None
+        self._label, self._is_in_loop = block.label, block.loop is not None
+        max_size = math.inf if own.batching is None else block.batch.max_size
+        self.waiting = WaitingCalls(own.block, max_size, block.batch.max_wait)
+        #: How many batches have had each number of calls.
+        self.sizes: Counter[int] = Counter()
+        self._names, self._positional = tuple(operation.kwargs), len(operation.args)
+        flat = replace(operation, args=(*operation.args, *operation.kwargs.values()), kwargs={})
+        self._arguments_in = own.arguments.caller(lambda *args: args, flat)
+        self._size = own.batching and own.batching.size
+        self._key = own.batching and own.batching.key
+        #: Of the call that is being gathered.
+        self._load_problem: Problem | None = None
+        #: None once the calls have changed.
+        self._groups: list[Group] | None = None
+        self._running: dict[StepTask, list[Call]] = {}
+        lookahead = self._mailbox.max_items if self._size else block.batch.max_size
+        self._mailbox.batch(own.block, lookahead)
+
+    # Gathering.
+
+    def on_load_error(self, problem: Problem) -> None:
+        self._load_problem = self._load_problem or problem
+
+    def gather(self, slots: Slots) -> None:
+        """The action in the place of the step's own."""
+        mailbox = self._mailbox
+        activation = mailbox.activation
+        if (queue := activation.memo(self._block)) is None:
+            activation.memo(self._block, queue := Queue(activation, self._on_close))
+        call = Call(queue, mailbox.item, mailbox.since_ns)
+        if self._load_problem is not None:
+            call.problem, self._load_problem = self._load_problem, None
+        else:
+            self._fill(call, slots)
+        if call.problem is not None:
+            call.key, call.args = call, tuple(slots)
+        queue.calls.append(call)
+        self.waiting.add(call)
+        self._groups = None
+        mailbox.verdict = VERDICT_SUSPENDED
+
+    def _fill(self, call: Call, slots: Slots) -> None:
+        doing = ""
+        try:
+            call.args = self._arguments_in(slots)
+            if self._size is not None:
+                doing = "finding its size"
+                call.size = _checked_size(self._apply(self._size, call.args))
+            if self._key is not None:
+                doing = "finding its key"
+                call.key = _Key(self._apply(self._key, call.args))
+        except BaseException as error:
+            call.problem = Problem(error, self._label, doing)
+
+    def _apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if not self._names:
+            return function(*args)
+        named = zip(self._names, args[self._positional :], strict=True)
+        return function(*args[: self._positional], **dict(named))
+
+    def _on_close(self, queue: Queue) -> None:
+        self.waiting.remove(queue.calls)
+        self._groups = None
+        if not queue.is_busy:
+            return self._finish_closing(queue)
+        for task, calls in tuple(self._running.items()):
+            if task.may_be_held and not task.is_closed and all(one.queue.then for one in calls):
+                task.close(partial(self._on_task_closed, task))
+
+    def _finish_closing(self, queue: Queue) -> None:
+        then, queue.then = queue.then, None
+        self._mailbox.garbage.extend((call.args, call.problem) for call in queue.calls)
+        for call in queue.calls:
+            call.args, call.key, call.problem = (), None, None
+        queue.calls.clear()
+        if then is not None:
+            then()
+
+    # Choosing.
+
+    def look_again(self) -> None:
+        """After anything that may have held, released or stopped some calls."""
+        self._groups = None
+
+    def next_batch(self) -> tuple[Group | None, int | None]:
+        """The batch that is due, or else when one may be, in monotonic ns."""
+        if self._groups is None:
+            self._groups = self._candidates()
+        if not self._groups:
+            return None, None
+        now, is_receiving, times = time.monotonic_ns(), self._mailbox.is_receiving, []
+        for group in self._groups:
+            due_ns = group.due_ns
+            if is_receiving and not group.is_full:
+                due_ns = max(due_ns, max(call.added_ns for call in group.calls) + _ARRIVAL_NS)
+            if due_ns <= now:
+                return group, None
+            times.append(due_ns)
+        return None, min(times)
+
+    def _candidates(self) -> list[Group]:
+        groups = self.waiting.groups(self.waiting, self._mailbox.held_below)
+        running = sum(not self._runtime.tasks.is_held(task.activation) for task in self._running)
+        if not running:
+            return groups
+        # Were each call to start a batch at once, an async step would never get a larger one.
+        assert self._own.step is not None
+        has_place = running < self._own.step.max_concurrency
+        return [one for one in groups if one.calls[0].problem or (one.is_full and has_place)]
+
+    # Running.
+
+    def run(self, group: Group) -> None:
+        self._under_lock(group.calls[0], self._run_next, gathers=True)
+
+    def _under_lock(
+        self, first: Call, step: Callable[[Outcomes], None], ns: int = 0, gathers: bool = False
+    ) -> None:
+        place = self._block, self._own.position, first.queue.activation.number, first.item
+        self._mailbox.run_batch(*place, step, ns, gathers)
+
+    def _run_next(self, outcomes: Outcomes) -> None:
+        """More calls may have come, or some have been cancelled, since the batch was chosen."""
+        self._groups = None
+        if (group := self.next_batch()[0]) is not None:
+            self._begin(group.calls, outcomes)
+
+    def _begin(self, calls: list[Call], outcomes: Outcomes) -> None:
+        self.waiting.remove(calls)
+        self._groups = None
+        if (problem := calls[0].problem) is not None:
+            self._mailbox.garbage.append(calls[0].args)
+            calls[0].args, calls[0].key, calls[0].problem = (), None, None
+            return self._fail(calls, problem, outcomes)
+        self.sizes[len(calls)] += 1
+        if self._own.step is not None:
+            return self._start(calls, partial(self._apply, self._own.method, _columns(calls)))
+        try:
+            results = self._apply(self._own.method, _columns(calls))
+        except BaseException as error:
+            return self._fail(calls, Problem(error, self._label), outcomes)
+        self._split(calls, results, outcomes)
+
+    def _split(self, calls: list[Call], returned: Any, outcomes: Outcomes) -> None:
+        try:
+            results = _as_list(returned, len(calls), self._label)
+        except Exception as error:
+            return self._fail(calls, Problem(error.with_traceback(None), self._label), outcomes)
+        blank, places = self._own.arguments.blank, self._own.operation.results
+        for call, result in zip(calls, results, strict=True):
+            slots, action = blank.copy(), None
+            if isinstance(result, BaseException):
+                action = self._failing(Problem(result, self._label))
+            else:
+                try:
+                    spread(result, slots, places, self._label)
+                except Exception as error:
+                    action = self._failing(Problem(error.with_traceback(None), self._label))
+            outcomes.append((self._take_out(call), slots, action))
+
+    def _take_out(self, call: Call) -> Activation:
+        queue = call.queue
+        queue.calls.popleft()
+        queue.is_busy = False
+        if not queue.calls:
+            queue.activation.memo(self._block, None)
+        return queue.activation
+
+    def _fail(self, calls: list[Call], problem: Problem, outcomes: Outcomes) -> None:
+        blank, action = self._own.arguments.blank, self._failing(problem)
+        outcomes += [(self._take_out(call), blank.copy(), action) for call in calls]
+
+    def _failing(self, problem: Problem) -> Action:
+        """Reporting an error may take its traceback, which the batch's other calls need too."""
+        tracebacks = _tracebacks(problem.error)
+        if self._is_in_loop:  # its frames may be all that holds the loop's state
+            self._mailbox.garbage.append((problem, tracebacks))
+
+        def fail(_: Slots) -> None:
+            if not self._mailbox.activation.is_finished(self._block):
+                for error, traceback in tracebacks:
+                    BaseException.with_traceback(error, traceback)
+                self._runtime.failures.fail(*problem)
+            for error, _traceback in tracebacks if self._is_in_loop else ():
+                BaseException.with_traceback(error, None)
+
+        return fail
+
+    def on_swallowed(self, outcomes: Outcomes, error: BaseException) -> None:
+        """The step has returned, although something that it called has failed."""
+        fail = self._failing(Problem(error, self._label))
+        outcomes[:] = [(activation, slots, own or fail) for activation, slots, own in outcomes]
+
+    # On an async actor.
+
+    def _start(self, calls: list[Call], call: Callable[[], Any], may_be_held: bool = True) -> None:
+        assert self._own.step is not None
+        task = StepTask(self._own.step, call, [])
+        task.may_be_held, self._running[task] = may_be_held, calls
+        for one in calls:
+            one.queue.is_busy = True
+        oldest = min(calls, key=lambda one: one.queue.activation.number)  # which a pause holds
+        task.priority = -calls[0].rank[0]
+        task.start(oldest.queue.activation, self._block, oldest.item, self._on_result)
+
+    def _on_result(
+        self, task: StepTask, held: list[Any], error: BaseException | None, took_ns: int
+    ) -> None:
+        self._runtime.tasks.errors.pop(task, None)
+        if self._is_in_loop or error is not None:  # for the event loop to free
+            self._mailbox.garbage.append((held, error))
+        if task.is_closed:
+            if error is not None and not isinstance(error, asyncio.CancelledError):
+                self._runtime.failures.fail_late(task.activation, error, self._label)
+            return
+        calls = self._running.pop(task)
+
+        def give(outcomes: Outcomes) -> None:
+            if error is not None:
+                return self._fail(calls, Problem(error, self._label), outcomes)
+            self._split(calls, held[0] if self._is_in_loop else held.pop(), outcomes)
+
+        self._under_lock(calls[0], give, took_ns)
+        self._release(calls)
+
+    def _on_task_closed(self, task: StepTask) -> None:
+        self._release(self._running.pop(task))
+
+    def _release(self, calls: list[Call]) -> None:
+        self._groups = None
+        for call in calls:
+            call.queue.is_busy = False
+            if call.queue.then is not None:
+                self._finish_closing(call.queue)
+
+    def close(self) -> None:
+        """Once the graph has stopped."""
+        queues = {call.queue for calls in (self.waiting, *self._running.values()) for call in calls}
+        for queue in queues:
+            self.waiting.remove(queue.calls)
+            queue.then = None
+            self._finish_closing(queue)
+        self._running.clear()
+        self._groups = None
+
+
+class Batchers(dict[int, Batcher]):
+    """Those of one graph on one actor, by block."""
+
+    def first(self) -> tuple[tuple[Rank, Batcher, Group] | None, float | None]:
+        """The batch that goes first, and else the seconds until one may be due."""
+        best, times = None, []
+        for batcher in self.values():
+            group, due_ns = batcher.next_batch()
+            if group is not None and (best is None or group.calls[0].rank < best[0]):
+                best = group.calls[0].rank, batcher, group
+            elif due_ns is not None:
+                times.append(due_ns)
+        if best is not None or not times:
+            return best, None if best is None else 0
+        return None, max(0, min(times) - time.monotonic_ns()) / 1e9
+
+    def look_again(self) -> None:
+        for batcher in self.values():
+            batcher.look_again()
+
+
+class _Key:
+    """Does all that can fail at once. Keys that cannot be compared differ."""
+
+    __slots__ = ("_hash", "_value")
+
+    def __init__(self, value: Any) -> None:
+        self._value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return self._value is other._value or bool(self._value == other._value)
+        except Exception:
+            return False
+
+
+def _checked_size(size: Any) -> float:
+    if type(size) is not int and not isinstance(size, numbers.Real):
+        raise TypeError(f"size() must return a number, not {type(size).__name__}")
+    if not size >= 0:
+        raise ValueError(f"size() must return 0 or more, not {size!r}")
+    return size if type(size) is int else float(size)
+
+
+def _columns(calls: list[Call]) -> list[list[Any]]:
+    """The batch's arguments. The calls let go of theirs."""
+    columns = list(map(list, zip(*[call.args for call in calls], strict=True)))
+    for call in calls:
+        call.args, call.key = (), None
+    return columns
+
+
+def _as_list(returned: Any, count: int, label: str) -> list[Any]:
+    """A tuple serves too, and so do the rows of an array."""
+    if type(returned) is not list:
+        is_unordered = isinstance(returned, (str, bytes, bytearray, Mapping, Set))
+        if is_unordered or not hasattr(returned, "__len__") or getattr(returned, "ndim", 1) == 0:
+            raise TypeError(
+                f"{label} is batched, so it must return a list with a result for each call, but "
+                f"it returned one {type(returned).__name__}"
+            )
+        returned = list(returned)
+    if len(returned) != count:
+        raise ValueError(
+            f"{label} was given a batch of length {count}, but returned a list of length "
+            f"{len(returned)}"
+        )
+    return returned
+
+
+def _tracebacks(error: BaseException) -> list[tuple[BaseException, Any]]:
+    """With those of its causes."""
+    found: dict[int, tuple[BaseException, Any]] = {}
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (one := pending.pop()) is not None and id(one) not in found:
+            found[id(one)] = one, one.__traceback__
+            pending += one.__cause__, one.__context__
+    return list(found.values())
