@@ -224,7 +224,8 @@ class UnorderedProgram(BaseProgram):
             sources = (
                 (changed, *self.sources) if outboxes.is_backlogged or mailbox.is_dirty else usual
             )
-            if self.mesh.wait(sources, self.seconds_to_wait()) == 0:
+            seconds = self.seconds_to_wait()
+            if (self.mesh.wait(sources) if seconds is None else _core.wait(sources, seconds)) == 0:
                 return
         while True:
             if mailbox.dispatch():
