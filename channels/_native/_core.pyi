@@ -554,6 +554,32 @@ class Condition:
     @property
     def mailbox(self) -> Mailbox: ...
 
+class ExecutionBase(Condition):
+    """One execution in the driver, with a new activation. It is ready once it is settled. Any
+    subclass is a source."""
+
+    @property
+    def activation(self) -> Activation: ...
+    @property
+    def outcome(self) -> Any: ...
+    @property
+    def is_settled(self) -> bool:
+        """Whether its results are all there, or it has failed."""
+
+    def is_met(self) -> bool: ...
+    def wait(self, timeout: float | None, /) -> bool: ...
+    def commit_plain(self, inputs: list[bytes | None], value: object, /) -> bool:
+        """Submits it, if `dump_plain` takes the value and there is room now. `inputs` has a short
+        message for each outgoing edge, or None where the value goes. If it is empty, this declines.
+        The activation's owner becomes a weak reference to this object."""
+
+    def set_result(self, outcome: Any, /) -> Any:
+        """The first call wins. Returns the outcome."""
+
+    def set_plain_result(self) -> Any:
+        """If it has succeeded and each port holds a plain value: `set_result` with a list of those,
+        and the ports are closed. Otherwise None."""
+
 def create_arena(members: int, rings: tuple[tuple[int, tuple[int, ...]], ...], /) -> int:
     """A memfd with a ring for each (capacity, reading members)."""
 

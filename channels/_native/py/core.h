@@ -146,8 +146,13 @@ size_t mailbox_watch_count(PyObject *source);
 int mailbox_probe(PyObject *source, AddWatch add, void *waiting);
 int mailbox_add_constants(PyObject *module);
 
+/* exec/execution.c. An instance of any subclass is such a source too. */
+extern PyTypeObject ExecutionBase_Type;
+
 static inline bool is_condition(PyObject *source) {
-    return Py_TYPE(source)->tp_base == &Condition_Type;
+    PyTypeObject *type = Py_TYPE(source);
+    return type->tp_flags & Py_TPFLAGS_HEAPTYPE &&
+           (type->tp_base == &Condition_Type || PyType_IsSubtype(type, &ExecutionBase_Type));
 }
 
 static inline bool has_mailbox(PyObject *source) {

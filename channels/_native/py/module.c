@@ -73,7 +73,7 @@ static int populate(PyObject *module) {
         &Lease_Type,        &ResultTable_Type, &RingReader_Type, &RingWriter_Type,
         &Subscription_Type, &Span_Type,        &Descriptor_Type, &PreparedMessage_Type,
         &Executor_Type,     &Action_Type,      &ActorLock_Type,  &Mailbox_Type,
-        &Activation_Type,   &Condition_Type};
+        &Activation_Type,   &Condition_Type,   &ExecutionBase_Type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) return -1;
     RingClosed = PyErr_NewException("tensorwire.channels._native._core.RingClosed", NULL, NULL);
