@@ -195,3 +195,37 @@ def test_an_interrupted_call_keeps_its_deadline(plain, gate, ordered):
                 break
         gate.open()
         assert stuck.get() == "passed" and at > 5
+
+
+@pytest.fixture
+def one_place(monkeypatch):
+    monkeypatch.setattr("tensorwire.dag.runtime.driver.unordered.table.MAX_RUNNING", 1)
+
+
+def test_tasks_get_room_by_priority(plain, gate, one_place):
+    async def main(graph):
+        calls = []
+        for priority in (0, -1, 5, 0, 9, 5):
+            calls.append(asyncio.create_task(graph.options(priority=priority).execute_async(1)))
+            await asyncio.sleep(0.002)
+        gate.open()
+        return [ref._entry.number for ref in await asyncio.gather(*calls)]
+
+    with obeying(plain(), ordered=False) as graph:
+        graph.execute(gate)
+        assert asyncio.run(main(graph)) == [4, 6, 2, 5, 1, 3]
+
+
+def test_threads_get_room_by_priority(plain, gate, one_place):
+    with obeying(plain(), ordered=False) as graph, ThreadPoolExecutor(5) as pool:
+        graph.execute(gate)
+        waiting = graph._session._table.waiting
+        calls = [pool.submit(graph.options(priority=n).execute, 1) for n in (0, -1, 5, 9)]
+        eventually(lambda: len(waiting) == 4)
+        with pytest.raises(DeadlineExceededError):  # and it holds nobody up afterwards
+            graph.options(priority=99, deadline=SOON).execute(1)
+        calls.append(pool.submit(asyncio.run, graph.options(priority=-2).execute_async(1)))
+        eventually(lambda: graph._session._waiting_tasks)
+        gate.open()
+        assert [call.result(MAX_WAIT)._entry.number for call in calls] == [3, 4, 2, 1, 5]
+        assert not waiting

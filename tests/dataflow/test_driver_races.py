@@ -7,13 +7,15 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
+from traceback import walk_stack
 
 import pytest
 
+from tensorwire.channels import ChannelClosedError
 from tensorwire.channels.platform.error_types import TaskCancelledError
-from tensorwire.dag import InputNode, MultiOutputNode, wait
+from tensorwire.dag import InputNode, MultiOutputNode, ResultTimeoutError, wait
 from tests.channels.test_channel_ray import is_counted
 from tests.dag.test_interrupts import interrupted
 from tests.support.actors import MAX_WAIT
@@ -29,6 +31,11 @@ def actor(plain):
 def counting(actor, **options):
     with InputNode() as stop:
         return compile_plain(actor.bind("echo", stop).each(), **options)
+
+
+def echoing(actor, **options):
+    with InputNode() as order:
+        return compile_plain(actor.bind("obey", order), ordered=False, **options)
 
 
 def meanwhile(action, other, at):
@@ -50,6 +57,100 @@ def test_an_interrupted_execute_leaves_nothing_to_wait_for(actor):
             if not was_cut:
                 break
         assert at > 10 and not graph._session._table.calls
+
+
+@pytest.mark.parametrize("value", [[1, "plain"], {"not plain"}])
+def test_an_interrupted_call_or_get_loses_no_result(actor, value):
+    with echoing(actor) as graph:
+        for at in itertools.count():
+            ref = graph.execute(value)
+            was_cut = interrupted(lambda: (graph.execute(value), ref.get()), at, anywhere=False)  # noqa: B023
+            assert ref.get(MAX_WAIT) == value and ref.get() is ref.get()
+            if not was_cut:
+                break
+        graph.drain(MAX_WAIT)
+        assert at > 5 and not graph._session._table.calls
+
+
+def test_two_readers_of_a_plain_result_get_the_same_object(actor):
+    with echoing(actor) as graph:
+        for at in itertools.count():
+            ref, values = graph.execute([at]), []
+
+            def read(ref=ref, values=values):
+                values.append(ref.get(MAX_WAIT))
+
+            if not meanwhile(read, read, at):
+                break
+            assert values[0] == [at] and values[0] is values[1]
+        assert at > 3
+
+
+def test_a_plain_call_that_races_with_teardown_is_finished_or_refused(actor):
+    outcomes = set()
+    for at in itertools.count():
+        graph, refs, submitted = echoing(actor), [], []
+
+        def call(graph=graph, refs=refs):
+            with suppress(ChannelClosedError):
+                refs.append(graph.execute(1))
+
+        def refuse(session=graph._session, submitted=submitted):
+            session.supervisor.refuse("torn down")
+            submitted.append(session.result_table.submitted)
+
+        has_raced = meanwhile(call, refuse, at)
+        graph.teardown()
+        if not has_raced or not submitted:
+            break
+        assert [ref.get(0) for ref in refs] == [1] * submitted[0]
+        outcomes.add(submitted[0])
+    assert outcomes == {0, 1}
+
+
+def test_a_loop_that_is_interrupted_as_it_wakes_its_tasks_can_go_on(actor):
+    async def ask(graph, value):
+        return await (await graph.execute_async(value))
+
+    def interrupt_looking(frame, event, _):
+        is_inside = any(one.f_code.co_name == "_look" for one, _ in walk_stack(frame.f_back))
+        is_ours = event == "call" and "asyncio" not in frame.f_code.co_filename
+        if is_inside and is_ours and next(counter) == at:
+            raise KeyboardInterrupt
+
+    with echoing(actor) as graph, closing(asyncio.new_event_loop()) as loop:
+        cuts = 0
+        for at in range(12):  # noqa: B007
+            counter = itertools.count()
+            answers = asyncio.gather(*(loop.create_task(ask(graph, n)) for n in range(3)))
+            sys.setprofile(interrupt_looking)
+            try:
+                loop.run_until_complete(answers)
+            except KeyboardInterrupt:
+                cuts += 1
+            finally:
+                sys.setprofile(None)
+            assert loop.run_until_complete(asyncio.wait_for(answers, MAX_WAIT)) == [0, 1, 2]
+        assert cuts > 2
+
+
+def test_waiting_tasks_leave_nothing_with_the_graph_or_the_loop(actor, gate):
+    async def main(graph):
+        ref = await graph.execute_async(gate)
+        cancelled, late = ref.as_future(), ref.as_future()
+        await asyncio.sleep(0.01)
+        cancelled.cancel()
+        with pytest.raises(ResultTimeoutError):
+            await late
+        gate.open()
+        await asyncio.to_thread(graph.drain, MAX_WAIT)
+        assert await ref == "passed"
+        return weakref.ref(asyncio.get_running_loop())
+
+    with echoing(actor, get_timeout=0.05) as graph:
+        loop = asyncio.run(main(graph))
+        gc.collect()
+        assert loop() is None and not graph._session.waits._by_loop
 
 
 def test_an_interrupted_read_neither_loses_nor_repeats_an_item(actor):

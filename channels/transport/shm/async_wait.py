@@ -2,11 +2,12 @@
 notifier."""
 
 import asyncio
+import bisect
 import heapq
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
@@ -16,9 +17,9 @@ from ...arguments import Deadline
 from ...control.descriptors import Descriptor
 
 #: The longest that a wait holds up the event loop, to spare a quick reply the cost of sleeping.
-_LINGER_SECONDS = 30e-6
+LINGER_SECONDS = 30e-6
 #: An actor's own graph can run only when its call looks for a result, so that must be often.
-_LENDING_SECONDS = 1e-3
+LENDING_SECONDS = 1e-3
 #: So many tasks of a queue can go in one turn of the event loop.
 _TASKS_WOKEN_TOGETHER = 16
 
@@ -118,12 +119,12 @@ async def wait_async(
     await asyncio.sleep(0)
     loop = asyncio.get_running_loop()
     if _core.lends_actor():
-        timeout = _LENDING_SECONDS if timeout is None else min(timeout, _LENDING_SECONDS)
+        timeout = LENDING_SECONDS if timeout is None else min(timeout, LENDING_SECONDS)
     targets = set(targets)
     is_behind = number is not None and any(
         (known := _watchers.get((loop, target))) and known.has_earlier(number) for target in targets
     )
-    if _core.linger(sources, 0 if timeout == 0 or is_behind else _LINGER_SECONDS) or timeout == 0:
+    if _core.linger(sources, 0 if timeout == 0 or is_behind else LINGER_SECONDS) or timeout == 0:
         return
     woken = loop.create_future()
     with ExitStack() as cleanup:
@@ -145,24 +146,57 @@ async def wait_async(
             await woken
 
 
+class LoopReader:
+    """Makes a loop call back whenever a notifier is signalled, until `close`."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, notifier: _core.Notifier, call: Callable[[], None]
+    ) -> None:
+        self._loop, self._call, self._subscription = loop, call, notifier.subscribe()
+        loop.add_reader(self._subscription.fileno(), self._on_readable)
+
+    def _on_readable(self) -> None:
+        self._subscription.clear()
+        self._call()
+
+    def close(self) -> None:
+        _stop_watching(self._loop, self._subscription)
+
+
 class TaskQueues(dict[asyncio.AbstractEventLoop, "deque[asyncio.Future[None]]"]):
-    """Lets the tasks of each loop go in the order of asking. Empty if none waits."""
+    """Lets the tasks of each loop go by priority, and then in the order of asking. Empty if none
+    waits."""
 
     def __init__(self) -> None:
         #: What each task in `reach_front` sleeps on, by its future from `enter`.
         self._alarms: dict[asyncio.Future[None], asyncio.Future[None]] = {}
+        #: Minus each priority that is not 0.
+        self._ranks: dict[asyncio.Future[None], int] = {}
+
+    def _rank(self, own: "asyncio.Future[None]") -> int:
+        return self._ranks.get(own, 0)
+
+    def is_first(self, own: "asyncio.Future[None]") -> bool:
+        """One that has reached the front may since have been passed by a higher priority."""
+        return self[own.get_loop()][0] is own
 
     @contextmanager
-    def enter(self) -> Iterator["asyncio.Future[None]"]:
+    def enter(self, priority: int = 0) -> Iterator["asyncio.Future[None]"]:
         """A future that is done once the tasks ahead have left the block."""
         loop = asyncio.get_running_loop()
         queue, own = self.setdefault(loop, deque()), loop.create_future()
-        queue.append(own)
+        if priority:
+            self._ranks[own] = -priority
+        if self._ranks:
+            bisect.insort(queue, own, key=self._rank)
+        else:
+            queue.append(own)
         _wake(queue[0])
         try:
             yield own
         finally:
             queue.remove(own)
+            self._ranks.pop(own, None)
             if not queue:
                 del self[loop]
             elif not loop.is_closed():

@@ -227,8 +227,7 @@ class Session:
     ) -> None:
         deadline = Deadline(self._seconds_to_submit(terms))
         with self._waiting_tasks.enter() as at_front:
-            # Without terms, those ahead time out first, so this wait is bounded too.
-            if not await self._waiting_tasks.reach_front(at_front, terms and deadline.left()):
+            if not await self._waiting_tasks.reach_front(at_front, deadline.left()):
                 return
             while self.result_table.commit(prepared, 0, entry) is None and not deadline.passed:
                 await wait_async((self.result_table,), (self.notifier,), deadline.left())

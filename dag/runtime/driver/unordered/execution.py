@@ -1,11 +1,10 @@
 """One execution of an unordered graph, as its refs share it."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .....channels._native._core import Condition, Mailbox, wait
+from .....channels._native._core import Condition, ExecutionBase, Mailbox, wait
 from .....channels.codec import Failure
 
 
@@ -21,23 +20,19 @@ class Until(Condition):
         self.is_met = is_met
 
 
-class Execution(Condition):
-    """Ready when its single results can be read, or it has failed. Waiting for it keeps its streams
-    from pausing, as the results may depend on their ends."""
+class Execution(ExecutionBase):
+    """Ready when its single results can be read, or it has failed. Its `outcome` is the outputs in
+    a list, or something whose `error()` to raise."""
 
-    #: The outputs in a list, or something whose `error()` to raise.
-    outcome: Any = None
+    #: For a call of `execute` that takes the long way: its thread, and whether pauses let it pass.
+    thread = 0
+    is_exempt = False
     #: After a failure: the ports that will still get the items before it.
     surviving: frozenset[int] = frozenset()
     #: Its caller may put its staged messages here, for any thread to commit.
     messages: tuple[Any, ...] | None = None
     #: The weak references that tell of its streams' refs being dropped.
     finalizers: Sequence[object] = ()
-
-    def __init__(self, mailbox: Mailbox, is_exempt: bool, streams: range) -> None:
-        self.activation = mailbox.begin()
-        self.is_exempt, self._streams = is_exempt, streams
-        self.thread = threading.get_ident()
 
     @property
     def number(self) -> int:
@@ -50,26 +45,6 @@ class Execution(Condition):
     @property
     def failure(self) -> Failure | Cut | None:
         return self.activation.failure  # type: ignore[no-any-return]
-
-    @property
-    def is_settled(self) -> bool:
-        return not self.activation.missing or self.activation.failure is not None
-
-    def is_met(self) -> bool:
-        if not self.activation.missing or self.activation.failure is not None:
-            return True
-        if self._streams:
-            self.activation.keep_all()
-        return False
-
-    def wait(self, timeout: float | None) -> bool:
-        if timeout == 0:  # a caller who only looks does not wait, so nothing is kept for it
-            return wait((Until(self.mailbox, lambda: self.is_settled),), 0) is not None
-        return wait((self,), timeout) is not None
-
-    def set_result(self, outcome: Any) -> Any:
-        """The first call wins."""
-        return vars(self).setdefault("outcome", outcome)
 
     def fail(self, failure: Failure | Cut, surviving: frozenset[int] | None = None) -> bool:
         """Returns False for one that has succeeded. Without `surviving`, all of it is cancelled."""
@@ -85,6 +60,24 @@ class Execution(Condition):
             elif activation.has_failed:
                 activation.cancel()
         return has_failed
+
+
+class StreamingExecution(Execution):
+    """Waiting for it keeps its streams from pausing, as the results may depend on their ends."""
+
+    def __init__(self, _: Mailbox, streams: range) -> None:
+        self._streams = streams
+
+    def is_met(self) -> bool:
+        if self.is_settled:
+            return True
+        self.activation.keep_all()
+        return False
+
+    def wait(self, timeout: float | None) -> bool:
+        if timeout == 0:  # a caller who only looks does not wait, so nothing is kept for it
+            return wait((Until(self.mailbox, lambda: self.is_settled),), 0) is not None
+        return wait((self,), timeout) is not None
 
     def ending(self, port: int) -> Failure | Cut | bool | None:
         """For a stream that has no next item: why it never will, which is True at its end.

@@ -1,13 +1,15 @@
 """Submits to an unordered graph, and reads its results, on the caller's own thread."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from .....channels._native._core import ResultTableFull, RingClosed, RingReader, dump_plain
-from .....channels.arguments import Deadline
+from .....channels.arguments import Deadline, check_timeout
 from .....channels.codec import Bundle, Failure, Fetchable, Message, decode
+from .....channels.codec.copies import decode_copy
 from .....channels.codec.failures import in_place_of_an_item
 from .....channels.interrupts import is_interrupt
 from .....channels.transport.shm.async_wait import wait_async
@@ -20,7 +22,7 @@ from ..deadlines import Terms, exceeded
 from ..refs import CompiledDAGRef
 from ..session import Session
 from .control import Control
-from .execution import Cut, Execution
+from .execution import Cut, Execution, StreamingExecution
 from .holds import Holds
 from .streams import StreamRef
 from .table import ExecutionTable, cancelled
@@ -36,6 +38,26 @@ class UnorderedSession(Session):
         super().__init__(*args)
         self.supervisor.control = self._control
         self.supervisor.holds = Holds(self._mailbox, self.observer)
+        outputs, has_streams = self.plan.driver.outputs, self.has_streams
+        self._has_one_ref = self._outputs is None and not has_streams
+        self._new_execution: Callable[[], Execution] = (
+            partial(StreamingExecution, self._mailbox, self._streams)
+            if has_streams
+            else partial(Execution, self._mailbox)
+        )
+        self._may_resolve_plain = (
+            not has_streams
+            and outputs == tuple(self._singles)
+            and all(decoder in (decode, decode_copy) for decoder in self._decoders.values())
+        )
+        self._table.plain_inputs += self._plain_inputs()
+
+    def _plain_inputs(self) -> list[bytes | None]:
+        """What `_stage` would give for a plain value, with None in the place of its message. If
+        it is empty, every call goes through `_stage`."""
+        if self.has_streams or not self._may_commit_plain:
+            return []
+        return [None if at else _START for at in self._order]
 
     def _open_edges(self, mesh: Mesh) -> dict[int, RingReader]:
         plan, driver, layout = self.plan, self.plan.driver, self.plan.driver.mailbox
@@ -102,29 +124,52 @@ class UnorderedSession(Session):
         is_exempt: bool = False,
         terms: Terms | None = None,
     ) -> Any:
-        table, messages = self._table, None
-        execution = Execution(self._mailbox, is_exempt, self._streams)
-        activation, table.calls[execution] = execution.activation, None
+        table, execution, echoes = self._table, self._new_execution(), None
         try:
-            activation.priority = terms.priority if terms else 0
-            table.begin(execution)
-            messages, echoes = self._pack(args, kwargs)
-            table.commit(self._stage(messages), self._seconds_to_submit(terms), execution)
-            self._deadlines.add(self, execution, terms)
-        except (RingClosed, ResultTableFull) as refusal:
-            raise self._refusal(refusal) from None
+            if terms is not None:
+                execution.activation.priority = terms.priority
+            is_short = len(args) == 1 and not (kwargs or table.waiting)
+            if not (is_short and execution.commit_plain(table.plain_inputs, args[0])):
+                echoes = self._submit_any(execution, args, kwargs, is_exempt, terms)
+            if terms is not None:
+                self._deadlines.add(self, execution, terms)
         except BaseException:
             self._deadlines.add(self, execution, terms, is_retry=True)
             raise
-        finally:
+        if self._has_one_ref:
+            return CompiledDAGRef(self, execution, 0, echoes)  # type: ignore[arg-type]
+        return self._make_refs(execution, echoes)
+
+    def _submit_any(
+        self,
+        execution: Execution,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_exempt: bool,
+        terms: Terms | None,
+    ) -> Bundle | None:
+        table, activation, messages = self._table, execution.activation, None
+        execution.is_exempt, execution.thread = is_exempt, threading.get_ident()
+        table.calls[execution] = None
+        try:
+            table.begin(execution)
+            messages, echoes = self._pack(args, kwargs)
+            table.commit(self._stage(messages), self._seconds_to_submit(terms), execution)
+        except (RingClosed, ResultTableFull) as refusal:
+            raise self._refusal(refusal) from None
+        finally:  # no call comes before the first notify, as Ctrl-C could follow it
             activation.is_abandoned = True
             del table.calls[execution]
+            if has_waited := execution in table.waiting:
+                del table.waiting[execution]
             if not activation.is_submitted:
                 activation.notify()
                 self._withdraw(messages or ())
+            elif has_waited and (table.waiting or self._waiting_tasks):
+                activation.notify()  # those may have been waiting for this one
         if not activation.is_submitted:
             raise self._no_room(terms)
-        return self._make_refs(execution, echoes)
+        return echoes
 
     async def submit_async(
         self,
@@ -133,23 +178,42 @@ class UnorderedSession(Session):
         is_exempt: bool = False,
         terms: Terms | None = None,
     ) -> Any:
-        table, messages = self._table, None
-        execution = Execution(self._mailbox, is_exempt, self._streams)
-        activation, table.calls[execution] = execution.activation, None
+        table, execution, echoes = self._table, self._new_execution(), None
         try:
-            activation.priority = terms.priority if terms else 0
+            if terms is not None:
+                execution.activation.priority = terms.priority
+            is_short = len(args) == 1 and not (kwargs or table.waiting or self._waiting_tasks)
+            if not (is_short and execution.commit_plain(table.plain_inputs, args[0])):
+                echoes = await self._submit_any_async(execution, args, kwargs, is_exempt, terms)
+            if terms is not None:
+                self._deadlines.add(self, execution, terms)
+        except BaseException:
+            self._deadlines.add(self, execution, terms, is_retry=True)
+            raise
+        if self._has_one_ref:
+            return CompiledDAGRef(self, execution, 0, echoes)  # type: ignore[arg-type]
+        return self._make_refs(execution, echoes)
+
+    async def _submit_any_async(
+        self,
+        execution: Execution,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_exempt: bool,
+        terms: Terms | None,
+    ) -> Bundle | None:
+        table, activation, messages = self._table, execution.activation, None
+        execution.is_exempt, execution.thread = is_exempt, threading.get_ident()
+        table.calls[execution] = None
+        try:
             table.begin(execution)
             messages, echoes = self._pack(args, kwargs)
             staged = execution.messages = self._stage(messages)
             is_first = is_exempt or asyncio.get_running_loop() not in self._waiting_tasks
             if not (is_first and table.commit(staged, 0, execution)):
                 await self._commit_later(staged, execution, terms)
-            self._deadlines.add(self, execution, terms)
         except (RingClosed, ResultTableFull) as refusal:
             raise self._refusal(refusal) from None
-        except BaseException:
-            self._deadlines.add(self, execution, terms, is_retry=True)
-            raise
         finally:
             activation.is_abandoned, execution.messages = True, None
             del table.calls[execution]
@@ -158,22 +222,33 @@ class UnorderedSession(Session):
                 self._withdraw(messages or ())
         if not activation.is_submitted:
             raise await self._no_room_async(terms)
-        return self._make_refs(execution, echoes)
+        return echoes
 
     async def _commit_later(
-        self, staged: tuple[Any, ...], execution: Any, terms: Terms | None
+        self, staged: tuple[Any, ...], execution: Execution, terms: Terms | None
     ) -> None:
-        if not execution.is_exempt:
-            return await self._commit_in_order(staged, execution, terms)
-        deadline, room = Deadline(self._seconds_to_submit(terms)), self._table.room_for(execution)
-        while self._table.commit(staged, 0, execution) is None and not deadline.passed:
-            await wait_async((room,), (self.notifier,), deadline.left())
+        table, tasks = self._table, self._waiting_tasks
+        deadline, room = Deadline(self._seconds_to_submit(terms)), table.room_for(execution)
+        if execution.is_exempt:
+            while table.commit(staged, 0, execution) is None and not deadline.passed:
+                await wait_async((room,), (self.notifier,), deadline.left())
+            return
+        with tasks.enter(execution.activation.priority) as own:
+            if not await tasks.reach_front(own, deadline.left()):
+                return
+            while not (tasks.is_first(own) and table.commit(staged, 0, execution)):
+                if execution.is_submitted or deadline.passed:
+                    return
+                await wait_async((room,), (self.notifier,), deadline.left())
 
     def resolve(self, entry: Any, echoes: Bundle | None, timeout: float | None) -> Any:
         execution: Execution = entry
-        activation, seconds = execution.activation, self.seconds(timeout)
-        if not (execution.is_settled or execution.wait(seconds)):
+        seconds = self._settings.get_timeout if timeout is None else check_timeout(timeout)
+        if not execution.wait(seconds):
             raise self.timed_out(execution.number, seconds)
+        if self._may_resolve_plain and (outcome := execution.set_plain_result()):
+            return outcome
+        activation = execution.activation
         if activation.failure is not None or activation.missing:
             return execution.set_result(activation.failure or Cut(self.closed_error))
         values: list[Any] = [None] * len(self._ports)
@@ -197,10 +272,10 @@ class UnorderedSession(Session):
         activation, seconds = entry.activation, self._settings.get_timeout
         if not await self.waits.until(activation, entry, seconds):
             raise await threads.run("report", partial(self.timed_out, entry.number, seconds))
-        tokens = filter(None, map(activation.peek, self._singles))
-        if any(type(token[2]) is Fetchable for token in tokens):  # fetching references blocks
-            return await asyncio.to_thread(self.resolve, entry, echoes, 0)
-        return self.resolve(entry, echoes, 0)
+        for port in self._singles:
+            if (token := activation.peek(port)) and type(token[2]) is Fetchable:  # fetching blocks
+                return await asyncio.to_thread(self.resolve, entry, echoes, 0)
+        return self.resolve(entry, echoes, None)
 
     def _load(self, port: int, edge: int, message: Any) -> Any:
         """The value, or a Failure."""

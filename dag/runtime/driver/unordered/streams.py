@@ -10,7 +10,7 @@ from .....channels.codec import Failure, Fetchable
 from ....errors import ResultTimeoutError
 from .. import threads
 from ..refs import CompiledDAGRef, Resolver
-from .execution import Cut, Execution, Until
+from .execution import Cut, Execution, StreamingExecution, Until
 from .waiting import AsyncWaits
 
 #: A reader that never has to wait still lets the loop's other tasks run this often.
@@ -38,7 +38,9 @@ class StreamRef(CompiledDAGRef):
     items before the error come first. Dropping the ref leaves the stream.
     """
 
-    def __init__(self, session: Source, execution: Execution, index: int, port: int) -> None:
+    def __init__(
+        self, session: Source, execution: StreamingExecution, index: int, port: int
+    ) -> None:
         super().__init__(session, execution, index, None)  # type: ignore[arg-type]
         self._source, self._execution, self._port = session, execution, port
         self._activation = execution.activation

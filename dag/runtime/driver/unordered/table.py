@@ -5,6 +5,7 @@ Ctrl-C may come between any two instructions.
 """
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -75,6 +76,10 @@ class ExecutionTable(Condition):
         self._refuses = False
         #: The executions of the calls that have begun, in order.
         self.calls: dict[Execution, None] = {}
+        #: Those of them whose threads are waiting for room.
+        self.waiting: dict[Execution, None] = {}
+        #: For `commit_plain`, whose calls are not in `calls`. Emptying it turns them all away.
+        self.plain_inputs: list[bytes | None] = []
         #: Once it is closed: the executions that were neither finished nor cancelled.
         self.cut_short: list[int] = []
         self._fetchables: list[Callable[[], Fetchable | None]] = []
@@ -102,6 +107,7 @@ class ExecutionTable(Condition):
     @refuses.setter
     def refuses(self, refuses: bool) -> None:
         """A stream may have no end, so the graph stops without finishing those."""
+        self.plain_inputs.clear()
         self._refuses = refuses
         if refuses and self.streams:
             self.mailbox.exchange()
@@ -148,7 +154,23 @@ class ExecutionTable(Condition):
         )
 
     def room_for(self, execution: Execution) -> Condition:
-        return Until(self.mailbox, lambda: self._may_commit(execution.is_exempt))
+        def is_met() -> bool:
+            if execution.is_submitted:  # by `drain`
+                return True
+            if self._is_outranked(execution):
+                return self._is_at_limit(False)
+            return self._may_commit(execution.is_exempt)
+
+        return Until(self.mailbox, is_met)
+
+    def _is_outranked(self, execution: Execution) -> bool:
+        """By a thread that waits. A task does not count, as the caller may be blocking its loop.
+        Nor does any if the caller is exempt, as they may be waiting for its pause to end."""
+        if not self.waiting or execution.is_exempt:
+            return False
+        priority, thread = execution.activation.priority, threading.get_ident()
+        others = (other for other in list(self.waiting) if other.thread != thread)
+        return any(other.activation.priority > priority for other in others)
 
     def begin(self, execution: Execution) -> None:
         """The caller has put it in `calls`. Whatever happens, it then takes it out and marks it as
@@ -161,17 +183,26 @@ class ExecutionTable(Condition):
         )
 
     def commit(self, staged: Sequence[Any], timeout: float | None, begun: Any) -> Execution | None:
+        """If it is then in `waiting`, the caller takes it out, and notifies."""
         execution: Execution = begun.execution if type(begun) is _Call else begun
-        mailbox, activation, deadline = self.mailbox, execution.activation, None
-        while not mailbox.commit(activation, staged, execution.is_exempt):  # type: ignore[arg-type]
+        activation, deadline = execution.activation, None
+        while not self._commit_now(staged, execution, may_be_outranked=begun is execution):
             if activation.is_abandoned or self._is_at_limit(execution.is_exempt):
                 raise ResultTableFull
+            if deadline is None and timeout != 0:
+                self.waiting[execution] = None
             deadline = deadline or Deadline(timeout)
             if wait((self.room_for(execution),), deadline.left()) is None:
                 return None
         if self._refuses and self.streams:
             execution.fail(_STOPPED)
         return execution
+
+    def _commit_now(self, staged: Any, execution: Execution, may_be_outranked: bool) -> bool:
+        mailbox = self.mailbox
+        if may_be_outranked and self._is_outranked(execution) and not mailbox.is_closed:
+            return execution.is_submitted
+        return mailbox.commit(execution.activation, staged, execution.is_exempt)
 
     def pending(self) -> list[_Call]:
         """The newest first."""

@@ -1,12 +1,25 @@
 """Waiting for many executions at once, at a cost that follows what has changed."""
 
 import asyncio
+import weakref
 from collections.abc import Iterable
+from contextvars import Context
+from functools import partial
 from typing import Any
 
-from .....channels._native._core import Activation, Condition, Mailbox, Notifier, wait
-from .....channels.arguments import Deadline
-from .....channels.transport.shm.async_wait import wait_async
+from .....channels._native._core import (
+    Activation,
+    Condition,
+    Mailbox,
+    Notifier,
+    RingClosed,
+    arm,
+    lends_actor,
+    linger,
+    wait,
+)
+from .....channels.interrupts import is_interrupt
+from .....channels.transport.shm.async_wait import LENDING_SECONDS, LINGER_SECONDS, LoopReader
 from .execution import Execution
 
 
@@ -14,45 +27,48 @@ class Watch(Condition):
     """Ready when one of its conditions, each about one execution, may have been met."""
 
     def __init__(self, _: Mailbox) -> None:
-        self._watched: dict[Any, tuple[Activation, Any]] = {}
+        #: A token stays here until it is discarded.
+        self.watched: dict[Any, tuple[Activation, Any]] = {}
         self._changed: list[Any] = []
-        self._met: list[Any] = []
+        self._met: dict[Any, None] = {}
 
     def add(self, token: object, activation: Activation, condition: Any) -> None:
-        self._watched[token] = activation, condition
-        self._look_at(token)
+        self.watched[token] = activation, condition
+        activation.watch(token, self._changed)  # first, or a change could fall in between
+        if condition.is_met():
+            activation.unwatch(token)
+            self._met[token] = None
 
     def discard(self, token: object) -> None:
-        if (entry := self._watched.pop(token, None)) is not None:
+        if (entry := self.watched.pop(token, None)) is not None:
             entry[0].unwatch(token)
 
-    def _look_at(self, token: object) -> None:
-        if (entry := self._watched.get(token)) is None:
-            return
-        entry[0].watch(token, self._changed)  # first, or a change could fall in between
-        if entry[1].is_met() or self.mailbox.is_closed:
-            self.discard(token)
-            self._met.append(token)
+    def look_again(self) -> None:
+        """After an interrupt, which may have lost some changes."""
+        self._changed.extend(self.watched)
 
     def is_met(self) -> bool:
-        changed = self._changed
+        changed, watched = self._changed, self.watched
         while changed:
             batch = changed[:]
             del changed[: len(batch)]
             for token in batch:
-                self._look_at(token)
+                if (entry := watched.get(token)) is None:
+                    continue
+                if entry[1].is_met():
+                    self._met[token] = None
+                else:  # the change has ended the activation's watch
+                    self.add(token, *entry)
         return bool(self._met)
 
     def take(self) -> list[Any]:
-        """The tokens whose conditions have been met since the last call."""
-        if self.mailbox.is_closed:
-            self._changed.extend(self._watched)
+        """The tokens whose conditions have been met since the last call. Closing meets all."""
         self.is_met()
-        met, self._met = self._met, []
-        return met
+        met, self._met = self._met, {}
+        return list(self.watched if self.mailbox.is_closed else met)
 
     def close(self) -> None:
-        for token in list(self._watched):
+        for token in list(self.watched):
             self.discard(token)
 
 
@@ -70,77 +86,117 @@ class ExecutionWatch(Condition):
 
     def take(self) -> list[Execution]:
         wait((self,), 0)
-        return list(map(self._executions.pop, self._watch.take()))
+        tokens = self._watch.take()
+        for token in tokens:
+            self._watch.discard(token)
+        return list(map(self._executions.pop, tokens))
 
 
 class _LoopWaiters:
-    """The tasks of one event loop. While there are several, one more waits on their behalf."""
+    """The tasks of one event loop. One callback looks for them all, once in each turn of the loop
+    for as long as results keep coming, and otherwise when the notifier is signalled.
 
-    def __init__(self, mailbox: Mailbox, notifier: Notifier) -> None:
-        self._watch, self._notifier = Watch(mailbox), notifier
-        self.count = 0
-        self._task: asyncio.Task[None] | None = None
+    Only those tasks and the loop hold it. A task's future gets whether its condition was met."""
 
-    async def sleep(self, activation: Activation, condition: Any, timeout: float | None) -> None:
-        if self.count == 1 and self._task is None:
-            return await wait_async((condition,), (self._notifier,), timeout)
-        loop = asyncio.get_running_loop()
-        if self._task is None or self._task.done():
-            self._task = loop.create_task(self._serve())
-        woken = loop.create_future()
-        timer = None if timeout is None else loop.call_later(timeout, _wake, woken)
+    def __init__(self, loop: asyncio.AbstractEventLoop, mailbox: Mailbox, notifier: Notifier):
+        self._loop, self._notifier, self._watch = loop, notifier, Watch(mailbox)
+        self._context = Context()  # so that it keeps nothing of the task that came first
+        self._is_look_due = False
+        self._reader: LoopReader | None = None
+        self._lending: asyncio.TimerHandle | None = None
+
+    def add(self, woken: "asyncio.Future[bool]", activation: Activation, condition: Any) -> None:
+        self._watch.add(woken, activation, condition)
+        if not self._is_look_due:
+            self._look_soon()
+
+    def discard(self, woken: "asyncio.Future[bool]") -> None:
+        self._watch.discard(woken)
+        if not (self._watch.watched or self._is_look_due):
+            self._stop_listening()
+
+    def _look_soon(self) -> None:
+        self._loop.call_soon(self._on_turn, context=self._context)
+        self._is_look_due = True
+
+    def _on_turn(self) -> None:
+        self._is_look_due = False
+        self._look(LINGER_SECONDS)
+
+    def _on_signal(self) -> None:
+        if not self._is_look_due:
+            self._look(0)
+
+    def _look(self, seconds: float) -> None:
+        watch = self._watch
         try:
-            self._watch.add(woken, activation, condition)
-            self._wake_those_met()
-            await woken
-        finally:
-            self._watch.discard(woken)
-            if timer is not None:
-                timer.cancel()
+            if not watch.watched:
+                self._stop_listening()
+            elif linger((watch,), seconds) or not self._listen():
+                for woken in watch.take():
+                    if not woken.done():
+                        woken.set_result(True)
+                self._look_soon()  # after those tasks, which may well submit and wait again
+        except BaseException as error:
+            if isinstance(error, Exception) and not is_interrupt(error):
+                self._fail(error)
+            else:  # the loop may be run again
+                watch.look_again()
+                self._look_soon()
+                raise
 
-    def _wake_those_met(self) -> None:
-        for woken in self._watch.take():
-            _wake(woken)
+    def _fail(self, error: Exception) -> None:
+        for woken in list(self._watch.watched):
+            if not woken.done():
+                woken.set_exception(error)
 
-    async def _serve(self) -> None:
-        try:
-            while not self._watch.mailbox.is_closed:
-                await wait_async((self._watch,), (self._notifier,), None)
-                self._wake_those_met()
-        finally:  # if someone has cancelled every task, the first to wait again starts another
-            for woken in list(self._watch._watched):
-                _wake(woken)
+    def _listen(self) -> bool:
+        """Returns False if there is no need, as a condition has been met."""
+        if self._reader is None:
+            try:
+                self._reader = LoopReader(self._loop, self._notifier, self._on_signal)
+            except RingClosed:
+                return False
+        if lends_actor():
+            wait((self._watch,), 0)
+            if self._lending is not None:
+                self._lending.cancel()
+            self._lending = self._loop.call_later(LENDING_SECONDS, self._on_signal)
+        return not arm((self._watch,))
 
-    def close(self) -> None:
-        if self._task is not None and not self._task.get_loop().is_closed():
-            self._task.cancel()
+    def _stop_listening(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        if self._lending is not None:
+            self._lending.cancel()
+        self._reader = self._lending = None
 
 
-def _wake(woken: "asyncio.Future[None]") -> None:
+def _time_out(woken: "asyncio.Future[bool]") -> None:
     if not woken.done():
-        woken.set_result(None)
+        woken.set_result(False)
 
 
 class AsyncWaits:
     def __init__(self, mailbox: Mailbox, notifier: Notifier) -> None:
         self._mailbox, self._notifier = mailbox, notifier
-        self._by_loop: dict[asyncio.AbstractEventLoop, _LoopWaiters] = {}
+        #: By the id of their loop.
+        self._by_loop: dict[int, weakref.ref[_LoopWaiters]] = {}
 
     async def until(self, activation: Activation, condition: Any, timeout: float | None) -> bool:
-        """Returns False at the time-out. Cancelling it uses nothing up."""
-        loop, deadline = asyncio.get_running_loop(), Deadline(timeout)
-        if (waiters := self._by_loop.get(loop)) is None:
-            waiters = self._by_loop[loop] = _LoopWaiters(self._mailbox, self._notifier)
-        waiters.count += 1
+        """Returns False at the time-out. Other tasks always get to run, and cancelling it uses
+        nothing up."""
+        loop = asyncio.get_running_loop()
+        known = self._by_loop.get(id(loop))
+        if known is None or (waiters := known()) is None:
+            waiters = _LoopWaiters(loop, self._mailbox, self._notifier)
+            self._by_loop[id(loop)] = weakref.ref(waiters, partial(self._by_loop.pop, id(loop)))
+        woken = loop.create_future()
+        timer = None if timeout is None else loop.call_later(timeout, _time_out, woken)
         try:
-            while True:
-                await waiters.sleep(activation, condition, deadline.left())
-                if condition.is_met() or wait((condition,), 0) is not None:
-                    return True
-                if deadline.passed:
-                    return False
+            waiters.add(woken, activation, condition)
+            return await woken or wait((condition,), 0) is not None
         finally:
-            waiters.count -= 1
-            if not waiters.count:
-                del self._by_loop[loop]
-                waiters.close()
+            waiters.discard(woken)
+            if timer is not None:
+                timer.cancel()
