@@ -57,12 +57,11 @@ class GraphWithOptions:
 
 
 def _check_priority(priority: Any) -> int:
-    if type(priority) is not int:
-        if isinstance(priority, bool) or not isinstance(priority, numbers.Integral):
-            raise TypeError(f"priority must be an integer, not {priority!r}")
-        priority = int(priority)
-    if priority not in _PRIORITIES:
+    is_integer = type(priority) is int or isinstance(priority, numbers.Integral)
+    if not is_integer or isinstance(priority, bool):
+        raise TypeError(f"priority must be an integer, not {priority!r}")
+    if int(priority) not in _PRIORITIES:
         raise ValueError(
             f"priority must be from {_PRIORITIES[0]:,} to {_PRIORITIES[-1]:,}, not {priority:,}"
         )
-    return priority
+    return int(priority)
