@@ -38,9 +38,10 @@ from .nodes import (
 )
 from .nodes.base import Consumers
 from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
+from .observe.figures import ActorStats, EdgeStats, GraphStats, LoopStats, OtherWork, StepStats
+from .observe.latencies import LatencyStats
 from .observe.node_sketch import sketch_nodes
 from .observe.pictures import mime_bundle, plot
-from .observe.stats import ActorStats, EdgeStats, GraphStats, LoopStats, StepStats
 from .observe.status import ActorStatus, EdgeStatus, GraphStatus, LoopStatus, StepStatus
 from .observe.streams import StreamStats
 from .observe.timeline import draw_timeline
@@ -92,10 +93,12 @@ __all__ = [
     "GraphStatus",
     "InputAttributeNode",
     "InputNode",
+    "LatencyStats",
     "Loop",
     "LoopStats",
     "LoopStatus",
     "MultiOutputNode",
+    "OtherWork",
     "Plan",
     "ResultTimeoutError",
     "StepStats",

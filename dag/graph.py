@@ -21,8 +21,8 @@ from .nodes.steps import calls_of
 from .observe import pictures
 from .observe.block_sketch import sketch_blocks
 from .observe.explain import explain
+from .observe.figures import GraphStats
 from .observe.sketch import Sketch, sketch_plan
-from .observe.stats import GraphStats
 from .observe.status import GraphStatus
 from .options import GraphWithOptions
 from .runtime.assignment import this_driver
@@ -179,7 +179,7 @@ class CompiledDAG:
         return self._session.observer.status()
 
     def stats(self, reset: bool = False) -> GraphStats:
-        """Counts, bytes, busy shares and queue depths, and the bottleneck. Print it.
+        """Counts, bytes, busy shares, queue depths, latencies and the bottleneck. Print it.
 
         They are since the graph began, or since the last call with `reset`."""
         return self._session.observer.stats(reset)

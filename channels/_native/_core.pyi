@@ -198,6 +198,8 @@ class ActorLock:
         """Does nothing if this thread has it."""
     def release(self) -> None:
         """Does nothing unless this thread has it."""
+    def time_call(self) -> None:
+        """Until it releases the lock, count the time for which this thread has it as a call's."""
     def wake_waiters(self) -> None:
         """Make them call `on_wait` again."""
     @property
@@ -214,6 +216,22 @@ def lends_actor() -> bool:
 
 def fail_step(error: BaseException, /) -> bool:
     """If this thread is in a guarded step, give the error to `on_error` once the step returns."""
+
+@final
+class Latencies:
+    """A histogram of nanoseconds. exec/latencies.h describes it."""
+
+    def add(self, ns: int, /) -> None: ...
+    def read(self) -> tuple[dict[int, int], int, int, int, int, int, int]:
+        """`Timings` in dag/observe/latencies.py names the fields."""
+
+@final
+class ThreadUsage:
+    """What a thread that runs the steps of several graphs has been used for."""
+
+    def begin_wait(self) -> None:
+        """Until `end_wait`, it waits for a graph of another thread."""
+    def end_wait(self) -> None: ...
 
 @final
 class Executor:
@@ -251,6 +269,8 @@ class Executor:
         /,
     ) -> None:
         """Run under the lock, as exec/executor.c describes. `close` drops the callbacks."""
+    def run_on(self, thread: ThreadUsage, /) -> None:
+        """Before the first run: count the time of the others that are given this too."""
     def unlock(self) -> None:
         """Run the rest of the current action without the lock."""
     @property
@@ -276,6 +296,8 @@ class ResultTable:
     def __new__(
         cls, writers: tuple[RingWriter, ...], readers: tuple[RingReader, ...], limit: int, /
     ) -> ResultTable: ...
+    #: Of the requests.
+    latencies: Latencies
     #: Set it to refuse every request that has not begun, with RingClosed.
     refuses: bool
     #: Set it before `hold` to make exempt entries wait too.
@@ -419,8 +441,9 @@ class Mailbox:
     def has_room(self, is_exempt: bool, /) -> bool: ...
     def commit(self, activation: Activation, staged: tuple[Any, ...], is_exempt: bool, /) -> bool:
         """Number it and send its inputs, once, if there is room. Returns whether that is done."""
-    def first_items(self) -> list[tuple[int, int, int]]:
-        """By port: how many streams have begun, and the sum and the peak of the waits, in ns."""
+    #: For the driver to set before the first commit: those of the executions, and then by port
+    #: those of a stream's first items.
+    latencies: tuple[Latencies | None, ...]
     @property
     def submitted(self) -> int: ...
     @property

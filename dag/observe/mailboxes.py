@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .latencies import Timings
+
 
 class Traffic(NamedTuple):
     """Of one end of an edge, over all executions."""
@@ -50,6 +52,19 @@ class Places(NamedTuple):
     waiting: Sequence[int]
 
 
+class EventLoop(NamedTuple):
+    """One that runs async steps of the graph."""
+
+    max_concurrency: int
+    #: By block: how long its steps have had the loop to themselves.
+    own_ns: dict[int, int]
+    #: How long a step has waited for the loop: behind those of other graphs, and behind all else.
+    graphs_ns: int
+    calls_ns: int
+    #: How long any step has waited for a place.
+    no_place_ns: int
+
+
 @dataclass(frozen=True)
 class MailboxReport:
     """An actor's. Times are on its clock."""
@@ -64,7 +79,8 @@ class MailboxReport:
     executions: Mapping[int, tuple[int, Sequence[Progress]]]
     tasks: Sequence[Task]
     #: By block: how long its async steps have had a place.
-    busy_ns: Mapping[int, int]
+    busy_ns: dict[int, int]
+    event_loops: Sequence[EventLoop]
     #: By the scope of each loop that it leads.
     places: Mapping[int, Places]
     #: The joint, execution and item that it is reserved for.
@@ -73,7 +89,8 @@ class MailboxReport:
 
     @classmethod
     def parse(cls, fields: Sequence[Any]) -> "MailboxReport":
-        traffic, live, held_below, executions, tasks, busy_ns, places, *reservation = fields
+        traffic, live, held_below, executions, tasks, busy_ns, loops, *rest = fields
+        places, *reservation = rest
         return cls(
             list(map(Traffic._make, traffic)),
             live,
@@ -81,24 +98,17 @@ class MailboxReport:
             {n: (changes, list(map(Progress._make, rows))) for n, changes, rows in executions},
             list(map(Task._make, tasks)),
             dict(busy_ns),
+            [EventLoop(limit, dict(own_ns), *delays) for limit, own_ns, *delays in loops],
             {scope: Places(*queue) for scope, queue in places},
             *reservation,
         )
 
 
-class FirstItems(NamedTuple):
-    """Of the waits from an execution's start to item 0 of one output."""
-
-    times: int = 0
-    ns: int = 0
-    peak_ns: int = 0
-
-
 @dataclass(frozen=True)
 class DriverReport:
     traffic: Sequence[Traffic]
-    #: By port.
-    first_items: Sequence[FirstItems]
+    #: By the port of each stream: the waits from an execution's start to its item 0.
+    first_items: Mapping[int, Timings]
     #: The executions that are not over, the oldest first.
     live: Sequence[int]
     #: Those that have paused, each with the ports of its unread streams.

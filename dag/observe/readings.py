@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ...channels.arguments import Deadline
 
 COUNTERS_NAME = "tensorwire-counters"
-_HEADER = struct.Struct("11Q")
+_HEADER = struct.Struct("17Q")
 _EVENT = struct.Struct("7Q")
 _SIX_WORDS = struct.Struct("6Q")
 #: In the headings of py-spy's dump.
@@ -31,6 +31,18 @@ class OpStats(NamedTuple):
     #: Of the messages that were queued whenever one was read.
     queued_sum: int = 0
     queued_peak: int = 0
+
+
+class Others(NamedTuple):
+    """What else an actor has done since it began to run a graph."""
+
+    graphs_ns: int = 0
+    #: The waits of other graphs for other actors, in which they keep this graph's thread.
+    behind_ns: int = 0
+    calls_ns: int = 0
+
+
+_NO_OTHERS = Others()
 
 
 class Event(NamedTuple):
@@ -69,17 +81,21 @@ class Reading:
     item: int = 0
     #: In an unordered graph: when a step that is in no stream or loop last began or ended.
     progress_ns: int = 0
+    #: Until the last operation ended, and until now.
+    others: Others = _NO_OTHERS
+    latest_others: Others = _NO_OTHERS
 
     @classmethod
     def parse(cls, now_ns: int, data: bytes) -> "Reading":
         _, finished, first_ns, current, since_ns, *waits = _HEADER.unpack_from(data)
-        blocked_ns, waited_ns, is_queued, *unordered = waits
+        blocked_ns, waited_ns, is_queued, execution, item, progress_ns, *rest = waits
+        others, latest = Others._make(rest[:3]), Others._make(map(max, rest[:3], rest[3:]))
         now_ns = max(now_ns, since_ns, blocked_ns)
         op_stats = tuple(map(OpStats._make, _SIX_WORDS.iter_unpack(data[_HEADER.size :])))
         waited_ns += now_ns - blocked_ns if blocked_ns else 0
         position = current - 1 if current else None
-        begun = now_ns, finished, first_ns, position, since_ns
-        return cls(*begun, bool(blocked_ns), waited_ns, op_stats, bool(is_queued), *unordered)
+        begun = now_ns, finished, first_ns, position, since_ns, bool(blocked_ns), waited_ns
+        return cls(*begun, op_stats, bool(is_queued), execution, item, progress_ns, others, latest)
 
 
 class CounterFile(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..compiler.flow import DRIVER
 from ..compiler.mailbox import Take
 from ..compiler.plan import ChannelPlan, Plan, Read, Write
+from .latencies import Timings
 from .mailboxes import DriverReport, MailboxReport, Traffic
 from .readings import OpStats, Reading
 
@@ -42,6 +43,7 @@ class Snapshot:
     results: Mapping[int, OpStats]
     why_closed: str | None
     dead: frozenset[int]
+    timings: Timings
     #: In an unordered graph.
     driver: DriverReport | None = None
 

@@ -1,239 +1,157 @@
 """Where a graph's time has gone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from operator import sub
+from collections.abc import Iterator
+from dataclasses import replace
 
-from .. import text
+from ..compiler.bindings import FUNCTION_METHOD
+from ..compiler.flow import DRIVER
 from ..compiler.mailbox import Kind, Take
 from ..compiler.plan import Await, Builtin, Compute, Operation, Plan, Read, Write
 from .blocks import STEP_KINDS, Address, Blocks
-from .mailboxes import Traffic
-from .readings import OpStats, Reading
+from .bottleneck import Cost, Demand, Load, diagnose
+from .changes import Window, change_of, window_of
+from .figures import ActorStats, EdgeStats, GraphStats, LoopStats, StepStats
+from .latencies import Timings, latency_of
+from .readings import OpStats
 from .snapshot import ActorState, Edge, Snapshot, edges_of
-from .streams import StreamStats, stream_table, streams_of
-
-#: If no actor is busy for this share of the time, the actors are not what limits the graph.
-_BUSY_ENOUGH = 0.5
-
-
-@dataclass(frozen=True)
-class StepStats:
-    label: str
-    actor: str
-    count: int
-    #: Spent computing. A collective's wait for its other members is left out.
-    seconds: float
-    busy_share: float
-    #: Read from other processes for this step, and written for them.
-    bytes_in: int
-    bytes_out: int
-    #: The longest mean queue among the edges that it reads.
-    mean_queued: float
-    #: In an unordered graph: for which items, turns and branches.
-    runs: str = "once"
-
-
-@dataclass(frozen=True)
-class LoopStats:
-    label: str
-    #: How many executions have entered it, and how many turns they have finished in all.
-    count: int
-    turns: int
-
-
-@dataclass(frozen=True)
-class EdgeStats:
-    label: str
-    writer: str
-    reader: str
-    transport: str
-    count: int
-    bytes: int
-    #: Spent by the actors at its ends, without their waits. Readers share one writing.
-    write_seconds: float
-    read_seconds: float
-    busy_share: float
-    #: The writer's wait for room.
-    blocked_seconds: float
-    #: Messages in the queue whenever one was read, that one included: their mean, and their peak
-    #: since the graph began.
-    mean_queued: float
-    peak_queued: int
-    queued: int | None
-    capacity: int
-
-
-@dataclass(frozen=True)
-class ActorStats:
-    name: str
-    #: Computing, reading and writing. None if the actor could not be read.
-    busy_share: float | None
-
-
-@dataclass(frozen=True, repr=False)
-class GraphStats(text.Report):
-    executions: int
-    #: From the first execution, or the last reset, to the latest work. Shares are of this.
-    seconds: float
-    actors: tuple[ActorStats, ...]
-    steps: tuple[StepStats, ...]
-    edges: tuple[EdgeStats, ...]
-    #: What takes the most time on the busiest actor. None until something has run.
-    bottleneck: StepStats | EdgeStats | None
-    streams: tuple[StreamStats, ...] = ()
-    loops: tuple[LoopStats, ...] = ()
-
-    def __str__(self) -> str:
-        steps = [["step", "actor", "count", "mean", "busy", "in", "out", "queue", "runs"]]
-        for step in self.steps:
-            mean = text.duration(step.seconds / step.count) if step.count else "-"
-            moved = text.size(step.bytes_in), text.size(step.bytes_out), f"{step.mean_queued:.1f}"
-            load = f"{step.count:,}", mean, f"{step.busy_share:.0%}"
-            steps.append([step.label, step.actor, *load, *moved, step.runs])
-        if all(step.runs == "once" for step in self.steps):
-            steps = [row[:-1] for row in steps]
-        edges = [("edge", "from", "to", "transport", "count", "bytes", "busy", "queue", "peak")]
-        for edge in self.edges:
-            ends = edge.label, edge.writer, edge.reader, edge.transport
-            load = f"{edge.count:,}", text.size(edge.bytes), f"{edge.busy_share:.0%}"
-            edges.append((*ends, *load, f"{edge.mean_queued:.1f}", f"{edge.peak_queued}"))
-        return "\n".join(
-            [
-                f"{self.executions:,} executions in {text.duration(self.seconds)}",
-                *map(text.printable, self._summary()),
-                "",
-                *text.table(steps, numeric=range(2, 8)),
-                *stream_table(self.streams),
-                "",
-                *text.table(edges, numeric=range(4, 9)),
-            ]
-        )
-
-    def _summary(self) -> Iterator[str]:
-        for loop in self.loops:
-            yield f"{loop.label}: {loop.turns:,} turns in {loop.count:,} executions"
-        if unseen := [actor.name for actor in self.actors if actor.busy_share is None]:
-            yield f"no figures could be had from {', '.join(unseen)}"
-        if (worst := self.bottleneck) is None:
-            return
-        actor = max(self.actors, key=lambda actor: actor.busy_share or 0)
-        what = worst.label if isinstance(worst, StepStats) else f"moving {worst.label}"
-        yield f"bottleneck: {what} on {actor.name}, which is {actor.busy_share:.0%} busy"
-        if (actor.busy_share or 0) < _BUSY_ENOUGH:
-            yield "no actor is busy half of the time: keep more executions in flight, as map() does"
+from .streams import StreamStats, streams_of
 
 
 def stats_of(snapshot: Snapshot, baseline: Snapshot | None) -> GraphStats:
-    plan, elapsed = snapshot.plan, _elapsed_ns(snapshot, baseline)
+    plan, window = snapshot.plan, window_of(snapshot, baseline)
     blocks = None if plan.dataflow is None else Blocks(plan)
-    actor_states = {
-        party: _change(state, baseline.actor_states[party] if baseline else ActorState())
-        for party, state in snapshot.actor_states.items()
-    }
-    if (driver := snapshot.driver) is not None:
-        earlier = baseline.driver.traffic if baseline and baseline.driver else None
-        driver = replace(driver, traffic=_arrivals(driver.traffic, earlier))
-    results = {
-        c: _minus(t, baseline.results[c] if baseline else None) for c, t in snapshot.results.items()
-    }
-    queued = [edge.queued for edge in edges_of(snapshot)]
-    span = elapsed or 1
-    change = replace(snapshot, actor_states=actor_states, results=results, driver=driver)
-    found = list(edges_of(change))
+    change, span = change_of(snapshot, baseline), window.ns or 1
     edges = {
-        (edge.channel.route.id, edge.reader): _edge_stats(plan, edge, waiting, span)
-        for edge, waiting in zip(found, queued, strict=True)
+        (edge.channel.route.id, edge.reader): _edge_stats(plan, edge, now.queued, span)
+        for edge, now in zip(edges_of(change), edges_of(snapshot), strict=True)
     }
     steps: list[StepStats] = []
-    actors, costs = [], []
-    for party, actor in enumerate(plan.actors, start=1):
-        reading = actor_states[party].reading
-        work = list(zip(actor.operations, reading.op_stats, strict=True)) if reading else []
-        if blocks is None:
-            own = dict(_step_stats(plan, party, work, edges, span))
-        else:
-            _time_async_steps(blocks, party, work, actor_states[party])
-            own = dict(_block_stats(blocks, party, work, edges, span))
-        busy = [_busy_ns(operation, op_stats) for operation, op_stats in work]
-        actors.append(
-            ActorStats(plan.party_name(party), min(sum(busy) / span, 1.0) if reading else None)
-        )
-        steps += own.values()
-        candidates = [
-            (ns, own.get(n) or _edge_of(plan, blocks, party, work[n][0], edges))
-            for n, ns in enumerate(busy)
-        ]
-        costs.append([(ns, candidate) for ns, candidate in candidates if ns and candidate])
-    busiest = max(range(len(actors)), key=lambda n: actors[n].busy_share or 0)
-    _, bottleneck = max(costs[busiest], key=lambda cost: cost[0], default=(0, None))
-    executions = snapshot.completed - (baseline.completed if baseline else 0)
-    figures = tuple(actors), tuple(steps), tuple(edges.values()), bottleneck
-    loops = () if blocks is None else tuple(_loop_stats(blocks, change))
-    return GraphStats(executions, elapsed / 1e9, *figures, streams_of(snapshot, baseline), loops)
+    actors, loads = [], []
+    for party, state in change.actor_states.items():
+        if state.reading is None:
+            actors.append(ActorStats(plan.party_name(party), None))
+            continue
+        own, load = _load_of(plan, blocks, party, state, edges, span)
+        steps += own
+        actors.append(load.actor)
+        loads.append(load)
+    earlier, streams = baseline.timings if baseline else Timings(), streams_of(snapshot, baseline)
+    demand = _demand(snapshot, earlier, window, blocks, streams, edges)
+    bottleneck, diagnosis = diagnose(loads if window.ns else (), demand)
+    return GraphStats(
+        executions=snapshot.completed - (baseline.completed if baseline else 0),
+        seconds=window.ns / 1e9,
+        actors=tuple(actors),
+        steps=tuple(steps),
+        edges=tuple(edges.values()),
+        bottleneck=bottleneck,
+        streams=streams,
+        loops=() if blocks is None else tuple(_loop_stats(blocks, change)),
+        latency=latency_of(snapshot.timings, earlier),
+        mean_running=demand.mean_running,
+        diagnosis=tuple(diagnosis),
+    )
 
 
-def _elapsed_ns(snapshot: Snapshot, baseline: Snapshot | None) -> int:
-    """From the first work of any actor to the last."""
-    starts, ends = [], []
-    for party, actor_state in snapshot.actor_states.items():
-        if (reading := actor_state.reading) is not None and reading.first_ns:
-            before = None if baseline is None else baseline.actor_states[party].reading
-            start = max(reading.first_ns, before.now_ns if before else 0)
-            tasks = actor_state.mailbox.tasks if actor_state.mailbox else ()
-            is_working = reading.current is not None or any(task.placed_ns for task in tasks)
-            end = reading.now_ns if is_working else reading.since_ns
-            if end > start:
-                starts.append(start + actor_state.offset_ns)
-                ends.append(end + actor_state.offset_ns)
-    return max(ends, default=0) - min(starts, default=0)
+def _demand(
+    snapshot: Snapshot,
+    earlier: Timings,
+    window: Window,
+    blocks: Blocks | None,
+    streams: tuple[StreamStats, ...],
+    edges: dict[tuple[int, int], EdgeStats],
+) -> Demand:
+    if not window.ns:
+        return Demand(0.0, 0.0, (), ())
+    now = snapshot.timings
+    late_ns = max(now.now_ns - window.end_ns, 0)  # what a stopped graph cut short never ends
+    running_ns = max(now.running_ns - now.running * late_ns - earlier.running_ns, 0)
+    periods_ns = max(now.periods_ns - bool(now.running) * late_ns - earlier.periods_ns, 0)
+    # The first counts overlaps twice, and the second a gap that the driver has not noticed.
+    running, idle = running_ns / window.ns, max(1 - min(running_ns, periods_ns) / window.ns, 0.0)
+    if blocks is None:
+        return Demand(running, idle, (), ())
+    limits = {blocks.scope_name(n): blocks.dataflow.scopes[n].max_active for n in blocks.loops}
+    full = [name for name, limit in limits.items() if limit and running > limit + 0.5]
+    return Demand(running, idle, list(_unread(snapshot, blocks, streams, edges)), full)
 
 
-def _change(state: ActorState, before: ActorState) -> ActorState:
-    mailbox, earlier = state.mailbox, before.mailbox
-    if mailbox is not None:
-        spent = earlier.busy_ns if earlier else {}
-        busy_ns = {block: max(ns - spent.get(block, 0), 0) for block, ns in mailbox.busy_ns.items()}
-        traffic = _arrivals(mailbox.traffic, earlier.traffic if earlier else None)
-        mailbox = replace(mailbox, traffic=traffic, busy_ns=busy_ns)
-    reading = state.reading and _between(before.reading, state.reading)
-    return replace(state, reading=reading, mailbox=mailbox)
+def _unread(
+    snapshot: Snapshot,
+    blocks: Blocks,
+    streams: tuple[StreamStats, ...],
+    edges: dict[tuple[int, int], EdgeStats],
+) -> Iterator[str]:
+    """A slow reader finds half of the buffer filled whenever it looks. `get` lets it overflow."""
+    assert snapshot.driver is not None
+    paused = {port for ports in snapshot.driver.paused.values() for port in ports}
+    for port, stream in zip(snapshot.driver.first_items, streams, strict=True):
+        fed = [edges[feed.edge.channel or 0, DRIVER] for feed in blocks.feeds[DRIVER, port]]
+        if port in paused or any(
+            stream.items > edge.capacity * stream.count
+            and edge.mean_queued > max(edge.capacity / 4, 1)
+            and edge.peak_queued <= edge.capacity
+            for edge in fed
+        ):
+            yield stream.label
 
 
-def _arrivals(edges: Sequence[Traffic], before: Sequence[Traffic] | None) -> list[Traffic]:
-    """Bytes and queues are counted as items arrive, so items are too, whether read or not."""
-    earlier = before or [Traffic(0, 0, 0, 0, 0, 0)] * len(edges)
-    return [
-        Traffic._make([*map(sub, now[:3], then[:3]), now.queued_peak, 0, 0])
-        for now, then in zip(edges, earlier, strict=True)
-    ]
+def _load_of(
+    plan: Plan,
+    blocks: Blocks | None,
+    party: int,
+    state: ActorState,
+    edges: dict[tuple[int, int], EdgeStats],
+    span: int,
+) -> tuple[list[StepStats], Load]:
+    """Of a process that could be read, and that runs this party's plan."""
+    assert state.reading is not None
+    work = list(zip(plan.actors[party - 1].operations, state.reading.op_stats, strict=True))
+    graphs_ns, behind_ns, calls_ns = state.reading.others
+    #: By position: the async steps' shares. Each event loop works beside the scheduler's thread.
+    shares: dict[int, float] = {}
+    usages: list[tuple[float, float, float]] = []
+    if blocks is None:
+        steps = dict(_step_stats(plan, party, work, edges, span))
+    else:
+        _time_async_steps(blocks, party, work, state)
+        steps = dict(_block_stats(blocks, party, work, edges, span))
+        for loop in state.mailbox.event_loops if state.mailbox else ():
+            own_ns = {blocks.compute(Address(party, b))[0]: ns for b, ns in loop.own_ns.items()}
+            placed_ns = {at: work[at][1].ns / loop.max_concurrency for at in own_ns}
+            shares |= {at: min(max(ns, placed_ns[at]) / span, 1.0) for at, ns in own_ns.items()}
+            usages.append((sum(own_ns.values()), loop.graphs_ns, loop.calls_ns))
+            taken_ns = sum(placed_ns.values())
+            usages.append((taken_ns, max(loop.no_place_ns - taken_ns, 0), 0))
+    steps |= {at: replace(steps[at], busy_share=shares[at]) for at in shares.keys() & steps}
+    busy = [_busy_ns(operation, op_stats) for operation, op_stats in work]
+    on_thread_ns = sum(ns for at, ns in enumerate(busy) if at not in shares)
+    usages.append((on_thread_ns, graphs_ns + behind_ns, calls_ns))
+    fullest = max(usages, key=sum)
+    costs = []
+    for at, ns in enumerate(busy):
+        if ns and (figures := steps.get(at) or _edge_of(plan, blocks, party, work[at][0], edges)):
+            kind, label = _kind(plan, blocks, party, at, figures)
+            costs.append(Cost(kind, label, figures, shares.get(at, ns / span), ns / span))
+    actor = ActorStats(plan.party_name(party), *(min(ns / span, 1.0) for ns in fullest))
+    return list(steps.values()), Load(actor, costs, behind_ns / span)
 
 
-def _between(before: Reading | None, reading: Reading) -> Reading:
-    op_stats = _including_now(reading)
-    if before is not None:
-        op_stats = list(map(_minus, op_stats, _including_now(before)))
-    return replace(reading, op_stats=tuple(op_stats))
-
-
-def _including_now(reading: Reading) -> list[OpStats]:
-    """A step that is stuck has taken time too."""
-    op_stats = list(reading.op_stats)
-    if reading.current is not None and not reading.is_queued:
-        current = op_stats[reading.current]
-        ns, waited_ns = reading.now_ns - reading.since_ns, reading.waited_ns
-        op_stats[reading.current] = current._replace(
-            ns=current.ns + ns, waited_ns=current.waited_ns + waited_ns
-        )
-    return op_stats
-
-
-def _minus(op_stats: OpStats, before: OpStats | None) -> OpStats:
-    if before is None:
-        return op_stats
-    differences = (max(now - then, 0) for now, then in zip(op_stats, before, strict=True))
-    return OpStats._make(differences)._replace(queued_peak=op_stats.queued_peak)
+def _kind(
+    plan: Plan, blocks: Blocks | None, party: int, position: int, figures: StepStats | EdgeStats
+) -> tuple[tuple[str, ...], str]:
+    """What an operation is added up with, and their common name."""
+    if isinstance(figures, EdgeStats):
+        return (figures.label, figures.writer), figures.label
+    actor = plan.actors[party - 1]
+    call = actor.operations[position]
+    if blocks is not None:
+        _, call = blocks.compute(blocks.opener(blocks.at(party, position)))
+    label = figures.label
+    if type(call) is Compute and call.method != FUNCTION_METHOD:
+        label = f"{actor.name}.{call.method}"
+    return (label,), label
 
 
 def _busy_ns(operation: Operation | None, op_stats: OpStats) -> int:

@@ -83,6 +83,7 @@ int activation_find(Mailbox *mailbox, uint64_t number, short priority, Activatio
 int activation_changed(Activation *self) {
     self->changes++;
     self->mailbox->changes++;
+    if (self->is_timed) activation_time_change(self);
     if (self->mailbox->alarm && self->is_live && !self->missing && !self->is_answered) {
         self->is_answered = true;
         self->mailbox->answered++;

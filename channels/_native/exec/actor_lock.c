@@ -87,6 +87,7 @@ int actor_lock_acquire(ActorLock *self, bool is_own_graph, const bool *is_cancel
 }
 
 void actor_lock_release(ActorLock *self, unsigned long thread) {
+    if (self->caller == thread) usage_end_other(&self->usage), self->caller = 0;
     give_up(&self->inner, thread);
     give_up(&self->outer, thread);
 }
@@ -97,11 +98,16 @@ ActorLock *actor_lock_to_lend(void) {
     return has_both && !is_in_on_wait ? lock : NULL;
 }
 
-void actor_lock_lend(ActorLock *self) { give_up(&self->inner, PyThread_get_thread_ident()); }
+void actor_lock_lend(ActorLock *self) {
+    usage_end_other(&self->usage);
+    give_up(&self->inner, PyThread_get_thread_ident());
+}
 
 int actor_lock_take_back(ActorLock *self) {
     unsigned long thread = PyThread_get_thread_ident();
-    if (!take(self, &self->inner, thread, NULL)) return 0;
+    int failed = take(self, &self->inner, thread, NULL);
+    if (self->caller == thread) usage_begin_other(&self->usage);
+    if (!failed) return 0;
     /* The caller may catch a signal handler's exception and go on, so no further step may begin. */
     *(self->inner.owner ? &self->inner.next : &self->inner.owner) = thread;
     return -1;
@@ -136,6 +142,12 @@ static PyObject *ActorLock_acquire(ActorLock *self, PyObject *args) {
 
 static PyObject *ActorLock_release(ActorLock *self, PyObject *Py_UNUSED(none)) {
     actor_lock_release(self, PyThread_get_thread_ident());
+    Py_RETURN_NONE;
+}
+
+static PyObject *ActorLock_time_call(ActorLock *self, PyObject *Py_UNUSED(none)) {
+    self->caller = PyThread_get_thread_ident();
+    usage_begin_other(&self->usage);
     Py_RETURN_NONE;
 }
 
@@ -176,6 +188,7 @@ static void ActorLock_dealloc(ActorLock *self) {
 static PyMethodDef ActorLock_methods[] = {
     {"acquire", METHOD(ActorLock_acquire), METH_VARARGS, NULL},
     {"release", METHOD(ActorLock_release), METH_NOARGS, NULL},
+    {"time_call", METHOD(ActorLock_time_call), METH_NOARGS, NULL},
     {"wake_waiters", METHOD(ActorLock_wake_waiters), METH_NOARGS, NULL},
     {0},
 };

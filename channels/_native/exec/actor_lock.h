@@ -2,7 +2,7 @@
 #ifndef TW_PY_ACTOR_LOCK_H
 #define TW_PY_ACTOR_LOCK_H
 
-#include "../py/core.h"
+#include "usage.h"
 
 typedef struct {
     unsigned long owner; /* a thread, or 0 */
@@ -16,6 +16,8 @@ typedef struct {
     PyObject *on_wait; /* called by each waiter before it sleeps */
     PyObject *state;   /* of the actor's thread, when its last call ended */
     Py_ssize_t own_graphs;
+    Usage usage;
+    unsigned long caller; /* the thread whose call is being timed, or 0 */
 } ActorLock;
 
 extern PyTypeObject ActorLock_Type;

@@ -161,6 +161,7 @@ static int take_beside(Mailbox *self, int number, Activation *activation, uint64
                        uint64_t weight) {
     Edge *edge = &self->edges[number];
     RingReader *ring = (RingReader *)edge->carrier;
+    self->arrived_ns = Py_MAX(self->arrived_ns, (uint64_t)peek(ring)->header.published_ns);
     PyObject *message = reader_take(ring, peek(ring));
     if (!message) message = take_exception(false);
     bool is_tracked = Py_IS_TYPE(message, ring->tracked_type);
@@ -184,6 +185,7 @@ static int take_awaited(Mailbox *self, int number) {
         Activation *activation = first == Py_None ? NULL : (Activation *)first;
         PyList_SetSlice(edge->queue, 0, 1, NULL);
         self->awaited_edges -= !PyList_GET_SIZE(edge->queue);
+        self->arrived_ns = 0;
         int failed = take_beside(self, number, activation,
                                  PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(entry, 1)),
                                  PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(entry, 2))) ||
@@ -260,6 +262,7 @@ static int receive_from(Mailbox *self, int number) {
     /* One ring's worth, so that a fast writer cannot keep this going. */
     for (uint32_t left = peer->reader->end.ring->capacity; left && (slot = peek(peer->reader));
          left--) {
+        self->arrived_ns = slot->header.published_ns;
         PyObject *piece = reader_take(peer->reader, slot);
         char *data;
         Py_ssize_t length;
@@ -293,6 +296,7 @@ int mailbox_receive(Mailbox *self) {
         if (self->alarm && collecting < 0) collecting = PyGC_Disable();
         failed = take_awaited(self, i);
     }
+    self->arrived_ns = 0;
     if (collecting > 0) PyGC_Enable();
     return -(failed != 0);
 }

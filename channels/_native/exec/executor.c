@@ -16,6 +16,13 @@
 /* A longer run gains little by leaving the driver's core, and would crowd those on the others. */
 #define BRIEF_RUN_NS 25000u
 
+/* What else the actor has done since the first run began. */
+typedef struct {
+    uint64_t graphs_ns; /* the steps of other graphs */
+    uint64_t behind_ns; /* their waits for other actors, in which they keep the thread */
+    uint64_t calls_ns;
+} Others;
+
 typedef struct {
     uint64_t token;         /* tells this file from another with the same path */
     uint64_t finished;      /* whole runs */
@@ -27,6 +34,7 @@ typedef struct {
     uint64_t is_queued;     /* not 0 while the action waits for the ActorLock */
     uint64_t execution, item; /* of the action in progress, or the last */
     uint64_t progress_ns;     /* when a step of an unordered execution's own scope began or ended */
+    Others others, latest_others; /* until the last run ended, and until the last `read` */
 } Header;
 
 enum {
@@ -55,6 +63,9 @@ struct Executor {
     Event *events;
     size_t event_count, event_room, event_limit;
     ActorLock *lock;
+    ThreadUsage *thread;
+    Usage own;
+    Others earlier; /* from before the first run */
     PyObject *modes; /* bytes, by action */
     PyObject *rooms; /* by action: (a later action, what that needs room in) for each of its writes */
     PyObject *on_state, *on_error;
@@ -90,8 +101,76 @@ static void add_event(Executor *self, Event event) {
     self->events[self->event_count++] = event;
 }
 
-static void count_action(Executor *self, Py_ssize_t action, uint64_t now, bool is_done) {
+/* Whatever a step waits for, it has the actor meanwhile. */
+static uint64_t wait_in(const Executor *self, Py_ssize_t action, uint64_t ns, uint64_t waited_ns) {
+    bool is_step = self->modes && PyBytes_AS_STRING(self->modes)[action] == STEP;
+    return is_step ? 0 : Py_MIN(waited_ns, ns);
+}
+
+static void add_usage(Usage *usage, uint64_t ns, uint64_t wait_ns) {
+    usage->work_ns += ns - wait_ns;
+    usage->wait_ns += wait_ns;
+}
+
+static void count_usage(Executor *self, Py_ssize_t action, uint64_t now) {
+    uint64_t ns = now - self->header->since_ns;
+    uint64_t wait_ns = wait_in(self, action, ns, self->header->waited_ns);
+    add_usage(&self->own, ns, wait_ns);
+    add_usage(&self->thread->usage, ns, wait_ns);
+    if (self->lock) add_usage(&self->lock->usage, ns, wait_ns);
+}
+
+/* Without a lock, the graphs of other threads run at the same time, and hold up nothing. */
+static Others ended_others(const Executor *self, uint64_t now) {
+    const Usage *thread = &self->thread->usage, *lock = self->lock ? &self->lock->usage : NULL;
+    return (Others){
+        (lock ? lock : thread)->work_ns - self->own.work_ns + usage_other_ns(thread, now),
+        thread->wait_ns - self->own.wait_ns, lock ? usage_other_ns(lock, now) : 0};
+}
+
+/* With the actions that are in progress. */
+static Others all_others(const Executor *self, uint64_t now) {
+    Others others = ended_others(self, now);
+    for (Link *link = mapped.next; link != &mapped; link = link->next) {
+        const Executor *other = LINK_OWNER(link, Executor);
+        const Header *header = other->header;
+        bool has_our_thread = other->thread == self->thread;
+        if (other == self || !header->current || header->is_queued || now < header->since_ns ||
+            !(has_our_thread || (self->lock && other->lock == self->lock)))
+            continue;
+        uint64_t ns = now - header->since_ns, since = header->waiting_since;
+        uint64_t waited_ns = header->waited_ns + (since && now > since ? now - since : 0);
+        uint64_t wait_ns = wait_in(other, (Py_ssize_t)header->current - 1, ns, waited_ns);
+        others.graphs_ns += ns - wait_ns;
+        others.behind_ns += has_our_thread ? wait_ns : 0;
+    }
+    return others;
+}
+
+static Others others_since(Others now, Others then) {
+    return (Others){now.graphs_ns - Py_MIN(now.graphs_ns, then.graphs_ns),
+                    now.behind_ns - Py_MIN(now.behind_ns, then.behind_ns),
+                    now.calls_ns - Py_MIN(now.calls_ns, then.calls_ns)};
+}
+
+static void begin_run(Executor *self) {
     Header *header = self->header;
+    header->since_ns = tw_now_ns();
+    if (header->first_ns) return;
+    header->first_ns = header->since_ns;
+    self->earlier = all_others(self, header->since_ns);
+}
+
+static void end_run(Executor *self) {
+    self->header->current = 0;
+    self->header->others = others_since(ended_others(self, self->header->since_ns), self->earlier);
+}
+
+static void count_action(Executor *self, Py_ssize_t action, uint64_t elsewhere_ns, bool is_done) {
+    Header *header = self->header;
+    uint64_t now = tw_now_ns();
+    count_usage(self, action, now);
+    header->since_ns -= elsewhere_ns;
     OpStats *op_stats = (OpStats *)(header + 1) + action;
     op_stats->count += is_done;
     op_stats->ns += now - header->since_ns;
@@ -143,7 +222,7 @@ static int wait_for_room(Executor *self, PyObject *rooms) {
         if (Py_IS_TYPE(room, &RingWriter_Type) ? wait_until(&room, 1, TW_FOREVER) == WAIT_FAILED
                                                : discard(PyObject_CallNoArgs(room)))
             return -1;
-        if (self->header->waited_ns) count_action(self, write, tw_now_ns(), false);
+        if (self->header->waited_ns) count_action(self, write, 0, false);
     }
     return 0;
 }
@@ -190,8 +269,8 @@ int executor_enter(Executor *self, Py_ssize_t action, uint64_t execution, uint64
     header->current = (uint64_t)action + 1;
     header->execution = execution;
     header->item = item;
-    uint64_t began = header->since_ns = tw_now_ns();
-    if (!header->first_ns) header->first_ns = began;
+    begin_run(self);
+    uint64_t began = header->since_ns;
     self->outer = running_executor;
     running_executor = self;
     if (self->is_closed) return raise_closed(), -1;
@@ -206,8 +285,7 @@ int executor_perform(Executor *self, Py_ssize_t action, PyObject *call, PyObject
 }
 
 void executor_count(Executor *self, Py_ssize_t action, uint64_t elsewhere_ns, bool is_done) {
-    self->header->since_ns -= elsewhere_ns;
-    count_action(self, action, tw_now_ns(), is_done);
+    count_action(self, action, elsewhere_ns, is_done);
 }
 
 void executor_move(Executor *self, uint64_t execution, uint64_t item) {
@@ -218,7 +296,7 @@ void executor_move(Executor *self, uint64_t execution, uint64_t item) {
 uint64_t executor_leave(Executor *self) {
     unlock(self);
     running_executor = self->outer;
-    self->header->current = 0;
+    end_run(self);
     return self->header->since_ns;
 }
 
@@ -233,8 +311,8 @@ static PyObject *run(Executor *self, PyObject *actions, PyObject *argument) {
         return PyErr_Format(PyExc_ValueError, "run() takes a tuple of the actions");
     Executor *outer = running_executor;
     running_executor = self;
-    self->header->since_ns = self->began_ns = tw_now_ns();
-    if (!self->header->first_ns) self->header->first_ns = self->header->since_ns;
+    begin_run(self);
+    self->began_ns = self->header->since_ns;
     self->header->execution = self->header->finished;
     int failed = 0;
     for (Py_ssize_t action = 0; !failed && action < PyTuple_GET_SIZE(actions); action++) {
@@ -242,13 +320,13 @@ static PyObject *run(Executor *self, PyObject *actions, PyObject *argument) {
         self->header->current = (uint64_t)action + 1;
         failed = self->lock ? run_guarded(self, action, call, argument)
                             : discard(PyObject_CallOneArg(call, argument));
-        if (!failed) count_action(self, action, tw_now_ns(), true);
+        if (!failed) count_action(self, action, 0, true);
     }
     unlock(self);
     running_executor = outer;
     if (failed) return NULL;
     self->header->finished++;
-    self->header->current = 0;
+    end_run(self);
     Py_RETURN_NONE;
 }
 
@@ -292,6 +370,13 @@ static PyObject *Executor_guard(Executor *self, PyObject *args) {
     self->rooms = Py_NewRef(rooms);
     self->on_state = Py_NewRef(on_state);
     self->on_error = Py_NewRef(on_error);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Executor_run_on(Executor *self, PyObject *thread) {
+    if (!Py_IS_TYPE(thread, &ThreadUsage_Type) || self->header->first_ns)
+        return PyErr_Format(PyExc_ValueError, "run_on() comes first, and takes a ThreadUsage");
+    Py_SETREF(self->thread, (ThreadUsage *)Py_NewRef(thread));
     Py_RETURN_NONE;
 }
 
@@ -362,6 +447,8 @@ static PyObject *Executor_serve(Executor *self, PyObject *args) {
 }
 
 static PyObject *Executor_read(Executor *self, PyObject *Py_UNUSED(none)) {
+    if (self->header->first_ns)
+        self->header->latest_others = others_since(all_others(self, tw_now_ns()), self->earlier);
     return PyBytes_FromStringAndSize((char *)self->header, (Py_ssize_t)self->bytes);
 }
 
@@ -423,7 +510,8 @@ static PyObject *Executor_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     if ((errno = posix_fallocate(fd, 0, (off_t)bytes))) return PyErr_SetFromErrno(PyExc_OSError);
     Executor *self = (Executor *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    if (!(self->readers = PyList_GetSlice(readers, 0, PY_SSIZE_T_MAX)))
+    if (!(self->readers = PyList_GetSlice(readers, 0, PY_SSIZE_T_MAX)) ||
+        !(self->thread = (ThreadUsage *)PyObject_CallNoArgs((PyObject *)&ThreadUsage_Type)))
         return Py_DECREF(self), NULL;
     Header *header = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (header == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError), Py_DECREF(self), NULL;
@@ -440,6 +528,7 @@ static void Executor_dealloc(Executor *self) {
     PyMem_Free(self->events);
     Py_XDECREF(self->readers);
     Py_XDECREF(self->lock);
+    Py_XDECREF(self->thread);
     Py_XDECREF(self->modes);
     Py_XDECREF(self->rooms);
     Py_XDECREF(self->on_state);
@@ -464,6 +553,7 @@ static PyMethodDef Executor_methods[] = {
     {"run_aside", METHOD(Executor_run_aside), METH_VARARGS, NULL},
     {"serve", METHOD(Executor_serve), METH_VARARGS, NULL},
     {"guard", METHOD(Executor_guard), METH_VARARGS, NULL},
+    {"run_on", METHOD(Executor_run_on), METH_O, NULL},
     {"unlock", METHOD(Executor_unlock), METH_NOARGS, NULL},
     {"read", METHOD(Executor_read), METH_NOARGS, NULL},
     {"record", METHOD(Executor_record), METH_O, NULL},

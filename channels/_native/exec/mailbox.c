@@ -186,6 +186,7 @@ PyObject *mailbox_commit(Mailbox *self, Activation *activation, PyObject *staged
     if (is_closed(self)) return raise_closed();
     if (!has_room(self, is_exempt) || activation->is_abandoned) Py_RETURN_FALSE;
     if (check_staged(self, staged) || activation_enter(activation, self->submitted)) return NULL;
+    activation_start_timing(activation);
     self->submitted++;
     self->changes++;
     for (int i = 0, next = 0; i < self->edge_count; i++)
@@ -299,15 +300,6 @@ static PyObject *Mailbox_traffic(Mailbox *self, PyObject *Py_UNUSED(none)) {
     return rows;
 }
 
-static PyObject *Mailbox_first_items(Mailbox *self, PyObject *Py_UNUSED(none)) {
-    PyObject *rows = PyList_New(0);
-    for (Port *port = self->ports; rows && port < self->ports + self->port_count; port++)
-        if (mailbox_append(rows,
-                           Py_BuildValue("KKK", port->firsts, port->first_ns, port->first_peak_ns)))
-            Py_CLEAR(rows);
-    return rows;
-}
-
 static PyObject *Mailbox_close(Mailbox *self, PyObject *Py_UNUSED(none)) {
     if (self->is_closed) Py_RETURN_NONE;
     if (self->alarm && mailbox_receive(self)) PyErr_Clear(); /* waiters get the cause of closing */
@@ -355,6 +347,7 @@ static void Mailbox_dealloc(Mailbox *self) {
     mailbox_free_layout(self);
     PyObject *owned[] = {(PyObject *)self->notifier,
                          (PyObject *)self->alarm,
+                         self->latencies,
                          self->table,
                          self->unseen,
                          self->events,
@@ -383,7 +376,6 @@ static PyMethodDef Mailbox_methods[] = {
     {"run_batch", METHOD(Mailbox_run_batch), METH_VARARGS, NULL},
     {"hold", METHOD(Mailbox_hold), METH_O, NULL},
     {"traffic", METHOD(Mailbox_traffic), METH_NOARGS, NULL},
-    {"first_items", METHOD(Mailbox_first_items), METH_NOARGS, NULL},
     {"close", METHOD(Mailbox_close), METH_NOARGS, NULL},
     {0},
 };
@@ -398,6 +390,7 @@ static PyMemberDef Mailbox_members[] = {
     {"events", T_OBJECT, offsetof(Mailbox, events), READONLY, NULL},
     {"garbage", T_OBJECT, offsetof(Mailbox, garbage), READONLY, NULL},
     {"tracked", T_OBJECT, offsetof(Mailbox, tracked), READONLY, NULL},
+    {"latencies", T_OBJECT, offsetof(Mailbox, latencies), 0, NULL},
     {"verdict", T_INT, offsetof(Mailbox, verdict), 0, NULL},
     {"holds", T_PYSSIZET, offsetof(Mailbox, holds), 0, NULL},
     {"holds_exempt", T_BOOL, offsetof(Mailbox, holds_exempt), 0, NULL},

@@ -26,6 +26,7 @@
 #define TW_PY_MAILBOX_H
 
 #include "executor.h"
+#include "latencies.h"
 
 #define NEVER UINT64_MAX
 
@@ -93,7 +94,6 @@ typedef struct {
     int mode, wanted; /* -1 unless it is a guard */
     int block;        /* -1 in the driver */
     Numbers taps;
-    uint64_t firsts, first_ns, first_peak_ns; /* of the waits for item 0, in the driver */
 } Port;
 
 enum { LAG_SAME_ITEM, LAG_PREVIOUS_ITEM, LAG_END };
@@ -163,6 +163,9 @@ typedef struct Activation {
     PortState *ports;
     EdgeState *edges;
     Credit *credits;
+    uint64_t arrived_ns; /* these three are for the driver's Latencies */
+    Py_ssize_t timed_missing;
+    bool is_timed;
     uint64_t *freed; /* by tap: the bytes that its port is done with */
     PyObject *watchers, *owner, *failure;
     bool is_live, is_submitted, is_abandoned, is_cancelled, has_failed;
@@ -195,6 +198,8 @@ typedef struct Mailbox {
     Link *cut_ins;  /* the local readers of a batch's results, while it gives them */
     uint64_t ahead; /* of the current block's index, while it takes a call */
     bool has_batches;
+    PyObject *latencies; /* in the driver: a tuple, as _core.pyi describes */
+    uint64_t arrived_ns; /* when the message that is being received was published, or 0 */
     BlockState *current;
     int verdict;
     PyObject *events, *garbage, *trash, *tracked;

@@ -44,13 +44,6 @@ static void port_changed(Activation *self, int number, bool goes_first) {
     self->missing--;
 }
 
-static void time_first_item(Activation *self, Port *port) {
-    uint64_t waited = tw_now_ns() - self->began_ns;
-    port->firsts++;
-    port->first_ns += waited;
-    if (waited > port->first_peak_ns) port->first_peak_ns = waited;
-}
-
 int edge_deliver(Activation *self, int number, uint64_t index, PyObject *value, uint64_t weight) {
     Mailbox *mailbox = self->mailbox;
     Edge *edge = &mailbox->edges[number];
@@ -73,8 +66,7 @@ int edge_deliver(Activation *self, int number, uint64_t index, PyObject *value, 
         port->arrived++;
         port->top = Py_MAX(port->top, at + 1);
         queued = Py_MAX(queued, port->top - port->cursor);
-        if (!at && mailbox->alarm && edge->is_stream)
-            time_first_item(self, &mailbox->ports[tap->port]);
+        if (!at && mailbox->alarm && edge->is_stream) activation_time_first_item(self, tap->port);
         /* At once, before another execution can change the object. */
         port_changed(self, tap->port, is_local && !tap->offset);
     }

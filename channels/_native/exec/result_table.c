@@ -2,6 +2,7 @@
 #include "result_table.h"
 
 #define FEW_WRITERS 8
+#define FAILURE_TAG 'F' /* codec/wire.py */
 
 static uint64_t last_id;
 /* The table to which this thread is committing an entry that is exempt from holds. */
@@ -21,7 +22,28 @@ static void count_completed(ResultTable *self) {
     uint64_t least = self->submitted;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->readers); i++)
         if (reader_at(self, i)->end.position < least) least = reader_at(self, i)->end.position;
-    self->completed = least;
+    for (; self->completed < least; self->completed++) {
+        const Timing *timing = timing_of(self, self->completed);
+        latencies_end(self->latencies, timing->began_ns, timing->arrived_ns, !timing->has_failed);
+    }
+}
+
+static bool is_failure(PyObject *reply) {
+    if (PyBytes_CheckExact(reply)) return PyBytes_AS_STRING(reply)[0] == FAILURE_TAG;
+    return !PyList_Check(reply);
+}
+
+static int make_room_for_timing(ResultTable *self) {
+    if (self->submitted - self->completed < self->timing_room) return 0;
+    uint64_t room = self->timing_room ? 2 * self->timing_room : 16;
+    Timing *timings = PyMem_New(Timing, room);
+    if (!timings) return PyErr_NoMemory(), -1;
+    for (uint64_t number = self->completed; number < self->submitted; number++)
+        timings[number & (room - 1)] = *timing_of(self, number);
+    PyMem_Free(self->timings);
+    self->timings = timings;
+    self->timing_room = room;
+    return 0;
 }
 
 static bool record_next_reply(ResultTable *self, Py_ssize_t i) {
@@ -29,12 +51,17 @@ static bool record_next_reply(ResultTable *self, Py_ssize_t i) {
     if (result_table_is_closed(self) || reader->arena->left) return false;
     tw_slot *slot = tw_ring_peek(&reader->end);
     if (!slot) return false;
-    uint64_t number = reader->end.position;
+    uint64_t number = reader->end.position, arrived_ns = slot->header.published_ns;
     PyObject *reply = reader_take(reader, slot);
     if (!reply) {
         int collecting = PyGC_Disable();
         reply = take_exception(false);
         if (collecting) PyGC_Enable();
+    }
+    Timing *timing = timing_of(self, number);
+    if (timing) {
+        timing->arrived_ns = Py_MAX(timing->arrived_ns, arrived_ns);
+        timing->has_failed |= is_failure(reply);
     }
     Entry *entry = self->awaited[i];
     while (entry && entry->number < number) entry = entry->newer; /* received by someone else */
@@ -159,11 +186,15 @@ static PyObject *commit_staged(ResultTable *self, PyObject **staged, Entry *entr
         if (writer_is_closed(writer_at(self, i))) return raise_closed();
         if (prepared_check(writer_at(self, i), staged[i])) return NULL;
     }
+    if (make_room_for_timing(self)) return NULL;
     /* The commit point. Nothing below can fail, block or run Python code (L1, L3). */
     entry_append(entry);
     tw_ring_note_cpu(writer_at(self, 0)->end.ring);
     for (Py_ssize_t i = 0; i < count; i++)
         writer_publish(writer_at(self, i), staged[i]);
+    uint64_t now = tw_now_ns(); /* only now, while the request is on its way */
+    *timing_of(self, entry->number) = (Timing){.began_ns = now};
+    latencies_begin(self->latencies, now);
     for (Py_ssize_t i = 0; i < count; i++) writer_wake_readers(writer_at(self, i));
     return Py_NewRef(entry);
 }
@@ -243,6 +274,7 @@ static PyObject *ResultTable_fail(ResultTable *self, PyObject *args) {
     unsigned long long number;
     PyObject *failure;
     if (!PyArg_ParseTuple(args, "KO:fail", &number, &failure)) return NULL;
+    if (timing_of(self, number)) timing_of(self, number)->has_failed = true;
     Entry *entry = self->newest;
     while (entry && entry->number > number) entry = entry->older;
     if (!entry || entry->number != number || !Py_REFCNT(entry)) Py_RETURN_NONE;
@@ -317,7 +349,8 @@ static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args,
     self->in_flight_limit = in_flight_limit;
     self->id = ++last_id;
     self->pending = (Link){&self->pending, &self->pending};
-    if (!(self->neighbours = PyList_New(0))) return Py_DECREF(self), NULL;
+    if (!(self->neighbours = PyList_New(0)) || !(self->latencies = latencies_new()))
+        return Py_DECREF(self), NULL;
     if (!ends_fit(self))
         PyErr_SetString(PyExc_ValueError,
                         "a result table's ends must be distinct, and share one Notifier");
@@ -329,6 +362,8 @@ static PyObject *ResultTable_new(PyTypeObject *type, PyObject *args,
 
 static void ResultTable_dealloc(ResultTable *self) {
     PyMem_Free(self->awaited);
+    PyMem_Free(self->timings);
+    Py_XDECREF(self->latencies);
     Py_XDECREF(self->neighbours);
     Py_DECREF(self->writers);
     Py_DECREF(self->readers);
@@ -352,6 +387,7 @@ static PyMethodDef ResultTable_methods[] = {
 static PyMemberDef ResultTable_members[] = {
     {"id", T_ULONGLONG, offsetof(ResultTable, id), READONLY, NULL},
     {"neighbours", T_OBJECT, offsetof(ResultTable, neighbours), READONLY, NULL},
+    {"latencies", T_OBJECT, offsetof(ResultTable, latencies), READONLY, NULL},
     {"refuses", T_BOOL, offsetof(ResultTable, refuses), 0, NULL},
     {"holds_exempt", T_BOOL, offsetof(ResultTable, holds_exempt), 0, NULL},
     {"submitted", T_ULONGLONG, offsetof(ResultTable, submitted), READONLY, NULL},

@@ -18,7 +18,7 @@
 #ifndef TW_PY_RESULT_TABLE_H
 #define TW_PY_RESULT_TABLE_H
 
-#include "../py/core.h"
+#include "latencies.h"
 
 typedef struct ResultTable ResultTable;
 
@@ -41,6 +41,12 @@ typedef struct Entry {
     bool is_cancelled; /* it has left the list, and counts as if it had been dropped */
 } Entry;
 
+/* Of a request that is not complete, whether or not its entry is alive. */
+typedef struct {
+    uint64_t began_ns, arrived_ns;
+    bool has_failed;
+} Timing;
+
 struct ResultTable {
     PyObject_HEAD
     PyObject *writers, *readers;
@@ -51,6 +57,9 @@ struct ResultTable {
     Entry **awaited; /* by reader: the oldest entry that lacks its reply */
     Entry *oldest_in_flight;
     uint64_t submitted, completed;
+    Latencies *latencies;
+    Timing *timings; /* that of request n is at n % timing_room */
+    uint64_t timing_room;
     uint64_t horizon; /* one past the newest entry that was claimed */
     Py_ssize_t in_flight, passed_over, in_flight_limit, holds;
     bool holds_exempt; /* exempt entries wait for the holds too */
@@ -63,6 +72,12 @@ static inline RingWriter *writer_at(ResultTable *self, Py_ssize_t i) {
 
 static inline RingReader *reader_at(ResultTable *self, Py_ssize_t i) {
     return (RingReader *)PyTuple_GET_ITEM(self->readers, i);
+}
+
+/* NULL unless that request has been submitted, and is not complete. */
+static inline Timing *timing_of(ResultTable *self, uint64_t number) {
+    bool is_running = number >= self->completed && number < self->submitted;
+    return is_running ? &self->timings[number & (self->timing_room - 1)] : NULL;
 }
 
 static inline Arena *result_table_home(ResultTable *self) { return writer_at(self, 0)->arena; }

@@ -239,6 +239,9 @@ int result_table_probe(PyObject *table, Watch *watch);
 /* exec/entry.c */
 int entry_probe(PyObject *entry, Watch *watch);
 
+/* exec/latencies.c and exec/usage.c */
+extern PyTypeObject Latencies_Type, ThreadUsage_Type;
+
 /* exec/executor.c */
 extern PyTypeObject Executor_Type;
 extern _Thread_local Executor *running_executor;

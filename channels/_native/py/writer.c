@@ -35,6 +35,7 @@ void writer_publish(RingWriter *self, PyObject *staged) {
     tw_slot *slot = tw_slot_at(&self->end, self->end.position);
     self->sent_before[slot - self->end.slots] = self->sent_bytes;
     self->sent_bytes += prepared_fill_slot(self, staged, slot);
+    if (self->alarm) slot->header.published_ns = tw_now_ns() & INT64_MAX;
     tw_ring_publish(&self->end);
     /* The driver takes over a result's references at once, even if nobody is waiting for it. */
     if (self->alarm && !PyBytes_CheckExact(staged) && slot->header.flags & SLOT_TRACKED)

@@ -46,7 +46,8 @@ typedef struct {
     uint64_t bytes;
     uint32_t frames;
     uint32_t block; /* has the payload if it is over TW_INLINE_BYTES */
-    uint64_t flags;
+    uint64_t flags : 1;
+    uint64_t published_ns : 63; /* on a ring that a driver reads, and else 0 */
 } tw_slot_header;
 
 typedef struct {

@@ -7,17 +7,19 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ....channels._native._core import Mailbox, RingReader
+from ....channels._native._core import Latencies, Mailbox, RingReader
 from ....channels.closing import CloseReason
 from ....channels.interrupts import is_interrupt
 from ....channels.platform import Placement
 from ...compiler.flow import DRIVER
 from ...compiler.mailbox import PortMode
 from ...compiler.plan import Plan
-from ...observe.mailboxes import DriverReport, FirstItems, MailboxReport, Traffic
+from ...observe.figures import GraphStats
+from ...observe.latencies import Timings
+from ...observe.mailboxes import DriverReport, MailboxReport, Traffic
 from ...observe.readings import CounterFile, OpStats, Reading, peek
 from ...observe.snapshot import ActorState, Place, Snapshot
-from ...observe.stats import GraphStats, stats_of
+from ...observe.stats import stats_of
 from ...observe.status import GraphStatus, blame, status_of
 from ...observe.trace import Clock, Probe
 from .. import protocol
@@ -58,6 +60,15 @@ class Observer:
         self._mailbox: Mailbox | None = None if plan.dataflow is None else result_table.mailbox
         self.stream_buffer_items = 0 if self._mailbox is None else self._mailbox.max_items
         self._results = results
+        ports = plan.driver.mailbox.ports if plan.driver.mailbox else ()
+        #: By the port of each stream.
+        self._first_items = {
+            number: Latencies() for number, port in enumerate(ports) if port.mode is PortMode.ITEMS
+        }
+        self._latencies: Latencies = Latencies() if self._mailbox else result_table.latencies
+        if self._mailbox is not None:
+            firsts = map(self._first_items.get, range(len(ports)))
+            self._mailbox.latencies = (self._latencies, *firsts)
         self._call_beside: CallBeside | None = call_beside
         self._baseline: Snapshot | None = None
         # The supervisor and the launcher fill these in.
@@ -173,13 +184,12 @@ class Observer:
             results=results,
             why_closed=why_closed,
             dead=self.dead,
+            timings=Timings(*self._latencies.read()),
             driver=None if self._mailbox is None else self._describe(self._mailbox),
         )
 
     def _describe(self, mailbox: Mailbox) -> DriverReport:
-        assert self.plan.driver.mailbox is not None
-        ports, live = self.plan.driver.mailbox.ports, mailbox.live()
-        streams = [number for number, port in enumerate(ports) if port.mode is PortMode.ITEMS]
+        streams, live = self._first_items, mailbox.live()
         paused = {
             one.number: [port for port in streams if one.peek(port) and not one.is_complete(port)]
             for one in live
@@ -187,7 +197,7 @@ class Observer:
         }
         return DriverReport(
             list(map(Traffic._make, mailbox.traffic())),
-            list(map(FirstItems._make, mailbox.first_items())),
+            {port: Timings(*latencies.read()) for port, latencies in streams.items()},
             [activation.number for activation in live],
             paused,
             self.stream_buffer_items,

@@ -74,6 +74,7 @@ class Scheduler:
             for stuck in filter(None, (one._stuck for one in scheduler._in_line())):
                 raise copy.copy(stuck)
             graph.program.guard(scheduler._follower.follow)
+            graph.program.executor.run_on(scheduler._usage)
             scheduler._graphs.append(graph)
             for one in scheduler._in_line():
                 one._interrupt()
@@ -105,6 +106,7 @@ class Scheduler:
         self._driver, self._is_ordered, self._only_graph = driver, is_ordered, only_graph
         self._thread: int | None = None
         self._follower = ThreadFollower()
+        self._usage = _core.ThreadUsage()
         self._graphs: list[ScheduledGraph] = []
         self._changed = _core.Latch()
         self._running: ScheduledGraph | None = None
@@ -240,7 +242,9 @@ class Scheduler:
         while program.mesh.wait((changed, source)):
             program.take_tick()
             if program.predecessors:
+                self._usage.begin_wait()
                 turns.wait_until(lambda: program.stopped or self._ahead_of(program) is None)
+                self._usage.end_wait()
             if program.stopped:
                 return
             program.run_once()

@@ -32,6 +32,7 @@ class SerialActor:
 
     def begin_call(self, name: str) -> None:
         self.lock.acquire()
+        self.lock.time_call()
         self._handed_over.clear()  # any that are left belong to graphs that have stopped
         self._call = name, time.monotonic()
 

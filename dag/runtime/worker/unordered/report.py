@@ -34,6 +34,7 @@ def report(program: UnorderedProgram, executions: Sequence[int], has_stacks: boo
         list(_executions(program, executions)),
         tasks,
         list(busy_ns.items()),
+        [meter.report() for meter in program.tasks.meters.values()],
         places,
         *program.reserved_for(),
     ]

@@ -13,6 +13,7 @@ from typing import Any
 
 from .....channels._native._core import Activation, Mailbox, Notifier
 from .. import stacks
+from .loop_meter import LoopMeter, Metered
 
 #: An actor's steps share them, whichever graphs they are in.
 _places: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = (
@@ -33,6 +34,7 @@ class Tasks:
         self.running: set[StepTask] = set()
         #: By block: how long its tasks have had a place, until they last left it.
         self.busy_ns: dict[int, int] = {}
+        self.meters: dict[asyncio.AbstractEventLoop, LoopMeter] = {}
         #: Those that the scheduler's thread has yet to report.
         self.errors: dict[StepTask, BaseException] = {}
         self._on_release: list[Callable[[], None]] = []
@@ -80,6 +82,10 @@ class Step:
     loop: asyncio.AbstractEventLoop
     max_concurrency: int
 
+    def __post_init__(self) -> None:
+        if self.loop not in self.tasks.meters:
+            self.tasks.meters[self.loop] = LoopMeter(self.loop, self.max_concurrency)
+
 
 class StepTask:
     """One call. `start` and `close` are for the scheduler's thread, and the rest for the loop's."""
@@ -93,6 +99,7 @@ class StepTask:
         self._tasks, self._loop, self._step = step.tasks, step.loop, step
         self._call: Callable[[], Any] | None = call
         self.iterators = iterators
+        self._meter = step.tasks.meters[step.loop]
         self._task: asyncio.Task[None] | None = None
         self._request: asyncio.Future[None] | None = None
         self.has_begun = self.is_closed = self._is_cancelled = False
@@ -116,6 +123,7 @@ class StepTask:
         has the result, or else an error, and with how many ns it took."""
         self.activation, self.item, self._on_result = activation, item, on_result
         self.block, self.began_ns = block, 0
+        self._meter.ask()
         if self.has_begun:
             self._loop.call_soon_threadsafe(self._ask)
         else:
@@ -132,15 +140,17 @@ class StepTask:
         return stacks.of_async_step(self._loop, self._task, self._generator)
 
     def _begin(self) -> None:
+        self._meter.end_wait()
         for iterator in self.iterators:
             iterator.task = weakref.ref(self)
         if self._loop not in _places:
             _places[self._loop] = asyncio.Semaphore(self._step.max_concurrency)
         self._places = _places[self._loop]
-        self._task = self._loop.create_task(self._run())
+        self._task = self._loop.create_task(Metered(self._run(), self._meter, self.block))
         self._task.add_done_callback(self._end)
 
     def _ask(self) -> None:
+        self._meter.end_wait()
         self._is_asked = True
         if self._request is not None:
             _wake(self._request)
@@ -204,7 +214,7 @@ class StepTask:
         """The step's own tasks call it too, when they have waited for an item."""
         tasks = self._tasks
         while self._is_asked and self not in tasks.running:
-            await self._places.acquire()
+            await self._meter.acquire(self._places)
             if self in tasks.running or not self._is_asked:  # another of them was quicker
                 return self._places.release()
             self.placed_ns = time.monotonic_ns()
