@@ -57,6 +57,8 @@ class Batcher:
         self.waiting = WaitingCalls(own.block, max_size, block.batch.max_wait)
         #: How many batches have had each number of calls.
         self.sizes: Counter[int] = Counter()
+        #: How many had no room for another call.
+        self.full = 0
         self._names, self._positional = tuple(operation.kwargs), len(operation.args)
         flat = replace(operation, args=(*operation.args, *operation.kwargs.values()), kwargs={})
         self._arguments_in = own.arguments.caller(lambda *args: args, flat)
@@ -177,6 +179,7 @@ class Batcher:
         """More calls may have come, or some have been cancelled, since the batch was chosen."""
         self._groups = None
         if (group := self.next_batch()[0]) is not None:
+            self.full += group.is_full and group.calls[0].problem is None
             self._begin(group.calls, outcomes)
 
     def _begin(self, calls: list[Call], outcomes: Outcomes) -> None:
@@ -279,6 +282,10 @@ class Batcher:
 
     def _on_task_closed(self, task: StepTask) -> None:
         self._release(self._running.pop(task))
+
+    def running(self) -> dict[StepTask, list[Call]]:
+        """For any thread."""
+        return self._running.copy()
 
     def _release(self, calls: list[Call]) -> None:
         self._groups = None

@@ -80,6 +80,10 @@ class WaitingCalls:
         for level in sorted(self._levels):
             yield from self._levels[level]
 
+    def __contains__(self, call: Call) -> bool:
+        """For any thread."""
+        return call in self._levels.get(call.rank[0], ())
+
     def add(self, call: Call) -> None:
         try:
             self._levels[call.rank[0]][call] = None

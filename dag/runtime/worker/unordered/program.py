@@ -313,6 +313,10 @@ class UnorderedProgram(BaseProgram):
         batchers = self._batchers.copy().items()
         return {number: (dict.copy(one.sizes), len(one.waiting)) for number, one in batchers}
 
+    def batchers(self) -> dict[int, Batcher]:
+        """By block, for any thread."""
+        return self._batchers.copy()
+
     def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
         return self._reservations.holder()
 
