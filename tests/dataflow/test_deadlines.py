@@ -188,9 +188,7 @@ def test_an_interrupted_call_keeps_its_deadline(plain, gate, ordered):
             was_cut = interrupted(lambda: hurried.execute(1), at, anywhere=False)
             if table.submitted > before:
                 deadlines = graph._session._deadlines
-                eventually(
-                    lambda d=deadlines, n=before: n in [t.number for t in (*d._new, *d._heap)]
-                )
+                eventually(lambda d=deadlines, n=before: n in [t[2] for t in (*d._new, *d._heap)])
             if not was_cut:
                 break
         gate.open()

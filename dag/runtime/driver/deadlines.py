@@ -6,8 +6,9 @@ import math
 import time
 import weakref
 from collections import deque
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ....channels.control.reactor import TICK_SECONDS, Reactor
 from ...errors import DeadlineExceededError
@@ -16,7 +17,8 @@ from ...errors import DeadlineExceededError
 _NEW_BEFORE_SORTING = 4096
 
 
-class Terms(NamedTuple):
+@dataclass(slots=True)
+class Terms:
     """What one call of `execute` has asked for, and when it was made."""
 
     priority: int
@@ -50,14 +52,9 @@ class _Session(Protocol):
         """`entry` is None if all of the execution's refs have been dropped."""
 
 
-class _Timer(NamedTuple):
-    """It keeps nothing of its execution alive."""
-
-    due: float
-    order: int
-    number: int
-    entry: "weakref.ref[Any]"
-    deadline: float
+#: When it is due, a tie-breaker, the execution's number, its entry, and the deadline in seconds. It
+#: keeps nothing of the execution alive.
+_Timer = tuple[float, int, int, "weakref.ref[Any]", float]
 
 
 class Deadlines:
@@ -80,7 +77,7 @@ class Deadlines:
         if terms is None or terms.deadline is None or entry is None or not entry.is_submitted:
             return
         due, new = terms.began + terms.deadline, self._new
-        new.append(_Timer(due, next(self._order), entry.number, weakref.ref(entry), terms.deadline))
+        new.append((due, next(self._order), entry.number, weakref.ref(entry), terms.deadline))
         if due < self._next_look or len(new) == _NEW_BEFORE_SORTING or is_retry:
             reactor = session.observer.inquiries.reactor
             self._next_look = -math.inf
@@ -97,26 +94,23 @@ class Deadlines:
         table.drain()
         new = [self._new.popleft() for _ in range(len(self._new))]
         for timer in new:
-            if session.is_running(timer.number):
+            if session.is_running(timer[2]):
                 heapq.heappush(heap, timer)
-        if len(heap) > 2 * (table.submitted - table.completed) or not new:
-            self._forget_finished(session, now)
-        while heap and heap[0].due <= now:
-            timer = heapq.heappop(heap)
-            if session.is_running(timer.number):
-                session.expire(timer.number, timer.entry(), timer.deadline)
+        is_quiet = not new and bool(heap) and heap[0][0] > now
+        if is_quiet or len(heap) > 2 * (table.submitted - table.completed):
+            heap[:] = [timer for timer in heap if session.is_running(timer[2])]
+            heapq.heapify(heap)
+        while heap and heap[0][0] <= now:
+            _, _, number, entry, deadline = heapq.heappop(heap)
+            if session.is_running(number):
+                session.expire(number, entry(), deadline)
         # A finished timer counts too, or each call in a series of quick ones would wake us.
-        if dues := [timer.due for timer in (*heap[:1], *new[-1:]) if timer.due > now]:
+        if dues := [due for due, *_ in (*heap[:1], *new[-1:]) if due > now]:
             alarm = min(*dues, now + TICK_SECONDS)
             if alarm < self._alarm:
                 self._alarm = alarm
                 reactor.call_later(alarm - now, partial(self._on_alarm, reactor, session, alarm))
         self._next_look = self._alarm
-
-    def _forget_finished(self, session: _Session, now: float) -> None:
-        if self._heap and self._heap[0].due > now:  # a look that cancels is kept short
-            self._heap[:] = [timer for timer in self._heap if session.is_running(timer.number)]
-            heapq.heapify(self._heap)
 
 
 def exceeded(number: int, deadline: float) -> DeadlineExceededError:

@@ -195,6 +195,9 @@ class Session:
         terms: Terms | None = None,
     ) -> Any:
         entry = messages = None
+        is_short = len(args) == 1 and not (kwargs or terms or self._waiting_tasks)
+        if self._may_commit_plain and is_short and (entry := self.result_table.commit_plain(*args)):
+            return self._make_refs(entry, None)
         try:
             with self.result_table.begin(is_exempt) as entry:
                 messages, echoes = self._pack(args, kwargs)

@@ -45,10 +45,9 @@ class UnorderedSession(Session):
             if has_streams
             else partial(Execution, self._mailbox)
         )
-        self._may_resolve_plain = (
-            not has_streams
-            and outputs == tuple(self._singles)
-            and all(decoder in (decode, decode_copy) for decoder in self._decoders.values())
+        self._outputs_are_results = not has_streams and outputs == tuple(self._singles)
+        self._may_resolve_plain = self._outputs_are_results and all(
+            decoder in (decode, decode_copy) for decoder in self._decoders.values()
         )
         self._table.plain_inputs += self._plain_inputs()
 
@@ -259,7 +258,8 @@ class UnorderedSession(Session):
             if type(values[port]) is Failure:
                 return execution.set_result(values[port])
         try:
-            outcome = execution.set_result(self._arrange(values, echoes))
+            outputs = values if self._outputs_are_results else self._arrange(values, echoes)
+            outcome = execution.set_result(outputs)
         except (Exception, SystemExit) as error:
             if is_interrupt(error):
                 raise
