@@ -38,6 +38,7 @@ from .nodes import (
 )
 from .nodes.base import Consumers
 from .nodes.collectives import allgather, allreduce, alltoall, broadcast, reduce, reducescatter
+from .observe.batches import BatchStats
 from .observe.figures import ActorStats, EdgeStats, GraphStats, LoopStats, OtherWork, StepStats
 from .observe.latencies import LatencyStats
 from .observe.node_sketch import sketch_nodes
@@ -75,6 +76,7 @@ __all__ = [
     "ActorStats",
     "ActorStatus",
     "ActorUnusableError",
+    "BatchStats",
     "CapacityExceededError",
     "ClassMethodNode",
     "ClassNode",

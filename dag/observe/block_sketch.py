@@ -20,6 +20,7 @@ from .sketch import (
     actors_in,
     branch_name,
     collective_label,
+    note_of,
 )
 from .snapshot import Place, depth_of
 
@@ -81,6 +82,7 @@ class _BlockSketcher:
         note = ""
         if unit and block.kind in (_Block.CALL, _Block.OPEN):
             note = "each item" if block.loop is None else "each turn"
+        note = note_of(note, block.batch)
         box = Box(Kind.STEP, block.label, self._actors[address.party], note=note)
         if isinstance(call, CollectiveOp):
             label = collective_label(block.label, call.method, self._actors[call.root])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .. import text
 from ..compiler.flow import DRIVER
 from ..compiler.mailbox import ROOT, Block, Edge, Iterate, Kind, MailboxPlan, Take
 from ..compiler.plan import Compute, Operation, Plan
@@ -102,6 +103,11 @@ class Blocks:
         unit = self.unit(address)
         return f"{f'{unit} {item} of ' if unit else ''}execution {execution}"
 
+    def work(self, address: Address, execution: int, item: int) -> str:
+        """What a step that is running is for."""
+        is_batched = self[address].batch is not None
+        return "a batch with " * is_batched + self.position(address, execution, item)
+
     def when(self, address: Address) -> str:
         """How often a block runs in one execution, and in which branch."""
         block, ports = self[address], self.mailboxes[address.party].ports
@@ -110,6 +116,9 @@ class Blocks:
             words = "as a stream"
         elif unit := self.unit(address):
             words = f"for each {unit} of {self.scope_name(block.scope)}"
+        if (batch := block.batch) is not None:
+            words += f", in batches of up to {batch.max_size:,}"
+            words += f" that wait {text.duration(batch.max_wait)}" if batch.max_wait else ""
         guards = [
             f"{'' if ports[port].wanted else 'not '}{self._tested(address.party, port)}"
             for port in block.ports

@@ -5,10 +5,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from .batches import BatchStats
 from .figures import ActorStats, Bottleneck, EdgeStats, OtherWork, StepStats
 
 #: If no actor is busy for this share of the time, the actors are not what limits the graph.
 _BUSY_ENOUGH = 0.5
+#: An actor whose batches have room takes all the calls that come, however busy it is. So it counts
+#: as no busier than this.
+_WITH_ROOM = 0.8
 #: The report does not mention other work that takes less.
 _NOTEWORTHY = 0.05
 
@@ -54,17 +58,32 @@ class Demand(NamedTuple):
     full_loops: Sequence[str]
 
 
-def diagnose(loads: Sequence[Load], demand: Demand) -> tuple[Bottleneck | None, list[str]]:
+def diagnose(
+    loads: Sequence[Load], demand: Demand, batches: Sequence[BatchStats]
+) -> tuple[Bottleneck | None, list[str]]:
     """The bottleneck, and the sentences that explain it."""
     if not any(load.costs or load.total for load in loads):
         return None, []
-    # An actor that waits behind another graph suffers from that graph's bottleneck.
-    load = max(loads, key=lambda load: load.total - load.behind_share)
+    with_room = {(one.label, one.actor): one for one in batches if 2 * one.full < one.count}
+
+    def room_in(step: Bottleneck) -> BatchStats | None:
+        return with_room.get((step.label, step.actor)) if isinstance(step, StepStats) else None
+
+    def rank(load: Load) -> tuple[float, float]:
+        # An actor that waits behind another graph suffers from that graph's bottleneck.
+        share = load.total - load.behind_share
+        has_room = share > _WITH_ROOM and room_in(_on_actor(load, is_saturated=True)[0])
+        return _WITH_ROOM if has_room else share, share
+
+    load = max(loads, key=rank)
     if load.total - load.behind_share < _BUSY_ENOUGH:
         load = max(loads, key=lambda load: load.total)
     if load.total >= _BUSY_ENOUGH:
-        worst, line = _on_actor(load, is_saturated=True)
-        return worst, [line, *_other_work(loads)]
+        worst, *lines = _on_actor(load, is_saturated=True)
+        if batch := room_in(worst):
+            size = f"with {batch.mean_size:,.1f} calls on average"
+            lines.append(f"most of its batches have room, {size}: it can take more executions")
+        return worst, [*lines, *_other_work(loads)]
     if demand.unread:
         line = f"bottleneck: the driver, which is slow to read {', '.join(demand.unread)}"
         return OtherWork("the driver", "driver", 1 - load.total), [line]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from operator import sub
 from typing import NamedTuple
 
-from .mailboxes import EventLoop, MailboxReport, Traffic
+from .mailboxes import Batches, EventLoop, MailboxReport, Traffic
 from .readings import OpStats, Others, Reading
 from .snapshot import ActorState, Snapshot
 
@@ -74,11 +74,16 @@ def _mailbox_change(now: MailboxReport, earlier: MailboxReport | None) -> Mailbo
         traffic=_arrivals(now.traffic, earlier.traffic),
         busy_ns=_less(now.busy_ns, earlier.busy_ns),
         event_loops=list(map(_loop_change, now.event_loops, earlier.event_loops)),
+        batches={n: _batches_change(one, earlier.batches[n]) for n, one in now.batches.items()},
     )
 
 
 def _less(now: dict[int, int], then: dict[int, int]) -> dict[int, int]:
     return {key: max(value - then.get(key, 0), 0) for key, value in now.items()}
+
+
+def _batches_change(now: Batches, then: Batches) -> Batches:
+    return now._replace(sizes=_less(now.sizes, then.sizes), full=now.full - then.full)
 
 
 def _loop_change(now: EventLoop, then: EventLoop) -> EventLoop:

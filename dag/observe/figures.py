@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from .. import text
+from .batches import BatchStats, batch_table
 from .latencies import LatencyStats
 from .streams import StreamStats, stream_table
 
@@ -96,6 +97,7 @@ class GraphStats(text.Report):
     #: From when an execution is submitted until its result has arrived. None until one has.
     latency: LatencyStats | None = None
     mean_running: float = 0.0
+    batches: tuple[BatchStats, ...] = ()
     #: The sentences that explain the bottleneck.
     diagnosis: tuple[str, ...] = ()
 
@@ -119,6 +121,7 @@ class GraphStats(text.Report):
                 *map(text.printable, self._summary()),
                 "",
                 *text.table(steps, numeric=range(2, 8)),
+                *batch_table(self.batches),
                 *stream_table(self.streams),
                 "",
                 *text.table(edges, numeric=range(4, 9)),

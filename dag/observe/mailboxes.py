@@ -65,6 +65,28 @@ class EventLoop(NamedTuple):
     no_place_ns: int
 
 
+class Call(NamedTuple):
+    """An execution's next call of a batched step."""
+
+    item: int
+    #: Whether a batch has it.
+    is_running: bool
+    #: The execution by which that batch's task is known, if the step is async.
+    leader: int | None
+
+
+class Batches(NamedTuple):
+    """Of one batched block."""
+
+    #: How many have had each number of calls, and how many were full.
+    sizes: dict[int, int]
+    full: int
+    #: How many calls wait for one.
+    waiting: int
+    #: By execution, of those that were asked about.
+    calls: Mapping[int, Call]
+
+
 @dataclass(frozen=True)
 class MailboxReport:
     """An actor's. Times are on its clock."""
@@ -81,6 +103,8 @@ class MailboxReport:
     #: By block: how long its async steps have had a place.
     busy_ns: dict[int, int]
     event_loops: Sequence[EventLoop]
+    #: By block.
+    batches: Mapping[int, Batches]
     #: By the scope of each loop that it leads.
     places: Mapping[int, Places]
     #: The joint, execution and item that it is reserved for.
@@ -90,7 +114,7 @@ class MailboxReport:
     @classmethod
     def parse(cls, fields: Sequence[Any]) -> "MailboxReport":
         traffic, live, held_below, executions, tasks, busy_ns, loops, *rest = fields
-        places, *reservation = rest
+        batches, places, *reservation = rest
         return cls(
             list(map(Traffic._make, traffic)),
             live,
@@ -99,6 +123,10 @@ class MailboxReport:
             list(map(Task._make, tasks)),
             dict(busy_ns),
             [EventLoop(limit, dict(own_ns), *delays) for limit, own_ns, *delays in loops],
+            {
+                block: Batches(dict(sizes), full, waiting, {n: Call(*call) for n, *call in calls})
+                for block, sizes, full, waiting, calls in batches
+            },
             {scope: Places(*queue) for scope, queue in places},
             *reservation,
         )

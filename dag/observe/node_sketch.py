@@ -30,6 +30,7 @@ from .sketch import (
     Sketch,
     branch_name,
     collective_label,
+    note_of,
     part_name,
 )
 
@@ -143,7 +144,8 @@ class _NodeSketcher:
         if isinstance(call, CollectiveNode):
             step = self._collective(call)
         assert step is not None
-        return step._replace(note=note)
+        batching = call._batching if isinstance(call, StepNode) else None
+        return step._replace(note=note_of(note, batching))
 
     def _add_arrows(self, call: DAGNode) -> None:
         box, region = self._boxes[call], call._region

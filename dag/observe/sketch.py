@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from .. import text
 from ..compiler.flow import DONE, DRIVER, INPUT, Flow, Step, Value
+from ..compiler.mailbox import Batch
 from ..compiler.plan import ChannelPlan, CollectiveOp, Compute, Plan, Read
+from ..nodes.batching import Batching
 from ..nodes.patterns import leaves
 from .explain import reason_for
 from .snapshot import Place
@@ -45,7 +47,7 @@ class Box(NamedTuple):
     actor: Actor | None = None
     #: What carries a collective.
     communicator: str = ""
-    #: Whether it runs for each item or turn.
+    #: Whether it runs for each item or turn, and in batches.
     note: str = ""
 
 
@@ -91,6 +93,10 @@ def shown(name: str) -> str:
 def collective_label(label: str, kind: str, root: Actor) -> str:
     preposition = {"broadcast": "from", "reduce": "to"}.get(kind)
     return label if preposition is None else f"{label} {preposition} {root.name}"
+
+
+def note_of(repeats: str, batch: Batch | Batching | None) -> str:
+    return ", ".join(filter(None, (repeats, f"batches of {batch.max_size:,}" if batch else "")))
 
 
 def branch_name(wanted: bool) -> str:

@@ -8,6 +8,7 @@ from ..compiler.bindings import FUNCTION_METHOD
 from ..compiler.flow import DRIVER
 from ..compiler.mailbox import Kind, Take
 from ..compiler.plan import Await, Builtin, Compute, Operation, Plan, Read, Write
+from .batches import batches_of
 from .blocks import STEP_KINDS, Address, Blocks
 from .bottleneck import Cost, Demand, Load, diagnose
 from .changes import Window, change_of, window_of
@@ -22,9 +23,10 @@ def stats_of(snapshot: Snapshot, baseline: Snapshot | None) -> GraphStats:
     plan, window = snapshot.plan, window_of(snapshot, baseline)
     blocks = None if plan.dataflow is None else Blocks(plan)
     change, span = change_of(snapshot, baseline), window.ns or 1
+    found = list(edges_of(snapshot))
     edges = {
         (edge.channel.route.id, edge.reader): _edge_stats(plan, edge, now.queued, span)
-        for edge, now in zip(edges_of(change), edges_of(snapshot), strict=True)
+        for edge, now in zip(edges_of(change), found, strict=True)
     }
     steps: list[StepStats] = []
     actors, loads = [], []
@@ -38,7 +40,8 @@ def stats_of(snapshot: Snapshot, baseline: Snapshot | None) -> GraphStats:
         loads.append(load)
     earlier, streams = baseline.timings if baseline else Timings(), streams_of(snapshot, baseline)
     demand = _demand(snapshot, earlier, window, blocks, streams, edges)
-    bottleneck, diagnosis = diagnose(loads if window.ns else (), demand)
+    batches = () if blocks is None else tuple(batches_of(change, blocks, found))
+    bottleneck, diagnosis = diagnose(loads if window.ns else (), demand, batches)
     return GraphStats(
         executions=snapshot.completed - (baseline.completed if baseline else 0),
         seconds=window.ns / 1e9,
@@ -50,6 +53,7 @@ def stats_of(snapshot: Snapshot, baseline: Snapshot | None) -> GraphStats:
         loops=() if blocks is None else tuple(_loop_stats(blocks, change)),
         latency=latency_of(snapshot.timings, earlier),
         mean_running=demand.mean_running,
+        batches=batches,
         diagnosis=tuple(diagnosis),
     )
 

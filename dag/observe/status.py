@@ -17,8 +17,9 @@ from ..compiler.plan import (
     Send,
     Write,
 )
+from .batches import BatchStats, batch_table, batches_of
 from .readings import Reading
-from .snapshot import Snapshot, edges_of
+from .snapshot import Edge, Snapshot, edges_of
 from .streams import StreamStats, stream_table, streams_of
 from .waits import Activity, Waits
 
@@ -136,6 +137,7 @@ class GraphStatus(text.Report):
     streams: tuple[StreamStats, ...] = ()
     #: The executions that have paused because nobody reads their streams.
     paused: tuple[int, ...] = ()
+    batches: tuple[BatchStats, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.completed:,} of {self.submitted:,} executions have finished"]
@@ -157,7 +159,7 @@ class GraphStatus(text.Report):
                 item = "" if step.item is None else f"{step.item:,}"
                 steps.append((step.label, step.actor, step.runs, item, step.activity))
             lines += ["", *text.table(steps, numeric=(3,))]
-        lines += stream_table(self.streams)
+        lines += [*batch_table(self.batches), *stream_table(self.streams)]
         rows = [("edge", "from", "to", "transport", "written", "read", "queued")]
         for edge in self.edges:
             written, read, queued = (_count(n) for n in (edge.written, edge.read, edge.queued))
@@ -203,7 +205,7 @@ def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
         for edge in found
     )
     if snapshot.driver is not None:
-        return _unordered_status(snapshot, edges, execution)
+        return _unordered_status(snapshot, found, edges, execution)
     fed = {(edge.channel.route.id, edge.reader) for edge in found if edge.queued}
     actors = tuple(_actor_status(snapshot, party, fed) for party in range(1, len(plan.actors) + 1))
     execution = snapshot.completed if execution is None else execution
@@ -214,7 +216,7 @@ def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
 
 
 def _unordered_status(
-    snapshot: Snapshot, edges: tuple[EdgeStatus, ...], execution: int | None
+    snapshot: Snapshot, found: Sequence[Edge], edges: tuple[EdgeStatus, ...], execution: int | None
 ) -> GraphStatus:
     assert snapshot.driver is not None
     waits, plan, states = Waits(snapshot), snapshot.plan, snapshot.actor_states
@@ -232,7 +234,8 @@ def _unordered_status(
         for state in states.values()
         for n, (active, waiting) in (state.mailbox.places.items() if state.mailbox else ())
     )
-    status = replace(status, loops=loops, paused=tuple(snapshot.driver.paused))
+    batches = tuple(batches_of(snapshot, blocks, found))
+    status = replace(status, loops=loops, paused=tuple(snapshot.driver.paused), batches=batches)
     execution = waits.most_stuck() if execution is None else execution
     if execution is None or execution not in snapshot.driver.live:
         return status

@@ -120,8 +120,8 @@ class _Span(NamedTuple):
     execution: int
     #: The channel and the item of each value that it writes, or may be reading.
     values: Sequence[tuple[int, int]] = ()
-    #: Its item or turn, by that word.
-    position: Mapping[str, int] | None = None
+    #: Its item or turn, by that word, and what its batch has.
+    position: Mapping[str, Any] | None = None
 
 
 def write_trace(recording: Recording, file: IO[str]) -> None:
@@ -249,7 +249,9 @@ def _taken(blocks: Blocks, party: int, port: int, item: int) -> list[tuple[int, 
 def _blocks_spans(blocks: Blocks, party: int, track: Track) -> Iterator[_Span]:
     """A viewer refuses spans that overlap on one track, so async steps are spread over others."""
     operations, clock, report = blocks.plan.actors[party - 1].operations, track.clock, track.mailbox
-    events, timed = list(_with_unfinished(track)), report.busy_ns if report else {}
+    events, batches = _with_batches(blocks, party, track.events)
+    events += _with_unfinished(track._replace(events=()))
+    timed = report.busy_ns if report else {}
     position_of = {n: blocks.compute(Address(party, n))[0] for n in timed}
     is_async = set(position_of.values())
     if report is not None and track.last is not None:
@@ -266,11 +268,34 @@ def _blocks_spans(blocks: Blocks, party: int, track: Track) -> Iterator[_Span]:
         values = [(operation.channel, event.item)] if isinstance(operation, Write) else []
         if isinstance(operation, Take):
             values = _taken(blocks, party, operation.port, event.item)
-        label, position = blocks[address].label, {unit: event.item} if unit else None
+        position: dict[str, Any] = {unit: event.item} if unit else {}
+        if (batch := batches.get(event)) is not None:
+            position |= {"calls": len(batch), "executions": list(dict.fromkeys(batch))}
+        label = blocks[address].label
         for kind, start, end in _parts(operation, event):
             name = label if kind == "computing" else f"{label}: {kind}"
             ends = clock(start), clock(end)
             yield _Span(party, thread, name, kind, *ends, event.execution, values, position)
+
+
+def _with_batches(
+    blocks: Blocks, party: int, recorded: Iterable[Event]
+) -> tuple[list[Event], dict[Event, list[int]]]:
+    """A batch's first call has its time, and is kept, with the executions of all its calls. Each
+    further call begins just as the result of the one before has been written."""
+    batched = [address for address in blocks.of(party) if blocks[address].batch is not None]
+    ends = {blocks.compute(address)[0]: blocks[address].operations.stop for address in batched}
+    events: list[Event] = []
+    batches: dict[Event, list[int]] = {}
+    first = last = None
+    for event in recorded:
+        if (at := event.operation) in ends:
+            if first and last and last.end_ns == event.start_ns and at <= last.operation < ends[at]:
+                batches[first].append((last := event).execution)
+                continue
+            batches[first := event] = [event.execution]
+        events.append(last := event)
+    return events, batches
 
 
 class _Lanes:

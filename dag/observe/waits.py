@@ -6,6 +6,7 @@ a value is checked against how far that value's writer has got.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from .. import text
@@ -13,7 +14,8 @@ from ..compiler.flow import DRIVER
 from ..compiler.mailbox import Kind, Lag, PortMode, Put, Take
 from ..compiler.plan import CollectiveOp, Compute, Write
 from .blocks import STEP_KINDS, Address, Blocks
-from .mailboxes import MailboxReport, Progress, Task
+from .mailboxes import Call, MailboxReport, Progress, Task
+from .readings import Reading
 from .snapshot import Snapshot
 
 
@@ -49,7 +51,10 @@ class Waits:
         self._reports: dict[int, MailboxReport] = {
             party: state.mailbox for party, state in self._states.items() if state.mailbox
         }
-        self._on_thread = {party: self._threads_activity(party) for party in self._states}
+        self._on_thread = {
+            party: self._threads_activity(party, state.reading)
+            for party, state in self._states.items()
+        }
         #: By party, the longest at it first.
         self._in_tasks = {
             party: [self._task_activity(party, task) for task in report.tasks if task.placed_ns]
@@ -59,6 +64,11 @@ class Waits:
         for party, own in self._on_thread.items():
             for one in filter(None, (own, *self._in_tasks.get(party, ()))):
                 self._running.setdefault(one.execution, []).append(one)
+        for party, report in self._reports.items():
+            for block, batches in report.batches.items():
+                for execution, call in batches.calls.items():
+                    if (one := self._in_batch(Address(party, block), execution, call)) is not None:
+                        self._running.setdefault(execution, []).append(one)
 
     # What the actors are doing.
 
@@ -79,9 +89,9 @@ class Waits:
             return Activity(party, "idle", "is idle", seconds)
         return Activity(party, "waiting", "has no step that it can run", seconds)
 
-    def _threads_activity(self, party: int) -> Activity | None:
+    def _threads_activity(self, party: int, reading: Reading | None) -> Activity | None:
         state = self._states[party]
-        if (reading := state.reading) is None:
+        if reading is None:
             return None
         seconds = (reading.now_ns - reading.since_ns) / 1e9
         if reading.is_queued or (reading.current is None and state.elsewhere):
@@ -100,14 +110,16 @@ class Waits:
             kind, label = "reading", f"is reading {self.blocks.sender(party, operation.port)}"
         else:
             label, method = f"is running {label}", self._method(address)
-        words = f"{label} for {self.blocks.position(address, reading.execution, reading.item)}"
+        what = self.blocks.work if isinstance(operation, Compute) else self.blocks.position
+        words = f"{label} for {what(address, reading.execution, reading.item)}"
         item = reading.item if self.blocks.unit(address) else None
         return Activity(party, kind, words, seconds, state.stack, method, reading.execution, item)
 
     def _task_activity(self, party: int, task: Task) -> Activity:
         address, reading = Address(party, task.block), self._states[party].reading
         assert reading is not None
-        words = f"is running {self._step(address, task.execution, task.item)}"
+        work = self.blocks.work(address, task.execution, task.item)
+        words = f"is running {self.blocks[address].label} for {work}"
         return Activity(
             party,
             "running",
@@ -118,6 +130,30 @@ class Waits:
             task.execution,
             task.item if self.blocks.unit(address) else None,
         )
+
+    def _in_batch(self, address: Address, execution: int, call: Call) -> Activity | None:
+        """A batch is known by one of its calls. This is its work for any other."""
+        party, reading = address.party, self._states[address.party].reading
+        assert reading is not None
+        if not call.is_running or execution == call.leader:
+            return None
+        if call.leader is not None:
+            task = self._task_of(address, call.leader)
+            if task is None or not task.placed_ns:
+                return None
+            return self._task_activity(party, task._replace(execution=execution, item=call.item))
+        if reading.execution == execution or reading.current != self.blocks.compute(address)[0]:
+            return None
+        return self._threads_activity(party, replace(reading, execution=execution, item=call.item))
+
+    def _task_of(self, address: Address, execution: int) -> Task | None:
+        tasks = self._reports[address.party].tasks
+        return next((one for one in tasks if one[:2] == (execution, address.block)), None)
+
+    def _call(self, address: Address, execution: int) -> Call | None:
+        """The one that a batched step has gathered."""
+        batches = self._reports[address.party].batches.get(address.block)
+        return batches.calls.get(execution) if batches else None
 
     def _method(self, address: Address) -> str | None:
         _, call = self.blocks.compute(self.blocks.opener(address))
@@ -152,6 +188,7 @@ class Waits:
         for party in self._reports:
             found += self._queued(party, execution)
             found += self._without_place(party, execution)
+            found += self._without_batch(party, execution)
         # A collective, and a reservation for one, mostly wait for some other cause.
         found = [one for one in found if one.state != "communicating"] or found
         if not (found or others):
@@ -211,6 +248,8 @@ class Waits:
         block, party, item = self.blocks[address], address.party, progress.item
         if block.kind is Kind.ITERATOR:
             return False
+        if (call := self._call(address, execution)) is not None:
+            return not call.is_running
         if progress.phase != "waiting" or progress.cause != "port":
             return progress.phase == "ready" and progress.cause != "guard"
         ports = self.blocks.mailboxes[party].ports
@@ -225,7 +264,8 @@ class Waits:
     def _queued(self, party: int, execution: int) -> Iterator[Activity]:
         """The first of its steps that wait for the actor's thread."""
         ahead = self._on_thread[party]
-        if ahead is not None and ahead.execution == execution:
+        running = self._running.get(execution, ())
+        if ahead is not None and any(one[:2] == ahead[:2] for one in running):
             return
         for address, progress in self._unfinished(party, execution):
             if self._is_due(address, execution, progress):
@@ -252,6 +292,30 @@ class Waits:
             else:
                 words = f"has yet to run {step}, as its event loop or its max_concurrency is taken"
                 yield Activity(party, "busy", words, stack=task.stack)
+
+    def _without_batch(self, party: int, execution: int) -> Iterator[Activity]:
+        """The calls that wait although the actor's thread is free."""
+        for number, batches in self._reports[party].batches.items():
+            block, call = (
+                self.blocks[address := Address(party, number)],
+                batches.calls.get(execution),
+            )
+            if call is None or self._on_thread[party] is not None or block.batch is None:
+                continue
+            words = f"has yet to run {self._step(address, execution, call.item)}"
+            tasks = [one for one in self._reports[party].tasks if one.block == number]
+            if call.is_running:
+                if call.leader not in (None, execution):
+                    yield from self._without_place(party, call.leader)
+            elif running := [self._task_activity(party, one) for one in tasks if one.placed_ns]:
+                words = f"{words}, as it {running[0].words}"
+                yield running[0]._replace(words=words, seconds=running[-1].seconds)
+            elif block.batch.max_wait:
+                wait = text.duration(block.batch.max_wait)
+                words = f"{words}, as it waits up to {wait} (max_wait) for the batch to fill"
+                yield Activity(party, "waiting", words)
+            elif block.joint is None:
+                yield Activity(party, "waiting", words, 0.0)
 
     def _joints(self, execution: int) -> Iterator[tuple[int, Address, int]]:
         """Those that the execution is ready for on some actor, with that block and its item."""
@@ -320,12 +384,12 @@ class Waits:
         party, block, opener = address.party, self.blocks[address], self.blocks.opener(address)
         if progress.phase == "finished":
             return "has ended"
+        if (call := self._call(address, execution)) is not None:
+            return "is running in a batch" if call.is_running else "waits for a batch"
         if progress.phase == "suspended" and block.joint is not None:
             return "waits for its other members"
         if progress.phase == "suspended":
-            tasks = self._reports[party].tasks
-            task = next((one for one in tasks if one[:2] == (execution, address.block)), None)
-            if task is None:
+            if (task := self._task_of(address, execution)) is None:
                 return "waits for its iterator"
             return "is running" if task.placed_ns else "is ready"
         if progress.phase == "running":

@@ -35,9 +35,29 @@ def report(program: UnorderedProgram, executions: Sequence[int], has_stacks: boo
         tasks,
         list(busy_ns.items()),
         [meter.report() for meter in program.tasks.meters.values()],
+        list(_batches(program, executions)),
         places,
         *program.reserved_for(),
     ]
+
+
+def _batches(program: UnorderedProgram, executions: Sequence[int]) -> Iterator[Any]:
+    wanted = set(executions)
+    live = [one for one in program.mailbox.live() if one.number in wanted]
+    for block, batcher in program.batchers().items():
+        leaders = {
+            call.queue.activation.number: task.activation.number
+            for task, calls in batcher.running().items()
+            for call in calls
+        }
+        calls = [
+            (one.number, call.item, call not in batcher.waiting, leaders.get(one.number))
+            for one in live
+            if (queue := one.memo(block)) is not None
+            for call in tuple(queue.calls)[:1]
+        ]
+        sizes = list(dict.copy(batcher.sizes).items())
+        yield block, sizes, batcher.full, len(batcher.waiting), calls
 
 
 def _executions(program: UnorderedProgram, numbers: Sequence[int]) -> Iterator[Any]:
