@@ -24,7 +24,7 @@ import msgpack
 
 from ..interrupts import is_interrupt
 
-VERSION = 6
+VERSION = 7
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tensorwire.channels.testing import current_simulation, simulated_gpus
-from tensorwire.dag import Loop, allreduce, cond
+from tensorwire.dag import Loop, allreduce, batched, cond
 from tests.accelerators.test_simulated_gpus import copies, device_memory, reset, transfers
 from tests.dag.helpers import repeat
 from tests.dataflow.stages import Journal, Stage, compiled, read_until, take
@@ -40,6 +40,14 @@ class GpuStage(Stage):
     def increment(self, tensor):
         assert tensor.is_cuda
         return tensor + 1
+
+    @batched(max_size=3, max_wait=1000)
+    def increment_three(self, tensors):
+        return list(map(self.increment, tensors))
+
+    @batched(max_size=8)
+    def means(self, tensors):
+        return [(self.mean(tensor), len(tensors)) for tensor in tensors]
 
 
 @pytest.fixture(scope="module")
@@ -228,3 +236,37 @@ def test_a_death_in_mid_stream_closes_the_generator_and_the_graph_recovers(
         graph.recover(MAX_WAIT)
         assert graph.execute(0, 5, None).get() == list(range(5))
     ray.kill(writer), ray.kill(victim)
+
+
+def test_a_batchs_tensors_reach_the_next_batched_step_together(edge):
+    writer, reader, options, count = edge
+
+    def build(number):
+        tensor = writer.increment_three.bind(writer.make.bind(number))
+        return reader.means.bind(tensor.with_tensor_transport())
+
+    with compiled(build, **options) as graph:
+        assert [mean for mean, _ in graph.map(range(3))] == [1, 2, 3]
+        before = count()
+        assert list(graph.map(range(3, 6))) == [(4, 3), (5, 3), (6, 3)]
+        assert count() == before + 3
+
+
+def test_a_batched_tensor_parallel_loop_runs_one_collective_in_each_turn(stages, ask):
+    shards = stages[:2]
+
+    def build(inp):
+        with Loop(*[shard.make.bind(inp[0], inp[1]) for shard in shards], max_turns=4) as loop:
+            parts = [s.increment_three.bind(x) for s, x in zip(shards, loop.state, strict=True)]
+            totals = allreduce.bind(parts)
+            loop.repeat(*totals, until=False)
+            means = [s.mean.bind(total) for s, total in zip(shards, totals, strict=True)]
+        return means
+
+    with compiled(build) as graph:
+        before = len(ask(shards[0], transfers))
+        submitted = [graph.execute(n, 2 + n) for n in range(3)]
+        for n, refs in enumerate(submitted):
+            expected = [(n + 2) * 2**turn - 2 for turn in range(1, 5)]
+            assert [ref.get() for ref in refs] == [expected] * 2
+        assert len(ask(shards[0], transfers)) == before + 4

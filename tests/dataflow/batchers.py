@@ -135,3 +135,34 @@ def count_waiting(_actor):
 
 def until_waiting(ray, actor, count):
     eventually(lambda: ray.get(actor.__ray_call__.remote(count_waiting)) == count)
+
+
+def results(refs):
+    """With the class of an error in its place."""
+
+    def result(ref):
+        try:
+            return ref.get()
+        except Exception as error:
+            return type(getattr(error, "cause", error))
+
+    return list(map(result, refs))
+
+
+@pytest.fixture
+def batches(ray):
+    return lambda actor: ray.get(actor.history.remote())
+
+
+@pytest.fixture
+def together(new_gate):
+    """Executes all of the inputs while the actor is busy. `execute` takes one of them."""
+
+    def run(actor, graph, inputs, execute=None):
+        busy(actor, gate := new_gate())
+        refs = list(map(execute or graph.execute, inputs))
+        graph.status()  # which the actor answers after they have crossed any network
+        gate.open()
+        return refs
+
+    return run

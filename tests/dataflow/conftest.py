@@ -10,5 +10,11 @@ from tests.dag.conftest import (  # noqa: F401
     spawn,
     workers,
 )
-from tests.dataflow.batchers import async_batchers, batchers, main_thread_batchers  # noqa: F401
+from tests.dataflow.batchers import (  # noqa: F401
+    async_batchers,
+    batchers,
+    batches,
+    main_thread_batchers,
+    together,
+)
 from tests.dataflow.stages import async_stages, journal, new_feed, source, stages  # noqa: F401

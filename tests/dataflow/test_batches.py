@@ -11,44 +11,13 @@ from tensorwire.dag import CompileError, Loop, batched, cond
 from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
 
-from .batchers import Batcher, busy, until_waiting
+from .batchers import Batcher, busy, results, until_waiting
 from .stages import compiled, output_of, read_until, take
 
 
 @pytest.fixture
 def actor(batchers):
     return batchers[0]
-
-
-@pytest.fixture
-def batches(ray):
-    return lambda actor: ray.get(actor.history.remote())
-
-
-@pytest.fixture
-def together(new_gate):
-    """Executes all of the inputs while the actor is busy."""
-
-    def execute(actor, graph, inputs):
-        busy(actor, gate := new_gate())
-        refs = [graph.execute(one) for one in inputs]
-        graph.status()  # which the actor answers after they have crossed any network
-        gate.open()
-        return refs
-
-    return execute
-
-
-def results(refs):
-    """With the class of an error in its place."""
-
-    def result(ref):
-        try:
-            return ref.get()
-        except Exception as error:
-            return type(getattr(error, "cause", error))
-
-    return list(map(result, refs))
 
 
 def test_a_batch_takes_all_that_waits_and_a_lone_call_does_not_wait(

@@ -220,17 +220,22 @@ int run_actions(BlockState *state, int first, PyObject *first_action, PyObject *
     return failed ? -1 : conclude(state, block, mailbox->verdict);
 }
 
-/* Returns whether it must make way for what came while it waited for the lock, or -1. */
+/* For what came while it waited for the lock. */
+static bool must_make_way(BlockState *state) {
+    Mailbox *mailbox = state->activation->mailbox;
+    if (state->phase == BLOCK_FINISHED || mailbox_has_events(mailbox)) return true;
+    const BlockState *next = state->ready_ns ? mailbox_next_ready(mailbox) : NULL;
+    return next && next->activation->priority > state->activation->priority;
+}
+
+/* Returns whether it has made way, or -1. */
 static int run_item(BlockState *state, const Block *block) {
     Mailbox *mailbox = state->activation->mailbox;
     /* The step may take long, and what is finished must not wait for it. */
     if (!(block->flags & BLOCK_BRIEF) && mailbox_flush(mailbox)) return -1;
     int result = executor_enter(mailbox->executor, block->first_action, state->activation->number,
                                 state->index);
-    if (result > 0)
-        result = mailbox_receive(mailbox)
-                     ? -1
-                     : state->phase == BLOCK_FINISHED || mailbox_has_events(mailbox);
+    if (result > 0) result = mailbox_receive(mailbox) ? -1 : must_make_way(state);
     if (!result)
         result = run_actions(state, block->first_action, NULL,
                              PyList_GetSlice(block->blank, 0, PY_SSIZE_T_MAX), 0);
@@ -256,7 +261,11 @@ static int serve_items(BlockState *state, uint64_t until_ns) {
         if (mailbox->now_ns >= until_ns || mailbox->has_cut_in || mailbox_has_events(mailbox)) break;
     }
     if (state->phase == BLOCK_RUNNING) state->phase = BLOCK_IDLE;
-    block_wake(state, result > 0);
+    if (result > 0 && state->phase == BLOCK_IDLE) { /* it keeps its place */
+        state->phase = BLOCK_QUEUED;
+        insert_by_rank(&mailbox->ready, &state->link);
+    }
+    block_wake(state, false);
     return result < 0 ? -1 : 0;
 }
 

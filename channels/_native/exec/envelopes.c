@@ -236,6 +236,8 @@ static int open_envelope(Mailbox *self, int peer, Envelope envelope, const char 
         return PyErr_SetString(PyExc_ValueError, "an envelope is malformed"), -1;
     Activation *activation;
     if (activation_find(self, envelope.execution, envelope.priority, &activation)) return -1;
+    /* A notice, which has no priority, may have been the first to name the execution. */
+    if (activation && envelope.priority) activation->priority = envelope.priority;
     if (envelope.kind == ENVELOPE_BESIDE) return expect_beside(self, number, activation, envelope);
     if (!activation) return self->edges[number].dropped += envelope.kind == ENVELOPE_VALUE, 0;
     switch (envelope.kind) {

@@ -27,12 +27,25 @@ from .headers import HeaderExchange, Home, Shape, first_frame, make_header
 #: An allreduce on the host of up to this much, from all members together, travels with its headers.
 _INLINE_BYTES = 128 << 10
 _ON_HOST = (CPUCommunicator, GlooCommunicator)
+#: These send each member its own part of an input.
+SPLITTING = ("reducescatter", "alltoall")
 
 
 class Prepared(NamedTuple):
     header: Message
     #: Takes the headers, calls the communicator, and returns the results.
     run: Callable[[list[Any]], list[Any]] | None
+
+
+def result_shape(kind: str, size: int, shape: Shape) -> Shape:
+    if kind == "allgather":
+        return (size * shape[0], *shape[1:]) if shape else (size,)
+    if kind in SPLITTING and (not shape or shape[0] % size):
+        raise ValueError(
+            f"{kind} splits axis 0 equally among its {size} members, "
+            f"which it cannot do with shape {tuple(shape)}"
+        )
+    return (shape[0] // size, *shape[1:]) if kind == "reducescatter" else shape
 
 
 class CollectiveCall:
@@ -127,19 +140,8 @@ class CollectiveCall:
         device = "cpu" if on_host else self._accelerator.device
         return self._prepare_one(ndarrays.empty(library, shape, dtype, device))(headers)
 
-    def _result_shape(self, shape: Shape) -> Shape:
-        size = self._size
-        if self._kind == "allgather":
-            return (size * shape[0], *shape[1:]) if shape else (size,)
-        if self._kind in ("reducescatter", "alltoall") and (not shape or shape[0] % size):
-            raise ValueError(
-                f"{self._kind} splits axis 0 equally among its {size} members, "
-                f"which it cannot do with shape {tuple(shape)}"
-            )
-        return (shape[0] // size, *shape[1:]) if self._kind == "reducescatter" else shape
-
     def _prepare_one(self, array: Any) -> Callable[[list[Any]], list[Any]]:
-        shape = self._result_shape(array.shape)
+        shape = result_shape(self._kind, self._size, array.shape)
         source = self._within_reach(array)
         has_result = self._kind != "reduce" or self._is_root
         result = self._allocate(source, shape) if has_result else None

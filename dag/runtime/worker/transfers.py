@@ -8,6 +8,7 @@ that could keep a peer waiting for ever, they work on a copy, without the lock.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -145,14 +146,27 @@ class Transfers:
 
         return finish
 
-    def collective(self, operation: CollectiveOp) -> Action:
+    def packed_collective(self, operation: CollectiveOp) -> Callable[..., Any]:
+        """For a batch. It reports no error: the calls then run one by one, which finds whose."""
+        from .packed_collectives import PackedCollective
+
+        of_one = replace(operation, args=(0,), results=(1,), done=None)
+        collective = self.collective(of_one, Failure.of)
+
+        def run(array: Any) -> Any:
+            collective(slots := [array, None, None])
+            return slots[1]
+
+        return PackedCollective(operation, self._exchanges[operation.group], run, self._unlock)
+
+    def collective(self, operation: CollectiveOp, on_error: Fail | None = None) -> Action:
         from .collectives import CollectiveCall, Prepared  # only now, as it imports NumPy
 
         exchange = self._exchanges[operation.group]
         call = CollectiveCall(operation, self._accelerator, exchange, self._names)
         label, uses, inputs = operation.label, operation.uses, operation.args
 
-        actor = self._actor
+        actor, fail = self._actor, on_error or self._fail
 
         def prepare(slots: Slots) -> Prepared | Failure:
             if (failure := failure_before(slots, uses)) is not None:
@@ -160,7 +174,7 @@ class Transfers:
             try:
                 return call.prepare([slots[slot] for slot in inputs])
             except BaseException as error:
-                return self._fail(error, label, f"preparing it in {self._names[exchange.party]}")
+                return fail(error, label, f"preparing it in {self._names[exchange.party]}")
 
         def agree(own: Prepared | Failure, headers: list[Any]) -> Prepared | Failure:
             if isinstance(own, Failure):
@@ -168,7 +182,7 @@ class Transfers:
             try:
                 return call.agree(own, headers)
             except ValueError as error:
-                return self._fail(error.with_traceback(None), label, "")
+                return fail(error.with_traceback(None), label, "")
 
         def collective(slots: Slots) -> None:
             own = first = prepare(slots)

@@ -53,6 +53,9 @@ class Runtime(Protocol):
     def as_step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """On the main thread, if the steps run there."""
 
+    def annotated(self, action: Action, label: str) -> Action:
+        """Named for other profilers."""
+
     def in_turn(self, turn: int) -> AbstractContextManager[None]:
         """Around an async step in lockstep."""
 

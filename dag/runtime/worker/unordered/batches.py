@@ -47,6 +47,9 @@ class BatchedStep:
 class Batcher:
     """For the scheduler's thread."""
 
+    #: Whether a pause or a cancellation can stop a batch that has been chosen.
+    _may_stop = True
+
     def __init__(self, runtime: Runtime, own: BatchedStep) -> None:
         self._runtime, self._mailbox, self._own = runtime, runtime.mailbox, own
         self._block, operation = own.block, own.operation
@@ -120,7 +123,7 @@ class Batcher:
         if not queue.is_busy:
             return self._finish_closing(queue)
         for task, calls in tuple(self._running.items()):
-            if task.may_be_held and not task.is_closed and all(one.queue.then for one in calls):
+            if self._may_stop and not task.is_closed and all(one.queue.then for one in calls):
                 task.close(partial(self._on_task_closed, task))
 
     def _finish_closing(self, queue: Queue) -> None:
@@ -142,17 +145,18 @@ class Batcher:
         """The batch that is due, or else when one may be, in monotonic ns."""
         if self._groups is None:
             self._groups = self._candidates()
-        if not self._groups:
-            return None, None
+        return self._first_due(self._groups) if self._groups else (None, None)
+
+    def _first_due(self, groups: list[Group]) -> tuple[Group | None, int | None]:
         now, is_receiving, times = time.monotonic_ns(), self._mailbox.is_receiving, []
-        for group in self._groups:
+        for group in groups:
             due_ns = group.due_ns
             if is_receiving and not group.is_full:
                 due_ns = max(due_ns, max(call.added_ns for call in group.calls) + _ARRIVAL_NS)
             if due_ns <= now:
                 return group, None
             times.append(due_ns)
-        return None, min(times)
+        return None, min(times, default=None)
 
     def _candidates(self) -> list[Group]:
         groups = self.waiting.groups(self.waiting, self._mailbox.held_below)
@@ -173,7 +177,7 @@ class Batcher:
         self, first: Call, step: Callable[[Outcomes], None], ns: int = 0, gathers: bool = False
     ) -> None:
         place = self._block, self._own.position, first.queue.activation.number, first.item
-        self._mailbox.run_batch(*place, step, ns, gathers)
+        self._mailbox.run_batch(*place, self._runtime.annotated(step, self._label), ns, gathers)
 
     def _run_next(self, outcomes: Outcomes) -> None:
         """More calls may have come, or some have been cancelled, since the batch was chosen."""
@@ -250,10 +254,10 @@ class Batcher:
 
     # On an async actor.
 
-    def _start(self, calls: list[Call], call: Callable[[], Any], may_be_held: bool = True) -> None:
+    def _start(self, calls: list[Call], call: Callable[[], Any]) -> None:
         assert self._own.step is not None
         task = StepTask(self._own.step, call, [])
-        task.may_be_held, self._running[task] = may_be_held, calls
+        task.may_be_held, self._running[task] = self._may_stop, calls
         for one in calls:
             one.queue.is_busy = True
         oldest = min(calls, key=lambda one: one.queue.activation.number)  # which a pause holds

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .....channels._native._core import VERDICT_SUSPENDED, Activation, Mailbox, RingClosed
 from .....channels.codec import Message
@@ -65,8 +65,9 @@ class JointBlock:
     def vote(self, slots: Slots) -> None:
         """The action in the place of the step's own."""
         mailbox = self._mailbox
-        ticket = Ticket(self._joint, mailbox.activation.number, mailbox.item)
-        mailbox.activation.memo(self._block, Vote(mailbox.activation, ticket, slots.copy()))
+        activation = mailbox.activation
+        ticket = Ticket(self._joint, activation.number, mailbox.item, priority=activation.priority)
+        activation.memo(self._block, Vote(activation, ticket, slots.copy()))
         mailbox.verdict = VERDICT_SUSPENDED
         self._reservations.vote(ticket)
 
@@ -74,14 +75,17 @@ class JointBlock:
         activation = self._mailbox.find(execution)
         return activation is None or activation.is_finished(self._block)
 
-    def commit(self, ticket: Ticket) -> bool:
+    def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
         activation = self._mailbox.find(ticket.execution)
         if activation is None or activation.is_finished(self._block):
-            return False
+            return ticket, False
         vote = activation.memo(self._block)
         self._reservations.check(vote and vote.ticket, ticket)
         vote.is_committed, self._committed = True, vote
-        return True
+        return ticket, True
+
+    def on_decided(self, ticket: Ticket) -> None:
+        pass
 
     def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
         vote = self._committed
@@ -113,48 +117,75 @@ class _Transfer:
     def is_over(self, execution: int) -> bool:
         return False
 
-    def commit(self, ticket: Ticket) -> bool:
-        return True
+    def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
+        return ticket, True
+
+    def on_decided(self, ticket: Ticket) -> None:
+        pass
 
     def skip(self, ticket: Ticket) -> None:
         raise RuntimeError("a transfer was refused")
+
+
+class _Queued(NamedTuple):
+    activation: Activation
+    item: int
+    size: int
+    message: Message
+    tensors: list[Any]
 
 
 class Sending(_Transfer):
     """Works on a copy of the tensors, so it needs no lock and the actor's steps can go on."""
 
     def __init__(self, joint: int, sender: TensorSender, label: str) -> None:
-        self._joint, self._sender, self._label = joint, sender, label
+        self.joint, self._sender, self._label = joint, sender, label
         sender.copies, sender.keeps_order = True, False
-        self._queued: dict[Ticket, tuple[Activation, Message, list[Any]]] = {}
+        #: By the identity of their ticket.
+        self._queued: dict[tuple[int, ...], list[_Queued]] = {}
+        #: Whether values share a ticket until it is reserved, so that a batch's stay together.
+        self.joins = False
+        self._open: list[_Queued] | None = None
 
     def attach(self, mailbox: Mailbox, reservations: Reservations) -> None:
         self._mailbox, self._reservations = mailbox, reservations
-        reservations.members[self._joint] = self
+        reservations.members[self.joint] = self
 
     def queue(self, message: Message) -> int:
         activation, tensors = self._mailbox.activation, self._sender.take_tensors()
         size = size_of(message) + sum(tensor.nbytes for tensor in tensors)
-        ticket = Ticket(self._joint, activation.number, self._mailbox.item, size)
-        self._queued[ticket] = activation, detached(message), tensors
+        value = _Queued(activation, self._mailbox.item, size, detached(message), tensors)
         activation.pin()
+        if self._open is not None:
+            self._open.append(value)
+            return size
+        ticket = Ticket(self.joint, activation.number, value.item, priority=activation.priority)
+        values = self._queued[ticket.identity] = [value]
+        self._open = values if self.joins else None
         self._reservations.vote(ticket)
         return size
 
+    def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
+        if (values := self._queued[ticket.identity]) is self._open:
+            self._open = None
+        calls = [(v.activation.number, v.item, v.size, v.activation.priority) for v in values]
+        return ticket._replace(calls=calls), True
+
     def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
-        activation, message, tensors = self._queued.pop(ticket)
-        try:
-            self._sender.ring.send(message)
-            self._sender.transmit(tensors)
-        except RingClosed:
-            raise
-        except BaseException as error:
-            raise CommunicatorFailed(error, self._label, "sending its tensors") from None
-        activation.unpin()
+        for value in self._queued.pop(ticket.identity):
+            try:
+                self._sender.ring.send(value.message)
+                self._sender.transmit(value.tensors)
+            except RingClosed:
+                raise
+            except BaseException as error:
+                raise CommunicatorFailed(error, self._label, "sending its tensors") from None
+            value.activation.unpin()
         on_left()
 
     def close(self) -> None:
         self._queued.clear()
+        self._open = None
 
 
 class Receiving(_Transfer):
@@ -170,6 +201,11 @@ class Receiving(_Transfer):
         reservations.members[self._joint] = self
 
     def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
+        for call in ticket.calls:
+            self._receive(*call)
+        on_left()
+
+    def _receive(self, execution: int, item: int, size: int, priority: int) -> None:
         try:
             arrival = self._receiver.unpack(self._receiver.ring.receive() or b"")
         except RingClosed:
@@ -177,9 +213,9 @@ class Receiving(_Transfer):
         except BaseException as error:
             raise CommunicatorFailed(error, self._label, "receiving its tensors") from None
         held = self._hold(lambda: arrival.finish())
-        if (activation := self._mailbox.find(ticket.execution)) is not None:
-            activation.deliver(self._edge, ticket.item, held, ticket.size)
-        on_left()
+        if (activation := self._mailbox.find(execution)) is not None:
+            activation.priority = priority  # such an edge has no envelopes
+            activation.deliver(self._edge, item, held, size)
 
     def close(self) -> None:
         pass

@@ -10,6 +10,8 @@ from collections.abc import Coroutine, Generator
 from time import monotonic_ns
 from typing import Any
 
+from .places import Places
+
 #: An idle loop may take this long to wake, so a shorter delay is no sign of other work.
 _WAKING_NS = 1_000_000
 
@@ -75,15 +77,15 @@ class LoopMeter:
         if self._asked is not None:  # so far it has waited only for this turn
             self._asked = now, turns.ns
 
-    async def acquire(self, places: asyncio.Semaphore) -> None:
+    async def acquire(self, places: Places, priority: int) -> None:
         if not places.locked():
-            await places.acquire()
+            await places.acquire(priority)
             return
         if not self._without_place:
             self._no_place_since_ns = monotonic_ns()
         self._without_place += 1
         try:
-            await places.acquire()
+            await places.acquire(priority)
         finally:
             self._without_place -= 1
             if not self._without_place:

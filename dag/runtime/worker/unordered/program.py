@@ -23,7 +23,7 @@ from ...assignment import Assignment, this_driver
 from ...mailbox import open_mailbox
 from ..base_program import BaseProgram, check_batching
 from ..transfers import HALTED, Action, Slots, Transfers
-from . import admission, reservations
+from . import admission, joint_batches, reservations
 from .actions import BlockActions, arguments_of
 from .admission import Admission
 from .batches import BatchedStep, Batcher, Batchers
@@ -31,7 +31,8 @@ from .calls import NO_LIMIT, Rank
 from .cleanup import Cleanup
 from .edges import Edges
 from .failures import Failures
-from .joints import JointBlock, Turns
+from .joint_batches import CollectiveBatcher, JointBatcher
+from .joints import JointBlock, Sending, Turns
 from .midway import Hold
 from .notices import Notices
 from .reservations import Reservations
@@ -67,6 +68,7 @@ class UnorderedProgram(BaseProgram):
         self.stopping, self.loading = self._stopping, self._loading
         self.turns = Turns()
         self._batchers = Batchers()
+        self._joint_batchers: dict[int, JointBatcher] = {}
         batched = (block.operations for block in self.plan.blocks if block.batch)
         self._batched_steps = {id(actor.operations[at]) for own in batched for at in own}
         self._limited = {n for n, scope in enumerate(self.scopes) if scope.max_active is not None}
@@ -116,10 +118,11 @@ class UnorderedProgram(BaseProgram):
     def _prepare(self, assignment: Assignment) -> None:
         assert assignment.dataflow is not None
         mailbox, mesh = self.mailbox, self.mesh
+        joints = self._joints = assignment.dataflow.joints
         self.tasks = Tasks(mailbox, self.notifier)
         self._reservations = Reservations(
             mesh.party,
-            assignment.dataflow.joints,
+            joints,
             self._notices.send,
             self._notices.flush_to,
             self.tasks.post,
@@ -128,6 +131,8 @@ class UnorderedProgram(BaseProgram):
         self._hold = Hold(self.tasks, self._reservations)
         for transfer in self.edges.transfers:
             transfer.attach(mailbox, self._reservations)
+            if isinstance(transfer, Sending):
+                transfer.joins = self._is_from_batch(joints[transfer.joint].channel)
         self._transfers = Transfers(mesh, assignment, self._fail, self.serial_actor, self._unlock)
         self._any_step: Step | None = None
         by_position: dict[int, Action] = {}
@@ -149,6 +154,7 @@ class UnorderedProgram(BaseProgram):
             protocol.CLOSE: self.failures.on_close,
             protocol.ABORT: self.failures.on_abort,
             admission.EXITED: lambda loop, execution: self.admissions[loop].on_exited(execution),
+            joint_batches.OFFER: lambda joint, *own: self._joint_batchers[joint].on_offer(*own),
             reservations.VOTE: self._reservations.on_vote,
             reservations.RESERVE: self._reservations.on_reserve,
             reservations.GO: self._reservations.on_go,
@@ -177,18 +183,35 @@ class UnorderedProgram(BaseProgram):
         assert self.serial_actor is not None
         return partial(self._handover.to_actors_thread, self.serial_actor, self._wake, function)
 
+    def annotated(self, action: Action, label: str) -> Action:
+        return self.annotations.around([action], [label])[0]
+
     def in_turn(self, turn: int) -> AbstractContextManager[None]:
         return self.local.async_step(turn)
 
+    def _is_from_batch(self, channel: int | None) -> bool:
+        block = next(edge.block for edge in self.plan.edges if edge.channel == channel)
+        return block is not None and self.plan.blocks[block].batch is not None
+
     def _batched(self, number: int, operation: Compute) -> Action:
-        own, step = self._blocks[number], self.async_step(operation)
-        method = own.sync_method(operation) if step is None else self.method(operation)
+        own, joint = self._blocks[number], self.plan.blocks[number].joint
         place = number, own.position, operation, own.arguments
-        batching = batching_of(self.method(operation))
-        batcher = self._batchers[number] = Batcher(
-            self, BatchedStep(*place, batching, method, step)
-        )
-        own.on_load_error = batcher.on_load_error
+        if isinstance(operation, CollectiveOp):
+            step = BatchedStep(*place, None, self._transfers.packed_collective(operation))
+        else:
+            method, where = self.method(operation), self.async_step(operation)
+            call = own.sync_method(operation) if where is None else method
+            step = BatchedStep(*place, batching_of(method), call, where)
+        if joint is None:
+            batcher = Batcher(self, step)
+        else:
+            kind = CollectiveBatcher if isinstance(operation, CollectiveOp) else JointBatcher
+            parties = self._joints[joint].parties, self.mesh.party
+            batcher = kind(self, step, self._reservations, *parties, self._notices.send)
+            self._joint_batchers[joint] = batcher
+        if isinstance(batcher, CollectiveBatcher) and isinstance(operation, CollectiveOp):
+            batcher.alone = partial(self._collective, self._transfers.collective(operation))
+        self._batchers[number], own.on_load_error = batcher, batcher.on_load_error
         return batcher.gather
 
     def _in_joint(self, number: int, operation: Compute) -> Action:
@@ -202,7 +225,7 @@ class UnorderedProgram(BaseProgram):
         else:
             run = own.entering_async(step, operation)
             return JointBlock(self.mailbox, self._reservations, joint, number, run).vote
-        run = own.entering(*self.annotations.around([action], [operation.label]))
+        run = own.entering(self.annotated(action, operation.label))
         return JointBlock(self.mailbox, self._reservations, joint, number, run).vote
 
     def _collective(self, collective: Action, slots: Slots) -> None:
@@ -287,7 +310,9 @@ class UnorderedProgram(BaseProgram):
         self, activation: Activation, number: int, memo: list[Any], is_unchosen: bool
     ) -> None:
         block = self.plan.blocks[number]
-        if block.joint is not None:
+        if block.joint in self._joint_batchers:
+            self._joint_batchers[block.joint].forget(activation.number)
+        elif block.joint is not None:
             self._reservations.forget_votes(block.joint, activation.number)
         if is_unchosen and block.is_exit:
             self.failures.leave(activation, number)
@@ -386,6 +411,7 @@ class UnorderedProgram(BaseProgram):
             one[2] if type(one) is tuple and one[1:] else one for one in mailbox.events
         )
         mailbox.events.clear()
+        self._joint_batchers.clear()
         while self._batchers:
             self._batchers.popitem()[1].close()
         try:

@@ -8,6 +8,8 @@ R2  An actor has one reservation, for all of its graphs. Parties take theirs in 
 R3  A party whose block has ended refuses, and then all skip. One that has reserved can no longer
     refuse: it enters at GO even if the execution has been cancelled since.
 R4  Every message names its execution and item, and one that does not fit stops the graph.
+R5  A ticket may cover several calls. Each party may change that list as it reserves, and all act on
+    the one that comes with GO.
 
 tests/native has a model of this.
 """
@@ -17,7 +19,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ....compiler.mailbox import Joint
 
@@ -28,8 +30,17 @@ class Ticket(NamedTuple):
     joint: int
     execution: int
     item: int
-    #: Of a transfer's value.
-    size: int = 0
+    #: Tells a batch from an earlier one that was proposed with the same first call.
+    serial: int = 0
+    priority: int = 0
+    #: Of a batch or a transfer. Each begins with its execution and item.
+    calls: Sequence[Any] = ()
+    #: The calls that were proposed, and that a party will never run.
+    refused: Sequence[Any] = ()
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        return self.joint, self.execution, self.item, self.serial
 
 
 class Member(Protocol):
@@ -38,8 +49,11 @@ class Member(Protocol):
     def is_over(self, execution: int) -> bool:
         """Whether it will vote no more in this execution."""
 
-    def commit(self, ticket: Ticket) -> bool:
-        """Returns whether it will enter."""
+    def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
+        """The ticket to pass on, and whether it will enter."""
+
+    def on_decided(self, ticket: Ticket) -> None:
+        """At GO, whether or not it has committed."""
 
     def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
         """`turn` is the same on all parties, and rises on each. An async step leaves later."""
@@ -51,17 +65,20 @@ class Member(Protocol):
 
 
 class _Reservation:
-    """This process's, first come first served."""
+    """This process's. It goes to the highest priority, and then to who came first."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: The holder, and then those who wait, each with how to tell it.
-        self._queue: deque[tuple[object, Callable[[], None]]] = deque()
+        #: The holder, and then those who wait, each with how to tell it and its priority.
+        self._queue: deque[tuple[object, Callable[[], None], int]] = deque()
 
-    def request(self, owner: object, grant: Callable[[], None]) -> bool:
+    def request(self, owner: object, grant: Callable[[], None], priority: int) -> bool:
         """Returns whether it was free. If not, `grant` is called later, on any thread."""
         with self._lock:
-            self._queue.append((owner, grant))
+            place = len(self._queue)
+            while place > 1 and self._queue[place - 1][2] < priority:
+                place -= 1
+            self._queue.insert(place, (owner, grant, priority))
             return len(self._queue) == 1
 
     def holder(self) -> object:
@@ -123,7 +140,7 @@ class Reservations:
     def vote(self, ticket: Ticket) -> None:
         self._send(self._joints[ticket.joint].parties[0], VOTE, ticket)
 
-    def on_vote(self, fields: Sequence[int]) -> None:
+    def on_vote(self, fields: Sequence[Any]) -> None:
         ticket = Ticket(*fields)
         joint, key = self._joints[ticket.joint], (ticket.joint, ticket.execution)
         if joint.channel is None:
@@ -150,17 +167,18 @@ class Reservations:
         for ticket in tickets:
             self._begin(ticket)
 
-    def on_reserve(self, fields: Sequence[int], turn: int, runs: bool) -> None:
+    def on_reserve(self, fields: Sequence[Any], turn: int, runs: bool) -> None:
         ticket = Ticket(*fields)
         if not runs:
             return self._pass_on(ticket, turn, False)
         self._requests += 1
         granted = partial(self._on_granted, ticket, turn)
-        if _reservation.request(self, partial(self._post, granted)):
+        if _reservation.request(self, partial(self._post, granted), ticket.priority):
             granted()
 
     def _on_granted(self, ticket: Ticket, turn: int) -> None:
-        if runs := self.members[ticket.joint].commit(ticket):
+        ticket, runs = self.members[ticket.joint].commit(ticket)
+        if runs:
             self._reserved = ticket
         else:
             self._release()
@@ -176,8 +194,9 @@ class Reservations:
             self._flush_to(parties[:-1])  # they must have it before this party blocks
         self.on_go(ticket, turn, runs)
 
-    def on_go(self, fields: Sequence[int], turn: int, runs: bool) -> None:
+    def on_go(self, fields: Sequence[Any], turn: int, runs: bool) -> None:
         ticket = Ticket(*fields)
+        self.members[ticket.joint].on_decided(ticket)
         if runs:
             self.check(self._reserved, ticket)
             self._next_turn = turn + 1
@@ -186,7 +205,7 @@ class Reservations:
                 self.members[ticket.joint].enter(ticket, turn, self._release)
             finally:
                 self.is_entering = False
-        elif self._reserved == ticket:
+        elif self._reserved is not None and self._reserved.identity == ticket.identity:
             self.members[ticket.joint].skip(ticket)
             self._release()
 
@@ -196,7 +215,7 @@ class Reservations:
         _reservation.release()
 
     def check(self, expected: Ticket | None, ticket: Ticket) -> None:
-        if expected != ticket:
+        if expected is None or expected.identity != ticket.identity:
             own = expected and f"item {expected.item} of execution {expected.execution}"
             raise RuntimeError(
                 f"the parties of {self._joints[ticket.joint].label} are out of step: one is at "

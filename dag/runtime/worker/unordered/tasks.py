@@ -14,11 +14,10 @@ from typing import Any
 from .....channels._native._core import Activation, Mailbox, Notifier
 from .. import stacks
 from .loop_meter import LoopMeter, Metered
+from .places import Places
 
 #: An actor's steps share them, whichever graphs they are in.
-_places: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = (
-    weakref.WeakKeyDictionary()
-)
+_places: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Places] = weakref.WeakKeyDictionary()
 
 _logger = logging.getLogger("tensorwire")
 
@@ -144,7 +143,7 @@ class StepTask:
         for iterator in self.iterators:
             iterator.task = weakref.ref(self)
         if self._loop not in _places:
-            _places[self._loop] = asyncio.Semaphore(self._step.max_concurrency)
+            _places[self._loop] = Places(self._step.max_concurrency)
         self._places = _places[self._loop]
         self._task = self._loop.create_task(Metered(self._run(), self._meter, self.block))
         self._task.add_done_callback(self._end)
@@ -214,7 +213,10 @@ class StepTask:
         """The step's own tasks call it too, when they have waited for an item."""
         tasks = self._tasks
         while self._is_asked and self not in tasks.running:
-            await self._meter.acquire(self._places)
+            own = self.priority
+            await self._meter.acquire(
+                self._places, self.activation.priority if own is None else own
+            )
             if self in tasks.running or not self._is_asked:  # another of them was quicker
                 return self._places.release()
             self.placed_ns = time.monotonic_ns()
