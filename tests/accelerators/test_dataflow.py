@@ -264,9 +264,9 @@ def test_a_batched_tensor_parallel_loop_runs_one_collective_in_each_turn(stages,
         return means
 
     with compiled(build) as graph:
-        before = len(ask(shards[0], transfers))
+        before = ask(shards[0], lambda simulation: len(simulation.nccl.calls))
         submitted = [graph.execute(n, 2 + n) for n in range(3)]
         for n, refs in enumerate(submitted):
             expected = [(n + 2) * 2**turn - 2 for turn in range(1, 5)]
             assert [ref.get() for ref in refs] == [expected] * 2
-        assert len(ask(shards[0], transfers)) == before + 4
+        assert ask(shards[0], lambda simulation: len(simulation.nccl.calls)) == before + 4

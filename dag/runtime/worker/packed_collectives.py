@@ -44,7 +44,7 @@ class PackedCollective:
         results: list[Any] = [None] * len(calls)
         if len(calls) == 1:
             return results
-        unpacked = set()
+        unpacked: set[int] = set()
         for pieces in self._agree(calls):
             try:
                 packed = self._pack(calls, pieces)

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any, TypeAlias, cast
 
 from .....channels._native._core import VERDICT_SUSPENDED, Activation
 from ....compiler.plan import Compute
@@ -65,8 +66,8 @@ class Batcher:
         self._names, self._positional = tuple(operation.kwargs), len(operation.args)
         flat = replace(operation, args=(*operation.args, *operation.kwargs.values()), kwargs={})
         self._arguments_in = own.arguments.caller(lambda *args: args, flat)
-        self._size = own.batching and own.batching.size
-        self._key = own.batching and own.batching.key
+        self._size = own.batching.size if own.batching else None
+        self._key = own.batching.key if own.batching else None
         #: Of the call that is being gathered.
         self._load_problem: Problem | None = None
         #: None once the calls have changed.
@@ -300,8 +301,7 @@ class Batcher:
 
     def close(self) -> None:
         """Once the graph has stopped."""
-        queues = {call.queue for calls in (self.waiting, *self._running.values()) for call in calls}
-        for queue in queues:
+        for queue in {call.queue for call in chain(self.waiting, *self._running.values())}:
             self.waiting.remove(queue.calls)
             queue.then = None
             self._finish_closing(queue)
@@ -351,9 +351,9 @@ class _Key:
 def _checked_size(size: Any) -> float:
     if type(size) is not int and not isinstance(size, numbers.Real):
         raise TypeError(f"size() must return a number, not {type(size).__name__}")
-    if not size >= 0:
+    if not float(size) >= 0:
         raise ValueError(f"size() must return 0 or more, not {size!r}")
-    return size if type(size) is int else float(size)
+    return float(size)
 
 
 def _columns(calls: list[Call]) -> list[list[Any]]:
@@ -379,7 +379,7 @@ def _as_list(returned: Any, count: int, label: str) -> list[Any]:
             f"{label} was given a batch of length {count}, but returned a list of length "
             f"{len(returned)}"
         )
-    return returned
+    return cast(list[Any], returned)
 
 
 def _tracebacks(error: BaseException) -> list[tuple[BaseException, Any]]:

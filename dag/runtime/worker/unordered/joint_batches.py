@@ -124,7 +124,8 @@ class JointBatcher(Batcher):
 
     def _find(self, ticket: Ticket) -> tuple[list[Call], list[tuple[int, int]]]:
         """The calls that it has, and those that it has lost."""
-        calls, refused = [], []
+        calls: list[Any] = []
+        refused = []
         for execution, item in ticket.calls:
             activation = self._mailbox.find(execution)
             if activation is None or item >= activation.limit(self._block):
@@ -171,7 +172,7 @@ class JointBatcher(Batcher):
 
         super()._start(calls, in_turn)
 
-    def _on_result(self, task: StepTask, *outcome: Any) -> None:  # type: ignore[override]
+    def _on_result(self, task: StepTask, *outcome: Any) -> None:
         assert self._entered is not None
         (turn, on_left), self._entered = self._entered, None
         self._runtime.turns.finish(turn, super()._on_result, task, *outcome)
