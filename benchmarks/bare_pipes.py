@@ -28,7 +28,7 @@ def _serve(stage: Any, incoming: Path, outgoing: Path, width: int) -> None:
             elif data == _NO_STATE:
                 sink.write(marshal.dumps(stage.step((0, None))))
             else:
-                elements = np.frombuffer(bytearray(data), np.float32).reshape(1, -1, width)
+                elements = np.frombuffer(bytearray(data), np.float32).reshape(-1, width)
                 sink.write(marshal.dumps(stage.step((0, torch.from_numpy(elements)))))
 
 

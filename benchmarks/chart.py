@@ -20,7 +20,11 @@ BARS = (
     ("tensor, actor to actor, 1 MB", "tensors", "Tensor between actors, 1 MB"),
     ("tensor, actor to actor, 64 MB", "tensors", "Tensor between actors, 64 MB"),
     ("compile, first result, teardown", "lifecycle", "Compile, first result, teardown"),
-    ("distilgpt2, time per token outside the model", "demo", "distilgpt2 token, outside the model"),
+    (
+        "distilgpt2, time per token outside the model",
+        "tokens",
+        "distilgpt2 token, outside the model",
+    ),
 )
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "images" / "speed.svg"
 #: The page shows through, so both have a contrast of at least 4 to 1 with white and near-black.

@@ -91,12 +91,11 @@ def _time_of_each(way: Way, seconds: float) -> list[float]:
     return [took / size for took in times]
 
 
-def _rates(name: str, ways: Mapping[str, Way], effort: Effort) -> Iterator[Row]:
+def rates(name: str, ways: Mapping[str, Way], effort: Effort) -> Iterator[Row]:
     found = interleave({label: partial(_time_of_each, way) for label, way in ways.items()}, effort)
-    rates = {label: 1 / trials.median for label, trials in found.items()}
-    ours = rates.pop("tensorwire")
-    for rival, theirs in rates.items():
-        yield Row(name, f"{theirs:,.0f}", f"{ours:,.0f}", ours / theirs, rival)
+    ours = found.pop("tensorwire")
+    for rival, theirs in found.items():
+        yield Row.of_rates(name, 1 / theirs.median, 1 / ours.median, rival)
 
 
 @contextmanager
@@ -179,7 +178,7 @@ def streams(effort: Effort) -> Iterator[Row]:
             "Channels": partial(_wired_stream, actors),
             "tensorwire": partial(_graph_stream, actors),
         }
-        yield from _rates("stream through 3 actors, items per second", ways, effort)
+        yield from rates("stream through 3 actors, items per second", ways, effort)
 
 
 def _loop_of(step: Any, reply: Any) -> Callable[[ModuleType, Any], Any]:
@@ -245,7 +244,7 @@ def loops(effort: Effort) -> Iterator[Row]:
     """A 49 KB array goes one way, and an integer comes back."""
     with workers(2, Player) as actors:
         ways = {**_loop_ways(actors), "Channels": partial(_wired_loop, *actors)}
-        yield from _rates("loop of 2 actors, turns per second", ways, effort)
+        yield from rates("loop of 2 actors, turns per second", ways, effort)
 
 
 def segments_received() -> dict[str, int]:
@@ -273,7 +272,7 @@ def remote_loop(effort: Effort) -> Iterator[Row]:
     of it comes by TCP, so the kernel counts it, together with Ray's own background traffic."""
     with two_nodes(), workers(2, Player, **REMOTE) as actors:
         ways = _loop_ways(actors)
-        yield from _rates("loop on another node, turns per second", ways, effort)
+        yield from rates("loop on another node, turns per second", ways, effort)
         for turns in (10, 1000):
             theirs, ours = (f"{_segments_during(way, turns):,}" for way in ways.values())
             name = f"TCP segments to the driver in {turns:,} turns"
@@ -297,7 +296,7 @@ def _at_both_sizes(trials: Mapping[str, Callable[..., Any]], effort: Effort) -> 
     return interleave(candidates, effort)
 
 
-async def _time_per_call(call: Callable[[int], Awaitable[Any]], size: int, seconds: float) -> float:
+async def time_per_call(call: Callable[[int], Awaitable[Any]], size: int, seconds: float) -> float:
     """`size` tasks each make one call after another. A call returns the number that it gets."""
     numbers = count()
 
@@ -326,7 +325,7 @@ def turns(effort: Effort) -> Iterator[Row]:
             return int(await number) - _RAY_TURNS
 
         def plain(size: int, seconds: float) -> list[float]:
-            return [asyncio.run(_time_per_call(plain_loop, size, seconds)) / _RAY_TURNS]
+            return [asyncio.run(time_per_call(plain_loop, size, seconds)) / _RAY_TURNS]
 
         def ours(size: int, seconds: float) -> list[float]:
             def run(length: int) -> None:
@@ -348,14 +347,14 @@ def awaited(effort: Effort) -> Iterator[Row]:
     with workers(1) as (actor,):
 
         def plain(size: int, seconds: float) -> list[float]:
-            return [asyncio.run(_time_per_call(actor.echo.remote, size, seconds))]
+            return [asyncio.run(time_per_call(actor.echo.remote, size, seconds))]
 
         def ours(size: int, seconds: float, **options: Any) -> list[float]:
             async def call(number: int) -> Any:
                 return await (await graph.execute_async(number))
 
             with compiled(OURS, chain_of([actor]), **options) as graph:
-                return [asyncio.run(_time_per_call(call, size, seconds))]
+                return [asyncio.run(time_per_call(call, size, seconds))]
 
         kinds = {"ordered": ours, "unordered": partial(ours, ordered=False)}
         found = _at_both_sizes({".remote()": plain, **kinds}, effort)

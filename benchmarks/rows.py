@@ -31,6 +31,11 @@ class Row:
     def of_times(cls, name: str, theirs: float, ours: float, rival: str = "Ray") -> "Row":
         return cls(name, duration(theirs), duration(ours), theirs / ours, rival)
 
+    @classmethod
+    def of_rates(cls, name: str, theirs: float, ours: float, rival: str = "Ray") -> "Row":
+        shown = (f"{rate:,.{int(rate < 100)}f}" for rate in (theirs, ours))
+        return cls(name, *shown, ours / theirs, rival)
+
     @property
     def key(self) -> str:
         return f"{self.name} / {self.rival}"

@@ -5,14 +5,16 @@ The graph needs Graphviz.
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pipeline_generate as demo  # before ray
 import ray
+import traffic
 
 from tensorwire.dag import draw_timeline
 
-NEW_TOKENS = 5
+REQUESTS, NEW_TOKENS = 6, 5
 
 
 def main() -> None:
@@ -21,19 +23,20 @@ def main() -> None:
     parser.add_argument("--to", type=Path, default=images, help="a folder (default: docs/images)")
     folder = parser.parse_args().to
 
-    model = demo.parse_arguments([]).model
-    _, prompts = demo.prepare(model, demo.PROMPTS, NEW_TOKENS)
-    demo.Stage(model, 0, 1)  # first, so that only one process downloads
-    job = demo.Job(prompts, NEW_TOKENS, stop_tokens=[])
+    tokenizer = demo.Tokenizer(demo.MODEL)
+    prompts = [tokenizer.encode(prompt, NEW_TOKENS) for prompt in traffic.PROMPTS[:REQUESTS]]
+    requests = traffic.at_random(prompts, NEW_TOKENS)
+    demo.load(demo.MODEL)  # first, so that only one process downloads
     demo.local_ray.start(log_to_driver=False)
-    first, second = (ray.remote(demo.Stage).remote(model, rank, 2) for rank in (0, 1))
+    first, second = (ray.remote(demo.Stage).remote(demo.MODEL, rank, 2) for rank in (0, 1))
 
-    with demo.compile_loop(first, second, job) as graph, tempfile.TemporaryDirectory() as scratch:
+    tokens = demo.bind_loop(first.forward, second.sample)
+    with tokens.compile() as graph, tempfile.TemporaryDirectory() as scratch:
         graph.visualize(folder / "demo_graph.svg")
-        demo.generate(graph, job)  # warms up
+        traffic.replay(requests, partial(demo.generate, graph))  # warms up
         trace = Path(scratch, "trace.json")
         with graph.profile(trace):
-            demo.generate(graph, job)
+            traffic.replay(requests, partial(demo.generate, graph))
         draw_timeline(trace, folder / "demo_timeline.svg")
     print(f"Drew demo_graph.svg and demo_timeline.svg in {folder}")
 

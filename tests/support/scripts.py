@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import children
@@ -55,35 +56,46 @@ def _as_main(path, arguments, folder):
         atexit._run_exitfuncs()
 
 
-def run_forked(script, *arguments, timeout=280):
-    """Like `run`, for a script's path or text, but in a child of the fork server. That has imported
-    torch, Ray and tensorwire already, and does not finalize its interpreter."""
+@contextmanager
+def _started(script, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         path = script.absolute() if isinstance(script, Path) else write(folder, script)
         words = [str(word) for word in arguments]
+        for name in ("stdout", "stderr"):
+            Path(folder, name).touch()
         child = children.CONTEXT.Process(target=_as_main, args=(str(path), words, folder))
         child.start()
         try:
-            child.join(timeout)
-            status = child.exitcode
+            yield child, lambda name: Path(folder, name).read_text()
         finally:
             child.kill()
             child.join()
             child.close()
-        stdout, stderr = (Path(folder, name).read_text() for name in ("stdout", "stderr"))
+
+
+def run_forked(script, *arguments, timeout=280):
+    """Like `run`, for a script's path or text, but in a child of the fork server. That has imported
+    torch, Ray and tensorwire already, and does not finalize its interpreter."""
+    with _started(script, *arguments) as (child, output):
+        child.join(timeout)
+        status, stdout, stderr = child.exitcode, output("stdout"), output("stderr")
     problem = f"no end in {timeout} s" if status is None else f"exit status {status}"
     assert status == 0, f"{problem}\n{stdout}\n{stderr}"
     return stdout
 
 
-_ON_JOINED_RAY = """
+#: Ray lets actors import from the folder of the script that the driver has when it joins.
+_AS_THE_PROGRAM = """
 import runpy, sys
 
-local_ray.start = lambda **options: None
-sys.modules["local_ray"] = local_ray
 del sys.argv[0]
 if sys.argv[0].endswith(".py"):
     sys.path.insert(0, sys.argv[0].rpartition("/")[0])
+"""
+_ON_JOINED_RAY = """
+local_ray.start = lambda **options: None
+sys.modules["local_ray"] = local_ray
+if sys.argv[0].endswith(".py"):
     runpy.run_path(sys.argv[0], run_name="__main__")
 else:
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
@@ -92,4 +104,10 @@ else:
 
 def run_on(ray, program, *arguments):
     """Runs an example's path or a benchmark's module on the tests' Ray, in place of its own."""
-    return run_forked(joining(ray) + _ON_JOINED_RAY, program, *arguments)
+    return run_forked(_AS_THE_PROGRAM + joining(ray) + _ON_JOINED_RAY, program, *arguments)
+
+
+def started_on(ray, program, *arguments):
+    """Like `run_on`, for a block. Gives the process, and a function that reads its "stdout" or
+    "stderr" so far. The process is killed at the end."""
+    return _started(_AS_THE_PROGRAM + joining(ray) + _ON_JOINED_RAY, program, *arguments)
