@@ -44,6 +44,35 @@ def test_streams_and_loops_run_and_the_driver_hears_nothing_of_a_turn():
     assert ours < 500 and theirs >= 1000
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("names", "count"), [("replicas batches uneven environments", 8), ("demo", 4), ("tokens", 6)]
+)
+def test_the_serving_workloads_run(names, count):
+    pytest.importorskip("transformers")
+    flags = ("--rounds=1", "--seconds=0.001")
+    printed = scripts.run("-m", "benchmarks", *names.split(), *flags, cwd=ROOT)
+    assert len(re.findall(r"[\d.]+x \|$", printed, re.M)) == count
+
+
+SERVES_PORTS = """
+    import psutil  # Ray brings its own
+    from benchmarks import serve_peer
+
+    with serve_peer.running(serve_peer.Echo.bind()) as handle:
+        assert handle.remote(7).result() == 7
+        for process in psutil.Process().children(recursive=True):
+            if process.name().startswith("ray::Serve"):
+                print(*(c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"))
+"""
+
+
+@pytest.mark.long
+def test_serve_listens_only_on_loopback(tmp_path):
+    addresses = scripts.run(scripts.write(tmp_path, scripts.OWN_RAY, SERVES_PORTS)).split()
+    assert len(addresses) >= 3 and all(each.endswith("127.0.0.1") for each in addresses)
+
+
 COUNT_SEGMENTS = """
     import os, socket
     from benchmarks.dataflow import segments_received
