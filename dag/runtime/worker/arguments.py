@@ -4,6 +4,7 @@ the result of an earlier step on this actor."""
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from ....channels.codec import Message, copies, decode
@@ -65,6 +66,14 @@ class Arguments:
         return lambda slots: method(
             *[get(slots) for get in positional], **{name: get(slots) for name, get in named}
         )
+
+    def as_tuple(self, operation: Compute) -> Callable[[Slots], tuple[Any, ...]]:
+        """Gives the arguments of an operation that has no named ones."""
+        args: Any = operation.args
+        if not operation.takes_only_slots or not self._copied.isdisjoint(args):
+            return self.caller(lambda *given: given, operation)
+        only = args[0]
+        return itemgetter(*args) if args[1:] else lambda slots: (slots[only],)
 
     def _getter(self, argument: Pattern) -> Callable[[Slots], Any]:
         if type(argument) is int:

@@ -395,7 +395,9 @@ class BlockActions:
             activation.resume(self._number, self.position, finish, slots, took_ns)
             # An error of the step's own makes the driver close them.
             for iterator in task.iterators if is_last and (error is None or failures) else ():
-                if not activation.is_finished(iterator.block):
+                # One that has been read to its end must not cut a loop's last turn short.
+                has_ended = activation.ending(runtime.plan.blocks[iterator.block].ports[-1]) is True
+                if not has_ended and not activation.is_finished(iterator.block):
                     runtime.failures.leave(activation, iterator.block)
         elif error is not None and not failures and not isinstance(error, asyncio.CancelledError):
             runtime.failures.fail_late(activation, error, block.label)

@@ -6,12 +6,12 @@ channels/_native/exec/batches.c has the block's side.
 import asyncio
 import math
 import numbers
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from time import monotonic_ns
 from typing import Any, TypeAlias, cast
 
 from .....channels._native._core import VERDICT_SUSPENDED, Activation
@@ -58,20 +58,22 @@ class Batcher:
         assert block.batch is not None
         self._label, self._is_in_loop = block.label, block.loop is not None
         max_size = math.inf if own.batching is None else block.batch.max_size
-        self.waiting = WaitingCalls(own.block, max_size, block.batch.max_wait)
         #: How many batches have had each number of calls.
         self.sizes: Counter[int] = Counter()
         #: How many had no room for another call.
         self.full = 0
         self._names, self._positional = tuple(operation.kwargs), len(operation.args)
         flat = replace(operation, args=(*operation.args, *operation.kwargs.values()), kwargs={})
-        self._arguments_in = own.arguments.caller(lambda *args: args, flat)
+        self._arguments_in = own.arguments.as_tuple(flat)
         self._size = own.batching.size if own.batching else None
         self._key = own.batching.key if own.batching else None
+        is_plain = self._size is None and self._key is None and block.joint is None
+        self.waiting = WaitingCalls(own.block, max_size, block.batch.max_wait, is_plain)
         #: Of the call that is being gathered.
         self._load_problem: Problem | None = None
         #: None once the calls have changed.
         self._groups: list[Group] | None = None
+        self._held_below = 0
         self._running: dict[StepTask, list[Call]] = {}
         lookahead = self._mailbox.max_items if self._size else block.batch.max_size
         self._mailbox.batch(own.block, lookahead)
@@ -86,8 +88,11 @@ class Batcher:
         mailbox = self._mailbox
         activation = mailbox.activation
         if (queue := activation.memo(self._block)) is None:
-            activation.memo(self._block, queue := Queue(activation, self._on_close))
-        call = Call(queue, mailbox.item, mailbox.since_ns)
+            activation.memo(self._block, queue := Queue())
+            queue.activation, queue.calls, queue.on_close = activation, [], self._on_close
+        call = Call()
+        call.queue, call.item, call.level = queue, mailbox.item, -activation.priority
+        call.since_ns, call.added_ns = mailbox.since_ns, monotonic_ns()
         if self._load_problem is not None:
             call.problem, self._load_problem = self._load_problem, None
         else:
@@ -149,7 +154,7 @@ class Batcher:
         return self._first_due(self._groups) if self._groups else (None, None)
 
     def _first_due(self, groups: list[Group]) -> tuple[Group | None, int | None]:
-        now, is_receiving, times = time.monotonic_ns(), self._mailbox.is_receiving, []
+        now, is_receiving, times = monotonic_ns(), self._mailbox.is_receiving, []
         for group in groups:
             due_ns = group.due_ns
             if is_receiving and not group.is_full:
@@ -160,7 +165,8 @@ class Batcher:
         return None, min(times, default=None)
 
     def _candidates(self) -> list[Group]:
-        groups = self.waiting.groups(self.waiting, self._mailbox.held_below)
+        self._held_below = self._mailbox.held_below
+        groups = self.waiting.all_groups(self._held_below)
         running = sum(not self._runtime.tasks.is_held(task.activation) for task in self._running)
         if not running:
             return groups
@@ -182,7 +188,8 @@ class Batcher:
 
     def _run_next(self, outcomes: Outcomes) -> None:
         """More calls may have come, or some have been cancelled, since the batch was chosen."""
-        self._groups = None
+        if self._mailbox.events or self._mailbox.held_below != self._held_below:
+            self._groups = None
         if (group := self.next_batch()[0]) is not None:
             self.full += group.is_full and group.calls[0].problem is None
             self._begin(group.calls, outcomes)
@@ -209,10 +216,13 @@ class Batcher:
         except Exception as error:
             return self._fail(calls, Problem(error.with_traceback(None), self._label), outcomes)
         blank, places = self._own.arguments.blank, self._own.operation.results
+        only = places[0] if len(places) == 1 else None
         for call, result in zip(calls, results, strict=True):
             slots, action = blank.copy(), None
             if isinstance(result, BaseException):
                 action = self._failing(Problem(result, self._label))
+            elif only is not None:
+                slots[only] = result
             else:
                 try:
                     spread(result, slots, places, self._label)
@@ -222,8 +232,7 @@ class Batcher:
 
     def _take_out(self, call: Call) -> Activation:
         queue = call.queue
-        queue.calls.popleft()
-        queue.is_busy = False
+        del queue.calls[0]
         if not queue.calls:
             queue.activation.memo(self._block, None)
         return queue.activation
@@ -262,7 +271,7 @@ class Batcher:
         for one in calls:
             one.queue.is_busy = True
         oldest = min(calls, key=lambda one: one.queue.activation.number)  # which a pause holds
-        task.priority = -calls[0].rank[0]
+        task.priority = -calls[0].level
         task.start(oldest.queue.activation, self._block, oldest.item, self._on_result)
 
     def _on_result(
@@ -323,7 +332,7 @@ class Batchers(dict[int, Batcher]):
                 times.append(due_ns)
         if best is not None or not times:
             return best, None if best is None else 0
-        return None, max(0, min(times) - time.monotonic_ns()) / 1e9
+        return None, max(0, min(times) - monotonic_ns()) / 1e9
 
     def look_again(self) -> None:
         for batcher in self.values():
@@ -360,7 +369,7 @@ def _columns(calls: list[Call]) -> list[list[Any]]:
     """The batch's arguments. The calls let go of theirs."""
     columns = list(map(list, zip(*[call.args for call in calls], strict=True)))
     for call in calls:
-        call.args, call.key = (), None
+        call.args = ()
     return columns
 
 

@@ -1,8 +1,7 @@
 """The calls that wait for one batched step, and which of them make its next batch."""
 
-import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from .....channels._native._core import Activation
@@ -10,6 +9,7 @@ from .....channels._native._core import Activation
 #: The lower goes first: the negated priority, and since when it has been ready, in ns.
 Rank = tuple[int, int]
 NO_LIMIT = 2**64 - 1
+_NONE: dict[Any, None] = {}
 
 
 class Problem(NamedTuple):
@@ -21,31 +21,36 @@ class Problem(NamedTuple):
 
 
 class Call:
-    __slots__ = ("added_ns", "args", "item", "key", "problem", "queue", "rank", "size")
+    """There is one for each call, so it has defaults in place of a constructor, as has a Queue."""
 
-    def __init__(self, queue: "Queue", item: int, since_ns: int) -> None:
-        self.queue, self.item = queue, item
-        self.rank: Rank = -queue.activation.priority, since_ns
-        self.added_ns = time.monotonic_ns()
-        self.args: tuple[Any, ...] = ()
-        self.size: float = 1
-        self.key: Hashable = None
-        self.problem: Problem | None = None
+    queue: "Queue"
+    item: int
+    #: The negated priority.
+    level: int
+    #: When its inputs came, and when it was gathered.
+    since_ns: int
+    added_ns: int
+    args: tuple[Any, ...] = ()
+    size: float = 1
+    key: Hashable = None
+    problem: Problem | None = None
+
+    @property
+    def rank(self) -> Rank:
+        return self.level, self.since_ns
 
 
 class Queue:
     """The calls of one activation that have not been given, in order. It is its block's memo."""
 
-    __slots__ = ("activation", "agreed", "calls", "is_busy", "on_close", "then")
-
-    def __init__(self, activation: Activation, on_close: Callable[["Queue"], None]) -> None:
-        self.activation, self.on_close = activation, on_close
-        self.calls: deque[Call] = deque()
-        #: Whether a batch that has begun has some of them.
-        self.is_busy = False
-        #: In lockstep, the first item that not all members have.
-        self.agreed = NO_LIMIT
-        self.then: Callable[[], None] | None = None
+    activation: Activation
+    calls: list[Call]
+    on_close: Callable[["Queue"], None]
+    #: Whether a batch that has begun has some of them.
+    is_busy = False
+    #: In lockstep, the first item that not all members have.
+    agreed = NO_LIMIT
+    then: Callable[[], None] | None = None
 
     def close(self, then: Callable[[], None]) -> None:
         """Its block has ended. `then` comes once no batch has any of its calls."""
@@ -67,7 +72,9 @@ class Group:
 
 
 class WaitingCalls:
-    def __init__(self, block: int, max_size: float, max_wait: float) -> None:
+    def __init__(self, block: int, max_size: float, max_wait: float, is_plain: bool) -> None:
+        """`is_plain` says that its calls have no size or key of their own."""
+        self._is_plain = is_plain
         self._block, self._max_size, self._max_wait_ns = block, max_size, int(max_wait * 1e9)
         #: By negated priority, oldest first.
         self._levels: dict[int, dict[Call, None]] = {}
@@ -77,26 +84,41 @@ class WaitingCalls:
         return sum(map(len, tuple(self._levels.values())))
 
     def __iter__(self) -> Iterator[Call]:
-        for level in sorted(self._levels):
-            yield from self._levels[level]
+        return chain.from_iterable(map(self._levels.__getitem__, sorted(self._levels)))
 
     def __contains__(self, call: Call) -> bool:
         """For any thread."""
         return call in self._levels.get(call.rank[0], ())
 
     def add(self, call: Call) -> None:
-        try:
-            self._levels[call.rank[0]][call] = None
-        except KeyError:
-            self._levels[call.rank[0]] = {call: None}
+        if (level := self._levels.get(call.level)) is None:
+            level = self._levels[call.level] = {}
+        level[call] = None
 
     def remove(self, calls: Iterable[Call]) -> None:
         levels = self._levels
         for call in calls:
-            if (level := levels.get(call.rank[0])) is not None:
-                level.pop(call, None)
+            if call in (level := levels.get(call.level, _NONE)):
+                del level[call]
                 if not level:
-                    del levels[call.rank[0]]
+                    del levels[call.level]
+
+    def all_groups(self, held_below: int) -> list[Group]:
+        """As `groups`. It is quicker in the usual case, in which the first calls can all run."""
+        if not self._levels:
+            return []
+        if not self._is_plain:
+            return self.groups(self, held_below)
+        group, block = Group(), self._block
+        group.calls = list(islice(self, int(self._max_size)))
+        for call in group.calls:
+            activation = (queue := call.queue).activation
+            if call.problem or queue.is_busy or call.item >= activation.limit(block):
+                return self.groups(self, held_below)
+            if held_below and activation.number < held_below:
+                return self.groups(self, held_below)
+        group.is_full = len(group.calls) == self._max_size
+        return self._with_times([group])
 
     def groups(self, calls: Iterable[Call], held_below: int) -> list[Group]:
         """A batch for each key, in the order of their first calls, or only the first if that is
@@ -133,7 +155,10 @@ class WaitingCalls:
                 group.is_full = True
                 if group is first:
                     return [group]
-        for group in groups.values() if self._max_wait_ns else ():
+        return self._with_times(list(groups.values()))
+
+    def _with_times(self, groups: list[Group]) -> list[Group]:
+        for group in groups if self._max_wait_ns else ():
             if not group.is_full:
                 group.due_ns = min(call.added_ns for call in group.calls) + self._max_wait_ns
-        return list(groups.values())
+        return groups
