@@ -5,7 +5,7 @@ buffers. Bytes of LEASE_MIN_BYTES or more arrive as a list of one frame. A membe
 a ring once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias, final
 
 from typing_extensions import Self
@@ -500,9 +500,6 @@ class Mailbox:
         `gathers`, it first takes the calls that have arrived, and may return to make way for
         events."""
     @property
-    def since_ns(self) -> int:
-        """Inside an action: since when its block had been ready."""
-    @property
     def is_receiving(self) -> bool:
         """Whether something has arrived only in part."""
 
@@ -569,6 +566,69 @@ class Activation:
     def is_submitted(self) -> bool: ...
     @property
     def is_cancelled(self) -> bool: ...
+
+@final
+class Call:
+    """One call of a batched step."""
+
+    args: tuple[Any, ...]
+    size: float
+    key: Any
+    #: What fails it, in its turn.
+    problem: Any
+    @property
+    def queue(self) -> CallQueue: ...
+    @property
+    def item(self) -> int: ...
+    @property
+    def level(self) -> int:
+        """The negated priority."""
+    @property
+    def since_ns(self) -> int:
+        """When its block was ready for it."""
+    @property
+    def added_ns(self) -> int: ...
+
+@final
+class CallQueue:
+    """The calls of one activation that have not been given, in order. It is its block's memo."""
+
+    #: Whether a batch that has begun has some of them.
+    is_busy: bool
+    #: In lockstep, the first item that not all members have.
+    agreed: int
+    then: Callable[[], None] | None
+    def close(self, then: Callable[[], None], /) -> None:
+        """Its block has ended. Keep `then`, and call `on_close`."""
+    @property
+    def activation(self) -> Activation: ...
+    @property
+    def calls(self) -> list[Call]: ...
+
+@final
+class CallList:
+    """Those that wait for one block's batches: by priority, and then oldest first."""
+
+    def __new__(cls, mailbox: Mailbox, block: int, /) -> Self: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Call]: ...
+    def __contains__(self, call: Call, /) -> bool: ...
+    def keep(self, args: tuple[Any, ...], on_close: Callable[[CallQueue], None], /) -> Call:
+        """In the action of the block's step, which it suspends."""
+    def first(self, most: int, /) -> list[Call] | None:
+        """None if one of them has failed, or may not run now."""
+    def remove(self, calls: list[Call], /) -> None:
+        """Those that wait. They stay in their queues."""
+    def take_out(
+        self,
+        calls: list[Call],
+        outcomes: list[Any],
+        results: list[Any] = ...,
+        slots: tuple[int, ...] = ...,
+        /,
+    ) -> list[int]:
+        """From their queues, with an outcome for `run_batch` for each. Returns the indexes of
+        those whose slots it has not filled, such as for an exception."""
 
 class Condition:
     """A source that is ready when `is_met()`, or the mailbox is closed. Subclass it directly."""

@@ -185,10 +185,6 @@ PyObject *Mailbox_batch(Mailbox *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-PyObject *Mailbox_since_ns(Mailbox *self, void *Py_UNUSED(closure)) {
-    return PyLong_FromUnsignedLongLong(self->current ? self->current->ready_ns : 0);
-}
-
 PyObject *Mailbox_is_receiving(Mailbox *self, void *Py_UNUSED(closure)) {
     bool is_receiving = self->awaited_edges;
     for (int i = 0; i < self->peer_count; i++) is_receiving |= self->peers[i].unparsed.end != 0;

@@ -406,7 +406,6 @@ static PyGetSetDef Mailbox_properties[] = {
     {"is_closed", (getter)Mailbox_is_closed, NULL, NULL, NULL},
     {"oldest", (getter)Mailbox_oldest, NULL, NULL, NULL},
     {"rank", (getter)Mailbox_rank, NULL, NULL, NULL},
-    {"since_ns", (getter)Mailbox_since_ns, NULL, NULL, NULL},
     {"is_receiving", (getter)Mailbox_is_receiving, NULL, NULL, NULL},
     {0},
 };

@@ -292,7 +292,6 @@ PyObject *Mailbox_rank(Mailbox *mailbox, void *closure);
 /* batches.c */
 PyObject *Mailbox_batch(Mailbox *mailbox, PyObject *args);
 PyObject *Mailbox_run_batch(Mailbox *mailbox, PyObject *args);
-PyObject *Mailbox_since_ns(Mailbox *mailbox, void *closure);
 PyObject *Mailbox_is_receiving(Mailbox *mailbox, void *closure);
 PyObject *Activation_limit(Activation *activation, PyObject *block);
 

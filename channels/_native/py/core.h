@@ -132,6 +132,7 @@ extern PyObject *RingClosed, *ResultTableFull;
 
 /* exec/action.c */
 extern PyTypeObject Action_Type;
+extern PyTypeObject Call_Type, CallQueue_Type, CallList_Type;
 PyObject *reading(PyObject *module, PyObject *args);
 PyObject *writing(PyObject *module, PyObject *args);
 PyObject *calling(PyObject *module, PyObject *args);

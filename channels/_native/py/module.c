@@ -70,6 +70,7 @@ static int populate(PyObject *module) {
     if (pthread_atfork(NULL, NULL, arenas_count_fork)) return PyErr_NoMemory(), -1;
     PyTypeObject *types[] = {
         &Latencies_Type,    &ThreadUsage_Type,
+        &Call_Type,         &CallQueue_Type,   &CallList_Type,
         &Arena_Type,        &Notifier_Type,    &Entry_Type,      &Latch_Type,
         &Lease_Type,        &ResultTable_Type, &RingReader_Type, &RingWriter_Type,
         &Subscription_Type, &Span_Type,        &Descriptor_Type, &PreparedMessage_Type,

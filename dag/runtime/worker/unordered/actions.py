@@ -20,10 +20,10 @@ from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
 from .admission import Admission
-from .calls import Problem
 from .edges import Edges
 from .failures import Failures
 from .generators import EXHAUSTED, AsyncGenerator, SyncGenerator, items_of
+from .grouping import Problem
 from .iterators import StreamIterator
 from .joints import Run, Turns
 from .tasks import Step, StepTask, Tasks

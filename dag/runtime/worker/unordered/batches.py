@@ -14,14 +14,14 @@ from itertools import chain
 from time import monotonic_ns
 from typing import Any, TypeAlias, cast
 
-from .....channels._native._core import VERDICT_SUSPENDED, Activation
+from .....channels._native._core import Activation, Call, CallList, CallQueue
 from ....compiler.plan import Compute
 from ....nodes.batching import Batching
 from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
 from .actions import Runtime
-from .calls import Call, Group, Problem, Queue, Rank, WaitingCalls
+from .grouping import Group, Grouping, Problem, Rank
 from .tasks import Step, StepTask
 
 #: For `Mailbox.run_batch`.
@@ -68,7 +68,8 @@ class Batcher:
         self._size = own.batching.size if own.batching else None
         self._key = own.batching.key if own.batching else None
         is_plain = self._size is None and self._key is None and block.joint is None
-        self.waiting = WaitingCalls(own.block, max_size, block.batch.max_wait, is_plain)
+        self._grouping = Grouping(own.block, max_size, block.batch.max_wait, is_plain)
+        self.waiting = CallList(self._mailbox, own.block)
         #: Of the call that is being gathered.
         self._load_problem: Problem | None = None
         #: None once the calls have changed.
@@ -85,37 +86,22 @@ class Batcher:
 
     def gather(self, slots: Slots) -> None:
         """The action in the place of the step's own."""
-        mailbox = self._mailbox
-        activation = mailbox.activation
-        if (queue := activation.memo(self._block)) is None:
-            activation.memo(self._block, queue := Queue())
-            queue.activation, queue.calls, queue.on_close = activation, [], self._on_close
-        call = Call()
-        call.queue, call.item, call.level = queue, mailbox.item, -activation.priority
-        call.since_ns, call.added_ns = mailbox.since_ns, monotonic_ns()
-        if self._load_problem is not None:
-            call.problem, self._load_problem = self._load_problem, None
-        else:
-            self._fill(call, slots)
-        if call.problem is not None:
-            call.key, call.args = call, tuple(slots)
-        queue.calls.append(call)
-        self.waiting.add(call)
+        call, doing = self.waiting.keep((), self._on_close), ""
         self._groups = None
-        mailbox.verdict = VERDICT_SUSPENDED
-
-    def _fill(self, call: Call, slots: Slots) -> None:
-        doing = ""
-        try:
-            call.args = self._arguments_in(slots)
-            if self._size is not None:
-                doing = "finding its size"
-                call.size = _checked_size(self._apply(self._size, call.args))
-            if self._key is not None:
-                doing = "finding its key"
-                call.key = _Key(self._apply(self._key, call.args))
-        except BaseException as error:
-            call.problem = Problem(error, self._label, doing)
+        if self._load_problem is None:
+            try:
+                call.args = self._arguments_in(slots)
+                if self._size is not None:
+                    doing = "finding its size"
+                    call.size = _checked_size(self._apply(self._size, call.args))
+                if self._key is not None:
+                    doing = "finding its key"
+                    call.key = _Key(self._apply(self._key, call.args))
+                return
+            except BaseException as error:
+                self._load_problem = Problem(error, self._label, doing)
+        call.problem, self._load_problem = self._load_problem, None
+        call.key, call.args = object(), tuple(slots)
 
     def _apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         if not self._names:
@@ -123,7 +109,7 @@ class Batcher:
         named = zip(self._names, args[self._positional :], strict=True)
         return function(*args[: self._positional], **dict(named))
 
-    def _on_close(self, queue: Queue) -> None:
+    def _on_close(self, queue: CallQueue) -> None:
         self.waiting.remove(queue.calls)
         self._groups = None
         if not queue.is_busy:
@@ -132,7 +118,7 @@ class Batcher:
             if self._may_stop and not task.is_closed and all(one.queue.then for one in calls):
                 task.close(partial(self._on_task_closed, task))
 
-    def _finish_closing(self, queue: Queue) -> None:
+    def _finish_closing(self, queue: CallQueue) -> None:
         then, queue.then = queue.then, None
         self._mailbox.garbage.extend((call.args, call.problem) for call in queue.calls)
         for call in queue.calls:
@@ -166,7 +152,7 @@ class Batcher:
 
     def _candidates(self) -> list[Group]:
         self._held_below = self._mailbox.held_below
-        groups = self.waiting.all_groups(self._held_below)
+        groups = self._grouping.all_groups(self.waiting, self._held_below)
         running = sum(not self._runtime.tasks.is_held(task.activation) for task in self._running)
         if not running:
             return groups
@@ -215,31 +201,21 @@ class Batcher:
             results = _as_list(returned, len(calls), self._label)
         except Exception as error:
             return self._fail(calls, Problem(error.with_traceback(None), self._label), outcomes)
-        blank, places = self._own.arguments.blank, self._own.operation.results
-        only = places[0] if len(places) == 1 else None
-        for call, result in zip(calls, results, strict=True):
-            slots, action = blank.copy(), None
-            if isinstance(result, BaseException):
-                action = self._failing(Problem(result, self._label))
-            elif only is not None:
-                slots[only] = result
-            else:
+        places = self._own.operation.results
+        for index in self.waiting.take_out(calls, outcomes, results, places):
+            (activation, slots, _), error = outcomes[index], results[index]
+            if not isinstance(error, BaseException):
                 try:
-                    spread(result, slots, places, self._label)
-                except Exception as error:
-                    action = self._failing(Problem(error.with_traceback(None), self._label))
-            outcomes.append((self._take_out(call), slots, action))
-
-    def _take_out(self, call: Call) -> Activation:
-        queue = call.queue
-        del queue.calls[0]
-        if not queue.calls:
-            queue.activation.memo(self._block, None)
-        return queue.activation
+                    spread(results[index], slots, places, self._label)
+                    continue
+                except Exception as raised:
+                    error = raised.with_traceback(None)
+            outcomes[index] = activation, slots, self._failing(Problem(error, self._label))
 
     def _fail(self, calls: list[Call], problem: Problem, outcomes: Outcomes) -> None:
-        blank, action = self._own.arguments.blank, self._failing(problem)
-        outcomes += [(self._take_out(call), blank.copy(), action) for call in calls]
+        self.waiting.take_out(calls, outcomes)
+        fail = self._failing(problem)
+        outcomes[:] = [(activation, slots, fail) for activation, slots, _ in outcomes]
 
     def _failing(self, problem: Problem) -> Action:
         """Reporting an error may take its traceback, which the batch's other calls need too."""
@@ -326,8 +302,8 @@ class Batchers(dict[int, Batcher]):
         best, times = None, []
         for batcher in self.values():
             group, due_ns = batcher.next_batch()
-            if group is not None and (best is None or group.calls[0].rank < best[0]):
-                best = group.calls[0].rank, batcher, group
+            if group is not None and (best is None or group.rank < best[0]):
+                best = group.rank, batcher, group
             elif due_ns is not None:
                 times.append(due_ns)
         if best is not None or not times:

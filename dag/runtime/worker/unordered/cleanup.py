@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .....channels._native._core import Executor, RingClosed
+from .....channels._native._core import CallQueue, Executor, RingClosed
 from ..serial_actor import SerialActor
-from .calls import Queue
 from .generators import SyncGenerator
 from .joints import Vote
 from .tasks import StepTask, Tasks
@@ -43,7 +42,7 @@ class Cleanup:
         """Take what a block that has ended held, from a list of one. `place` has the position of
         its step, and its execution and item."""
         held = memo[0]
-        if isinstance(held, (StepTask, Vote, Queue)):
+        if isinstance(held, (StepTask, Vote, CallQueue)):
             held.close(partial(self._free_memo, memo, then))
             return
         if isinstance(held, SyncGenerator):

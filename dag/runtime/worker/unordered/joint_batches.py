@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from .....channels._native._core import Call, CallQueue
 from ..transfers import Action, Slots
 from .actions import Runtime
 from .batches import BatchedStep, Batcher, Outcomes
-from .calls import NO_LIMIT, Call, Group, Queue
+from .grouping import NO_LIMIT, Group
 from .reservations import Reservations, Ticket
 from .tasks import StepTask
 
@@ -39,13 +40,14 @@ class JointBatcher(Batcher):
         self._position, self._send = parties.index(party), send
         reservations.members[joint] = self
         #: Those with calls of which the leader has not been told.
-        self._unoffered: dict[Queue, None] = {}
+        self._unoffered: dict[CallQueue, None] = {}
         #: In the leader, by execution: the first item that each party lacks. Its own entry is the
         #: first that any has refused.
         self._offers: dict[int, list[int]] = {}
         self._proposals = 0
         self._is_proposing = False
         self._committed: list[Call] = []
+        self._is_full = False
         #: Of the async batch that is running: its turn, and what gives up the reservation.
         self._entered: tuple[int, Callable[[], None]] | None = None
 
@@ -53,7 +55,7 @@ class JointBatcher(Batcher):
 
     def gather(self, slots: Slots) -> None:
         super().gather(slots)
-        queue: Queue = self._mailbox.activation.memo(self._block)
+        queue: CallQueue = self._mailbox.activation.memo(self._block)
         if not self._position:
             queue.agreed = min(self._offers.get(queue.activation.number, (0,)))
             return
@@ -87,7 +89,7 @@ class JointBatcher(Batcher):
         activation = self._mailbox.find(execution)
         return activation is None or activation.is_finished(self._block)
 
-    def _queue_of(self, execution: int) -> Queue | None:
+    def _queue_of(self, execution: int) -> CallQueue | None:
         activation = self._mailbox.find(execution)
         return None if activation is None else activation.memo(self._block)
 
@@ -97,7 +99,7 @@ class JointBatcher(Batcher):
         """A call that has failed needs nobody's agreement."""
         may_propose = not self._position and not self._is_proposing
         calls = self.waiting if may_propose else (call for call in self.waiting if call.problem)
-        return self.waiting.groups(calls, self._mailbox.held_below)
+        return self._grouping.groups(calls, self._mailbox.held_below)
 
     def run(self, group: Group) -> None:
         first = group.calls[0]
@@ -112,12 +114,13 @@ class JointBatcher(Batcher):
     def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
         if self._position:
             calls, refused = self._find(ticket)
-            group = next(iter(self.waiting.groups(calls, 0)), None)
+            group = next(iter(self._grouping.groups(calls, 0)), None)
             ticket = ticket._replace(refused=[*ticket.refused, *refused])
         else:  # only now, as more calls may have come while it waited for the reservation
-            groups = self.waiting.groups(self.waiting, self._mailbox.held_below)
+            groups = self._grouping.groups(self.waiting, self._mailbox.held_below)
             group = self._first_due([one for one in groups if not one.calls[0].problem])[0]
         self._committed = [] if group is None else group.calls
+        self._is_full = group is not None and group.is_full
         for call in self._committed:
             call.queue.is_busy = True
         return ticket._replace(calls=list(map(_name, self._committed))), group is not None
@@ -148,6 +151,7 @@ class JointBatcher(Batcher):
     def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
         by_name = {_name(call): call for call in self._committed}
         calls = [by_name.pop((execution, item)) for execution, item in ticket.calls]
+        self.full += self._is_full and not by_name
         queues, self._committed = {call.queue for call in calls}, []
         self._release([call for call in by_name.values() if call.queue not in queues])
         if self._own.step is not None:
@@ -180,7 +184,9 @@ class JointBatcher(Batcher):
 
     def close(self) -> None:
         for call in self._committed:
-            self.waiting.add(call)
+            call.queue.then = None
+            self.waiting.remove(call.queue.calls)
+            self._finish_closing(call.queue)
         self._committed, self._entered = [], None
         self._unoffered.clear()
         super().close()
@@ -198,13 +204,16 @@ class CollectiveBatcher(JointBatcher):
         self.waiting.remove(calls)
         self.sizes[len(calls)] += 1
         operation, inputs = self._own.operation, [call.args for call in calls]
-        for call, results in zip(calls, self._own.method(inputs), strict=True):
-            slots = self._own.arguments.blank.copy()
+        returned = self._own.method(inputs)
+        self.waiting.take_out(calls, outcomes)
+        for index, (call, results) in enumerate(zip(calls, returned, strict=True)):
+            activation, slots, _ = outcomes[index]
             places: Any = operation.args if results is None else operation.results
             for slot, value in zip(places, call.args if results is None else results, strict=True):
                 slots[slot] = value
             call.args = ()
-            outcomes.append((self._take_out(call), slots, self.alone if results is None else None))
+            if results is None:
+                outcomes[index] = activation, slots, self.alone
 
 
 def _name(call: Call) -> tuple[int, int]:

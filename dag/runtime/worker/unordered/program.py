@@ -27,10 +27,10 @@ from . import admission, joint_batches, reservations
 from .actions import BlockActions, arguments_of
 from .admission import Admission
 from .batches import BatchedStep, Batcher, Batchers
-from .calls import NO_LIMIT, Rank
 from .cleanup import Cleanup
 from .edges import Edges
 from .failures import Failures
+from .grouping import NO_LIMIT, Rank
 from .joint_batches import CollectiveBatcher, JointBatcher
 from .joints import JointBlock, Sending, Turns
 from .midway import Hold
