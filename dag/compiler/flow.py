@@ -104,6 +104,10 @@ class Flow:
     def producer(self, value: Value) -> int:
         return DRIVER if value.step == INPUT else self.steps[value.step].party
 
+    def batch_size(self, value: Value) -> int:
+        """The most messages of this value that are written at once."""
+        return 1
+
     def describe(self, value: Value) -> str:
         if value.step == INPUT:
             return label_of(value.part)

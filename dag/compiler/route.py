@@ -24,6 +24,8 @@ _SLOT_BUDGET = 16384
 _MIN_CAPACITY = 4
 #: Past this many unfinished executions, `execute` waits even under a higher in-flight limit.
 _MAX_INPUT_CAPACITY = 4096
+#: A ring holds a whole batch up to this, or the rest would wait for the writer's next step.
+_MAX_BATCH_CAPACITY = 1024
 #: Each message that is queued on an IPC edge holds a buffer on the GPU.
 _IPC_CAPACITY = 2
 _RECEIPTS_CAPACITY = 16
@@ -114,7 +116,8 @@ class _Router:
         """A number is a group's."""
         channels, label = self._routing.channels, self._flow.describe(value)
         writer, keep = self._flow.producer(value), self._sizing.buffer_size_bytes or 0
-        shape = self._shape(writer, readers, self._capacity, keep_bytes=keep)
+        capacity = max(self._capacity, min(self._flow.batch_size(value), _MAX_BATCH_CAPACITY))
+        shape = self._shape(writer, readers, capacity, keep_bytes=keep)
         hint = self._flow.hints.get(value, _PLAIN)
         added = [self._resolved(label, shape, hint)]
         if way is not Way.HOST:

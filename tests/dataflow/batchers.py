@@ -34,7 +34,7 @@ class Batcher(Stage):
     def four(self, orders):
         return self._obey(orders)
 
-    @batched(max_size=64)
+    @batched(max_size=128)
     def many(self, orders):
         return self._obey(orders)
 

@@ -166,11 +166,23 @@ def test_a_backlog_of_batches_starves_no_other_graph(actor, batches, gate):
             assert [one.execute(n).get() + other.execute(n).get() for n in range(3)] == [0, 2, 4]
 
 
-def test_a_batchs_results_reach_the_next_batched_step_together(batchers, batches, together):
+@pytest.mark.parametrize("length", [1, 1000])
+def test_a_batchs_results_are_all_sent_before_the_next_step(
+    ray, batchers, batches, together, gate, length
+):
+    """The results outnumber a ring's usual slots, and the longer ones need one each."""
     a, b = batchers
-    with compiled(lambda x: b.many.bind(a.many.bind(x))) as graph:
-        assert results(together(a, graph, range(10))) == list(range(10))
-    assert batches(a) == batches(b) == [list(range(10))]
+
+    def build(x):
+        return [b.many.bind(a.many.bind(x[0])), a.obey.bind(x[1])]
+
+    texts = [str(n) * length for n in range(100)]
+    with compiled(lambda x: build(x["of"])) as graph:
+        submitted = together(a, graph, [{"of": (text, gate)} for text in texts])
+        eventually(lambda: sum(map(len, batches(b))) == len(texts))
+        gate.open()
+        assert results(refs[0] for refs in submitted) == texts
+    assert batches(a) == [texts] and sum(batches(b), []) == texts  # noqa: RUF017
 
 
 # Errors

@@ -105,19 +105,24 @@ static void flush_edge(Mailbox *self, Edge *edge) {
 /* In pieces that fit in a slot, so that it needs no memory and runs no Python code. */
 static int flush_to_ring(Bytes *unsent, RingWriter *ring) {
     Watch unused;
+    bool has_sent = false;
+    int failed = 0;
     while (unsent->end && writer_probe((PyObject *)ring, &unused)) {
-        size_t length = Py_MIN(unsent->end - unsent->start, TW_INLINE_BYTES);
+        /* An odd length seldom ends between envelopes, so the reader can tell that more follows. */
+        size_t length = unsent->end - unsent->start;
+        if (length > TW_INLINE_BYTES) length = TW_INLINE_BYTES - 1;
         if (!writer_is_closed(ring)) {
             PyObject *piece =
                 PyBytes_FromStringAndSize(unsent->at + unsent->start, (Py_ssize_t)length);
-            if (!piece) return -1;
+            if ((failed = !piece)) break;
             writer_publish(ring, piece);
-            writer_wake_readers(ring);
+            has_sent = true;
             Py_DECREF(piece);
         }
         bytes_remove(unsent, length);
     }
-    return 0;
+    if (has_sent && !writer_is_closed(ring)) writer_wake_readers(ring);
+    return -failed;
 }
 
 static int flush_to_function(Bytes *unsent, PyObject *send) {

@@ -35,6 +35,10 @@ class UnorderedFlow(Flow):
     def value_of(self, made: Made) -> Value:
         return _value_of(made, self.index_of)
 
+    def batch_size(self, value: Value) -> int:
+        batch = None if value.step == INPUT else self.network.tasks[value.step].batch
+        return 1 if batch is None else batch.max_size
+
     def describe(self, value: Value) -> str:
         return Input(value.part).label if value.step == INPUT else super().describe(value)
 
