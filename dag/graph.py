@@ -15,7 +15,7 @@ from ..channels._native._core import lends_actor, wait
 from ..channels.arguments import Deadline, check_count, check_timeout
 from .compiler import Plan, trace
 from .errors import ResultTimeoutError
-from .nodes import DAGNode
+from .nodes import DAGNode, Replicas
 from .nodes.base import as_node
 from .nodes.steps import calls_of
 from .observe import pictures
@@ -268,10 +268,27 @@ class CompiledDAG:
         self, execute: Callable[[Any], Any], inputs: Iterable[Any], window: int | None
     ) -> Iterator[Any]:
         if window is None:
-            window = max(_MIN_MAP_WINDOW, 2 * len(self.plan.actors))
+            window = max(
+                _MIN_MAP_WINDOW, 2 * len(self.plan.actors) + self._launcher.count_replica_calls()
+            )
         window = check_count(window, "window")
         window = min(window, self._settings.max_inflight_executions or window)
         return map_in_order(execute, iter(inputs), window)
+
+    def set_replicas(
+        self, replicas: Replicas, actors: Iterable[Any], timeout: float | None = None
+    ) -> None:
+        """Make these actors the replicas, while the graph runs. It returns once the new ones take
+        calls and the others get no more. One that leaves finishes the calls that it has.
+
+        If a new actor cannot join, or does not answer within `timeout`, nothing changes."""
+        self._launcher.set_replicas(replicas, actors, check_timeout(timeout))
+
+    async def set_replicas_async(
+        self, replicas: Replicas, actors: Iterable[Any], timeout: float | None = None
+    ) -> None:
+        """As `set_replicas`, without blocking the loop. It goes on if the task is cancelled."""
+        await threads.run("replicas", partial(self.set_replicas, replicas, actors, timeout))
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait until every call of `execute` that has begun has finished, except those that a

@@ -30,6 +30,10 @@ BLOCK_BRIEF: int
 BLOCK_EXPANDS: int
 BLOCK_PASSIVE: int
 BLOCK_NOTIFIES: int
+BLOCK_CHOOSES: int
+BLOCK_ANSWERS: int
+BLOCK_ROUTES: int
+WANTS_ROUTE: int
 BLOCK_ONCE: int
 VERDICT_SUSPENDED: int
 VERDICT_EXHAUSTED: int
@@ -56,7 +60,10 @@ class Descriptor:
 class Notifier:
     """What a party sleeps on. It keeps a duplicate of the eventfd."""
 
-    def __new__(cls, eventfd: int, /) -> Notifier: ...
+    def __new__(cls, eventfd: int, may_include: bool = False, /) -> Notifier: ...
+    def include(self, other: Notifier, /) -> None:
+        """Its sleepers also wake when the other is signalled, until `exclude`."""
+    def exclude(self, other: Notifier, /) -> None: ...
     def interrupt(self) -> None:
         """Make this process's waiters look at their sources again."""
     def subscribe(self) -> Subscription: ...
@@ -385,6 +392,16 @@ class Mailbox:
     block  first action, end of actions, first port, end of ports, flags, (block, lag) of each that
            it follows, blank slots
 
+    With replicas there is more:
+
+    peer   its party, whether it gets each execution's number as an event once that is over
+    edge   the far party if it has lanes, whether it is a window, its route's port, the pool whose
+           route the driver sends on it; each number or -1
+    block  the index of the pool that it chooses for
+    replication  this process, its party, 1 if it is a replica or 2 if one that takes single items,
+           and of each pool its party, its limit, and whether it has keys, results wait for it, and
+           this party chooses for it
+
     The driver's has an alarm, and is for any thread. In an actor, other threads may only add
     events, and use an activation's `peek`, `ending`, `del`, `watch` and `progress`. Close it, as
     the collector does not see its references.
@@ -399,16 +416,17 @@ class Mailbox:
         max_items: int,
         max_bytes: int,
         alarm: Notifier | None,
+        replication: tuple[Any, ...] = ...,
         /,
     ) -> Mailbox: ...
     def exchange(self) -> None:
         """Receive all that has come, and send what there is room for. Any wait does so too."""
     def flush(self) -> None: ...
     def unsent(self) -> list[int]:
-        """The peers for which envelopes are left. Until this has named one whose writer is a
+        """The parties for which envelopes are left. Until this has named one whose writer is a
         function, the mailbox is ready, since only the caller can wait for room there."""
-    def notice(self, peer: int, message: bytes, /) -> None:
-        """It becomes the event `(message,)` there."""
+    def notice(self, party: int, message: bytes, /) -> None:
+        """It becomes the event `(message,)` there. One from `tell_pool` has the activation too."""
     def find(self, execution: int, /) -> Activation | None:
         """None once the execution is over in this party."""
     def live(self) -> list[Activation]: ...
@@ -426,6 +444,34 @@ class Mailbox:
         """Whether something may be left to send."""
     @property
     def completed(self) -> int: ...
+
+    # With replicas.
+    def attach_lane(
+        self, party: int, pool: int, seed: int, writer: Any, reader: Any, ends: tuple[Any, ...], /
+    ) -> None:
+        """Each end has an edge, the last four of an edge's usual fields, and what packs for it."""
+    def detach(self, member: int, error: BaseException, /) -> None:
+        """After receiving all that has come. The error stands for each message that has not."""
+    def enable(self, members: tuple[int, ...], /) -> None:
+        """Give calls to these members, and to no others."""
+    def loads(self) -> tuple[list[tuple[int, int]], list[tuple[int, int, int]]]:
+        """Of the pools that this party chooses for: each one's party and the calls held back, and
+        each member's id, the calls given to it, and how many of those have not ended."""
+    def is_idle(self, member: int, /) -> bool:
+        """In the driver: whether all its calls are done, and all that it has sent is here."""
+    @property
+    def lost(self) -> list[tuple[Activation, int, int, Any]]:
+        """In the driver, for Python to take: the calls that will not be done. Each has a pin on its
+        activation, its pool, its item, and its member, an error, or None if there was no member."""
+    @property
+    def unsent_inputs(self) -> list[Any]:
+        """The messages with references that were held back and dropped, for Python to withdraw."""
+    @property
+    def holds_calls(self) -> bool: ...
+    @property
+    def exchanges(self) -> int: ...
+    #: Whether a thread sends the calls that are held back. If not, the next one raises the alarm.
+    is_tended: bool
 
     # In the driver.
     holds: int
@@ -507,8 +553,8 @@ class Mailbox:
 class Activation:
     """One execution's state in one party."""
 
-    #: It will not be committed.
     priority: int
+    #: It will not be committed.
     is_abandoned: bool
     has_failed: bool
     #: Let go of when the execution is over.
@@ -543,6 +589,13 @@ class Activation:
     def deliver(self, edge: int, index: int, message: object, size: int, /) -> None: ...
     def memo(self, block: int, replacement: object = ..., /) -> Any:
         """What the block holds until it ends, or held before the replacement."""
+    def tell_pool(self, pool: int, notice: bytes, /) -> None:
+        """In the driver: send it to the execution's calls in that pool, now and in future."""
+    def calls(self) -> list[tuple[int, int, int]]:
+        """In the driver: the pool, the member and the item of each call that is not done."""
+    @property
+    def key(self) -> int:
+        """What `find` takes: its number, or on a replica its call's ticket."""
     def is_finished(self, block: int, /) -> bool: ...
     def limit(self, block: int, /) -> int:
         """The first item that the block will not run, or 0 once it has ended."""

@@ -90,9 +90,11 @@ class EdgeChannel:
         self.mesh = mesh
         self._device = device
 
+    def open_encoder(self) -> Encoder:
+        return Encoder(len(self.route.readers), self.mesh.namespace, Delivery(self._device))
+
     def open_writer(self) -> EdgeWriter:
-        encoder = Encoder(len(self.route.readers), self.mesh.namespace, Delivery(self._device))
-        return EdgeWriter(self.mesh.ring_writer(self.route), encoder)
+        return EdgeWriter(self.mesh.ring_writer(self.route), self.open_encoder())
 
     def open_reader(self) -> EdgeReader:
         return EdgeReader(self.mesh.ring_reader(self.route))

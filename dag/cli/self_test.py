@@ -85,6 +85,9 @@ class _OneProcess:
     def call_beside(self, function: Callable[..., Any], calls: Sequence[Any]) -> list[Any]:
         return [None] * len(calls)
 
+    def is_dead(self, error: BaseException) -> bool:
+        return False
+
     def wake(self, actor: Any) -> None:
         """Its steps never wait for a call."""
 

@@ -11,7 +11,7 @@ from types import MethodType
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, AsyncioActorExit, RayError
+from ray.exceptions import ActorDiedError, ActorUnavailableError, AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...channels.arguments import Deadline
@@ -205,6 +205,9 @@ class RayCluster:
             self._connection = current_connection()
         if not self._is_connected():
             raise GraphClosedError("Ray has been shut down, so the graph's actors are gone")
+
+    def is_dead(self, error: BaseException) -> bool:
+        return isinstance(error, (ActorDiedError, GraphClosedError))
 
     def wake(self, actor: Any) -> None:
         call_soon(lambda: self._is_connected() and actor.__ray_call__.remote(_do_nothing))

@@ -21,7 +21,8 @@ from tensorwire.cli.import_hook import after_import
 
 from ...channels import Communicator
 from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode, collectives
-from ..nodes.base import bind_counter, check_not_hidden
+from ..nodes.base import Adopters, bind_counter, check_not_hidden
+from ..nodes.batching import batching_of
 from ..nodes.inputs import current_input
 from ..nodes.patterns import Constant, capture
 from ..nodes.regions import current_region
@@ -78,7 +79,22 @@ def _bind_method(method: Any, args: Any, kwargs: Any, options: Mapping[str, Any]
     return node._returns()
 
 
+def _bind_by_name(actor: Any, name: str, args: Any, kwargs: Any, options: Any) -> Any:
+    return _bind_method(getattr(actor, name), args, kwargs, options)
+
+
+def _method_traits(actor: Any, name: str) -> tuple[Any, ...] | None:
+    if not isinstance(method := getattr(actor, name, None), ray.actor.ActorMethod):
+        return None
+    if (body := adopt.method_body(actor, name)) is None:
+        return method._num_returns, None
+    batching = batching_of(body)
+    return method._num_returns, batching is not None and (batching.max_size, batching.max_wait)
+
+
 def _hook_actor_methods() -> None:
+    Adopters.is_actor = lambda value: isinstance(value, ray.actor.ActorHandle)
+    Adopters.bind_method, Adopters.method_traits = _bind_by_name, _method_traits
     original = getattr(ray.actor.ActorMethod, "_bind", None)
 
     def _bind(method: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:

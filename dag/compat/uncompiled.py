@@ -31,6 +31,11 @@ def evaluate(root: DAGNode, results: dict[DAGNode, Any], given: _Input = ((), {}
                 f"{node._label} ({node._line}) is part of a stream, a loop or a branch, which run "
                 "only in a compiled graph; call .compile() and execute that"
             )
+        if isinstance(node, ClassMethodNode) and node._replicas is not None:
+            raise NotImplementedError(
+                f"{node._label} ({node._line}) is bound on Replicas, which run only in a compiled "
+                "graph; call .compile() and execute that"
+            )
     for node in _in_bind_order([node for node in nodes if node not in results]):
         if any(earlier not in results for earlier in node._children()):
             raise ValueError(f"after() makes a cycle through {node._label}")

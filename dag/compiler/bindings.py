@@ -1,13 +1,23 @@
 """Numbers the live objects that a graph names: actors, constants and communicators."""
 
 from collections.abc import Hashable, Mapping
+from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...channels import ChannelType
 from ...channels.communicators.base import is_communicator
 from ..errors import CompileError
-from ..nodes import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, ReturnNode, StepNode
+from ..nodes import (
+    ClassMethodNode,
+    DAGNode,
+    FunctionNode,
+    InputAttributeNode,
+    InputNode,
+    Replicas,
+    ReturnNode,
+    StepNode,
+)
 from ..nodes.base import Adopters
 from ..nodes.collectives import CollectiveNode
 from .flow import Collective, Fixed, Given, Step, Value, may_use_accelerator
@@ -27,6 +37,8 @@ class Bindings:
     #: For each constant, the first step that uses it.
     users: list[str] = field(default_factory=list)
     communicators: list[Any] = field(default_factory=list)
+    #: Each is also in `actors`, once for each of its pools.
+    replicas: list[Replicas] = field(default_factory=list)
 
 
 class Binder:
@@ -47,6 +59,20 @@ class Binder:
     def party_of(self, step: StepNode) -> int:
         name = step._class_name if isinstance(step, ClassMethodNode) else step._label
         return self._party(actors_of(step)[0], name)
+
+    def add_pool(self, replicas: Replicas) -> tuple[int, int]:
+        """Returns its party, and the index of the Replicas."""
+        if replicas not in self.bindings.replicas:
+            self.bindings.replicas.append(replicas)
+        self.bindings.actors.append(replicas)
+        self._actor_names.append(replicas._name)
+        return len(self.bindings.actors), self.bindings.replicas.index(replicas)
+
+    def any_actor(self) -> int:
+        """For built-in work that no one replica can do. If there is none, the graph makes one."""
+        if not self._parties:
+            self._party(empty_step(), "Coordinator")
+        return next(iter(self._parties.values()))
 
     def collective(self, node: CollectiveNode, first: int) -> Collective:
         members = tuple(self._parties[actor] for actor in node._actors)
@@ -98,6 +124,14 @@ class Binder:
             self._parties[actor] = len(self.bindings.actors)
             self._actor_names.append(name)
         return self._parties[actor]
+
+
+def _nothing() -> None:
+    pass
+
+
+def empty_step() -> FunctionNode:
+    return Context().run(FunctionNode, _nothing, (), {}, {"num_cpus": 0})
 
 
 def method_of(step: StepNode) -> str:

@@ -90,6 +90,8 @@ class Flow:
     creates_communicators: bool = True
     #: Whether the user has called `lockstep`, if only with no steps.
     has_lockstep: bool = False
+    #: The parties that stand for replicas.
+    pools: frozenset[int] = frozenset()
 
     def may_use_accelerators(self) -> bool:
         return any(map(may_use_accelerator, self.hints.values())) or any(

@@ -29,6 +29,8 @@ class Port:
     mode: PortMode
     #: For a guard: the block runs only for the items at which the port has this value.
     wanted: bool | None = None
+    #: Whether it says which replica the block's value goes to.
+    is_route: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,14 @@ class Edge:
     is_stream: bool
     #: Whether any reader, in any party, adds 1. Such an edge may always hold two items.
     is_back_edge: bool = False
+    #: The party at the other end, if either is a pool. Each lane then has a ring for it.
+    far_party: int | None = None
+    #: Whether it carries no items, but the end and the credit of those that replicas send.
+    is_window: bool = False
+    #: If a block writes it to a pool: the port that has the route.
+    route_port: int | None = None
+    #: In the driver: the pool whose route it carries.
+    route_of: int | None = None
 
 
 class Kind(Enum):
@@ -74,6 +84,10 @@ class Kind(Enum):
     REPEAT = "repeat"
     #: Has no operations. Its last port is read by the async step of the block `partner`.
     ITERATOR = "iterator"
+    #: Built in. Gives the hash of its one argument, which is the key of some replicas.
+    KEY = "key"
+    #: Has no operations. Gives the route of a call of `pool`. Its last port has the hash, if any.
+    CHOOSE = "choose"
 
 
 class Lag(IntEnum):
@@ -119,6 +133,10 @@ class Block:
     is_exit: bool = False
     #: For a batched step, and for a collective of such steps' results.
     batch: Batch | None = None
+    #: For a CHOOSE: the party that it chooses for.
+    pool: int | None = None
+    #: On a replica: whether its first item lets the chooser send another call.
+    answers: bool = False
 
 
 @dataclass(frozen=True)
@@ -163,6 +181,25 @@ class Joint:
 
 
 @dataclass(frozen=True)
+class Pool:
+    """The steps that run on one replica together. They are one party, which has many members."""
+
+    party: int
+    #: Of its first step.
+    label: str
+    #: An index in the bindings. Several pools may have the same replicas.
+    replicas: int
+    chooser: int
+    #: How many unanswered calls a member may have from one chooser. 0 is no limit.
+    limit: int
+    is_keyed: bool
+    #: Whether a call is one item. If not, it is all of an execution's steps in the pool.
+    takes_items: bool
+    #: The parties that each member has lanes to, besides the driver.
+    neighbours: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Dataflow:
     #: Why the graph is unordered, such as "Model.generate is a generator".
     reason: str
@@ -171,6 +208,10 @@ class Dataflow:
     #: The actors that have a step outside any branch, or one for its side effect. A result waits
     #: until these are done with its execution.
     awaited: frozenset[int]
+    pools: tuple[Pool, ...] = ()
+
+    def pool_of(self, party: int) -> Pool | None:
+        return next((pool for pool in self.pools if pool.party == party), None)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ def actors_of(step: StepNode) -> list[Hashable]:
     """Actor handles, or the nodes from which the graph creates them."""
     if isinstance(step, CollectiveNode):
         return step._actors
+    if step._replicas is not None:
+        return [step._replicas]
     return [step._actor if isinstance(step, ClassMethodNode) else step]
 
 

@@ -31,6 +31,8 @@ class ChannelPlan:
     is_aside: bool = False
     #: Why each reader's tensors take this way, for a value with a hint.
     reasons: Mapping[int, str] = field(default_factory=dict)
+    #: A pool is at one end, so it has one reader, and is allocated with each lane.
+    has_lanes: bool = False
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,10 @@ class DriverPlan:
     #: The channel of a None for each execution, for blocks that have nothing else to wait for.
     start: int | None = None
     mailbox: MailboxPlan | None = None
+    #: With replicas, an input may have several channels. This has each channel's input.
+    sent: Mapping[int, InputKey] = field(default_factory=dict)
+    #: The keys of the pools that the driver chooses for.
+    keys: tuple[InputKey, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -233,6 +239,13 @@ class Plan:
             return "CUDA IPC"
         return "TCP" if self.is_remote(channel, reader) else "shared memory"
 
+    def _pool_text(self, party: int) -> str:
+        if self.dataflow is None or (pool := self.dataflow.pool_of(party)) is None:
+            return ""
+        how = "by key" if pool.is_keyed else "by load"
+        unit = "item" if pool.takes_items else "execution"
+        return f": replicas, chosen {how} for each {unit} by {self.party_name(pool.chooser)}"
+
     def __str__(self) -> str:
         lines = ["channels"]
         for channel in self.channels:
@@ -248,7 +261,7 @@ class Plan:
         for group in self.groups:
             lines.append(f"  {group.id}: {group.name} of {self.party_names(group.members)}")
         for party, actor in enumerate(self.actors, start=1):
-            lines.append(self.party_name(party))
+            lines.append(self.party_name(party) + self._pool_text(party))
             if actor.mailbox is not None and self.dataflow is not None:
                 lines += _block_lines(actor.mailbox, actor.operations, self.dataflow)
                 continue

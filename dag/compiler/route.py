@@ -85,6 +85,7 @@ class _Router:
             for value, hint in flow.hints.items()
             if isinstance(hint, TensorHint)
             for reader in self._readers.get(value, ())
+            if not self._has_lanes(value, reader)
         }
         transports = {edge: choice.transport for edge, choice in choices.items()}
         grouper = Grouper(flow, self._placements)
@@ -101,6 +102,9 @@ class _Router:
         for value, readers in self._readers.items():
             ways: dict[Transport, list[int]] = defaultdict(list)
             for reader in readers:
+                if self._has_lanes(value, reader):
+                    self._add_laned_edge(value, reader)
+                    continue
                 way = transports.get((value, reader), Way.HOST)
                 group = groups.get((way, (flow.producer(value), reader)))
                 ways[way if group is None else group.id].append(reader)
@@ -109,6 +113,24 @@ class _Router:
                 self._add_edge(value, way, tuple(parties), reasons)
         routing.groups += [self._plan_group(group, grouper) for group in grouper.groups]
         return routing
+
+    def _has_lanes(self, value: Value, reader: int) -> bool:
+        return not self._flow.pools.isdisjoint((self._flow.producer(value), reader))
+
+    def _add_laned_edge(self, value: Value, reader: int) -> None:
+        """Where a replica is, and so its transport, is known only when it joins."""
+        flow, label = self._flow, self._flow.describe(value)
+        if value in flow.given:
+            raise CompileError(
+                f"cannot carry {label} by the communicator that its hint gives: it goes to or from "
+                "Replicas, whose members change. Use with_tensor_transport() with no communicator"
+            )
+        keep = self._sizing.buffer_size_bytes or 0
+        shape = Route(len(self._routing.channels), flow.producer(value), (reader,), keep_bytes=keep)
+        hint = flow.hints.get(value, _PLAIN)
+        channel = self._resolved(label, replace(shape, capacity=self._capacity), hint)
+        self._routing.channels.append(replace(channel, has_lanes=True))
+        self._routing.by_value[value].append(self._routing.channels[-1])
 
     def _add_edge(
         self, value: Value, way: Transport, readers: tuple[int, ...], reasons: dict[int, str]

@@ -53,6 +53,8 @@ class Stops:
     needs: Mapping[Address, list[Address]]
     #: For each ADVANCE, its OPEN or EACH, which is not among its `needs`.
     openers: Mapping[Address, Address]
+    #: The exits that leave with a CHOOSE.
+    behind: Mapping[Address, list[Address]]
 
     def __post_init__(self) -> None:
         self._aborts = {ROOT: Abort({}, {}, frozenset())}
@@ -76,6 +78,7 @@ class Stops:
             if one in left:
                 continue
             left.add(one)
+            leaving += self.behind.get(one, ())
             if one[0] > DRIVER:
                 closing.append(one)
             for number in self._leaves.get(one, ()):

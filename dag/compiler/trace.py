@@ -1,7 +1,6 @@
 """Separates a graph of nodes into a Flow, which is data, and the live objects that it names."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextvars import Context
 from typing import Any
 
 from ...channels import ChannelType
@@ -9,7 +8,6 @@ from ..errors import CompileError
 from ..nodes import (
     ClassNode,
     DAGNode,
-    FunctionNode,
     InputAttributeNode,
     InputNode,
     MultiOutputNode,
@@ -18,7 +16,7 @@ from ..nodes import (
 )
 from ..nodes.collectives import CollectiveNode, CollectiveOutputNode
 from ..nodes.patterns import Constant, Container, Pattern, leaves, replace_leaves
-from .bindings import Binder, Bindings, hinted_parts, method_of
+from .bindings import Binder, Bindings, empty_step, hinted_parts, method_of
 from .flow import DONE, INPUT, Flow, Step, Value
 from .lockstep import find_groups, has_lockstep, order_in_lockstep
 from .order import actors_of, find_nodes, order_steps
@@ -38,7 +36,7 @@ def trace(
     also = list(also or ())
     if not any(node._is_step for node in nodes):
         # Inputs and constants alone: one empty step keeps this from being a special case.
-        also.append(Context().run(FunctionNode, _nothing, (), {}, {"num_cpus": 0}))
+        also.append(empty_step())
         nodes.append(also[-1])
     is_multi = isinstance(output, MultiOutputNode)
     outputs = output._args if is_multi else (output,)
@@ -63,10 +61,6 @@ def trace(
     fields |= binder.flow_fields(steps, tracer.hints(nodes), default_communicator)
     patterns = tuple(tracer.pattern(item, "an output") for item in outputs)
     return Flow(outputs=patterns, also=tracer.done(also), **fields), binder.bindings
-
-
-def _nothing() -> None:
-    pass
 
 
 class _Tracer:

@@ -8,6 +8,7 @@ from .inputs import DAGInputData, InputAttributeNode, InputNode
 from .lockstep import lockstep
 from .loops import Loop
 from .outputs import MultiOutputNode
+from .replicas import Replicas
 from .steps import ClassMethodNode, ClassNode, FunctionNode, ReturnNode, StepNode
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "InputNode",
     "Loop",
     "MultiOutputNode",
+    "Replicas",
     "ReturnNode",
     "StepNode",
     "batched",

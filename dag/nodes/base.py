@@ -31,6 +31,11 @@ class Adopters:
     node: Callable[[Any], "DAGNode | None"] = staticmethod(lambda _: None)
     hint: Callable[[Any], ChannelType | None] = staticmethod(lambda _: None)
     actor_name: Callable[[Any], str] = staticmethod(lambda actor: type(actor).__name__)
+    is_actor: Callable[[Any], bool] = staticmethod(lambda _: False)
+    #: Takes an actor and a method's name. None if it has no such method. None in it is unknown.
+    method_traits: Callable[[Any, str], tuple[Any, ...] | None]
+    #: Takes those two, and the arguments, keyword arguments and options.
+    bind_method: Callable[..., Any]
 
 
 class Consumers:

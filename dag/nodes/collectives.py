@@ -6,6 +6,7 @@ from typing import Any
 
 from ...channels import ReduceOp, TorchTensorType
 from ...channels.communicators.ndarrays import as_reduce_op
+from ..errors import CompileError
 from .base import DAGNode, as_node, is_collection
 from .regions import current_region
 from .steps import ClassMethodNode, FunctionNode, ReturnNode, StepNode
@@ -52,6 +53,11 @@ class CollectiveOutputNode(ReturnNode):
 
 
 def actor_of_input(kind: str, node: DAGNode) -> Hashable:
+    if isinstance(node, StepNode) and node._call._replicas is not None:
+        raise CompileError(
+            f"{kind} cannot take {node._label}, which runs on Replicas; each call goes to one of "
+            "those, so it has no fixed peers"
+        )
     """An actor handle, or the node from which the graph creates one."""
     if isinstance(node, ReturnNode) and not isinstance(node, CollectiveOutputNode):
         node = node._call

@@ -26,6 +26,11 @@ def lockstep(nodes: Iterable[Any]) -> None:
             raise CompileError(
                 f"lockstep ({line}) takes bound methods and functions, and {step._label} is neither"
             )
+        if step._replicas is not None:
+            raise CompileError(
+                f"lockstep ({line}) cannot take {step._label}, which runs on Replicas; each call "
+                "goes to one of those, so it has no fixed peers"
+            )
         if step._is_generator:
             raise CompileError(
                 f"lockstep ({line}) cannot take {step._label}, which is a generator; "

@@ -50,6 +50,12 @@ class StepNode(DAGNode):
     _is_async: bool | None = None
     _batching: Batching | None = None
     _lockstep: tuple[Lockstep, ...] = ()
+    #: The Replicas that it was bound on. Its own actor is then only the first of those.
+    _replicas: Any = None
+
+    def _operands(self) -> list[DAGNode]:
+        key = None if self._replicas is None else self._replicas._key
+        return super()._operands() if key is None else [*dict.fromkeys([*super()._operands(), key])]
 
     def _note_body(self, function: Callable[..., Any] | None) -> None:
         if function is not None:

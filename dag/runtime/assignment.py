@@ -12,6 +12,7 @@ from ...channels.transport.tcp.host_setup import EndpointSpec
 from ..compiler.mailbox import Dataflow
 from ..compiler.plan import ActorPlan, ChannelPlan, GroupPlan
 from .cluster import ActorEnvironment
+from .lanes import LaneEnd
 from .preflight import Registration
 
 _PROCESS = uuid.uuid4().hex
@@ -56,3 +57,8 @@ class Assignment:
     dataflow: Dataflow | None
     #: In items and in bytes.
     stream_buffer: tuple[int, int]
+    #: In the plan, and as a process. They differ for a replica, which has an id of its own.
+    party: int
+    process: int
+    #: For a replica: its lane to the driver, which `leader`, `spec` and `hosts` describe.
+    lane: LaneEnd | None = None

@@ -61,6 +61,9 @@ class Cluster(Protocol):
         """Run `function(*args)` in another process of each host. None where that fails, or takes
         more than a few seconds."""
 
+    def is_dead(self, error: BaseException) -> bool:
+        """Whether `call` raised this because its actor will never answer again."""
+
     def wake(self, actor: Any) -> None:
         """Make a call that does nothing, which brings the actor's thread to its lock. It must not
         wait."""

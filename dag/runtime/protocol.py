@@ -5,13 +5,14 @@ actor -> driver   [READY]                      its communicators are built, if i
 actor -> driver   [BROKEN, report]             a communicator failed, so the graph must stop
 actor -> driver   [CUT_OFF, parties, why]      it has lost its connection with them
 actor -> driver   [FAILED, execution, report]  an error, ahead of the channels
-                  [..., block, item]           the same in an unordered graph, which says where
-actor -> driver   [LEFT, execution, block]     that block has stopped reading its stream
+                  [..., key, block, item]      the same in an unordered graph, which says where
+actor -> driver   [LEFT, execution, key, block]  that block has stopped reading its stream
 actor -> driver   [EXITING, step]              the step asked for its actor to end
 actor -> driver   [WAKE]                       a call must bring the main thread to a step
 actor -> driver   [CRASHED, traceback]         the actor's scheduler cannot serve this graph
 actor -> driver   [HAS_TORCH_PEERS]            it is in a torch.distributed group
 driver -> actor   [CANCEL, executions]         their steps that have not begun are to be skipped
+driver -> actor   [GONE, member, why, is dead]  a replica has left the graph
 driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
 driver -> actor   [STOP, dead, suspected]      answered at once by [FINAL_COUNTERS, body as for
                                                RECORD], and once no step is running by [STOPPED,
@@ -29,6 +30,10 @@ In an unordered graph the driver answers through the mailbox, in order with the 
 
     [CLOSE, execution, whether it answers a LEFT or a FAILED, blocks]
     [ABORT, execution, the blocks that go on, those of them that stop at the item, item, report]
+    [MEMBERS, number, the replicas that take calls]    answered there by [number, process]
+
+A key is the execution's number, or on a replica its call's ticket. A replica is named by its
+member's id, wherever another actor is named by its party.
 
 A suspected actor is a party, a pid and its namespace: its connection from another host was reset,
 as it also is when a process dies with messages unread, and only its neighbours can tell which. The
@@ -51,6 +56,8 @@ CANCEL = "cancel"
 LEFT = "left"
 CLOSE = "close"
 ABORT = "abort"
+GONE = "gone"
+MEMBERS = "members"
 HOLD = "hold"
 IS_STILL = "is still"
 ASK = "ask"

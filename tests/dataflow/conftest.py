@@ -17,4 +17,5 @@ from tests.dataflow.batchers import (  # noqa: F401
     main_thread_batchers,
     together,
 )
+from tests.dataflow.replicas import members  # noqa: F401
 from tests.dataflow.stages import async_stages, journal, new_feed, source, stages  # noqa: F401

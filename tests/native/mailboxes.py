@@ -9,7 +9,7 @@ from tensorwire.channels._native import _core
 
 from .rig import MB, Ring, new_notifier
 
-VALUE, BESIDE, END, ERROR, CREDIT, CANCEL, DONE, NOTICE = range(8)
+VALUE, BESIDE, END, ERROR, HELLO, CREDIT, CANCEL, DONE, NOTICE = range(9)
 #: The channels.
 INPUT, OUTPUT = range(2)
 _ITEMS, _SINGLE = range(2)

@@ -80,6 +80,9 @@ class PlainCluster:
     def call_beside(self, function, calls):
         return [None] * len(calls)
 
+    def is_dead(self, error):
+        return isinstance(error, (EOFError, ConnectionError)) or "closed" in str(error)
+
     def wake(self, actor):
         raise AssertionError("the steps of a plain process never wait for a call")
 

@@ -60,10 +60,10 @@ static int offer_loans(Action *self, RingWriter *ring, PyObject *slots, PyObject
     return 0;
 }
 
-static PyObject *pack_value(Action *self, PyObject *slots, bool may_be_plain) {
+static PyObject *pack_value(Action *self, PyObject *slots, PyObject *pack, bool may_be_plain) {
     PyObject *value = Py_NewRef(PyList_GET_ITEM(slots, self->slot));
     PyObject *message = may_be_plain ? dump_plain(NULL, value) : Py_NewRef(Py_None);
-    if (message == Py_None) Py_SETREF(message, PyObject_CallOneArg(self->helper, value));
+    if (message == Py_None) Py_SETREF(message, PyObject_CallOneArg(pack, value));
     Py_DECREF(value);
     return message;
 }
@@ -74,7 +74,7 @@ static PyObject *write_value(PyObject *action, PyObject *const *args, size_t fla
     PyObject *slots = slots_of(self, args, flags, keys);
     if (!slots) return NULL;
     RingWriter *ring = (RingWriter *)self->target;
-    PyObject *message = pack_value(self, slots, true);
+    PyObject *message = pack_value(self, slots, self->helper, true);
     bool is_ready = message && !(self->spent && offer_loans(self, ring, slots, message));
     PyObject *sent = is_ready ? writer_send(ring, message, TW_FOREVER) : NULL;
     if (!sent && !PyErr_ExceptionMatches(RingClosed)) sent = fall_back(self, slots, message);
@@ -138,11 +138,15 @@ static PyObject *put_item(PyObject *action, PyObject *const *args, size_t flags,
     if (state->phase == BLOCK_FINISHED || !edge_is_wanted(state->activation, number, state->index))
         Py_RETURN_NONE;
     if (edge->direction == EDGE_LOCAL) return put_here(self, state, slots);
-    PyObject *message = pack_value(self, slots, edge->inlines), *result = NULL;
-    bool lends = self->spent && edge->carrier && Py_IS_TYPE(edge->carrier, &RingWriter_Type);
+    Route route;
+    Carrier *carrier = edge_carrier(state->activation, number, &route);
+    if (!carrier) Py_RETURN_NONE; /* its replica has gone */
+    PyObject *pack = carrier->pack ? carrier->pack : self->helper;
+    PyObject *message = pack_value(self, slots, pack, carrier->inlines), *result = NULL;
+    bool lends = self->spent && carrier->end && Py_IS_TYPE(carrier->end, &RingWriter_Type);
     bool is_ready =
-        message && !(lends && offer_loans(self, (RingWriter *)edge->carrier, slots, message));
-    PyObject *staged = is_ready ? edge_stage(edge, message) : NULL;
+        message && !(lends && offer_loans(self, (RingWriter *)carrier->end, slots, message));
+    PyObject *staged = is_ready ? carrier_stage(carrier, message) : NULL;
     if (staged && !edge_send(state->activation, number, state->index, staged))
         result = Py_NewRef(Py_None);
     else if (!staged && !PyErr_ExceptionMatches(RingClosed))

@@ -12,12 +12,14 @@ Activation *activation_new(Mailbox *mailbox) {
                    (size_t)mailbox->port_count * sizeof(PortState) +
                    (size_t)mailbox->edge_count * sizeof(EdgeState) +
                    (size_t)mailbox->credit_count * sizeof(Credit) +
-                   (size_t)mailbox->tap_count * sizeof(uint64_t);
+                   (size_t)mailbox->tap_count * sizeof(uint64_t) +
+                   (size_t)mailbox->replication.pool_count * sizeof(Route);
     if (!(self->blocks = PyMem_Calloc(1, bytes))) return Py_DECREF(self), PyErr_NoMemory(), NULL;
     self->ports = (PortState *)(self->blocks + mailbox->block_count);
     self->edges = (EdgeState *)(self->ports + mailbox->port_count);
     self->credits = (Credit *)(self->edges + mailbox->edge_count);
     self->freed = (uint64_t *)(self->credits + mailbox->credit_count);
+    self->call.routes = (Route *)(self->freed + mailbox->tap_count);
     for (int i = 0; i < mailbox->block_count; i++)
         self->blocks[i] = (BlockState){.activation = self, .limit = NEVER};
     for (int i = 0; i < mailbox->port_count; i++) {
@@ -40,7 +42,7 @@ int activation_enter(Activation *self, uint64_t number) {
     int failed = !key || PyDict_SetItem(self->mailbox->table, key, (PyObject *)self);
     Py_XDECREF(key);
     if (failed) return -1;
-    self->number = number;
+    self->number = self->key = number;
     self->began_ns = tw_now_ns();
     self->is_live = self->is_submitted = true;
     return 0;
@@ -62,17 +64,23 @@ static int is_new(Mailbox *self, uint64_t number, PyObject *key) {
 }
 
 /* A borrowed reference, or NULL if the execution is over here. */
-int activation_find(Mailbox *mailbox, uint64_t number, short priority, Activation **found) {
-    if ((*found = mailbox->latest) && mailbox->latest->number == number) return 0;
+int activation_find(Mailbox *mailbox, uint64_t number, const Envelope *first, Activation **found) {
+    if ((*found = mailbox->latest) && mailbox->latest->key == number) return 0;
     PyObject *key = PyLong_FromUnsignedLongLong(number);
     if (!key) return -1;
     Activation *self = (Activation *)PyDict_GetItem(mailbox->table, key);
-    int makes = self || mailbox->alarm || mailbox->is_closed ? 0 : is_new(mailbox, number, key);
+    bool is_replica = mailbox->replication.role;
+    int makes = self || mailbox->alarm || mailbox->is_closed ? 0
+                : !is_replica                                ? is_new(mailbox, number, key)
+                : first                                      ? call_is_new(mailbox, number, key)
+                                                             : 0;
     Py_DECREF(key);
     if (makes < 0 || (makes && !(self = activation_new(mailbox)))) return -1;
     if (makes) {
-        self->priority = priority;
+        self->priority = first ? first->priority : 0;
         int failed = activation_enter(self, number);
+        if (!failed && is_replica)
+            self->number = first->execution, failed = call_begin(self, first->index);
         Py_DECREF(self);
         if (failed) return -1;
     }
@@ -107,16 +115,23 @@ int activation_unpin(Activation *self) {
     mailbox->full -= self->full_edges != 0;
     self->full_edges = 0;
     if (mailbox->latest == self) mailbox->latest = NULL;
-    PyObject *key = PyLong_FromUnsignedLongLong(self->number), *owner = self->owner;
+    PyObject *key = PyLong_FromUnsignedLongLong(self->key), *owner = self->owner;
     self->owner = NULL;
     mailbox_drop(mailbox, owner, false);
     /* The callers may go on using it, until the trash is emptied. */
     int failed = !key || PyList_Append(mailbox->trash, (PyObject *)self) ||
                  PyDict_DelItem(mailbox->table, key) || activation_changed(self);
     Py_XDECREF(key);
-    if (failed || mailbox->alarm) return -failed;
+    if (failed) return -1;
+    Envelope envelope = {self->number, .kind = mailbox->alarm ? ENVELOPE_OVER : ENVELOPE_DONE};
+    for (int i = 0; mailbox->alarm && mailbox->replication.pools && i < mailbox->peer_count; i++)
+        if (mailbox->peers[i].receipts.hears_of_ends &&
+            peer_post(mailbox, i, envelope, (Address){0}, NULL))
+            return -1;
+    if (mailbox->alarm) return 0;
     if (mailbox->executor) executor_note_finished(mailbox->executor);
-    return peer_post(mailbox, 0, (Envelope){self->number, .kind = ENVELOPE_DONE}, NULL);
+    if (mailbox->replication.role) return call_answer(self, true);
+    return peer_post(mailbox, 0, envelope, (Address){0}, NULL);
 }
 
 /* The driver tells the actors, and keeps what has arrived. */
@@ -126,8 +141,10 @@ int activation_cancel(Activation *self) {
     self->is_cancelled = true;
     for (int i = 0; mailbox->alarm && i < mailbox->peer_count; i++)
         if (mailbox->peers[i].has_blocks &&
-            peer_post(mailbox, i, (Envelope){self->number, .kind = ENVELOPE_CANCEL}, NULL))
+            peer_post(mailbox, i, (Envelope){self->number, .kind = ENVELOPE_CANCEL}, (Address){0},
+                      NULL))
             return -1;
+    if (mailbox->alarm && (calls_cancel(self) || inputs_drop(self))) return -1;
     for (int i = 0; i < mailbox->block_count; i++)
         if (block_finish(&self->blocks[i], CLOSE, NULL)) return -1;
     return activation_changed(self);
@@ -346,6 +363,10 @@ static void Activation_dealloc(Activation *self) {
         if (port->tokens != &port->first) PyMem_Free(port->tokens);
         Py_XDECREF(port->failure);
     }
+    link_remove(&self->call.link);
+    PyMem_Free(self->call.calls);
+    Py_XDECREF(self->call.notices);
+    Py_XDECREF(self->call.inputs);
     PyMem_Free(self->blocks);
     Py_XDECREF(self->watchers);
     Py_XDECREF(self->owner);
@@ -373,12 +394,15 @@ static PyMethodDef Activation_methods[] = {
     {"memo", METHOD(Activation_memo), METH_FASTCALL, NULL},
     {"is_finished", METHOD(Activation_is_finished), METH_O, NULL},
     {"limit", METHOD(Activation_limit), METH_O, NULL},
+    {"tell_pool", METHOD(Activation_tell_pool), METH_VARARGS, NULL},
+    {"calls", METHOD(Activation_calls), METH_NOARGS, NULL},
     {"progress", METHOD(Activation_progress), METH_O, NULL},
     {0},
 };
 
 static PyMemberDef Activation_members[] = {
     {"number", T_ULONGLONG, offsetof(Activation, number), READONLY, NULL},
+    {"key", T_ULONGLONG, offsetof(Activation, key), READONLY, NULL},
     {"began_ns", T_ULONGLONG, offsetof(Activation, began_ns), READONLY, NULL},
     {"changes", T_ULONGLONG, offsetof(Activation, changes), READONLY, NULL},
     {"missing", T_PYSSIZET, offsetof(Activation, missing), READONLY, NULL},

@@ -27,6 +27,7 @@ Outlook examine_ports(const BlockState *state, const Block *block, uint64_t ahea
         if (!token && outlook == RUN) outlook = waits_for(why, 'p', i);
         if (port->wanted < 0) continue;
         if (!token) return WAIT;
+        if (port->wanted == WANTS_ROUTE) continue;
         if (is_true(token) != port->wanted) return port->mode == PORT_ITEMS ? SKIP : UNCHOSEN;
     }
     return outlook;
@@ -105,7 +106,9 @@ static void enqueue(BlockState *state, bool goes_first) {
     } else {
         /* What starts an execution must not make it miss the next batch. */
         bool is_start = mailbox->has_batches && is_brief && !state->index;
-        insert_by_rank(is_start ? &mailbox->brief : &mailbox->ready, &state->link);
+        /* Nor must a replica wait for this actor's steps. */
+        bool is_urgent = is_start || block->flags & (BLOCK_CHOOSES | BLOCK_ROUTES);
+        insert_by_rank(is_urgent ? &mailbox->brief : &mailbox->ready, &state->link);
     }
 }
 
@@ -181,9 +184,18 @@ int next_item(BlockState *state, const Block *block) {
     if (!(block->flags & BLOCK_EXPANDS) && advance_ports(state, block)) return -1;
     state->index++;
     state->taken -= state->taken != 0;
+    if (block->flags & BLOCK_ANSWERS && call_answer(state->activation, false)) return -1;
     wake_followers(state);
     /* A block of the execution's own scope may have no port to tell it that it has ended. */
     return block->flags & BLOCK_ONCE ? block_finish(state, END, NULL) : 0;
+}
+
+/* For a suspended block that has no actions. */
+int block_finish_item(BlockState *state) {
+    state->phase = BLOCK_IDLE;
+    if (next_item(state, block_of(state))) return -1;
+    block_wake(state, false);
+    return 0;
 }
 
 static int conclude(BlockState *state, const Block *block, int verdict) {
@@ -230,6 +242,7 @@ static bool must_make_way(BlockState *state) {
 
 /* Returns whether it has made way, or -1. */
 static int run_item(BlockState *state, const Block *block) {
+    if (block->flags & BLOCK_CHOOSES) return block_choose(state);
     Mailbox *mailbox = state->activation->mailbox;
     /* The step may take long, and what is finished must not wait for it. */
     if (!(block->flags & BLOCK_BRIEF) && mailbox_flush(mailbox)) return -1;

@@ -4,7 +4,7 @@
 /* For a peer on another host. Its relay takes this much without a block of its own. */
 #define LONGEST_PIECE (16 << 10)
 
-static int bytes_add(Bytes *self, const void *data, size_t length) {
+int bytes_add(Bytes *self, const void *data, size_t length) {
     if (self->end + length > self->room) {
         size_t kept = self->end - self->start, room = 2 * (kept + length) + TW_INLINE_BYTES;
         char *at = PyMem_Malloc(room);
@@ -22,84 +22,106 @@ static void bytes_remove(Bytes *self, size_t length) {
     if ((self->start += length) == self->end) self->start = self->end = 0;
 }
 
-int peer_post(Mailbox *self, int number, Envelope envelope, const void *bytes) {
+static size_t head_bytes(const Mailbox *self, const Peer *peer) {
+    return sizeof(Envelope) + (self->replication.role || peer->member.pool ? sizeof(Address) : 0);
+}
+
+int peer_post(Mailbox *self, int number, Envelope envelope, Address address, const void *bytes) {
+    if (self->is_closed || number < 0) return 0;
     Peer *peer = &self->peers[number];
-    if (self->is_closed) return 0;
     if (!peer->writer) return PyErr_SetString(PyExc_ValueError, "no link leads there"), -1;
     self->is_dirty = true;
-    if (bytes_add(&peer->unsent, &envelope, sizeof envelope)) return -1;
+    peer->receipts.has_sent |= envelope.kind <= ENVELOPE_NOTICE;
+    struct {
+        Envelope envelope;
+        Address address;
+    } head = {envelope, address};
+    if (bytes_add(&peer->unsent, &head, head_bytes(self, peer))) return -1;
     if (!bytes_add(&peer->unsent, bytes, envelope.length)) return 0;
-    peer->unsent.end -= sizeof envelope;
+    peer->unsent.end -= head_bytes(self, peer);
     return -1;
 }
 
-static int post_on_edge(Activation *activation, const Edge *edge, Envelope envelope,
-                        PyObject *bytes) {
+int post_on_edge(Activation *activation, int number, Envelope envelope, PyObject *bytes) {
+    Mailbox *mailbox = activation->mailbox;
+    const Edge *edge = &mailbox->edges[number];
     envelope.execution = activation->number;
     envelope.priority = activation->priority;
     envelope.channel = (uint32_t)edge->channel & 0xffffff;
     envelope.length = bytes ? (uint32_t)PyBytes_GET_SIZE(bytes) : 0;
     const char *data = bytes ? PyBytes_AS_STRING(bytes) : NULL;
+    Route route;
+    const Carrier *lane = edge->far_party < 0 ? NULL : edge_carrier(activation, number, &route);
+    if (lane)
+        return peer_post(mailbox, lane->peer, envelope, (Address){route.ticket, activation->key},
+                         data);
     for (int i = 0; i < edge->peers.count; i++)
-        if (peer_post(activation->mailbox, edge->peers.at[i], envelope, data)) return -1;
+        if (peer_post(mailbox, edge->peers.at[i], envelope, (Address){0}, data)) return -1;
     return 0;
 }
 
-static bool goes_inline(const Edge *edge, PyObject *message) {
-    return edge->inlines && PyBytes_CheckExact(message) &&
+bool goes_inline(const Carrier *carrier, PyObject *message) {
+    return carrier->inlines && PyBytes_CheckExact(message) &&
            PyBytes_GET_SIZE(message) <= MAX_INLINE_BYTES;
 }
 
 /* Does all that can fail, and takes the snapshot. A function has sent its message by then. */
-PyObject *edge_stage(Edge *edge, PyObject *message) {
-    if (goes_inline(edge, message)) return Py_NewRef(message);
-    PyObject *carrier = Py_XNewRef(edge->carrier);
-    if (!carrier) return raise_closed();
-    PyObject *staged = Py_IS_TYPE(carrier, &RingWriter_Type)
-                           ? prepared_stage((RingWriter *)carrier, message)
-                           : PyObject_CallOneArg(carrier, message);
-    Py_DECREF(carrier);
+PyObject *carrier_stage(Carrier *carrier, PyObject *message) {
+    if (goes_inline(carrier, message)) return Py_NewRef(message);
+    PyObject *end = Py_XNewRef(carrier->end);
+    if (!end) return raise_closed();
+    PyObject *staged = Py_IS_TYPE(end, &RingWriter_Type)
+                           ? prepared_stage((RingWriter *)end, message)
+                           : PyObject_CallOneArg(end, message);
+    Py_DECREF(end);
     return staged;
 }
 
 int edge_send(Activation *activation, int number, uint64_t index, PyObject *staged) {
     Mailbox *mailbox = activation->mailbox;
     Edge *edge = &mailbox->edges[number];
-    if (mailbox->is_closed) return 0;
-    bool is_inline = goes_inline(edge, staged), is_sent = PyLong_CheckExact(staged);
+    Route route;
+    Carrier *carrier = mailbox->is_closed ? NULL : edge_carrier(activation, number, &route);
+    if (!carrier) return 0;
+    bool is_inline = goes_inline(carrier, staged), is_sent = PyLong_CheckExact(staged);
     uint64_t weight = is_sent ? PyLong_AsUnsignedLongLongMask(staged) : prepared_bytes(staged);
     if (!is_inline && !is_sent) {
-        if (PyList_Append(edge->queue, staged)) return -1;
-        mailbox->queued_edges += PyList_GET_SIZE(edge->queue) == 1;
+        if (PyList_Append(carrier->queue, staged)) return -1;
+        if (!carrier->link.next) link_insert(&mailbox->backlogged, &carrier->link);
+        mailbox->queued_edges += PyList_GET_SIZE(carrier->queue) == 1;
         mailbox->is_dirty = true;
     }
+    if (is_sent && edge->far_party >= 0) mailbox->peers[carrier->peer].receipts.may_lose = true;
     EdgeState *state = &activation->edges[number];
     state->bytes += state->last_weight = weight;
     state->last_index = index;
+    state->has_begun = true;
     edge->count++;
     edge->bytes += weight;
     Envelope envelope = {.index = index, .weight = weight};
     envelope.kind = is_inline ? ENVELOPE_VALUE : ENVELOPE_BESIDE;
-    return edge->announces ? post_on_edge(activation, edge, envelope, is_inline ? staged : NULL)
-                           : 0;
+    if (!carrier->announces) return 0;
+    return post_on_edge(activation, number, envelope, is_inline ? staged : NULL);
 }
 
 int edge_end(Activation *activation, int number, uint64_t index, PyObject *failure) {
     const Edge *edge = &activation->mailbox->edges[number];
     if (edge->direction == EDGE_LOCAL) return edge_deliver_end(activation, number, index, failure);
     Envelope envelope = {.index = index, .kind = failure ? ENVELOPE_ERROR : ENVELOPE_END};
-    return post_on_edge(activation, edge, envelope, failure);
+    return post_on_edge(activation, number, envelope, failure);
 }
 
-static void flush_edge(Mailbox *self, Edge *edge) {
-    RingWriter *ring = (RingWriter *)edge->carrier;
-    Py_ssize_t sent = 0, count = PyList_GET_SIZE(edge->queue);
+static void flush_carrier(Mailbox *self, Carrier *carrier) {
+    RingWriter *ring = (RingWriter *)carrier->end;
+    Py_ssize_t sent = 0, count = PyList_GET_SIZE(carrier->queue);
     Watch unused;
     for (; sent < count && writer_probe((PyObject *)ring, &unused); sent++)
-        if (!writer_is_closed(ring)) writer_publish(ring, PyList_GET_ITEM(edge->queue, sent));
+        if (!writer_is_closed(ring)) writer_publish(ring, PyList_GET_ITEM(carrier->queue, sent));
     if (sent && !writer_is_closed(ring)) writer_wake_readers(ring);
-    PyList_SetSlice(edge->queue, 0, sent, NULL);
-    self->queued_edges -= sent == count;
+    PyList_SetSlice(carrier->queue, 0, sent, NULL);
+    if (sent < count) return;
+    self->queued_edges--;
+    link_remove(&carrier->link);
 }
 
 /* In pieces that fit in a slot, so that it needs no memory and runs no Python code. */
@@ -137,14 +159,8 @@ static int flush_to_function(Bytes *unsent, PyObject *send) {
     return 0;
 }
 
-/* Leaves `is_dirty` set while something has found no room. */
-int mailbox_flush(Mailbox *self) {
-    if (!self->is_dirty || self->is_closed) return 0;
-    for (int i = 0; self->queued_edges && i < self->edge_count; i++)
-        if (self->edges[i].direction == EDGE_OUT && PyList_GET_SIZE(self->edges[i].queue))
-            flush_edge(self, &self->edges[i]);
-    self->is_dirty = self->queued_edges;
-    for (int i = 0; i < self->peer_count; i++) {
+static int flush_peers(Mailbox *self, int first, int last) {
+    for (int i = first; i < last; i++) {
         Peer *peer = &self->peers[i];
         if (!peer->unsent.end) continue;
         int failed = Py_IS_TYPE(peer->writer, &RingWriter_Type)
@@ -157,43 +173,61 @@ int mailbox_flush(Mailbox *self) {
     return 0;
 }
 
+/* Leaves `is_dirty` set while something has found no room. */
+int mailbox_flush(Mailbox *self) {
+    if (!self->is_dirty || self->is_closed) return 0;
+    for (Link *link = self->backlogged.next, *next; link != &self->backlogged; link = next) {
+        next = link->next;
+        flush_carrier(self, LINK_OWNER(link, Carrier));
+    }
+    if (self->replication.role && (flush_peers(self, 1, self->peer_count) || calls_settle(self)))
+        return -1;
+    self->is_dirty = self->queued_edges;
+    return flush_peers(self, 0, self->peer_count);
+}
+
 static tw_slot *peek(const RingReader *reader) {
     return reader->arena->left ? NULL : tw_ring_peek(&reader->end);
 }
 
-/* The message that is next on the edge's ring. An error in receiving it stands in its place. */
-static int take_beside(Mailbox *self, int number, Activation *activation, uint64_t index,
-                       uint64_t weight) {
-    Edge *edge = &self->edges[number];
-    RingReader *ring = (RingReader *)edge->carrier;
-    self->arrived_ns = Py_MAX(self->arrived_ns, (uint64_t)peek(ring)->header.published_ns);
-    PyObject *message = reader_take(ring, peek(ring));
+/* The message that is next on the carrier's ring, or else `error`. An error in receiving it stands
+ * in its place too. */
+static int take_beside(Mailbox *self, Carrier *carrier, Activation *activation, uint64_t index,
+                       uint64_t weight, PyObject *error) {
+    RingReader *ring = (RingReader *)carrier->end;
+    if (!error) self->arrived_ns = Py_MAX(self->arrived_ns, (uint64_t)peek(ring)->header.published_ns);
+    PyObject *message = error ? Py_NewRef(error) : reader_take(ring, peek(ring));
     if (!message) message = take_exception(false);
     bool is_tracked = Py_IS_TYPE(message, ring->tracked_type);
     int failed = self->alarm && is_tracked && activation &&
                  mailbox_append(self->tracked, PyWeakref_NewRef(message, NULL));
-    if (edge->on_arrival) {
-        Py_SETREF(message, PyObject_CallOneArg(edge->on_arrival, message));
+    if (carrier->on_arrival) {
+        Py_SETREF(message, PyObject_CallOneArg(carrier->on_arrival, message));
         if (!message) return -1;
     }
-    if (!failed && activation) failed = edge_deliver(activation, number, index, message, weight);
-    edge->dropped += !activation;
+    if (!failed && activation)
+        failed = edge_deliver(activation, carrier->edge, index, message, weight);
+    self->edges[carrier->edge].dropped += !activation;
     mailbox_drop(self, message, false);
-    return -failed;
+    self->peers[carrier->peer].taken++;
+    return -(failed || peer_echo(self, carrier->peer));
 }
 
-static int take_awaited(Mailbox *self, int number) {
-    Edge *edge = &self->edges[number];
-    while (PyList_GET_SIZE(edge->queue) && peek((RingReader *)edge->carrier)) {
-        PyObject *entry = Py_NewRef(PyList_GET_ITEM(edge->queue, 0));
+/* With an `error`, that stands for each message that has not come. */
+static int take_awaited(Mailbox *self, Carrier *carrier, PyObject *error) {
+    while (PyList_GET_SIZE(carrier->queue)) {
+        bool has_come = peek((RingReader *)carrier->end);
+        if (!has_come && !error) break;
+        PyObject *entry = Py_NewRef(PyList_GET_ITEM(carrier->queue, 0));
         PyObject *first = PyTuple_GET_ITEM(entry, 0);
         Activation *activation = first == Py_None ? NULL : (Activation *)first;
-        PyList_SetSlice(edge->queue, 0, 1, NULL);
-        self->awaited_edges -= !PyList_GET_SIZE(edge->queue);
+        PyList_SetSlice(carrier->queue, 0, 1, NULL);
+        if (!PyList_GET_SIZE(carrier->queue)) self->awaited_edges--, link_remove(&carrier->link);
         self->arrived_ns = 0;
-        int failed = take_beside(self, number, activation,
+        int failed = take_beside(self, carrier, activation,
                                  PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(entry, 1)),
-                                 PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(entry, 2))) ||
+                                 PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(entry, 2)),
+                                 has_come ? NULL : error) ||
                      (activation && activation_unpin(activation));
         mailbox_drop(self, entry, false);
         if (failed) return -1;
@@ -201,59 +235,92 @@ static int take_awaited(Mailbox *self, int number) {
     return 0;
 }
 
+/* Its peer has gone. */
+int carrier_abandon(Mailbox *self, Carrier *carrier, PyObject *error) {
+    if (!carrier->link.next) return 0;
+    if (self->edges[carrier->edge].direction == EDGE_IN) return take_awaited(self, carrier, error);
+    self->queued_edges--;
+    link_remove(&carrier->link);
+    return 0;
+}
+
 /* The envelope can be ahead of its message, which a slower reader or another socket holds up. */
-static int expect_beside(Mailbox *self, int number, Activation *activation, Envelope envelope) {
-    Edge *edge = &self->edges[number];
-    if (!PyList_GET_SIZE(edge->queue) && peek((RingReader *)edge->carrier))
-        return take_beside(self, number, activation, envelope.index, envelope.weight);
+static int expect_beside(Mailbox *self, Carrier *carrier, Activation *activation,
+                         Envelope envelope) {
+    self->peers[carrier->peer].expected++;
+    if (!PyList_GET_SIZE(carrier->queue) && peek((RingReader *)carrier->end))
+        return take_beside(self, carrier, activation, envelope.index, envelope.weight, NULL);
     PyObject *owner = activation ? (PyObject *)activation : Py_None;
-    if (mailbox_append(edge->queue, Py_BuildValue("OKK", owner, envelope.index, envelope.weight)))
+    if (mailbox_append(carrier->queue,
+                       Py_BuildValue("OKK", owner, envelope.index, envelope.weight)))
         return -1;
-    self->awaited_edges += PyList_GET_SIZE(edge->queue) == 1;
+    if (!carrier->link.next) self->awaited_edges++, link_insert(&self->awaiting, &carrier->link);
     if (activation) activation->pins++;
     return 0;
 }
 
 static void take_credit(Activation *activation, const Edge *edge, int peer, Envelope envelope) {
+    Credit credit = {envelope.index, envelope.weight};
+    if (edge->far_party >= 0) activation->credits[edge->first_credit] = credit;
     for (int i = 0; i < edge->peers.count; i++)
-        if (edge->peers.at[i] == peer)
-            activation->credits[edge->first_credit + i] = (Credit){envelope.index, envelope.weight};
+        if (edge->peers.at[i] == peer) activation->credits[edge->first_credit + i] = credit;
     block_wake(&activation->blocks[edge->block], false);
 }
 
-/* The edge that an envelope is about, or -1 if it makes no sense. */
-static int edge_for(const Mailbox *self, Envelope envelope) {
-    int number = (int)envelope.channel < self->channel_count ? self->edge_of[envelope.channel] : -1;
-    if (number < 0) return -1;
-    const Edge *edge = &self->edges[number];
-    if (envelope.kind == ENVELOPE_CREDIT)
-        return edge->direction == EDGE_OUT && edge->block >= 0 ? number : -1;
-    bool has_ring = envelope.kind != ENVELOPE_BESIDE || edge->carrier;
-    return edge->direction == EDGE_IN && has_ring ? number : -1;
+static int raise_malformed(void) {
+    PyErr_SetString(PyExc_ValueError, "an envelope is malformed");
+    return -1;
 }
 
-static int open_envelope(Mailbox *self, int peer, Envelope envelope, const char *data) {
-    Py_ssize_t length = envelope.length;
-    if (envelope.kind == ENVELOPE_NOTICE)
-        return mailbox_append(self->events, Py_BuildValue("(y#)", data, length));
-    int number = envelope.kind <= ENVELOPE_CREDIT ? edge_for(self, envelope) : 0;
-    if (number < 0 || envelope.kind > ENVELOPE_NOTICE)
-        return PyErr_SetString(PyExc_ValueError, "an envelope is malformed"), -1;
+/* Of the edge that an envelope is about, or NULL if it makes no sense. */
+static Carrier *carrier_for(const Mailbox *self, int peer, Envelope envelope) {
+    int number = (int)envelope.channel < self->channel_count ? self->edge_of[envelope.channel] : -1;
+    if (number < 0) return NULL;
+    Edge *edge = &self->edges[number];
+    Carrier *lanes = self->peers[peer].carriers;
+    Carrier *carrier = edge->far_party < 0 ? &edge->carrier : lanes ? &lanes[number] : NULL;
+    if (!carrier || !carrier->queue) return NULL;
+    if (envelope.kind == ENVELOPE_CREDIT)
+        return edge->direction == EDGE_OUT && edge->block >= 0 ? carrier : NULL;
+    bool has_ring = envelope.kind != ENVELOPE_BESIDE || carrier->end;
+    return edge->direction == EDGE_IN && has_ring ? carrier : NULL;
+}
+
+/* A reader learns which replica writes its stream only from what that sends. */
+static int meet_writer(Mailbox *self, int peer, int number, Activation *activation,
+                       Envelope envelope, uint64_t ticket) {
+    const Edge *edge = &self->edges[number];
+    if (!edge->is_routed || !edge->is_stream || envelope.kind == ENVELOPE_CREDIT) return 0;
+    if (activation) {
+        activation->edges[number].has_begun = true;
+        activation->edges[number].writer = (Route){ticket, self->peers[peer].party};
+        return 0;
+    }
+    if (envelope.kind == ENVELOPE_END || envelope.kind == ENVELOPE_ERROR) return 0;
+    envelope.kind = ENVELOPE_CREDIT, envelope.index = NEVER, envelope.length = 0;
+    return peer_post(self, peer, envelope, (Address){ticket, 0}, NULL);
+}
+
+static int open_on_edge(Mailbox *self, int peer, Envelope envelope, Address address,
+                        const char *data) {
+    Carrier *carrier = carrier_for(self, peer, envelope);
+    if (!carrier) return raise_malformed();
+    int number = carrier->edge;
     Activation *activation;
-    if (activation_find(self, envelope.execution, envelope.priority, &activation)) return -1;
+    uint64_t key = self->replication.role ? address.to : envelope.execution;
+    if (activation_find(self, key, &envelope, &activation) ||
+        meet_writer(self, peer, number, activation, envelope, address.from))
+        return -1;
     /* A notice, which has no priority, may have been the first to name the execution. */
     if (activation && envelope.priority) activation->priority = envelope.priority;
-    if (envelope.kind == ENVELOPE_BESIDE) return expect_beside(self, number, activation, envelope);
+    if (envelope.kind == ENVELOPE_BESIDE) return expect_beside(self, carrier, activation, envelope);
     if (!activation) return self->edges[number].dropped += envelope.kind == ENVELOPE_VALUE, 0;
     switch (envelope.kind) {
     case ENVELOPE_CREDIT: return take_credit(activation, &self->edges[number], peer, envelope), 0;
-    case ENVELOPE_CANCEL: return activation_cancel(activation);
+    case ENVELOPE_HELLO: return edge_give_credit(activation, number, false);
     case ENVELOPE_END: return edge_deliver_end(activation, number, envelope.index, NULL);
-    case ENVELOPE_DONE:
-        activation->missing -= self->peers[peer].is_awaited;
-        return activation_changed(activation) ? -1 : activation_unpin(activation);
     }
-    PyObject *bytes = PyBytes_FromStringAndSize(data, length);
+    PyObject *bytes = PyBytes_FromStringAndSize(data, envelope.length);
     int failed =
         !bytes || (envelope.kind == ENVELOPE_ERROR
                        ? edge_deliver_end(activation, number, envelope.index, bytes)
@@ -262,9 +329,55 @@ static int open_envelope(Mailbox *self, int peer, Envelope envelope, const char 
     return -failed;
 }
 
+static int open_about_execution(Mailbox *self, int peer, Envelope envelope, Address address,
+                                const char *data) {
+    Activation *activation;
+    uint64_t key = self->replication.role ? address.to : envelope.execution;
+    if (activation_find(self, key, &envelope, &activation)) return -1;
+    if (!activation) return 0;
+    if (envelope.kind == ENVELOPE_CANCEL) return activation_cancel(activation);
+    if (envelope.kind == ENVELOPE_NOTICE)
+        return mailbox_append(self->events,
+                              Py_BuildValue("y#O", data, (Py_ssize_t)envelope.length, activation));
+    if (self->peers[peer].member.pool) return call_done(activation, peer, address.from);
+    activation->missing -= self->peers[peer].is_awaited;
+    return activation_changed(activation) ? -1 : activation_unpin(activation);
+}
+
+static int open_envelope(Mailbox *self, int number, Envelope envelope, Address address,
+                         const char *data) {
+    if (envelope.kind <= ENVELOPE_CREDIT)
+        return open_on_edge(self, number, envelope, address, data);
+    Peer *peer = &self->peers[number];
+    Assignment assignment;
+    switch (envelope.kind) {
+    case ENVELOPE_NOTICE:
+        if (address.to) return open_about_execution(self, number, envelope, address, data);
+        self->changes++;
+        return mailbox_append(self->events,
+                              Py_BuildValue("(y#)", data, (Py_ssize_t)envelope.length));
+    case ENVELOPE_CANCEL:
+    case ENVELOPE_DONE: return open_about_execution(self, number, envelope, address, data);
+    case ENVELOPE_ASSIGNED:
+        if (!self->alarm || envelope.length != sizeof assignment) break;
+        memcpy(&assignment, data, sizeof assignment);
+        return call_assigned(self, envelope, assignment);
+    case ENVELOPE_ANSWERED: return take_answer(self, number, envelope.index);
+    case ENVELOPE_PING:
+        peer->receipts.owed++;
+        peer->receipts.due_at = peer->expected;
+        return peer_echo(self, number);
+    case ENVELOPE_ECHO: return peer->receipts.is_awaited = false, self->is_dirty = true, 0;
+    case ENVELOPE_OVER:
+        return mailbox_append(self->events, PyLong_FromUnsignedLongLong(envelope.execution));
+    }
+    return raise_malformed();
+}
+
 static int receive_from(Mailbox *self, int number) {
     Peer *peer = &self->peers[number];
     Bytes *unparsed = &peer->unparsed;
+    size_t head = head_bytes(self, peer);
     tw_slot *slot;
     /* One ring's worth, so that a fast writer cannot keep this going. */
     for (uint32_t left = peer->reader->end.ring->capacity; left && (slot = peek(peer->reader));
@@ -276,13 +389,15 @@ static int receive_from(Mailbox *self, int number) {
         int failed = !piece || PyBytes_AsStringAndSize(piece, &data, &length) ||
                      bytes_add(unparsed, data, (size_t)length);
         Py_XDECREF(piece);
-        while (!failed && unparsed->end - unparsed->start >= sizeof(Envelope)) {
+        while (!failed && unparsed->end - unparsed->start >= head) {
             Envelope envelope;
+            Address address = {0};
             const char *next = unparsed->at + unparsed->start;
             memcpy(&envelope, next, sizeof envelope);
-            if (unparsed->end - unparsed->start - sizeof envelope < envelope.length) break;
-            bytes_remove(unparsed, sizeof envelope + envelope.length);
-            failed = open_envelope(self, number, envelope, next + sizeof envelope);
+            if (head > sizeof envelope) memcpy(&address, next + sizeof envelope, sizeof address);
+            if (unparsed->end - unparsed->start - head < envelope.length) break;
+            bytes_remove(unparsed, head + envelope.length);
+            failed = open_envelope(self, number, envelope, address, next + head);
         }
         if (failed) return -1;
     }
@@ -298,10 +413,10 @@ int mailbox_receive(Mailbox *self) {
         self->now_ns = tw_now_ns();
         failed = receive_from(self, i);
     }
-    for (int i = 0; !failed && self->awaited_edges && i < self->edge_count; i++) {
-        if (self->edges[i].direction != EDGE_IN || !PyList_GET_SIZE(self->edges[i].queue)) continue;
+    for (Link *link = self->awaiting.next, *next; !failed && link != &self->awaiting; link = next) {
+        next = link->next;
         if (self->alarm && collecting < 0) collecting = PyGC_Disable();
-        failed = take_awaited(self, i);
+        failed = take_awaited(self, LINK_OWNER(link, Carrier), NULL);
     }
     self->arrived_ns = 0;
     if (collecting > 0) PyGC_Enable();

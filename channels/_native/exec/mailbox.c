@@ -54,7 +54,8 @@ int mailbox_publish(Mailbox *self) {
 
 static int exchange(Mailbox *self) {
     if (mailbox_receive(self)) return -1;
-    if (self->alarm) return mailbox_publish(self);
+    self->replication.exchanges++;
+    if (self->alarm) return inputs_send_large(self) ? -1 : mailbox_publish(self);
     int failed = mailbox_flush(self);
     mailbox_empty_trash(self);
     return failed;
@@ -70,7 +71,8 @@ static Mailbox *mailbox_of(PyObject *source) {
 
 size_t mailbox_watch_count(PyObject *source) {
     const Mailbox *self = mailbox_of(source);
-    return 1 + 2 * (size_t)self->peer_count + (size_t)self->edge_count;
+    return 1 + 2 * (size_t)self->peer_count +
+           (size_t)(self->edge_count + self->replication.lane_carriers);
 }
 
 static void watch_ring(Mailbox *self, PyObject *ring, AddWatch add, void *waiting) {
@@ -123,9 +125,10 @@ int mailbox_probe(PyObject *source, AddWatch add, void *waiting) {
         watch_ring(self, (PyObject *)self->peers[i].reader, add, waiting);
         if (self->peers[i].unsent.end) watch_ring(self, self->peers[i].writer, add, waiting);
     }
-    for (int i = 0; (self->queued_edges || self->awaited_edges) && i < self->edge_count; i++)
-        if (PyList_GET_SIZE(self->edges[i].queue))
-            watch_ring(self, self->edges[i].carrier, add, waiting);
+    Link *lists[] = {&self->backlogged, &self->awaiting};
+    for (size_t i = 0; i < 2; i++)
+        for (Link *link = lists[i]->next; link != lists[i]; link = link->next)
+            watch_ring(self, LINK_OWNER(link, Carrier)->end, add, waiting);
     return 0;
 }
 
@@ -137,18 +140,23 @@ static PyObject *Mailbox_begin(Mailbox *self, PyObject *Py_UNUSED(none)) {
     return (PyObject *)activation_new(self);
 }
 
+static bool needs_route(const Edge *edge) { return edge->is_routed || edge->route_of >= 0; }
+
 static PyObject *Mailbox_stage(Mailbox *self, PyObject *messages) {
-    if (!self->alarm || !PyTuple_Check(messages) || PyTuple_GET_SIZE(messages) > self->edge_count)
-        return PyErr_BadArgument(), NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(messages), done = 0;
-    PyObject *staged = PyTuple_New(count);
-    for (int i = 0; staged && done < count && i < self->edge_count; i++) {
-        if (self->edges[i].direction != EDGE_OUT) continue;
-        PyObject *one = edge_stage(&self->edges[i], PyTuple_GET_ITEM(messages, done));
+    if (!self->alarm || !PyTuple_Check(messages)) return PyErr_BadArgument(), NULL;
+    PyObject *staged = PyTuple_New(PyTuple_GET_SIZE(messages));
+    for (Py_ssize_t done = 0, i = 0; staged && done < PyTuple_GET_SIZE(messages); done++, i++) {
+        while (i < self->edge_count && self->edges[i].direction != EDGE_OUT) i++;
+        PyObject *one = PyTuple_GET_ITEM(messages, done);
+        if (i < self->edge_count && !needs_route(&self->edges[i]))
+            one = carrier_stage(&self->edges[i].carrier, one);
+        else if (i < self->edge_count || PyLong_CheckExact(one))
+            Py_INCREF(one);
+        else
+            one = NULL, PyErr_BadArgument();
         if (!one) return Py_DECREF(staged), NULL;
-        PyTuple_SET_ITEM(staged, done++, one);
+        PyTuple_SET_ITEM(staged, done, one);
     }
-    if (staged && done < count) return Py_DECREF(staged), PyErr_BadArgument(), NULL;
     return staged;
 }
 
@@ -173,10 +181,14 @@ static int check_staged(Mailbox *self, PyObject *staged) {
         if (self->edges[i].direction != EDGE_OUT) continue;
         PyObject *one = PyTuple_GetItem(staged, next++);
         if (!one) return -1;
+        if (needs_route(&self->edges[i])) continue;
         bool is_short = PyBytes_CheckExact(one) && PyBytes_GET_SIZE(one) <= TW_INLINE_BYTES;
         if (!is_short && !Py_IS_TYPE(one, &PreparedMessage_Type)) return PyErr_BadArgument(), -1;
-        if (prepared_check((RingWriter *)self->edges[i].carrier, one)) return -1;
+        if (prepared_check((RingWriter *)self->edges[i].carrier.end, one)) return -1;
     }
+    const Pool *pool = self->replication.pools;
+    for (int i = 0; i < self->replication.pool_count; i++, pool++)
+        if (pool->is_chosen_here && pool->is_keyed && !PyTuple_GetItem(staged, next++)) return -1;
     return 0;
 }
 
@@ -189,10 +201,13 @@ PyObject *mailbox_commit(Mailbox *self, Activation *activation, PyObject *staged
     activation_start_timing(activation);
     self->submitted++;
     self->changes++;
-    for (int i = 0, next = 0; i < self->edge_count; i++)
-        if (self->edges[i].direction == EDGE_OUT &&
-            edge_send(activation, i, 0, PyTuple_GET_ITEM(staged, next++)))
-            return NULL;
+    for (int i = 0, next = 0; i < self->edge_count; i++) {
+        if (self->edges[i].direction != EDGE_OUT) continue;
+        PyObject *one = PyTuple_GET_ITEM(staged, next++);
+        if (!needs_route(&self->edges[i]) && edge_send(activation, i, 0, one)) return NULL;
+    }
+    if (self->replication.chooses && (inputs_hold(activation, staged) || inputs_send_large(self)))
+        return NULL;
     return mailbox_publish(self) ? NULL : Py_NewRef(Py_True);
 }
 
@@ -207,7 +222,7 @@ static PyObject *Mailbox_commit(Mailbox *self, PyObject *const *args, Py_ssize_t
 static PyObject *Mailbox_find(Mailbox *self, PyObject *argument) {
     uint64_t number = PyLong_AsUnsignedLongLong(argument);
     Activation *found;
-    if (PyErr_Occurred() || activation_find(self, number, 0, &found)) return NULL;
+    if (PyErr_Occurred() || activation_find(self, number, NULL, &found)) return NULL;
     return Py_NewRef(found ? (PyObject *)found : Py_None);
 }
 
@@ -216,13 +231,15 @@ static PyObject *Mailbox_live(Mailbox *self, PyObject *Py_UNUSED(none)) {
 }
 
 static PyObject *Mailbox_notice(Mailbox *self, PyObject *args) {
-    int peer;
+    unsigned party;
     const char *bytes;
     Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "iy#:notice", &peer, &bytes, &length) ||
-        check_number(peer, self->peer_count) ||
-        peer_post(self, peer, (Envelope){.kind = ENVELOPE_NOTICE, .length = (uint32_t)length},
-                  bytes) ||
+    unsigned long long ticket = 0;
+    if (!PyArg_ParseTuple(args, "Iy#|K:notice", &party, &bytes, &length, &ticket)) return NULL;
+    int peer = peer_of(self, party);
+    Envelope envelope = {.kind = ENVELOPE_NOTICE, .length = (uint32_t)length};
+    if ((peer < 0 && !self->replication.pools && check_number(party, 0)) ||
+        peer_post(self, peer, envelope, (Address){ticket, 0}, bytes) ||
         (self->alarm && mailbox_publish(self)))
         return NULL;
     Py_RETURN_NONE;
@@ -236,7 +253,7 @@ static PyObject *Mailbox_unsent(Mailbox *self, PyObject *Py_UNUSED(none)) {
     PyObject *peers = PyList_New(0);
     for (int i = 0; peers && i < self->peer_count; i++)
         if ((self->peers[i].is_watched = self->peers[i].unsent.end) &&
-            mailbox_append(peers, PyLong_FromLong(i)))
+            mailbox_append(peers, PyLong_FromUnsignedLong(self->peers[i].party)))
             Py_CLEAR(peers);
     return peers;
 }
@@ -316,9 +333,12 @@ static PyObject *Mailbox_close(Mailbox *self, PyObject *Py_UNUSED(none)) {
                  (self->alarm ? activation_changed(activation) : activation_cancel(activation));
         PyObject *owner = activation->owner;
         activation->owner = NULL;
+        failed = inputs_drop(activation) || failed;
         mailbox_drop(self, owner, false);
     }
     PyDict_Clear(self->table);
+    PyList_SetSlice(self->replication.lost, 0, PY_SSIZE_T_MAX, NULL);
+    PyList_SetSlice(self->replication.unstaged, 0, PY_SSIZE_T_MAX, NULL);
     Py_DECREF(live);
     mailbox_clear_layout(self);
     mailbox_empty_trash(self);
@@ -331,6 +351,12 @@ static PyObject *Mailbox_activation(Mailbox *self, void *Py_UNUSED(closure)) {
 
 static PyObject *Mailbox_item(Mailbox *self, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLongLong(self->current ? self->current->index + self->ahead : 0);
+}
+
+static PyObject *Mailbox_holds_calls(Mailbox *self, void *Py_UNUSED(closure)) {
+    const Replication *own = &self->replication;
+    return PyBool_FromLong(own->held_back.next != &own->held_back ||
+                           PyList_GET_SIZE(own->unstaged));
 }
 
 static PyObject *Mailbox_is_closed(Mailbox *self, void *Py_UNUSED(closure)) {
@@ -353,7 +379,12 @@ static void Mailbox_dealloc(Mailbox *self) {
                          self->events,
                          self->garbage,
                          self->trash,
-                         self->tracked};
+                         self->tracked,
+                         self->replication.unstaged,
+                         self->replication.lost,
+                         self->replication.unsent,
+                         self->replication.next_tickets,
+                         self->replication.departed};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) Py_XDECREF(owned[i]);
     Py_TYPE(self)->tp_free(self);
 }
@@ -376,6 +407,11 @@ static PyMethodDef Mailbox_methods[] = {
     {"run_batch", METHOD(Mailbox_run_batch), METH_VARARGS, NULL},
     {"hold", METHOD(Mailbox_hold), METH_O, NULL},
     {"traffic", METHOD(Mailbox_traffic), METH_NOARGS, NULL},
+    {"attach_lane", METHOD(Mailbox_attach_lane), METH_VARARGS, NULL},
+    {"detach", METHOD(Mailbox_detach), METH_VARARGS, NULL},
+    {"enable", METHOD(Mailbox_enable), METH_O, NULL},
+    {"loads", METHOD(Mailbox_loads), METH_NOARGS, NULL},
+    {"is_idle", METHOD(Mailbox_is_idle), METH_O, NULL},
     {"close", METHOD(Mailbox_close), METH_NOARGS, NULL},
     {0},
 };
@@ -391,6 +427,10 @@ static PyMemberDef Mailbox_members[] = {
     {"garbage", T_OBJECT, offsetof(Mailbox, garbage), READONLY, NULL},
     {"tracked", T_OBJECT, offsetof(Mailbox, tracked), READONLY, NULL},
     {"latencies", T_OBJECT, offsetof(Mailbox, latencies), 0, NULL},
+    {"lost", T_OBJECT, offsetof(Mailbox, replication.lost), READONLY, NULL},
+    {"unsent_inputs", T_OBJECT, offsetof(Mailbox, replication.unsent), READONLY, NULL},
+    {"exchanges", T_ULONGLONG, offsetof(Mailbox, replication.exchanges), READONLY, NULL},
+    {"is_tended", T_BOOL, offsetof(Mailbox, replication.is_tended), 0, NULL},
     {"verdict", T_INT, offsetof(Mailbox, verdict), 0, NULL},
     {"holds", T_PYSSIZET, offsetof(Mailbox, holds), 0, NULL},
     {"holds_exempt", T_BOOL, offsetof(Mailbox, holds_exempt), 0, NULL},
@@ -404,6 +444,7 @@ static PyGetSetDef Mailbox_properties[] = {
     {"activation", (getter)Mailbox_activation, NULL, NULL, NULL},
     {"item", (getter)Mailbox_item, NULL, NULL, NULL},
     {"is_closed", (getter)Mailbox_is_closed, NULL, NULL, NULL},
+    {"holds_calls", (getter)Mailbox_holds_calls, NULL, NULL, NULL},
     {"oldest", (getter)Mailbox_oldest, NULL, NULL, NULL},
     {"rank", (getter)Mailbox_rank, NULL, NULL, NULL},
     {"is_receiving", (getter)Mailbox_is_receiving, NULL, NULL, NULL},
@@ -456,6 +497,10 @@ int mailbox_add_constants(PyObject *module) {
            PyModule_AddIntMacro(module, BLOCK_PASSIVE) ||
            PyModule_AddIntMacro(module, BLOCK_NOTIFIES) ||
            PyModule_AddIntMacro(module, BLOCK_ONCE) ||
+           PyModule_AddIntMacro(module, BLOCK_CHOOSES) ||
+           PyModule_AddIntMacro(module, BLOCK_ANSWERS) ||
+           PyModule_AddIntMacro(module, BLOCK_ROUTES) ||
+           PyModule_AddIntMacro(module, WANTS_ROUTE) ||
            PyModule_AddIntMacro(module, VERDICT_SUSPENDED) ||
            PyModule_AddIntMacro(module, VERDICT_EXHAUSTED) ||
            PyModule_AddIntMacro(module, VERDICT_ENDED);

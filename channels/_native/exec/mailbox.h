@@ -18,7 +18,7 @@
  * M3  A local reader gets the object itself, which its writer may change and whose size is unknown.
  *     So such an item must be used up before the next is made.
  * M4  Every actor that has blocks hears of every execution, and says DONE once for each. Whatever
- *     comes for it later is dropped.
+ *     comes for it later is dropped. A replica hears only of its calls: see replicas.h.
  * M5  In the driver no Python code runs between taking an envelope and acting on it, so its calls
  *     are atomic against threads and Ctrl-C. What they drop is freed at their end.
  */
@@ -27,6 +27,7 @@
 
 #include "executor.h"
 #include "latencies.h"
+#include "replicas.h"
 
 #define NEVER UINT64_MAX
 
@@ -35,10 +36,16 @@ typedef enum {
     ENVELOPE_BESIDE, /* the message is the next on the edge's ring */
     ENVELOPE_END,    /* `index` is the count of items */
     ENVELOPE_ERROR,  /* in the place of item `index`, with the report */
+    ENVELOPE_HELLO,  /* tells a window's reader where to send credit */
     ENVELOPE_CREDIT, /* for the items before `index`, and for `weight` bytes in all */
     ENVELOPE_CANCEL,
     ENVELOPE_DONE,
     ENVELOPE_NOTICE, /* with bytes for the peer's Python side */
+    ENVELOPE_ASSIGNED, /* to the driver, with an Assignment */
+    ENVELOPE_ANSWERED, /* to the chooser. `index` has the ANSWER bits */
+    ENVELOPE_PING,
+    ENVELOPE_ECHO, /* all that came before the ping has been received */
+    ENVELOPE_OVER, /* from the driver: every party is done with the execution */
 } EnvelopeKind;
 
 typedef struct {
@@ -55,18 +62,36 @@ typedef struct {
     int count, *at;
 } Numbers;
 
-typedef struct {
+typedef struct Bytes {
     char *at;
     size_t start, end, room;
 } Bytes;
 
+/* How one edge's messages travel, to all of its peers or on one lane. */
 typedef struct {
+    Link link; /* in `backlogged` or `awaiting`, while its queue is not empty */
+    int edge;
+    int peer; /* of a lane, or of an edge that comes in */
+    bool inlines, announces;
+    /* A RingReader or RingWriter, a function that sends a message and returns its size, or NULL. */
+    PyObject *end;
+    PyObject *pack;       /* a lane's, which takes the place of the action's */
+    PyObject *on_arrival; /* replaces each message that comes on the ring, or NULL */
+    PyObject *queue; /* out: staged messages. In: (activation, index, weight) of those to come */
+} Carrier;
+
+typedef struct {
+    uint32_t party; /* NOBODY once it has been detached */
     PyObject
         *writer; /* a RingWriter, a function that returns whether it took some bytes, or NULL */
     RingReader *reader;
     Bytes unsent, unparsed;
     bool has_blocks, is_awaited;
     bool is_watched; /* Python knows that its function has left something unsent */
+    Carrier *carriers; /* by edge, if it is attached by a lane. Those with no queue are unused */
+    uint64_t expected, taken; /* messages that come beside their envelopes */
+    Membership member;
+    Receipts receipts;
 } Peer;
 
 typedef enum { EDGE_LOCAL, EDGE_IN, EDGE_OUT } Direction;
@@ -75,11 +100,14 @@ typedef struct {
     Direction direction;
     int channel, block, first_credit;
     Numbers peers, taps;
-    bool is_stream, is_back_edge, inlines, announces;
-    /* A RingReader or RingWriter, a function that sends a message and returns its size, or NULL. */
-    PyObject *carrier;
-    PyObject *on_arrival; /* replaces each message that comes on the ring, or NULL */
-    PyObject *queue; /* out: staged messages. In: (activation, index, weight) of those to come */
+    bool is_stream, is_back_edge;
+    Carrier carrier;
+    /* If it has lanes: the party at the other end. That is a pool, or this party is a replica. */
+    int far_party;
+    bool is_routed; /* the far party is a pool */
+    bool is_window; /* it carries only an end and credit, for items that replicas send (P5) */
+    int route_port; /* of its block, if it goes to a pool */
+    int route_of;   /* in the driver: the pool whose route it carries, or -1 */
     uint64_t count, bytes, queued_sum, queued_peak;
     uint64_t dropped; /* came when their execution was over */
 } Edge;
@@ -88,10 +116,11 @@ typedef struct {
     int edge, port, offset;
 } Tap;
 
+#define WANTS_ROUTE 2
 enum { PORT_ITEMS, PORT_SINGLE, PORT_HELD };
 
 typedef struct {
-    int mode, wanted; /* -1 unless it is a guard */
+    int mode, wanted; /* -1 unless it is a guard, or WANTS_ROUTE */
     int block;        /* -1 in the driver */
     Numbers taps;
 } Port;
@@ -103,6 +132,9 @@ enum {
     BLOCK_PASSIVE = 4,  /* never runs: Python reads its port */
     BLOCK_NOTIFIES = 8, /* its end is an event */
     BLOCK_ONCE = 16,    /* has one item */
+    BLOCK_CHOOSES = 256, /* has no actions: it gives a route. Its last port may have a key */
+    BLOCK_ANSWERS = 512, /* on a replica, its first item answers the call */
+    BLOCK_ROUTES = 1024, /* sends a value to a replica */
 };
 
 typedef struct {
@@ -110,6 +142,7 @@ typedef struct {
     Numbers edges, leaders, lags, followers;
     PyObject *blank; /* its slots */
     uint64_t lookahead; /* if it is batched: how many calls of one activation may wait. Else 0 */
+    int pool;        /* that it chooses for */
 } Block;
 
 /* What an action may say to cut its block's run short. */
@@ -124,7 +157,7 @@ typedef struct {
 
 typedef struct {
     Token *tokens, first; /* item i is at i % room */
-    uint64_t room, cursor, top, arrived, end, mutables;
+    uint64_t room, cursor, top, arrived, end, mutables, largest;
     PyObject *failure; /* in the place of item `end` */
     bool is_closed, is_complete;
 } PortState;
@@ -136,6 +169,8 @@ typedef struct {
 typedef struct {
     uint64_t bytes, last_index, last_weight;
     bool has_ended, is_full;
+    bool has_begun; /* something has been sent, or has come from `writer` */
+    Route writer;
 } EdgeState;
 
 typedef enum { BLOCK_IDLE, BLOCK_QUEUED, BLOCK_RUNNING, BLOCK_SUSPENDED, BLOCK_FINISHED } Phase;
@@ -159,6 +194,8 @@ typedef struct Activation {
     Py_ssize_t missing; /* in the driver: ports that are not complete, and awaited DONEs */
     Py_ssize_t full_edges;
     short priority;
+    uint64_t key; /* in the table: its number, or on a replica its call's ticket */
+    CallState call;
     BlockState *blocks;
     PortState *ports;
     EdgeState *edges;
@@ -193,6 +230,8 @@ typedef struct Mailbox {
     Py_ssize_t max_running, max_live, max_active, full, answered, holds;
     Py_ssize_t queued_edges, awaited_edges;
     Py_ssize_t backlogs; /* the rings for which the driver had something left, at the last look */
+    Link backlogged, awaiting; /* the carriers that those two count */
+    Replication replication;
     Link brief, ready, held;
     Link gathering; /* the batched blocks that are ready */
     Link *cut_ins;  /* the local readers of a batch's results, while it gives them */
@@ -245,8 +284,13 @@ void mailbox_clear_layout(Mailbox *mailbox);
 void mailbox_free_layout(Mailbox *mailbox);
 
 /* envelopes.c */
-int peer_post(Mailbox *mailbox, int peer, Envelope envelope, const void *bytes);
-PyObject *edge_stage(Edge *edge, PyObject *message);
+int bytes_add(Bytes *bytes, const void *data, size_t length);
+/* To a peer of -1 it sends nothing. */
+int peer_post(Mailbox *mailbox, int peer, Envelope envelope, Address address, const void *bytes);
+int post_on_edge(Activation *activation, int edge, Envelope envelope, PyObject *bytes);
+bool goes_inline(const Carrier *carrier, PyObject *message);
+PyObject *carrier_stage(Carrier *carrier, PyObject *message);
+int carrier_abandon(Mailbox *mailbox, Carrier *carrier, PyObject *error);
 int edge_send(Activation *activation, int edge, uint64_t index, PyObject *staged);
 int edge_end(Activation *activation, int edge, uint64_t index, PyObject *failure);
 int mailbox_flush(Mailbox *mailbox);
@@ -266,12 +310,52 @@ int port_close(Activation *activation, int port);
 /* activation.c */
 Activation *activation_new(Mailbox *mailbox);
 int activation_enter(Activation *activation, uint64_t number);
-int activation_find(Mailbox *mailbox, uint64_t number, short priority, Activation **found);
+/* `first` describes the execution if it is new here. With NULL, a replica makes none. */
+int activation_find(Mailbox *mailbox, uint64_t key, const Envelope *first, Activation **found);
 int activation_changed(Activation *activation);
 int activation_unpin(Activation *activation);
 int activation_cancel(Activation *activation);
 
+/* lanes.c */
+int peer_of(const Mailbox *mailbox, uint32_t party);
+Carrier *edge_carrier(const Activation *activation, int edge, Route *route);
+void lane_clear(Mailbox *mailbox, Peer *peer);
+PyObject *Mailbox_attach_lane(Mailbox *mailbox, PyObject *args);
+PyObject *Mailbox_detach(Mailbox *mailbox, PyObject *args);
+
+/* choosing.c */
+int pools_lay_out(Mailbox *mailbox, PyObject *pools);
+uint64_t pool_capacity(const Mailbox *mailbox, int pool);
+bool block_route(const Activation *activation, int port, Route *route);
+int block_choose(BlockState *state);
+int inputs_hold(Activation *activation, PyObject *staged);
+int inputs_drop(Activation *activation);
+int inputs_send_large(Mailbox *mailbox);
+int pools_assign(Mailbox *mailbox);
+int take_answer(Mailbox *mailbox, int peer, uint64_t bits);
+PyObject *Mailbox_enable(Mailbox *mailbox, PyObject *members);
+PyObject *Mailbox_loads(Mailbox *mailbox, PyObject *none);
+
+/* assignments.c */
+int call_assigned(Mailbox *mailbox, Envelope envelope, Assignment assignment);
+int call_done(Activation *activation, int peer, uint64_t ticket);
+int calls_cancel(Activation *activation);
+int calls_lose(Mailbox *mailbox, uint32_t member);
+int call_lose(Activation *activation, int pool, uint64_t item, PyObject *why);
+PyObject *Activation_tell_pool(Activation *activation, PyObject *args);
+PyObject *Activation_calls(Activation *activation, PyObject *none);
+PyObject *Mailbox_is_idle(Mailbox *mailbox, PyObject *member);
+
+/* replica.c */
+int call_is_new(Mailbox *mailbox, uint64_t ticket, PyObject *key);
+int call_begin(Activation *activation, uint64_t item);
+int call_announce(Activation *activation);
+int call_answer(Activation *activation, bool is_over);
+int calls_settle(Mailbox *mailbox);
+int peer_echo(Mailbox *mailbox, int peer);
+
 /* blocks.c */
+int block_finish_item(BlockState *state);
 typedef enum { WAIT, RUN, SKIP, END, FAIL, UNCHOSEN, CLOSE } Outlook;
 typedef struct {
     PyObject *failure;

@@ -29,14 +29,17 @@ static int parse_pair(PyObject *pair, int *first, int first_count, int *second, 
 
 static int add_peer(Mailbox *self, int number, PyObject *fields) {
     PyObject *writer, *reader;
-    int has_blocks, is_awaited;
-    if (!PyArg_ParseTuple(fields, "OOpp", &writer, &reader, &has_blocks, &is_awaited) ||
+    int has_blocks, is_awaited, hears_of_ends = false;
+    unsigned party = (unsigned)number;
+    if (!PyArg_ParseTuple(fields, "OOpp|Ip", &writer, &reader, &has_blocks, &is_awaited, &party,
+                          &hears_of_ends) ||
         check_fit(reader == Py_None || Py_IS_TYPE(reader, &RingReader_Type)) ||
         check_fit(number || reader != Py_None) ||
         check_fit(!self->alarm || Py_IS_TYPE(writer, &RingWriter_Type)))
         return -1;
-    self->peers[number] = (Peer){optional(writer), (RingReader *)optional(reader),
-                                 .has_blocks = has_blocks, .is_awaited = is_awaited && has_blocks};
+    self->peers[number] = (Peer){party, optional(writer), (RingReader *)optional(reader),
+                                 .has_blocks = has_blocks, .is_awaited = is_awaited && has_blocks,
+                                 .receipts.hears_of_ends = hears_of_ends};
     return 0;
 }
 
@@ -49,9 +52,10 @@ static int add_port(Mailbox *self, int number, PyObject *fields) {
 static int add_block(Mailbox *self, int number, PyObject *fields) {
     Block *block = &self->blocks[number];
     PyObject *follows, *blank;
-    if (!PyArg_ParseTuple(fields, "iiiiiO!O!", &block->first_action, &block->last_action,
+    if (!PyArg_ParseTuple(fields, "iiiiiO!O!|i", &block->first_action, &block->last_action,
                           &block->first_port, &block->last_port, &block->flags, &PyTuple_Type,
-                          &follows, &PyList_Type, &blank))
+                          &follows, &PyList_Type, &blank, &block->pool) ||
+        (block->flags & BLOCK_CHOOSES && check_number(block->pool, self->replication.pool_count)))
         return -1;
     block->blank = Py_NewRef(blank);
     for (int port = block->first_port; port < block->last_port; port++) {
@@ -85,19 +89,31 @@ static int add_taps(Mailbox *self, int number, PyObject *pairs) {
     return 0;
 }
 
+static int add_lanes(Mailbox *self, Edge *edge) {
+    for (int i = 0; i < self->replication.pool_count; i++)
+        edge->is_routed |= (int)self->replication.pools[i].party == edge->far_party;
+    self->credit_count++;
+    if (edge->direction == EDGE_IN || self->alarm) return check_fit(!self->alarm || edge->is_routed);
+    return edge->is_routed ? check_number(edge->route_port, self->port_count) : 0;
+}
+
 static int add_edge(Mailbox *self, int number, PyObject *fields) {
     Edge *edge = &self->edges[number];
     PyObject *peers, *taps, *carrier, *on_arrival;
-    int is_stream, is_back_edge, inlines, announces;
-    if (!PyArg_ParseTuple(fields, "iiO!O!ppppOO", &edge->channel, &edge->block, &PyTuple_Type,
+    int is_stream, is_back_edge, inlines, announces, is_window = false;
+    edge->far_party = edge->route_port = edge->route_of = -1;
+    if (!PyArg_ParseTuple(fields, "iiO!O!ppppOO|ipii", &edge->channel, &edge->block, &PyTuple_Type,
                           &peers, &PyTuple_Type, &taps, &is_stream, &is_back_edge, &inlines,
-                          &announces, &carrier, &on_arrival) ||
-        !(edge->queue = PyList_New(0)) || add_taps(self, number, taps))
+                          &announces, &carrier, &on_arrival, &edge->far_party, &is_window,
+                          &edge->route_port, &edge->route_of))
+        return -1;
+    edge->carrier = (Carrier){.edge = number, .inlines = inlines, .announces = announces,
+                              .end = optional(carrier), .on_arrival = optional(on_arrival)};
+    if (!(edge->carrier.queue = PyList_New(0)) || add_taps(self, number, taps) ||
+        (edge->route_of >= 0 && check_number(edge->route_of, self->replication.pool_count)))
         return -1;
     edge->direction = edge->channel < 0 ? EDGE_LOCAL : edge->taps.count ? EDGE_IN : EDGE_OUT;
-    edge->is_stream = is_stream, edge->is_back_edge = is_back_edge;
-    edge->inlines = inlines, edge->announces = announces;
-    edge->carrier = optional(carrier), edge->on_arrival = optional(on_arrival);
+    edge->is_stream = is_stream, edge->is_back_edge = is_back_edge, edge->is_window = is_window;
     edge->first_credit = self->credit_count;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(peers); i++, self->credit_count++) {
         Py_ssize_t peer = PyLong_AsSsize_t(PyTuple_GET_ITEM(peers, i));
@@ -106,8 +122,13 @@ static int add_edge(Mailbox *self, int number, PyObject *fields) {
             return -1;
     }
     self->channel_count = Py_MAX(self->channel_count, edge->channel + 1);
+    if (edge->far_party >= 0) {
+        if (check_fit(!edge->peers.count) || add_lanes(self, edge)) return -1;
+        if (edge->direction == EDGE_IN || self->alarm) return 0;
+    }
+    if (edge->peers.count) edge->carrier.peer = edge->peers.at[0];
     if (edge->direction == EDGE_IN)
-        return check_fit(edge->peers.count == 1 && !(self->alarm && edge->on_arrival) &&
+        return check_fit(edge->peers.count == 1 && !(self->alarm && edge->carrier.on_arrival) &&
                          (carrier == Py_None || Py_IS_TYPE(carrier, &RingReader_Type)));
     if (self->alarm) return check_fit(edge->block < 0 && Py_IS_TYPE(carrier, &RingWriter_Type));
     return check_number(edge->block, self->block_count)
@@ -147,37 +168,41 @@ static int lay_out(Mailbox *self, PyObject *peers, PyObject *edges, PyObject *po
 }
 
 PyObject *mailbox_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *peers, *edges, *ports, *blocks, *alarm;
+    PyObject *peers, *edges, *ports, *blocks, *alarm, *pools = NULL;
     unsigned long long max_items, max_bytes;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!KKO:Mailbox", &PyTuple_Type, &peers, &PyTuple_Type, &edges,
+    if (!PyArg_ParseTuple(args, "O!O!O!O!KKO|O!:Mailbox", &PyTuple_Type, &peers, &PyTuple_Type, &edges,
                           &PyTuple_Type, &ports, &PyTuple_Type, &blocks, &max_items, &max_bytes,
-                          &alarm) ||
+                          &alarm, &PyTuple_Type, &pools) ||
         check_fit(alarm == Py_None || Py_IS_TYPE(alarm, &Notifier_Type)))
         return NULL;
     Mailbox *self = (Mailbox *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->alarm = (Notifier *)optional(alarm);
     self->max_items = max_items, self->max_bytes = max_bytes;
-    Link *lists[] = {&self->brief, &self->ready, &self->held, &self->gathering};
-    for (size_t i = 0; i < 4; i++) *lists[i] = (Link){lists[i], lists[i]};
+    Link *lists[] = {&self->brief,      &self->ready,    &self->held, &self->gathering,
+                     &self->backlogged, &self->awaiting, &self->replication.held_back};
+    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) *lists[i] = (Link){lists[i], lists[i]};
     if (!(self->table = PyDict_New()) || !(self->unseen = PySet_New(NULL)) ||
         !(self->events = PyList_New(0)) || !(self->garbage = PyList_New(0)) ||
         !(self->trash = PyList_New(0)) || !(self->tracked = PyList_New(0)) ||
-        lay_out(self, peers, edges, ports, blocks))
+        pools_lay_out(self, pools) || lay_out(self, peers, edges, ports, blocks))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 /* Lets go of all that may refer back to the mailbox. */
 void mailbox_clear_layout(Mailbox *self) {
+    while (self->backlogged.next != &self->backlogged) link_remove(self->backlogged.next);
+    while (self->awaiting.next != &self->awaiting) link_remove(self->awaiting.next);
     for (int i = 0; i < self->peer_count; i++) {
         Py_CLEAR(self->peers[i].writer);
         Py_CLEAR(self->peers[i].reader);
+        lane_clear(self, &self->peers[i]);
     }
     for (int i = 0; i < self->edge_count; i++) {
-        Py_CLEAR(self->edges[i].queue);
-        Py_CLEAR(self->edges[i].carrier);
-        Py_CLEAR(self->edges[i].on_arrival);
+        Py_CLEAR(self->edges[i].carrier.queue);
+        Py_CLEAR(self->edges[i].carrier.end);
+        Py_CLEAR(self->edges[i].carrier.on_arrival);
     }
     for (int i = 0; i < self->block_count; i++) Py_CLEAR(self->blocks[i].blank);
     Py_CLEAR(self->actions);
@@ -189,7 +214,11 @@ void mailbox_free_layout(Mailbox *self) {
     for (int i = 0; i < self->peer_count; i++) {
         PyMem_Free(self->peers[i].unsent.at);
         PyMem_Free(self->peers[i].unparsed.at);
+        PyMem_Free(self->peers[i].carriers);
     }
+    for (int i = 0; self->replication.dones && i < 2; i++) PyMem_Free(self->replication.dones[i].at);
+    PyMem_Free(self->replication.dones);
+    PyMem_Free(self->replication.pools);
     for (int i = 0; i < self->edge_count; i++) {
         PyMem_Free(self->edges[i].peers.at);
         PyMem_Free(self->edges[i].taps.at);

@@ -64,9 +64,11 @@ int edge_deliver(Activation *self, int number, uint64_t index, PyObject *value, 
             (Token){Py_NewRef(value), weight, (int)(tap - mailbox->taps), true, !is_local, mutable};
         port->mutables += mutable;
         port->arrived++;
+        port->largest = Py_MAX(port->largest, weight);
         port->top = Py_MAX(port->top, at + 1);
         queued = Py_MAX(queued, port->top - port->cursor);
-        if (!at && mailbox->alarm && edge->is_stream) activation_time_first_item(self, tap->port);
+        if (!at && mailbox->alarm && mailbox->ports[tap->port].mode == PORT_ITEMS)
+            activation_time_first_item(self, tap->port);
         /* At once, before another execution can change the object. */
         port_changed(self, tap->port, is_local && !tap->offset);
     }
@@ -97,13 +99,27 @@ int edge_deliver_end(Activation *self, int number, uint64_t index, PyObject *fai
 static void note_fullness(Activation *self, int number, uint64_t top, const Credit *given) {
     Mailbox *mailbox = self->mailbox;
     EdgeState *state = &self->edges[number];
+    bool is_window = mailbox->edges[number].is_window;
+    uint64_t items = is_window ? Py_MAX(given->bytes, 1) : mailbox->max_items;
     bool is_full = !state->has_ended && given->index != NEVER &&
-                   (top >= given->index + mailbox->max_items ||
-                    state->bytes - given->bytes >= mailbox->max_bytes);
+                   (top >= given->index + items ||
+                    (!is_window && state->bytes - given->bytes >= mailbox->max_bytes));
     if (is_full == state->is_full || !self->is_live) return;
     state->is_full = is_full;
     self->full_edges += is_full ? 1 : -1;
     if (self->full_edges == is_full) mailbox->full += is_full ? 1 : -1;
+}
+
+static int post_credit(Activation *self, int number, Credit credit) {
+    Mailbox *mailbox = self->mailbox;
+    const Edge *edge = &mailbox->edges[number];
+    Route writer = self->edges[number].writer;
+    int peer = edge->far_party < 0 ? edge->peers.at[0]
+               : edge->is_routed   ? peer_of(mailbox, writer.party)
+                                   : peer_of(mailbox, (uint32_t)edge->far_party);
+    Envelope envelope = {self->number, self->priority, credit.index, credit.bytes,
+                         (uint32_t)edge->channel & 0xffffff, ENVELOPE_CREDIT, 0};
+    return peer_post(mailbox, peer, envelope, (Address){writer.ticket, self->key}, NULL);
 }
 
 /* `for_all` covers the items that have not been read too. */
@@ -113,7 +129,7 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
     const EdgeState *state = &self->edges[number];
     if (edge->direction != EDGE_IN || !edge->is_stream) return 0;
     Credit due = {NEVER, state->bytes}, *given = &self->credits[edge->first_credit];
-    uint64_t top = 0;
+    uint64_t top = 0, largest = 1;
     const Tap *tap;
     FOR_TAPS(tap, mailbox, edge->taps) {
         const PortState *port = &self->ports[tap->port];
@@ -122,32 +138,57 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
         due.index = Py_MIN(due.index, next - Py_MIN(next, (uint64_t)tap->offset));
         if (!for_all) due.bytes = Py_MIN(due.bytes, self->freed[tap - mailbox->taps]);
         top = Py_MAX(top, port->top);
+        largest = Py_MAX(largest, port->largest);
     }
-    bool is_needed = !state->has_ended && !self->is_cancelled && given->index != NEVER;
-    if (is_needed && (due.index >= given->index + (mailbox->max_items + 1) / 2 ||
-                      due.bytes >= given->bytes + (mailbox->max_bytes + 1) / 2)) {
-        *given = (Credit){Py_MAX(due.index, given->index), Py_MAX(due.bytes, given->bytes)};
-        Envelope envelope = {self->number, self->priority, given->index, given->bytes,
-                             (uint32_t)edge->channel & 0xffffff, ENVELOPE_CREDIT, 0};
-        if (peer_post(mailbox, edge->peers.at[0], envelope, NULL)) return -1;
+    bool is_needed = !state->has_ended && !self->is_cancelled && given->index != NEVER &&
+                     (state->has_begun || !edge->is_routed);
+    /* A window's writer sees no sizes, so in place of bytes it is told how many items will fit. */
+    bool is_due = edge->is_window ? due.index >= given->index + Py_MAX((given->bytes + 1) / 2, 1)
+                                  : due.index >= given->index + (mailbox->max_items + 1) / 2 ||
+                                        due.bytes >= given->bytes + (mailbox->max_bytes + 1) / 2;
+    if (is_needed && is_due) {
+        uint64_t fitting = Py_MIN(Py_MAX(mailbox->max_bytes / largest, 1), mailbox->max_items);
+        *given = (Credit){Py_MAX(due.index, given->index),
+                          edge->is_window ? fitting : Py_MAX(due.bytes, given->bytes)};
+        if (post_credit(self, number, *given)) return -1;
     }
     if (mailbox->alarm) note_fullness(self, number, top, given);
     return 0;
 }
 
-bool edge_has_room(const Activation *self, int number, uint64_t index) {
+static int count_readers(const Edge *edge) {
+    return edge->far_party >= 0 ? 1 : edge->peers.count;
+}
+
+static bool has_credit(const Activation *self, int number, uint64_t index) {
     const Mailbox *mailbox = self->mailbox;
     const Edge *edge = &mailbox->edges[number];
     const EdgeState *state = &self->edges[number];
-    if (!edge->is_stream) return true;
-    uint64_t bytes = state->bytes, window = mailbox->max_items + edge->is_back_edge;
+    uint64_t bytes = state->bytes;
     if (edge->is_back_edge && state->last_index + 1 == index) bytes -= state->last_weight;
-    for (int i = 0; i < edge->peers.count; i++) {
+    for (int i = 0; i < count_readers(edge); i++) {
         const Credit *credit = &self->credits[edge->first_credit + i];
         if (credit->index == NEVER) continue;
-        if (index >= credit->index + window || bytes >= credit->bytes + mailbox->max_bytes)
+        uint64_t items = mailbox->max_items;
+        if (edge->is_window) { /* however large the items, each replica may have its calls */
+            uint64_t least = pool_capacity(mailbox, mailbox->blocks[edge->block].pool);
+            items = Py_MAX(credit->bytes, Py_MIN(items, least));
+        } else if (bytes >= credit->bytes + mailbox->max_bytes) {
             return false;
+        }
+        if (index >= credit->index + items + edge->is_back_edge) return false;
     }
+    return true;
+}
+
+bool edge_has_room(const Activation *self, int number, uint64_t index) {
+    const Mailbox *mailbox = self->mailbox;
+    const Edge *edge = &mailbox->edges[number];
+    if (!edge->is_stream) return true;
+    Route route;
+    if (!has_credit(self, number, index)) /* which cannot come unless each knows the other */
+        return (mailbox->replication.role && !self->edges[number].has_begun) ||
+               !edge_carrier(self, number, &route);
     const Tap *tap;
     FOR_TAPS(tap, mailbox, edge->taps) {
         const PortState *port = &self->ports[tap->port];
@@ -164,7 +205,7 @@ bool edge_has_room(const Activation *self, int number, uint64_t index) {
 
 bool edge_is_wanted(const Activation *self, int number, uint64_t index) {
     const Edge *edge = &self->mailbox->edges[number];
-    for (int i = 0; i < edge->peers.count; i++)
+    for (int i = 0; i < count_readers(edge); i++)
         if (self->credits[edge->first_credit + i].index != NEVER) return true;
     const Tap *tap;
     FOR_TAPS(tap, self->mailbox, edge->taps) {

@@ -58,6 +58,7 @@ typedef struct {
     PyObject_HEAD
     Link link;
     int fd;
+    int watched; /* what a sleeper subscribes to: `fd`, or an epoll that has it and others */
     bool closed;
     size_t pins;
     _Atomic uint64_t interruptions;

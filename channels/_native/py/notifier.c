@@ -2,14 +2,16 @@
 #include "core.h"
 
 #include <fcntl.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 static Link notifiers = {&notifiers, &notifiers};
 
 static void close_descriptors(Notifier *self) {
     while (self->subscription_count) close(self->subscriptions[--self->subscription_count]);
+    if (self->watched != self->fd) close(self->watched);
     if (self->fd >= 0) close(self->fd);
-    self->fd = -1;
+    self->fd = self->watched = -1;
 }
 
 void notifier_signal(PyObject *notifier) {
@@ -26,7 +28,7 @@ tw_subscriber notifier_pin(Notifier *self) {
     Py_INCREF(self);
     self->pins++;
     int epoll = self->subscription_count ? self->subscriptions[--self->subscription_count] : -1;
-    return (tw_subscriber){self->fd, epoll};
+    return (tw_subscriber){self->watched, epoll};
 }
 
 void notifier_unpin(Notifier *self, tw_subscriber subscriber) {
@@ -49,13 +51,14 @@ void notifiers_drop_after_fork(void) {
 }
 
 static PyObject *Notifier_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    int fd;
-    if (!PyArg_ParseTuple(args, "i:Notifier", &fd)) return NULL;
+    int fd, may_include = false;
+    if (!PyArg_ParseTuple(args, "i|p:Notifier", &fd, &may_include)) return NULL;
     Notifier *self = (Notifier *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     link_insert(&notifiers, &self->link);
-    self->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (self->fd >= 0) return (PyObject *)self;
+    self->fd = self->watched = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (self->fd >= 0 && may_include) self->watched = tw_notifier_subscribe(self->fd);
+    if (self->watched >= 0) return (PyObject *)self;
     PyErr_SetFromErrno(PyExc_OSError);
     Py_DECREF(self);
     return NULL;
@@ -91,14 +94,33 @@ static PyObject *Notifier_subscribe(Notifier *self, PyObject *Py_UNUSED(none)) {
     subscription->notifier = self;
     subscription->subscriber = notifier_pin(self);
     if (subscription->subscriber.epoll < 0)
-        subscription->subscriber.epoll = tw_notifier_subscribe(self->fd);
+        subscription->subscriber.epoll = tw_notifier_subscribe(self->watched);
     if (subscription->subscriber.epoll >= 0) return (PyObject *)subscription;
     PyErr_SetFromErrno(PyExc_OSError);
     Py_DECREF(subscription);
     return NULL;
 }
 
+static PyObject *change_included(Notifier *self, PyObject *other, int how) {
+    if (!Py_IS_TYPE(other, &Notifier_Type)) return PyErr_BadArgument(), NULL;
+    if (self->closed || ((Notifier *)other)->closed) Py_RETURN_NONE;
+    struct epoll_event edge = {.events = EPOLLIN | EPOLLET};
+    if (epoll_ctl(self->watched, how, ((Notifier *)other)->fd, &edge))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+static PyObject *Notifier_include(Notifier *self, PyObject *other) {
+    return change_included(self, other, EPOLL_CTL_ADD);
+}
+
+static PyObject *Notifier_exclude(Notifier *self, PyObject *other) {
+    return change_included(self, other, EPOLL_CTL_DEL);
+}
+
 static PyMethodDef Notifier_methods[] = {
+    {"include", METHOD(Notifier_include), METH_O, NULL},
+    {"exclude", METHOD(Notifier_exclude), METH_O, NULL},
     {"interrupt", METHOD(Notifier_interrupt), METH_NOARGS, NULL},
     {"subscribe", METHOD(Notifier_subscribe), METH_NOARGS, NULL},
     {"close", METHOD(Notifier_close), METH_NOARGS, NULL},

@@ -24,6 +24,7 @@ typedef struct {
     Arena **arenas;
     Notifier **notifiers;
     size_t arena_count;
+    size_t room, used; /* a mailbox may gain peers during a wait, and then need more */
     void *allocated;
     SourceRoom few[FEW_SOURCES];
 } Waiting;
@@ -59,7 +60,8 @@ static int waiting_init(Waiting *self, PyObject *const *sources, Py_ssize_t sour
     self->notifiers = (Notifier **)(self->arenas + count);
     self->set.subscribers = (tw_subscriber *)(self->notifiers + count);
     self->set.polled = (struct pollfd *)(self->set.subscribers + count);
-    self->arena_count = 0;
+    self->arena_count = self->used = 0;
+    self->room = count;
     return 0;
 }
 
@@ -68,7 +70,7 @@ static void waiting_reset(Waiting *self) {
         notifier_unpin(self->notifiers[i], self->set.subscribers[i]);
     for (size_t i = 0; i < self->arena_count; i++) arena_unpin(self->arenas[i]);
     self->set.condition_count = self->set.subscriber_count = self->set.descriptor_count = 0;
-    self->arena_count = 0;
+    self->arena_count = self->used = 0;
 }
 
 static void waiting_end(Waiting *self) {
@@ -79,6 +81,7 @@ static void waiting_end(Waiting *self) {
 static void add_watch(void *waiting, const Watch *watch) {
     Waiting *self = waiting;
     tw_wait_set *set = &self->set;
+    if (++self->used > self->room) return;
     set->conditions[set->condition_count++] = watch->condition;
     arena_pin(self->arenas[self->arena_count++] = watch->arena);
     Notifier *notifier = arena_notifier(watch->arena);
@@ -109,14 +112,16 @@ static Probe probe_for(PyObject *source) {
 }
 
 static int add_source(Waiting *self, PyObject *source) {
+    if (self->used >= self->room) return self->used++, 0;
     if (Py_IS_TYPE(source, &Latch_Type)) {
+        self->used++;
         _Atomic uint32_t *is_set = &((Latch *)source)->is_set;
         self->set.conditions[self->set.condition_count++] = (tw_condition){.state = is_set};
         return (int)*is_set;
     }
     Probe probe = probe_for(source);
     if (!probe && has_mailbox(source)) return mailbox_probe(source, add_watch, self);
-    if (!probe) return add_descriptor(self, source);
+    if (!probe) return self->used++, add_descriptor(self, source);
     Watch watch;
     int ready = probe(source, &watch);
     if (!ready) add_watch(self, &watch);
@@ -129,7 +134,9 @@ static Py_ssize_t probe_all(Waiting *self, PyObject *const *sources, Py_ssize_t 
         int ready = add_source(self, sources[i]);
         if (ready) return ready < 0 ? WAIT_FAILED : i;
     }
-    return WAIT_TIMED_OUT;
+    if (self->used <= self->room) return WAIT_TIMED_OUT;
+    waiting_end(self);
+    return waiting_init(self, sources, count) ? WAIT_FAILED : probe_all(self, sources, count);
 }
 
 static ActorLock *lock_to_lend(PyObject *const *sources, Py_ssize_t count) {

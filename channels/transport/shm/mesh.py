@@ -108,7 +108,15 @@ def provision(
 class Mesh:
     """One party's attachment to its share."""
 
-    def __init__(self, share: Share, descriptors: Sequence[Descriptor]) -> None:
+    def __init__(
+        self,
+        share: Share,
+        descriptors: Sequence[Descriptor],
+        home: "Mesh | None" = None,
+        may_be_home: bool = False,
+    ) -> None:
+        """With a `home`, this party sleeps on the notifier and the alarm that it has there, and
+        they include those of this mesh. So one wait covers meshes that come and go."""
         self.party = share.party
         self.namespace = share.namespace
         self._share = share
@@ -121,17 +129,24 @@ class Mesh:
         self._keep_bytes = 0
         self._arenas: dict[int, Arena] = {}
         self._notifiers: dict[int, Notifier] = {}
+        #: The home's notifiers, each with the one here that it includes.
+        self._included: dict[Notifier, Notifier] = {}
         try:
-            self._attach([descriptor.fileno() for descriptor in descriptors])
+            self._attach([descriptor.fileno() for descriptor in descriptors], home, may_be_home)
         except BaseException:
             self.leave()
             raise
         self.notifier = self._notifiers[share.party]
 
-    def _attach(self, fds: list[int]) -> None:
+    def _attach(self, fds: list[int], home: "Mesh | None", may_be_home: bool) -> None:
         share = self._share
+        own = (self.party, _ALARM) if self.party == share.driver else (self.party,)
         for party, fd in zip(share.notifiers, fds[len(share.arenas) :], strict=True):
-            self._notifiers[party] = Notifier(fd)
+            notifier = self._notifiers[party] = Notifier(fd, may_be_home and party in own)
+            if home is not None and party in own:
+                outer = home.alarm if party == _ALARM else home.notifier
+                outer.include(notifier)
+                self._included[outer], self._notifiers[party] = notifier, outer
         for (writer, members), fd in zip(share.arenas.items(), fds, strict=False):
             notifiers = tuple(map(self._notifiers.get, members))
             self._arenas[writer] = Arena(fd, members.index(self.party), notifiers, memory.admit)
@@ -172,12 +187,17 @@ class Mesh:
                 if member in members:
                     arena.mark_dead(members.index(member))
 
+    def stop_sending(self) -> None:
+        """Release a writer that waits for a peer on another host. What has come stays readable."""
+
     def leave(self) -> None:
         """Fail this party's waiters, and free all but the values that it still holds."""
         for arena in self._arenas.values():
             arena.leave()
         for notifier in self._notifiers.values():
-            notifier.close()
+            if (inner := self._included.get(notifier)) is not None:
+                notifier.exclude(inner)
+            (inner or notifier).close()
 
     def close(self) -> None:
         """After `leave`, once no end is in use. Shared memory has nothing more to give up."""

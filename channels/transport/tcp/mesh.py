@@ -24,9 +24,16 @@ from .wiring import CONTROL, KEEPALIVE, Key, local_route, remote_route
 from .writer import TcpWriter
 
 
-def attach(spec: EndpointSpec, descriptors: Sequence[Descriptor], routes: Iterable[Route]) -> Mesh:
-    is_local = not spec.keys
-    return Mesh(spec.share, descriptors) if is_local else NetworkMesh(spec, descriptors, routes)
+def attach(
+    spec: EndpointSpec,
+    descriptors: Sequence[Descriptor],
+    routes: Iterable[Route],
+    home: Mesh | None = None,
+    may_be_home: bool = False,
+) -> Mesh:
+    if not spec.keys:
+        return Mesh(spec.share, descriptors, home, may_be_home)
+    return NetworkMesh(spec, descriptors, routes, home, may_be_home)
 
 
 def _ignore(*_: object) -> None:
@@ -37,7 +44,12 @@ class NetworkMesh(Mesh):
     """`routes` has at least those that this party writes or reads."""
 
     def __init__(
-        self, spec: EndpointSpec, descriptors: Sequence[Descriptor], routes: Iterable[Route]
+        self,
+        spec: EndpointSpec,
+        descriptors: Sequence[Descriptor],
+        routes: Iterable[Route],
+        home: Mesh | None = None,
+        may_be_home: bool = False,
     ) -> None:
         own = spec.share.descriptor_count
         ends = own + (spec.relay.descriptor_count if spec.relay else 0)
@@ -55,7 +67,7 @@ class NetworkMesh(Mesh):
         self._keepalives: dict[tuple[int, int], socket.socket] = {}
         self._monitor: PeerMonitor[tuple[int, int]] | None = None
         self._on_break: Callable[[int, Exception], None] = _ignore
-        super().__init__(spec.share, descriptors[:own])
+        super().__init__(spec.share, descriptors[:own], home, may_be_home)
         try:
             tls.check_agreement("the rest of the graph", spec.credentials is not None)
             for key, descriptor in zip(spec.keys, descriptors[ends:], strict=True):
@@ -173,6 +185,10 @@ class NetworkMesh(Mesh):
             self._relay_mesh.leave()
         if self._relay is not None:
             self._relay.close()
+        self.stop_sending()
+
+    def stop_sending(self) -> None:
+        self._has_left.set()
         with self._lock:
             for sender in self._senders.values():
                 with suppress(OSError):

@@ -58,11 +58,15 @@ class HostWiring:
     peers: dict[Key, int] = field(default_factory=dict)
 
 
-def wire(routes: Iterable[Route], hosts: Sequence[int], driver: int) -> list[HostWiring]:
-    """`hosts` has each party's, numbered from the driver's 0."""
+def wire(
+    routes: Iterable[Route], hosts: Sequence[int], driver: int, has_driver: bool = True
+) -> list[HostWiring]:
+    """`hosts` has each party's, numbered from the driver's 0. Without `has_driver`, the driver only
+    brings the others together."""
     wirings = [HostWiring(host) for host in range(max(hosts) + 1)]
     for party, host in enumerate(hosts):
-        wirings[host].keys[party] = {}
+        if has_driver or party != driver:
+            wirings[host].keys[party] = {}
 
     def connect(kind: str, one: int, other: int) -> None:
         low, high = sorted((hosts[one], hosts[other]))
@@ -73,7 +77,7 @@ def wire(routes: Iterable[Route], hosts: Sequence[int], driver: int) -> list[Hos
                 wiring.peers[key] = hosts[peer]
 
     for party, host in enumerate(hosts):
-        if host != hosts[driver]:
+        if has_driver and host != hosts[driver]:
             connect(CONTROL, party, driver)
     for route in routes:
         if (local := local_route(route, driver)).readers:

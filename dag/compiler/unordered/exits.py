@@ -64,4 +64,16 @@ def find_stops(network: Network, address: Mapping[Task, Address]) -> Stops:
         needs[DRIVER, port] = [address[task] for task in writers]
         if inlet.scope is not EXECUTION:
             scopes[inlet.scope.number].exits.add((DRIVER, port))
-    return Stops(scopes, scope_of, needs, openers)
+    return Stops(scopes, scope_of, needs, openers, _exits_behind_choices(network, address))
+
+
+def _exits_behind_choices(
+    network: Network, address: Mapping[Task, Address]
+) -> dict[Address, list[Address]]:
+    """A pool in a branch that is not chosen has no call, so its chooser leaves on its behalf."""
+    behind: dict[Address, list[Address]] = {}
+    for task in network.tasks:
+        pool, may_leave = network.pools.get(task.party), task.kind is Kind.CHOOSE
+        if pool is not None and pool.choice is not None and (may_leave or scope_left_by(task)):
+            behind.setdefault(address[pool.choice], []).append(address[task])
+    return behind

@@ -17,8 +17,9 @@ from ..flow import INPUT, Flow, Step, Value
 from ..mailbox import Kind
 from .lower import lower
 from .place import place
+from .pools import form_pools
 from .sequence import sequence
-from .tasks import Inlet, Input, Made, Network, Output, Task
+from .tasks import Inlet, Input, Made, Network, Output, Task, is_window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,9 @@ class UnorderedFlow(Flow):
         return 1 if batch is None else batch.max_size
 
     def describe(self, value: Value) -> str:
-        return Input(value.part).label if value.step == INPUT else super().describe(value)
+        if value.step == INPUT:
+            return Input(value.part).label
+        return Output(self.network.tasks[value.step], value.part).label  # type: ignore[arg-type]
 
 
 def why_unordered(nodes: Sequence[DAGNode]) -> tuple[str, str] | None:
@@ -50,6 +53,8 @@ def why_unordered(nodes: Sequence[DAGNode]) -> tuple[str, str] | None:
             return f"{node._label} is a generator", node._line
         if isinstance(node, StepNode) and node._batching is not None:
             return f"{node._label} is batched", node._line
+        if isinstance(node, StepNode) and node._replicas is not None:
+            return f"{node._label} runs on Replicas", node._line
         if isinstance(node, StreamNode):
             return f"it has {node._label}", node._line
         if isinstance(node, (LoopNode, ConditionNode)):
@@ -66,6 +71,7 @@ def trace_unordered(
     fields: Mapping[str, Any],
 ) -> UnorderedFlow:
     network = lower(nodes, outputs, also, binder)
+    form_pools(network, binder)
     place(network, binder)
     sequence(network)
     _inherit_hints(network)
@@ -103,6 +109,7 @@ def trace_unordered(
         also=(),
         network=network,
         index_of=index_of,
+        pools=frozenset(network.pools),
         **binder.flow_fields(steps, hints, default_communicator),
         **fields,
     )
@@ -122,6 +129,7 @@ def _inherit_hints(network: Network) -> None:
             arriving: list[Made] = [Output(task.partner)]
         elif task.kind in (Kind.FORWARD, Kind.EACH, Kind.ADVANCE, Kind.COLLECT, Kind.LAST):
             arriving = [made for inlet in task.inlets if inlet.is_taken for made, _ in inlet.feeds]
+            arriving = [made for made in arriving if not is_window(made)]
         else:
             continue
         hint = next((hints[made] for made in arriving if made in hints), None)

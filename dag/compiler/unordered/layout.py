@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ....channels.platform import Placement
 from ....channels.transport.device.types import CommunicatorType
+from ...nodes.inputs import InputKey
 from ...nodes.patterns import leaves, replace_leaves
 from .. import mailbox
 from ..flow import DONE, DRIVER, Fixed
@@ -26,15 +28,16 @@ from ..plan import ActorPlan, Builtin, CollectiveOp, Compute, DriverPlan, Operat
 from ..route import Routing
 from .exits import find_stops, scope_left_by
 from .flow import UnorderedFlow
-from .links import add_links
+from .limits import answering_step, plan_pool
+from .links import add_links, with_neighbours
 from .snapshots import find_snapshots
-from .tasks import EXECUTION, START, Inlet, Input, Made, Output, Task
+from .tasks import EXECUTION, START, Inlet, Input, Made, Output, Task, is_window, once_only
 
 _Taps = list[tuple[int, int]]
 
 
 def lay_out(flow: UnorderedFlow, routing: Routing, placements: Sequence[Placement]) -> Plan:
-    dataflow = _dataflow(flow, routing, placements)
+    dataflow = with_neighbours(flow, _dataflow(flow, routing, placements), routing)
     links = add_links(flow, dataflow, routing)
     layout = _Layout(flow, routing)
     actors = tuple(
@@ -61,7 +64,8 @@ def _dataflow(flow: UnorderedFlow, routing: Routing, placements: Sequence[Placem
     leaders = {task.loop: task.party for task in network.tasks if task.kind is Kind.ENTER}
     parties = defaultdict(set)
     for task in network.tasks:
-        parties[task.loop].add(task.party)
+        if task.party not in network.pools or not network.pools[task.party].takes_items:
+            parties[task.loop].add(task.party)
     scopes = tuple(
         mailbox.Scope(
             label=scope.label,
@@ -75,14 +79,22 @@ def _dataflow(flow: UnorderedFlow, routing: Routing, placements: Sequence[Placem
     )
     inlets = [*network.results, *(inlet for task in network.tasks for inlet in task.inlets)]
     read = {made.task for inlet in inlets for made, _ in inlet.feeds if isinstance(made, Output)}
-    awaited = frozenset(
+    awaited = {
         task.party
         for task in network.tasks
         if task.is_effect
         or (task.kind in (Kind.CALL, Kind.OPEN) and not task.guards)
         or (task.kind in (Kind.CALL, Kind.ADVANCE) and task not in read)
-    )
-    return Dataflow(flow.reason, scopes, tuple(joints), awaited)
+    }
+    for party in list(awaited):  # only a chooser's end says that it will make no more calls
+        while party in network.pools and (party := network.pools[party].chooser) != DRIVER:
+            awaited.add(party)
+    pools = tuple(plan_pool(pool, network) for pool in network.pools.values())
+    return Dataflow(flow.reason, scopes, tuple(joints), frozenset(awaited), pools)
+
+
+def _may_leave(task: Task) -> bool:
+    return task.kind is Kind.CHOOSE and bool(once_only(task.guards))
 
 
 class _Layout:
@@ -117,7 +129,7 @@ class _Layout:
 
 class _Party:
     def __init__(self, layout: _Layout, party: int) -> None:
-        self._layout = layout
+        self._layout, self._party = layout, party
         self._tasks = layout.tasks[party]
         inlets = [inlet for task in self._tasks for inlet in task.inlets]
         if party == DRIVER:
@@ -142,20 +154,41 @@ class _Party:
     def _add_edge(self, made: Made, channel: int | None, block: int | None, taps: _Taps) -> int:
         is_back = channel in self._layout.back_edges or any(offset for _, offset in taps)
         is_stream = made.scope is not EXECUTION
-        self._edges.append(Edge(made.label, channel, block, tuple(taps), is_stream, is_back))
+        edge = Edge(made.label, channel, block, tuple(taps), is_stream, is_back)
+        edge = replace(edge, is_window=is_window(made))
+        if self._party == DRIVER and isinstance(made, Input):
+            edge = replace(edge, route_of=made.route_of)
+        if channel is not None and (planned := self._layout.routing.channels[channel]).has_lanes:
+            edge = self._with_lanes(edge, made, planned.route.writer, *planned.route.readers)
+        self._edges.append(edge)
         return len(self._edges) - 1
 
+    def _with_lanes(self, edge: Edge, made: Made, writer: int, reader: int) -> Edge:
+        pools = self._layout.flow.network.pools
+        if any(pools[party].takes_items for party in (writer, reader) if party in pools):
+            edge = replace(edge, is_stream=False)  # a call has one item
+        if edge.taps:
+            return replace(edge, far_party=writer)
+        inlets = made.task.inlets if isinstance(made, Output) else []
+        route = next((self._port_of[inlet] for inlet in inlets if inlet.is_route), None)
+        return replace(edge, far_party=reader, route_port=route)
+
     def _mailbox(self, links: tuple[Link, ...], blocks: Sequence[Block]) -> MailboxPlan:
-        ports = tuple(Port(inlet.label, inlet.mode, inlet.wanted) for inlet in self._port_of)
+        ports = tuple(Port(one.label, one.mode, one.wanted, one.is_route) for one in self._port_of)
         return MailboxPlan(links, tuple(self._edges), ports, tuple(blocks))
 
     def driver_plan(self, links: tuple[Link, ...]) -> DriverPlan:
         flow = self._layout.flow
         results = tuple(edge.channel for edge in self._edges if edge.channel is not None)
-        inputs = {}
+        inputs, sent = {}, dict[int, InputKey]()
         for made in self._layout.inputs:
-            (inputs[made.key],) = self._layout.channels_of(made)
-            self._add_edge(made, inputs[made.key], None, [])
+            for channel in self._layout.channels_of(made):
+                self._add_edge(made, channel, None, [])
+                if made.route_of is None:
+                    inputs[made.key] = channel
+                    sent |= {} if made == START else {channel: made.key}
+        pools = flow.network.pools.values()
+        keys = [pool.key for pool in pools if pool.chooser == DRIVER]
         start = inputs.pop(START.key, None)
         used = dict.fromkeys(leaves(flow.network.outputs))
         echoes = [leaf for leaf in used if isinstance(leaf, Input)]
@@ -170,6 +203,8 @@ class _Party:
             is_multi_output=flow.is_multi_output,
             positions=flow.positions,
             start=start,
+            sent=sent,
+            keys=tuple(key.key for key in keys if isinstance(key, Input)),
             mailbox=self._mailbox(links, ()),
         )
 
@@ -186,7 +221,10 @@ class _Party:
     def _block(self, task: Task) -> Block:
         address, first = self._layout.address, len(self._operations)
         slots: dict[Inlet | Fixed | Task | Output, int] = {}
-        if task.kind is not Kind.ITERATOR:
+        pool = self._layout.flow.network.pools.get(task.party)
+        if task.kind is Kind.CHOOSE:
+            self._add_routes(task)
+        elif task.kind is not Kind.ITERATOR:
             self._add_operations(task, slots)
         first_port = self._port_of[task.inlets[0]]
         return Block(
@@ -205,9 +243,20 @@ class _Party:
             partner=None if task.partner is None else address[task.partner][1],
             loop=None if task.loop is None else task.loop.number,
             joint=self._layout.joint_of.get(task),
-            is_exit=scope_left_by(task) is not None,
+            is_exit=scope_left_by(task) is not None or _may_leave(task),
             batch=task.batch,
+            pool=task.pool.party if task.pool and task.kind is Kind.CHOOSE else None,
+            answers=pool is not None and task is answering_step(pool, self._tasks),
         )
+
+    def _add_routes(self, task: Task) -> None:
+        block = self._layout.address[task][1]
+        for made in (Output(task, part) for part in range(task.returns)):
+            taps = [tap for copies in (True, False) for tap in self._local.get((made, copies), ())]
+            if taps:
+                self._add_edge(made, None, block, taps)
+            for channel in self._layout.channels_of(made):
+                self._add_edge(made, channel, block, [])
 
     def _add_operations(self, task: Task, slots: dict[Any, int]) -> None:
         layout, operations = self._layout, self._operations

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 
 from ....channels import SharedMemoryType
@@ -23,8 +24,15 @@ _MAX_CAPACITY = 256
 def add_links(
     flow: UnorderedFlow, dataflow: Dataflow, routing: Routing
 ) -> dict[int, tuple[Link, ...]]:
-    """Returns each party's. The first link takes the place of the clock, which is not needed."""
-    pairs = [pair for pair in dict.fromkeys(_pairs(flow, dataflow, routing)) if pair[0] != pair[1]]
+    """Returns each party's. The first link takes the place of the clock, which is not needed.
+
+    A pool's links are in its members' lanes. It has an unused pair with the driver here all the
+    same, as the driver needs memory of its own even if it talks only to replicas."""
+    pairs = [
+        pair
+        for pair in dict.fromkeys(_pairs(flow, dataflow, routing))
+        if pair[0] != pair[1] and (DRIVER in pair or flow.pools.isdisjoint(pair))
+    ]
     capacity = max(_MIN_CAPACITY, min(_MAX_CAPACITY, _SLOT_BUDGET // len(pairs)))
     names = ["driver", *(f"{name}#{party}" for party, name in enumerate(flow.actors, start=1))]
     numbers: dict[tuple[int, int], int] = {}
@@ -32,7 +40,8 @@ def add_links(
     for writer, reader in pairs:
         number = numbers[writer, reader] = len(routing.channels) if numbers else CLOCK
         remote = crossings(writer, (reader,), routing.hosts)
-        shape = Route(number, writer, (reader,), capacity, remote=remote, tolerates_loss=False)
+        slots = capacity if flow.pools.isdisjoint((writer, reader)) else 1
+        shape = Route(number, writer, (reader,), slots, remote=remote, tolerates_loss=False)
         label = f"link from {names[writer]} to {names[reader]}"
         routing.channels[number : number + 1] = [
             ChannelPlan(label, shape, SharedMemoryType(), is_aside=True)
@@ -46,6 +55,19 @@ def add_links(
         )
         for party, own in peers.items()
     }
+
+
+def with_neighbours(flow: UnorderedFlow, dataflow: Dataflow, routing: Routing) -> Dataflow:
+    neighbours = {pool.party: {pool.chooser} for pool in dataflow.pools}
+    choices = [(pool.chooser, pool.party) for pool in dataflow.pools]
+    for pair in (*_pairs(flow, dataflow, routing), *choices) if neighbours else ():
+        for one, other in (pair, pair[::-1]):
+            neighbours.get(one, set()).add(other)
+    pools = tuple(
+        replace(pool, neighbours=tuple(sorted(neighbours[pool.party] - {DRIVER, pool.party})))
+        for pool in dataflow.pools
+    )
+    return replace(dataflow, pools=pools)
 
 
 def _pairs(flow: UnorderedFlow, dataflow: Dataflow, routing: Routing) -> Iterable[tuple[int, int]]:

@@ -37,6 +37,7 @@ from .tasks import (
     Network,
     Output,
     Scope,
+    Site,
     Source,
     State,
     Task,
@@ -142,10 +143,22 @@ class _Lowering:
         value = self._values[node]
         return [value.stream if isinstance(value, Iterated) else value]
 
+    def _site(self, node: StepNode) -> Site:
+        if (replicas := node._replicas) is None:
+            return self._build.site_of(self._binder.party_of(node))
+        key = None if replicas._key is None else self._leaf(replicas._key, node._label)
+        if key is not None and not isinstance(key, Source):
+            raise CompileError(
+                f"the key of {_name(node)} must be one value or one stream, and "
+                f"{replicas._key._label} is neither; make it in a step"
+            )
+        return Site(replicas=replicas, key=key)
+
     def _step(self, node: StepNode, context: Context) -> Pattern:
-        site, name = self._build.site_of(self._binder.party_of(node)), _name(node)
+        site, name = self._site(node), _name(node)
         args = [self._pattern(arg, node._label) for arg in (*node._args, *node._kwargs.values())]
         found = list(leaves(args))
+        found += [] if site.key is None else [site.key]
         scope = scope_of(name, [one for one in found if not isinstance(one, Iterated)], context)
         iterators: list[Task] = []
 

@@ -7,6 +7,8 @@ from ...nodes.patterns import Pattern, leaves, replace_leaves
 from ..bindings import Binder
 from ..flow import DONE, DRIVER, Fixed
 from ..mailbox import Kind, PortMode
+from .choosers import add_choosers
+from .gates import Gates
 from .homes import choose_sites
 from .tasks import (
     EXECUTION,
@@ -36,7 +38,9 @@ class _Placer:
     def __init__(self, network: Network, binder: Binder) -> None:
         self._network = network
         self._binder = binder
-        self._homes = choose_sites(network)
+        self._homes = choose_sites(network, binder.any_actor)
+        add_choosers(network, self._homes)
+        self._gates = Gates(network, binder)
         self._copies: dict[tuple[Task, int, bool], Task] = {}
         #: The template that sends a value into a branch. A cond's result may be one already.
         self._forwards: dict[tuple[Source, Guard], Output] = {
@@ -55,6 +59,7 @@ class _Placer:
         self._connect_driver()
         for task in network.tasks:  # which grows, as templates are copied
             self._connect(task)
+        self._gates.add_windows()
 
     def _connect_driver(self) -> None:
         network = self._network
@@ -87,9 +92,8 @@ class _Placer:
                 inlet.is_taken = True
             return replace_leaves(pattern, lambda leaf: inlets.get(leaf, leaf))
 
-        for guard in task.guards:
-            inlet = self._add_inlet(task, guard.test, self._feeds(guard.test, task.party, ()))
-            inlet.wanted = guard.wanted
+        self._add_guards(task)
+        key, task.args = (task.args, ()) if task.kind is Kind.CHOOSE else ((), task.args)
         task.args = tuple(map(argument, task.args))
         task.kwargs = {name: argument(pattern) for name, pattern in task.kwargs.items()}
         for source in dict.fromkeys(task.after):
@@ -100,22 +104,51 @@ class _Placer:
             for inlet in task.inlets
         ):
             self._add_inlet(task, turn, self._feeds(turn, task.party, ()))
+        for hashed in key:  # it must come last
+            self._add_inlet(task, hashed, self._feeds(hashed, task.party, ()))
         if not task.inlets:
-            self._add_inlet(task, START, [(START, 0)])
+            self._add_inlet(task, START, self._feeds(START, task.party, ()))
+
+    def _add_guards(self, task: Task) -> None:
+        """A gate's route comes among them: it exists only where the pool's own guards hold."""
+        here = self._network.pools.get(task.party)
+        target = task.pool if task.kind is Kind.FORWARD else None
+        for position in range(len(task.guards) + 1):
+            if target is not None and position == len(target.guards):
+                feeds = self._feeds(target.route, task.party, ())
+                self._add_inlet(task, target.route, feeds).is_route = True
+            for guard in task.guards[position : position + 1]:
+                if here is None or guard not in here.guards:
+                    feeds = self._feeds(guard.test, task.party, ())
+                    self._add_inlet(task, guard.test, feeds).wanted = guard.wanted
 
     def _add_inlet(self, task: Task, source: Source, feeds: list[tuple[Made, int]]) -> Inlet:
         is_generator = task.kind is Kind.ADVANCE and source is task.args[0]
-        if source.scope is not EXECUTION:
+        pool = self._network.pools.get(task.party)
+        scope = pool.scope if pool is not None and pool.takes_items else source.scope
+        if scope is not EXECUTION:
             mode = PortMode.ITEMS
         else:
             mode = PortMode.SINGLE if task.scope is EXECUTION or is_generator else PortMode.HELD
-        task.inlets.append(Inlet(source.label, source.scope, mode, feeds))
+        task.inlets.append(Inlet(source.label, scope, mode, feeds))
         return task.inlets[-1]
 
     def _feeds(
         self, source: Source, party: int, guards: Guards, is_done: bool = False
     ) -> list[tuple[Made, int]]:
         """What brings this value, or with `is_done` only the news of it, to a reader there."""
+        if (pool := self._network.pools.get(party)) is None:
+            return self._direct_feeds(source, party, guards, is_done)
+        if not pool.takes_items:
+            feeds = self._direct_feeds(source, party, guards, is_done)
+            return [(self._gates.into_execution(made, pool), offset) for made, offset in feeds]
+        if isinstance(source, Output) and source.task.site and source.task.site.party == party:
+            return self._direct_feeds(source, party, (), is_done)
+        return [(self._gates.into_item(source, is_done, pool), 0)]
+
+    def _direct_feeds(
+        self, source: Source, party: int, guards: Guards, is_done: bool
+    ) -> list[tuple[Made, int]]:
         feeds: list[tuple[Made, int]] = []
         pending = [(self._into_branch(source, party, guards), 0)]
         while pending:
@@ -144,6 +177,9 @@ class _Placer:
             return source
         if isinstance(source, Output) and source.task.site is None:
             return source
+        pool = self._network.pools.get(party)
+        if pool is not None and guards == pool.guards:  # its gate has them
+            return source
         if (source, guards[-1]) not in self._forwards:
             loop = None if source.scope is EXECUTION else guards[-1].test.task.loop
             site, line = Site(self._homes.only(source)), guards[-1].line
@@ -162,7 +198,7 @@ class _Placer:
             party = self._homes.for_template(template)
         if (key := (template, party, is_done)) not in self._copies:
             copy = replace(template, is_template=False, is_effect=False, party=party, inlets=[])
-            copy.follows = []
+            copy.follows, copy.site = [], Site(party)
             if is_done:
                 copy.label = f"end of {template.label}"
                 copy.args = (self._binder.constant(None, template.label),)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ....channels import ChannelType
 from ...nodes.inputs import InputKey, label_of
 from ...nodes.patterns import Pattern, leaves
-from ..flow import DONE, Collective, Fixed
+from ..flow import DONE, DRIVER, Collective, Fixed
 from ..mailbox import ROOT, Batch, Kind, Lag, PortMode
 
 
@@ -60,6 +60,9 @@ class Site:
     near: "Source | None" = None
     #: The party to take if `near` is made on no actor.
     otherwise: int | None = None
+    #: For one step: the Replicas that it was bound on, and their key.
+    replicas: Any = None
+    key: "Source | None" = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,14 @@ class Input:
 
     @property
     def label(self) -> str:
+        if self.route_of is not None:
+            return "route"
         return "start" if self.key == DONE else label_of(self.key)
+
+    @property
+    def route_of(self) -> int | None:
+        """The pool, if it is the route that the driver has chosen there."""
+        return DONE - self.key if isinstance(self.key, int) and self.key < DONE else None
 
 
 #: The None that the driver sends to blocks that have nothing else to wait for.
@@ -94,6 +104,8 @@ class Output:
     def label(self) -> str:
         if self.part == DONE:
             return f"end of {self.task.label}"
+        if self.task.kind is Kind.CHOOSE:
+            return "window" if self.part else "route"
         return self.task.label if self.task.returns == 1 else f"{self.task.label}[{self.part}]"
 
 
@@ -143,6 +155,7 @@ class Inlet:
     wanted: bool | None = None
     #: Whether its items are an argument.
     is_taken: bool = False
+    is_route: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -174,6 +187,8 @@ class Task:
     follows: list[tuple["Task", Lag]] = field(default_factory=list)
     #: Whether it must run even if nothing reads its value.
     is_effect: bool = False
+    #: The pool that a CHOOSE chooses for, or that a FORWARD sends its value to.
+    pool: "Pool | None" = None
     #: These are set when it is placed.
     party: int = 0
     inlets: list[Inlet] = field(default_factory=list)
@@ -197,6 +212,44 @@ class Task:
         yield from self.iterators
 
 
+@dataclass(eq=False, repr=False)
+class Pool:
+    """The steps that run on one replica together."""
+
+    party: int
+    #: An index in the bindings.
+    replicas: int
+    #: In the order in which they were bound.
+    steps: list[Task]
+    #: There is a call for each of its items.
+    scope: Scope
+    #: There is a call only where these hold, so the members need not test them.
+    guards: Guards
+    key: Source | None
+    #: The loop whose place an execution must have before it is given a replica.
+    loop: Scope | None
+    #: The rest are set once every task has a site.
+    chooser: int = DRIVER
+    #: None if the driver chooses.
+    choice: Task | None = None
+    #: The other actors' values that exist before a call is chosen.
+    awaited: list[Source] = field(default_factory=list)
+    #: Whether its first step has all that it needs from then on.
+    can_start: bool = True
+    #: Whether a call may wait for other values too.
+    may_wait: bool = False
+    #: If it takes items: the end and the credit of its values.
+    window: Output | None = None
+
+    @property
+    def takes_items(self) -> bool:
+        return self.scope is not EXECUTION
+
+    @property
+    def route(self) -> Made:
+        return Input(DONE - self.party) if self.choice is None else Output(self.choice)
+
+
 class Together(NamedTuple):
     """Tasks that run an item together or not at all."""
 
@@ -216,6 +269,8 @@ class Network:
     joints: list[Together] = field(default_factory=list)
     #: Joints that are dropped if they would make a cycle.
     optional_joints: list[Together] = field(default_factory=list)
+    #: By party.
+    pools: dict[int, Pool] = field(default_factory=dict)
 
 
 def sources_in(patterns: list[Pattern]) -> list[Source]:
@@ -238,3 +293,7 @@ def once_only(guards: Guards) -> Guards:
 
 def is_prefix(outer: Guards, inner: Guards) -> bool:
     return not outer or (len(outer) <= len(inner) and inner[len(outer) - 1] is outer[-1])
+
+
+def is_window(made: Made) -> bool:
+    return isinstance(made, Output) and made.task.kind is Kind.CHOOSE and made.part > 0

@@ -1,4 +1,4 @@
-"""Allocates a plan on each of its hosts, and connects them."""
+"""Allocates the routes of a plan or a lane on each of their hosts, and connects them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -8,11 +8,10 @@ from typing import Any
 from ....channels.codec.references import new_namespace
 from ....channels.control.descriptors import Descriptor, naming_limits
 from ....channels.control.rendezvous import LeaderAddress, NetworkConfig
-from ....channels.transport.shm.mesh import provision
+from ....channels.transport.shm.mesh import Route, provision
 from ....channels.transport.tcp.host_setup import EndpointSpec, HostSetup, MeshConfig
 from ....channels.transport.tcp.wiring import HostWiring, wire
 from ...compiler.flow import DRIVER
-from ...compiler.plan import Plan
 from ...settings import Settings
 
 #: Runs a function in each of these parties, with their arguments.
@@ -28,17 +27,24 @@ class Allocation:
     leaders: dict[int, LeaderAddress]
 
 
-def allocate(plan: Plan, settings: Settings, call: Call, leftovers: ExitStack) -> Allocation:
+def allocate(
+    routes: Sequence[Route],
+    hosts: Sequence[int],
+    settings: Settings,
+    call: Call,
+    leftovers: ExitStack,
+    has_driver: bool = True,
+) -> Allocation:
     """Close `leftovers` once the parties have taken their descriptors, or never will. If a
     host has turned them away, that raises the reason."""
-    routes, namespace = [channel.route for channel in plan.channels], new_namespace()
-    if not any(plan.hosts):
+    namespace = new_namespace()
+    if not any(hosts):
         shares = provision(routes, DRIVER, namespace, leftovers)
         specs = {party: EndpointSpec(share) for party, (share, _) in shares.items()}
         return Allocation(specs, {party: own for party, (_, own) in shares.items()}, {})
     network = NetworkConfig(None, settings.port_range, settings.peer_timeout)
     config = MeshConfig(namespace, DRIVER, network)
-    home, *others = wire(routes, plan.hosts, DRIVER)
+    home, *others = wire(routes, hosts, DRIVER, has_driver)
     leftovers.callback(HostSetup.close_if_open, namespace)
     setup = HostSetup(config, home)
     leftovers.callback(_close, setup)

@@ -79,6 +79,15 @@ class Observer:
         self.close_reason: CloseReason | None = None
         self.dead: frozenset[int] = frozenset()
         self.is_forked = False
+        #: The replicas that are in the graph, by id, each with its pool's party.
+        self.members: dict[int, tuple[int, Placement]] = {}
+
+    def add_member(self, member: int, party: int, placement: Placement) -> None:
+        self.members[member] = party, placement
+
+    def remove_member(self, member: int) -> None:
+        del self.members[member]
+        self.counter_files.pop(member, None)
 
     def close(self) -> None:
         """A ref may outlive its graph, and must not hold the actors that the cluster made."""

@@ -30,16 +30,19 @@ class Pausable:
     """One graph's part in this process's pauses."""
 
     session: Session
-    actors: frozenset[str]
 
     def __init__(self) -> None:
         #: Those of this graph, and of any other that has one of its actors.
         self.pauses: set[Pause] = set()
 
+    @property
+    def actors(self) -> frozenset[str]:
+        return self.session.supervisor.actors
+
     def attach(self, session: Session) -> None:
         """Before anyone can use the session."""
         with _lock:
-            self.session, self.actors = session, session.supervisor.actors
+            self.session = session
             _graphs.add(self)
             self.update()
 
@@ -113,8 +116,9 @@ class Pause:
 
     def _apply(self) -> None:
         with _lock:
-            for graph in filter(self.covers, list(_graphs)):
-                graph.update()
+            for graph in list(_graphs):
+                if self.covers(graph) or self in graph.pauses:  # its replicas may have changed
+                    graph.update()
 
     def _work_of_others(self) -> Iterator[tuple[Supervisor, Entry | ResultTable]]:
         """By supervisor, as a graph that has been dropped still finishes its work."""

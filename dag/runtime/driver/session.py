@@ -42,8 +42,9 @@ from .deadlines import Deadlines, Terms, exceeded
 from .inputs import InputSignature
 from .observer import CallBeside, Observer
 from .partly_read import PartlyRead
+from .peers import Peer
 from .refs import CompiledDAGRef
-from .supervisor import Peer, Supervisor
+from .supervisor import Supervisor
 
 _TICK = b""
 _PAUSE_POLL_SECONDS = 0.005
@@ -86,7 +87,7 @@ class Session:
         self._waiting_tasks = TaskQueues()  # for room to submit
         self._deadlines = Deadlines()
         self._labels = [plan.channels[channel].label for channel in driver.results]
-        self.notifier = mesh.notifier
+        self.mesh, self.notifier = mesh, mesh.notifier
         self._writers: list[EdgeWriter] = []
         self._unpackers: list[Callable[[Message], Any]] = []
         rings = self._open_edges(mesh)
@@ -254,9 +255,14 @@ class Session:
             values: Sequence[Any] = args
         else:
             values = self._signature.select(args, kwargs)
+        return self._pack_values(values, self._pack_one)
+
+    def _pack_values(
+        self, values: Sequence[Any], pack_one: Callable[[Any], Message] | None
+    ) -> tuple[tuple[Message, ...], Bundle | None]:
         try:
-            if self._pack_one is not None:
-                return (_TICK, self._pack_one(values[0])), None
+            if pack_one is not None:
+                return (_TICK, pack_one(values[0])), None
             return self._pack_each(values)
         except Exception as error:
             if isinstance(error, MemoryError) or is_interrupt(error):

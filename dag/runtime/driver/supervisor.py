@@ -13,7 +13,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -33,10 +32,14 @@ from ....channels.transport.tcp.mesh import NetworkMesh
 from ....channels.waiting import Event
 from ...compiler.flow import DRIVER
 from ...errors import GraphClosedError
+from ...observe.readings import CounterFile
+from ...settings import TORCH_PROFILER
 from .. import protocol
 from .inquiries import Answer, Inquiries
 from .observer import Observer
+from .peers import Peer
 from .references import GraphReferences
+from .replicas.roster import Member, Roster
 from .stalls import StallWatch
 from .unordered.control import Control
 from .unordered.execution import Cut
@@ -52,22 +55,12 @@ _CAUSE_SECONDS = 0.25
 #: How long results that were sent before a death get to arrive from other hosts.
 _ARRIVAL_SECONDS = 2.0
 _ARRIVAL_POLL_SECONDS = 0.002
+#: How long teardown waits for torch's profiler to write its trace.
+_TORCH_TRACE_SECONDS = 120.0
 FORKED = "a compiled graph cannot be used in a forked child; compile one there instead"
 
 _logger = logging.getLogger("tensorwire")
 _live: set["Supervisor"] = set()
-
-
-@dataclass(frozen=True)
-class Peer:
-    id: str
-    description: str
-    #: Holds the actor's handle, and so keeps it alive for as long as the graph runs.
-    let_exit: Callable[[], None]
-    wake: Callable[[], None]
-    host: int
-    #: Its pid, and the namespace of that.
-    process: tuple[int, int]
 
 
 class Supervisor:
@@ -106,6 +99,8 @@ class Supervisor:
         #: The session of an unordered graph sets these two.
         self.control: Control | None = None
         self.holds: Holds | None = None
+        #: And this one, if it has replicas.
+        self.roster: Roster | None = None
         #: The cancelled executions that the actors have not been told of. Any thread may append.
         self.cancelled: list[int] = []
         #: The actors of an ordered graph that are in a torch.distributed group.
@@ -120,7 +115,7 @@ class Supervisor:
         #: How much longer than usual the actors get to stop.
         self.extra_stop_seconds = 0.0
         self._owner: weakref.ref[Any] | None = None
-        self._closed_ns = 0
+        self._closed_ns, self._is_finished = 0, False
         self._completion = 0, -math.inf
         self._alarm = mesh.subscribe_to_alarm()
         try:
@@ -151,12 +146,12 @@ class Supervisor:
         _live.add(self)
         self._soon(self._open)
         others = [other for other in list(_live) if other is not self]
-        neighbours = [other for other in others if other._peers and other.actors & self.actors]
+        neighbours = [other for other in others if not other._is_finished and other.actors & self.actors]
         for other in neighbours:
             self.result_table.neighbours.append(other.result_table)
             other.result_table.neighbours.append(self.result_table)
         for supervisor in (self, *neighbours):
-            if not supervisor._peers:  # it has stopped meanwhile, and may have missed the above
+            if supervisor._is_finished:  # meanwhile, so it may have missed the above
                 supervisor._unregister()
         neighbours = [other for other in neighbours if other.close_reason is None]
         if neighbours:
@@ -197,6 +192,22 @@ class Supervisor:
 
     def send_cancelled(self) -> None:
         self._soon(self._send_cancelled)
+
+    def note_joined(self, process: int, counters: CounterFile, profiler: str | None) -> None:
+        self.observer.counter_files[process] = counters
+        if profiler == TORCH_PROFILER:
+            self.extra_stop_seconds = _TORCH_TRACE_SECONDS
+
+    def processes(self) -> set[int]:
+        """The actors and replicas that are in the graph now."""
+        return set(self._peers)
+
+    def with_reactor(self, call: Callable[[Reactor], None]) -> None:
+        if self._reactor is not None:
+            self._soon(partial(call, self._reactor))
+
+    def on_cut_off(self, peer: int, why: str | None) -> None:
+        self._soon(partial(self._on_cut_off, DRIVER, [peer], why))
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason
@@ -255,14 +266,16 @@ class Supervisor:
         mesh.start(reactor, self._on_break, self._on_host_lost)
 
     def _on_break(self, peer: int, error: Exception) -> None:
-        self._soon(partial(self._on_cut_off, DRIVER, [peer], str(error)))
+        self.on_cut_off(peer, str(error))
 
     def _on_cut_off(self, party: int, peers: list[int], why: str | None) -> None:
         """With a reason it was one connection, whose peer's death may be on its way to us."""
-        if self.close_reason is not None:
+        if self.close_reason is not None or not {party, *peers} <= {DRIVER, *self._peers}:
             return
         assert self._reactor is not None
         named, other = (party, DRIVER) if peers == [DRIVER] else (peers[0], party)
+        if self._is_replica(other) and not self._is_replica(named):  # the graph can do without it
+            named, other = other, named
         source = (
             f"the driver on {self._address}" if other == DRIVER else self._peers[other].description
         )
@@ -274,6 +287,7 @@ class Supervisor:
 
     def _on_host_lost(self, pair: tuple[int, int]) -> None:
         lost = [party for party, peer in self._peers.items() if peer.host == pair[1]]
+        lost = [party for party in lost if not self._is_replica(party)]  # their lanes tell
         for party in lost:
             self._running.discard(party)
             self._leader.drop(party)
@@ -287,6 +301,8 @@ class Supervisor:
         self._alarm.clear()
         self.result_table.drain()
         self._references.fetch_new()
+        if self.roster is not None:
+            self.roster.fail_lost()
         if self.control is not None and self._reactor is not None:
             self.control.flush(self._reactor)
             # The envelope of a message with references comes a moment after the alarm.
@@ -315,13 +331,50 @@ class Supervisor:
         self._running.add(party)
         self._leader.admit(party, connection, self._on_message, self._on_lost)
 
+    def _is_replica(self, process: int) -> bool:
+        return self.roster is not None and self.roster.is_member(process)
+
+    def _party_of(self, process: int) -> int:
+        return self.observer.members[process][0] if self._is_replica(process) else process
+
+    def admit_replica(self, member: Member, connection: Connection | None) -> None:
+        if connection is not None:
+            self._admit(member.id, connection)
+            if self.close_reason is not None:
+                connection.send([protocol.STOP, [], []])
+            return
+        self._peers[member.id] = member.peer
+        self._references.possible_senders.add(member.id)
+        self.observer.add_member(member.id, member.pool, member.placement)
+        self._update_actors()
+
+    def dismiss_replica(self, member: int, news: list[Any]) -> None:
+        for process, connection in self._leader.members.items():
+            connection.send([protocol.STOP, [], []] if process == member else news)
+        del self._peers[member]
+        self.observer.remove_member(member)
+        self._update_actors()
+        if member in self._running and self._reactor is not None:
+            self._reactor.call_later(STOP_SECONDS, partial(self._forget_replica, member))
+
+    def _forget_replica(self, member: int) -> None:
+        self._leader.drop(member)
+        self._running.discard(member)
+        if self.close_reason is not None and not self._running:
+            self._finish()
+
+    def _update_actors(self) -> None:
+        self.actors = frozenset(peer.id for peer in self._peers.values())
+
     def _on_message(self, party: int, message: list[Any]) -> None:
+        if party not in self._peers and message[0] not in (protocol.STOPPED, protocol.ANSWER):
+            return  # from a replica that has gone
         if message[0] == protocol.FAILED and self.control is not None:
             self._on_block_failure(
                 self.control, party, message[1], Failure(message[2]), message[3:]
             )
         elif message[0] == protocol.LEFT and self.control is not None:
-            self.control.on_left(party, message[1], message[2])
+            self.control.on_left(party, self._party_of(party), *message[1:])
         elif message[0] == protocol.FAILED:
             self._on_failure(message[1], Failure(message[2]))
         elif message[0] == protocol.WAKE:
@@ -337,8 +390,10 @@ class Supervisor:
             assert self._reactor is not None
             failure = Failure(message[1])
             why = f"a communicator failed:\n{failure.describe()[1]}"
-            reason = CloseReason(why, lambda _: failure.error(), party)
-            self._reactor.call_later(_CAUSE_SECONDS, partial(self._close, reason))
+            close = partial(self._close, CloseReason(why, lambda _: failure.error(), party))
+            if self._is_replica(party):
+                close = partial(self._close_for_death, party, f"stopped, as {why}")
+            self._reactor.call_later(_CAUSE_SECONDS, close)
         elif message[0] == protocol.CUT_OFF:
             self._on_cut_off(party, message[1], message[2])
         elif message[0] == protocol.STOPPED:
@@ -353,15 +408,17 @@ class Supervisor:
         elif message[0] == protocol.CRASHED:
             self._close_for_death(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:
-            peer = self._peers[party]
-            self._close_for_death(party, f"called exit_actor() in {message[1]}", is_ending=True)
+            peer, how = self._peers[party], f"called exit_actor() in {message[1]}"
+            if self.roster is not None and self.close_reason is None:
+                self.roster.evict(party, how, rejoins=False)
+            self._close_for_death(party, how, is_ending=True)
             peer.let_exit()
 
     def _on_block_failure(
         self, control: Control, party: int, number: int, failure: Failure, place: list[int]
     ) -> None:
         if (self._death or self.close_reason) is None or not place:
-            execution = control.on_failure(party, number, failure, *place)
+            execution = control.on_failure(party, self._party_of(party), number, failure, place)
             if execution is None or type(execution.failure) is not Cut:  # else it was cancelled
                 self.unread_errors.on_failure(number, failure, execution)
 
@@ -385,6 +442,13 @@ class Supervisor:
             wake_early(self.notifier, execution)
 
     def _on_lost(self, party: int, connection: Connection) -> None:
+        if self.roster is not None and self._is_replica(party):
+            is_sure = not (
+                connection.was_reset and party in self._peers and self._peers[party].host
+            )
+            if self.close_reason is None:
+                self.roster.evict(party, "died" if is_sure else "died, or was cut off", is_sure)
+            return self._forget_replica(party)
         if connection.was_reset and self._peers[party].host:
             # If it lives, its neighbours must not free the values that it holds.
             self._suspected.append((party, *self._peers[party].process))
@@ -399,6 +463,8 @@ class Supervisor:
         self._running.discard(party)
         if self.close_reason is None:
             self._close_for_death(party, how, is_ending=True)
+            if self._is_replica(party):
+                self._forget_replica(party)
         elif not self._running:
             self._finish()
 
@@ -406,6 +472,8 @@ class Supervisor:
         """`is_ending` says that the actor's data connection is about to end too."""
         if (self._death or self.close_reason) is not None:
             return
+        if self.roster is not None and self._is_replica(party):
+            return self.roster.evict(party, how)
         peer = self._peers[party]
         message = f"The compiled graph has stopped: its actor {peer.description} {how}"
         death = partial(current_host().death_error, actor_id=peer.id)
@@ -435,6 +503,8 @@ class Supervisor:
         if self.control is not None:
             self.control.tidy()
             self._references.fetch_new()
+        if self.roster is not None:
+            self.roster.tick()
         self._mesh.tidy()
         is_collected = self._owner is not None and self._owner() is None
         submitted, completed = self.result_table.submitted, self.result_table.completed
@@ -475,6 +545,8 @@ class Supervisor:
     def _finish(self) -> None:
         if self.stopped.is_set():
             return
+        if self.roster is not None:
+            self.roster.leave()
         self._mesh.leave()  # before closing, or the actors would take our leases for dead
         if self._dead or self._suspected:
             self._leader.broadcast([protocol.STOP, self._dead, self._suspected])
@@ -486,12 +558,14 @@ class Supervisor:
             if self.control is not None:
                 self.control.close(self._reactor)
         self._alarm.close()
+        if self.roster is not None:
+            self.roster.close()
         self._mesh.close()
         try:
             self._mesh.tidy()
             self._references.close()
         finally:
-            self._peers, self._owner = {}, None
+            self._peers, self._owner, self._is_finished = {}, None, True
             self.unread_errors.report_repeats()
             self._unregister()
             self.stopped.set()

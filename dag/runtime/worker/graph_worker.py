@@ -18,7 +18,7 @@ from ....channels.codec import Failure
 from ....channels.codec.pickling import load_codecs
 from ....channels.codec.references import expire
 from ....channels.control.connection import Connection
-from ....channels.control.descriptors import naming_limits
+from ....channels.control.descriptors import Descriptor, naming_limits
 from ....channels.control.reactor import Reactor
 from ....channels.control.rendezvous import connect
 from ....channels.platform.plain import has_exited
@@ -32,6 +32,7 @@ from ...errors import ActorUnusableError
 from ...observe.readings import CounterFile
 from .. import protocol
 from ..assignment import Assignment
+from ..lanes import Lane, LaneEnd
 from .base_program import ActorExit, BaseProgram
 from .cancelling import has_torch_peers
 from .devices import Devices
@@ -47,6 +48,9 @@ _EXIT_SECONDS = 0.5
 _REPORT_SECONDS = 1.0
 
 _logger = logging.getLogger("tensorwire")
+#: Those that may be given lanes, by their driver, their graph and their process in it.
+_with_lanes: dict[tuple[str, int, int], "GraphWorker"] = {}
+os.register_at_fork(after_in_child=_with_lanes.clear)
 
 
 class Joined(NamedTuple):
@@ -71,15 +75,20 @@ def _join(instance: object, assignment: Assignment, context: ExitStack) -> Joine
         sock, _, descriptors = connect(assignment.leader, [protocol.JOIN, spec.share.party])
     except ConnectionError:
         return None
-    mesh = worker = None
+    mesh = worker = lane = None
     try:
-        mesh = attach(
-            spec, descriptors, [channel.route for channel in assignment.channels.values()]
-        )
+        if assignment.lane is not None:
+            mesh = (lane := Lane(assignment.lane, descriptors, None)).mesh
+        else:
+            routes = [
+                channel.route for channel in assignment.channels.values() if not channel.has_lanes
+            ]
+            has_lanes = assignment.dataflow is not None and bool(assignment.dataflow.pools)
+            mesh = attach(spec, descriptors, routes, None, has_lanes)
         if isinstance(mesh, NetworkMesh) and DRIVER in mesh.controls:
             sock.close()
             sock = mesh.controls.pop(DRIVER)
-        worker = GraphWorker(instance, assignment, constants, mesh)
+        worker = GraphWorker(instance, assignment, constants, mesh, lane)
         worker.context = context.pop_all()
         worker.start(sock, assignment.driver)
     except BaseException:
@@ -99,13 +108,32 @@ def _join(instance: object, assignment: Assignment, context: ExitStack) -> Joine
     return Joined(worker.program.counter_file, worker.program.annotations.profiler)
 
 
+@naming_limits()
+def add_lane(_instance: object, address: tuple[str, int, int], end: LaneEnd) -> bool:
+    """Runs on the actor's own thread. False if it is no longer in the graph, or its peer is not."""
+    if (worker := _with_lanes.get(address)) is None:
+        return False
+    sock, _, descriptors = connect(end.leader, [protocol.JOIN, end.spec.share.party])
+    with ExitStack() as cleanup, sock:
+        for descriptor in descriptors:
+            cleanup.callback(descriptor.close)
+        return worker.add_lane(end, descriptors)
+
+
 class GraphWorker:
     """Listens to the driver on the reactor's thread, so a step that is stuck cannot deafen it."""
 
     def __init__(
-        self, instance: object, assignment: Assignment, constants: Sequence[Any], mesh: Mesh
+        self,
+        instance: object,
+        assignment: Assignment,
+        constants: Sequence[Any],
+        mesh: Mesh,
+        lane: Lane | None,
     ) -> None:
+        """A replica's mesh is that of its `lane` to the driver."""
         self._mesh = mesh
+        self._address = assignment.driver, assignment.graph_id, assignment.process
         self._hosts = assignment.hosts
         #: Keeps the driver's accelerator context in force, until the graph has stopped here.
         self.context = ExitStack()
@@ -123,8 +151,9 @@ class GraphWorker:
         self.program: BaseProgram = (
             Program(*parts)
             if assignment.dataflow is None
-            else UnorderedProgram(*parts, self._send_soon)
+            else UnorderedProgram(*parts, self._send_soon, lane)
         )
+        self._lanes = self.program.lanes if isinstance(self.program, UnorderedProgram) else None
 
     def _find_devices(self, assignment: Assignment) -> Devices | None:
         has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())
@@ -139,6 +168,8 @@ class GraphWorker:
         try:
             with self._starting:
                 self._scheduler = Scheduler.admit(driver, self)
+                if self._lanes is not None:
+                    _with_lanes[self._address] = self
                 self._reactor.call_soon(partial(self._connect, sock))
         except BaseException:
             self._reactor.call_soon(partial(self._reactor.dismiss, self))
@@ -149,6 +180,20 @@ class GraphWorker:
                 self._devices.build(self._scheduler.is_clear_of_stopped_graphs, ready)
             except Exception as error:
                 self.on_crash(error)
+
+    def add_lane(self, end: LaneEnd, descriptors: Sequence[Descriptor]) -> bool:
+        assert self._lanes is not None
+        lane, is_added = Lane(end, descriptors, self._mesh), False
+        try:
+            is_added = self._lanes.add(lane)
+        finally:
+            if not is_added:
+                lane.close()
+        self._soon(partial(self._lanes.start, end.peer, self._reactor, self._on_cut_off))
+        return is_added
+
+    def _on_cut_off(self, peer: int, why: str | None) -> None:
+        self._send_soon([protocol.CUT_OFF, [peer], why])
 
     def _connect(self, sock: socket.socket) -> None:
         self._connection = Connection(self._reactor, sock)
@@ -165,7 +210,7 @@ class GraphWorker:
             self._connection.send([protocol.HAS_TORCH_PEERS])
 
     def _on_break(self, peer: int, error: Exception) -> None:
-        self._send_soon([protocol.CUT_OFF, [peer], str(error)])
+        self._on_cut_off(peer, str(error))
 
     def _on_host_lost(self, pair: tuple[int, int]) -> None:
         host = sum(pair) - self._hosts[self._mesh.party]
@@ -184,6 +229,8 @@ class GraphWorker:
                 self._has_sent_counters = True
                 self._connection.send([protocol.FINAL_COUNTERS, self._answer(protocol.RECORD, 0)])
             self._stop([*message[1], *self._found_dead(message[2])])
+        elif message[0] == protocol.GONE and self._lanes is not None:
+            self._lanes.on_gone(self._reactor, *message[1:])
         elif message[0] == protocol.CANCEL:
             self.program.cancel(message[1])
         elif message[0] == protocol.ASK:
@@ -192,7 +239,8 @@ class GraphWorker:
     def _found_dead(self, suspected: Sequence[Sequence[int]]) -> list[int]:
         """A process resets its connections a moment before it has ended."""
         deadline, here = Deadline(_EXIT_SECONDS), self._hosts[self._mesh.party]
-        local = [each for each in suspected if self._hosts[each[0]] == here]
+        is_replica = self._address[2] != self._mesh.party  # its hosts are those of its lane
+        local = [each for each in suspected if not is_replica and self._hosts[each[0]] == here]
         return [
             party for party, pid, space in local if has_exited(pid, space, deadline.left() or 0)
         ]
@@ -228,6 +276,9 @@ class GraphWorker:
         self._scheduler.remove(self)
         for party in dead:
             self._mesh.mark_dead(party)
+        if self._lanes is not None:
+            _with_lanes.pop(self._address, None)
+            self._lanes.leave(dead)
         self._mesh.leave()
         if self._devices is not None and not self._is_stopping:
             self._is_stopping = True
@@ -252,6 +303,8 @@ class GraphWorker:
 
     def tick(self) -> None:
         self._mesh.tidy()
+        if self._lanes is not None:
+            self._lanes.tidy()
         if self._devices is not None and not self._is_stopping:
             self._devices.tick()
         self._tell_of_torch_peers()
@@ -294,6 +347,8 @@ class GraphWorker:
 
     def _on_removed(self) -> None:
         self._is_removed = True
+        if self._lanes is not None:
+            self._lanes.leave(())
         self._mesh.leave()
         try:
             self._mesh.tidy()
@@ -313,6 +368,8 @@ class GraphWorker:
                 self._devices.release()
                 self._devices = None
             if self._devices is None:
+                if self._lanes is not None:
+                    self._lanes.close()
                 self._mesh.close()
                 if not self._has_sent_counters:  # the driver, who does this, was lost
                     expire(self._mesh.namespace)

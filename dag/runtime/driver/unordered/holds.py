@@ -1,5 +1,7 @@
 """Stops an unordered graph's executions between steps, for `paused(midway=True)`."""
 
+from collections.abc import Callable
+
 from .....channels._native._core import Mailbox
 from ... import protocol
 from ..observer import ANSWER_SECONDS, Observer
@@ -9,8 +11,10 @@ from .execution import Until
 class Holds:
     """For any thread. A hold does not stop the executions that are submitted during it."""
 
-    def __init__(self, mailbox: Mailbox, observer: Observer) -> None:
-        self._mailbox, self._observer = mailbox, observer
+    def __init__(
+        self, mailbox: Mailbox, observer: Observer, processes: Callable[[], set[int]]
+    ) -> None:
+        self._mailbox, self._observer, self._processes = mailbox, observer, processes
         #: For each holder, the number under which it wants the executions held.
         self._holders: dict[object, int] = {}
         #: To sleep on. An actor that drives its own graph lends itself to it in such a wait.
@@ -33,6 +37,7 @@ class Holds:
         inquiries = self._observer.inquiries
 
         def tell() -> None:
+            self._mailbox.hold(self.below)  # so that their calls hold up no others on replicas
             inquiries.ask([protocol.HOLD, self.below], 0)
 
         if inquiries.reactor is not None:
@@ -43,9 +48,10 @@ class Holds:
 
         It asks twice, as an actor that has answered may yet enter a collective that another one
         had begun. That cannot happen once all have answered."""
-        parties, below = len(self._observer.plan.actors), self.below
+        below = self.below
         for _ in range(2):
             answers = self._observer.inquiries.ask([protocol.IS_STILL, below], ANSWER_SECONDS)
-            if len(answers) < parties or not all(one.body[1] for one in answers.values()):
+            is_answered = self._processes() <= answers.keys()
+            if not is_answered or not all(one.body[1] for one in answers.values()):
                 return self._mailbox.is_closed
         return True

@@ -12,11 +12,14 @@ from .....channels.codec import Bundle, Failure, Fetchable, Message, decode
 from .....channels.codec.copies import decode_copy
 from .....channels.codec.failures import in_place_of_an_item
 from .....channels.interrupts import is_interrupt
+from .....channels.transport.base import EdgeWriter
 from .....channels.transport.shm.async_wait import wait_async
 from .....channels.transport.shm.mesh import Mesh
+from ....compiler.flow import DRIVER
 from ....compiler.mailbox import PortMode
 from ....errors import ResultTimeoutError
-from ...mailbox import EdgeEnd, decoder_for, is_stock, open_mailbox
+from ...lanes import LaneWriter
+from ...mailbox import EdgeEnd, Identity, decoder_for, is_stock, open_mailbox, open_peers
 from .. import threads
 from ..deadlines import Terms, exceeded
 from ..refs import CompiledDAGRef
@@ -37,7 +40,7 @@ class UnorderedSession(Session):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.supervisor.control = self._control
-        self.supervisor.holds = Holds(self._mailbox, self.observer)
+        self.supervisor.holds = Holds(self._mailbox, self.observer, self.supervisor.processes)
         outputs, has_streams = self.plan.driver.outputs, self.has_streams
         self._has_one_ref = self._outputs is None and not has_streams
         self._new_execution: Callable[[], Execution] = (
@@ -59,15 +62,21 @@ class UnorderedSession(Session):
         return [None if at else _START for at in self._order]
 
     def _open_edges(self, mesh: Mesh) -> dict[int, RingReader]:
-        plan, driver, layout = self.plan, self.plan.driver, self.plan.driver.mailbox
+        plan, layout = self.plan, self.plan.driver.mailbox
         assert layout is not None and plan.dataflow is not None
-        ends, writers = [], {}
+        ends: list[EdgeEnd] = []
+        writers: dict[int, Any] = {}
         #: By edge.
         self._decoders: dict[int, Callable[[Message], Any]] = {}
         for number, edge in enumerate(layout.edges):
             assert edge.channel is not None
             planned = plan.channels[edge.channel]
             channel = planned.type.create_channel(planned.route, mesh)
+            if edge.far_party is not None:  # each lane has its own ring
+                ends.append(EdgeEnd())
+                self._decoders |= {number: decoder_for(edge)} if edge.taps else {}
+                writers |= {} if edge.taps else {edge.channel: LaneWriter(channel.open_encoder())}
+                continue
             end = channel.open_reader() if edge.taps else channel.open_writer()
             ends.append(EdgeEnd(is_stock(channel), carrier=end.ring))
             if not edge.taps:
@@ -75,16 +84,20 @@ class UnorderedSession(Session):
             else:
                 unpack = getattr(end, "unpack")  # noqa: B009
                 self._decoders[number] = decoder_for(edge) if unpack is decode else unpack
-        self._writers = [writers[channel] for channel in driver.inputs.values()]  # type: ignore[misc]
-        # `_pack` gives a tick first, which is the start's place.
-        packed = [driver.start, *driver.inputs.values()]
-        self._order = list(map(packed.index, writers))
+        self._order_inputs(writers)
+        dataflow = plan.dataflow
+        # A replica may die, or have no call, and so never say that it has left a loop.
+        pools = {pool.party for pool in dataflow.pools}
+        leaders = {s.leader for s in dataflow.scopes if s.max_active and pools & set(s.parties)}
         roles = {
-            party: (bool(actor.mailbox and actor.mailbox.blocks), party in plan.dataflow.awaited)
+            party: (bool(actor.mailbox.blocks), party in dataflow.awaited, party in leaders)
             for party, actor in enumerate(plan.actors, start=1)
+            if actor.mailbox and party not in pools
         }
+        peers = open_peers(layout, plan.channels, mesh, _no_link, roles)
         buffer = self._settings.stream_buffer_items, self._settings.stream_buffer_bytes
-        self._mailbox = open_mailbox(layout, plan.channels, mesh, ends, (), buffer, _no_link, roles)
+        identity = Identity(dataflow, DRIVER, DRIVER)
+        self._mailbox = open_mailbox(layout, plan.channels, mesh, peers, ends, (), buffer, identity)
         places = [scope.max_active for scope in plan.dataflow.scopes if scope.max_active]
         self._mailbox.max_active = min(places, default=0)
         self._ports = layout.ports
@@ -97,6 +110,13 @@ class UnorderedSession(Session):
         self._control = Control(plan, self._table, mesh)
         self.waits = AsyncWaits(self._mailbox, mesh.notifier)
         return {}
+
+    def _order_inputs(self, writers: dict[int, EdgeWriter]) -> None:
+        """`writers` is by channel, in the order of the mailbox's edges."""
+        sent = list(self.plan.driver.sent)
+        self._writers = list(map(writers.__getitem__, sent))
+        # `_pack` gives a tick first, whose place stands for the start and for routes.
+        self._order = [sent.index(channel) + 1 if channel in sent else 0 for channel in writers]
 
     def _make_refs(self, entry: Any, echoes: Bundle | None) -> Any:
         refs = [
@@ -113,8 +133,11 @@ class UnorderedSession(Session):
             ]
         return refs if self.plan.driver.is_multi_output else refs[0]
 
+    def _in_order(self, messages: tuple[Message, ...]) -> list[Any]:
+        return [messages[at] if at else _START for at in self._order]
+
     def _stage(self, messages: tuple[Message, ...]) -> tuple[Any, ...]:
-        return self._mailbox.stage(tuple([messages[at] if at else _START for at in self._order]))  # type: ignore[misc]
+        return self._mailbox.stage(tuple(self._in_order(messages)))
 
     def submit(
         self,

@@ -16,6 +16,7 @@ from .....channels.transport.shm.mesh import Mesh
 from ....compiler.mailbox import Block, Iterate, Kind, MailboxPlan, PortMode, Put, Scope, Take
 from ....compiler.plan import ActorPlan, Compute, Write
 from ....errors import CompileError
+from ...keys import hash_key
 from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
@@ -247,6 +248,7 @@ class BlockActions:
             Kind.LAST: keep,
             Kind.EMIT: emit,
             Kind.TEST: bool,
+            Kind.KEY: hash_key,
             Kind.FORWARD: lambda value: value,
         }
         return builtins[block.kind]

@@ -1,7 +1,8 @@
 """Keeps a loop to `max_active` executions.
 
 A place is free once every actor of the loop has ended its blocks and dropped its state. Each tells
-the loop's leader so for every execution, whether or not that ever had a place.
+the loop's leader so for every execution, whether or not that ever had a place. A replica
+may never do so. So with replicas the driver also tells the leader when an execution is over.
 """
 
 from collections import Counter
@@ -46,9 +47,15 @@ class Admission:
 
     def on_exited(self, execution: int) -> None:
         self._exits[execution] += 1
-        if self._exits[execution] < len(self._scope.parties):
-            return
-        del self._exits[execution]
+        if self._exits[execution] == len(self._scope.parties):
+            self.release(execution)
+
+    def has(self, execution: int) -> bool:
+        return execution in self._active or execution in self._waiting
+
+    def release(self, execution: int) -> None:
+        """It may be repeated."""
+        self._exits.pop(execution, None)
         if execution in self._waiting:
             self._stop_waiting(execution)
         if execution in self._active:

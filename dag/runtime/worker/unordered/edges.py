@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 from .....channels._native._core import RingClosed, RingWriter
-from .....channels.codec import Failure, copies
+from .....channels.codec import Encoder, Failure, copies
 from .....channels.codec.copies import Copies
+from .....channels.codec.delivery import Delivery
 from .....channels.transport.base import EdgeReader, EdgeWriter
 from .....channels.transport.device.communicator import TensorSender
 from .....channels.transport.shm.mesh import Mesh
 from ....compiler.mailbox import Edge, MailboxPlan
+from ....compiler.plan import ChannelPlan
 from ...assignment import Assignment
+from ...lanes import LaneWriter
 from ...mailbox import EdgeEnd, decoder_for, is_stock
 from .joints import Receiving, Sending
 from .outboxes import Outboxes
@@ -34,24 +37,35 @@ class Edges:
         if edge.channel is None:
             return EdgeEnd()
         plan = self._channels[edge.channel]
-        channel = plan.type.create_channel(plan.route, self._mesh)
+        if edge.far_party is None:
+            end, writer = self.open(number, edge, plan, self._mesh)
+        else:  # each lane has its own ends, and this one only withdraws messages
+            encoder = Encoder(1, self._mesh.namespace, Delivery("default"))
+            end, writer = EdgeEnd(), None if edge.taps else LaneWriter(encoder)
+        if writer is not None:
+            self.writers[edge.channel] = number, writer
+        return end
+
+    def open(
+        self, number: int, edge: Edge, plan: ChannelPlan, mesh: Mesh
+    ) -> tuple[EdgeEnd, EdgeWriter | None]:
+        channel = plan.type.create_channel(plan.route, mesh)
         joint, inlines = self._joint_of.get(edge.channel), is_stock(channel)
         if edge.taps:
             reader, hold = channel.open_reader(), partial(self._hold, len(edge.taps))
             if joint is not None:
                 self.transfers.append(Receiving(joint, number, reader, plan.label, hold))
-                return EdgeEnd()
+                return EdgeEnd(), None
             on_arrival = None if inlines else partial(_unpack_now, reader, hold)
-            return EdgeEnd(carrier=reader.ring, on_arrival=on_arrival)
+            return EdgeEnd(carrier=reader.ring, on_arrival=on_arrival), None
         writer = channel.open_writer()
-        self.writers[edge.channel] = number, writer
         if joint is not None:
             assert isinstance(writer, TensorSender)
             self.transfers.append(sending := Sending(joint, writer, plan.label))
-            return EdgeEnd(announces=False, carrier=sending.queue)
+            return EdgeEnd(announces=False, carrier=sending.queue), writer
         if inlines and type(writer.ring) is RingWriter:
-            return EdgeEnd(inlines, carrier=writer.ring)
-        return EdgeEnd(inlines, carrier=partial(self.outboxes.send, writer))
+            return EdgeEnd(inlines, carrier=writer.ring), writer
+        return EdgeEnd(inlines, carrier=partial(self.outboxes.send, writer)), writer
 
     def _hold(self, users: int, load: Callable[[], Any]) -> Any:
         try:

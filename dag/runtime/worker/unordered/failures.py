@@ -87,24 +87,25 @@ class Failures:
         activation.pin()
         self._mailbox.flush()
         # A turn is complete although it could not be told whether another follows.
-        self._report(activation.number, failure, number, item + (block.kind is Kind.REPEAT))
+        item += block.kind is Kind.REPEAT
+        self._report(activation.number, failure, activation.key, number, item)
         return failure
 
     def leave(self, activation: Activation, block: int) -> None:
         activation.pin()
-        self._tell([protocol.LEFT, activation.number, block])
+        self._tell([protocol.LEFT, activation.number, activation.key, block])
 
-    def on_close(self, execution: int, is_answer: bool, blocks: Sequence[int]) -> None:
-        if (activation := self._mailbox.find(execution)) is not None:
+    def on_close(self, key: int, is_answer: bool, blocks: Sequence[int]) -> None:
+        if (activation := self._mailbox.find(key)) is not None:
             for block in blocks:
                 activation.stop(block, 0, None)
             if is_answer:
                 activation.unpin()
 
     def on_abort(
-        self, execution: int, survivors: list[int], limited: list[int], item: int, report: bytes
+        self, key: int, survivors: list[int], limited: list[int], item: int, report: bytes
     ) -> None:
-        if (activation := self._mailbox.find(execution)) is not None:
+        if (activation := self._mailbox.find(key)) is not None:
             for block in sorted(set(range(len(self._blocks))).difference(survivors)):
                 activation.stop(block, 0, report)
             for block in limited:

@@ -8,8 +8,8 @@ from .....channels._native._core import VERDICT_SUSPENDED, Activation, Mailbox, 
 from .....channels.codec import Message
 from .....channels.transport.base import EdgeReader
 from .....channels.transport.device.communicator import TensorSender
+from ...mailbox import detached, size_of
 from ..transfers import CommunicatorFailed, Slots
-from .outboxes import detached, size_of
 from .reservations import Reservations, Ticket
 
 #: Resumes a block with these slots, in this turn, and calls the last argument when it has run.

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgpack
 
-from .....channels._native._core import Mailbox, RingClosed
-from ....compiler.mailbox import MailboxPlan
+from .....channels._native._core import Activation, Mailbox, RingClosed
 
 _FULL_LINK_SECONDS = 0.0005
 
@@ -16,11 +15,8 @@ _FULL_LINK_SECONDS = 0.0005
 class Notices:
     """For the scheduler's thread."""
 
-    def __init__(
-        self, mailbox: Mailbox, plan: MailboxPlan, party: int, is_stopped: Callable[[], bool]
-    ) -> None:
+    def __init__(self, mailbox: Mailbox, party: int, is_stopped: Callable[[], bool]) -> None:
         self._mailbox, self._party, self._is_stopped = mailbox, party, is_stopped
-        self._peer_of = {link.peer: number for number, link in enumerate(plan.links)}
         #: By kind. Each takes the other fields.
         self.handlers: dict[str, Callable[..., None]] = {}
 
@@ -28,15 +24,18 @@ class Notices:
         if party == self._party:
             self._mailbox.events.append(partial(self.handlers[kind], *fields))
         else:
-            self._mailbox.notice(self._peer_of[party], msgpack.packb((kind, *fields)))
+            self._mailbox.notice(party, msgpack.packb((kind, *fields)))
 
-    def handle(self, notice: bytes) -> None:
+    def handle(self, notice: bytes, call: Activation | None = None) -> None:
+        """One for a replica's call has the execution first, which it knows by another key."""
         kind, *fields = msgpack.unpackb(notice)
+        if call is not None:
+            fields[0] = call.key
         self.handlers[kind](*fields)
 
     def flush_to(self, parties: Sequence[int]) -> None:
         """Wait until all that is for these parties has gone."""
-        peers, mailbox = set(map(self._peer_of.__getitem__, parties)), self._mailbox
+        peers, mailbox = set(parties), self._mailbox
         mailbox.flush()
         while mailbox.is_dirty and not peers.isdisjoint(mailbox.unsent()):
             if self._is_stopped():

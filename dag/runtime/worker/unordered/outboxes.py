@@ -1,26 +1,14 @@
 """Sending without waiting for room, where the mailbox cannot do that by itself."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from .....channels._native._core import RingClosed, RingWriter
 from .....channels.codec import Message
 from .....channels.transport.base import EdgeWriter
 from .....channels.transport.tcp.writer import TcpWriter
-
-
-def size_of(message: Message) -> int:
-    if type(message) is bytes:
-        return len(message)
-    frames: Any = message
-    return sum(memoryview(frame).nbytes for frame in frames)
-
-
-def detached(message: Message) -> Message:
-    """It no longer shares memory with its value."""
-    if isinstance(message, list):
-        message[:] = map(bytes, message)  # in place, as its class tells whether it has references
-    return message
+from ...mailbox import detached, size_of
 
 
 def _has_room(writer: EdgeWriter | TcpWriter) -> bool:
@@ -35,22 +23,40 @@ class Outboxes:
 
     def __init__(self) -> None:
         self._backlogs: dict[EdgeWriter, deque[Any]] = {}
-        #: By peer.
+        #: By party.
         self._links: dict[int, TcpWriter] = {}
+        #: The rings of lanes. What they cannot send is dropped, as the driver will evict one end.
+        self.lanes: set[Any] = set()
+
+    def _send(self, ring: Any, message: Message) -> bool:
+        try:
+            return ring.send(message)  # type: ignore[no-any-return]
+        except RingClosed:
+            if ring not in self.lanes:
+                raise
+            return True
 
     def send(self, writer: EdgeWriter, message: Message) -> int:
         """Returns the size of its value."""
         size, ring = size_of(message) + writer.bytes_beside, writer.ring
         if writer not in self._backlogs and _has_room(writer):
-            ring.send(message)
+            self._send(ring, message)
         else:
             kept = ring.stage(message) if type(ring) is RingWriter else detached(message)
             self._backlogs.setdefault(writer, deque()).append(kept)
         return size
 
-    def link_to(self, peer: int, writer: TcpWriter) -> Any:
-        self._links[peer] = writer
-        return lambda piece: _has_room(writer) and writer.send(piece)
+    def link_to(self, party: int, writer: TcpWriter) -> Any:
+        self._links[party] = writer
+        return lambda piece: _has_room(writer) and self._send(writer, piece)
+
+    def forget(self, party: int, writers: Iterable[EdgeWriter]) -> None:
+        """Of a lane that has been detached."""
+        self.lanes.discard(self._links.pop(party, None))
+        for writer in writers:
+            self.lanes.discard(writer.ring)
+            for message in self._backlogs.pop(writer, ()):
+                writer.withdraw(message)
 
     @property
     def is_backlogged(self) -> bool:
@@ -59,13 +65,13 @@ class Outboxes:
     def flush(self) -> None:
         for writer, backlog in tuple(self._backlogs.items()):
             while backlog and _has_room(writer):
-                writer.ring.send(backlog.popleft())
+                self._send(writer.ring, backlog.popleft())
             if not backlog:
                 del self._backlogs[writer]
 
     def sources(self, unsent: list[int]) -> list[Any]:
-        """What to wait for, to send the backlogs and these peers' envelopes."""
-        links = [self._links[peer] for peer in unsent if peer in self._links]
+        """What to wait for, to send the backlogs and these parties' envelopes."""
+        links = [self._links[party] for party in unsent if party in self._links]
         writers: list[EdgeWriter | TcpWriter] = [*self._backlogs, *links]
         return [source for writer in writers for source in writer.sources]
 

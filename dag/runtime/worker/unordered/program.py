@@ -15,12 +15,14 @@ from .....channels._native._core import Activation, Latch, RingClosed
 from .....channels.codec import Failure
 from .....channels.transport.shm.loans import lender
 from .....channels.transport.shm.mesh import Mesh
+from ....compiler.flow import DRIVER
 from ....compiler.mailbox import ROOT, Block, Iterate, Kind, Put, Take
 from ....compiler.plan import CollectiveOp, Compute
 from ....nodes.batching import batching_of
 from ... import protocol
 from ...assignment import Assignment, this_driver
-from ...mailbox import open_mailbox
+from ...lanes import Lane
+from ...mailbox import Identity, open_mailbox, open_peers
 from ..base_program import BaseProgram, check_batching
 from ..transfers import HALTED, Action, Slots, Transfers
 from . import admission, joint_batches, reservations
@@ -33,6 +35,7 @@ from .failures import Failures
 from .grouping import NO_LIMIT, Rank
 from .joint_batches import CollectiveBatcher, JointBatcher
 from .joints import JointBlock, Sending, Turns
+from .lanes import Lanes
 from .midway import Hold
 from .notices import Notices
 from .reservations import Reservations
@@ -43,6 +46,8 @@ _LAST: Rank = 2**16, NO_LIMIT
 _FLAGS = {
     Kind.ADVANCE: _core.BLOCK_EXPANDS,
     Kind.ITERATOR: _core.BLOCK_PASSIVE,
+    Kind.CHOOSE: _core.BLOCK_CHOOSES | _core.BLOCK_BRIEF,
+    Kind.KEY: _core.BLOCK_BRIEF,
     **dict.fromkeys((Kind.TEST, Kind.ENTER, Kind.REPEAT, Kind.FORWARD), _core.BLOCK_BRIEF),
 }
 
@@ -59,14 +64,17 @@ class UnorderedProgram(BaseProgram):
         report: Callable[..., None],
         wake: Callable[[], None],
         tell: Callable[[list[Any]], None],
+        lane: Lane | None,
     ) -> None:
-        """`report` also takes the block and the item. `tell` sends the driver a message."""
+        """`report` also takes the key, the block and the item. `tell` sends the driver a message.
+        A replica has its `lane` to the driver."""
         super().__init__(instance, assignment, mesh, report, wake)
         actor, dataflow = assignment.plan, assignment.dataflow
         assert actor.mailbox is not None and dataflow is not None
         self.plan, self.scopes = actor.mailbox, dataflow.scopes
         self.stopping, self.loading = self._stopping, self._loading
         self.turns = Turns()
+        self.party, self._pools = assignment.party, [pool.party for pool in dataflow.pools]
         self._batchers = Batchers()
         self._joint_batchers: dict[int, JointBatcher] = {}
         batched = (block.operations for block in self.plan.blocks if block.batch)
@@ -83,14 +91,20 @@ class UnorderedProgram(BaseProgram):
             self.plan,
             assignment.channels,
             mesh,
+            self._open_peers(lane),
             self.edges.ends,
             layouts,
             assignment.stream_buffer,
-            self.edges.outboxes.link_to,
-            {},
+            Identity(dataflow, self.party, assignment.process),
         )
         try:
-            self._notices = Notices(self.mailbox, self.plan, mesh.party, lambda: self.stopped)
+            self.tasks = Tasks(self.mailbox, self.notifier)
+            self.lanes: Lanes | None = None
+            if self._pools:
+                parts = self.plan, assignment.process, self.mailbox, self.edges, self.tasks.post
+                self.lanes = Lanes(*parts)
+                self._writers += self.lanes.attach_home(lane) if lane else []
+            self._notices = Notices(self.mailbox, self.party, lambda: self.stopped)
             self.failures = Failures(self, self._environment.is_exit, report, tell)
             self.admissions = self._admissions()
             self._blocks = [BlockActions(self, n, actor, one) for n, one in enumerate(arguments)]
@@ -99,11 +113,20 @@ class UnorderedProgram(BaseProgram):
             self.mailbox.close()
             raise
 
+    def _open_peers(self, lane: Lane | None) -> list[tuple[Any, ...]]:
+        link_to = self.edges.outboxes.link_to
+        if lane is None:
+            return open_peers(self.plan, self._channels, self.mesh, link_to, {})
+        writer, reader = lane.open_link()
+        send = writer if type(writer) is _core.RingWriter else link_to(DRIVER, writer)
+        return [(send, reader, False, False, DRIVER)]
+
     def _admissions(self) -> dict[int, Admission]:
         counts = Counter(block.loop for block in self.plan.blocks)
         admissions = {}
         for loop in self._limited.intersection(counts):
-            scope = self.scopes[loop]
+            if self.party not in (scope := self.scopes[loop]).parties:
+                continue  # its calls are single items, which hold no state
             tell_leader = partial(self._notices.send, scope.leader, admission.EXITED, loop)
             admissions[loop] = Admission(scope, counts[loop], tell_leader)
         return admissions
@@ -112,16 +135,19 @@ class UnorderedProgram(BaseProgram):
         notifies = block.is_exit or block.loop in self._limited or block.joint is not None
         flags = _FLAGS.get(block.kind, 0) | _core.BLOCK_NOTIFIES * notifies
         flags |= _core.BLOCK_ONCE * (block.scope == ROOT)
+        flags |= _core.BLOCK_ANSWERS * block.answers
+        flags |= _core.BLOCK_ROUTES * any(self.plan.ports[port].is_route for port in block.ports)
         actions, ports = block.operations, block.ports
-        return actions.start, actions.stop, ports.start, ports.stop, flags, block.follows, blank
+        places = actions.start, actions.stop, ports.start, ports.stop
+        pool = 0 if block.pool is None else self._pools.index(block.pool)
+        return *places, flags, block.follows, blank, pool
 
     def _prepare(self, assignment: Assignment) -> None:
         assert assignment.dataflow is not None
         mailbox, mesh = self.mailbox, self.mesh
         joints = self._joints = assignment.dataflow.joints
-        self.tasks = Tasks(mailbox, self.notifier)
         self._reservations = Reservations(
-            mesh.party,
+            self.party,
             joints,
             self._notices.send,
             self._notices.flush_to,
@@ -153,12 +179,24 @@ class UnorderedProgram(BaseProgram):
         self._notices.handlers = {
             protocol.CLOSE: self.failures.on_close,
             protocol.ABORT: self.failures.on_abort,
-            admission.EXITED: lambda loop, execution: self.admissions[loop].on_exited(execution),
             joint_batches.OFFER: lambda joint, *own: self._joint_batchers[joint].on_offer(*own),
+            admission.EXITED: self._on_exited,
             reservations.VOTE: self._reservations.on_vote,
             reservations.RESERVE: self._reservations.on_reserve,
             reservations.GO: self._reservations.on_go,
         }
+        if self.lanes is not None:
+            self._notices.handlers[protocol.MEMBERS] = self.lanes.on_members
+
+    def _on_exited(self, loop: int, execution: int) -> None:
+        """A replica's word can come after the driver's."""
+        is_over = self._pools and self.mailbox.find(execution) is None
+        if self.admissions[loop].has(execution) or not is_over:
+            self.admissions[loop].on_exited(execution)
+
+    def _on_over(self, execution: int) -> None:
+        for one in self.admissions.values():
+            one.release(execution)
 
     # For the actions.
 
@@ -293,10 +331,12 @@ class UnorderedProgram(BaseProgram):
             if self.stopped:
                 raise RingClosed
             event = events.pop(0)
-            if type(event) is not tuple:
+            if type(event) is int:
+                self._on_over(event)
+            elif type(event) is not tuple:
                 event()
-            elif len(event) == 1:
-                self._notices.handle(event[0])
+            elif len(event) <= 2:
+                self._notices.handle(*event)
             else:
                 activation, block, *memo, is_unchosen = event
                 del event
@@ -353,6 +393,10 @@ class UnorderedProgram(BaseProgram):
         is_transferring = self._reservations.is_entering and self.executor.current is None
         return is_transferring or super().is_communicating
 
+    @property
+    def has_sent_references(self) -> bool:
+        return super().has_sent_references or bool(self.lanes and self.lanes.has_sent_references)
+
     def activity(self) -> tuple[str, float] | None:
         transfer = ("is in a transfer", 0.0) if self._reservations.is_entering else None
         return super().activity() or transfer
@@ -408,7 +452,7 @@ class UnorderedProgram(BaseProgram):
         mailbox = self.mailbox
         mailbox.close()
         mailbox.garbage.extend(
-            one[2] if type(one) is tuple and one[1:] else one for one in mailbox.events
+            one[2] if type(one) is tuple and one[2:] else one for one in mailbox.events
         )
         mailbox.events.clear()
         self._joint_batchers.clear()

@@ -25,7 +25,7 @@ def report(program: UnorderedProgram, executions: Sequence[int], has_stacks: boo
     places = [
         (scope, admission.queue())
         for scope, admission in program.admissions.items()
-        if program.scopes[scope].leader == program.mesh.party
+        if program.scopes[scope].leader == program.party
     ]
     return [
         mailbox.traffic(),

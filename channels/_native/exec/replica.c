@@ -1,0 +1,114 @@
+/* A replica's side of its calls: beginning each once (P2), and ending it safely (P4). */
+#include "mailbox.h"
+
+/* No chooser has the memory for so many unfinished ones. */
+#define ABSURD_TICKETS (1 << 24)
+
+typedef struct {
+    Envelope envelope;
+    Address address;
+} Done;
+
+int call_is_new(Mailbox *self, uint64_t ticket, PyObject *key) {
+    PyObject *tickets = self->replication.next_tickets;
+    PyObject *chooser = PyLong_FromUnsignedLongLong(ticket >> TICKET_BITS);
+    if (!chooser) return -1;
+    PyObject *known = PyDict_GetItem(tickets, chooser), *later = NULL;
+    uint64_t next = known ? PyLong_AsUnsignedLongLong(known)
+                          : (ticket >> TICKET_BITS << TICKET_BITS) + 1;
+    int result = 1;
+    if (ticket < next)
+        result = PySet_Discard(self->unseen, key);
+    else if (ticket - next > ABSURD_TICKETS)
+        result = (PyErr_SetString(PyExc_ValueError, "an envelope is malformed"), -1);
+    else if (!(later = PyLong_FromUnsignedLongLong(ticket + 1)) ||
+             PyDict_SetItem(tickets, chooser, later))
+        result = -1;
+    for (; result > 0 && next < ticket; next++) {
+        PyObject *passed = PyLong_FromUnsignedLongLong(next);
+        if (!passed || PySet_Add(self->unseen, passed)) result = -1;
+        Py_XDECREF(passed);
+    }
+    Py_DECREF(chooser);
+    Py_XDECREF(later);
+    self->submitted += result > 0;
+    return result;
+}
+
+/* For a call whose chooser has gone, perhaps before it told the driver. */
+int call_announce(Activation *self) {
+    const Replication *own = &self->mailbox->replication;
+    Assignment assignment = {self->key, own->party, own->pool};
+    Envelope envelope = {self->number, self->priority, self->call.item,
+                         .kind = ENVELOPE_ASSIGNED, .length = sizeof assignment};
+    return peer_post(self->mailbox, 0, envelope, (Address){0}, &assignment);
+}
+
+int call_begin(Activation *self, uint64_t item) {
+    Mailbox *mailbox = self->mailbox;
+    if (mailbox->replication.role == TAKES_ITEMS) {
+        self->call.item = item;
+        for (int i = 0; i < mailbox->block_count; i++)
+            self->blocks[i].index = item, self->blocks[i].limit = item + 1;
+        for (int i = 0; i < mailbox->port_count; i++)
+            self->ports[i].cursor = self->ports[i].top = item;
+    }
+    if (!PySet_GET_SIZE(mailbox->replication.departed)) return 0;
+    PyObject *chooser = PyLong_FromUnsignedLongLong(self->key >> TICKET_BITS);
+    int is_orphan = chooser ? PySet_Contains(mailbox->replication.departed, chooser) : -1;
+    Py_XDECREF(chooser);
+    return is_orphan > 0 ? call_announce(self) : is_orphan;
+}
+
+int call_answer(Activation *self, bool is_over) {
+    Mailbox *mailbox = self->mailbox;
+    uint64_t bits = (self->call.is_answered ? 0 : ANSWER_FREES) | (is_over ? ANSWER_ENDS : 0);
+    self->call.is_answered = true;
+    if (!bits) return 0;
+    Done done = {{self->number, .kind = ENVELOPE_DONE}, {0, self->key}};
+    if (is_over && bytes_add(&mailbox->replication.dones[1], &done, sizeof done)) return -1;
+    mailbox->is_dirty = true;
+    return peer_post(mailbox, peer_of(mailbox, (uint32_t)(self->key >> TICKET_BITS)),
+                     (Envelope){.index = bits, .kind = ENVELOPE_ANSWERED}, (Address){0}, NULL);
+}
+
+static int ask_for_receipts(Mailbox *self) {
+    for (int i = 1; i < self->peer_count; i++) {
+        Peer *peer = &self->peers[i];
+        Receipts *receipts = &peer->receipts;
+        /* What is in a ring outlives its writer. */
+        receipts->is_awaited =
+            receipts->has_sent && (receipts->may_lose || peer->unsent.end || self->queued_edges ||
+                                   !Py_IS_TYPE(peer->writer, &RingWriter_Type));
+        receipts->has_sent = receipts->may_lose = false;
+        if (receipts->is_awaited &&
+            peer_post(self, i, (Envelope){.kind = ENVELOPE_PING}, (Address){0}, NULL))
+            return -1;
+    }
+    return 0;
+}
+
+/* After a flush to all but the driver, who gets DONE in order with the rest. */
+int calls_settle(Mailbox *self) {
+    Bytes *dones = self->replication.dones;
+    while (dones[0].end || dones[1].end) {
+        if (!dones[0].end) {
+            Bytes empty = dones[0];
+            dones[0] = dones[1], dones[1] = empty;
+            if (ask_for_receipts(self)) return -1;
+        }
+        for (int i = 1; i < self->peer_count; i++)
+            if (self->peers[i].receipts.is_awaited) return 0;
+        if (bytes_add(&self->peers[0].unsent, dones[0].at, dones[0].end)) return -1;
+        dones[0].end = 0;
+    }
+    return 0;
+}
+
+int peer_echo(Mailbox *self, int number) {
+    Peer *peer = &self->peers[number];
+    for (; peer->receipts.owed && peer->taken >= peer->receipts.due_at; peer->receipts.owed--)
+        if (peer_post(self, number, (Envelope){.kind = ENVELOPE_ECHO}, (Address){0}, NULL))
+            return -1;
+    return 0;
+}

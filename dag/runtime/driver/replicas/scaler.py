@@ -1,0 +1,178 @@
+"""Changes who the replicas of a running graph are, one change at a time.
+
+A member joins in three stages. Its lanes are attached, the processes say that they have them, and
+then the choosers are told to use it. The same message stops them from using those that leave, and
+their answers come after the news of the last calls that they gave those.
+"""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgpack
+
+from .....channels import ChannelTimeoutError
+from .....channels._native._core import wait
+from .....channels.arguments import Deadline
+from .....channels.platform import Placement
+from .....channels.waiting import SlowWait
+from ....compiler.mailbox import Pool
+from ... import protocol
+from .. import threads
+from ..unordered.execution import Until
+from .joiner import Joiner
+from .roster import Member
+
+#: A wait for a restart looks this often whether the graph still wants the actor.
+_RESTART_SECONDS = 5.0
+_REJOIN_ATTEMPTS = 5
+
+_logger = logging.getLogger("tensorwire")
+
+
+class Scaler:
+    """For threads that Ctrl-C cannot reach."""
+
+    def __init__(self, joiner: Joiner, wanted: list[Sequence[Any]]) -> None:
+        """`wanted` has the actors of each Replicas. It is kept up to date."""
+        assert joiner.plan.dataflow is not None
+        self._joiner, self._wanted, self._pools = joiner, wanted, joiner.plan.dataflow.pools
+        self._session = session = joiner.session
+        self._roster, self._mailbox = session.roster, session.mailbox
+        self._lock = threading.Lock()
+        self._rounds = itertools.count()
+        self._enabled: list[Member] = []
+        self._roster.on_death = self._rejoin_later
+
+    def start(self, deadline: Deadline, may_lack: bool) -> None:
+        """With `may_lack`, an actor that does not answer joins later, if ever."""
+        if not may_lack:
+            return self.change(dict(enumerate(self._wanted)), deadline)
+        for replicas, actors in enumerate(self._wanted):
+            for actor in actors:
+                try:
+                    self._join_if_wanted(replicas, actor, deadline.left_up_to(_RESTART_SECONDS))
+                except Exception:
+                    threads.start("rejoin", partial(self._rejoin, replicas, actor))
+
+    def change(self, changes: Mapping[int, Sequence[Any]], deadline: Deadline) -> None:
+        """If a new actor cannot join, nothing changes."""
+        located = [(n, actor) for n, actors in changes.items() for actor in actors]
+        located = [(n, actor) for n, actor in located if not self._serves(n, actor)]
+        named = [(actor, self._name_of(n)) for n, actor in located]
+        placements = self._joiner.locate(named, deadline.left())
+        with self._lock:
+            joining = [(*one, at) for one, at in zip(located, placements, strict=True)]
+            joined = self._join_all(joining, deadline)
+            for replicas, actors in changes.items():
+                self._wanted[replicas] = tuple(actors)
+            self._enable(joined)
+        for replicas, actors in changes.items():  # one may have died before it was wanted
+            for actor in actors:
+                if (replicas, actor) in located and not self._serves(replicas, actor):
+                    threads.start("rejoin", partial(self._rejoin, replicas, actor))
+
+    def _name_of(self, replicas: int) -> str:
+        pool = next(pool for pool in self._pools if pool.replicas == replicas)
+        return self._joiner.plan.actors[pool.party - 1].name
+
+    def _pool_of(self, member: Member) -> Pool:
+        return next(pool for pool in self._pools if pool.party == member.pool)
+
+    def _is_in(self, pool: Pool, actor: Any) -> bool:
+        wanted, members = self._joiner.cluster.identify(actor), self._roster.members
+        own = (one for one in self._enabled if one.pool == pool.party and one.id in members)
+        return any(member.peer.id == wanted for member in own)
+
+    def _serves(self, replicas: int, actor: Any) -> bool:
+        return all(self._is_in(pool, actor) for pool in self._pools if pool.replicas == replicas)
+
+    def _is_wanted(self, replicas: int, actor: Any) -> bool:
+        identify = self._joiner.cluster.identify
+        return identify(actor) in map(identify, self._wanted[replicas])
+
+    def _rejoin_later(self, member: Member) -> None:
+        threads.start("rejoin", partial(self._rejoin, self._pool_of(member).replicas, member.actor))
+
+    def _rejoin(self, replicas: int, actor: Any) -> None:
+        failures = 0
+        while not self._mailbox.is_closed and self._is_wanted(replicas, actor):
+            try:
+                return self._join_if_wanted(replicas, actor, _RESTART_SECONDS)
+            except ChannelTimeoutError:
+                continue
+            except Exception as error:
+                failures += 1
+                if self._joiner.cluster.is_dead(error) or self._mailbox.is_closed:
+                    return
+                if failures == _REJOIN_ATTEMPTS:
+                    words = "A replica of %s cannot rejoin its compiled graph."
+                    return _logger.exception(words, self._name_of(replicas))
+                time.sleep(0.05 * 2**failures)
+
+    def _join_if_wanted(self, replicas: int, actor: Any, timeout: float | None) -> None:
+        (placement,) = self._joiner.locate([(actor, self._name_of(replicas))], timeout)
+        with self._lock:
+            if self._is_wanted(replicas, actor) and not self._serves(replicas, actor):
+                self._enable(self._join_all([(replicas, actor, placement)], Deadline(None)))
+
+    def _join_all(
+        self, joining: Sequence[tuple[int, Any, Placement]], deadline: Deadline
+    ) -> list[Member]:
+        joined: list[Member] = []
+        try:
+            for replicas, actor, placement in joining:
+                for pool in self._pools:
+                    if pool.replicas == replicas and not self._is_in(pool, actor):
+                        joined.append(self._joiner.new_member(pool, actor, placement))
+                        self._joiner.join(joined[-1], pool, deadline)
+            self._tell(deadline)
+        except BaseException:
+            self._let_leave(joined)
+            if self._mailbox.is_closed:
+                raise self._session.closed_error() from None
+            raise
+        return joined
+
+    def _enable(self, joined: list[Member]) -> None:
+        members = [one for one in (*self._enabled, *joined) if one.id in self._roster.members]
+        kept = [one for one in members if self._is_wanted(self._pool_of(one).replicas, one.actor)]
+        self._enabled = kept
+        try:
+            self._tell(Deadline(None))
+        finally:
+            self._let_leave([one for one in members if one not in kept])
+
+    def _let_leave(self, members: list[Member]) -> None:
+        self._session.supervisor.with_reactor(partial(self._roster.let_leave, members))
+
+    def _tell(self, deadline: Deadline) -> None:
+        """Which members take calls. It returns once every process that chooses or has a lane to
+        a chooser has acted on that, and on all that came before."""
+        mailbox, number, members = self._mailbox, next(self._rounds), self._roster.members
+        enabled = tuple(member.id for member in self._enabled)
+        choosers = {pool.chooser for pool in self._pools}
+        pools = {pool.party for pool in self._pools}
+        told = choosers | {pool.party for pool in self._pools if pool.chooser in pools}
+        awaited = {party for party in self._joiner.actors if party in told}
+        awaited |= {process for process, one in members.copy().items() if one.pool in told}
+        for process in awaited:
+            mailbox.notice(process, msgpack.packb((protocol.MEMBERS, number, enabled)))
+        mailbox.enable(enabled)
+
+        def is_answered() -> bool:
+            while mailbox.events:
+                answered, process = msgpack.unpackb(mailbox.events.pop()[0])
+                awaited.difference_update([process] if answered == number else ())
+            return not any(one in members or one in self._joiner.actors for one in awaited)
+
+        slow = SlowWait("a change of replicas", deadline.left())
+        who = "an actor that chooses replicas, which is still running a step"
+        while wait((Until(mailbox, is_answered),), slow.seconds_left(who)) is None:
+            pass
+        if mailbox.is_closed:
+            raise self._session.closed_error()
