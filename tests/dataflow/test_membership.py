@@ -15,7 +15,7 @@ from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
 
 from .replicas import Replica, pids_of
-from .stages import Stage, compiled, read_until, take
+from .stages import compiled, read_until, take
 
 
 @pytest.fixture(params=["driver", "actor", repeat("replica")])
@@ -136,36 +136,36 @@ def test_with_none_left_executions_fail_until_one_restarts(ray, spawn, chosen_by
         assert served_by()
 
 
-def test_a_stream_gives_the_items_before_one_that_died_and_outlives_an_idle_replica(
-    ray, members, stages, spawn, new_gate
+def open_items(graph):
+    graph._session.mailbox.exchange()
+    return [item for one in graph._session.mailbox.live() for *_, item in one.calls()]
+
+
+def test_a_stream_outlives_a_replica_that_has_none_of_its_items(
+    ray, members, async_stages, spawn, new_feed, gate
 ):
-    first, second = spawn(Replica), spawn(Replica)
-    replicas, pids = Replicas([first, members[0]]), pids_of(ray, [first, second])
-    with compiled(lambda inp: replicas.obey.bind(stages[0].generate.bind(_obeying, inp))) as graph:
-        pause = new_gate()
-        stream = graph.execute([*range(10), [pause], *range(10)])
+    doomed = spawn(Replica)
+    replicas, (pid,) = Replicas([doomed, members[0]]), pids_of(ray, [doomed])
+    with compiled(lambda inp: replicas.echo.bind(async_stages[0].play.bind(inp))) as graph:
+        stream = graph.execute(new_feed([*range(10), gate, *range(10)]))
         assert take(stream, 10) == list(range(10))
-        eventually(lambda: not graph._session.mailbox.live()[0].calls())
-        os.kill(pids[0], signal.SIGKILL)
+        eventually(lambda: not open_items(graph))
+        os.kill(pid, signal.SIGKILL)
         eventually(lambda: count_members(graph) == 1)
-        pause.open()
+        gate.open()
         assert stream.get() == ["passed", *range(10)]
 
-        graph.set_replicas(replicas, [second])
-        fatal = new_gate()
-        stream = graph.execute([*range(10), fatal, *range(100)])
-        fatal.wait_until_reached()
-        eventually(lambda: graph._session.mailbox.live()[0].calls()[0][2] >= 10)
-        eventually(lambda: min(c[2] for c in graph._session.mailbox.live()[0].calls()) == 10)
-        os.kill(pids[1], signal.SIGKILL)
+
+def test_a_stream_gives_the_items_before_one_whose_replica_died(ray, stages, spawn, gate):
+    doomed = spawn(Replica)
+    (pid,) = pids_of(ray, [doomed])
+    with compiled(lambda inp: Replicas([doomed]).obey.bind(stages[0].play.bind(inp))) as graph:
+        stream = graph.execute([*range(10), gate, *range(100)])
+        gate.wait_until_reached()
+        eventually(lambda: min(open_items(graph), default=0) == 10)
+        os.kill(pid, signal.SIGKILL)
         assert read_until(ActorDiedError, stream) == list(range(10))
         graph.drain(MAX_WAIT)
-
-
-def _obeying(orders):
-    """It stops at a gate in a list itself."""
-    for order in orders:
-        yield Stage.obey(None, order[0]) if isinstance(order, list) else order
 
 
 def test_a_dead_replicas_place_in_a_loop_is_given_to_another(ray, members, spawn):
@@ -197,9 +197,9 @@ def test_a_choosers_death_strands_no_call_on_the_next_replicas(ray, members, sta
     with compiled(build) as graph:
         passed_on = graph.execute(gate)
         gate.wait_until_reached()
-        eventually(lambda: len(graph._session.mailbox.live()[0].calls()) == 1)
+        eventually(lambda: len(open_items(graph)) == 1)
         others = [graph.execute(n) for n in range(5)]
-        graph.set_replicas(firsts, [doomed])
+        eventually(lambda: len(open_items(graph)) >= 4)
         os.kill(pid, signal.SIGKILL)
         with pytest.raises(ActorDiedError):
             others[-1].get()

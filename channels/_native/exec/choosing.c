@@ -6,7 +6,7 @@ enum { ALL_FULL = -1, NO_MEMBER = -2 };
 int pools_lay_out(Mailbox *self, PyObject *layout) {
     Replication *own = &self->replication;
     if (!(own->unstaged = PyList_New(0)) || !(own->lost = PyList_New(0)) ||
-        !(own->unsent = PyList_New(0)))
+        !(own->unsent = PyList_New(0)) || !(own->early = PyList_New(0)))
         return -1;
     if (!layout) return 0;
     PyObject *pools;

@@ -91,7 +91,7 @@ static int attach_lane(Mailbox *self, Peer fresh, PyObject *carriers) {
         return PyErr_NoMemory(), -1;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(carriers); i++)
         if (add_carrier(self, number, PyTuple_GET_ITEM(carriers, i))) return -1;
-    return 0;
+    return calls_answer_early(self);
 }
 
 PyObject *Mailbox_attach_lane(Mailbox *self, PyObject *args) {

@@ -383,6 +383,7 @@ static void Mailbox_dealloc(Mailbox *self) {
                          self->replication.unstaged,
                          self->replication.lost,
                          self->replication.unsent,
+                         self->replication.early,
                          self->replication.next_tickets,
                          self->replication.departed};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) Py_XDECREF(owned[i]);

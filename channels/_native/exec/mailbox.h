@@ -351,6 +351,7 @@ int call_is_new(Mailbox *mailbox, uint64_t ticket, PyObject *key);
 int call_begin(Activation *activation, uint64_t item);
 int call_announce(Activation *activation);
 int call_answer(Activation *activation, bool is_over);
+int calls_answer_early(Mailbox *mailbox);
 int calls_settle(Mailbox *mailbox);
 int peer_echo(Mailbox *mailbox, int peer);
 

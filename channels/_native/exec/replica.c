@@ -60,6 +60,33 @@ int call_begin(Activation *self, uint64_t item) {
     return is_orphan > 0 ? call_announce(self) : is_orphan;
 }
 
+/* A call can be cancelled before the lane to its new chooser has been attached. */
+static int post_answer(Mailbox *self, uint32_t chooser, uint64_t bits) {
+    int peer = peer_of(self, chooser);
+    if (peer >= 0)
+        return peer_post(self, peer, (Envelope){.index = bits, .kind = ENVELOPE_ANSWERED},
+                         (Address){0}, NULL);
+    PyObject *answer = Py_BuildValue("IK", chooser, bits);
+    int has_gone =
+        answer ? PySet_Contains(self->replication.departed, PyTuple_GET_ITEM(answer, 0)) : -1;
+    int failed = has_gone < 0 || (!has_gone && PyList_Append(self->replication.early, answer));
+    Py_XDECREF(answer);
+    return -failed;
+}
+
+int calls_answer_early(Mailbox *self) {
+    PyObject *early = self->replication.early;
+    Py_ssize_t count = PyList_GET_SIZE(early);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        unsigned chooser;
+        unsigned long long bits;
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(early, i), "IK", &chooser, &bits) ||
+            post_answer(self, chooser, bits))
+            return -1;
+    }
+    return PyList_SetSlice(early, 0, count, NULL);
+}
+
 int call_answer(Activation *self, bool is_over) {
     Mailbox *mailbox = self->mailbox;
     uint64_t bits = (self->call.is_answered ? 0 : ANSWER_FREES) | (is_over ? ANSWER_ENDS : 0);
@@ -68,8 +95,7 @@ int call_answer(Activation *self, bool is_over) {
     Done done = {{self->number, .kind = ENVELOPE_DONE}, {0, self->key}};
     if (is_over && bytes_add(&mailbox->replication.dones[1], &done, sizeof done)) return -1;
     mailbox->is_dirty = true;
-    return peer_post(mailbox, peer_of(mailbox, (uint32_t)(self->key >> TICKET_BITS)),
-                     (Envelope){.index = bits, .kind = ENVELOPE_ANSWERED}, (Address){0}, NULL);
+    return post_answer(mailbox, (uint32_t)(self->key >> TICKET_BITS), bits);
 }
 
 static int ask_for_receipts(Mailbox *self) {

@@ -110,6 +110,7 @@ typedef struct {
     /* On a replica. */
     PyObject *next_tickets, *departed; /* by chooser */
     struct Bytes *dones;               /* two: those that wait for echoes, and later ones */
+    PyObject *early; /* (chooser, bits) of the answers that were due before their lanes came */
 } Replication;
 
 #endif

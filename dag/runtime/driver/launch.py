@@ -261,9 +261,7 @@ class Launcher:
     def _peers(self, plan: Plan) -> dict[int, Peer]:
         names, places = self._flow.actors, self._placements
         return {
-            party: Peer.of(
-                self._cluster, actor, names[party - 1], places[party], plan.hosts[party]
-            )
+            party: Peer.of(self._cluster, actor, names[party - 1], places[party], plan.hosts[party])
             for party, actor in self._actors.items()
         }
 

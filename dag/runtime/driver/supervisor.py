@@ -146,7 +146,9 @@ class Supervisor:
         _live.add(self)
         self._soon(self._open)
         others = [other for other in list(_live) if other is not self]
-        neighbours = [other for other in others if not other._is_finished and other.actors & self.actors]
+        neighbours = [
+            other for other in others if not other._is_finished and other.actors & self.actors
+        ]
         for other in neighbours:
             self.result_table.neighbours.append(other.result_table)
             other.result_table.neighbours.append(self.result_table)

@@ -1,15 +1,16 @@
 """Changes who the replicas of a running graph are, one change at a time.
 
-A member joins in three stages. Its lanes are attached, the processes say that they have them, and
-then the choosers are told to use it. The same message stops them from using those that leave, and
-their answers come after the news of the last calls that they gave those.
+A member gets its lanes first, and then the choosers are told to use it. The same message stops them
+from using those that leave, and their answers come after the news of the last calls that they gave
+those. No other actor's answer is needed, so a replica that is stuck can be replaced.
 """
 
 import itertools
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -65,16 +66,26 @@ class Scaler:
         located = [(n, actor) for n, actor in located if not self._serves(n, actor)]
         named = [(actor, self._name_of(n)) for n, actor in located]
         placements = self._joiner.locate(named, deadline.left())
-        with self._lock:
+        with self._turn(deadline):
             joining = [(*one, at) for one, at in zip(located, placements, strict=True)]
-            joined = self._join_all(joining, deadline)
+            joined = self._join_all(changes, joining, deadline)
             for replicas, actors in changes.items():
                 self._wanted[replicas] = tuple(actors)
-            self._enable(joined)
+            self._enable(changes, joined)
         for replicas, actors in changes.items():  # one may have died before it was wanted
             for actor in actors:
                 if (replicas, actor) in located and not self._serves(replicas, actor):
                     threads.start("rejoin", partial(self._rejoin, replicas, actor))
+
+    @contextmanager
+    def _turn(self, deadline: Deadline) -> Iterator[None]:
+        slow = SlowWait("a change of replicas", deadline.left())
+        while not self._lock.acquire(timeout=slow.seconds_left("an earlier change")):
+            pass
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def _name_of(self, replicas: int) -> str:
         pool = next(pool for pool in self._pools if pool.replicas == replicas)
@@ -118,10 +129,14 @@ class Scaler:
         (placement,) = self._joiner.locate([(actor, self._name_of(replicas))], timeout)
         with self._lock:
             if self._is_wanted(replicas, actor) and not self._serves(replicas, actor):
-                self._enable(self._join_all([(replicas, actor, placement)], Deadline(None)))
+                joined = self._join_all([replicas], [(replicas, actor, placement)], Deadline(None))
+                self._enable([replicas], joined)
 
     def _join_all(
-        self, joining: Sequence[tuple[int, Any, Placement]], deadline: Deadline
+        self,
+        changed: Collection[int],
+        joining: Sequence[tuple[int, Any, Placement]],
+        deadline: Deadline,
     ) -> list[Member]:
         joined: list[Member] = []
         try:
@@ -130,7 +145,7 @@ class Scaler:
                     if pool.replicas == replicas and not self._is_in(pool, actor):
                         joined.append(self._joiner.new_member(pool, actor, placement))
                         self._joiner.join(joined[-1], pool, deadline)
-            self._tell(deadline)
+            self._tell(changed, joined, deadline)
         except BaseException:
             self._let_leave(joined)
             if self._mailbox.is_closed:
@@ -138,28 +153,28 @@ class Scaler:
             raise
         return joined
 
-    def _enable(self, joined: list[Member]) -> None:
+    def _enable(self, changed: Collection[int], joined: list[Member]) -> None:
         members = [one for one in (*self._enabled, *joined) if one.id in self._roster.members]
         kept = [one for one in members if self._is_wanted(self._pool_of(one).replicas, one.actor)]
         self._enabled = kept
         try:
-            self._tell(Deadline(None))
+            self._tell(changed, (), Deadline(None))
         finally:
             self._let_leave([one for one in members if one not in kept])
 
     def _let_leave(self, members: list[Member]) -> None:
         self._session.supervisor.with_reactor(partial(self._roster.let_leave, members))
 
-    def _tell(self, deadline: Deadline) -> None:
-        """Which members take calls. It returns once every process that chooses or has a lane to
-        a chooser has acted on that, and on all that came before."""
+    def _tell(self, changed: Collection[int], joined: Sequence[Member], deadline: Deadline) -> None:
+        """Tell the new members, and the choosers for these Replicas, which members take calls. It
+        returns once they have acted on that."""
         mailbox, number, members = self._mailbox, next(self._rounds), self._roster.members
         enabled = tuple(member.id for member in self._enabled)
-        choosers = {pool.chooser for pool in self._pools}
-        pools = {pool.party for pool in self._pools}
-        told = choosers | {pool.party for pool in self._pools if pool.chooser in pools}
+        told = {pool.chooser for pool in self._pools if pool.replicas in changed}
         awaited = {party for party in self._joiner.actors if party in told}
         awaited |= {process for process, one in members.copy().items() if one.pool in told}
+        choosers = {pool.chooser for pool in self._pools}
+        awaited |= {member.id for member in joined if member.pool in choosers}
         for process in awaited:
             mailbox.notice(process, msgpack.packb((protocol.MEMBERS, number, enabled)))
         mailbox.enable(enabled)
