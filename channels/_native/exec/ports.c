@@ -44,6 +44,8 @@ static void port_changed(Activation *self, int number, bool goes_first) {
     self->missing--;
 }
 
+static int tell_writers(Activation *self, int port);
+
 int edge_deliver(Activation *self, int number, uint64_t index, PyObject *value, uint64_t weight) {
     Mailbox *mailbox = self->mailbox;
     Edge *edge = &mailbox->edges[number];
@@ -71,6 +73,7 @@ int edge_deliver(Activation *self, int number, uint64_t index, PyObject *value, 
             activation_time_first_item(self, tap->port);
         /* At once, before another execution can change the object. */
         port_changed(self, tap->port, is_local && !tap->offset);
+        if (edge->is_routed && !edge->is_stream && tell_writers(self, tap->port)) return -1; /* P5 */
     }
     self->edges[number].bytes += weight;
     edge->count++;
@@ -130,6 +133,7 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
     if (edge->direction != EDGE_IN || !edge->is_stream) return 0;
     Credit due = {NEVER, state->bytes}, *given = &self->credits[edge->first_credit];
     uint64_t top = 0, largest = 1;
+    bool is_sized = false;
     const Tap *tap;
     FOR_TAPS(tap, mailbox, edge->taps) {
         const PortState *port = &self->ports[tap->port];
@@ -138,16 +142,18 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
         due.index = Py_MIN(due.index, next - Py_MIN(next, (uint64_t)tap->offset));
         if (!for_all) due.bytes = Py_MIN(due.bytes, self->freed[tap - mailbox->taps]);
         top = Py_MAX(top, port->top);
+        is_sized |= port->largest != 0;
         largest = Py_MAX(largest, port->largest);
     }
     bool is_needed = !state->has_ended && !self->is_cancelled && given->index != NEVER &&
                      (state->has_begun || !edge->is_routed);
     /* A window's writer sees no sizes, so in place of bytes it is told how many items will fit. */
-    bool is_due = edge->is_window ? due.index >= given->index + Py_MAX((given->bytes + 1) / 2, 1)
+    uint64_t fitting = Py_MIN(Py_MAX(mailbox->max_bytes / largest, 1), mailbox->max_items);
+    bool is_due = edge->is_window ? due.index >= given->index + Py_MAX((given->bytes + 1) / 2, 1) ||
+                                        (is_sized && (!given->bytes || 2 * fitting <= given->bytes))
                                   : due.index >= given->index + (mailbox->max_items + 1) / 2 ||
                                         due.bytes >= given->bytes + (mailbox->max_bytes + 1) / 2;
     if (is_needed && is_due) {
-        uint64_t fitting = Py_MIN(Py_MAX(mailbox->max_bytes / largest, 1), mailbox->max_items);
         *given = (Credit){Py_MAX(due.index, given->index),
                           edge->is_window ? fitting : Py_MAX(due.bytes, given->bytes)};
         if (post_credit(self, number, *given)) return -1;
