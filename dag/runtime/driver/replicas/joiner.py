@@ -29,6 +29,8 @@ from .session import ReplicatedSession
 
 #: How long the news of a death may lag behind a call that has failed for it.
 _NEWS_SECONDS = 1.0
+#: A ticket has 24 bits for the id of its chooser.
+_MAX_MEMBERS = 16_000_000
 
 
 class Joiner:
@@ -58,7 +60,11 @@ class Joiner:
         name = self.plan.actors[pool.party - 1].name
         host = int(placement.machine != current_host().placement().machine)
         peer = Peer.of(self.cluster, actor, name, placement, host)
-        return Member(next(self._ids), pool.party, actor, placement, peer, hash_key(peer.id))
+        if (number := next(self._ids)) >= _MAX_MEMBERS:
+            raise RuntimeError(
+                f"{_MAX_MEMBERS:,} replicas have joined this graph; compile it again"
+            )
+        return Member(number, pool.party, actor, placement, peer, hash_key(peer.id))
 
     @naming_limits()
     def join(self, member: Member, pool: Pool, deadline: Deadline) -> None:
