@@ -510,3 +510,14 @@ def test_the_decorator_takes_functions_and_leaves_the_original_unbatched(ray, ac
     with pytest.raises(TypeError, match="goes on a `def`"):
         batched(2)(functools.partial(function))
     assert batched(2)(staticmethod(function))([1]) == [3] and not vars(function)
+
+
+def test_a_death_fails_the_calls_that_run_and_those_that_wait(ray, spawn, gate):
+    actor = spawn(Batcher)
+    with compiled(actor.patient.bind) as graph:
+        refs = [graph.execute(order) for order in (gate, 1, 2, 3)]
+        gate.wait_until_reached()
+        ray.kill(actor)
+        for ref in refs:
+            with pytest.raises(ray.exceptions.RayActorError):
+                ref.get()

@@ -1,6 +1,8 @@
 """Batched steps in lockstep, and collectives that run once for a batch."""
 
 import random
+import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -186,3 +188,44 @@ def test_members_that_call_a_group_stay_in_step_through_cancels_errors_and_pause
 def test_steps_in_lockstep_are_all_batched_or_none(batchers):
     with pytest.raises(CompileError, match=r"Batcher\.four .* is batched and Batcher\.echo"):
         compiled(lambda x: in_lockstep([batchers[0].four, batchers[1].echo], [x, x]))
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_endless_batches_in_lockstep_starve_no_step_of_the_slower_member(batchers, batches, slow):
+    def build(x):
+        with Loop(x, x) as loop:
+            orders = [nap if n == slow else None for n in range(2)]
+            steps = in_lockstep([actor.four for actor in batchers], orders)
+            loop.repeat(*steps, until=False)
+        return steps[0].last()
+
+    nap = partial(time.sleep, 0.005)
+    with compiled(build) as endless, compiled(batchers[slow].echo.bind, ordered=False) as other:
+        refs = [endless.execute(None) for _ in range(20)]
+        eventually(lambda: len(batches(batchers[slow])) > 10)
+        assert [other.execute(n).get(MAX_WAIT) for n in range(10)] == list(range(10))
+        for ref in refs:
+            ref.cancel()
+
+
+@pytest.mark.parametrize("kind", ["batchers", "async_batchers"])
+def test_state_in_lockstep_is_freed_however_its_execution_ends(request, new_feed, kind):
+    def build(feed):
+        with Loop(0, None, None, max_active=4) as loop:
+            index, *caches = loop.state
+            methods = [actor.take_turns.options(num_returns=3) for actor in actors]
+            one, other = in_lockstep(methods, [index] * 2, caches, [feed] * 2)
+            index, is_last = actors[1].decide_all.options(num_returns=2).bind(other[1], feed)
+            loop.repeat(index, one[2], other[2], until=is_last)
+        return one[0]
+
+    actors = request.getfixturevalue(kind)
+    feeds = [new_feed(orders) for orders in (None, [0, KeyError()], [0, 1, 2], None) * 2]
+    with compiled(build) as graph:
+        refs = list(map(graph.execute, feeds))
+        for endless, failing, done, _ in (refs[:4], refs[4:]):
+            assert take(endless, 2) == [0, 1] and done.get() == [0, 1, 2]
+            assert read_until(KeyError, failing) == [0]
+            endless.cancel()
+        eventually(lambda: not any(feed.is_open for feed in feeds[:3] + feeds[4:7]))
+    eventually(lambda: all(feed.is_closed and not feed.is_open for feed in feeds))

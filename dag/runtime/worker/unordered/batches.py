@@ -203,14 +203,14 @@ class Batcher:
             return self._fail(calls, Problem(error.with_traceback(None), self._label), outcomes)
         places = self._own.operation.results
         for index in self.waiting.take_out(calls, outcomes, results, places):
-            (activation, slots, _), error = outcomes[index], results[index]
-            if not isinstance(error, BaseException):
+            (activation, slots, _), fault = outcomes[index], results[index]
+            if not isinstance(fault, BaseException):
                 try:
                     spread(results[index], slots, places, self._label)
                     continue
-                except Exception as raised:
-                    error = raised.with_traceback(None)
-            outcomes[index] = activation, slots, self._failing(Problem(error, self._label))
+                except Exception as error:
+                    fault = error.with_traceback(None)
+            outcomes[index] = activation, slots, self._failing(Problem(fault, self._label))
 
     def _fail(self, calls: list[Call], problem: Problem, outcomes: Outcomes) -> None:
         self.waiting.take_out(calls, outcomes)

@@ -6,6 +6,7 @@ calls that it has lost, or that its own `size` and `key` leave no room for. All 
 """
 
 import inspect
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,11 +15,24 @@ from .....channels._native._core import Call, CallQueue
 from ..transfers import Action, Slots
 from .actions import Runtime
 from .batches import BatchedStep, Batcher, Outcomes
-from .grouping import NO_LIMIT, Group
+from .grouping import NO_LIMIT, Group, Rank
 from .reservations import Reservations, Ticket
 from .tasks import StepTask
 
 OFFER = "offer"
+
+
+class _Proposal(Group):
+    """The leader's. It waits among a member's ready steps, or it could starve them."""
+
+    def __init__(self, priority: int, request: Callable[[], None]) -> None:
+        super().__init__()
+        self.is_full, self.request = True, request
+        self._rank = -priority, time.monotonic_ns()
+
+    @property
+    def rank(self) -> Rank:
+        return self._rank
 
 
 class JointBatcher(Batcher):
@@ -45,6 +59,7 @@ class JointBatcher(Batcher):
         #: first that any has refused.
         self._offers: dict[int, list[int]] = {}
         self._proposals = 0
+        self._proposed: list[_Proposal] = []
         self._is_proposing = False
         self._committed: list[Call] = []
         self._is_full = False
@@ -99,9 +114,13 @@ class JointBatcher(Batcher):
         """A call that has failed needs nobody's agreement."""
         may_propose = not self._position and not self._is_proposing
         calls = self.waiting if may_propose else (call for call in self.waiting if call.problem)
-        return self._grouping.groups(calls, self._mailbox.held_below)
+        return [*self._grouping.groups(calls, self._mailbox.held_below), *self._proposed]
 
     def run(self, group: Group) -> None:
+        if isinstance(group, _Proposal):
+            self._proposed.remove(group)
+            self._groups = None
+            return group.request()
         first = group.calls[0]
         if first.problem is not None:
             return self._under_lock(first, partial(self._begin, group.calls))
@@ -110,6 +129,12 @@ class JointBatcher(Batcher):
         activation = first.queue.activation
         fields = self._joint, activation.number, first.item, self._proposals, activation.priority
         self._reservations.on_reserve(fields, 0, True)
+
+    def in_turn(self, ticket: Ticket, request: Callable[[], None]) -> None:
+        if not self._position:
+            return request()
+        self._proposed.append(_Proposal(ticket.priority, request))
+        self._groups = None
 
     def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
         if self._position:
@@ -189,6 +214,7 @@ class JointBatcher(Batcher):
             self._finish_closing(call.queue)
         self._committed, self._entered = [], None
         self._unoffered.clear()
+        self._proposed.clear()
         super().close()
 
 

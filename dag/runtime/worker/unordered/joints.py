@@ -84,6 +84,9 @@ class JointBlock:
         vote.is_committed, self._committed = True, vote
         return ticket, True
 
+    def in_turn(self, ticket: Ticket, request: Callable[[], None]) -> None:
+        request()
+
     def on_decided(self, ticket: Ticket) -> None:
         pass
 
@@ -119,6 +122,9 @@ class _Transfer:
 
     def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
         return ticket, True
+
+    def in_turn(self, ticket: Ticket, request: Callable[[], None]) -> None:
+        request()
 
     def on_decided(self, ticket: Ticket) -> None:
         pass

@@ -49,6 +49,9 @@ class Member(Protocol):
     def is_over(self, execution: int) -> bool:
         """Whether it will vote no more in this execution."""
 
+    def in_turn(self, ticket: Ticket, request: Callable[[], None]) -> None:
+        """Ask for the reservation, now or after the steps that are ready."""
+
     def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
         """The ticket to pass on, and whether it will enter."""
 
@@ -172,6 +175,9 @@ class Reservations:
         if not runs:
             return self._pass_on(ticket, turn, False)
         self._requests += 1
+        self.members[ticket.joint].in_turn(ticket, partial(self._request, ticket, turn))
+
+    def _request(self, ticket: Ticket, turn: int) -> None:
         granted = partial(self._on_granted, ticket, turn)
         if _reservation.request(self, partial(self._post, granted), ticket.priority):
             granted()
