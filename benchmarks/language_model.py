@@ -7,7 +7,6 @@ from typing import Any
 
 import ray
 
-from . import serve_peer
 from .harness import Effort, check
 from .rows import Row
 from .scripts import example
@@ -15,13 +14,19 @@ from .scripts import example
 generation, traffic = example("pipeline_generate"), example("traffic")
 
 
+class Stage(generation.ComparedStage):
+    """Defined here, so that its actors import this module, and then find the examples too."""
+
+
 def demo(effort: Effort) -> Iterator[Row]:
     """A trial of one second is the demo's own traffic, and a shorter one asks for fewer tokens."""
+    from . import serve_peer  # only here, or the stages would import Serve
+
     model, most = generation.MODEL, max(2, round(traffic.NEW_TOKENS * min(effort.seconds, 1)))
     tokenizer = generation.Tokenizer(model)
     requests = traffic.at_random([tokenizer.encode(text, most) for text in traffic.PROMPTS], most)
     whole = generation.load(model)  # first, so that only one process downloads
-    stage = ray.remote(num_cpus=0)(generation.ComparedStage)
+    stage = ray.remote(num_cpus=0)(Stage)
     first, second = (stage.remote(model, rank, 2) for rank in (0, 1))
     application = serve_peer.First.bind(model, serve_peer.Second.bind(model))
 

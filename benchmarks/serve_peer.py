@@ -1,6 +1,7 @@
 """The serving workloads on Ray Serve, called through handles, with no HTTP in between."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -29,8 +30,9 @@ def _listen_on_loopback() -> None:
 @contextmanager
 def running(application: Any) -> Iterator[Any]:
     """Gives the application's handle."""
-    quiet = _OPTIONS["logging_config"]
-    serve.start(proxy_location="Disabled", logging_config=quiet)
+    # A filter, because Serve sets the logger's level itself.
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
+    serve.start(proxy_location="Disabled", logging_config=_OPTIONS["logging_config"])
     try:
         yield serve.run(application, route_prefix=None).options(**_BY_GRPC)
     finally:
