@@ -452,6 +452,11 @@ class Mailbox:
         """Each end has an edge, the last four of an edge's usual fields, and what packs for it."""
     def detach(self, member: int, error: BaseException, /) -> None:
         """After receiving all that has come. The error stands for each message that has not."""
+    def ticket_on(self, edge: int, /) -> int:
+        """Of the call that the running block's value on this edge is for, or 0."""
+    def deliver(self, peer: int, edge: int, message: object, call: Sequence[int], /) -> None:
+        """As if it had come on the peer's lane, in an envelope. `call` has the execution, the item,
+        the size, the priority, the reader's ticket and the writer's key."""
     def enable(self, members: tuple[int, ...], /) -> None:
         """Give calls to these members, and to no others."""
     def loads(self) -> tuple[list[tuple[int, int]], list[tuple[int, int, int]]]:

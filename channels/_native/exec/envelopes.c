@@ -329,6 +329,31 @@ static int open_on_edge(Mailbox *self, int peer, Envelope envelope, Address addr
     return -failed;
 }
 
+/* A value that has come on a lane with no envelope, as a communicator's does. */
+PyObject *Mailbox_deliver(Mailbox *self, PyObject *args) {
+    unsigned party;
+    int number;
+    short priority;
+    unsigned long long execution, index, weight, to, from;
+    PyObject *value;
+    if (!PyArg_ParseTuple(args, "IiO(KKKhKK):deliver", &party, &number, &value, &execution, &index,
+                          &weight, &priority, &to, &from))
+        return NULL;
+    if (self->is_closed) return raise_closed();
+    int peer = peer_of(self, party);
+    if (check_number(number, self->edge_count) || check_number(peer, self->peer_count)) return NULL;
+    Envelope envelope = {execution, priority, index, weight,
+                         (uint32_t)self->edges[number].channel & 0xffffff, ENVELOPE_VALUE, 0};
+    Activation *activation;
+    if (activation_find(self, self->replication.role ? to : execution, &envelope, &activation) ||
+        meet_writer(self, peer, number, activation, envelope, from))
+        return NULL;
+    self->edges[number].dropped += !activation;
+    if (activation && priority) activation->priority = priority;
+    if (activation && edge_deliver(activation, number, index, value, weight)) return NULL;
+    Py_RETURN_NONE;
+}
+
 static int open_about_execution(Mailbox *self, int peer, Envelope envelope, Address address,
                                 const char *data) {
     Activation *activation;

@@ -24,6 +24,15 @@ Carrier *edge_carrier(const Activation *activation, int number, Route *route) {
     return lanes && lanes[number].queue ? &lanes[number] : NULL;
 }
 
+PyObject *Mailbox_ticket_on(Mailbox *self, PyObject *edge) {
+    Py_ssize_t number = PyLong_AsSsize_t(edge);
+    Route route;
+    if (PyErr_Occurred() || check_number(number, self->edge_count)) return NULL;
+    if (!self->current || !edge_carrier(self->current->activation, (int)number, &route))
+        return PyErr_Format(PyExc_RuntimeError, "no block is writing that edge");
+    return PyLong_FromUnsignedLongLong(route.ticket);
+}
+
 void lane_clear(Mailbox *self, Peer *peer) {
     for (int i = 0; peer->carriers && i < self->edge_count; i++) {
         Carrier *carrier = &peer->carriers[i], was = *carrier;

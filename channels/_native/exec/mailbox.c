@@ -410,6 +410,8 @@ static PyMethodDef Mailbox_methods[] = {
     {"traffic", METHOD(Mailbox_traffic), METH_NOARGS, NULL},
     {"attach_lane", METHOD(Mailbox_attach_lane), METH_VARARGS, NULL},
     {"detach", METHOD(Mailbox_detach), METH_VARARGS, NULL},
+    {"ticket_on", METHOD(Mailbox_ticket_on), METH_O, NULL},
+    {"deliver", METHOD(Mailbox_deliver), METH_VARARGS, NULL},
     {"enable", METHOD(Mailbox_enable), METH_O, NULL},
     {"loads", METHOD(Mailbox_loads), METH_NOARGS, NULL},
     {"is_idle", METHOD(Mailbox_is_idle), METH_O, NULL},

@@ -322,6 +322,8 @@ Carrier *edge_carrier(const Activation *activation, int edge, Route *route);
 void lane_clear(Mailbox *mailbox, Peer *peer);
 PyObject *Mailbox_attach_lane(Mailbox *mailbox, PyObject *args);
 PyObject *Mailbox_detach(Mailbox *mailbox, PyObject *args);
+PyObject *Mailbox_ticket_on(Mailbox *mailbox, PyObject *edge);
+PyObject *Mailbox_deliver(Mailbox *mailbox, PyObject *args);
 
 /* choosing.c */
 int pools_lay_out(Mailbox *mailbox, PyObject *pools);
