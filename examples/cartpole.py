@@ -1,8 +1,9 @@
 """Reinforcement learning: a torch policy learns to balance Gymnasium's CartPole.
 
-One execution of the graph is a whole episode, which the simulator and the agent play between
-themselves in a loop. The driver sends a seed, and gets a score. After each batch of episodes the
-agent learns from them, by REINFORCE.
+Several simulator actors share one agent. One execution of the graph is a whole episode, which a
+simulator and the agent play between themselves in a loop. The agent acts on all the observations
+that are waiting for it as one batch, so no environment waits for a slower one. The driver sends a
+seed, and gets a score. After each round of episodes the agent learns from them, by REINFORCE.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 import ray
 import torch
 
-from tensorwire.dag import CompiledDAG, InputNode, Loop
+from tensorwire.dag import CompiledDAG, InputNode, Loop, Replicas, batched
 
 DISCOUNT, LEARNING_RATE = 0.99, 0.02
 
@@ -37,7 +38,8 @@ class Agent:
         torch.set_num_threads(1)
         torch.manual_seed(0)
         layers = torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2)
-        self.policy = torch.nn.Sequential(*layers)
+        # Batches of different sizes round differently, and in float32 that could flip an action.
+        self.policy = torch.nn.Sequential(*layers).double()
         self.optimizer = torch.optim.Adam(self.policy.parameters(), lr=LEARNING_RATE)
         #: By seed: the observations, the actions and the discounted returns.
         self.episodes: dict[int, tuple[torch.Tensor, ...]] = {}
@@ -46,10 +48,12 @@ class Agent:
         """Each episode has its own, so its course does not depend on how episodes interleave."""
         return np.random.default_rng([seed, 1])
 
+    @batched(max_size=64)
     @torch.no_grad()
-    def act(self, observation: np.ndarray, random: np.random.Generator) -> int:
-        push_right = self.policy(torch.from_numpy(observation)).softmax(0)[1]
-        return int(random.random() < push_right.item())
+    def act(self, observations: list[np.ndarray], randoms: list[np.random.Generator]) -> list[int]:
+        logits = self.policy(torch.from_numpy(np.stack(observations)).double())
+        push_right = logits.softmax(1)[:, 1].tolist()
+        return [int(random.random() < p) for random, p in zip(randoms, push_right, strict=True)]
 
     def remember(
         self, seed: int, observations: list[np.ndarray], actions: list[int], rewards: list[float]
@@ -65,36 +69,37 @@ class Agent:
         episodes = [self.episodes.pop(seed) for seed in sorted(self.episodes)]
         observations, actions, returns = map(torch.cat, zip(*episodes, strict=True))
         advantages = (returns - returns.mean()) / returns.std()
-        choices = torch.distributions.Categorical(logits=self.policy(observations))
+        choices = torch.distributions.Categorical(logits=self.policy(observations.double()))
         self.optimizer.zero_grad()
         (-choices.log_prob(actions) * advantages).mean().backward()
         self.optimizer.step()
 
 
-def compile_episode(simulator: Any, agent: Any) -> CompiledDAG:
+def compile_episode(simulators: Replicas, agent: Any) -> CompiledDAG:
     with InputNode() as seed:
         # The environment and the generator stay on their actors, and last for one episode.
-        env, start = simulator.reset.options(num_returns=2).bind(seed)
+        env, start = simulators.reset.options(num_returns=2).bind(seed)
         random = agent.seed.bind(seed)
         with Loop(start) as loop:
             (observation,) = loop.state
             action = agent.act.bind(observation, random)
-            following, reward, done = simulator.step.options(num_returns=3).bind(env, action)
+            following, reward, done = simulators.step.options(num_returns=3).bind(env, action)
             loop.repeat(following, until=done)
         score = agent.remember.bind(seed, observation.collect(), action.collect(), reward.collect())
     return score.compile()
 
 
-def train(batches: list[range]) -> Iterator[list[float]]:
-    """The scores of each batch of seeds. All episodes of a batch are in the loop at once."""
-    simulator, agent = ray.remote(Simulator).remote(), ray.remote(Agent).remote()
-    with compile_episode(simulator, agent) as graph:
-        for seeds in batches:
+def train(rounds: list[range], simulators: int) -> Iterator[list[float]]:
+    """The scores of each round of seeds. All episodes of a round are in the loop at once."""
+    replicas = Replicas([ray.remote(Simulator).remote() for _ in range(simulators)])
+    agent = ray.remote(Agent).remote()
+    with compile_episode(replicas, agent) as graph:
+        for seeds in rounds:
             yield ray.get([graph.execute(seed) for seed in seeds])
             ray.get(agent.learn.remote())
 
 
-def train_alone(batches: list[range]) -> Iterator[list[float]]:
+def train_alone(rounds: list[range]) -> Iterator[list[float]]:
     """The same with no graph, in this process, one episode after another."""
     simulator, agent = Simulator(), Agent()
 
@@ -102,12 +107,12 @@ def train_alone(batches: list[range]) -> Iterator[list[float]]:
         (env, following), random = simulator.reset(seed), agent.seed(seed)
         turns, done = [], False
         while not done:
-            observation, action = following, agent.act(following, random)
+            observation, (action,) = following, agent.act([following], [random])
             following, reward, done = simulator.step(env, action)
             turns.append((observation, action, reward))
         return agent.remember(seed, *map(list, zip(*turns, strict=True)))
 
-    for seeds in batches:
+    for seeds in rounds:
         yield [play(seed) for seed in seeds]
         agent.learn()
 
@@ -117,18 +122,19 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--updates", type=common.positive, default=20, help="of the policy (default: %(default)s)")
     add("--episodes", type=common.positive, default=12, help="per update (default: %(default)s)")
+    add("--simulators", type=common.positive, default=3, help="actors (default: %(default)s)")
     return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    batches = [range(n * args.episodes, (n + 1) * args.episodes) for n in range(args.updates)]
+    rounds = [range(n * args.episodes, (n + 1) * args.episodes) for n in range(args.updates)]
     common.start_ray()
     scores = []
-    for number, batch in enumerate(train(batches), 1):
-        print(f"Batch {number:>2}: mean score {statistics.mean(batch):5.1f} of 500", flush=True)
-        scores.append(batch)
-    if scores != list(train_alone(batches)):
+    for number, played in enumerate(train(rounds, args.simulators), 1):
+        print(f"Round {number:>2}: mean score {statistics.mean(played):5.1f} of 500", flush=True)
+        scores.append(played)
+    if scores != list(train_alone(rounds)):
         sys.exit("error: the scores differ from a single process's")
     print(f"All {args.updates * args.episodes} episodes have the same score in a single process.")
 
