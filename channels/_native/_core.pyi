@@ -454,7 +454,7 @@ class Mailbox:
         """After receiving all that has come. The error stands for each message that has not."""
     def ticket_on(self, edge: int, /) -> int:
         """Of the call that the running block's value on this edge is for, or 0."""
-    def deliver(self, peer: int, edge: int, message: object, call: Sequence[int], /) -> None:
+    def deliver(self, peer: int, edge: int, message: object, call: list[int], /) -> None:
         """As if it had come on the peer's lane, in an envelope. `call` has the execution, the item,
         the size, the priority, the reader's ticket and the writer's key."""
     def enable(self, members: tuple[int, ...], /) -> None:
