@@ -44,6 +44,7 @@ from .observe.figures import ActorStats, EdgeStats, GraphStats, LoopStats, Other
 from .observe.latencies import LatencyStats
 from .observe.node_sketch import sketch_nodes
 from .observe.pictures import mime_bundle, plot
+from .observe.replicas import PoolStats, ReplicaStats
 from .observe.status import ActorStatus, EdgeStatus, GraphStatus, LoopStatus, StepStatus
 from .observe.streams import StreamStats
 from .observe.timeline import draw_timeline
@@ -103,6 +104,8 @@ __all__ = [
     "MultiOutputNode",
     "OtherWork",
     "Plan",
+    "PoolStats",
+    "ReplicaStats",
     "Replicas",
     "ResultTimeoutError",
     "StepStats",

@@ -599,6 +599,9 @@ class Activation:
     def calls(self) -> list[tuple[int, int, int]]:
         """In the driver: the pool, the member and the item of each call that is not done."""
     @property
+    def held_inputs(self) -> object | None:
+        """In the driver: None unless it waits for replicas with room."""
+    @property
     def key(self) -> int:
         """What `find` takes: its number, or on a replica its call's ticket."""
     def is_finished(self, block: int, /) -> bool: ...

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from .. import text
 from ..compiler.mailbox import PortMode
 from .blocks import Address, Blocks
-from .snapshot import Edge, Snapshot
+from .places import name_of
+from .replicas import calls_given
+from .snapshot import Snapshot, edges_of
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,10 @@ class BatchStats:
         return sum(size * count for size, count in self.sizes.items()) / (self.count or 1)
 
 
-def batches_of(snapshot: Snapshot, blocks: Blocks, edges: Sequence[Edge]) -> Iterator[BatchStats]:
-    """The snapshot may be a change, but the edges are as they are now."""
-    queued = {(edge.channel.route.id, edge.reader): edge.queued or 0 for edge in edges}
+def batches_of(now: Snapshot, snapshot: Snapshot, blocks: Blocks) -> Iterator[BatchStats]:
+    """The second snapshot may be a change."""
+    queued = {(edge.channel.route.id, edge.reader): edge.queued or 0 for edge in edges_of(now)}
+    given = calls_given(now)
     for party, state in snapshot.actor_states.items():
         if state.mailbox is None or state.reading is None:
             continue
@@ -40,15 +43,20 @@ def batches_of(snapshot: Snapshot, blocks: Blocks, edges: Sequence[Edge]) -> Ite
             assert block.batch is not None
             sizes = {size: count for size, count in sorted(batches.sizes.items()) if count}
             ns = state.reading.op_stats[blocks.compute(address)[0]].ns
+            place, unseen = snapshot.places[party], _on_their_way(blocks, address, queued)
+            if place.has_left and not sizes:
+                continue
+            if place.replica and block.operations.start == 0:  # its calls begin with this step
+                unseen = given[party] - state.mailbox.begun
             yield BatchStats(
                 label=block.label,
-                actor=snapshot.plan.party_name(party),
+                actor=name_of(snapshot.plan, snapshot.places, party),
                 max_size=block.batch.max_size,
                 count=sum(sizes.values()),
                 full=batches.full,
                 sizes=sizes,
                 seconds=state.mailbox.busy_ns.get(number, ns) / 1e9,
-                waiting=batches.waiting + _on_their_way(blocks, address, queued),
+                waiting=batches.waiting + unseen,
             )
 
 

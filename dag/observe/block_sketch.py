@@ -1,6 +1,6 @@
 """Sketches a compiled unordered graph. Blocks that only pass a value on get no box."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from ..compiler import mailbox
 from ..compiler.flow import DRIVER, Flow
@@ -9,6 +9,7 @@ from ..nodes.inputs import label_of
 from ..nodes.patterns import leaves
 from .blocks import Address, Blocks, Feed
 from .explain import reason_for
+from .places import Places, transport_of
 from .sketch import (
     LOCAL,
     NEXT_TURN,
@@ -22,32 +23,36 @@ from .sketch import (
     collective_label,
     note_of,
 )
-from .snapshot import Place, depth_of
+from .snapshot import depth_of
 
 _Block = mailbox.Kind
 #: Their readers' arrows come from where their own values do.
-_PASSED_THROUGH = _Block.TEST, _Block.FORWARD, _Block.ITERATOR
+_PASSED_THROUGH = _Block.TEST, _Block.FORWARD, _Block.ITERATOR, _Block.KEY
 
 
 def sketch_blocks(
-    flow: Flow, plan: Plan, places: Mapping[int, Place], has_details: bool, stream_buffer_items: int
+    flow: Flow, plan: Plan, places: Places, has_details: bool, stream_buffer_items: int
 ) -> Sketch:
     return _BlockSketcher(plan, places, has_details, stream_buffer_items).sketch(flow)
 
 
 class _BlockSketcher:
     def __init__(
-        self, plan: Plan, places: Mapping[int, Place], has_details: bool, stream_buffer_items: int
+        self, plan: Plan, places: Places, has_details: bool, stream_buffer_items: int
     ) -> None:
-        self._plan, self._blocks = plan, Blocks(plan)
+        self._plan, self._places, self._blocks = plan, places, Blocks(plan)
         self._has_details, self._stream_buffer_items = has_details, stream_buffer_items
         self._actors, driver_host = actors_in(plan, places)
         self._sketch = Sketch(driver_host=driver_host)
         self._boxes: dict[Address, int] = {}
         self._inputs: dict[str, int] = {}
+        sent = self._blocks.mailboxes[DRIVER].edges
+        inputs = {*plan.driver.inputs.values(), *plan.driver.sent}
+        #: The driver's channels for an execution's start, and for routes.
+        self._without_value = {edge.channel for edge in sent} - inputs
 
     def sketch(self, flow: Flow) -> Sketch:
-        for key in (*self._plan.driver.inputs, *self._plan.driver.echoes):
+        for key in (*self._plan.driver.inputs, *self._plan.driver.echoes, *self._plan.driver.keys):
             if (label := label_of(key)) not in self._inputs:
                 self._inputs[label] = self._sketch.add(Box(Kind.INPUT, label))
         numbers = {party: iter(self._blocks.of(party)) for party in self._actors}
@@ -62,6 +67,7 @@ class _BlockSketcher:
             for arrow in self._arriving(address):
                 if arrow.source != box or arrow.role == NEXT_TURN:
                     self._sketch.connect(arrow._replace(target=box))
+        self._add_choices()
         self._add_outputs()
         return self._sketch
 
@@ -69,7 +75,8 @@ class _BlockSketcher:
         """A generator, an `each`, a `collect` and a `last` are two blocks with one box."""
         blocks, block = self._blocks, self._blocks[address]
         is_choice = block.kind is _Block.FORWARD and block.label.partition("[")[0] == "cond"
-        if block.kind in (*_PASSED_THROUGH, _Block.ENTER) and not is_choice:
+        has_box = is_choice and not blocks.is_gate(address)
+        if block.kind in (*_PASSED_THROUGH, _Block.ENTER, _Block.CHOOSE) and not has_box:
             return
         first = blocks.opener(address)
         if block.kind is _Block.EMIT:
@@ -129,18 +136,21 @@ class _BlockSketcher:
             for arrow in self._from(feed, seen):
                 if feed.edge.channel is not None:
                     arrow = self._over(arrow, feed.edge.channel, party)
-                if feed.offset or (feed.edge.is_stream and not arrow.role):
+                is_stream = feed.edge.is_stream and not (
+                    feed.writer and self._blocks.is_gate(feed.writer)
+                )
+                if feed.offset or (is_stream and not arrow.role):
                     arrow = arrow._replace(role=NEXT_TURN if feed.offset else STREAM)
                 yield arrow
 
     def _from(self, feed: Feed, seen: tuple[Address, ...]) -> Iterator[Arrow]:
         writer, label = feed.writer, feed.edge.label
         if writer is None:
-            if feed.edge.channel != self._plan.driver.start:
+            if feed.edge.channel not in self._without_value:
                 yield Arrow(self._inputs[label], 0)
             return
         block = self._blocks[writer]
-        if block.kind in (_Block.ENTER, _Block.REPEAT) or writer in seen:
+        if block.kind in (_Block.ENTER, _Block.REPEAT, _Block.CHOOSE) or writer in seen:
             return
         if writer in self._boxes:
             part = label.removeprefix(block.label) if label.startswith(f"{block.label}[") else ""
@@ -155,12 +165,29 @@ class _BlockSketcher:
 
     def _over(self, arrow: Arrow, number: int, reader: int) -> Arrow:
         plan, channel = self._plan, self._plan.channels[number]
-        arrow = arrow._replace(transport=plan.transport(channel, reader))
+        arrow = arrow._replace(transport=transport_of(plan, self._places, channel, reader))
         if not self._has_details:
             return arrow
-        why = filter(None, reason_for(plan, channel, reader).split("; "))
+        why = filter(None, reason_for(plan, self._places, channel, reader).split("; "))
         depth = depth_of(plan, channel, self._stream_buffer_items)
         return arrow._replace(details=(f"depth {depth}", *why))
+
+    def _add_choices(self) -> None:
+        """A pool's key, and the tests of its branches, lead to its first step."""
+        blocks, inputs = self._blocks, iter(self._plan.driver.keys)
+        for pool in blocks.dataflow.pools:
+            arrows: list[Arrow] = []
+            if pool.chooser != DRIVER:
+                ports = blocks.mailboxes[pool.chooser].ports
+                own = blocks[blocks.choice(pool, pool.chooser)].ports
+                roles = {n: branch_name(w) for n in own if (w := ports[n].wanted) is not None}
+                for port, role in (roles | ({own[-1]: "key"} if pool.is_keyed else {})).items():
+                    arrows += [one._replace(role=role) for one in self._to_port(pool.chooser, port)]
+            elif pool.is_keyed:
+                arrows = [Arrow(self._inputs[label_of(next(inputs))], 0, role="key")]
+            box = next(box for address, box in self._boxes.items() if address.party == pool.party)
+            for arrow in arrows:
+                self._sketch.connect(Arrow(arrow.source, box, arrow.part, role=arrow.role))
 
     def _add_outputs(self) -> None:
         driver, ports = self._plan.driver, len(self._blocks.mailboxes[DRIVER].ports)

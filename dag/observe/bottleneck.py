@@ -30,15 +30,21 @@ class Cost(NamedTuple):
     share: float
     #: Of the time. Those of async steps add up to more.
     time_share: float
+    #: Those of its step, if most of them have room for more calls.
+    batches: Sequence[BatchStats] = ()
 
 
 class Load(NamedTuple):
-    """Of an actor that could be read."""
+    """Of an actor that could be read, or of replicas that share their work evenly."""
 
     actor: ActorStats
+    #: What the report calls it.
+    title: str
     costs: Sequence[Cost]
     #: The part of `other_graphs_share` in which those graphs only wait for other actors.
     behind_share: float
+    #: To add if it is the bottleneck.
+    remark: str = ""
 
     @property
     def total(self) -> float:
@@ -58,30 +64,19 @@ class Demand(NamedTuple):
     full_loops: Sequence[str]
 
 
-def diagnose(
-    loads: Sequence[Load], demand: Demand, batches: Sequence[BatchStats]
-) -> tuple[Bottleneck | None, list[str]]:
+def diagnose(loads: Sequence[Load], demand: Demand) -> tuple[Bottleneck | None, list[str]]:
     """The bottleneck, and the sentences that explain it."""
     if not any(load.costs or load.total for load in loads):
         return None, []
-    with_room = {(one.label, one.actor): one for one in batches if 2 * one.full < one.count}
-
-    def room_in(step: Bottleneck) -> BatchStats | None:
-        return with_room.get((step.label, step.actor)) if isinstance(step, StepStats) else None
-
-    def rank(load: Load) -> tuple[float, float]:
-        # An actor that waits behind another graph suffers from that graph's bottleneck.
-        share = load.total - load.behind_share
-        has_room = share > _WITH_ROOM and room_in(_on_actor(load, is_saturated=True)[0])
-        return _WITH_ROOM if has_room else share, share
-
-    load = max(loads, key=rank)
+    load = max(loads, key=_rank)
     if load.total - load.behind_share < _BUSY_ENOUGH:
         load = max(loads, key=lambda load: load.total)
     if load.total >= _BUSY_ENOUGH:
-        worst, *lines = _on_actor(load, is_saturated=True)
-        if batch := room_in(worst):
-            size = f"with {batch.mean_size:,.1f} calls on average"
+        worst, line, batches = _on_actor(load, is_saturated=True)
+        lines = [line, load.remark] if load.remark else [line]
+        if batches:
+            calls = sum(one.mean_size * one.count for one in batches)
+            size = f"with {calls / sum(one.count for one in batches):,.1f} calls on average"
             lines.append(f"most of its batches have room, {size}: it can take more executions")
         return worst, [*lines, *_other_work(loads)]
     if demand.unread:
@@ -94,7 +89,7 @@ def diagnose(
         )
         return OtherWork("the driver", "driver", demand.idle_share), [line, *_other_work(loads)]
     load = max(loads, key=lambda load: sum(cost.time_share for cost in load.costs) or load.total)
-    worst, line = _on_actor(load, is_saturated=False)
+    worst, line, _ = _on_actor(load, is_saturated=False)
     advice = "keep more executions in flight, as map() does, unless the driver cannot keep up"
     if demand.full_loops:
         advice = f"raise the max_active of {', '.join(demand.full_loops)}"
@@ -103,19 +98,26 @@ def diagnose(
     return worst, [line, advice, *_other_work(loads)]
 
 
-def _on_actor(load: Load, is_saturated: bool) -> tuple[Bottleneck, str]:
+def _rank(load: Load) -> tuple[float, float]:
+    """An actor that waits behind another graph suffers from that graph's bottleneck."""
+    share = load.total - load.behind_share
+    has_room = share > _WITH_ROOM and _on_actor(load, is_saturated=True)[2]
+    return _WITH_ROOM if has_room else share, share
+
+
+def _on_actor(load: Load, is_saturated: bool) -> tuple[Bottleneck, str, Sequence[BatchStats]]:
     """With time to spare, what counts is how long an execution takes."""
-    actor, kinds = load.actor, defaultdict(list)
+    kinds = defaultdict(list)
     for cost in load.costs:
         kinds[cost.kind].append(cost)
-    found: list[tuple[float, Bottleneck, str]] = [
-        (sum(cost.share if is_saturated else cost.time_share for cost in costs), *_merged(costs))
-        for costs in kinds.values()
-    ]
+    found: list[tuple[float, Bottleneck, str, Sequence[BatchStats]]] = []
+    for costs in kinds.values():
+        share = sum(cost.share if is_saturated else cost.time_share for cost in costs)
+        found.append((share, *_merged(costs), costs[0].batches))
     if is_saturated or not found:
-        found += [(one.busy_share, one, one.label) for one in _others(actor)]
-    _, worst, what = max(found, key=lambda one: one[0])
-    return worst, f"bottleneck: {what} on {actor.name}, which is {load.total:.0%} busy"
+        found += [(one.busy_share, one, one.label, ()) for one in _others(load.actor)]
+    _, worst, what, batches = max(found, key=lambda one: one[0])
+    return worst, f"bottleneck: {what} on {load.title}, which is {load.total:.0%} busy", batches
 
 
 def _others(actor: ActorStats) -> list[OtherWork]:

@@ -1,26 +1,28 @@
 """The plan, for people: where each value goes and why, and what each actor does, in order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from .. import text
 from ..compiler.flow import DRIVER
 from ..compiler.mailbox import Iterate, Lag, Put, Take
 from ..compiler.plan import ChannelPlan, Plan, Read, Write
 from .blocks import Address, Blocks
-from .snapshot import Place, depth_of
+from .places import Places, crossings_of, name_of, processes_of, title_of, transport_of
+from .snapshot import channels_of, depth_of
 
 _LAGS = {Lag.SAME_ITEM: "", Lag.PREVIOUS_ITEM: "the previous item of ", Lag.END: "the end of "}
 
 
-def explain(plan: Plan, places: Mapping[int, Place], stream_buffer_items: int = 0) -> str:
+def explain(plan: Plan, places: Places, stream_buffer_items: int = 0) -> str:
     blocks = None if plan.dataflow is None else Blocks(plan)
     rows = [("edge", "from", "to", "transport", "depth", "why")]
-    for channel in plan.edges():
+    for channel in channels_of(plan):
         route = channel.route
         for reader in route.readers:
             ends = channel.label, plan.party_name(route.writer), plan.party_name(reader)
-            way = plan.transport(channel, reader), str(depth_of(plan, channel, stream_buffer_items))
-            rows.append((*ends, *way, reason_for(plan, channel, reader)))
+            depth = str(depth_of(plan, channel, stream_buffer_items))
+            way = transport_of(plan, places, channel, reader), depth
+            rows.append((*ends, *way, reason_for(plan, places, channel, reader)))
     order = "ordered, since it has no stream, loop or branch: executions run in turn"
     if plan.dataflow is not None:
         order = f"unordered, since {plan.dataflow.reason}: executions overlap and overtake"
@@ -37,20 +39,33 @@ def explain(plan: Plan, places: Mapping[int, Place], stream_buffer_items: int = 
     if blocks is not None and (constructs := list(_constructs(blocks))):
         lines += ["", *constructs]
     for party in range(1, len(plan.actors) + 1):
-        host, pid = places[party]
-        lines += ["", f"{plan.party_name(party)} (pid {pid} on {host})"]
+        lines += ["", *_heading(plan, places, party)]
         schedule = _schedule(plan, party) if blocks is None else _block_schedule(blocks, party)
         lines += [f"  {line}" for line in schedule]
     return "\n".join(map(text.printable, lines))
 
 
-def reason_for(plan: Plan, channel: ChannelPlan, reader: int) -> str:
-    writer, transport = channel.route.writer, plan.transport(channel, reader)
+def _heading(plan: Plan, places: Places, party: int) -> Iterator[str]:
+    if plan.dataflow is not None and (pool := plan.dataflow.pool_of(party)) is not None:
+        how = "by key" if pool.is_keyed else "by load"
+        unit = "item" if pool.takes_items else "execution"
+        limit = f", and gives it up to {pool.limit:,} calls at once" if pool.limit else ""
+        choice = f"{plan.party_name(pool.chooser)} chooses one {how} for each {unit}{limit}"
+        yield f"{title_of(plan, places, party)}: {choice}"
+    for process in processes_of(plan, places, party):
+        place = places[process]
+        yield f"{name_of(plan, places, process)} (pid {place.pid} on {place.host})"
+
+
+def reason_for(plan: Plan, places: Places, channel: ChannelPlan, reader: int) -> str:
+    writer, transport = channel.route.writer, transport_of(plan, places, channel, reader)
     reasons = [channel.reasons[reader]] if reader in channel.reasons else []
     if not reasons and DRIVER not in (writer, reader):
         reasons.append("no tensor hint")
-    is_remote = plan.is_remote(channel, reader)
-    if transport == "shared memory":
+    is_remote, *is_mixed = crossings_of(plan, places, channel, reader)
+    if is_mixed:
+        reasons.append("by each replica's host")
+    elif transport == "shared memory":
         reasons.append("same host")
     elif transport == "TCP" or (transport in ("CPUCommunicator", "Gloo") and is_remote):
         reasons.append("different hosts")
@@ -92,9 +107,9 @@ def _block_schedule(blocks: Blocks, party: int) -> Iterator[str]:
     mailbox = blocks.mailboxes[party]
     for address in blocks.of(party):
         block, taken = blocks[address], blocks.taken_ports(address)
-        if not block.operations:
+        if not block.operations and block.pool is None:
             continue
-        yield f"{block.label}, {blocks.when(address)}"
+        yield f"{blocks.label(address)}, {blocks.when(address)}"
         for port in block.ports:
             if port not in taken and mailbox.ports[port].wanted is None:
                 yield f"  AFTER    {blocks.sender(party, port)}"

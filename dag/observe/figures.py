@@ -7,6 +7,7 @@ from typing import TypeAlias
 from .. import text
 from .batches import BatchStats, batch_table
 from .latencies import LatencyStats
+from .replicas import PoolStats, ReplicaStats, replica_table
 from .streams import StreamStats, stream_table
 
 
@@ -60,6 +61,8 @@ class EdgeStats:
 
 @dataclass(frozen=True)
 class ActorStats:
+    """Of an actor, or the mean of the replicas in a pool."""
+
     name: str
     #: Computing, reading and writing for this graph. None if the actor could not be read.
     busy_share: float | None
@@ -98,6 +101,7 @@ class GraphStats(text.Report):
     latency: LatencyStats | None = None
     mean_running: float = 0.0
     batches: tuple[BatchStats, ...] = ()
+    pools: tuple[PoolStats, ...] = ()
     #: The sentences that explain the bottleneck.
     diagnosis: tuple[str, ...] = ()
 
@@ -121,6 +125,7 @@ class GraphStats(text.Report):
                 *map(text.printable, self._summary()),
                 "",
                 *text.table(steps, numeric=range(2, 8)),
+                *replica_table(self.pools, has_times=True),
                 *batch_table(self.batches),
                 *stream_table(self.streams),
                 "",
@@ -131,7 +136,9 @@ class GraphStats(text.Report):
     def _summary(self) -> Iterator[str]:
         for loop in self.loops:
             yield f"{loop.label}: {loop.turns:,} turns in {loop.count:,} executions"
-        if unseen := [actor.name for actor in self.actors if actor.busy_share is None]:
+        replicas = [one for pool in self.pools for one in pool.replicas if not one.has_left]
+        actors: list[ActorStats | ReplicaStats] = [*self.actors, *replicas]
+        if unseen := [actor.name for actor in actors if actor.busy_share is None]:
             yield f"no figures could be had from {', '.join(unseen)}"
         yield from self.diagnosis
         if self.latency is not None:

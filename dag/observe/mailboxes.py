@@ -1,6 +1,6 @@
 """What the parties of an unordered graph tell of their mailboxes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -87,17 +87,40 @@ class Batches(NamedTuple):
     calls: Mapping[int, Call]
 
 
+class Choices(NamedTuple):
+    """Of the pools that a process chooses replicas for."""
+
+    #: By pool, how many calls wait for a replica with room.
+    held_back: Mapping[int, int]
+    #: By replica, how many calls it has been given.
+    given: Mapping[int, int]
+
+    @classmethod
+    def parse(cls, pools: Sequence[Any], members: Sequence[Any]) -> "Choices":
+        return cls(dict(pools), {member: given for member, given, _ in members})
+
+
+class Assigned(NamedTuple):
+    """A call that a replica has been given, and has not finished."""
+
+    pool: int
+    replica: int
+    item: int
+
+
 @dataclass(frozen=True)
 class MailboxReport:
     """An actor's. Times are on its clock."""
 
     #: By edge.
     traffic: Sequence[Traffic]
-    #: How many executions it is working on.
+    #: How many executions it is working on, and has heard of. A replica counts its calls.
     live: int
+    begun: int
+    choices: Choices
     held_below: int
     #: For each execution that was asked about and is not over there: how often it has changed, and
-    #: its blocks. It has none if the actor has not heard of it.
+    #: its blocks. It has none if the actor has not heard of it. A replica tells of its oldest call.
     executions: Mapping[int, tuple[int, Sequence[Progress]]]
     tasks: Sequence[Task]
     #: By block: how long its async steps have had a place.
@@ -113,11 +136,13 @@ class MailboxReport:
 
     @classmethod
     def parse(cls, fields: Sequence[Any]) -> "MailboxReport":
-        traffic, live, held_below, executions, tasks, busy_ns, loops, *rest = fields
-        batches, places, *reservation = rest
+        traffic, live, begun, choices, held_below, executions, tasks, busy_ns, *rest = fields
+        loops, batches, places, *reservation = rest
         return cls(
             list(map(Traffic._make, traffic)),
             live,
+            begun,
+            Choices.parse(*choices),
             held_below,
             {n: (changes, list(map(Progress._make, rows))) for n, changes, rows in executions},
             list(map(Task._make, tasks)),
@@ -143,3 +168,8 @@ class DriverReport:
     paused: Mapping[int, Sequence[int]]
     #: How many items of one stream an edge may hold.
     stream_buffer_items: int
+    choices: Choices
+    #: By execution.
+    assigned: Mapping[int, Sequence[Assigned]]
+    #: The executions whose inputs wait for replicas with room.
+    held_back: Set[int]

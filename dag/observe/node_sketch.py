@@ -10,6 +10,7 @@ from ..nodes import (
     InputAttributeNode,
     InputNode,
     MultiOutputNode,
+    Replicas,
     ReturnNode,
     StepNode,
 )
@@ -48,7 +49,12 @@ def _needs(node: DAGNode) -> list[DAGNode]:
     others = [other for other in node._other.values() if isinstance(other, DAGNode)]
     kept = [other for other in others if not (is_elsewhere and other is previous)]
     entry = [] if node._region is None else [node._region.entry]
-    return [*entry, *node._operands(), *node._after, *kept]
+    return [*entry, *node._operands(), *node._after, *kept, *_key_of(node)]
+
+
+def _key_of(node: DAGNode) -> list[DAGNode]:
+    replicas = node._replicas if isinstance(node, StepNode) else None
+    return [] if replicas is None or replicas._key is None else list(_values_in([replicas._key]))
 
 
 def _with_loops(node: DAGNode) -> list[DAGNode]:
@@ -109,7 +115,7 @@ class _NodeSketcher:
         no_actor = CollectiveNode, DataflowNode
         steps = {call: self._step(call) for call in calls if not isinstance(call, no_actor)}
         for call in calls:
-            self._add_inputs(_arguments(call))
+            self._add_inputs([*_arguments(call), *_key_of(call)])
             self._boxes[call] = self._sketch.add(self._box(call, steps.get(call)))
         for call in calls:  # only now, as `after` may make a cycle
             self._add_arrows(call)
@@ -156,6 +162,8 @@ class _NodeSketcher:
         for value in _values_in([*call._kwargs.values()]):
             role = STREAM * self._is_stream(value, call)
             self._connect(value, box, "until" if isinstance(call, RepeatNode) else role)
+        for key in _key_of(call):
+            self._connect(key, box, "key")
         if isinstance(call, RepeatNode) and region is not None:
             self._connect(call, self._boxes[region.entry], NEXT_TURN)
         for earlier in call._after:
@@ -177,7 +185,8 @@ class _NodeSketcher:
         return Box(Kind.STEP, call._label, self._actor(actors_of(call)[0], name))
 
     def _actor(self, key: Hashable, class_name: str) -> Actor:
-        return self._actors.setdefault(key, Actor(class_name, len(self._actors) + 1))
+        count = len(key._actors) if isinstance(key, Replicas) else None
+        return self._actors.setdefault(key, Actor(class_name, len(self._actors) + 1, "", count))
 
     def _connect(self, value: DAGNode, target: int, role: str) -> None:
         source = self._boxes[_maker(value)]

@@ -6,7 +6,7 @@ import shutil
 import struct
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,11 @@ class OpStats(NamedTuple):
     #: Of the messages that were queued whenever one was read.
     queued_sum: int = 0
     queued_peak: int = 0
+
+    @classmethod
+    def total(cls, parts: Sequence["OpStats"]) -> "OpStats":
+        sums = cls._make(map(sum, zip(*parts, strict=True)))
+        return sums._replace(queued_peak=max(part.queued_peak for part in parts))
 
 
 class Others(NamedTuple):

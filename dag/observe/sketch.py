@@ -12,7 +12,7 @@ from ..compiler.plan import ChannelPlan, CollectiveOp, Compute, Plan, Read
 from ..nodes.batching import Batching
 from ..nodes.patterns import leaves
 from .explain import reason_for
-from .snapshot import Place
+from .places import Places, host_of, is_pool, processes_of, with_replicas
 
 #: In place of a transport, for a value that stays in its process.
 LOCAL = "same actor"
@@ -35,10 +35,13 @@ class Actor(NamedTuple):
     class_name: str
     number: int
     host: str = ""
+    #: None unless it stands for replicas.
+    replicas: int | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.class_name}#{self.number}"
+        name = f"{self.class_name}#{self.number}"
+        return name if self.replicas is None else with_replicas(name, self.replicas)
 
 
 class Box(NamedTuple):
@@ -103,30 +106,35 @@ def branch_name(wanted: bool) -> str:
     return "if true" if wanted else "if false"
 
 
-def actors_in(plan: Plan, places: Mapping[int, Place]) -> tuple[dict[int, Actor], str]:
+def actors_in(plan: Plan, places: Places) -> tuple[dict[int, Actor], str]:
     """By party, and the driver's host."""
     # Numbered, since two hosts may have one address.
-    hosts = [f"host {host} ({places[party].host})" for party, host in enumerate(plan.hosts)]
-    if len(set(plan.hosts)) < 2:
-        hosts = [""] * (len(plan.actors) + 1)
-    actors = enumerate(plan.actors, start=1)
-    return {party: Actor(one.name, party, hosts[party]) for party, one in actors}, hosts[DRIVER]
+    present = {n: host_of(plan, places, n) for n in range(len(plan.hosts)) if not is_pool(plan, n)}
+    present |= {
+        n: one.replica.host for n, one in places.items() if one.replica and not one.has_left
+    }
+    hosts = {process: f"host {host} ({places[process].host})" for process, host in present.items()}
+    if len(set(present.values())) < 2:
+        hosts = dict.fromkeys(hosts, "")
+    actors = {}
+    for party, actor in enumerate(plan.actors, start=1):
+        processes = processes_of(plan, places, party)
+        host = " and ".join(dict.fromkeys(hosts[process] for process in processes))
+        count = len(processes) if is_pool(plan, party) else None
+        actors[party] = Actor(actor.name, party, host, count)
+    return actors, hosts[DRIVER]
 
 
-def sketch_plan(
-    flow: Flow, plan: Plan, places: Mapping[int, Place], has_details: bool = False
-) -> Sketch:
+def sketch_plan(flow: Flow, plan: Plan, places: Places, has_details: bool = False) -> Sketch:
     return _PlanSketcher(flow, plan, places, has_details).sketch()
 
 
 class _PlanSketcher:
     """The flow says what each step takes, and the plan on which channel that arrives."""
 
-    def __init__(
-        self, flow: Flow, plan: Plan, places: Mapping[int, Place], has_details: bool
-    ) -> None:
+    def __init__(self, flow: Flow, plan: Plan, places: Places, has_details: bool) -> None:
         self._flow = flow
-        self._plan = plan
+        self._plan, self._places = plan, places
         self._has_details = has_details
         self._actors, driver_host = actors_in(plan, places)
         self._sketch = Sketch(driver_host=driver_host)
@@ -203,7 +211,7 @@ class _PlanSketcher:
             arrow = arrow._replace(transport=self._plan.transport(channel, reader))
             if self._has_details:
                 depth = f"depth {channel.route.capacity}"
-                why = reason_for(self._plan, channel, reader)
+                why = reason_for(self._plan, self._places, channel, reader)
                 arrow = arrow._replace(details=(depth, *filter(None, why.split("; "))))
         elif not is_after and reader != DRIVER:
             boxes = self._sketch.boxes

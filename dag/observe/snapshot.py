@@ -1,20 +1,18 @@
 """All that the driver has learned of a graph at one moment, and its edges' two ends."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..compiler import mailbox
 from ..compiler.flow import DRIVER
 from ..compiler.mailbox import Take
 from ..compiler.plan import ChannelPlan, Plan, Read, Write
 from .latencies import Timings
 from .mailboxes import DriverReport, MailboxReport, Traffic
+from .places import Places, party_of
 from .readings import OpStats, Reading
-
-
-class Place(NamedTuple):
-    host: str
-    pid: int
 
 
 @dataclass(frozen=True)
@@ -34,8 +32,8 @@ class ActorState:
 @dataclass(frozen=True)
 class Snapshot:
     plan: Plan
-    #: By party.
-    places: Mapping[int, Place]
+    #: These two are by process, and have the replicas that have left.
+    places: Places
     actor_states: Mapping[int, ActorState]
     submitted: int
     completed: int
@@ -46,6 +44,8 @@ class Snapshot:
     timings: Timings
     #: In an unordered graph.
     driver: DriverReport | None = None
+    #: The pools that have had more replicas than `places` has.
+    forgotten: frozenset[int] = frozenset()
 
 
 class Edge(NamedTuple):
@@ -56,11 +56,13 @@ class Edge(NamedTuple):
     writing: OpStats | None
     reading: OpStats | None
     capacity: int
+    #: False if an end lacks the counts of a replica.
+    is_whole: bool = True
 
     @property
     def queued(self) -> int | None:
         """The two ends are read at slightly different times."""
-        if self.writing is None or self.reading is None:
+        if self.writing is None or self.reading is None or not self.is_whole:
             return None
         return max(self.writing.times - self.reading.times, 0)
 
@@ -69,22 +71,44 @@ def depth_of(plan: Plan, channel: ChannelPlan, stream_buffer_items: int) -> int:
     """How many messages can queue on it. In an unordered graph, that is for each execution."""
     if plan.dataflow is None:
         return channel.route.capacity
+    return stream_buffer_items if carries_stream(plan, channel) else 1
+
+
+def _writers_edges(plan: Plan, channel: ChannelPlan) -> list[mailbox.Edge]:
     writer = channel.route.writer
-    mailbox = plan.driver.mailbox if writer == DRIVER else plan.actors[writer - 1].mailbox
-    assert mailbox is not None
-    is_stream = any(edge.is_stream for edge in mailbox.edges if edge.channel == channel.route.id)
-    return stream_buffer_items if is_stream else 1
+    layout = plan.driver.mailbox if writer == DRIVER else plan.actors[writer - 1].mailbox
+    return [edge for edge in layout.edges if edge.channel == channel.route.id] if layout else []
+
+
+def carries_stream(plan: Plan, channel: ChannelPlan) -> bool:
+    """To a replica that takes single items, each is a single value."""
+    assert plan.dataflow is not None
+    pools = map(plan.dataflow.pool_of, (channel.route.writer, *channel.route.readers))
+    has_items = channel.has_lanes and any(pool.takes_items for pool in pools if pool)
+    return has_items or any(edge.is_stream for edge in _writers_edges(plan, channel))
+
+
+def channels_of(plan: Plan) -> list[ChannelPlan]:
+    """Those that carry values. A window has only a stream's end and its credit."""
+    if plan.dataflow is None or not plan.dataflow.pools:
+        return plan.edges()
+    edges = (edge for actor in plan.actors if actor.mailbox for edge in actor.mailbox.edges)
+    windows = {edge.channel for edge in edges if edge.is_window}
+    return [channel for channel in plan.edges() if channel.route.id not in windows]
 
 
 def edges_of(snapshot: Snapshot) -> Iterator[Edge]:
-    driver = snapshot.driver
+    driver, states = snapshot.driver, snapshot.actor_states.items()
     ends = _ordered_ends(snapshot) if driver is None else _unordered_ends(snapshot, driver)
-    for channel in snapshot.plan.edges():
+    unseen = {party_of(snapshot.places, n) for n, state in states if state.mailbox is None}
+    unseen |= snapshot.forgotten
+    for channel in channels_of(snapshot.plan):
         route = channel.route
         depth = depth_of(snapshot.plan, channel, driver.stream_buffer_items if driver else 0)
         for reader in route.readers:
             writing, reading = ends.get((route.id, route.writer)), ends.get((route.id, reader))
-            yield Edge(channel, reader, writing, reading, depth)
+            is_whole = not (channel.has_lanes and unseen & {route.writer, reader})
+            yield Edge(channel, reader, writing, reading, depth, is_whole)
 
 
 def _ordered_ends(snapshot: Snapshot) -> dict[tuple[int, int], OpStats]:
@@ -102,12 +126,12 @@ def _ordered_ends(snapshot: Snapshot) -> dict[tuple[int, int], OpStats]:
 
 def _unordered_ends(snapshot: Snapshot, driver: DriverReport) -> dict[tuple[int, int], OpStats]:
     """The mailbox has the counts, and the operations have the times."""
-    ends, plan = {}, snapshot.plan
+    ends, plan = defaultdict(list), snapshot.plan
     assert plan.driver.mailbox is not None
     for edge, traffic in zip(plan.driver.mailbox.edges, driver.traffic, strict=True):
-        ends[edge.channel or 0, DRIVER] = _end(traffic, 0)
-    for party, actor in enumerate(plan.actors, start=1):
-        state = snapshot.actor_states[party]
+        ends[edge.channel or 0, DRIVER].append(_end(traffic, 0))
+    for process, state in snapshot.actor_states.items():
+        actor = plan.actors[(party := party_of(snapshot.places, process)) - 1]
         if actor.mailbox is None or state.mailbox is None or state.reading is None:
             continue
         work = list(zip(actor.operations, state.reading.op_stats, strict=True))
@@ -116,8 +140,8 @@ def _unordered_ends(snapshot: Snapshot, driver: DriverReport) -> dict[tuple[int,
         for edge, traffic in zip(actor.mailbox.edges, state.mailbox.traffic, strict=True):
             if edge.channel is not None:
                 ns = writing.get(edge.channel, sum(taking.get(port, 0) for port, _ in edge.taps))
-                ends[edge.channel, party] = _end(traffic, ns)
-    return ends
+                ends[edge.channel, party].append(_end(traffic, ns))
+    return {end: OpStats.total(parts) for end, parts in ends.items()}
 
 
 def _end(traffic: Traffic, ns: int) -> OpStats:

@@ -18,8 +18,10 @@ from ..compiler.plan import (
     Write,
 )
 from .batches import BatchStats, batch_table, batches_of
+from .places import name_of, party_of, transport_of
 from .readings import Reading
-from .snapshot import Edge, Snapshot, edges_of
+from .replicas import PoolStats, pools_of, replica_table
+from .snapshot import Snapshot, edges_of
 from .streams import StreamStats, stream_table, streams_of
 from .waits import Activity, Waits
 
@@ -32,7 +34,7 @@ _Ends: TypeAlias = set[tuple[int, int]]
 
 @dataclass(frozen=True)
 class ActorStatus:
-    #: As in the plan: its class and number.
+    #: As in the plan: its class and number. A replica has a second number.
     name: str
     class_name: str
     host: str
@@ -138,6 +140,7 @@ class GraphStatus(text.Report):
     #: The executions that have paused because nobody reads their streams.
     paused: tuple[int, ...] = ()
     batches: tuple[BatchStats, ...] = ()
+    pools: tuple[PoolStats, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.completed:,} of {self.submitted:,} executions have finished"]
@@ -159,6 +162,7 @@ class GraphStatus(text.Report):
                 item = "" if step.item is None else f"{step.item:,}"
                 steps.append((step.label, step.actor, step.runs, item, step.activity))
             lines += ["", *text.table(steps, numeric=(3,))]
+        lines += replica_table(self.pools, has_times=False)
         lines += [*batch_table(self.batches), *stream_table(self.streams)]
         rows = [("edge", "from", "to", "transport", "written", "read", "queued")]
         for edge in self.edges:
@@ -196,7 +200,7 @@ def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
             label=edge.channel.label,
             writer=plan.party_name(edge.channel.route.writer),
             reader=plan.party_name(edge.reader),
-            transport=plan.transport(edge.channel, edge.reader),
+            transport=transport_of(plan, snapshot.places, edge.channel, edge.reader),
             written=None if edge.writing is None else edge.writing.times,
             read=None if edge.reading is None else edge.reading.times,
             queued=edge.queued,
@@ -205,7 +209,7 @@ def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
         for edge in found
     )
     if snapshot.driver is not None:
-        return _unordered_status(snapshot, found, edges, execution)
+        return _unordered_status(snapshot, edges, execution)
     fed = {(edge.channel.route.id, edge.reader) for edge in found if edge.queued}
     actors = tuple(_actor_status(snapshot, party, fed) for party in range(1, len(plan.actors) + 1))
     execution = snapshot.completed if execution is None else execution
@@ -216,13 +220,14 @@ def status_of(snapshot: Snapshot, execution: int | None = None) -> GraphStatus:
 
 
 def _unordered_status(
-    snapshot: Snapshot, found: Sequence[Edge], edges: tuple[EdgeStatus, ...], execution: int | None
+    snapshot: Snapshot, edges: tuple[EdgeStatus, ...], execution: int | None
 ) -> GraphStatus:
     assert snapshot.driver is not None
     waits, plan, states = Waits(snapshot), snapshot.plan, snapshot.actor_states
     actors = tuple(
         _status_for(snapshot, _absence(snapshot, party) or waits.activity(party))
         for party in states
+        if not snapshot.places[party].has_left
     )
     fields = snapshot.submitted, snapshot.completed, actors, edges, (), snapshot.why_closed
     status = GraphStatus(*fields, is_ordered=False, streams=streams_of(snapshot))
@@ -230,11 +235,15 @@ def _unordered_status(
         return status
     blocks, scopes = waits.blocks, waits.blocks.dataflow.scopes
     loops = tuple(
-        LoopStatus(blocks.scope_name(n), scopes[n].max_active or 0, tuple(active), tuple(waiting))
-        for state in states.values()
+        LoopStatus(
+            waits.loop_name(party, n), scopes[n].max_active or 0, tuple(active), tuple(waiting)
+        )
+        for party, state in states.items()
+        if not snapshot.places[party].has_left
         for n, (active, waiting) in (state.mailbox.places.items() if state.mailbox else ())
     )
-    batches = tuple(batches_of(snapshot, blocks, found))
+    batches = tuple(batches_of(snapshot, snapshot, blocks))
+    status = replace(status, pools=pools_of(snapshot, None, {}))
     status = replace(status, loops=loops, paused=tuple(snapshot.driver.paused), batches=batches)
     execution = waits.most_stuck() if execution is None else execution
     if execution is None or execution not in snapshot.driver.live:
@@ -244,7 +253,7 @@ def _unordered_status(
     steps = tuple(
         StepStatus(
             blocks[address].label,
-            plan.party_name(address.party),
+            name_of(plan, snapshot.places, address.party),
             blocks.when(address),
             progress.item if blocks.unit(address) else None,
             words,
@@ -295,8 +304,8 @@ def _status_for(snapshot: Snapshot, activity: Activity) -> ActorStatus:
     party, plan = activity.party, snapshot.plan
     actor_state = snapshot.actor_states[party]
     return ActorStatus(
-        name=plan.party_name(party),
-        class_name=plan.actors[party - 1].name,
+        name=name_of(plan, snapshot.places, party),
+        class_name=plan.actors[party_of(snapshot.places, party) - 1].name,
         host=snapshot.places[party].host,
         pid=snapshot.places[party].pid,
         state=activity.state,

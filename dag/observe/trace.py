@@ -13,8 +13,8 @@ from ..compiler.mailbox import PortMode, Put, Take
 from ..compiler.plan import Await, CollectiveOp, Compute, Operation, Plan, Read, Write
 from .blocks import Address, Blocks
 from .mailboxes import MailboxReport
+from .places import Places, name_of
 from .readings import Event, Reading
-from .snapshot import Place
 
 #: Viewers round times, and drop a span that then overlaps the next. So each ends this early.
 _GAP_NS = 2
@@ -66,11 +66,11 @@ def _bounds(probes: Sequence[Probe]) -> tuple[int, int]:
 
 
 def fit_clocks(
-    hosts: Sequence[int], *rounds: Mapping[int, Sequence[Probe]]
+    hosts: Mapping[int, int], *rounds: Mapping[int, Sequence[Probe]]
 ) -> Iterator[tuple[int, Clock]]:
     """By party. Actors on one host get one clock, or its error would dwarf a hop between them."""
     by_host: dict[int, list[int]] = defaultdict(list)
-    for party in {party for probes in rounds for party in probes}:
+    for party in {party for probes in rounds for party in probes if party in hosts}:
         by_host[hosts[party]].append(party)
     for parties in by_host.values():
         pooled = [[one for party in parties for one in probes.get(party, ())] for probes in rounds]
@@ -103,7 +103,7 @@ class Track(NamedTuple):
 @dataclass(frozen=True)
 class Recording:
     plan: Plan
-    places: Mapping[int, Place]
+    places: Places
     start_ns: int
     tracks: Mapping[int, Track]
     driver: Sequence[DriverEvent]
@@ -133,7 +133,7 @@ def write_trace(recording: Recording, file: IO[str]) -> None:
 
 def _trace_events(recording: Recording) -> Iterator[dict[str, Any]]:
     plan, origin = recording.plan, recording.start_ns
-    blocks = None if plan.dataflow is None else Blocks(plan)
+    blocks = None if plan.dataflow is None else Blocks(plan, recording.places)
     yield from _names(recording)
     writings: dict[tuple[int, int, int], _Span] = {}
     readings: list[_Span] = []
@@ -194,8 +194,8 @@ def _at(span: _Span, ns: int, phase: str) -> dict[str, Any]:
 
 
 def _names(recording: Recording) -> Iterator[dict[str, Any]]:
-    for party, (host, pid) in recording.places.items():
-        name = f"{recording.plan.party_name(party)} (pid {pid} on {host})"
+    for party, (host, pid, _) in recording.places.items():
+        name = f"{name_of(recording.plan, recording.places, party)} (pid {pid} on {host})"
         about = {"ph": "M", "pid": party + 1, "tid": party + 1}
         yield {**about, "name": "process_name", "args": {"name": name}}
         yield {**about, "name": "process_sort_index", "args": {"sort_index": party}}
@@ -223,7 +223,8 @@ def _drivers_span(plan: Plan, blocks: Blocks | None, event: DriverEvent) -> _Spa
     name = {"writing": "execute", "waiting": "get: waiting", "reading": "get: reading"}[kind]
     span = _Span(DRIVER, thread, name, kind, start, end, execution)
     if kind == "writing":
-        return span._replace(values=[(channel, 0) for channel in plan.driver.inputs.values()])
+        channels = {*plan.driver.inputs.values(), *plan.driver.sent}
+        return span._replace(values=[(channel, 0) for channel in channels])
     if kind == "waiting":
         return span
     if blocks is None:
@@ -248,7 +249,7 @@ def _taken(blocks: Blocks, party: int, port: int, item: int) -> list[tuple[int, 
 
 def _blocks_spans(blocks: Blocks, party: int, track: Track) -> Iterator[_Span]:
     """A viewer refuses spans that overlap on one track, so async steps are spread over others."""
-    operations, clock, report = blocks.plan.actors[party - 1].operations, track.clock, track.mailbox
+    operations, clock, report = blocks.operations_of(party), track.clock, track.mailbox
     events, batches = _with_batches(blocks, party, track.events)
     events += _with_unfinished(track._replace(events=()))
     timed = report.busy_ns if report else {}
@@ -271,7 +272,7 @@ def _blocks_spans(blocks: Blocks, party: int, track: Track) -> Iterator[_Span]:
         position: dict[str, Any] = {unit: event.item} if unit else {}
         if (batch := batches.get(event)) is not None:
             position |= {"calls": len(batch), "executions": list(dict.fromkeys(batch))}
-        label = blocks[address].label
+        label = blocks.label(address)
         for kind, start, end in _parts(operation, event):
             name = label if kind == "computing" else f"{label}: {kind}"
             ends = clock(start), clock(end)

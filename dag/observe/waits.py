@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from .. import text
 from ..compiler.flow import DRIVER
-from ..compiler.mailbox import Kind, Lag, PortMode, Put, Take
+from ..compiler.mailbox import Kind, Lag, Pool, PortMode, Put, Take
 from ..compiler.plan import CollectiveOp, Compute, Write
 from .blocks import STEP_KINDS, Address, Blocks
 from .mailboxes import Call, MailboxReport, Progress, Task
+from .places import name_of, processes_of
 from .readings import Reading
+from .replicas import calls_queued
 from .snapshot import Snapshot
 
 
@@ -45,9 +47,13 @@ class Waits:
 
     def __init__(self, snapshot: Snapshot) -> None:
         assert snapshot.driver is not None
-        self._states, self._driver = snapshot.actor_states, snapshot.driver
-        self.blocks = Blocks(snapshot.plan)
-        self._plan = snapshot.plan
+        self._plan, self._places, self._driver = snapshot.plan, snapshot.places, snapshot.driver
+        #: By process. A party is one too, unless it is a pool.
+        self._states = {
+            n: state for n, state in snapshot.actor_states.items() if not self._places[n].has_left
+        }
+        self.blocks = Blocks(snapshot.plan, snapshot.places)
+        self._queued_calls = calls_queued(snapshot)
         self._reports: dict[int, MailboxReport] = {
             party: state.mailbox for party, state in self._states.items() if state.mailbox
         }
@@ -100,8 +106,8 @@ class Waits:
         if reading.current is None:
             return None
         address = self.blocks.at(party, reading.current)
-        operation = self._plan.actors[party - 1].operations[reading.current]
-        label, kind, method = self.blocks[address].label, "running", None
+        operation = self.blocks.operations_of(party)[reading.current]
+        label, kind, method = self.blocks.label(address), "running", None
         if isinstance(operation, CollectiveOp):
             kind, label = "communicating", f"is in {label} with its other members"
         elif isinstance(operation, (Put, Write)):
@@ -160,7 +166,7 @@ class Waits:
         return call.method if type(call) is Compute else None
 
     def _step(self, address: Address, execution: int, item: int) -> str:
-        return f"{self.blocks[address].label} for {self.blocks.position(address, execution, item)}"
+        return f"{self.blocks.label(address)} for {self.blocks.position(address, execution, item)}"
 
     # One execution.
 
@@ -180,15 +186,18 @@ class Waits:
             return Causes(running, others)
         found = list(running)
         holders: list[int] = []
-        for scope, places in (p for r in self._reports.values() for p in r.places.items()):
-            if execution in places.waiting:
-                holders += places.holders
-                others.append(self._full_loop(scope, places.holders))
+        for party, report in self._reports.items():
+            for scope, places in report.places.items():
+                if execution in places.waiting:
+                    holders += places.holders
+                    others.append(self._full_loop(self.loop_name(party, scope), places.holders))
         found += [one for holder in holders for one in self._running.get(holder, ())]
         for party in self._reports:
             found += self._queued(party, execution)
             found += self._without_place(party, execution)
             found += self._without_batch(party, execution)
+        for pool in self.blocks.dataflow.pools:
+            found += self._held_back(pool, execution)
         # A collective, and a reservation for one, mostly wait for some other cause.
         found = [one for one in found if one.state != "communicating"] or found
         if not (found or others):
@@ -205,9 +214,15 @@ class Waits:
             for port in self._driver.paused.get(execution, ())
         ]
 
-    def _full_loop(self, scope: int, holders: Sequence[int]) -> str:
+    def loop_name(self, leader: int, scope: int) -> str:
+        """Each replica that leads a loop has places of its own."""
+        name = self.blocks.scope_name(scope)
+        is_replica = self._places[leader].replica is not None
+        return f"{name} on {name_of(self._plan, self._places, leader)}" if is_replica else name
+
+    def _full_loop(self, name: str, holders: Sequence[int]) -> str:
         words = (
-            f"{self.blocks.scope_name(scope)}, where it waits for a place: max_active is "
+            f"{name}, where it waits for a place: max_active is "
             f"{len(holders):,}, and the places are held by {text.executions(holders)}"
         )
         if paused := [holder for holder in holders if holder in self._driver.paused]:
@@ -217,10 +232,53 @@ class Waits:
     def _progress(self, address: Address, execution: int) -> Progress | None:
         """None if the actor cannot tell, or the execution is over there."""
         report = self._reports.get(address.party)
-        if report is None or execution not in report.executions:
+        if report is None:
             return None
-        blocks = report.executions[execution][1]
-        return blocks[address.block] if blocks else Progress("waiting", 0, "port", -1)
+        if (blocks := report.executions.get(execution, (0, None))[1]) is not None:
+            return blocks[address.block] if blocks else Progress("waiting", 0, "port", -1)
+        items = self._items_given(address.party, execution)
+        return Progress("waiting", min(items), "port", -1) if items else None
+
+    def _items_given(self, replica: int, execution: int) -> list[int]:
+        """Those of the calls that it has not finished."""
+        calls = self._driver.assigned.get(execution, ())
+        return [call.item for call in calls if call.replica == replica]
+
+    def _has_pool_passed(self, pool: Pool, block: int, execution: int, item: float) -> bool:
+        for call in self._driver.assigned.get(execution, ()):
+            if call.pool == pool.party and (call.item == item or not pool.takes_items):
+                is_oldest = call.item == min(self._items_given(call.replica, execution))
+                return is_oldest and self._has_passed(Address(call.replica, block), execution, item)
+        if pool.chooser == DRIVER:
+            return execution not in self._driver.held_back
+        choice = self.blocks.choice(pool, pool.chooser)
+        return self._has_passed(choice, execution, item if pool.takes_items else 0)
+
+    def _held_back(self, pool: Pool, execution: int) -> Iterator[Activity]:
+        """The replicas that have no room for a call, or else a chooser that has not noticed."""
+        choosers = [
+            chooser
+            for chooser in processes_of(self._plan, self._places, pool.chooser)
+            if chooser != DRIVER
+            if (progress := self._progress(self.blocks.choice(pool, chooser), execution))
+            if progress.phase == "suspended"
+        ]
+        if not (choosers or (pool.chooser == DRIVER and execution in self._driver.held_back)):
+            return
+        members = [
+            n for n in processes_of(self._plan, self._places, pool.party) if self._states[n].reading
+        ]
+        full = [self.activity(n) for n in members if self._queued_calls[n] >= pool.limit > 0]
+        # Without a key, the queue moves whenever any replica does.
+        latest = min((one.seconds or 0 for one in full), default=0)
+        if pool.is_keyed or len(full) == len(members):
+            for one in full:
+                words = f"has no room for {pool.label} of execution {execution}, as it {one.words}"
+                yield one._replace(words=words, seconds=one.seconds if pool.is_keyed else latest)
+        for own in filter(None, map(self._on_thread.get, choosers)):
+            if len(full) < len(members):
+                words = f"has yet to choose a replica for {pool.label} of execution {execution}"
+                yield own._replace(words=f"{words}, as it {own.words}")
 
     def _unfinished(self, party: int, execution: int) -> Iterator[tuple[Address, Progress]]:
         for address in self.blocks.of(party):
@@ -229,6 +287,8 @@ class Waits:
                 yield address, progress
 
     def _has_passed(self, address: Address, execution: int, item: float) -> bool:
+        if (pool := self.blocks.dataflow.pool_of(address.party)) is not None:
+            return self._has_pool_passed(pool, address.block, execution, item)
         if address.party not in self._reports:
             return False
         progress = self._progress(address, execution)
@@ -358,11 +418,15 @@ class Waits:
         """The actors that may have yet to hear something of it, or to say that they are done."""
         for party, state in self._states.items():
             own = self._on_thread[party]
+            if self._places[party].replica and not self._items_given(party, execution):
+                continue
             if state.reading is None:
                 yield Activity(party, "unknown", "cannot be seen from here")
             elif party not in self._reports:
                 yield self.activity(party)
-            elif own is not None and execution in self._reports[party].executions:
+            elif own is not None and (
+                self._places[party].replica or execution in self._reports[party].executions
+            ):
                 words = f"has yet to attend to execution {execution}, as it {own.words}"
                 yield own._replace(words=words)
 
@@ -375,7 +439,7 @@ class Waits:
 
     def steps(self, execution: int) -> Iterator[tuple[Address, Progress, str]]:
         """The user's steps, on the actors where the execution is not over, each with its state."""
-        for address in self.blocks:
+        for address in (one for party in self._states for one in self.blocks.of(party)):
             progress = self._progress(address, execution)
             if progress is not None and self.blocks[address].kind in STEP_KINDS:
                 yield address, progress, self._state(address, execution, progress)

@@ -27,8 +27,8 @@ from tensorwire.dag.compiler import Sizing, make_plan, trace
 from tensorwire.dag.observe import pictures
 from tensorwire.dag.observe.dot import to_dot
 from tensorwire.dag.observe.node_sketch import sketch_nodes
+from tensorwire.dag.observe.places import Place
 from tensorwire.dag.observe.sketch import sketch_plan
-from tensorwire.dag.observe.snapshot import Place
 from tensorwire.dag.observe.text_drawing import to_text
 from tests.support import scripts
 from tests.support.actors import Worker

@@ -9,7 +9,7 @@ import pytest
 from tensorwire.channels import CPUCommunicator
 from tensorwire.dag import InputNode
 from tensorwire.dag.observe.explain import explain
-from tensorwire.dag.observe.snapshot import Place
+from tensorwire.dag.observe.places import Place
 from tests.accelerators.test_placement import (
     CPU,
     GPU0,

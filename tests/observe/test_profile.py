@@ -304,9 +304,9 @@ def test_fitting_a_clock():
 
 def test_neighbours_share_a_clock_unless_theirs_differ():
     rounds = {1: probes(0, 5000, 2, 80), 2: probes(0, 5000, 80, 2)}
-    assert dict(fit_clocks([0, 1, 1], rounds)) == dict.fromkeys((1, 2), Clock(offset=5000))
+    assert dict(fit_clocks({1: 1, 2: 1}, rounds)) == dict.fromkeys((1, 2), Clock(offset=5000))
     rounds = {1: probes(0, 5000), 2: probes(0, 9000)}
-    assert [clock(0) for _, clock in sorted(fit_clocks([0, 1, 1], rounds))] == [5000, 9000]
+    assert [clock(0) for _, clock in sorted(fit_clocks({1: 1, 2: 1}, rounds))] == [5000, 9000]
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from tensorwire.dag.observe.block_sketch import sketch_blocks
 from tensorwire.dag.observe.dot import to_dot
 from tensorwire.dag.observe.explain import explain
 from tensorwire.dag.observe.node_sketch import sketch_nodes
+from tensorwire.dag.observe.places import Place
 from tensorwire.dag.observe.sketch import Kind
-from tensorwire.dag.observe.snapshot import Place
 from tensorwire.dag.observe.text_drawing import to_text
 from tests.dataflow.plans import Compiled, generator, step
 from tests.dataflow.test_random_plans import INPUT, Program, Term

@@ -403,6 +403,7 @@ static PyMethodDef Activation_methods[] = {
 static PyMemberDef Activation_members[] = {
     {"number", T_ULONGLONG, offsetof(Activation, number), READONLY, NULL},
     {"key", T_ULONGLONG, offsetof(Activation, key), READONLY, NULL},
+    {"held_inputs", T_OBJECT, offsetof(Activation, call.inputs), READONLY, NULL},
     {"began_ns", T_ULONGLONG, offsetof(Activation, began_ns), READONLY, NULL},
     {"changes", T_ULONGLONG, offsetof(Activation, changes), READONLY, NULL},
     {"missing", T_PYSSIZET, offsetof(Activation, missing), READONLY, NULL},

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +16,10 @@ from ...compiler.mailbox import PortMode
 from ...compiler.plan import Plan
 from ...observe.figures import GraphStats
 from ...observe.latencies import Timings
-from ...observe.mailboxes import DriverReport, MailboxReport, Traffic
+from ...observe.mailboxes import Assigned, Choices, DriverReport, MailboxReport, Traffic
+from ...observe.places import Place, Replica, host_of, is_pool, party_of
 from ...observe.readings import CounterFile, OpStats, Reading, peek
-from ...observe.snapshot import ActorState, Place, Snapshot
+from ...observe.snapshot import ActorState, Snapshot
 from ...observe.stats import stats_of
 from ...observe.status import GraphStatus, blame, status_of
 from ...observe.trace import Clock, Probe
@@ -34,6 +35,8 @@ _HASTY_SECONDS = 0.05
 _SPY_SECONDS = 3.0
 #: With no execution named, the actors of an unordered graph describe this many.
 _DESCRIBED = 64
+#: The figures of so many replicas that have left are kept.
+_REMEMBERED = 256
 
 #: Runs a function on each of these actors' hosts, with its arguments. None where that fails.
 CallBeside = Callable[[Callable[..., Any], Sequence[tuple[Placement, tuple[Any, ...]]]], list[Any]]
@@ -54,8 +57,15 @@ class Observer:
     ) -> None:
         """`placements` is by party. `result_table` is a ResultTable or an ExecutionTable."""
         self.plan = plan
-        self.places = {party: Place(at.address, at.pid) for party, at in enumerate(placements)}
-        self._placements = placements
+        self._placements = {n: at for n, at in enumerate(placements) if not is_pool(plan, n)}
+        #: By process, with the replicas that have left. It is replaced, and never changed.
+        self.places = {party: Place(at.address, at.pid) for party, at in self._placements.items()}
+        self._hosts = {at.machine: plan.hosts[party] for party, at in self._placements.items()}
+        self._joined: Counter[int] = Counter()
+        self._departed: deque[int] = deque()
+        self._forgotten: frozenset[int] = frozenset()
+        #: While a profile is being recorded: its limit on events.
+        self.event_limit = 0
         self._result_table = result_table
         self._mailbox: Mailbox | None = None if plan.dataflow is None else result_table.mailbox
         self.stream_buffer_items = 0 if self._mailbox is None else self._mailbox.max_items
@@ -84,10 +94,36 @@ class Observer:
 
     def add_member(self, member: int, party: int, placement: Placement) -> None:
         self.members[member] = party, placement
+        self._joined[party] += 1
+        host = self._hosts.setdefault(placement.machine, max(self._hosts.values()) + 1)
+        replica = Replica(party, self._joined[party], host, time.monotonic_ns())
+        self.places = self.places | {member: Place(placement.address, placement.pid, replica)}
 
     def remove_member(self, member: int) -> None:
+        """Before it is told to stop."""
         del self.members[member]
         self.counter_files.pop(member, None)
+        places = self.places.copy()
+        host, pid, replica = places[member]
+        assert replica is not None
+        places[member] = Place(host, pid, replica._replace(left_ns=time.monotonic_ns()))
+        self._departed.append(member)
+        if len(self._departed) > _REMEMBERED:
+            self.final_counters.pop(oldest := self._departed.popleft(), None)
+            self._forgotten |= {party_of(places, oldest)}
+            del places[oldest]
+        self.places = places
+
+    def on_joined(self, process: int, counters: CounterFile) -> None:
+        """Before it gets any work."""
+        self.counter_files[process] = counters
+        if limit := self.event_limit:
+            self.inquiries.ask([protocol.RECORD, limit], ANSWER_SECONDS, [process])
+
+    def on_final_counters(self, process: int, answer: Answer) -> None:
+        if (place := self.places.get(process)) is not None:
+            left_ns = place.replica.left_ns if place.replica else 0
+            self.final_counters[process] = answer._replace(sent_ns=left_ns or answer.sent_ns)
 
     def close(self) -> None:
         """A ref may outlive its graph, and must not hold the actors that the cluster made."""
@@ -157,7 +193,6 @@ class Observer:
         unordered graph whose steps are wanted."""
         if self.is_forked and self.close_reason is not None:
             raise self.close_reason.error()
-        parties = range(1, len(self.plan.actors) + 1)
         submitted, actor_states = self._result_table.submitted, {}
         question = [protocol.STATUS, spy_seconds is not None, about]
         for party, answer in self.inquiries.ask(question, seconds).items():
@@ -170,7 +205,9 @@ class Observer:
             reading, offset = Reading.parse(*answer.body[:2]), _offset(answer.probe)
             mailbox = answer.body[3] and MailboxReport.parse(answer.body[3])
             actor_states[party] = ActorState(reading, offset_ns=offset, mailbox=mailbox)
-        silent = [party for party in parties if party not in actor_states]
+        places = self.places
+        parties = [process for process in places if process != DRIVER]
+        silent = {party: places[party] for party in parties if party not in actor_states}
         actor_states |= self._peek(
             silent, asks_other_hosts and self.close_reason is None, spy_seconds or 0
         )
@@ -186,13 +223,14 @@ class Observer:
         why_closed = None if reason is None else str(reason.error()).strip().partition("\n")[0]
         return Snapshot(
             plan=self.plan,
-            places=self.places,
+            places=places,
             actor_states={party: actor_states.get(party, ActorState()) for party in parties},
             submitted=max(submitted, completed),
             completed=completed,
             results=results,
             why_closed=why_closed,
             dead=self.dead,
+            forgotten=self._forgotten,
             timings=Timings(*self._latencies.read()),
             driver=None if self._mailbox is None else self._describe(self._mailbox),
         )
@@ -210,22 +248,29 @@ class Observer:
             [activation.number for activation in live],
             paused,
             self.stream_buffer_items,
+            Choices.parse(*mailbox.loads()),
+            {
+                one.number: list(map(Assigned._make, calls))
+                for one in live
+                if (calls := one.calls())
+            },
+            {one.number for one in live if one.held_inputs is not None},
         )
 
     def _peek(
-        self, silent: Sequence[int], asks_other_hosts: bool, spy_seconds: float
+        self, silent: Mapping[int, Place], asks_other_hosts: bool, spy_seconds: float
     ) -> dict[int, ActorState]:
         by_host: dict[int, list[int]] = defaultdict(list)
-        for party in silent:
-            if party in self.counter_files:
-                by_host[self.plan.hosts[party]].append(party)
+        files = self.counter_files.copy()
+        placements = self._placements | {n: at for n, (_, at) in self.members.copy().items()}
+        for party in silent.keys() & files.keys() & placements.keys():
+            by_host[host_of(self.plan, silent, party)].append(party)
         local, call_beside = by_host.pop(self.plan.hosts[DRIVER], []), self._call_beside
-        groups, found = [local], [peek([self.counter_files[party] for party in local], spy_seconds)]
+        groups, found = [local], [peek([files[party] for party in local], spy_seconds)]
         if asks_other_hosts and by_host and call_beside is not None:
             groups += by_host.values()
             calls = [
-                (self._placements[own[0]], ([self.counter_files[p] for p in own], spy_seconds))
-                for own in groups[1:]
+                (placements[own[0]], ([files[p] for p in own], spy_seconds)) for own in groups[1:]
             ]
             found += call_beside(peek, calls)
         actor_states, now = {}, time.monotonic_ns()

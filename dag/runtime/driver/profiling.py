@@ -17,6 +17,7 @@ from ....channels._native._core import Entry
 from ....channels.arguments import check_count
 from ....channels.finalizers import on_collection
 from ...observe.mailboxes import MailboxReport
+from ...observe.places import Places, host_of, name_of
 from ...observe.readings import Reading, events_in
 from ...observe.trace import DriverEvent, Probe, Recording, Track, fit_clocks, write_trace
 from .. import protocol
@@ -61,6 +62,7 @@ class Profile:
             self._last_item = -1
             self._first_probes = self._probe()
             self._start_ns = time.monotonic_ns()
+            session.observer.event_limit = self._limit
             session.observer.inquiries.ask([protocol.RECORD, self._limit], ANSWER_SECONDS)
             self._watch_driver(session)
         except BaseException:
@@ -75,9 +77,16 @@ class Profile:
         observer = self._session.observer
         recorded_by = _stop(self._session, UPLOAD_SECONDS)
         last_probes = self._probe()
+        places = {
+            process: place
+            for process, place in observer.places.items()
+            if not (place.replica and 0 < place.replica.left_ns < self._start_ns)
+        }
+        recorded_by = {process: one for process, one in recorded_by.items() if process in places}
+        hosts = {process: host_of(observer.plan, places, process) for process in places}
         for party, answer in recorded_by.items():  # all that there is, if the graph has stopped
             last_probes[party].append(answer.probe)
-        clocks = dict(fit_clocks(observer.plan.hosts, self._first_probes, last_probes))
+        clocks = dict(fit_clocks(hosts, self._first_probes, last_probes))
         tracks, full = {}, []
         for party, (_sent, _received, (now, counters, recorded, fields)) in sorted(
             recorded_by.items()
@@ -91,21 +100,21 @@ class Profile:
             full += [party] * is_full
         driver, self._events = self._events[: self._limit], []
         recording = Recording(
-            observer.plan, observer.places, self._start_ns, tracks, driver, self._threads.copy()
+            observer.plan, places, self._start_ns, tracks, driver, self._threads.copy()
         )
         opener: Callable[..., IO[str]] = gzip.open if self.path.endswith(".gz") else open
         with _replacing(self._absolute) as path, opener(path, "wt", encoding="ascii") as file:
             write_trace(recording, file)
         if self._session_of() is not self._session:
             warnings.warn(f"{self.path} has nothing from after recover()", stacklevel=2)
-        missing = [party for party in observer.places if party and party not in tracks]
-        self._warn(missing, "{} has nothing from {}, which died or did not answer")
+        missing = [party for party in places if party and party not in tracks]
+        self._warn(places, missing, "{} has nothing from {}, which died or did not answer")
         full += [0] * (len(driver) >= self._limit)
-        self._warn(full, f"{{}} ends early for {{}}, at max_events={self._limit:,}")
+        self._warn(places, full, f"{{}} ends early for {{}}, at max_events={self._limit:,}")
 
-    def _warn(self, parties: list[int], message: str) -> None:
+    def _warn(self, places: Places, parties: list[int], message: str) -> None:
         if parties:
-            names = self._session.observer.plan.party_names(parties)
+            names = ", ".join(name_of(self._session.plan, places, party) for party in parties)
             warnings.warn(message.format(self.path, names), stacklevel=3)
 
     def _probe(self) -> dict[int, list[Probe]]:
@@ -178,6 +187,7 @@ class Profile:
 def _stop(session: Session, seconds: float) -> dict[int, Answer]:
     """What each actor has recorded."""
     try:
+        session.observer.event_limit = 0
         for name in ("submit", "submit_async", "resolve", "load"):
             vars(session).pop(name, None)
         answers = session.observer.inquiries.ask([protocol.RECORD, 0], seconds)

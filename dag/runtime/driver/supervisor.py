@@ -196,7 +196,7 @@ class Supervisor:
         self._soon(self._send_cancelled)
 
     def note_joined(self, process: int, counters: CounterFile, profiler: str | None) -> None:
-        self.observer.counter_files[process] = counters
+        self.observer.on_joined(process, counters)
         if profiler == TORCH_PROFILER:
             self.extra_stop_seconds = _TORCH_TRACE_SECONDS
 
@@ -351,10 +351,10 @@ class Supervisor:
         self._update_actors()
 
     def dismiss_replica(self, member: int, news: list[Any]) -> None:
+        self.observer.remove_member(member)
         for process, connection in self._leader.members.items():
             connection.send([protocol.STOP, [], []] if process == member else news)
         del self._peers[member]
-        self.observer.remove_member(member)
         self._update_actors()
         if member in self._running and self._reactor is not None:
             self._reactor.call_later(STOP_SECONDS, partial(self._forget_replica, member))
@@ -369,7 +369,8 @@ class Supervisor:
         self.actors = frozenset(peer.id for peer in self._peers.values())
 
     def _on_message(self, party: int, message: list[Any]) -> None:
-        if party not in self._peers and message[0] not in (protocol.STOPPED, protocol.ANSWER):
+        last_words = protocol.STOPPED, protocol.ANSWER, protocol.FINAL_COUNTERS
+        if party not in self._peers and message[0] not in last_words:
             return  # from a replica that has gone
         if message[0] == protocol.FAILED and self.control is not None:
             self._on_block_failure(
@@ -406,7 +407,7 @@ class Supervisor:
             self._inquiries.hear(party, message[1], message[2])
         elif message[0] == protocol.FINAL_COUNTERS:
             answer = Answer(self._closed_ns, time.monotonic_ns(), message[1])
-            self.observer.final_counters[party] = answer
+            self.observer.on_final_counters(party, answer)
         elif message[0] == protocol.CRASHED:
             self._close_for_death(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:

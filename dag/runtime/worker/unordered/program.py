@@ -75,6 +75,7 @@ class UnorderedProgram(BaseProgram):
         self.stopping, self.loading = self._stopping, self._loading
         self.turns = Turns()
         self.party, self._pools = assignment.party, [pool.party for pool in dataflow.pools]
+        self.is_replica = self.party in self._pools
         self._batchers = Batchers()
         self._joint_batchers: dict[int, JointBatcher] = {}
         batched = (block.operations for block in self.plan.blocks if block.batch)

@@ -30,6 +30,8 @@ def report(program: UnorderedProgram, executions: Sequence[int], has_stacks: boo
     return [
         mailbox.traffic(),
         len(mailbox.live()),
+        mailbox.submitted,
+        mailbox.loads(),
         mailbox.held_below,
         list(_executions(program, executions)),
         tasks,
@@ -43,7 +45,7 @@ def report(program: UnorderedProgram, executions: Sequence[int], has_stacks: boo
 
 def _batches(program: UnorderedProgram, executions: Sequence[int]) -> Iterator[Any]:
     wanted = set(executions)
-    live = [one for one in program.mailbox.live() if one.number in wanted]
+    live = [one for one in program.mailbox.live()[::-1] if one.number in wanted]  # oldest last
     for block, batcher in program.batchers().items():
         leaders = {
             call.queue.activation.number: task.activation.number
@@ -64,7 +66,9 @@ def _executions(program: UnorderedProgram, numbers: Sequence[int]) -> Iterator[A
     mailbox, blocks = program.mailbox, range(len(program.plan.blocks))
     # In this order, an execution that arrives meanwhile is not taken to be over.
     unheard = {n for n in numbers if n >= mailbox.submitted or n in mailbox.unseen}
-    live = {activation.number: activation for activation in mailbox.live()}
+    live = {activation.number: activation for activation in mailbox.live()[::-1]}
+    if program.is_replica:  # only the driver knows which calls are on their way
+        unheard.clear()
     for number in numbers:
         if (activation := live.get(number)) is not None:
             yield number, activation.changes, list(map(activation.progress, blocks))
