@@ -89,12 +89,18 @@ def carries_stream(plan: Plan, channel: ChannelPlan) -> bool:
 
 
 def channels_of(plan: Plan) -> list[ChannelPlan]:
-    """Those that carry values. A window has only a stream's end and its credit."""
+    """Those that carry the user's values, and not a pool's routes or its windows."""
     if plan.dataflow is None or not plan.dataflow.pools:
         return plan.edges()
-    edges = (edge for actor in plan.actors if actor.mailbox for edge in actor.mailbox.edges)
-    windows = {edge.channel for edge in edges if edge.is_window}
-    return [channel for channel in plan.edges() if channel.route.id not in windows]
+    layouts = filter(None, (plan.driver.mailbox, *(actor.mailbox for actor in plan.actors)))
+    hidden = {
+        edge.channel
+        for layout in layouts
+        for edge in layout.edges
+        if edge.route_of is not None
+        or (edge.block is not None and layout.blocks[edge.block].kind is mailbox.Kind.CHOOSE)
+    }
+    return [channel for channel in plan.edges() if channel.route.id not in hidden]
 
 
 def edges_of(snapshot: Snapshot) -> Iterator[Edge]:

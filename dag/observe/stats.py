@@ -243,8 +243,8 @@ def _edge_of(
     edges: dict[tuple[int, int], EdgeStats],
 ) -> EdgeStats | None:
     if blocks is not None and isinstance(operation, Take):
-        channels = [feed.edge.channel for feed in blocks.feeds[party, operation.port]]
-        found = [edges[channel, party] for channel in channels if channel is not None]
+        channels = [feed.edge.channel or 0 for feed in blocks.feeds[party, operation.port]]
+        found = [edges[channel, party] for channel in channels if (channel, party) in edges]
         return max(found, key=lambda edge: edge.bytes, default=None)
     if isinstance(operation, Write):
         return edges[operation.channel, plan.channels[operation.channel].route.readers[0]]
@@ -297,8 +297,8 @@ def _block_stats(
         if blocks[address].kind not in STEP_KINDS:
             continue
         feeds = [feed for port in blocks.arguments(address) for feed in blocks.feeds[party, port]]
-        channels = {feed.edge.channel for feed in feeds}
-        read = [edges[channel, party] for channel in channels if channel is not None]
+        channels = {feed.edge.channel or 0 for feed in feeds}
+        read = [edges[channel, party] for channel in channels if (channel, party) in edges]
         written = [
             max(edges[channel, to].bytes for to in plan.channels[channel].route.readers)
             for channel in blocks.channels_from(address)

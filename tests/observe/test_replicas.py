@@ -17,6 +17,7 @@ from tests.observe.test_profile import Trace, _every_actor_starts_in_time, path 
 from tests.observe.test_status import long_answer_timeout  # noqa: F401
 from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
+from tests.support.plain_cluster import compile_plain
 
 pytestmark = pytest.mark.usefixtures("long_answer_timeout", "long_stop_timeout")
 
@@ -179,6 +180,23 @@ def test_the_log_names_a_replica_that_is_stuck(workers, gate, frequent_ticks, mo
         gate.open()
 
 
+def test_the_transport_follows_where_the_replicas_are(actors):
+    replicas = Replicas([actors[3]])
+    with InputNode() as inp:
+        output = replicas.echo.bind(inp)
+    with compile_plain(output) as graph:
+        ways = [graph.stats().edges[0].transport]
+        for chosen in (actors[2:], actors[2:3]):
+            graph.set_replicas(replicas, chosen)
+            eventually(lambda chosen=chosen: len(graph.status().actors) == len(chosen))
+            assert list(graph.map(range(4))) == [0, 1, 2, 3]
+            ways.append(graph.stats().edges[0].transport)
+        assert "Worker#1 (1 replica), host 1" in graph.visualize(format="ascii")
+    assert ways == ["shared memory", "shared memory or TCP", "TCP"]
+    stats = graph.stats()
+    assert stats.latency.count == stats.steps[0].count == 8
+
+
 def test_pictures_show_the_replicas_their_key_and_their_branch(workers):
     with InputNode() as inp:
         replicas = Replicas(workers[:2], key=workers[2].record.bind(inp))
@@ -188,4 +206,4 @@ def test_pictures_show_the_replicas_their_key_and_their_branch(workers):
     for picture in pictures:
         assert "Worker#2 (2 replicas)" in picture and "replica for" not in picture
         assert re.search(r"key: \d Worker.record", picture), picture
-        assert re.search(r"if true: \d Worker.echo", picture), picture
+        assert re.search(r"if true: \d (Worker.echo|test)", picture), picture

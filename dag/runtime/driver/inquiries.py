@@ -74,6 +74,12 @@ class Inquiries:
             if not inquiry.sent_ns:
                 inquiry.is_answered.set()
 
+    def forget(self, party: int) -> None:
+        """Its connection has ended, and the graph goes on."""
+        for inquiry in self._open.copy().values():
+            if inquiry.sent_ns.pop(party, None) is not None and not inquiry.sent_ns:
+                inquiry.is_answered.set()
+
     def close(self) -> None:
         self._is_closed = True
         for inquiry in self._open.copy().values():

@@ -361,6 +361,7 @@ class Supervisor:
 
     def _forget_replica(self, member: int) -> None:
         self._leader.drop(member)
+        self._inquiries.forget(member)
         self._running.discard(member)
         if self.close_reason is not None and not self._running:
             self._finish()
