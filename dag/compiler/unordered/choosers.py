@@ -44,6 +44,7 @@ class _Chooser:
         pool.can_start = own == pool.guards and first.scope is pool.scope and not first.iterators
         if not pool.takes_items:
             needed = [one.initial if isinstance(one, State) else one for one in needed]
+        pool.can_start &= not any(map(self._is_later, needed))
         needed = [one for one in needed if not self._is_later(one)]
         pool.awaited = [
             one

@@ -53,8 +53,9 @@ class Homes:
         parties = self._parties.get(source, [])
         if len(parties) != 1:
             return None
-        pool = self._pools.get(parties[0])  # a call of one item cannot hold a loop's state
-        return None if pool and pool.takes_items and not isinstance(source, Output) else parties[0]
+        pool = self._pools.get(parties[0])
+        is_there = pool is None or isinstance(source, Output) or _hosts(pool, source)
+        return parties[0] if is_there else None
 
     def best(self, source: Source, guest: Task | None = None) -> int | None:
         """A state's later values outnumber its first. A pool is chosen only for a `guest` that it
@@ -73,8 +74,9 @@ class Homes:
         return next(filter(None, parties), None) or self.any_actor()
 
 
-def _hosts(pool: Pool, task: Task) -> bool:
-    is_sure = is_prefix(pool.guards, task.guards) and pool.loop in (None, task.scope)
+def _hosts(pool: Pool, guest: Task | Source) -> bool:
+    """A call of one item cannot hold a loop's state."""
+    is_sure = is_prefix(pool.guards, guest.guards) and pool.loop in (None, guest.scope)
     return is_sure and not pool.takes_items
 
 

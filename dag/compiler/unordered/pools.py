@@ -43,6 +43,7 @@ def form_pools(network: Network, binder: Binder) -> None:
         pool = _pool_of(own, indirect.isdisjoint(own), binder)
         network.pools[pool.party] = pool
     _move_built_ins(network, binder)
+    _await_shared_turns(network, binder)
 
 
 def _replicas_of(task: Task) -> object:
@@ -116,11 +117,33 @@ def _move_built_ins(network: Network, binder: Binder) -> None:
         task.site = moved[site]
         for position, (other, lag) in enumerate(task.follows):
             if lag is Lag.END and other in staying:  # only all the calls together have an end
-                label, place = f"end of {other.label}", (other.scope, other.guards, other.loop)
-                end = Task(Kind.FORWARD, label, task.line, *place, task.site)
-                end.args, end.after = (binder.constant(None, label),), [Output(other)]
-                network.tasks.append(end)
-                task.follows[position] = end, lag
+                task.follows[position] = _add_end(network, binder, other, task.site), lag
+
+
+def _await_shared_turns(network: Network, binder: Binder) -> None:
+    """A call of one turn does not tell the loop's leader of its end. So some task of the loop must
+    wait for it, or the execution would give up its place while the step runs."""
+    entries = {task.loop: task for task in network.tasks if task.kind is Kind.ENTER}
+    awaited = {
+        source.task
+        for task in network.tasks
+        for source in (*task.sources(), *task.after)
+        if isinstance(source, Output) and not task.is_template
+        if (task.loop, task.guards) == (source.task.loop, source.guards)
+    }
+    for pool in network.pools.values():
+        for step in pool.steps if pool.takes_items else ():
+            if step.loop is not None and step.loop.max_active and step not in awaited:
+                _add_end(network, binder, step, entries[step.loop].site)
+
+
+def _add_end(network: Network, binder: Binder, task: Task, site: Site | None) -> Task:
+    """It runs there after each item of the task."""
+    label = f"end of {task.label}"
+    end = Task(Kind.FORWARD, label, task.line, task.scope, task.guards, task.loop, site)
+    end.args, end.after = (binder.constant(None, label),), [Output(task)]
+    network.tasks.append(end)
+    return end
 
 
 def _stays(task: Task, pool: Pool, staying: set[Task]) -> bool:
