@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--faults", type=int, default=500, help="how many trials (500)")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--first", type=int, default=0, help="the first trial's number, to replay")
+    parser.add_argument("--only", default="", help="only the faults with this in their names")
     arguments = parser.parse_args()
 
     def log(line):
@@ -30,7 +31,8 @@ def main():
         local_ray.start_nodes(nodes.COUNT, log_to_driver=False)
     else:
         local_ray.start(log_to_driver=False)
-    counts = run(arguments.seed, range(arguments.first, arguments.first + arguments.faults), log)
+    numbers = range(arguments.first, arguments.first + arguments.faults)
+    counts = run(arguments.seed, numbers, log, only=arguments.only)
     for name, count in counts.most_common():
         print(f"{count:7} {name.replace('_', ' ')}")
     print(f"{arguments.faults} faults: none wrong, hung or leaked")

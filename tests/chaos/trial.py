@@ -54,9 +54,9 @@ class AsyncSubject(Subject, AsyncSteps):
     pass
 
 
-def new_actor(kind=Subject, **options):
+def new_actor(kind=Subject, *args, **options):
     defaults = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 0}
-    return ray.remote(kind).options(**defaults | next_place() | options).remote()
+    return ray.remote(kind).options(**defaults | next_place() | options).remote(*args)
 
 
 def ask(actor, method):
@@ -73,8 +73,9 @@ def bind_on(actors):
 
 
 class Trial:
-    def __init__(self, actors, rng):
-        self.actors, self.rng = actors, rng
+    def __init__(self, actors, fleet, rng):
+        """`fleet` has other actors, for the faults that strike replicas."""
+        self.actors, self.fleet, self.rng = actors, fleet, rng
         self.recipe = random_graphs.random_recipe(rng, ACTORS)
         self.target = rng.choice(random_graphs.actors_of(self.recipe))
         self.checked = 0

@@ -107,7 +107,7 @@ class Execution:
             yield compute(index) if self._is_chosen(node, index) else SKIPPED
 
     def _arguments(self, node, index):
-        values = self._values([*node.args, *node.after], index)
+        values = self._values([*node.args, *node.after, node.pool and node.pool.key], index)
         args, kwargs = node.pack(values[: len(node.args)])
         self.calls[node].append((index, hash_of(args, kwargs)))
         return args, kwargs

@@ -3,12 +3,29 @@
 from collections import defaultdict
 
 from tensorwire.channels.platform import Placement
-from tensorwire.dag import ClassMethodNode
+from tensorwire.dag import ClassMethodNode, Replicas
 from tensorwire.dag.compiler import Sizing, make_plan, trace
 from tensorwire.dag.compiler.mailbox import ROOT, Iterate, Kind, Lag, PortMode, Put, Take
 from tensorwire.dag.compiler.plan import Compute, Write
 from tensorwire.dag.nodes.base import upstream_first
 from tensorwire.dag.nodes.patterns import assemble
+from tests.support.plain_cluster import PlainActor
+
+
+class _Unstarted(PlainActor):
+    def __init__(self, name):
+        self._name = name
+
+
+def replicas(name, key=None):
+    return Replicas([_Unstarted(name)], key)
+
+
+def replicate(node, on):
+    """As if the step had been bound on these Replicas."""
+    node._replicas = on
+    if on._key is not None:
+        node._depend_on(on._key)
 
 
 def step(name, *args, returns=None, **kwargs):
@@ -70,7 +87,9 @@ class Compiled:
 
 
 class _Execution:
-    """Runs whatever is ready. When nothing is, the first stream that is waited for has ended."""
+    """Runs whatever is ready. When nothing is, the first stream that is waited for has ended.
+
+    Each pool has one member."""
 
     def __init__(self, compiled, call):
         self.compiled, self.plan, self.call = compiled, compiled.plan, call
@@ -87,9 +106,9 @@ class _Execution:
 
     def run(self, value):
         driver = self.plan.driver
-        for channel, given in ((driver.inputs.get(None), value), (driver.start, None)):
-            if channel is not None:
-                self.write(channel, 0, given)
+        for edge in driver.mailbox.edges:
+            if not edge.taps:
+                self.write(edge.channel, 0, value if edge.channel in driver.sent else None)
         while sum(self.advance(*block, False) for block in self.blocks) or any(
             self.advance(*block, True) for block in self.blocks
         ):
@@ -114,9 +133,16 @@ class _Execution:
         for reader in route.readers:
             mailbox = self.compiled.mailboxes[reader]
             (edge,) = [edge for edge in mailbox.edges if edge.channel == channel]
-            (link,) = [link for link in mailbox.links if link.peer == route.writer]
             assert (edge.is_stream, edge.is_back_edge) == (out.is_stream, out.is_back_edge)
-            assert link.incoming is not None and (link.outgoing is not None or not edge.is_stream)
+            pool_of = self.plan.dataflow.pool_of
+            for one, other in ((route.writer, reader), (reader, route.writer)):
+                assert not pool_of(one) or other in (0, *pool_of(one).neighbours)
+            if pool_of(reader):
+                assert out.route_port is not None or route.writer == 0
+            elif not pool_of(route.writer):
+                (link,) = [link for link in mailbox.links if link.peer == route.writer]
+                assert link.incoming is not None
+                assert link.outgoing is not None or not edge.is_stream
             self.deliver(reader, edge, index, value)
 
     def is_off(self, party, block):
@@ -134,7 +160,14 @@ class _Execution:
         needs_end = block.kind is Kind.EMIT or any(isinstance(op, Iterate) for op in operations)
         modes = [mailbox.ports[port].mode for port in block.ports]
         assert (PortMode.ITEMS in modes) == (block.scope != ROOT) or block.kind is Kind.ADVANCE
-        if not operations or needs_end > is_quiet or (index and PortMode.ITEMS not in modes):
+        pool = self.plan.dataflow.pool_of(party)
+        if pool and pool.takes_items:  # an item that is skipped has no call
+            index = min((i for i in self.items[party, block.ports[0]] if i >= index), default=index)
+        if (
+            block.kind is Kind.ITERATOR
+            or needs_end > is_quiet
+            or (index and PortMode.ITEMS not in modes)
+        ):
             return False
         if self.is_off(party, block):
             return False
@@ -145,15 +178,25 @@ class _Execution:
                 return False
             taken[port] = self.items[party, port][at]
             if mailbox.ports[port].wanted is not None and taken[port] != mailbox.ports[port].wanted:
-                self.next[party, number] += 1
+                self.next[party, number] = index + 1
                 return True
         for other, lag in block.follows:
             is_behind = lag is not Lag.END and self.next[party, other] <= index - lag
             if is_behind and not self.is_off(party, mailbox.blocks[other]):
                 return False
-        self.next[party, number] += 1
-        self.perform(party, number, index, operations, taken)
+        self.next[party, number] = index + 1
+        if block.kind is Kind.CHOOSE:
+            self.choose(party, number, index)
+        else:
+            self.perform(party, number, index, operations, taken)
         return True
+
+    def choose(self, party, number, index):
+        for edge in self.compiled.mailboxes[party].edges:
+            if edge.block == number and not edge.is_window:
+                self.deliver(party, edge, index, None)
+                if edge.channel is not None:
+                    self.write(edge.channel, index, None)
 
     def perform(self, party, number, index, operations, taken):
         actor, constants = self.plan.actors[party - 1], self.compiled.bindings.constants

@@ -22,6 +22,18 @@ class Scope:
     has_max_active: bool = False
 
 
+@dataclass(eq=False)
+class Pool:
+    """Stands for a `Replicas`."""
+
+    number: int
+    is_async: bool
+    key: "Node | None" = None
+
+    def __repr__(self):
+        return f"replicas{self.number}" + (f"(key={self.key})" if self.key else "")
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """`kind` is a method of `Steps` or `AsyncSteps`, or one of the kinds in `Binder`."""
@@ -52,6 +64,8 @@ class Node:
     #: For a state: its value in the next turn. For a loop: `until`.
     next: Any = None
     options: dict = field(default_factory=dict)
+    #: If it has one, it runs there and not on `actor`.
+    pool: Pool | None = None
 
     def __repr__(self):
         return f"n{self.number}"
@@ -77,10 +91,16 @@ class Program:
     also: list = field(default_factory=list)
     #: Lists of steps that must make the same calls.
     in_lockstep: list = field(default_factory=list)
+    #: Each execution has one of these.
+    priorities: tuple = (0,)
 
     @property
     def steps(self):
         return [node for node in self.nodes if node.traits]
+
+    @property
+    def pools(self):
+        return list(dict.fromkeys(step.pool for step in self.steps if step.pool))
 
     def __str__(self):
         lines = [f"program {self.name}: {self.outputs}, also {self.also}, {self.options}"]
@@ -88,7 +108,7 @@ class Program:
             facts = {name: getattr(node, name) for name in ("guards", "after", "iterated", "next")}
             facts |= node.options | {"scope": node.scope and node.scope.source}
             shown = ", ".join(f"{name}={value}" for name, value in facts.items() if value)
-            step = f" on {node.actor} {node.traits[1:]}" if node.traits else ""
+            step = f" on {node.pool or node.actor} {node.traits[1:]}" if node.traits else ""
             lines.append(f"  {node} = {node.method or node.kind}{node.args}{step} {shown}")
         return "\n".join(lines)
 
@@ -417,11 +437,17 @@ def random_program(rng, name, is_async, most=6, has_tensors=False):
     return _Maker(rng, name, is_async, has_tensors).make(most)
 
 
-class Binder:
-    """`bind(actor, method, returns, args, kwargs)` binds a step."""
+def bind_method(actor, name, returns, args, kwargs):
+    method = getattr(actor, name)
+    return (method.options(num_returns=returns) if returns > 1 else method).bind(*args, **kwargs)
 
-    def __init__(self, program, bind):
-        self._bind, self._bound = bind, {}
+
+class Binder:
+    """`bind(actor, method, returns, args, kwargs)` binds a step. `members` is by pool."""
+
+    def __init__(self, program, bind, members=None):
+        self._bind, self._bound, self._members = bind, {}, members
+        self.replicas = {}
         with dag.InputNode() as self._input:
             self._bind_all(program.body)
             outputs = self._values(program.outputs)
@@ -443,11 +469,18 @@ class Binder:
             args = (len(iterators), *iterators, *args)
         if local := node.options.get("local"):
             args = (node.traits, self._bound[local], *args)
-            value, self._bound[local, "next"] = self._bind(node.actor, "keep", 2, args, kwargs)
+            value, self._bound[local, "next"] = self._call(node, 2, args, kwargs)
             return value
-        bound = self._bind(node.actor, node.method, 1, (node.traits, *args), kwargs)
+        bound = self._call(node, 1, (node.traits, *args), kwargs)
         bound.after(*self._values(node.after))
         return bound.with_tensor_transport("accelerator") if node.traits.is_tensor else bound
+
+    def _call(self, node, returns, args, kwargs):
+        if (pool := node.pool) is None:
+            return self._bind(node.actor, node.method, returns, args, kwargs)
+        if pool not in self.replicas:
+            self.replicas[pool] = dag.Replicas(self._members[pool], self._bound.get(pool.key))
+        return bind_method(self.replicas[pool], node.method, returns, args, kwargs)
 
     def input(self, _node):
         return self._input[0]

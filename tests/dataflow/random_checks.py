@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from ray.exceptions import TaskCancelledError
@@ -13,7 +13,7 @@ from tensorwire.dag import CompileError
 from tests.support.random_graphs import StepFailed
 
 from .interpreter import EMPTY, END, Execution, Failed, inputs
-from .programs import Binder
+from .programs import Binder, bind_method
 from .random_steps import digest
 
 #: Many times what an execution takes on a loaded machine.
@@ -21,13 +21,7 @@ PATIENCE = 60
 
 
 def bind_on_ray(actors):
-    def bind(actor, method, returns, args, kwargs):
-        method = getattr(actors[actor], method)
-        return (method.options(num_returns=returns) if returns > 1 else method).bind(
-            *args, **kwargs
-        )
-
-    return bind
+    return lambda actor, *call: bind_method(actors[actor], *call)
 
 
 def compile_program(program, bind, compile_graph=lambda output, **kw: output.compile(**kw)):
@@ -48,7 +42,7 @@ class Run:
         self.program, self.expected = program, Execution(program, number)
         self.rng = rng = random.Random(f"{program.name}/{number}")
         self.or_fails_with = or_fails_with
-        self.is_cancelled, self.checked = False, 0
+        self.is_cancelled, self.is_struck, self.checked = False, False, 0
         self._cancels_at = rng.randint(0, 6) if rng.random() < 0.2 else None
         #: How many items are read of each output before it is dropped. None is all.
         self._limits = [
@@ -66,7 +60,10 @@ class Run:
             not self.leaves_early
             or any(isinstance(self.expected.cells(n)[-1], Failed) for n in kept + program.also)
         )
-        self._refs = graph.execute(*inputs(number))
+        priority = random.Random(f"{program.name}/{number}/priority").choice(program.priorities)
+        self._refs = (graph.options(priority=priority) if priority else graph).execute(
+            *inputs(number)
+        )
         if len(program.outputs) == 1:
             self._refs = [self._refs]
 
@@ -74,7 +71,9 @@ class Run:
     def is_whole(self):
         """Whether nothing cut it short. Dropping all of a stream's refs cancels."""
         is_dropped = None not in self._limits and any(n.scope for n in self.program.outputs)
-        return not (self.is_cancelled or is_dropped or self.expected.failures)
+        is_read = all(limit is None for limit in self._limits)
+        may_be_struck = self.is_struck or (self.or_fails_with and not is_read)
+        return not (self.is_cancelled or is_dropped or may_be_struck or self.expected.failures)
 
     def read(self):
         """Refs that will be dropped go first, since `get` waits for the whole execution."""
@@ -122,7 +121,7 @@ class Run:
         if isinstance(error, StepFailed):
             is_right = getattr(error, "cause", error).args[0] in failures
         elif isinstance(error, self.or_fails_with):
-            is_right, is_steps = True, False
+            is_right, is_steps, self.is_struck = True, False, True
         elif isinstance(error, TaskCancelledError):
             is_right, is_steps = self.is_cancelled, False
         else:
@@ -171,7 +170,8 @@ class Run:
     def _check_place_of_error(self, node, index):
         cells = self.expected.cells(node)
         is_in_place = isinstance(cells[-1], Failed) and cells[-1].is_in_place
-        if is_in_place and len(self.expected.failures) == 1 and not self.is_cancelled:
+        is_alone = len(self.expected.failures) == 1 and not self.or_fails_with
+        if is_in_place and is_alone and not self.is_cancelled:
             assert index == len(cells) - 1, f"{index} of {len(cells) - 1} items before the error"
 
     def _compare(self, found, node, index):
@@ -217,10 +217,15 @@ def _match_calls(run, made):
     matched = {}
     for step, calls in made.items():
         expected, where = run.expected.calls[step], f"{step} of execution {run.expected.number}"
-        pairs = list(zip(calls, expected, strict=False))
-        assert all(call.key == key for call, (_, key) in pairs), f"{where} had wrong arguments"
-        matched[step] = {item: call for call, (item, _) in pairs}
-        if not _is_endless(step):
+        # Replicas take items side by side, so some may have begun after one that failed.
+        may_overrun = _is_endless(step) or (step.pool and step.scope and run.expected.failures)
+        if step.pool:
+            matched[step] = _match_in_any_order(calls, expected, may_overrun, where)
+        else:
+            pairs = list(zip(calls, expected, strict=False))
+            assert all(call.key == key for call, (_, key) in pairs), f"{where} had wrong arguments"
+            matched[step] = {item: call for call, (item, _) in pairs}
+        if not may_overrun:
             assert len(calls) <= len(expected), f"{where} ran {len(calls)} of {len(expected)} times"
             is_needed = not run.leaves_early or step in run.program.also
             if run.is_whole and (is_needed or step.scope is None):
@@ -228,15 +233,22 @@ def _match_calls(run, made):
     return matched
 
 
+def _match_in_any_order(calls, expected, may_overrun, where):
+    """An item has None if others have the same arguments."""
+    made, due = Counter(call.key for call in calls), Counter(key for _, key in expected)
+    assert may_overrun or made <= due, f"{where} ran twice, or had wrong arguments"
+    by_key = {call.key: call if made[call.key] == due[call.key] == 1 else None for call in calls}
+    return {item: by_key[key] for item, key in expected if key in by_key}
+
+
 def _check_order(program, matched):
     """Bind order within a scope on an actor, `after`, and no turn before the last one's `until`."""
 
     def check(earlier, its_item, step, item):
-        if before := matched[earlier].get(its_item):
-            call = matched[step][item]
+        if (before := matched[earlier].get(its_item)) and (call := matched[step][item]):
             assert before.end <= call.start, f"{step} began item {item} before {earlier}: {call}"
 
-    plain = [step for step in program.steps if step.kind in ("call", "keep")]
+    plain = [step for step in program.steps if step.kind in ("call", "keep") and not step.pool]
     for step in program.steps:
         earlier_steps = list(step.after)
         if step in plain:
@@ -245,10 +257,9 @@ def _check_order(program, matched):
         for item in matched[step]:
             for earlier in earlier_steps:
                 check(earlier, item if earlier.scope else 0, step, item)
-            for earlier in step.after:
-                assert (item if earlier.scope else 0) in matched[earlier] or _is_endless(step), (
-                    f"{step} ran item {item} without {earlier}"
-                )
+            for earlier in step.after if matched[step][item] and not _is_endless(step) else ():
+                its_item = item if earlier.scope else 0
+                assert its_item in matched[earlier], f"{step} ran item {item} without {earlier}"
             loop = step.scope and step.scope.source
             if loop and loop.kind == "loop" and loop.next and step.number < _end_of(loop):
                 check(loop.next, item - 1, step, item)
@@ -277,9 +288,12 @@ def _check_max_active(program, runs, calls):
     for loop in program.nodes:
         if loop.kind == "loop" and loop.options["max_active"]:
             steps = [s for s in program.nodes[loop.number : _end_of(loop)] if s.traits]
-            names = [step.traits.name + suffix for step in steps for suffix in ("", " state")]
             changes = []
             for run in runs:
+                # A replica that was given one turn may be finishing it after the loop is cut short.
+                is_cut = run.leaves_early or not run.is_whole
+                held = [s for s in steps if not (is_cut and s.pool and s.kind == "call")]
+                names = [step.traits.name + suffix for step in held for suffix in ("", " state")]
                 if own := [call for name in names for call in calls[name, run.expected.number]]:
                     changes += [(min(c.start for c in own), 1), (max(c.end for c in own), -1)]
             most = max(itertools.accumulate(change for _, change in sorted(changes)), default=0)

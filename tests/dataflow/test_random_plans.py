@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from tensorwire.dag import CompileError, InputNode, Loop, MultiOutputNode, cond
+from tensorwire.dag import CompileError, DAGNode, InputNode, Loop, MultiOutputNode, cond
 
-from .plans import Compiled, generator, step
+from .plans import Compiled, generator, replicas, replicate, step
 
 INPUT = 7
 
@@ -40,9 +40,13 @@ class Term(NamedTuple):
 class Program:
     """`known` has the terms that can be used. In a loop or a branch, `fixed` is its scope."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, has_replicas=False):
         self.random = random.Random(seed)
         self.steps = []
+        #: A generator of its own, so that the program is the same with and without replicas.
+        self.placing = random.Random(f"{seed}/replicas")
+        odds = self.placing.choice([0.4, 0.7, 1]) * has_replicas
+        self.replicas = {name: replicas(name) for name in "ABC" if self.placing.random() < odds}
 
     def pick(self, known, length):
         usable = [term for term in known if term.length in (None, length)]
@@ -58,6 +62,11 @@ class Program:
         method = f"{kind}{len(self.steps)}"
         node = bind(f"{self.random.choice('ABC')}.{method}", *(arg.node for arg in args))
         self.steps.append(node)
+        if (on := self.replicas.get(node._actor)) and self.placing.random() < 0.9:
+            keys = [arg.node for arg in args if isinstance(arg.node, DAGNode)]
+            keys = [key for key in keys if not key._label.endswith("iterator()")]
+            is_keyed = keys and self.placing.random() < 0.15
+            replicate(node, replicas(node._actor, self.placing.choice(keys)) if is_keyed else on)
         length = next((arg.length for arg in args if arg.length), fixed)
         return Term(node, cache(lambda i: call(method, *(arg.at(i) for arg in args))), length)
 
@@ -139,22 +148,42 @@ class Program:
         return inner[len(known) :]
 
 
+def check(seed, has_replicas=False):
+    """Returns the plan, or why it was refused."""
+    program = Program(seed, has_replicas)
+    with InputNode() as inp:
+        terms = program.grow([Term(inp, lambda _: INPUT)], None, 1 + seed % 7, 0)
+    try:
+        compiled = Compiled(MultiOutputNode([t.node for t in terms]), [], ordered=False)
+    except CompileError as error:
+        return str(error)
+    assert compiled.run(INPUT, call) == [term.value() for term in terms], seed
+    return compiled.plan
+
+
 @pytest.mark.parametrize(
     "seeds", [range(200), pytest.param(range(200, 5000), marks=pytest.mark.long)]
 )
 def test_a_plan_computes_what_its_graph_says(seeds):
     outcomes = Counter()
     for seed in seeds:
-        program = Program(seed)
-        with InputNode() as inp:
-            terms = program.grow([Term(inp, lambda _: INPUT)], None, 1 + seed % 7, 0)
-        try:
-            compiled = Compiled(MultiOutputNode([t.node for t in terms]), [], ordered=False)
-        except CompileError as error:
-            assert "pause" in str(error), seed
+        if isinstance(plan := check(seed), str):
+            assert "pause" in plan, seed
             outcomes["refused"] += 1
-            continue
-        assert compiled.run(INPUT, call) == [term.value() for term in terms], seed
-        outcomes.update({scope.kind for scope in compiled.plan.dataflow.scopes})
+        else:
+            outcomes.update({scope.kind for scope in plan.dataflow.scopes})
     assert outcomes["refused"] < len(seeds) / 4
     assert all(outcomes[kind] for kind in ("generator", "each", "loop", "cond"))
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(150), pytest.param(range(150, 1500), marks=pytest.mark.long)]
+)
+def test_replicas_can_take_the_place_of_any_actor(seeds):
+    outcomes = Counter()
+    for seed in seeds:
+        if not isinstance(plan := check(seed, has_replicas=True), str):
+            outcomes.update({(pool.takes_items, pool.is_keyed) for pool in plan.dataflow.pools})
+        elif "use a single value as the key" not in plan:
+            assert isinstance(check(seed), str), (seed, plan)
+    assert len(outcomes) == 4

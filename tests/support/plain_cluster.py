@@ -77,6 +77,14 @@ class PlainActor:
         options, other = {"num_returns": num_returns}, {PARENT_CLASS_NODE_KEY: self}
         return ClassMethodNode(method, args, kwargs, options, other, self._name)._returns()
 
+    def bind_as_declared(self, name, args, kwargs, options):
+        """As Ray binds: a generator gives a stream, and `@batched` counts."""
+        body, other = getattr(self._kind, name), {PARENT_CLASS_NODE_KEY: self}
+        options = {"num_returns": declared_returns(body), **options}
+        node = ClassMethodNode(name, args, kwargs, options, other, self._name)
+        node._note_body(body)
+        return node._returns()
+
     def restart(self):
         """Kill its process and start another, as Ray does for an actor with `max_restarts`."""
         with self._restarting:
@@ -99,14 +107,6 @@ def _method_traits(actor, name):
     return declared_returns(body), batching is not None and (batching.max_size, batching.max_wait)
 
 
-def _bind_method(actor, name, args, kwargs, options):
-    body = getattr(actor._kind, name)
-    options = {"num_returns": declared_returns(body), **options}
-    node = ClassMethodNode(name, args, kwargs, options, {PARENT_CLASS_NODE_KEY: actor}, actor._name)
-    node._note_body(body)
-    return node._returns()
-
-
 def _adopt(name, function):
     rays = getattr(Adopters, name, None)
 
@@ -119,7 +119,7 @@ def _adopt(name, function):
 _adopt("is_actor", lambda _: True)
 _adopt("actor_name", lambda actor: actor._name)
 _adopt("method_traits", _method_traits)
-_adopt("bind_method", _bind_method)
+_adopt("bind_method", PlainActor.bind_as_declared)
 
 
 class FunctionHost:
