@@ -14,7 +14,7 @@ import pytest
 
 from tensorwire.channels import ChannelError
 from tensorwire.channels.control.sockets import set_peer_timeout
-from tensorwire.dag import InputNode
+from tensorwire.dag import InputNode, Replicas
 from tensorwire.dag.runtime.driver import supervisor
 from tests.native.rig import isolated
 from tests.support import leaks
@@ -81,6 +81,17 @@ def errors_of(*waits):
     return [str(error) for error in errors]
 
 
+def own_pid(_):
+    return os.getpid()
+
+
+def error_of(ref):
+    try:
+        ref.get()
+    except ChannelError as error:
+        return error
+
+
 def wait_for_traffic(actor=None):
     def received():
         return sum((bytes_received() if actor is None else actor.run(bytes_received)).values())
@@ -106,6 +117,23 @@ def test_an_idle_graph_notices_a_lost_link_to_the_driver(
                 graph.execute(1)
             assert re.findall(r"pid (\d+)", str(raised.value)) == [str(a.process.pid)]
             assert footprint.is_restored(*actors)
+
+
+@pytest.mark.parametrize("ends", [("one", "driver"), long(("one", "two"))], ids="-".join)
+def test_a_graph_goes_on_without_a_replica_that_is_cut_off(network, actors, ends):
+    a, _, b, local = actors
+    with InputNode() as value:
+        output = Replicas([a, local]).apply.bind(own_pid, b.bind("echo", value))
+    with compile_plain(output, get_timeout=MAX_WAIT) as graph:
+        assert set(graph.map(range(20))) == {a.process.pid, local.process.pid}
+        with network.cut(*ends):
+            refs = [graph.execute(n) for n in range(20)]
+            graph.drain(MAX_WAIT)
+            errors = [error for ref in refs if (error := error_of(ref)) is not None]
+            assert 0 < len(errors) < len(refs)
+            assert all(re.search(naming(a, "one"), str(error)) for error in errors)
+            assert set(graph.map(range(20))) == {local.process.pid}
+        leaks.eventually(lambda: a.process.pid in graph.map(range(10)))
 
 
 def test_a_cut_in_large_messages_to_and_from_the_driver(network, actors, footprint):

@@ -16,8 +16,7 @@ int pools_lay_out(Mailbox *self, PyObject *layout) {
         !(own->next_tickets = PyDict_New()) || !(own->departed = PySet_New(NULL)))
         return -1;
     own->role = role;
-    if (!(own->pools = PyMem_Calloc((size_t)PyTuple_GET_SIZE(pools), sizeof(Pool))) ||
-        !(own->dones = PyMem_Calloc(2, sizeof(Bytes))))
+    if (!(own->pools = PyMem_Calloc((size_t)PyTuple_GET_SIZE(pools), sizeof(Pool))))
         return PyErr_NoMemory(), -1;
     for (; own->pool_count < PyTuple_GET_SIZE(pools); own->pool_count++) {
         Pool *pool = &own->pools[own->pool_count];

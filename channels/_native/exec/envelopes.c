@@ -31,7 +31,6 @@ int peer_post(Mailbox *self, int number, Envelope envelope, Address address, con
     Peer *peer = &self->peers[number];
     if (!peer->writer) return PyErr_SetString(PyExc_ValueError, "no link leads there"), -1;
     self->is_dirty = true;
-    peer->receipts.has_sent |= envelope.kind <= ENVELOPE_NOTICE;
     struct {
         Envelope envelope;
         Address address;
@@ -52,9 +51,11 @@ int post_on_edge(Activation *activation, int number, Envelope envelope, PyObject
     const char *data = bytes ? PyBytes_AS_STRING(bytes) : NULL;
     Route route;
     const Carrier *lane = edge->far_party < 0 ? NULL : edge_carrier(activation, number, &route);
-    if (lane)
+    if (lane) {
+        activation->call.recipients |= recipient_bit(lane->peer);
         return peer_post(mailbox, lane->peer, envelope, (Address){route.ticket, activation->key},
                          data);
+    }
     for (int i = 0; i < edge->peers.count; i++)
         if (peer_post(mailbox, edge->peers.at[i], envelope, (Address){0}, data)) return -1;
     return 0;
@@ -91,7 +92,10 @@ int edge_send(Activation *activation, int number, uint64_t index, PyObject *stag
         mailbox->queued_edges += PyList_GET_SIZE(carrier->queue) == 1;
         mailbox->is_dirty = true;
     }
-    if (is_sent && edge->far_party >= 0) mailbox->peers[carrier->peer].receipts.may_lose = true;
+    if (edge->far_party >= 0) {
+        activation->call.recipients |= recipient_bit(carrier->peer);
+        mailbox->peers[carrier->peer].receipts.may_lose |= is_sent;
+    }
     EdgeState *state = &activation->edges[number];
     state->bytes += state->last_weight = weight;
     state->last_index = index;
@@ -392,7 +396,7 @@ static int open_envelope(Mailbox *self, int number, Envelope envelope, Address a
         peer->receipts.owed++;
         peer->receipts.due_at = peer->expected;
         return peer_echo(self, number);
-    case ENVELOPE_ECHO: return peer->receipts.is_awaited = false, self->is_dirty = true, 0;
+    case ENVELOPE_ECHO: return take_echo(self, number);
     case ENVELOPE_OVER:
         return mailbox_append(self->events, PyLong_FromUnsignedLongLong(envelope.execution));
     }

@@ -125,6 +125,7 @@ static int close_lane(Mailbox *self, int number, PyObject *error) {
     for (int i = 0; i < self->replication.pool_count; i++)
         if (self->replication.pools[i].party == peer->member.pool)
             self->replication.pools[i].members -= peer->member.is_enabled;
+    if (receipts_close(self, &peer->receipts)) return -1;
     lane_clear(self, peer);
     mailbox_drop(self, peer->writer, false);
     mailbox_drop(self, (PyObject *)peer->reader, false);

@@ -62,11 +62,6 @@ typedef struct {
     int count, *at;
 } Numbers;
 
-typedef struct Bytes {
-    char *at;
-    size_t start, end, room;
-} Bytes;
-
 /* How one edge's messages travel, to all of its peers or on one lane. */
 typedef struct {
     Link link; /* in `backlogged` or `awaiting`, while its queue is not empty */
@@ -354,7 +349,12 @@ int call_begin(Activation *activation, uint64_t item);
 int call_announce(Activation *activation);
 int call_answer(Activation *activation, bool is_over);
 int calls_answer_early(Mailbox *mailbox);
+
+/* receipts.c */
+int call_end(Activation *activation);
 int calls_settle(Mailbox *mailbox);
+int take_echo(Mailbox *mailbox, int peer);
+int receipts_close(Mailbox *mailbox, Receipts *receipts);
 int peer_echo(Mailbox *mailbox, int peer);
 
 /* blocks.c */

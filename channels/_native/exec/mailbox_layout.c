@@ -215,9 +215,8 @@ void mailbox_free_layout(Mailbox *self) {
         PyMem_Free(self->peers[i].unsent.at);
         PyMem_Free(self->peers[i].unparsed.at);
         PyMem_Free(self->peers[i].carriers);
+        receipts_close(NULL, &self->peers[i].receipts);
     }
-    for (int i = 0; self->replication.dones && i < 2; i++) PyMem_Free(self->replication.dones[i].at);
-    PyMem_Free(self->replication.dones);
     PyMem_Free(self->replication.pools);
     for (int i = 0; i < self->edge_count; i++) {
         PyMem_Free(self->edges[i].peers.at);

@@ -1,13 +1,8 @@
-/* A replica's side of its calls: beginning each once (P2), and ending it safely (P4). */
+/* A replica's side of its calls: beginning each once (P2), and answering its chooser. */
 #include "mailbox.h"
 
 /* No chooser has the memory for so many unfinished ones. */
 #define ABSURD_TICKETS (1 << 24)
-
-typedef struct {
-    Envelope envelope;
-    Address address;
-} Done;
 
 int call_is_new(Mailbox *self, uint64_t ticket, PyObject *key) {
     PyObject *tickets = self->replication.next_tickets;
@@ -92,49 +87,6 @@ int call_answer(Activation *self, bool is_over) {
     uint64_t bits = (self->call.is_answered ? 0 : ANSWER_FREES) | (is_over ? ANSWER_ENDS : 0);
     self->call.is_answered = true;
     if (!bits) return 0;
-    Done done = {{self->number, .kind = ENVELOPE_DONE}, {0, self->key}};
-    if (is_over && bytes_add(&mailbox->replication.dones[1], &done, sizeof done)) return -1;
-    mailbox->is_dirty = true;
+    if (is_over && call_end(self)) return -1;
     return post_answer(mailbox, (uint32_t)(self->key >> TICKET_BITS), bits);
-}
-
-static int ask_for_receipts(Mailbox *self) {
-    for (int i = 1; i < self->peer_count; i++) {
-        Peer *peer = &self->peers[i];
-        Receipts *receipts = &peer->receipts;
-        /* What is in a ring outlives its writer. */
-        receipts->is_awaited =
-            receipts->has_sent && (receipts->may_lose || peer->unsent.end || self->queued_edges ||
-                                   !Py_IS_TYPE(peer->writer, &RingWriter_Type));
-        receipts->has_sent = receipts->may_lose = false;
-        if (receipts->is_awaited &&
-            peer_post(self, i, (Envelope){.kind = ENVELOPE_PING}, (Address){0}, NULL))
-            return -1;
-    }
-    return 0;
-}
-
-/* After a flush to all but the driver, who gets DONE in order with the rest. */
-int calls_settle(Mailbox *self) {
-    Bytes *dones = self->replication.dones;
-    while (dones[0].end || dones[1].end) {
-        if (!dones[0].end) {
-            Bytes empty = dones[0];
-            dones[0] = dones[1], dones[1] = empty;
-            if (ask_for_receipts(self)) return -1;
-        }
-        for (int i = 1; i < self->peer_count; i++)
-            if (self->peers[i].receipts.is_awaited) return 0;
-        if (bytes_add(&self->peers[0].unsent, dones[0].at, dones[0].end)) return -1;
-        dones[0].end = 0;
-    }
-    return 0;
-}
-
-int peer_echo(Mailbox *self, int number) {
-    Peer *peer = &self->peers[number];
-    for (; peer->receipts.owed && peer->taken >= peer->receipts.due_at; peer->receipts.owed--)
-        if (peer_post(self, number, (Envelope){.kind = ENVELOPE_ECHO}, (Address){0}, NULL))
-            return -1;
-    return 0;
 }

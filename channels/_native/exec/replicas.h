@@ -66,9 +66,18 @@ typedef struct {
     Py_ssize_t undone;           /* in the driver, of all its calls */
 } Membership;
 
+typedef struct {
+    char *at;
+    size_t start, end, room;
+} Bytes;
+
+/* Peers that share a bit only make a call ask for a receipt that it does not need. */
+static inline uint64_t recipient_bit(int peer) { return (uint64_t)(peer > 0) << (peer & 63); }
+
 /* For P4. */
 typedef struct {
-    bool has_sent, may_lose, is_awaited;
+    Bytes asked, later; /* the calls that wait for this peer's next echo, and for the one after */
+    bool may_lose;
     int owed;        /* echoes */
     uint64_t due_at; /* the count of messages that must have been taken first */
     bool hears_of_ends;
@@ -89,7 +98,7 @@ typedef struct {
     Link link;
     Route *routes; /* by pool */
     /* On a replica. */
-    uint64_t item;
+    uint64_t item, recipients;
     bool is_answered;
 } CallState;
 
@@ -109,7 +118,6 @@ typedef struct {
     PyObject *unsent;   /* messages with references, for Python to withdraw */
     /* On a replica. */
     PyObject *next_tickets, *departed; /* by chooser */
-    struct Bytes *dones;               /* two: those that wait for echoes, and later ones */
     PyObject *early; /* (chooser, bits) of the answers that were due before their lanes came */
 } Replication;
 
