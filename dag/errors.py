@@ -1,5 +1,8 @@
 """The errors that are the graph layer's own."""
 
+import copy
+from typing import TypeVar
+
 from ..channels import ChannelBrokenError, ChannelClosedError, ChannelTimeoutError
 from ..channels.platform.error_types import CapacityExceededError
 
@@ -43,3 +46,14 @@ class SeveralInputsError(CompileError, AssertionError):
 
 class InputKeyError(TypeError, AssertionError):
     """Ray asserts in this case too."""
+
+
+_Error = TypeVar("_Error", bound=BaseException)
+
+
+def copy_error(error: _Error) -> _Error:
+    """Each caller that raises an exception adds to its traceback, so each gets its own."""
+    own = type(error).__new__(type(error))
+    own.args, own.__cause__ = error.args, error.__cause__
+    vars(own).update(vars(error))
+    return copy.copy(error) if isinstance(error, OSError) and error.errno else own

@@ -15,7 +15,7 @@ import pytest
 from tensorwire.channels import ChannelError
 from tensorwire.channels.control.sockets import set_peer_timeout
 from tensorwire.dag import InputNode, Replicas
-from tensorwire.dag.runtime.driver import supervisor
+from tensorwire.dag.runtime.driver import losses
 from tests.native.rig import isolated
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT, Worker
@@ -106,7 +106,7 @@ def test_an_idle_graph_notices_a_lost_link_to_the_driver(
 ):
     # The cut host may time out first and stop, and `b` then reports its connection to `neighbour`.
     # The driver holds such a report back while it waits for a better cause.
-    monkeypatch.setattr(supervisor, "_CAUSE_SECONDS", MAX_WAIT)
+    monkeypatch.setattr(losses, "_CAUSE_SECONDS", MAX_WAIT)
     a, neighbour, b, local = actors
     with pipeline(a, neighbour, b, local) as graph:
         assert graph.execute(pattern(MB)).get(MAX_WAIT).size == MB

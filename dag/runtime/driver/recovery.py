@@ -1,7 +1,6 @@
 """Makes the calls of `execute` wait while their graph is being recovered."""
 
 import asyncio
-import copy
 import os
 import threading
 from contextlib import suppress
@@ -11,7 +10,7 @@ from ....channels._native._core import call_lending_actor
 from ....channels.arguments import Deadline
 from ....channels.interrupts import is_interrupt
 from ....channels.waiting import Event
-from ...errors import SubmitTimeoutError
+from ...errors import SubmitTimeoutError, copy_error
 from .deadlines import Terms
 
 
@@ -28,7 +27,7 @@ class Recovery:
 
     def fail(self, error: Exception) -> None:
         if not is_interrupt(error):
-            self.error = _copy_of(error)  # whose traceback would hold this object
+            self.error = copy_error(error)  # whose traceback would hold this object
 
     def end(self) -> None:
         """It may be repeated."""
@@ -66,7 +65,7 @@ class Recoveries(set[Recovery]):
             if not recovery.wait(deadline.left()):
                 raise _timed_out(terms, submit_timeout)
             error = recovery.error or error
-        return None if error is None else _copy_of(error)
+        return None if error is None else copy_error(error)
 
     async def wait_async(self, terms: Terms, submit_timeout: float | None) -> Exception | None:
         deadline, error = Deadline(terms.seconds_to_submit(submit_timeout)), None
@@ -74,18 +73,10 @@ class Recoveries(set[Recovery]):
             if not await recovery.wait_async(deadline.left()) and deadline.passed:
                 raise _timed_out(terms, submit_timeout)
             error = recovery.error or error
-        return None if error is None else _copy_of(error)
+        return None if error is None else copy_error(error)
 
     def _any(self) -> Recovery | None:
         return next((one for one in list(self) if one.can_be_waited_for), None)
-
-
-def _copy_of(error: Exception) -> Exception:
-    """Each caller that raises an exception adds to its traceback, so each gets its own."""
-    own = type(error).__new__(type(error))
-    own.args, own.__cause__ = error.args, error.__cause__
-    vars(own).update(vars(error))
-    return copy.copy(error) if isinstance(error, OSError) and error.errno else own
 
 
 def _timed_out(terms: Terms, submit_timeout: float | None) -> SubmitTimeoutError:

@@ -6,7 +6,6 @@ It admits the actors, hears of errors and deaths, drains results that nobody is 
 takes the graph apart. No step, however stuck, can hold it up for more than STOP_SECONDS.
 """
 
-import logging
 import math
 import os
 import time
@@ -24,7 +23,6 @@ from ....channels.control.connection import Connection
 from ....channels.control.descriptors import Descriptor
 from ....channels.control.reactor import Reactor
 from ....channels.control.rendezvous import Leader
-from ....channels.platform import current_host
 from ....channels.transport.base import EdgeWriter
 from ....channels.transport.shm.async_wait import wake_early
 from ....channels.transport.shm.mesh import Mesh
@@ -36,11 +34,13 @@ from ...observe.readings import CounterFile
 from ...settings import TORCH_PROFILER
 from .. import protocol
 from .inquiries import Answer, Inquiries
+from .losses import ARRIVAL_POLL_SECONDS, Losses
 from .observer import Observer
 from .peers import Peer
 from .references import GraphReferences
 from .replicas.roster import Member, Roster
 from .stalls import StallWatch
+from .unfinished import log_unfinished
 from .unordered.control import Control
 from .unordered.execution import Cut
 from .unordered.holds import Holds
@@ -50,16 +50,10 @@ from .unread_errors import UnreadErrors
 
 #: How long the actors get to say that they have stopped.
 STOP_SECONDS = 1.0
-#: A communicator may report a peer's death before we see it, and the death is the better cause.
-_CAUSE_SECONDS = 0.25
-#: How long results that were sent before a death get to arrive from other hosts.
-_ARRIVAL_SECONDS = 2.0
-_ARRIVAL_POLL_SECONDS = 0.002
 #: How long teardown waits for torch's profiler to write its trace.
 _TORCH_TRACE_SECONDS = 120.0
 FORKED = "a compiled graph cannot be used in a forked child; compile one there instead"
 
-_logger = logging.getLogger("tensorwire")
 _live: set["Supervisor"] = set()
 
 
@@ -82,14 +76,11 @@ class Supervisor:
         self._peers = peers
         self.actors = frozenset(peer.id for peer in peers.values())
         self.notifier = mesh.notifier
-        self._address = current_host().address()
         self._descriptors = descriptors
         #: The connected actors that have not said that they have stopped.
         self._running: set[int] = set()
-        self._dead: list[int] = []
-        #: Those that only their own host can tell to be dead, with their processes.
-        self._suspected: list[tuple[int, int, int]] = []
         self.observer = observer
+        self._losses = Losses(mesh, result_table, peers, observer, self._close)
         self._stalls = (
             UnorderedStallWatch(observer, result_table)
             if isinstance(result_table, ExecutionTable)
@@ -110,8 +101,6 @@ class Supervisor:
         self.refusal = "the compiled graph has stopped"
         #: Who held up the work that closing will cut short, for the log.
         self.culprits = ""
-        #: The first death. The graph closes for it, once earlier results have arrived.
-        self._death: CloseReason | None = None
         #: How much longer than usual the actors get to stop.
         self.extra_stop_seconds = 0.0
         self._owner: weakref.ref[Any] | None = None
@@ -209,7 +198,7 @@ class Supervisor:
             self._soon(partial(call, self._reactor))
 
     def on_cut_off(self, peer: int, why: str | None) -> None:
-        self._soon(partial(self._on_cut_off, DRIVER, [peer], why))
+        self._soon(partial(self._losses.on_cut_off, DRIVER, [peer], why))
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason
@@ -253,6 +242,7 @@ class Supervisor:
 
     def _open(self) -> None:
         assert self._reactor is not None
+        self._losses.open(self._reactor, self.roster)
         if self.close_reason is None:  # another thread may have stopped all graphs
             self._leader.open(self._reactor, self._on_join, self._on_listener_error)
             self._reactor.watch(self._alarm, self._on_alarm)
@@ -270,32 +260,15 @@ class Supervisor:
     def _on_break(self, peer: int, error: Exception) -> None:
         self.on_cut_off(peer, str(error))
 
-    def _on_cut_off(self, party: int, peers: list[int], why: str | None) -> None:
-        """With a reason it was one connection, whose peer's death may be on its way to us."""
-        if self.close_reason is not None or not {party, *peers} <= {DRIVER, *self._peers}:
-            return
-        assert self._reactor is not None
-        named, other = (party, DRIVER) if peers == [DRIVER] else (peers[0], party)
-        if self._is_replica(other) and not self._is_replica(named):  # the graph can do without it
-            named, other = other, named
-        source = (
-            f"the driver on {self._address}" if other == DRIVER else self._peers[other].description
-        )
-        how = f"cannot be reached from {source}: {why or 'its host, or the link to it, is lost'}"
-        if why is None:
-            self._close_for_death(named, how)
-        else:
-            self._reactor.call_later(_CAUSE_SECONDS, partial(self._close_for_death, named, how))
-
     def _on_host_lost(self, pair: tuple[int, int]) -> None:
         lost = [party for party, peer in self._peers.items() if peer.host == pair[1]]
-        lost = [party for party in lost if not self._is_replica(party)]  # their lanes tell
+        lost = [party for party in lost if not self._losses.is_replica(party)]  # their lanes tell
         for party in lost:
             self._running.discard(party)
             self._leader.drop(party)
-        self._on_cut_off(DRIVER, lost, None)
-        if self._death is not None:
-            self._close(self._death)
+        self._losses.on_cut_off(DRIVER, lost, None)
+        if self._losses.death is not None:
+            self._close(self._losses.death)
         if not self._running:
             self._finish()
 
@@ -308,7 +281,7 @@ class Supervisor:
         if self.control is not None and self._reactor is not None:
             self.control.flush(self._reactor)
             # The envelope of a message with references comes a moment after the alarm.
-            self._reactor.call_later(_ARRIVAL_POLL_SECONDS, self._fetch_new)
+            self._reactor.call_later(ARRIVAL_POLL_SECONDS, self._fetch_new)
 
     def _fetch_new(self) -> None:
         if self.close_reason is None:
@@ -333,11 +306,8 @@ class Supervisor:
         self._running.add(party)
         self._leader.admit(party, connection, self._on_message, self._on_lost)
 
-    def _is_replica(self, process: int) -> bool:
-        return self.roster is not None and self.roster.is_member(process)
-
     def _party_of(self, process: int) -> int:
-        return self.observer.members[process][0] if self._is_replica(process) else process
+        return self.observer.members[process][0] if self._losses.is_replica(process) else process
 
     def admit_replica(self, member: Member, connection: Connection | None) -> None:
         if connection is not None:
@@ -391,15 +361,9 @@ class Supervisor:
             if not self.unready:
                 self.is_ready.set()
         elif message[0] == protocol.BROKEN:
-            assert self._reactor is not None
-            failure = Failure(message[1])
-            why = f"a communicator failed:\n{failure.describe()[1]}"
-            close = partial(self._close, CloseReason(why, lambda _: failure.error(), party))
-            if self._is_replica(party):
-                close = partial(self._close_for_death, party, f"stopped, as {why}")
-            self._reactor.call_later(_CAUSE_SECONDS, close)
+            self._losses.on_broken(party, Failure(message[1]))
         elif message[0] == protocol.CUT_OFF:
-            self._on_cut_off(party, message[1], message[2])
+            self._losses.on_cut_off(party, message[1], message[2])
         elif message[0] == protocol.STOPPED:
             if not message[1]:
                 self._references.possible_senders.discard(party)
@@ -410,25 +374,25 @@ class Supervisor:
             answer = Answer(self._closed_ns, time.monotonic_ns(), message[1])
             self.observer.on_final_counters(party, answer)
         elif message[0] == protocol.CRASHED:
-            self._close_for_death(party, f"stopped on an internal error:\n{message[1]}")
+            self._losses.lose(party, f"stopped on an internal error:\n{message[1]}")
         elif message[0] == protocol.EXITING:
             peer, how = self._peers[party], f"called exit_actor() in {message[1]}"
-            if self.roster is not None and self.close_reason is None:
-                self.roster.evict(party, how, rejoins=False)
-            self._close_for_death(party, how, is_ending=True)
+            self._losses.lose(party, how, is_ending=True, rejoins=False)
             peer.let_exit()
 
     def _on_block_failure(
         self, control: Control, party: int, number: int, failure: Failure, place: list[int]
     ) -> None:
-        if (self._death or self.close_reason) is None or not place:
+        if (self._losses.death or self.close_reason) is None or not place:
             execution = control.on_failure(party, self._party_of(party), number, failure, place)
             if execution is None or type(execution.failure) is not Cut:  # else it was cancelled
                 self.unread_errors.on_failure(number, failure, execution)
 
     def _on_failure(self, execution: int, failure: Failure) -> None:
         # After a death or a close, a failure is an effect, and would hide the cause.
-        if (self._death or self.close_reason) is None or execution < self.result_table.completed:
+        if (
+            self._losses.death or self.close_reason
+        ) is None or execution < self.result_table.completed:
             entry = self.result_table.fail(execution, failure)
             self._send_cancelled()  # this may be one of them
             self.unread_errors.on_failure(execution, failure, entry)
@@ -446,56 +410,15 @@ class Supervisor:
             wake_early(self.notifier, execution)
 
     def _on_lost(self, party: int, connection: Connection) -> None:
-        if self.roster is not None and self._is_replica(party):
-            is_sure = not (
-                connection.was_reset and party in self._peers and self._peers[party].host
-            )
-            if self.close_reason is None:
-                self.roster.evict(party, "died" if is_sure else "died, or was cut off", is_sure)
-            return self._forget_replica(party)
-        if connection.was_reset and self._peers[party].host:
-            # If it lives, its neighbours must not free the values that it holds.
-            self._suspected.append((party, *self._peers[party].process))
-            self._on_gone(party, "died, or its connection was reset")
-            return
-        self._dead.append(party)
-        self.observer.dead |= {party}
-        self._mesh.mark_dead(party)
-        self._on_gone(party, "died")
+        self._on_gone(party, self._losses.on_disconnected(party, connection.was_reset))
 
     def _on_gone(self, party: int, how: str) -> None:
         self._running.discard(party)
-        if self.close_reason is None:
-            self._close_for_death(party, how, is_ending=True)
-            if self._is_replica(party):
-                self._forget_replica(party)
-        elif not self._running:
+        self._losses.lose(party, how, is_ending=True)
+        if self._losses.is_replica(party):
+            self._forget_replica(party)
+        elif self.close_reason is not None and not self._running:
             self._finish()
-
-    def _close_for_death(self, party: int, how: str, is_ending: bool = False) -> None:
-        """`is_ending` says that the actor's data connection is about to end too."""
-        if (self._death or self.close_reason) is not None:
-            return
-        if self.roster is not None and self._is_replica(party):
-            return self.roster.evict(party, how)
-        peer = self._peers[party]
-        message = f"The compiled graph has stopped: its actor {peer.description} {how}"
-        death = partial(current_host().death_error, actor_id=peer.id)
-        self._death = CloseReason(message, death, party)
-        self._close_after_arrivals(self._death, Deadline(_ARRIVAL_SECONDS if is_ending else 0))
-
-    def _close_after_arrivals(self, death: CloseReason, deadline: Deadline) -> None:
-        """Results come on other connections than the news of a death, which can overtake them."""
-        assert self._reactor is not None
-        table, mesh = self.result_table, self._mesh
-        table.drain()
-        is_awaited = self.close_reason is None and table.completed < table.submitted
-        is_awaited = is_awaited and isinstance(mesh, NetworkMesh) and mesh.is_receiving(death.peer)
-        if is_awaited and not deadline.passed:
-            again = partial(self._close_after_arrivals, death, deadline)
-            self._reactor.call_later(_ARRIVAL_POLL_SECONDS, again)
-        else:
-            self._close(death)
 
     def tick(self) -> None:
         if self.close_reason is not None:
@@ -521,30 +444,18 @@ class Supervisor:
         if self.close_reason is not None:
             return
         self._send_cancelled()
-        self.close_reason = self.observer.close_reason = reason = self._death or reason
+        self.close_reason = self.observer.close_reason = reason = self._losses.death or reason
         self._closed_ns = time.monotonic_ns()
         self.is_ready.set()
         if self._running and self._reactor is not None:
             self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
         self.result_table.close()
-        self._log_unfinished(reason)
+        log_unfinished(self.result_table, reason, self.culprits)
         self._leader.stop_listening()
         self._descriptors.clear()
-        self._leader.broadcast([protocol.STOP, self._dead, self._suspected])
-        self._dead, self._suspected = [], []
+        self._leader.broadcast(self._losses.stop_message())
         if not self._running:
             self._finish()
-
-    def _log_unfinished(self, reason: CloseReason) -> None:
-        table = self.result_table
-        is_unordered = isinstance(table, ExecutionTable)
-        unfinished = table.cut_short if is_unordered else range(table.completed, table.submitted)
-        if unfinished:
-            numbers = _name_executions(unfinished)
-            why, _, traceback = reason.message.rstrip().partition(":\n")
-            why = why.removeprefix("The compiled graph has stopped: ")
-            words = "A compiled graph stopped with %s unfinished, because %s.%s%s"
-            _logger.warning(words, numbers, why, traceback and f"\n{traceback}", self.culprits)
 
     def _finish(self) -> None:
         if self.stopped.is_set():
@@ -552,8 +463,8 @@ class Supervisor:
         if self.roster is not None:
             self.roster.leave()
         self._mesh.leave()  # before closing, or the actors would take our leases for dead
-        if self._dead or self._suspected:
-            self._leader.broadcast([protocol.STOP, self._dead, self._suspected])
+        if self._losses.has_news:
+            self._leader.broadcast(self._losses.stop_message())
         self._leader.close()
         self._inquiries.close()
         self.observer.close()
@@ -570,16 +481,10 @@ class Supervisor:
             self._references.close()
         finally:
             self._peers, self._owner, self._is_finished = {}, None, True
+            self._losses.close()
             self.unread_errors.report_repeats()
             self._unregister()
             self.stopped.set()
-
-
-def _name_executions(numbers: Sequence[int]) -> str:
-    first, last, count = numbers[0], numbers[-1], len(numbers)
-    if count == 1:
-        return f"execution {first}"
-    return f"{f'{count} of ' * (count <= last - first)}executions {first} to {last}"
 
 
 def running() -> list[Supervisor]:

@@ -15,6 +15,7 @@ from .....channels.control.reactor import Reactor
 from .....channels.transport.shm.mesh import Mesh
 from ....compiler.flow import DRIVER
 from ....compiler.plan import Plan
+from ....errors import copy_error
 from ... import protocol
 from .execution import Cut, Execution, Until
 from .table import ExecutionTable
@@ -157,11 +158,3 @@ class Control:
             reactor.unwatch(self._subscription)
             self._subscription.close()
             self._subscription = None
-
-
-def copy_error(error: BaseException) -> BaseException:
-    """Each waiter raises its own, or their tracebacks would pile up on one."""
-    copied = type(error).__new__(type(error))
-    copied.args = error.args
-    vars(copied).update(vars(error))
-    return copied
