@@ -94,7 +94,8 @@ def test_a_replica_that_its_keys_overload_is_named(workers, gate):
     with compiled(lambda inp: Replicas(workers[:3], key=inp[0]).obey.bind(inp[1])) as graph:
         for order in (gate, 1, 2):
             graph.execute("same", order)
-        stats = eventually(lambda: "unevenly" in str(stats := graph.stats()) and stats)
+        stats = once(graph, "Worker.obey", share=0.25)
+        assert "its keys spread the calls unevenly" in str(stats)
         (busy,) = [one.name for one in stats.pools[0].replicas if one.calls]
         assert f"bottleneck: Worker.obey on {busy}, which" in str(stats)
         assert [name for name, _ in blame(graph, 2)] == [busy]
