@@ -26,6 +26,39 @@ class Group:
     has_collectives: bool = False
 
 
+def communicator_of(member: Placement) -> str:
+    """The name of the class in its AcceleratorContext."""
+    return member.communicator or ("NcclCommunicator" if member.device else "CPUCommunicator")
+
+
+def check_registrations(label: str, members: Sequence[Placement], names: Sequence[str]) -> None:
+    first = members[0]
+    for other, name in zip(members[1:], names[1:], strict=True):
+        if other.communicator != first.communicator:
+            raise CompileError(
+                f"cannot carry {label}: {names[0]} has registered "
+                f"{first.communicator or 'no communicator'}, and {name} "
+                f"{other.communicator or 'none'}; call register_accelerator_context on the "
+                "driver, which reaches every actor"
+            )
+
+
+def check_encryption(label: str, communicator: str, members: Sequence[Placement]) -> None:
+    if obstacle := tls_obstacle(communicator, members):
+        raise CompileError(
+            f"cannot carry {label}: {obstacle}. With transport='shm' it goes through host "
+            "memory, and is encrypted"
+        )
+
+
+def creation_forbidden(actor: str) -> CompileError:
+    return CompileError(
+        f"default_communicator=None forbids creating a communicator, but {actor} has an edge or a "
+        "collective that was given none; pass one as its transport, or use "
+        "default_communicator='create'"
+    )
+
+
 class Grouper:
     """Collectives come first, so that edges can use their groups."""
 
@@ -103,38 +136,23 @@ class Grouper:
 
     def _group(self, transport: Transport, members: tuple[int, ...], label: str) -> Group:
         if (transport, members) not in self._groups:
-            self._check_members(transport, members, label)
-            group = Group(len(self._groups), transport, members)
             places = [self._placements[party] for party in members]
-            if obstacle := tls_obstacle(self.describe(group), places):
-                raise CompileError(
-                    f"cannot carry {label}: {obstacle}. With transport='shm' it goes through host "
-                    "memory, and is encrypted"
-                )
+            if transport is Way.CONTEXT:
+                check_registrations(label, places, [self._names([party]) for party in members])
+            group = Group(len(self._groups), transport, members)
+            check_encryption(label, self.describe(group), places)
             self._groups[transport, members] = group
         return self._groups[transport, members]
-
-    def _check_members(self, transport: Transport, members: tuple[int, ...], label: str) -> None:
-        first, *others = (self._placements[party] for party in members)
-        for party, other in zip(members[1:], others, strict=True):
-            if transport is Way.CONTEXT and other.communicator != first.communicator:
-                raise CompileError(
-                    f"cannot carry {label}: {self._names(members[:1])} has registered "
-                    f"{first.communicator or 'no communicator'}, and {self._names([party])} "
-                    f"{other.communicator or 'none'}; call register_accelerator_context on the "
-                    "driver, which reaches every actor"
-                )
 
     def spans_hosts(self, group: Group) -> bool:
         return len({self._placements[party].machine for party in group.members}) > 1
 
     def describe(self, group: Group) -> str:
-        first = self._placements[group.members[0]]
         if isinstance(group.transport, int):
             return self._flow.communicators[group.transport].name
-        if group.transport is Way.CPU or not (first.communicator or first.device):
+        if group.transport is Way.CPU:
             return "CPUCommunicator"
-        return first.communicator or "NcclCommunicator"
+        return communicator_of(self._placements[group.members[0]])
 
     def _names(self, parties: Iterable[int]) -> str:
         return ", ".join(f"{self._flow.actors[party - 1]}#{party}" for party in parties)

@@ -13,6 +13,7 @@ from ..text import printable
 from .flow import DRIVER
 from .mailbox import Dataflow, Iterate, MailboxPlan, Put, Take
 from .stops import Stops
+from .transports import Request
 
 #: The channel on which the driver tells every actor that an execution has been committed. An
 #: unordered graph has a link in its place.
@@ -33,6 +34,8 @@ class ChannelPlan:
     reasons: Mapping[int, str] = field(default_factory=dict)
     #: A pool is at one end, so it has one reader, and is allocated with each lane.
     has_lanes: bool = False
+    #: If each lane chooses its own transport for the tensors. `type` is for those that find none.
+    request: Request | None = None
 
 
 @dataclass(frozen=True)
@@ -233,6 +236,8 @@ class Plan:
 
     def transport(self, channel: ChannelPlan, reader: int) -> str:
         """By name, what takes a value's tensors to this reader."""
+        if channel.request is not None:
+            return "chosen for each replica"
         if isinstance(channel.type, CommunicatorType):
             return self.groups[channel.type.group].short_name
         if isinstance(channel.type, IpcType):

@@ -15,9 +15,9 @@ from ...channels.transport.tcp.wiring import crossings
 from ...channels.types import TensorHint
 from ..errors import CompileError
 from .flow import DRIVER, Flow, Value
-from .groups import Group, Grouper
+from .groups import Group, Grouper, creation_forbidden
 from .plan import MAX_DIRECT_HEADERS, ChannelPlan, GroupPlan
-from .transports import Transport, Way, choose
+from .transports import Request, Transport, Way, choose, choose_anywhere
 
 #: Actors' channels share this many slots, so a graph with thousands of edges stays small.
 _SLOT_BUDGET = 16384
@@ -29,6 +29,7 @@ _MAX_BATCH_CAPACITY = 1024
 #: Each message that is queued on an IPC edge holds a buffer on the GPU.
 _IPC_CAPACITY = 2
 _RECEIPTS_CAPACITY = 16
+_FOR_EACH_REPLICA = "CUDA IPC, a communicator of its own or host memory, by where the replica is"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,21 @@ class Routing:
 
 def route(flow: Flow, placements: Sequence[Placement], sizing: Sizing) -> Routing:
     return _Router(flow, placements, sizing).route()
+
+
+def by_communicator(label: str, shape: Route, group: int, options: TensorOptions) -> ChannelPlan:
+    # Its messages are tiny, but each stands for tensors that the sender still holds.
+    shape = replace(shape, capacity=_MIN_CAPACITY, tolerates_loss=False)
+    return ChannelPlan(label, shape, CommunicatorType(group, options))
+
+
+def by_ipc(label: str, shape: Route, receipts: int, options: TensorOptions) -> list[ChannelPlan]:
+    """The edge to its one reader, and the channel with the id `receipts` that leads back."""
+    back = Route(receipts, shape.readers[0], (shape.writer,), _RECEIPTS_CAPACITY)
+    return [
+        ChannelPlan(label, replace(shape, capacity=_IPC_CAPACITY), IpcType(back, options)),
+        ChannelPlan(f"receipts for {label}", back, _PLAIN, is_aside=True),
+    ]
 
 
 class _Router:
@@ -129,6 +145,12 @@ class _Router:
         shape = Route(len(self._routing.channels), flow.producer(value), (reader,), keep_bytes=keep)
         hint = flow.hints.get(value, _PLAIN)
         channel = self._resolved(label, replace(shape, capacity=self._capacity), hint)
+        if isinstance(hint, TensorHint):
+            request = Request.of(flow, hint)
+            if (choice := choose_anywhere(request, shape.writer, reader)) is not None:
+                channel = replace(channel, reasons={reader: choice.reason})
+            else:
+                channel = replace(channel, request=request, reasons={reader: _FOR_EACH_REPLICA})
         self._routing.channels.append(replace(channel, has_lanes=True))
         self._routing.by_value[value].append(self._routing.channels[-1])
 
@@ -144,20 +166,15 @@ class _Router:
         added = [self._resolved(label, shape, hint)]
         if way is not Way.HOST:
             assert isinstance(hint, TensorHint)
-            device = "gpu" if hint.device == "cuda" else hint.device
-            options = TensorOptions(device, hint.static_shape, hint.direct_return)
+            options = Request.of(self._flow, hint).options
             if isinstance(way, int):
-                # Its messages are tiny, but each stands for tensors that the sender still holds.
-                shape = replace(shape, capacity=_MIN_CAPACITY, tolerates_loss=False)
-                added = [ChannelPlan(label, shape, CommunicatorType(way, options))]
+                added = [by_communicator(label, shape, way, options)]
             else:
                 added = []
                 for reader in readers:
                     number = len(channels) + len(added)
-                    there = Route(number, writer, (reader,), _IPC_CAPACITY, keep_bytes=keep)
-                    back = Route(number + 1, reader, (writer,), _RECEIPTS_CAPACITY)
-                    added.append(ChannelPlan(label, there, IpcType(back, options)))
-                    added.append(ChannelPlan(f"receipts for {label}", back, _PLAIN, is_aside=True))
+                    there = Route(number, writer, (reader,), keep_bytes=keep)
+                    added += by_ipc(label, there, number + 1, options)
         if reasons:
             added = [one if one.is_aside else replace(one, reasons=reasons) for one in added]
         channels += added
@@ -175,11 +192,7 @@ class _Router:
 
     def _plan_group(self, group: Group, grouper: Grouper) -> GroupPlan:
         if isinstance(group.transport, Way) and not self._flow.creates_communicators:
-            raise CompileError(
-                "default_communicator=None forbids creating a communicator, but "
-                f"{self._flow.actors[group.members[0] - 1]} has an edge or a collective that was "
-                "given none; pass one as its transport, or use default_communicator='create'"
-            )
+            raise creation_forbidden(self._flow.actors[group.members[0] - 1])
         channels, header_channels = self._routing.channels, []
         for party in group.members if group.has_collectives and group.members[1:] else ():
             hears = group.members

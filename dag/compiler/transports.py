@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from ...channels import TorchTensorType
 from ...channels.control import tls
 from ...channels.platform import Placement
+from ...channels.transport.device.communicator import TensorOptions
 from ...channels.types import TensorHint
 from .flow import DRIVER, Flow, Value
 
@@ -30,26 +32,55 @@ class Choice(NamedTuple):
     reason: str
 
 
+@dataclass(frozen=True)
+class Request:
+    """What a hint, and the graph, ask of an edge wherever its ends are."""
+
+    #: The hint's name for its transport.
+    named: str
+    options: TensorOptions
+    creates_communicators: bool
+
+    @classmethod
+    def of(cls, flow: Flow, hint: TensorHint) -> "Request":
+        device = "gpu" if hint.device == "cuda" else hint.device
+        options = TensorOptions(device, hint.static_shape, hint.direct_return)
+        named = getattr(hint, "transport", TorchTensorType.AUTO)
+        return cls(named, options, flow.creates_communicators)
+
+
 def choose(
     flow: Flow, value: Value, hint: TensorHint, reader: int, placements: Sequence[Placement]
 ) -> Choice:
-    writer = flow.producer(value)
-    named = getattr(hint, "transport", TorchTensorType.AUTO)
-    if DRIVER in (writer, reader):
-        return Choice(Way.HOST, "the driver is in no communicator")
-    if named == TorchTensorType.CPU:
-        return Choice(Way.HOST, "the hint asks for host memory")
+    writer, request = flow.producer(value), Request.of(flow, hint)
+    if (choice := choose_anywhere(request, writer, reader)) is not None:
+        return choice
     if value in flow.given:
         return Choice(flow.given[value], "the hint gives this communicator")
     ends = placements[writer], placements[reader]
+    return choose_between(request, ends, flow.default_communicator)
+
+
+def choose_anywhere(request: Request, writer: int, reader: int) -> Choice | None:
+    """None if it depends on where the two parties are."""
+    if DRIVER in (writer, reader):
+        return Choice(Way.HOST, "the driver is in no communicator")
+    if request.named == TorchTensorType.CPU:
+        return Choice(Way.HOST, "the hint asks for host memory")
+    return None
+
+
+def choose_between(
+    request: Request, ends: tuple[Placement, Placement], default_communicator: int | None = None
+) -> Choice:
     placed = (
         Choice(Way.HOST, "the hint has device='cpu'")
-        if hint.device == "cpu"
+        if request.options.device == "cpu"
         else _by_placement(*ends)
     )
-    is_asked_for = named == TorchTensorType.ACCELERATOR
-    if flow.default_communicator is not None and (is_asked_for or placed.transport is Way.CONTEXT):
-        return Choice(flow.default_communicator, "it is the graph's default_communicator")
+    is_asked_for = request.named == TorchTensorType.ACCELERATOR
+    if default_communicator is not None and (is_asked_for or placed.transport is Way.CONTEXT):
+        return Choice(default_communicator, "it is the graph's default_communicator")
     # One that was asked for by name is used even without devices.
     if is_asked_for and all(end.communicator for end in ends):
         return Choice(Way.CONTEXT, "the hint asks for a communicator, and this one is registered")
@@ -60,7 +91,7 @@ def choose(
         if obstacle := obstacle or tls_obstacle(ends[0].communicator or "NcclCommunicator", ends):
             warnings.warn(f"tensors between GPUs go through host memory: {obstacle}", stacklevel=1)
             return Choice(Way.HOST, f"the communicator cannot be used: {obstacle}")
-        if not flow.creates_communicators:
+        if not request.creates_communicators:
             return Choice(Way.HOST, "default_communicator=None forbids creating one")
     return placed
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorwire.dag as tw
-from tensorwire.dag import InputNode, MultiOutputNode
+from tensorwire.dag import InputNode, MultiOutputNode, Replicas
 from tests.gpu.rig import DEVICE, IS_REAL, edge, nccl_among
 from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
@@ -59,6 +59,22 @@ def test_a_reused_buffer_is_sent_as_a_snapshot(way):
         refs = [graph.execute(n, n + 1, n + 2) for n in range(20)]
         got = [ref.get(MAX_WAIT) for ref in refs]
     assert got == [[(n + i, n + i) for i in range(3)] for n in range(20)]
+
+
+@pytest.mark.parametrize("options", [{}, OVERLAP], ids=["plain", "overlapped"])
+def test_replicas_on_the_writers_gpu_and_on_another_get_snapshots_as_they_change(actors, options):
+    """With one GPU, both get CUDA IPC."""
+    writer, *members = actors
+    replicas = Replicas(members)
+    with InputNode() as number:
+        there = writer.bind("refill", number).with_tensor_transport()
+        output = writer.bind("extremes", replicas.echo.bind(there).with_tensor_transport())
+    with compile_plain(output, **options) as graph:
+        for chosen in (members[:1], members[1:], members):
+            refs = [graph.execute(n) for n in range(12)]
+            graph.set_replicas(replicas, chosen, timeout=MAX_WAIT)
+            refs += [graph.execute(n) for n in range(12, 20)]
+            assert [ref.get(MAX_WAIT) for ref in refs] == [[(n, n)] for n in range(20)]
 
 
 @pytest.mark.parametrize(("device", "arrives_on"), [("cpu", "cpu"), ("gpu", DEVICE)])

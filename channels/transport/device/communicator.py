@@ -138,6 +138,8 @@ class TensorReceiver(EdgeReader):
         self._device = options.carried_device(accelerator)
         self._allocate = partial(ndarrays.empty, ndarrays.TORCH, device=self._device)
         self._layout: manifest.Layout = ()
+        #: Whether `unpack` returns only once the tensors are whole.
+        self.waits = False
 
     def _unpack(self, message: Message) -> Arrival | Failure:
         parts = manifest.take_apart(message)
@@ -160,7 +162,7 @@ class TensorReceiver(EdgeReader):
 
     def _receive(self, arrival: Arrival) -> None:
         communicator, peer = self._member.communicator, self._member.ranks[self._writer]
-        receive = method_of(communicator, "enqueue_recv")
+        receive = communicator.recv if self.waits else method_of(communicator, "enqueue_recv")
         leases = self._device == "cpu" and getattr(communicator, "_hands_over_memory", False)
         for name, shape in self._layout:
             dtype = ndarrays.dtype_in(ndarrays.TORCH, name)

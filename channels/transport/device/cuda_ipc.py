@@ -8,6 +8,7 @@ that the writer exports by CUDA IPC, or through the ring's host memory where tha
 I1  A buffer is reused only once a receipt covers its last message.
 I2  A buffer is freed only once its reader has closed it, or has stopped.
 I3  Until a receipt says that IPC works, tensors go through the host, so a refusal loses nothing.
+I4  A reader that stops says that IPC no longer works, and that no buffer is open.
 
 Each side waits for its own stream on the host. Two processes share a GPU by time slices anyway, and
 a shared event could leave a survivor's stream waiting for a dead peer.
@@ -26,6 +27,7 @@ from typing import Any
 import msgpack
 
 from ..._native._core import RingClosed, span_of
+from ...arguments import Deadline
 from ...codec import Failure, Message
 from ...communicators import ndarrays
 from ...communicators.nccl import cupy_binding
@@ -39,6 +41,7 @@ from .resources import Accelerator
 _ALIGNMENT = 256
 #: CUDA carves smaller allocations out of one block, which a process can open only once.
 _MIN_BUFFER_BYTES = 2 << 20
+_POLL_SECONDS = 0.002
 
 _logger = logging.getLogger("tensorwire")
 
@@ -71,7 +74,7 @@ class IpcEnd(ABC):
         self._accelerator = accelerator
         self._lock = threading.Lock()
         self._buffers: dict[int, _Buffer] = {}
-        self._is_closed = False
+        self._closed = threading.Event()
         accelerator.ipc_ends.append(self)
 
     @contextmanager
@@ -97,9 +100,9 @@ class IpcEnd(ABC):
     def trim(self) -> None: ...
 
     def stop(self) -> None:
-        self._is_closed = True
+        self._closed.set()
 
-    def release(self) -> None:  # noqa: B027
+    def release(self, patience: float) -> None:  # noqa: B027
         pass
 
 
@@ -141,14 +144,19 @@ class IpcWriter(EdgeWriter, IpcEnd):
         self.bytes_beside = 0 if frames else sum(tensor.nbytes for tensor in split.tensors)
         return manifest.assemble(split.rest, split.layout, frames, note)
 
-    def _read_receipts(self) -> None:
-        while (receipt := self._receipts.receive(0)) is not None:
-            self._works, self._drained, self._open_in_reader = msgpack.unpackb(receipt)
+    def _read_receipts(self) -> bool:
+        """Returns whether more can come."""
+        try:
+            while (receipt := self._receipts.receive(0)) is not None:
+                self._works, self._drained, self._open_in_reader = msgpack.unpackb(receipt)
+        except RingClosed:
+            return False
+        return True
 
     def _copy_to_buffer(self, tensors: list[Any]) -> tuple[int, int, bytes] | None:
         """With no tensors, this is a buffer for the reader to try. Every message offers it
         until there is a receipt, since any one may fail to be sent. None means the host."""
-        if self._is_closed or self._works is False:
+        if self._closed.is_set() or self._works is False:
             return None
         *offsets, size = _offsets(tensors)
         fitting = [
@@ -186,15 +194,20 @@ class IpcWriter(EdgeWriter, IpcEnd):
         return True
 
     def trim(self) -> None:
-        with self._lock, suppress(RingClosed):
+        with self._lock:
             self._read_receipts()
             for name, buffer in list(self._buffers.items()):
                 is_drained = buffer.last_message <= self._drained
                 if buffer.is_idle and is_drained and name not in self._open_in_reader:
                     self._free(name)
 
-    def release(self) -> None:
+    def release(self, patience: float) -> None:
+        deadline = Deadline(patience)
         with self._lock:
+            while self._buffers and not deadline.passed and self._read_receipts():
+                if self._works is False and not self._open_in_reader:
+                    break
+                time.sleep(_POLL_SECONDS)
             for name in list(self._buffers):
                 self._free(name)
 
@@ -212,6 +225,9 @@ class IpcReader(EdgeReader, IpcEnd):
         self._works = True
         self._drained = 0
         self._has_pending_receipt = False
+        #: A buffer also fails to open if its writer has died. So many seconds are left for that
+        #: news, which is the better cause, to stop this end.
+        self.patience = 0.0
 
     def _unpack(self, message: Message) -> Any:
         parts = manifest.take_apart(message)
@@ -239,13 +255,15 @@ class IpcReader(EdgeReader, IpcEnd):
 
     def _drain(self, note: tuple[int, int, bytes], tensors: list[Any]) -> None:
         _, name, handle = note
-        if self._is_closed:
+        if self._closed.is_set():
             raise RingClosed
         try:
             if name not in self._buffers:
                 with self._runtime() as runtime:
                     self._buffers[name] = _Buffer(runtime.ipcOpenMemHandle(handle), 0)
         except Exception as error:
+            if self._closed.wait(self.patience if self._works else 0):
+                raise RingClosed from None
             if self._works:
                 _warn_of_fallback(error)
             self._works = False
@@ -260,13 +278,15 @@ class IpcReader(EdgeReader, IpcEnd):
     def _send_receipt(self) -> None:
         """Each receipt replaces all before it, so one that finds no room can wait."""
         receipt = msgpack.packb((self._works, self._drained, list(self._buffers)))
-        self._has_pending_receipt = not self._receipts.send(receipt, 0)
+        self._has_pending_receipt = False
+        with suppress(RingClosed):
+            self._has_pending_receipt = not self._receipts.send(receipt, 0)
 
     def has_idle(self) -> bool:
         return self._has_pending_receipt or super().has_idle()
 
     def trim(self) -> None:
-        with self._lock, suppress(RingClosed):
+        with self._lock:
             for name in [name for name, buffer in self._buffers.items() if buffer.is_idle]:
                 self._close(name)
             self._send_receipt()
@@ -276,6 +296,15 @@ class IpcReader(EdgeReader, IpcEnd):
         with self._lock:
             for name in list(self._buffers):
                 self._close(name)
+            self._works = False
+            self._send_receipt()
+
+    def release(self, patience: float) -> None:
+        deadline = Deadline(patience)
+        while self._has_pending_receipt and not deadline.passed:
+            time.sleep(_POLL_SECONDS)
+            with self._lock:
+                self._send_receipt()
 
     def _close(self, name: int) -> None:
         with self._runtime() as runtime:

@@ -1,4 +1,4 @@
-"""One process's accelerator and communicators, as the edges of one graph use them."""
+"""One process's accelerator and communicators, as the edges of one graph or lane use them."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -19,8 +19,8 @@ class DeviceBuffers(Protocol):
     def stop(self) -> None:
         """The graph is stopping."""
 
-    def release(self) -> None:
-        """Every actor of the graph has stopped."""
+    def release(self, patience: float) -> None:
+        """Free them. A peer that has not stopped yet has so many seconds to do that."""
 
 
 @dataclass

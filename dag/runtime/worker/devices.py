@@ -1,4 +1,4 @@
-"""Builds and destroys one actor's communicators for one graph.
+"""Builds and destroys one actor's communicators for one graph, or for one of its lanes.
 
 A communicator may block in either, on its peers or for ever. So both happen on threads of their
 own, and the actor's calls, its other graphs and its supervision all go on.
@@ -13,7 +13,7 @@ from typing import Any
 
 from ....channels.communicators.builtin import BuiltinCommunicator, abandoned
 from ....channels.transport.device.resources import Accelerator, GroupMember
-from ..assignment import Assignment, Membership
+from ..assignment import Membership
 from ..preflight import communicator_class
 from .thread_state import ThreadState
 
@@ -26,14 +26,15 @@ class Devices:
     def __init__(
         self,
         accelerator: Accelerator,
-        assignment: Assignment,
+        party: int,
+        memberships: Sequence[Membership],
+        overlap: bool,
+        warms_up: bool,
         on_failure: Callable[[BaseException, str, str], None],
     ) -> None:
         self.accelerator = accelerator
-        self._party = assignment.spec.share.party
-        self._memberships = assignment.memberships
-        self._overlap = assignment.overlap_gpu_communication
-        self._warms_up = assignment.warms_up
+        self._party, self._memberships = party, memberships
+        self._overlap, self._warms_up = overlap, warms_up
         self._on_failure = on_failure
         self._abandoned = threading.Event()
         self._lock = threading.Lock()
@@ -132,10 +133,10 @@ class Devices:
             calls.append(partial(self._interrupt, unfinished))
         _in_parallel([*calls, *(end.stop for end in self.accelerator.ipc_ends)], then)
 
-    def release(self) -> None:
-        """Once every member has stopped."""
-        ends = self.accelerator.ipc_ends
-        _in_parallel([end.release for end in ends], ends.clear)
+    def release(self, patience: float = 0, then: Callable[[], None] = lambda: None) -> None:
+        """Once every member has stopped, or will have within `patience` seconds."""
+        ends, self.accelerator.ipc_ends = self.accelerator.ipc_ends, []
+        _in_parallel([partial(end.release, patience) for end in ends], then)
         for member in self.accelerator.groups.values():
             member.communicator = None  # it holds actor handles, and so keeps the actors alive
 

@@ -31,7 +31,7 @@ from ...compiler.flow import DRIVER
 from ...errors import ActorUnusableError
 from ...observe.readings import CounterFile
 from .. import protocol
-from ..assignment import Assignment
+from ..assignment import Assignment, Membership
 from ..lanes import Lane, LaneEnd
 from .base_program import ActorExit, BaseProgram
 from .cancelling import has_torch_peers
@@ -39,6 +39,7 @@ from .devices import Devices
 from .program import Program
 from .scheduler import Scheduler
 from .transfers import CommunicatorFailed
+from .unordered.lane_devices import LaneDevices
 from .unordered.program import UnorderedProgram
 from .unordered.report import report
 
@@ -109,7 +110,9 @@ def _join(instance: object, assignment: Assignment, context: ExitStack) -> Joine
 
 
 @naming_limits()
-def add_lane(_instance: object, address: tuple[str, int, int], end: LaneEnd) -> bool:
+def add_lane(
+    _instance: object, address: tuple[str, int, int], end: LaneEnd, membership: Membership | None
+) -> bool:
     """Runs on the actor's own thread. False if it is no longer in the graph, or its peer is not."""
     if (worker := _with_lanes.get(address)) is None:
         return False
@@ -117,7 +120,14 @@ def add_lane(_instance: object, address: tuple[str, int, int], end: LaneEnd) -> 
     with ExitStack() as cleanup, sock:
         for descriptor in descriptors:
             cleanup.callback(descriptor.close)
-        return worker.add_lane(end, descriptors)
+        return worker.add_lane(end, descriptors, membership)
+
+
+def is_lane_ready(_instance: object, address: tuple[str, int, int], peer: int) -> bool | None:
+    """Whether its communicator is built. It never waits, as the actor's steps would too. None if
+    either end has left the graph."""
+    worker = _with_lanes.get(address)
+    return None if worker is None else worker.is_lane_ready(peer)
 
 
 class GraphWorker:
@@ -135,11 +145,12 @@ class GraphWorker:
         self._mesh = mesh
         self._address = assignment.driver, assignment.graph_id, assignment.process
         self._hosts = assignment.hosts
+        self._overlap = assignment.overlap_gpu_communication
         #: Keeps the driver's accelerator context in force, until the graph has stopped here.
         self.context = ExitStack()
         self._starting = threading.Lock()
         self._is_removed = False
-        self._is_stopping = False
+        self._is_stopping = self._has_said_stopped = self._is_finished = False
         self._has_sent_counters = False
         self._looks_for_torch_peers = False
         self._devices = self._find_devices(assignment)
@@ -157,11 +168,14 @@ class GraphWorker:
 
     def _find_devices(self, assignment: Assignment) -> Devices | None:
         has_ipc = any(isinstance(c.type, IpcType) for c in assignment.channels.values())
+        has_hinted_lanes = any(c.request is not None for c in assignment.channels.values())
+        # With lanes, the copies that it makes of values must leave tensors on their device too.
+        if has_ipc or assignment.memberships or has_hinted_lanes:
+            self._mesh.accelerator = Accelerator(AcceleratorContext.get(), self._overlap)
         if not (has_ipc or assignment.memberships):
             return None
-        overlap = assignment.overlap_gpu_communication
-        accelerator = self._mesh.accelerator = Accelerator(AcceleratorContext.get(), overlap)
-        return Devices(accelerator, assignment, self._on_device_failure)
+        parts = self._mesh.accelerator, self._mesh.party, assignment.memberships, self._overlap
+        return Devices(*parts, assignment.warms_up, self._on_device_failure)
 
     def start(self, sock: socket.socket, driver: str) -> None:
         self._reactor = Reactor.serving(self)
@@ -181,16 +195,28 @@ class GraphWorker:
             except Exception as error:
                 self.on_crash(error)
 
-    def add_lane(self, end: LaneEnd, descriptors: Sequence[Descriptor]) -> bool:
+    def add_lane(
+        self, end: LaneEnd, descriptors: Sequence[Descriptor], membership: Membership | None
+    ) -> bool:
         assert self._lanes is not None
-        lane, is_added = Lane(end, descriptors, self._mesh), False
+        lane, is_added, devices = Lane(end, descriptors, self._mesh), False, None
         try:
-            is_added = self._lanes.add(lane)
+            if membership is not None:
+                Scheduler.add_communicator(self.program)
+            if end.plan.has_device_edges:
+                devices = LaneDevices(lane, membership, self._overlap, self._on_cut_off)
+            is_added = self._lanes.add(lane, devices)
         finally:
             if not is_added:
                 lane.close()
+        if is_added and devices is not None:
+            devices.build(self._scheduler.is_clear_of_stopped_graphs)
         self._soon(partial(self._lanes.start, end.peer, self._reactor, self._on_cut_off))
         return is_added
+
+    def is_lane_ready(self, peer: int) -> bool | None:
+        assert self._lanes is not None
+        return self._lanes.is_ready(peer)
 
     def _on_cut_off(self, peer: int, why: str | None) -> None:
         self._send_soon([protocol.CUT_OFF, [peer], why])
@@ -230,7 +256,7 @@ class GraphWorker:
                 self._connection.send([protocol.FINAL_COUNTERS, self._answer(protocol.RECORD, 0)])
             self._stop([*message[1], *self._found_dead(message[2])])
         elif message[0] == protocol.GONE and self._lanes is not None:
-            self._lanes.on_gone(self._reactor, *message[1:])
+            self._lanes.on_gone(self._reactor, self._on_lane_progress, *message[1:])
         elif message[0] == protocol.CANCEL:
             self.program.cancel(message[1])
         elif message[0] == protocol.ASK:
@@ -278,12 +304,19 @@ class GraphWorker:
             self._mesh.mark_dead(party)
         if self._lanes is not None:
             _with_lanes.pop(self._address, None)
-            self._lanes.leave(dead)
+            self._lanes.leave(self._reactor, self._on_lane_progress, dead)
         self._mesh.leave()
-        if self._devices is not None and not self._is_stopping:
-            self._is_stopping = True
+        if self._is_stopping:
+            return
+        self._is_stopping = True
+        if self._devices is not None or self.program.uses_communicators:
             self._reactor.call_later(STUCK_SECONDS, _weakly(self._check_released))
+        if self._devices is not None:
             self._devices.destroy(partial(self._soon, self._on_destroyed))
+
+    def _on_lane_progress(self) -> None:
+        if self._is_removed:
+            self._say_if_stopped()
 
     def _on_destroyed(self) -> None:
         self._holds_devices = False
@@ -348,7 +381,7 @@ class GraphWorker:
     def _on_removed(self) -> None:
         self._is_removed = True
         if self._lanes is not None:
-            self._lanes.leave(())
+            self._lanes.leave(self._reactor, self._on_lane_progress, ())
         self._mesh.leave()
         try:
             self._mesh.tidy()
@@ -356,18 +389,21 @@ class GraphWorker:
             self._say_if_stopped()
 
     def _say_if_stopped(self) -> None:
-        if self._is_removed and not self._holds_devices:
+        holds_devices = self._holds_devices or (self._lanes and self._lanes.holds_devices)
+        if self._is_removed and not holds_devices and not self._has_said_stopped:
+            self._has_said_stopped = True
             self.context.close()
             self._connection.send([protocol.STOPPED, self.program.has_sent_references])
         self._finish_if_done()
 
     def _finish_if_done(self) -> None:
         """Until the driver hangs up, it may tell of more deaths, whose memory is ours to free."""
-        if self._is_removed and self._connection.closed:
+        if self._is_removed and self._connection.closed and not self._is_finished:
             if self._devices is not None and not self._holds_devices:
                 self._devices.release()
                 self._devices = None
-            if self._devices is None:
+            if self._devices is None and not (self._lanes and self._lanes.holds_memory):
+                self._is_finished = True
                 if self._lanes is not None:
                     self._lanes.close()
                 self._mesh.close()

@@ -62,7 +62,7 @@ class Scheduler:
         program = graph.program
         key = driver, program.is_ordered, program.graph_id if program.has_own_thread else None
         with cls._lock:
-            cls._check_communicators(graph.program)
+            cls._check_communicators(program, program.uses_communicators)
             scheduler = cls._all.get(key)
             if scheduler is None:
                 scheduler = cls(*key)
@@ -81,10 +81,17 @@ class Scheduler:
             return scheduler
 
     @classmethod
-    def _check_communicators(cls, program: BaseProgram) -> None:
+    def add_communicator(cls, program: BaseProgram) -> None:
+        """For a graph that is running."""
+        with cls._lock:
+            cls._check_communicators(program, True)
+            program.uses_communicators = True
+
+    @classmethod
+    def _check_communicators(cls, program: BaseProgram, uses_any: bool) -> None:
         """The two threads have no common order, so their peers could each wait for the other."""
         others = (graph.program for one in cls._all.values() for graph in one._graphs)
-        if program.uses_communicators and any(
+        if uses_any and any(
             other.uses_communicators and other.is_ordered != program.is_ordered
             for other in others
             if not other.stopped

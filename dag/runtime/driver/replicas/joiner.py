@@ -1,6 +1,7 @@
 """Brings one replica into a running graph, with a lane to each process that it talks to."""
 
 import itertools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,12 +11,13 @@ from .....channels._native._core import wait
 from .....channels.arguments import Deadline
 from .....channels.control.descriptors import naming_limits
 from .....channels.platform import Placement, current_host
+from .....channels.waiting import SlowWait
 from ....compiler.flow import DRIVER
 from ....compiler.lanes import MEMBER, OTHER, LanePlan, plan_lane
 from ....compiler.mailbox import Pool
 from ....settings import Settings
 from ... import preflight
-from ...assignment import Assignment, this_driver
+from ...assignment import Assignment, Membership, this_driver
 from ...cluster import Cluster
 from ...keys import hash_key
 from ...lanes import Lane, LaneEnd
@@ -29,6 +31,8 @@ from .session import ReplicatedSession
 
 #: How long the news of a death may lag behind a call that has failed for it.
 _NEWS_SECONDS = 1.0
+#: Between two looks at a communicator that is being built, at first and at most.
+_POLL_SECONDS = 0.002, 0.1
 #: A ticket has 24 bits for the id of its chooser.
 _MAX_MEMBERS = 16_000_000
 
@@ -135,6 +139,7 @@ class Joiner:
         placements = current_host().placement(), member.placement, placement
         plan = plan_lane(self.plan, member.pool, party, placements)
         call = self._caller({MEMBER: (member.actor, member.pool), OTHER: (actor, party)}, deadline)
+        membership = self._prepare_group(plan, call, {MEMBER: member.actor, OTHER: actor})
         with ExitStack() as leftovers:
             allocation = self._allocate(plan, call, leftovers, False)
             handout = Handout(allocation.descriptors)
@@ -143,12 +148,38 @@ class Joiner:
                 partial(self._end, plan, allocation, handout),
                 (this_driver(), self.session.result_table.id),
             )
+            own, theirs = (*place, member.id), (*place, process)
             arguments = {
-                MEMBER: ((*place, member.id), end(MEMBER, process, other)),
-                OTHER: ((*place, process), end(OTHER, member.id, member)),
+                MEMBER: (own, end(MEMBER, process, other), membership),
+                OTHER: (theirs, end(OTHER, member.id, member), membership),
             }
-            if not all(call(graph_worker.add_lane, arguments)):
-                raise ConnectionAbortedError(f"{member.peer.description} could not join the graph")
+            is_added = all(call(graph_worker.add_lane, arguments))
+        ends = {MEMBER: (own, process), OTHER: (theirs, member.id)}
+        if not is_added or (membership and not self._await_group(member, call, ends, deadline)):
+            raise ConnectionAbortedError(f"{member.peer.description} could not join the graph")
+
+    def _prepare_group(
+        self, plan: LanePlan, call: Any, actors: Mapping[int, Any]
+    ) -> Membership | None:
+        if (group := plan.group) is None:
+            return None
+        network = self._settings.port_range, self._settings.peer_timeout
+        arguments = {p: (self._registration, p, [(group, None)], *network) for p in group.members}
+        comm_id = call(preflight.prepare_groups, arguments)[0][group.id]
+        return Membership(group, [actors[party] for party in group.members], comm_id, None)
+
+    def _await_group(
+        self, member: Member, call: Any, ends: Mapping[int, Any], deadline: Deadline
+    ) -> bool:
+        """Returns False if either end has left the graph."""
+        slow, (pause, longest) = SlowWait("a new replica", deadline.left()), _POLL_SECONDS
+        awaited = f"a communicator that is still being built for {member.peer.description}"
+        while not all(answers := call(graph_worker.is_lane_ready, ends)):
+            if None in answers:
+                return False
+            time.sleep(min(pause, slow.seconds_left(awaited)))
+            pause = min(2 * pause, longest)
+        return True
 
     def _end(
         self,

@@ -8,8 +8,10 @@ from .....channels._native._core import RingClosed, RingWriter
 from .....channels.codec import Encoder, Failure, copies
 from .....channels.codec.copies import Copies
 from .....channels.codec.delivery import Delivery
+from .....channels.errors import ChannelClosedError
 from .....channels.transport.base import EdgeReader, EdgeWriter
-from .....channels.transport.device.communicator import TensorSender
+from .....channels.transport.device.communicator import TensorReceiver, TensorSender
+from .....channels.transport.device.cuda_ipc import IpcReader
 from .....channels.transport.shm.mesh import Mesh
 from ....compiler.mailbox import Edge, MailboxPlan
 from ....compiler.plan import ChannelPlan
@@ -17,7 +19,11 @@ from ...assignment import Assignment
 from ...lanes import LaneWriter
 from ...mailbox import EdgeEnd, decoder_for, is_stock
 from .joints import Receiving, Sending
+from .lane_transfers import LaneTransfers
 from .outboxes import Outboxes
+
+#: How long the news of a replica's death may lag behind an error that it has caused.
+_NEWS_SECONDS = 1.0
 
 
 class Edges:
@@ -47,8 +53,14 @@ class Edges:
         return end
 
     def open(
-        self, number: int, edge: Edge, plan: ChannelPlan, mesh: Mesh
+        self,
+        number: int,
+        edge: Edge,
+        plan: ChannelPlan,
+        mesh: Mesh,
+        lane: LaneTransfers | None = None,
     ) -> tuple[EdgeEnd, EdgeWriter | None]:
+        """`lane` takes the edge if it has a communicator, and is in a lane."""
         channel = plan.type.create_channel(plan.route, mesh)
         joint, inlines = self._joint_of.get(edge.channel), is_stock(channel)
         if edge.taps:
@@ -56,13 +68,21 @@ class Edges:
             if joint is not None:
                 self.transfers.append(Receiving(joint, number, reader, plan.label, hold))
                 return EdgeEnd(), None
-            on_arrival = None if inlines else partial(_unpack_now, reader, hold)
+            if lane is not None and isinstance(reader, TensorReceiver):
+                lane.add_receiving(plan, number, reader, hold)
+                return EdgeEnd(), None
+            if edge.far_party is not None and isinstance(reader, IpcReader):
+                reader.patience = _NEWS_SECONDS
+            unpack = _unpack_now if edge.far_party is None else _unpack_from_lane
+            on_arrival = None if inlines else partial(unpack, reader, hold)
             return EdgeEnd(carrier=reader.ring, on_arrival=on_arrival), None
         writer = channel.open_writer()
         if joint is not None:
             assert isinstance(writer, TensorSender)
             self.transfers.append(sending := Sending(joint, writer, plan.label))
             return EdgeEnd(announces=False, carrier=sending.queue), writer
+        if lane is not None and isinstance(writer, TensorSender):
+            return EdgeEnd(announces=False, carrier=lane.add_sending(plan, number, writer)), writer
         if inlines and type(writer.ring) is RingWriter:
             return EdgeEnd(inlines, carrier=writer.ring), writer
         return EdgeEnd(inlines, carrier=partial(self.outboxes.send, writer)), writer
@@ -107,3 +127,11 @@ class Edges:
 def _unpack_now(reader: EdgeReader, hold: Callable[..., Any], message: Any) -> Any:
     """Such a transport may need each message unpacked, in order, whether or not it is wanted."""
     return message if isinstance(message, BaseException) else hold(lambda: reader.unpack(message))
+
+
+def _unpack_from_lane(reader: EdgeReader, hold: Callable[..., Any], message: Any) -> Any:
+    """A lane closes while its graph goes on."""
+    try:
+        return _unpack_now(reader, hold, message)
+    except RingClosed:
+        return ChannelClosedError("the replica that sent it has left the graph")

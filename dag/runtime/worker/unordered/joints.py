@@ -133,10 +133,10 @@ class _Transfer:
         raise RuntimeError("a transfer was refused")
 
 
-class _Queued(NamedTuple):
+class Queued(NamedTuple):
     activation: Activation
-    item: int
-    size: int
+    #: As the receiver is told of it.
+    call: tuple[int, ...]
     message: Message
     tensors: list[Any]
 
@@ -148,10 +148,10 @@ class Sending(_Transfer):
         self.joint, self._sender, self._label = joint, sender, label
         sender.copies, sender.keeps_order = True, False
         #: By the identity of their ticket.
-        self._queued: dict[tuple[int, ...], list[_Queued]] = {}
+        self._queued: dict[tuple[int, ...], list[Queued]] = {}
         #: Whether values share a ticket until it is reserved, so that a batch's stay together.
         self.joins = False
-        self._open: list[_Queued] | None = None
+        self._open: list[Queued] | None = None
 
     def attach(self, mailbox: Mailbox, reservations: Reservations) -> None:
         self._mailbox, self._reservations = mailbox, reservations
@@ -160,34 +160,45 @@ class Sending(_Transfer):
     def queue(self, message: Message) -> int:
         activation, tensors = self._mailbox.activation, self._sender.take_tensors()
         size = size_of(message) + sum(tensor.nbytes for tensor in tensors)
-        value = _Queued(activation, self._mailbox.item, size, detached(message), tensors)
+        item, priority = self._mailbox.item, activation.priority
+        call = activation.number, item, size, priority, *self._address()
+        value = Queued(activation, call, detached(message), tensors)
         activation.pin()
-        if self._open is not None:
+        # The first value's priority, and a pause that holds it, must not delay another.
+        if self._open and priority <= self._open[0].call[3] and not self._mailbox.held_below:
             self._open.append(value)
             return size
-        ticket = Ticket(self.joint, activation.number, value.item, priority=activation.priority)
+        ticket = Ticket(self.joint, activation.number, item, priority=priority)
         values = self._queued[ticket.identity] = [value]
         self._open = values if self.joins else None
-        self._reservations.vote(ticket)
+        self._propose(ticket)
         return size
+
+    def _address(self) -> tuple[int, ...]:
+        return ()
+
+    def _propose(self, ticket: Ticket) -> None:
+        self._reservations.vote(ticket)
 
     def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
         if (values := self._queued[ticket.identity]) is self._open:
             self._open = None
-        calls = [(v.activation.number, v.item, v.size, v.activation.priority) for v in values]
-        return ticket._replace(calls=calls), True
+        return ticket._replace(calls=[value.call for value in values]), True
 
     def enter(self, ticket: Ticket, turn: int, on_left: Callable[[], None]) -> None:
         for value in self._queued.pop(ticket.identity):
-            try:
-                self._sender.ring.send(value.message)
-                self._sender.transmit(value.tensors)
-            except RingClosed:
-                raise
-            except BaseException as error:
-                raise CommunicatorFailed(error, self._label, "sending its tensors") from None
+            self._transmit(value)
             value.activation.unpin()
         on_left()
+
+    def _transmit(self, value: Queued) -> None:
+        try:
+            self._sender.ring.send(value.message)
+            self._sender.transmit(value.tensors)
+        except RingClosed:
+            raise
+        except BaseException as error:
+            raise CommunicatorFailed(error, self._label, "sending its tensors") from None
 
     def close(self) -> None:
         self._queued.clear()
@@ -211,14 +222,18 @@ class Receiving(_Transfer):
             self._receive(*call)
         on_left()
 
-    def _receive(self, execution: int, item: int, size: int, priority: int) -> None:
+    def _take(self) -> Any:
+        """The next value, as the ports keep it."""
         try:
             arrival = self._receiver.unpack(self._receiver.ring.receive() or b"")
         except RingClosed:
             raise
         except BaseException as error:
             raise CommunicatorFailed(error, self._label, "receiving its tensors") from None
-        held = self._hold(lambda: arrival.finish())
+        return self._hold(lambda: arrival.finish())
+
+    def _receive(self, execution: int, item: int, size: int, priority: int) -> None:
+        held = self._take()
         if (activation := self._mailbox.find(execution)) is not None:
             activation.priority = priority  # such an edge has no envelopes
             activation.deliver(self._edge, item, held, size)

@@ -22,9 +22,12 @@ class Notices:
 
     def send(self, party: int, kind: str, *fields: Any) -> None:
         if party == self._party:
-            self._mailbox.events.append(partial(self.handlers[kind], *fields))
+            self.send_here(kind, *fields)
         else:
             self._mailbox.notice(party, msgpack.packb((kind, *fields)))
+
+    def send_here(self, kind: str, *fields: Any) -> None:
+        self._mailbox.events.append(partial(self.handlers[kind], *fields))
 
     def handle(self, notice: bytes, call: Activation | None = None) -> None:
         """One for a replica's call has the execution first, which it knows by another key."""
@@ -33,11 +36,11 @@ class Notices:
             fields[0] = call.key
         self.handlers[kind](*fields)
 
-    def flush_to(self, parties: Sequence[int]) -> None:
-        """Wait until all that is for these parties has gone."""
+    def flush_to(self, parties: Sequence[int], is_lost: Callable[[], bool] = bool) -> None:
+        """Wait until all that is for these parties has gone, or they are lost."""
         peers, mailbox = set(parties), self._mailbox
         mailbox.flush()
-        while mailbox.is_dirty and not peers.isdisjoint(mailbox.unsent()):
+        while mailbox.is_dirty and not peers.isdisjoint(mailbox.unsent()) and not is_lost():
             if self._is_stopped():
                 raise RingClosed
             time.sleep(_FULL_LINK_SECONDS)

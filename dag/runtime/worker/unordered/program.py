@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from .....channels._native import _core
-from .....channels._native._core import Activation, Latch, RingClosed
+from .....channels._native._core import Activation, Condition, Latch, Mailbox, RingClosed
 from .....channels.codec import Failure
 from .....channels.transport.shm.loans import lender
 from .....channels.transport.shm.mesh import Mesh
@@ -25,7 +25,7 @@ from ...lanes import Lane
 from ...mailbox import Identity, open_mailbox, open_peers
 from ..base_program import BaseProgram, check_batching
 from ..transfers import HALTED, Action, Slots, Transfers
-from . import admission, joint_batches, reservations
+from . import admission, joint_batches, lane_transfers, reservations
 from .actions import BlockActions, arguments_of
 from .admission import Admission
 from .batches import BatchedStep, Batcher, Batchers
@@ -42,6 +42,8 @@ from .reservations import Reservations
 from .tasks import Step, Tasks
 
 _LAST: Rank = 2**16, NO_LIMIT
+#: Only events, built-in blocks and the readers of a value that has just been made come before it.
+_URGENT: Rank = -(2**15), 1
 
 _FLAGS = {
     Kind.ADVANCE: _core.BLOCK_EXPANDS,
@@ -50,6 +52,14 @@ _FLAGS = {
     Kind.KEY: _core.BLOCK_BRIEF,
     **dict.fromkeys((Kind.TEST, Kind.ENTER, Kind.REPEAT, Kind.FORWARD), _core.BLOCK_BRIEF),
 }
+
+
+class _HasUrgentWork(Condition):
+    def __init__(self, _: Mailbox) -> None:
+        pass
+
+    def is_met(self) -> bool:
+        return (self.mailbox.rank or _LAST) < _URGENT
 
 
 class UnorderedProgram(BaseProgram):
@@ -100,12 +110,13 @@ class UnorderedProgram(BaseProgram):
         )
         try:
             self.tasks = Tasks(self.mailbox, self.notifier)
+            self._notices = Notices(self.mailbox, self.party, lambda: self.stopped)
             self.lanes: Lanes | None = None
             if self._pools:
-                parts = self.plan, assignment.process, self.mailbox, self.edges, self.tasks.post
-                self.lanes = Lanes(*parts)
+                parts = self.plan, assignment.process, self.mailbox, self.edges, self._notices
+                self.lanes = Lanes(*parts, self.tasks.post)
                 self._writers += self.lanes.attach_home(lane) if lane else []
-            self._notices = Notices(self.mailbox, self.party, lambda: self.stopped)
+            self._may_await_transfers = lane is not None and mesh.accelerator is not None
             self.failures = Failures(self, self._environment.is_exit, report, tell)
             self.admissions = self._admissions()
             self._blocks = [BlockActions(self, n, actor, one) for n, one in enumerate(arguments)]
@@ -155,7 +166,7 @@ class UnorderedProgram(BaseProgram):
             self.tasks.post,
             lambda execution: execution < mailbox.held_below,
         )
-        self._hold = Hold(self.tasks, self._reservations)
+        self._hold = Hold(self.tasks, self._all_reservations)
         for transfer in self.edges.transfers:
             transfer.attach(mailbox, self._reservations)
             if isinstance(transfer, Sending):
@@ -188,6 +199,15 @@ class UnorderedProgram(BaseProgram):
         }
         if self.lanes is not None:
             self._notices.handlers[protocol.MEMBERS] = self.lanes.on_members
+            self._notices.handlers[lane_transfers.NOTICE] = self.lanes.on_transfer
+
+    def _all_reservations(self) -> list[Reservations]:
+        return [self._reservations, *(self.lanes.reservations if self.lanes else ())]
+
+    @property
+    def _awaits_transfer(self) -> bool:
+        """A pause may hold the transfer, and must not hold the executions that it lets pass."""
+        return bool(self.lanes and self.lanes.awaited and not self.mailbox.held_below)
 
     def _on_exited(self, loop: int, execution: int) -> None:
         """A replica's word can come after the driver's."""
@@ -278,14 +298,13 @@ class UnorderedProgram(BaseProgram):
         mailbox, outboxes = self.mailbox, self.edges.outboxes
         usual = changed, mailbox
         lender.set(self._arena)
-        while self._batchers:
+        while self._batchers or self._may_await_transfers:
             self.run_some()
             if outboxes.is_backlogged or mailbox.is_dirty:
                 outboxes.flush()
                 mailbox.flush()
-            sources = (
-                (changed, *self.sources) if outboxes.is_backlogged or mailbox.is_dirty else usual
-            )
+            is_unusual = outboxes.is_backlogged or mailbox.is_dirty or self._awaits_transfer
+            sources = (changed, *self.sources) if is_unusual else usual
             seconds = self.seconds_to_wait()
             if (self.mesh.wait(sources) if seconds is None else _core.wait(sources, seconds)) == 0:
                 return
@@ -306,25 +325,31 @@ class UnorderedProgram(BaseProgram):
         self.edges.outboxes.flush()
         self.mailbox.exchange()
         rank, batch = self.mailbox.rank, self._batchers.first()[0]
+        if self._awaits_transfer:
+            return rank if (rank or _LAST) < _URGENT else None
         return rank if batch is None or (rank is not None and rank <= batch[0]) else batch[0]
 
     def seconds_to_wait(self) -> float | None:
-        return self._batchers.first()[1]
+        return None if self._awaits_transfer else self._batchers.first()[1]
 
     def run_some(self, rival: Rank = _LAST) -> None:
         mailbox, batchers = self.mailbox, self._batchers
         lender.set(self._arena)
         # Blocks are brief or run one at a time, so only a higher priority stops them at once.
         limit, batch = (rival[0], NO_LIMIT), batchers.first()[0]
+        limit = _URGENT if self._awaits_transfer else limit
         if mailbox.dispatch_before(limit if batch is None else min(limit, batch[0])):
             self._handle_events()
         del batch
+        if self._awaits_transfer:
+            return
         if (due := batchers.first()[0]) and due[0] <= rival and due[0] < (mailbox.rank or _LAST):
             due[1].run(due[2])
 
     @property
     def sources(self) -> tuple[Any, ...]:
-        return self.mailbox, *self.edges.outboxes.sources(self.mailbox.unsent())
+        own = _HasUrgentWork(self.mailbox) if self._awaits_transfer else self.mailbox
+        return own, *self.edges.outboxes.sources(self.mailbox.unsent())
 
     def _handle_events(self) -> None:
         events = self.mailbox.events
@@ -384,14 +409,19 @@ class UnorderedProgram(BaseProgram):
         return self._batchers.copy()
 
     def reserved_for(self) -> tuple[reservations.Ticket | None, bool]:
-        return self._reservations.holder()
+        ticket, is_elsewhere = self._reservations.holder()
+        return ticket, is_elsewhere and not any(one.is_holder for one in self._all_reservations())
 
     def is_still(self, below: int) -> bool:
         return self._hold.is_still(below)
 
     @property
+    def _is_in_joint(self) -> bool:
+        return any(one.is_entering for one in self._all_reservations())
+
+    @property
     def is_communicating(self) -> bool:
-        is_transferring = self._reservations.is_entering and self.executor.current is None
+        is_transferring = self._is_in_joint and self.executor.current is None
         return is_transferring or super().is_communicating
 
     @property
@@ -399,7 +429,7 @@ class UnorderedProgram(BaseProgram):
         return super().has_sent_references or bool(self.lanes and self.lanes.has_sent_references)
 
     def activity(self) -> tuple[str, float] | None:
-        transfer = ("is in a transfer", 0.0) if self._reservations.is_entering else None
+        transfer = ("is in a transfer", 0.0) if self._is_in_joint else None
         return super().activity() or transfer
 
     # What the base class asks.
@@ -462,6 +492,8 @@ class UnorderedProgram(BaseProgram):
         try:
             super().close()
             self._reservations.close()
+            if self.lanes is not None:
+                self.lanes.close_transfers()
             self.edges.close()
         finally:
             self._blocks, self.admissions = [], {}

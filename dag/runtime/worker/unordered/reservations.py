@@ -17,7 +17,7 @@ tests/native has a model of this.
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -107,12 +107,12 @@ os.register_at_fork(after_in_child=_reservation.__init__)  # type: ignore[misc]
 
 
 class Reservations:
-    """Of one graph on one actor, for its scheduler's thread."""
+    """Of one graph on one actor, or of one of its lanes, for its scheduler's thread."""
 
     def __init__(
         self,
         party: int,
-        joints: Sequence[Joint],
+        joints: Sequence[Joint] | Mapping[int, Joint],
         send: Callable[..., None],
         flush_to: Callable[[Sequence[int]], None],
         post: Callable[[Callable[[], None]], None],
@@ -139,6 +139,10 @@ class Reservations:
     def holder(self) -> tuple[Ticket | None, bool]:
         """What this actor is reserved for, and whether that is another graph. For any thread."""
         return self._reserved, _reservation.holder() not in (None, self)
+
+    @property
+    def is_holder(self) -> bool:
+        return _reservation.holder() is self
 
     def vote(self, ticket: Ticket) -> None:
         self._send(self._joints[ticket.joint].parties[0], VOTE, ticket)
@@ -183,6 +187,8 @@ class Reservations:
             granted()
 
     def _on_granted(self, ticket: Ticket, turn: int) -> None:
+        if not self.members:  # it has been closed since
+            return
         ticket, runs = self.members[ticket.joint].commit(ticket)
         if runs:
             self._reserved = ticket
