@@ -21,7 +21,7 @@ _OPTIONS = {
 _BY_GRPC = {"_by_reference": False}
 
 
-def _listen_on_loopback() -> None:
+def listen_on_loopback() -> None:
     """Once it is built, a replica opens a port on every interface, and no setting changes that."""
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
@@ -42,7 +42,7 @@ def running(application: Any) -> Iterator[Any]:
 @serve.deployment(**_OPTIONS)
 class Echo:
     def __init__(self) -> None:
-        _listen_on_loopback()
+        listen_on_loopback()
 
     @serve.batch(max_batch_size=64, batch_wait_timeout_s=0)
     async def __call__(self, values: list[Any]) -> list[Any]:
@@ -56,7 +56,7 @@ class First:
     def __init__(self, model: str, second: Any) -> None:
         from examples import split_model  # only here, as it takes seconds
 
-        _listen_on_loopback()
+        listen_on_loopback()
         self._part, self._new_cache = split_model.Part(model, 0, 2), split_model.Cache
         self._second, self._keys = second.options(**_BY_GRPC), count()
 
@@ -81,7 +81,7 @@ class Second:
 
         from examples import split_model
 
-        _listen_on_loopback()
+        listen_on_loopback()
         self._part, self._new_cache = split_model.Part(model, 1, 2), split_model.Cache
         self._to_tensor = torch.tensor
         self._caches: dict[int, Any] = {}

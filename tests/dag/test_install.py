@@ -107,16 +107,21 @@ def test_the_command_line(tmp_path, words, status, text):
 SERVE = """
     from ray import serve
     from tensorwire.dag import InputNode
+    from benchmarks.serve_peer import listen_on_loopback
     from tests.support.actors import Worker
 
     @serve.deployment
     class Greeter:
+        def __init__(self):
+            listen_on_loopback()
+
         def __call__(self, name):
             return f"hello {name}"
 
     @serve.deployment(max_ongoing_requests=50)
     class Pipeline:
         def __init__(self, greeter):
+            listen_on_loopback()
             self.greeter = greeter
             with InputNode() as n:
                 self.graph = ray.remote(Worker).remote().add.bind(n, 11).compile()
