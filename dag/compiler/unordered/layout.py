@@ -31,7 +31,19 @@ from .flow import UnorderedFlow
 from .limits import answering_step, plan_pool
 from .links import add_links, with_neighbours
 from .snapshots import find_snapshots
-from .tasks import EXECUTION, START, Inlet, Input, Made, Output, Task, is_window, once_only
+from .tasks import (
+    EXECUTION,
+    START,
+    Inlet,
+    Input,
+    Made,
+    Network,
+    Output,
+    Task,
+    is_prefix,
+    is_window,
+    once_only,
+)
 
 _Taps = list[tuple[int, int]]
 
@@ -64,7 +76,9 @@ def _dataflow(flow: UnorderedFlow, routing: Routing, placements: Sequence[Placem
     leaders = {task.loop: task.party for task in network.tasks if task.kind is Kind.ENTER}
     parties = defaultdict(set)
     for task in network.tasks:
-        if task.party not in network.pools or not network.pools[task.party].takes_items:
+        # Only a pool that has a step of the loop is sure to have a call, and may hold state.
+        pool = network.pools.get(task.party)
+        if pool is None or (task.kind is Kind.CALL and not pool.takes_items):
             parties[task.loop].add(task.party)
     scopes = tuple(
         mailbox.Scope(
@@ -77,8 +91,7 @@ def _dataflow(flow: UnorderedFlow, routing: Routing, placements: Sequence[Placem
         )
         for scope in network.scopes
     )
-    inlets = [*network.results, *(inlet for task in network.tasks for inlet in task.inlets)]
-    read = {made.task for inlet in inlets for made, _ in inlet.feeds if isinstance(made, Output)}
+    read = _always_read(network)
     awaited = {
         task.party
         for task in network.tasks
@@ -91,6 +104,18 @@ def _dataflow(flow: UnorderedFlow, routing: Routing, placements: Sequence[Placem
             awaited.add(party)
     pools = tuple(plan_pool(pool, network) for pool in network.pools.values())
     return Dataflow(flow.reason, scopes, tuple(joints), frozenset(awaited), pools)
+
+
+def _always_read(network: Network) -> set[Task]:
+    """Not those that only a further branch reads, or only a next turn."""
+    readers = [((), network.results), *((task.guards, task.inlets) for task in network.tasks)]
+    return {
+        made.task
+        for guards, inlets in readers
+        for inlet in inlets
+        for made, offset in inlet.feeds
+        if isinstance(made, Output) and not offset and is_prefix(guards, made.guards)
+    }
 
 
 def _may_leave(task: Task) -> bool:

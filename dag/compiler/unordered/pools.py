@@ -149,6 +149,8 @@ def _add_end(network: Network, binder: Binder, task: Task, site: Site | None) ->
 def _stays(task: Task, pool: Pool, staying: set[Task]) -> bool:
     if task.kind is Kind.ENTER and task.loop is not None and task.loop.max_active:
         return False  # one process counts the places
+    if task.kind is Kind.EMIT and task.partner is None and pool.loop is not None:
+        return False  # the loop may be left before there is a call, and its end is still awaited
     if not pool.takes_items or task.kind is Kind.CALL:
         return True
     is_of_one_item = task.is_template and task.scope is pool.scope
