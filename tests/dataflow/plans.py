@@ -26,6 +26,7 @@ def replicate(node, on):
     node._replicas = on
     if on._key is not None:
         node._depend_on(on._key)
+    return node
 
 
 def step(name, *args, returns=None, **kwargs):

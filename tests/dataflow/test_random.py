@@ -83,11 +83,17 @@ def test_on_ray(ray, ray_actors, seeds):
     exercise_all(seeds, checks.bind_on_ray(ray_actors), ask)
 
 
-class PlainAsyncSteps(AsyncSteps):
-    def __init__(self):
-        super().__init__()
+class HasLoop:
+    """In `_Cluster`, it makes a plain process an async actor."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+
+class PlainAsyncSteps(HasLoop, AsyncSteps):
+    pass
 
 
 class _Environment(ActorEnvironment):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from tensorwire.dag import CompileError, DAGNode, InputNode, Loop, MultiOutputNode, cond
+from tensorwire.dag import CompileError, InputNode, Loop, MultiOutputNode, cond
 
 from .plans import Compiled, generator, replicas, replicate, step
 
@@ -42,11 +42,17 @@ class Program:
 
     def __init__(self, seed, has_replicas=False):
         self.random = random.Random(seed)
-        self.steps = []
+        #: All, and those that can be keys.
+        self.steps, self.numbers = [], []
         #: A generator of its own, so that the program is the same with and without replicas.
         self.placing = random.Random(f"{seed}/replicas")
         odds = self.placing.choice([0.4, 0.7, 1]) * has_replicas
-        self.replicas = {name: replicas(name) for name in "ABC" if self.placing.random() < odds}
+        replicated = [actor for actor in "ABC" if self.placing.random() < odds]
+        self.replicas = {actor: self.replicas_for(actor) for actor in replicated}
+
+    def make(self, count):
+        with InputNode() as inp:
+            return self.grow([Term(inp, lambda _: INPUT)], None, count, 0)
 
     def pick(self, known, length):
         usable = [term for term in known if term.length in (None, length)]
@@ -58,15 +64,28 @@ class Program:
             return Term([term.node, 1], lambda index: [term.at(index), 1], term.length)
         return term
 
-    def call(self, args, fixed, kind="one", bind=step):
-        method = f"{kind}{len(self.steps)}"
-        node = bind(f"{self.random.choice('ABC')}.{method}", *(arg.node for arg in args))
+    def replicas_for(self, actor, key=None):
+        return replicas(actor, key)
+
+    def bind(self, name, nodes, is_generator, on):
+        node = (generator if is_generator else step)(name, *nodes)
+        return node if on is None else replicate(node, on)
+
+    def place(self, actor, nodes):
+        """The Replicas to bind a step on, if any."""
+        if actor not in self.replicas or self.placing.random() < 0.1:
+            return None
+        keys = [n for n in nodes if isinstance(n, InputNode) or any(n is s for s in self.numbers)]
+        if keys and self.placing.random() < 0.3:
+            return self.replicas_for(actor, self.placing.choice(keys))
+        return self.replicas[actor]
+
+    def call(self, args, fixed, kind="one", is_generator=False):
+        method, actor = f"{kind}{len(self.steps)}", self.random.choice("ABC")
+        nodes = [arg.node for arg in args]
+        node = self.bind(f"{actor}.{method}", nodes, is_generator, self.place(actor, nodes))
         self.steps.append(node)
-        if (on := self.replicas.get(node._actor)) and self.placing.random() < 0.9:
-            keys = [arg.node for arg in args if isinstance(arg.node, DAGNode)]
-            keys = [key for key in keys if not key._label.endswith("iterator()")]
-            is_keyed = keys and self.placing.random() < 0.15
-            replicate(node, replicas(node._actor, self.placing.choice(keys)) if is_keyed else on)
+        self.numbers += [node] * (kind == "one")
         length = next((arg.length for arg in args if arg.length), fixed)
         return Term(node, cache(lambda i: call(method, *(arg.at(i) for arg in args))), length)
 
@@ -88,7 +107,7 @@ class Program:
         kinds += [] if fixed else ["generator", "each", "loop", *["fold"] * 2 * bool(streams)]
         match self.random.choice(kinds):
             case "generator":
-                lists = self.call(args, None, "many", generator)
+                lists = self.call(args, None, "many", is_generator=True)
                 return [self.flatten(lists.node, lists)]
             case "each":
                 lists = self.call(args, None, "many")
@@ -150,9 +169,7 @@ class Program:
 
 def check(seed, has_replicas=False):
     """Returns the plan, or why it was refused."""
-    program = Program(seed, has_replicas)
-    with InputNode() as inp:
-        terms = program.grow([Term(inp, lambda _: INPUT)], None, 1 + seed % 7, 0)
+    terms = Program(seed, has_replicas).make(1 + seed % 7)
     try:
         compiled = Compiled(MultiOutputNode([t.node for t in terms]), [], ordered=False)
     except CompileError as error:

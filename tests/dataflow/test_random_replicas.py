@@ -1,8 +1,6 @@
 """The random graphs of test_random.py on replicas, with batches and priorities."""
 
-import asyncio
 import random
-import threading
 from collections import Counter
 
 import pytest
@@ -15,7 +13,7 @@ from tests.support.plain_cluster import PlainActor
 
 from .programs import random_program
 from .random_replicas import AsyncMember, Fleet, Member, Replicated, finish, replicate
-from .test_random import IS_ASYNC, _Cluster, _only_the_steps_errors_are_logged  # noqa: F401
+from .test_random import IS_ASYNC, HasLoop, _Cluster, _only_the_steps_errors_are_logged  # noqa: F401
 
 
 class ReplicaDied(Exception):
@@ -33,11 +31,8 @@ class PlainMember(Member):
             rig.move_to(self, address)
 
 
-class PlainAsyncMember(PlainMember, AsyncMember):
-    def __init__(self, journal, address):
-        super().__init__(journal, address)
-        self.loop = asyncio.new_event_loop()
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+class PlainAsyncMember(HasLoop, PlainMember, AsyncMember):
+    pass
 
 
 class PlainFleet(Fleet):
