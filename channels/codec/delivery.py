@@ -6,6 +6,9 @@ from typing import Any
 
 #: The tensors that came beside the message that is being decoded.
 arrived: ContextVar[list[Any]] = ContextVar("arrived")
+#: Whether the value that is being decoded is only passed on. If this process lacks the device of
+#: one of its tensors, the next process then gets it there all the same.
+is_relayed: ContextVar[bool] = ContextVar("is_relayed", default=False)
 
 
 @dataclass

@@ -21,7 +21,7 @@ from torch._utils import _get_obj_state, _set_obj_state
 from .._native._core import Lease, copy_to, span_at
 from ..accelerator.context import arrival_device
 from . import wire
-from .delivery import Delivery, arrived_at
+from .delivery import Delivery, arrived_at, is_relayed
 
 _CPU = torch.device("cpu")
 _STOCK_PICKLING = (Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
@@ -34,6 +34,8 @@ _SPARSE_PARTS = {
         (torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")
     ),
 }
+#: An attribute of a relayed tensor on the host: the type of device that it is bound for.
+_BOUND_FOR = "_tensorwire_bound_for"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -82,6 +84,8 @@ class TensorCodec:
             return NotImplemented
         else:
             state = _get_obj_state(tensor)  # type: ignore[no-untyped-call]
+            if type(state) is dict and _BOUND_FOR in state:
+                state = {name: value for name, value in state.items() if name != _BOUND_FOR}
         with torch._C.DisableTorchFunctionSubclass():
             rebuild, arguments = _reduce_elements(tensor, delivery)
             if kind is not Tensor or tensor.requires_grad:
@@ -118,11 +122,14 @@ def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., 
             raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if not delivery.keeps_shapes and _repeats_elements(tensor):
-        return _reduce_repeating(tensor.detach())
+        rebuild, (base, *layout) = _reduce_repeating(tensor.detach())
+        return rebuild, (_bound_like(tensor, base), *layout)
     if delivery.device == "cpu" and not (tensor.is_cpu or tensor.is_meta):
         tensor = tensor.detach().cpu()
     if not _is_strided(tensor) or tensor.is_meta:
-        return _reduce_unusual(tensor.detach())  # type: ignore[no-any-return]
+        return _reduce_unusual(_bound_like(tensor, tensor.detach()))  # type: ignore[no-any-return]
+    if delivery.device == "default" and (target := tensor.__dict__.get(_BOUND_FOR)):
+        return _rebuild_on, (target, *_describe(tensor))
     if delivery.carried_device and str(tensor.device) == delivery.carried_device:
         delivery.set_aside.append(tensor.detach())
         return arrived_at, (len(delivery.set_aside) - 1,)
@@ -130,6 +137,12 @@ def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., 
         return _rebuild, _describe(tensor)
     target = "gpu" if delivery.device == "gpu" else tensor.device.type
     return _rebuild_on, (target, *_describe(tensor.detach().cpu()))
+
+
+def _bound_like(source: Tensor, tensor: Tensor) -> Tensor:
+    if _BOUND_FOR in source.__dict__:
+        tensor.__dict__[_BOUND_FOR] = source.__dict__[_BOUND_FOR]
+    return tensor
 
 
 @lru_cache(maxsize=1024)
@@ -212,7 +225,7 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
 def _reduce_unusual(tensor: Tensor) -> Any:
     if names := _SPARSE_PARTS.get(tensor.layout):
         # torch's own pickle adds each sparse tensor to a list that only torch.load empties.
-        parts = [getattr(tensor, name)() for name in names]
+        parts = [_bound_like(tensor, getattr(tensor, name)()) for name in names]
         coalesced = tensor.is_sparse and tensor.is_coalesced()
         return _rebuild_sparse, (_name(tensor.layout), parts, tuple(tensor.shape), coalesced)
     has_storage = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
@@ -235,11 +248,15 @@ def _rebuild(memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int
 
 
 def _rebuild_view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Tensor:
-    return (base.expand(shape) if strides is None else base.as_strided(shape, strides)).detach()
+    view = base.expand(shape) if strides is None else base.as_strided(shape, strides)
+    return _bound_like(base, view.detach())
 
 
 def _rebuild_on(device_type: str, *description: Any) -> Tensor:
-    return _rebuild(*description).to(arrival_device(device_type))
+    tensor = _rebuild(*description).to(arrival_device(device_type))
+    if is_relayed.get() and tensor.is_cpu:
+        tensor.__dict__[_BOUND_FOR] = device_type
+    return tensor
 
 
 def _rebuild_sparse(
@@ -247,8 +264,10 @@ def _rebuild_sparse(
 ) -> Tensor:
     options: dict[str, Any] = {"size": shape, "device": parts[-1].device, "check_invariants": False}
     if layout == "sparse_coo":
-        return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
-    return torch.sparse_compressed_tensor(*parts, layout=getattr(torch, layout), **options)
+        tensor = torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+    else:
+        tensor = torch.sparse_compressed_tensor(*parts, layout=getattr(torch, layout), **options)
+    return _bound_like(parts[-1], tensor)
 
 
 def _rebuild_as(
@@ -259,7 +278,7 @@ def _rebuild_as(
         return tensor.requires_grad_(requires_grad)
     if type(tensor) is not Tensor and kind is torch.nn.Parameter:
         return torch.nn.Parameter(tensor, requires_grad)
-    return Tensor._make_subclass(kind, tensor, requires_grad)
+    return _bound_like(tensor, Tensor._make_subclass(kind, tensor, requires_grad))
 
 
 def _restore_state(tensor: Tensor, state: Any) -> None:

@@ -270,6 +270,39 @@ def test_replicas_send_straight_to_replicas(rig):
         assert list(map(communicators, makers)) == [0 if rig.way == "ipc" else 2] * 2
 
 
+def odd_tensors(number):
+    dense = torch.ones(2, 2, device="cuda") * number
+    return [dense, dense[:1].expand(3, 2), torch.nn.Parameter(dense), torch.ones(1) * number]
+
+
+def describe(tensors):
+    return [(one.is_cuda, one.stride(), vars(one.cpu()), one.sum().item()) for one in tensors]
+
+
+def describe_all(items):
+    return list(map(describe, items))
+
+
+@pytest.mark.parametrize("transport", ["auto", repeat("shm")])
+@pytest.mark.parametrize("passes_on", ["each item", "the list"])
+def test_tensors_keep_their_device_through_a_chooser_that_has_none(on, transport, passes_on):
+    chooser, maker, reader = on(None, 0, 1)
+
+    def build(stop):
+        numbers = chooser.bind("apply", range, stop).each()
+        made = Replicas([maker]).apply.bind(odd_tensors, numbers).with_tensor_transport(transport)
+        if passes_on == "the list":
+            return Replicas([reader]).apply.bind(describe_all, made.collect())
+        return Replicas([reader], key=numbers).apply.bind(describe, made)
+
+    with plain(build) as graph:
+        assert graph.execute(3).get() == [maker.run(describe_own, n) for n in range(3)]
+
+
+def describe_own(_, number):
+    return describe(odd_tensors(number))
+
+
 def test_a_busy_replica_keeps_no_other_from_its_tensors(on, new_gate):
     """Its second call waits for it, and has no reservation meanwhile."""
     rig, gate = Rig(on, "nccl"), new_gate()

@@ -21,7 +21,7 @@ from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
 from .admission import Admission
-from .edges import Edges
+from .edges import Edges, relaying
 from .failures import Failures
 from .generators import EXHAUSTED, AsyncGenerator, SyncGenerator, items_of
 from .grouping import Problem
@@ -123,6 +123,8 @@ class BlockActions:
     def _taking(self, take: Take) -> Action:
         runtime, port = self._runtime, self._runtime.plan.ports[take.port]
         load = runtime.edges.load_held if port.mode is PortMode.HELD else runtime.edges.load
+        if self._number in runtime.edges.relays:
+            load = partial(relaying, load)
 
         def fail(_: Slots, error: BaseException) -> None:
             self.on_load_error(Problem(error, port.label, runtime.loading))
@@ -143,6 +145,8 @@ class BlockActions:
         if isinstance(operation, Put):
             edge, writer = operation.edge, None
             pack: Any = runtime.edges.snapshot if operation.copies else None
+            if pack is not None and self._number in runtime.edges.relays:
+                pack = partial(relaying, pack)
         else:
             edge, writer = runtime.edges.writers[operation.channel]
             pack = writer.pack

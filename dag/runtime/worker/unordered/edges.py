@@ -1,5 +1,6 @@
 """How each of an actor's edges ends: what packs its values, what carries them, what loads them."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 from .....channels._native._core import RingClosed, RingWriter
 from .....channels.codec import Encoder, Failure, copies
 from .....channels.codec.copies import Copies
-from .....channels.codec.delivery import Delivery
+from .....channels.codec.delivery import Delivery, is_relayed
 from .....channels.errors import ChannelClosedError
 from .....channels.transport.base import EdgeReader, EdgeWriter
 from .....channels.transport.device.communicator import TensorReceiver, TensorSender
 from .....channels.transport.device.cuda_ipc import IpcReader
 from .....channels.transport.shm.mesh import Mesh
-from ....compiler.mailbox import Edge, MailboxPlan
+from ....compiler.mailbox import Edge, Kind, MailboxPlan
 from ....compiler.plan import ChannelPlan
 from ...assignment import Assignment
 from ...lanes import LaneWriter
@@ -24,6 +25,8 @@ from .outboxes import Outboxes
 
 #: How long the news of a replica's death may lag behind an error that it has caused.
 _NEWS_SECONDS = 1.0
+#: The blocks that pass on what they take.
+_RELAYS = frozenset((Kind.FORWARD, Kind.COLLECT, Kind.LAST, Kind.EMIT, Kind.EACH, Kind.ADVANCE))
 
 
 class Edges:
@@ -37,6 +40,8 @@ class Edges:
         self.writers: dict[int, tuple[int, EdgeWriter]] = {}
         self.transfers: list[Sending | Receiving] = []
         self._decoders = list(map(decoder_for, plan.edges))
+        #: The blocks whose values may leave this actor without reaching any of its steps.
+        self.relays = _find_relays(plan) if assignment.dataflow.pools else set()
         self.ends = [self._open(number, edge) for number, edge in enumerate(plan.edges)]
 
     def _open(self, number: int, edge: Edge) -> EdgeEnd:
@@ -122,6 +127,31 @@ class Edges:
 
     def close(self) -> None:
         self.outboxes.close()
+
+
+def relaying(function: Callable[..., Any], *args: Any) -> Any:
+    """Values to and from replicas may pass through an actor that has no accelerator."""
+    token = is_relayed.set(True)
+    try:
+        return function(*args)
+    finally:
+        is_relayed.reset(token)
+
+
+def _find_relays(plan: MailboxPlan) -> set[int]:
+    block_of = {port: number for number, block in enumerate(plan.blocks) for port in block.ports}
+    writers: dict[int, list[int]] = defaultdict(list)
+    for edge in plan.edges:
+        for port, _ in edge.taps if edge.block is not None else ():
+            writers[block_of[port]].append(edge.block or 0)
+    pending = [edge.block for edge in plan.edges if not edge.taps]
+    relays: set[int] = set()
+    while pending:
+        number = pending.pop()
+        if number is not None and number not in relays and plan.blocks[number].kind in _RELAYS:
+            relays.add(number)
+            pending += *writers[number], plan.blocks[number].partner
+    return relays
 
 
 def _unpack_now(reader: EdgeReader, hold: Callable[..., Any], message: Any) -> Any:
