@@ -17,7 +17,7 @@ _OPTIONS = {
     "ray_actor_options": {"num_cpus": 0},
     "logging_config": {"log_level": "ERROR", "enable_access_log": False},
 }
-#: Calls go by gRPC, which is quicker for small values than Ray's own calls.
+#: Calls go by gRPC, as they do in Serve's own throughput-optimized mode.
 _BY_GRPC = {"_by_reference": False}
 
 

@@ -66,7 +66,7 @@ AttentionInterface.register("packed", attend)
 
 class BlockedLinear(torch.nn.Module):
     """Keeps its weight in oneDNN's blocked layout. A plain layer rearranges its weight in every
-    call, which for a batch of 8 tokens takes as long as the product."""
+    call, which for a small batch can take as long as the product."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
