@@ -63,6 +63,40 @@ def test_a_step_runs_after_a_loop_that_was_left_before_it_had_a_replica(actors, 
         assert first[0].get() == ["passed"] * 2
 
 
+def test_a_step_runs_after_a_loop_that_was_left_before_it_had_its_first_state(actors, gate):
+    def build(inp):
+        with Loop([actors[2].bind("obey", inp)], max_turns=2) as loop:
+            loop.repeat(turn := Replicas(actors[:1]).echo.bind(*loop.state))
+        return [turn, actors[1].bind("echo", "after").after(turn)]
+
+    with compiled(build) as graph:
+        turns, after = graph.execute(gate)
+        gate.wait_until_reached()
+        del turns
+        with pytest.raises(TimeoutError):
+            after.get(0.1)
+        gate.open()
+        assert after.get() == "after"
+
+
+def test_a_loop_can_be_left_while_a_branch_that_would_collect_it_is_not_chosen(actors, gate):
+    def build(inp):
+        first, turns = actors[2].bind("echo", inp[0]), keeping_state(actors[:1], 7)
+        value = cond(first, turns.collect, lambda: actors[1].bind("obey", inp[1]))
+        return [turns, Replicas(actors[2:]).echo.bind(value)]
+
+    with compiled(build) as graph:
+        turns, value = graph.execute(False, gate)
+        assert turns.next(MAX_WAIT) == 7
+        del turns
+        with pytest.raises(TimeoutError):
+            value.get(0.1)
+        gate.open()
+        assert value.get() == "passed"
+        assert graph.execute(True, None)[1].get() == [7, 7]
+        graph.drain(MAX_WAIT)
+
+
 def test_a_place_is_freed_without_the_replicas_of_a_branch_that_is_not_chosen(actors, gate):
     def build(inp):
         initial = cond(inp[0], lambda: Replicas(actors[:1]).echo.bind(inp[0]), lambda: 7)

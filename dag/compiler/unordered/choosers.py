@@ -20,6 +20,7 @@ from .tasks import (
     Task,
     is_prefix,
     once_only,
+    parts_of,
 )
 
 
@@ -43,7 +44,7 @@ class _Chooser:
             needed = [own[len(pool.guards)].test]
         pool.can_start = own == pool.guards and first.scope is pool.scope and not first.iterators
         if not pool.takes_items:
-            needed = [one.initial if isinstance(one, State) else one for one in needed]
+            needed = [part for one in needed for part in _before_loop(one)]
         pool.can_start &= not any(map(self._is_later, needed))
         needed = [one for one in needed if not self._is_later(one)]
         pool.awaited = [
@@ -110,6 +111,15 @@ class _Chooser:
             head = other.window.task if other is not None and other.window else choice
             pool.window = Output(head, head.returns)
             head.returns += 1
+
+
+def _before_loop(source: Source) -> list[Source]:
+    """What a state starts from. A loop's own tasks give nothing if it is left before they run."""
+    if not isinstance(source, State):
+        return [source]
+    initial = source.initial
+    is_own = isinstance(initial, Output) and initial.task.loop is source.scope
+    return parts_of(initial) if is_own else [initial]
 
 
 def _iterated(pool: Pool) -> list[Source]:

@@ -149,11 +149,22 @@ def _add_end(network: Network, binder: Binder, task: Task, site: Site | None) ->
 def _stays(task: Task, pool: Pool, staying: set[Task]) -> bool:
     if task.kind is Kind.ENTER and task.loop is not None and task.loop.max_active:
         return False  # one process counts the places
-    if task.kind is Kind.EMIT and task.partner is None and pool.loop is not None:
-        return False  # the loop may be left before there is a call, and its end is still awaited
+    if pool.loop is not None and not pool.takes_items:
+        return _stays_in_limited_loop(task, pool, staying)
     if not pool.takes_items or task.kind is Kind.CALL:
         return True
     is_of_one_item = task.is_template and task.scope is pool.scope
     return is_of_one_item and all(
         isinstance(source, Output) and source.task in staying for source in task.sources()
     )
+
+
+def _stays_in_limited_loop(task: Task, pool: Pool, staying: set[Task]) -> bool:
+    """If the loop is left, the pool has no call or is sent nothing more. So only what stops with
+    the loop can stay, and what follows from a fold that keeps it from being left."""
+    if task.kind is Kind.EMIT:
+        return task.partner in staying
+    if task.kind in (Kind.COLLECT, Kind.LAST) and task.guards != pool.guards:
+        return False
+    makers = [source.task for source in task.sources() if isinstance(source, Output)]
+    return pool.loop in (task.scope, task.loop) or not staying.isdisjoint(makers)
