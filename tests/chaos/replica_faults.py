@@ -71,6 +71,12 @@ def replica_is_killed_and_restarts(trial):
 
 
 @fault(3)
+def replica_is_killed_during_a_change(trial):
+    with _replicated(trial) as flow:
+        flow.run(10, flow.restart_during_a_change, flow.fleet.death)
+
+
+@fault(3)
 def replica_is_killed_for_good(trial):
     with _replicated(trial) as flow:
         victim = flow.victim()

@@ -121,10 +121,11 @@ class Fleet:
     def restart(self, actor):
         raise NotImplementedError
 
-    def choose(self, rng, pool):
+    def choose(self, rng, pool, with_spare=False):
         pairs = zip(self.actors, self.is_async, strict=True)
         fitting = [actor for actor, is_async in pairs if is_async == pool.is_async]
-        return rng.sample(fitting, rng.randint(1, min(3, len(fitting))))
+        chosen = rng.sample(fitting, rng.randint(1, min(3, len(fitting))))
+        return list(dict.fromkeys(chosen + fitting[-1:] * with_spare))
 
 
 class Replicated:
@@ -151,23 +152,45 @@ class Replicated:
     def victim(self):
         """A replica that has no plain step. It is made one, if there is none."""
         pool = self.rng.choice(self.program.pools)
-        while not (found := [one for one in self.members[pool] if one in self.fleet.spares]):
-            self.set_replicas(pool)
-        return self.rng.choice(found)
+        if set(self.members[pool]).isdisjoint(self.fleet.spares):
+            self.set_replicas(pool, self.fleet.choose(self.rng, pool, with_spare=True))
+        return next(actor for actor in self.members[pool] if actor in self.fleet.spares)
 
-    def restart(self, victim):
-        """Returns once it has rejoined by itself, and the choosers know."""
-        old, roster = self.fleet.ask(victim, "pid"), self.graph._session.roster
+    def _pids(self):
+        members = [*self.graph._session.roster.members.values()]
+        return [member.placement.pid for member in members if not member.is_leaving]
 
-        def pids():
-            return [one.placement.pid for one in [*roster.members.values()] if not one.is_leaving]
-
-        places, self.is_steady = pids().count(old), False
+    def _restart(self, victim):
+        """Returns its new pid, once the graph has noticed."""
+        old, self.is_steady = self.fleet.ask(victim, "pid"), False
         self.fleet.restart(victim)
         new = eventually(lambda: (pid := self.fleet.ask(victim, "pid")) != old and pid)
-        eventually(lambda: old not in pids() and pids().count(new) == places, checks.PATIENCE)
+        eventually(lambda: old not in self._pids(), checks.PATIENCE)
+        return new
+
+    def _settle(self):
+        """Afterwards every chooser knows the members."""
         for pool, actors in self.members.items():
             self.set_replicas(pool, actors)
+
+    def restart(self, victim):
+        """It must rejoin by itself."""
+        places = self._pids().count(self.fleet.ask(victim, "pid"))
+        new = self._restart(victim)
+        eventually(lambda: self._pids().count(new) == places, checks.PATIENCE)
+        self._settle()
+
+    def restart_during_a_change(self):
+        """The victim is joining, or others are connecting to it. The change may fail."""
+        pool = self.rng.choice(self.program.pools)
+        victim = self.rng.choice(self.fleet.spares)
+        actors = self.fleet.choose(self.rng, pool, with_spare=True)
+        with ThreadPoolExecutor(1) as thread:
+            change = thread.submit(self.set_replicas, pool, actors)
+            time.sleep(self.rng.uniform(0, 0.05))
+            self._restart(victim)
+            assert not isinstance(change.exception(), TimeoutError)
+        self._settle()
 
     def replace(self, dead):
         """With a new actor, in the fleet and in each pool."""

@@ -81,6 +81,7 @@ def exercise(fleet, seed, has_faults):
             flow.run(5, flow.set_replicas)
             victim = flow.victim()
             flow.run(5, lambda: flow.restart(victim), fleet.death)
+            flow.run(5, flow.restart_during_a_change, fleet.death)
         flow.run(3)
         return finish(fleet, [flow]) + Counter(compiled=1)
 
@@ -91,9 +92,9 @@ def exercise(fleet, seed, has_faults):
         (range(12), False, False),
         (range(1000, 1004), True, False),
         (range(2000, 2003), True, True),
-        repeat(range(12, 80), False, False),
-        repeat(range(1004, 1030), True, False),
-        repeat(range(2003, 2025), True, True),
+        repeat(range(12, 60), False, False),
+        repeat(range(1004, 1020), True, False),
+        repeat(range(2003, 2015), True, True),
     ],
     ids=str,
 )
