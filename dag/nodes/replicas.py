@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from .base import Adopters, DAGNode, as_node, is_collection
-from .steps import StepNode
+from .patterns import capture
+from .steps import PARENT_CLASS_NODE_KEY, StepNode
 
 
 def check_actors(actors: Iterable[Any], where: str) -> tuple[Any, ...]:
@@ -44,7 +45,7 @@ class Replicas:
         return ReplicatedMethod(self, name, {})
 
     def __repr__(self) -> str:
-        return f"Replicas({self._name}, {len(self._actors)} at first)"
+        return f"Replicas({self._name}, {len(self._actors)})"
 
     def _traits(self, actor: Any, name: str) -> tuple[Any, ...]:
         if (traits := Adopters.method_traits(actor, name)) is None:
@@ -79,6 +80,8 @@ class ReplicatedMethod:
         bound = Adopters.bind_method(first, name, args, kwargs, self._options)
         step: StepNode = (bound[0] if isinstance(bound, tuple) else bound)._call
         step._replicas = replicas
+        # Its handle would keep the first actor alive after `set_replicas`.
+        step._other[PARENT_CLASS_NODE_KEY] = capture(None, as_node)
         if replicas._key is not None:
             step._depend_on(replicas._key)
         return bound

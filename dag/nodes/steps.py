@@ -50,7 +50,7 @@ class StepNode(DAGNode):
     _is_async: bool | None = None
     _batching: Batching | None = None
     _lockstep: tuple[Lockstep, ...] = ()
-    #: The Replicas that it was bound on. Its own actor is then only the first of those.
+    #: The Replicas that it was bound on. It then has no actor of its own.
     _replicas: Any = None
 
     def _operands(self) -> list[DAGNode]:

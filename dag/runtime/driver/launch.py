@@ -142,8 +142,17 @@ class Launcher:
         if self._scaler is None or replicas not in self._bindings.replicas:
             raise ValueError(f"no step of this graph is bound on {replicas!r}")
         replicas._check(listed, replicas._bound)
-        change = {self._bindings.replicas.index(replicas): listed}
-        _in_thread(partial(self._scaler.change, change, Deadline(timeout)))
+        number, scaler, wanted = (
+            self._bindings.replicas.index(replicas),
+            self._scaler,
+            self._replicas,
+        )
+
+        def change() -> None:
+            scaler.change({number: listed}, Deadline(timeout))
+            replicas._actors = tuple(wanted[number])  # or its handles would keep the old ones alive
+
+        _in_thread(change)
 
     def count_replica_calls(self) -> int:
         """How many executions keep the replicas busy, with as many again behind a slow one."""
