@@ -144,6 +144,7 @@ class GraphWorker:
         """A replica's mesh is that of its `lane` to the driver."""
         self._mesh = mesh
         self._address = assignment.driver, assignment.graph_id, assignment.process
+        self._is_replica = lane is not None
         self._hosts = assignment.hosts
         self._overlap = assignment.overlap_gpu_communication
         #: Keeps the driver's accelerator context in force, until the graph has stopped here.
@@ -265,8 +266,8 @@ class GraphWorker:
     def _found_dead(self, suspected: Sequence[Sequence[int]]) -> list[int]:
         """A process resets its connections a moment before it has ended."""
         deadline, here = Deadline(_EXIT_SECONDS), self._hosts[self._mesh.party]
-        is_replica = self._address[2] != self._mesh.party  # its hosts are those of its lane
-        local = [each for each in suspected if not is_replica and self._hosts[each[0]] == here]
+        known = () if self._is_replica else suspected  # its hosts are those of its lane
+        local = [each for each in known if self._hosts[each[0]] == here]
         return [
             party for party, pid, space in local if has_exited(pid, space, deadline.left() or 0)
         ]
@@ -407,7 +408,8 @@ class GraphWorker:
                 if self._lanes is not None:
                     self._lanes.close()
                 self._mesh.close()
-                if not self._has_sent_counters:  # the driver, who does this, was lost
+                # The driver does this, unless it was lost. A graph goes on without a replica.
+                if not (self._has_sent_counters or self._is_replica):
                     expire(self._mesh.namespace)
                 self._reactor.dismiss(self)
 
