@@ -31,6 +31,7 @@ In an unordered graph the driver answers through the mailbox, in order with the 
     [CLOSE, execution, whether it answers a LEFT or a FAILED, blocks]
     [ABORT, execution, the blocks that go on, those of them that stop at the item, item, report]
     [MEMBERS, number, the replicas that take calls]    answered there by [number, process]
+    [GONE, member]    to its choosers, so that no execution submitted later is given to it
 
 A key is the execution's number, or on a replica its call's ticket. A replica is named by its
 member's id, wherever another actor is named by its party.

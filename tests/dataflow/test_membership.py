@@ -10,6 +10,11 @@ from ray.exceptions import ActorDiedError
 
 from tensorwire.channels import ChannelClosedError
 from tensorwire.dag import InputNode, Loop, Replicas
+from tensorwire.dag.compat.cluster import RayCluster
+from tensorwire.dag.runtime.driver import threads
+from tensorwire.dag.runtime.driver.replicas import scaler
+from tensorwire.dag.runtime.driver.replicas.joiner import Joiner
+from tensorwire.dag.runtime.worker import graph_worker
 from tests.dag.helpers import repeat
 from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
@@ -235,3 +240,175 @@ def test_recovery_keeps_the_replicas_that_were_last_set(ray, members, spawn):
         eventually(lambda: graph.is_teardown)
         assert graph.recover() == [front]
         assert graph.execute(1).get() == (*pids_of(ray, members[1:2]), 1)
+
+
+def is_alive(pid):
+    return os.path.exists(f"/proc/{pid}")
+
+
+def test_the_first_replicas_end_once_they_are_replaced(ray, members):
+    replicas = Replicas([ray.remote(Replica).remote()])
+    with InputNode() as inp:
+        output = replicas.where.bind(inp)
+    with output.compile(get_timeout=MAX_WAIT) as graph:
+        pid, _ = graph.execute(0).get()
+        graph.set_replicas(replicas, members[:1])
+        eventually(lambda: not is_alive(pid))
+    with output.compile(get_timeout=MAX_WAIT) as graph:
+        assert graph.execute(1).get() == (*pids_of(ray, members[:1]), 1)
+
+
+def test_a_change_that_is_overtaken_does_not_undo_the_later_one(ray, members, gate, monkeypatch):
+    replicas, has_begun = Replicas(members[:1]), threading.Event()
+    with compiled(lambda inp: replicas.where.bind(inp)) as graph:
+        members[1].obey.remote(gate)
+        gate.wait_until_reached()
+        locate = Joiner.locate
+        monkeypatch.setattr(Joiner, "locate", lambda *args: has_begun.set() or locate(*args))
+        slow = threads.start("test", lambda: graph.set_replicas(replicas, members[1:2]))
+        assert has_begun.wait(MAX_WAIT)
+        graph.set_replicas(replicas, members[:1])
+        gate.open()
+        slow.result(MAX_WAIT)
+        assert graph.execute(0).get() == (*pids_of(ray, members[:1]), 0)
+
+
+def test_a_change_brings_back_a_replica_that_an_earlier_one_removes(ray, members, monkeypatch):
+    replicas, is_joining, may_join = Replicas(members[:1]), threading.Event(), threading.Event()
+    join, turn = Joiner.join, scaler.Scaler._turn
+
+    def slow_join(*args):
+        is_joining.set()
+        assert may_join.wait(MAX_WAIT)
+        join(*args)
+
+    with compiled(lambda inp: replicas.where.bind(inp)) as graph:
+        monkeypatch.setattr(Joiner, "join", slow_join)
+        first = threads.start("test", lambda: graph.set_replicas(replicas, members[1:2]))
+        assert is_joining.wait(MAX_WAIT)
+        monkeypatch.setattr(scaler.Scaler, "_turn", lambda *args: may_join.set() or turn(*args))
+        graph.set_replicas(replicas, members[:1])
+        first.result(MAX_WAIT)
+        assert graph.execute(0).get() == (*pids_of(ray, members[:1]), 0)
+
+
+def test_calls_that_a_pause_holds_do_not_run_on_a_new_replica(members, journal, gate):
+    replicas = Replicas(members[:1])
+    with compiled(lambda inp: replicas.noting.bind(journal, inp)) as graph:
+        refs = [graph.execute(order) for order in (gate, *range(8))]
+        gate.wait_until_reached()
+        holds = graph._session.supervisor.holds
+
+        def open_once_held():
+            eventually(lambda: holds.below)
+            holds.is_still()  # which waits for the replica to answer
+            gate.open()
+
+        opener = threads.start("test", open_once_held)
+        with graph.paused(midway=True):
+            before = journal.lines()
+            graph.set_replicas(replicas, members[1:2])
+            eventually(holds.is_still)
+            assert journal.lines() == before
+        opener.result(MAX_WAIT)
+        assert [ref.get() for ref in refs] == ["passed", *range(8)]
+
+
+@pytest.mark.parametrize("newcomer", ["set", repeat("restarted")])
+def test_a_stuck_replica_can_be_replaced_while_a_newcomer_waits_for_it(
+    ray, members, stages, spawn, gate, monkeypatch, newcomer
+):
+    monkeypatch.setattr(scaler, "_RESTART_SECONDS", 0.2)
+    front = spawn(Replica, max_restarts=1) if newcomer == "restarted" else stages[0]
+    firsts, seconds, (pid,) = Replicas([front]), Replicas(members[:1]), pids_of(ray, [front])
+    call, is_waiting = RayCluster.call, threading.Event()
+
+    def noting_call(cluster, function, calls, timeout):
+        if any(actor == members[0] for actor, *_ in calls):
+            is_waiting.set()
+        return call(cluster, function, calls, timeout)
+
+    with compiled(lambda inp: seconds.obey.bind(firsts.echo.bind(inp))) as graph:
+        stuck = graph.execute(gate)
+        gate.wait_until_reached()
+        eventually(lambda: len(open_items(graph)) == 1)
+        monkeypatch.setattr(RayCluster, "call", noting_call)
+        if newcomer == "set":
+            change = threads.start("test", lambda: graph.set_replicas(firsts, stages[1:2]))
+        else:
+            os.kill(pid, signal.SIGKILL)
+        assert is_waiting.wait(MAX_WAIT)
+        graph.set_replicas(seconds, members[1:2], timeout=10)
+        if newcomer == "set":
+            change.result(MAX_WAIT)
+        eventually(lambda: answers(graph))
+        gate.open()
+        assert stuck.get() == "passed"
+
+
+def answers(graph):
+    try:
+        return graph.execute(True).get()
+    except ActorDiedError:
+        return False
+
+
+def test_a_replica_keeps_trying_to_rejoin_on_one_thread(members, monkeypatch, caplog):
+    monkeypatch.setattr(scaler, "_RETRY_SECONDS", (0.001, 0.001))
+    join, attempts = Joiner.join, []
+
+    def cut_off(member):
+        graph._session.supervisor.on_cut_off(member, None)
+        eventually(lambda: member not in graph._session.roster.members)
+
+    def failing_join(joiner, member, *args):
+        join(joiner, member, *args)
+        attempts.append(threading.current_thread())
+        if len(attempts) < 8:
+            cut_off(member.id)
+            raise ConnectionResetError("the link is still down")
+
+    with compiled(lambda inp: Replicas(members[:1]).echo.bind(inp)) as graph:
+        monkeypatch.setattr(Joiner, "join", failing_join)
+        cut_off(*graph._session.roster.members)
+        eventually(lambda: answers(graph))
+    assert len(attempts) == 8 and len(set(attempts)) == 1
+    assert caplog.text.count("cannot rejoin") == 1
+
+
+def test_a_replica_that_is_cut_off_leaves_the_graphs_references_alone(ray, members):
+    def note_expiries(_):
+        graph_worker.expiries, graph_worker.expire_as_usual = [], graph_worker.expire
+        graph_worker.expire = graph_worker.expiries.append
+
+    def take_expiries(_):
+        graph_worker.expire = graph_worker.expire_as_usual
+        return graph_worker.expiries
+
+    def cut_off(_):
+        supervisor._leader.drop(member)
+        supervisor._on_gone(member, "was cut off")
+
+    with compiled(lambda inp: Replicas(members[:1]).echo.bind(inp)) as graph:
+        supervisor, (member,) = graph._session.supervisor, graph._session.roster.members
+        ray.get(members[0].__ray_call__.remote(note_expiries))
+        try:
+            supervisor.with_reactor(cut_off)
+            eventually(lambda: member not in graph._session.roster.members and answers(graph))
+            graph.status()
+        finally:
+            expiries = ray.get(members[0].__ray_call__.remote(take_expiries))
+        assert expiries == []
+
+
+@pytest.mark.parametrize("chosen_by", ["actor", repeat("replica")], indirect=True)
+def test_no_call_goes_to_a_replica_whose_loss_is_known(ray, members, chosen_by, monkeypatch):
+    with compiled(lambda inp: Replicas(members[:2]).where.bind(chosen_by(inp))) as graph:
+        supervisor, roster, late = graph._session.supervisor, graph._session.roster, []
+        monkeypatch.setattr(roster, "on_death", lambda _: None)
+        monkeypatch.setattr(supervisor, "dismiss_replica", lambda *news: late.append(news))
+        (lost,) = (one.id for one in roster.members.values() if one.actor == members[0])
+        supervisor.on_cut_off(lost, None)
+        eventually(lambda: late)
+        assert {pid for pid, _ in graph.map(range(20))} == set(pids_of(ray, members[1:2]))
+        supervisor.with_reactor(lambda _: type(supervisor).dismiss_replica(supervisor, *late[0]))

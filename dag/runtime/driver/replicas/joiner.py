@@ -76,14 +76,26 @@ class Joiner:
         for party in pool.neighbours:
             if party in self.actors:
                 self._connect(member, party, None, deadline)
-        for other in list(self._roster.members.values()):
-            if other.pool not in pool.neighbours:
-                continue
+        for other in self.neighbours(pool):
             try:
                 self._connect(member, other.pool, other, deadline)
             except Exception:
                 if not self._is_about_to_go(other):
                     raise
+
+    def neighbours(self, pool: Pool) -> list[Member]:
+        """For any thread: the members that a new one of this pool needs lanes to."""
+        assert self.plan.dataflow is not None
+        # One that is leaving, and may be stuck, is out of reach of choices that are yet to be made.
+        later = {
+            other.party
+            for other in self.plan.dataflow.pools
+            if other.chooser == pool.party or other.chooser == pool.chooser == DRIVER
+        }
+        members = (
+            one for one in self._roster.members.copy().values() if one.pool in pool.neighbours
+        )
+        return [one for one in members if not (one.is_leaving and one.pool in later)]
 
     def _is_about_to_go(self, member: Member) -> bool:
         has_gone = Until(self._mailbox, lambda: member.id not in self._roster.members)

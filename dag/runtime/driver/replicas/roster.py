@@ -9,11 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import msgpack
+
 from .....channels._native._core import Mailbox
 from .....channels.control.connection import Connection
 from .....channels.control.reactor import Reactor
 from .....channels.platform import Placement, current_host
 from .....channels.transport.base import EdgeWriter
+from ....compiler.flow import DRIVER
 from ....compiler.plan import Plan
 from ....errors import CompileError
 from ... import protocol
@@ -40,6 +43,8 @@ class Member:
     #: For rendezvous hashing. It is the actor's, so a restart moves no key.
     seed: int
     lane: Lane | None = None
+    #: The scaler sets these two, on its own thread.
+    has_served: bool = False
     is_leaving: bool = False
 
 
@@ -111,11 +116,21 @@ class Roster:
         """Its calls that are not done fail."""
         if (member := self.members.get(process)) is None or self._is_closed:
             return
+        self._tell_choosers(member)  # first, as a caller who gets the error may try again at once
         failed = self._remove(member, f"The replica {member.peer.description} {how}", is_dead)
         words = "A replica of a compiled graph, %s, %s. Executions that fail with it: %d."
         _logger.warning(words, member.peer.description, how.rstrip(), failed)
         if rejoins and not member.is_leaving:
             self.on_death(member)
+
+    def _tell_choosers(self, member: Member) -> None:
+        assert self._plan.dataflow is not None
+        pool = self._plan.dataflow.pool_of(member.pool)
+        if pool is None or pool.chooser == DRIVER:
+            return
+        replicas = [one.id for one in self.members.values() if one.pool == pool.chooser]
+        for process in replicas or [pool.chooser]:
+            self._mailbox.notice(process, msgpack.packb((protocol.GONE, member.id)))
 
     def _remove(self, member: Member, why: str, is_dead: bool) -> int:
         """Returns how many executions fail."""
@@ -151,10 +166,8 @@ class Roster:
         )
         return current_host().death_error(message, "")
 
-    def let_leave(self, members: list[Member], reactor: Reactor) -> None:
-        """The driver has heard of all the calls that they will ever get."""
-        for member in members:
-            member.is_leaving = True
+    def see_off(self, members: list[Member], reactor: Reactor) -> None:
+        """They have just begun to leave, and need not wait for a tick if they are idle."""
         self.tick()
         if any(member.id in self.members for member in members):
             reactor.call_later(_LEAVING_SECONDS, self.tick)

@@ -43,6 +43,12 @@ class Holds:
         if inquiries.reactor is not None:
             inquiries.reactor.call_soon(tell)
 
+    def catch_up(self, process: int) -> bool:
+        """Tell a replica that has joined. Returns False if it has to be told again."""
+        inquiries, below = self._observer.inquiries, self.below
+        is_answered = process in inquiries.ask([protocol.HOLD, below], ANSWER_SECONDS, [process])
+        return is_answered and below == self.below
+
     def is_still(self) -> bool:
         """Whether no held step is running. It may wait for a moment.
 

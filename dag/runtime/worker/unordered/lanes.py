@@ -59,6 +59,7 @@ class Lanes:
         self.awaited: set[LaneTransfers] = set()
         #: The news of a death can come before the lane does.
         self._gone: set[int] = set()
+        self._enabled: tuple[int, ...] = ()
         self._has_left = self._had_sent_references = self._is_replica = False
 
     @property
@@ -134,8 +135,18 @@ class Lanes:
 
     def on_members(self, number: int, enabled: Sequence[int]) -> None:
         """On the scheduler's thread. The answer follows the news of all that it chose before."""
-        self._mailbox.enable(tuple(enabled))
+        self._enable(enabled)
         self._mailbox.notice(DRIVER, msgpack.packb((number, self._process)))
+
+    def on_evicted(self, member: int) -> None:
+        """On the scheduler's thread. `on_gone` may come after the next executions do."""
+        with self._lock:
+            self._gone.add(member)
+        self._enable(self._enabled)
+
+    def _enable(self, members: Sequence[int]) -> None:
+        self._enabled = tuple(one for one in members if one not in self._gone)
+        self._mailbox.enable(self._enabled)
 
     def on_transfer(self, peer: int, kind: str, *fields: Any) -> None:
         """On the scheduler's thread."""

@@ -199,6 +199,7 @@ class UnorderedProgram(BaseProgram):
         }
         if self.lanes is not None:
             self._notices.handlers[protocol.MEMBERS] = self.lanes.on_members
+            self._notices.handlers[protocol.GONE] = self.lanes.on_evicted
             self._notices.handlers[lane_transfers.NOTICE] = self.lanes.on_transfer
 
     def _all_reservations(self) -> list[Reservations]:
