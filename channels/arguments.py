@@ -1,11 +1,12 @@
 """Checks on what users pass, so that each kind of argument means one thing in every layer."""
 
-import math
 import numbers
 import time
 
 #: A count above this, such as `sys.maxsize`, means the same.
 _BOUNDLESS = 2**62
+#: Seconds. A longer time means for ever, and a lock's time-out could not hold it.
+FOREVER = 1e9
 
 
 def check_timeout(timeout: object, name: str = "timeout") -> float | None:
@@ -15,7 +16,7 @@ def check_timeout(timeout: object, name: str = "timeout") -> float | None:
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds or None, not {timeout!r}")
     seconds = float(timeout)
-    if seconds in (-1, math.inf):
+    if seconds == -1 or seconds > FOREVER:
         return None
     if not seconds >= 0:
         raise ValueError(f"{name} must be 0 or more, or None or -1 for no limit, not {timeout!r}")

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, TypeVar
 
-from ...channels.arguments import check_count
+from ...channels.arguments import FOREVER, check_count
 
 _MARK = "__tensorwire_batching__"
 #: What a new function object does not get from its code.
 _ATTRIBUTES = ("__module__", "__qualname__", "__doc__", "__annotations__", "__kwdefaults__")
+#: A larger one, such as `sys.maxsize`, means the same. Limits are multiples of it.
+_MAX_SIZE = 2**48
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -42,11 +44,12 @@ def batched(
     """
     if callable(max_size):
         raise TypeError("batched needs its arguments, as in @batched(max_size=16)")
-    max_size = check_count(max_size, "max_size")
+    max_size = min(check_count(max_size, "max_size"), _MAX_SIZE)
     if isinstance(max_wait, bool) or not isinstance(max_wait, numbers.Real):
         raise TypeError(f"max_wait must be a number of seconds, not {max_wait!r}")
     if not 0 <= max_wait < math.inf:
         raise ValueError(f"max_wait must be finite, and 0 or more, not {max_wait!r}")
+    max_wait = float(min(max_wait, FOREVER))
     for name, given in (("size", size), ("key", key)):
         if given is not None and (not callable(given) or inspect.iscoroutinefunction(given)):
             raise TypeError(f"{name} must be a sync function of one call's arguments: {given!r}")
@@ -61,7 +64,7 @@ def batched(
         body = inspect.unwrap(function)
         is_generator = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
         marked = _copy(function)
-        setattr(marked, _MARK, Batching(max_size, float(max_wait), size, key, is_generator))
+        setattr(marked, _MARK, Batching(max_size, max_wait, size, key, is_generator))
         return marked
 
     return mark
