@@ -30,7 +30,7 @@ from .runtime.cluster import Cluster
 from .runtime.driver import threads
 from .runtime.driver.deadlines import Terms
 from .runtime.driver.launch import Launcher
-from .runtime.driver.mapping import map_in_order
+from .runtime.driver.mapping import count_batched_calls, map_in_order
 from .runtime.driver.pause import Pausable, Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
 from .runtime.driver.recovery import Recoveries, Recovery
@@ -268,9 +268,8 @@ class CompiledDAG:
         self, execute: Callable[[Any], Any], inputs: Iterable[Any], window: int | None
     ) -> Iterator[Any]:
         if window is None:
-            window = max(
-                _MIN_MAP_WINDOW, 2 * len(self.plan.actors) + self._launcher.count_replica_calls()
-            )
+            busy = 2 * len(self.plan.actors) + self._launcher.count_replica_calls()
+            window = max(_MIN_MAP_WINDOW, busy + count_batched_calls(self.plan))
         window = check_count(window, "window")
         window = min(window, self._settings.max_inflight_executions or window)
         return map_in_order(execute, iter(inputs), window)

@@ -5,7 +5,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....channels.interrupts import is_interrupt
+from ...compiler.plan import Plan
 from .refs import CompiledDAGRef
+from .unordered.table import MAX_RUNNING
+
+
+def count_batched_calls(plan: Plan) -> int:
+    """Enough for the largest batch to run while another fills. Replicas are counted apart."""
+    pools = {pool.party for pool in plan.dataflow.pools} if plan.dataflow else ()
+    sizes = [
+        block.batch.max_size
+        for party, actor in enumerate(plan.actors, start=1)
+        if actor.mailbox and party not in pools
+        for block in actor.mailbox.blocks
+        if block.batch
+    ]
+    return min(2 * max(sizes, default=0), MAX_RUNNING)
 
 
 def map_in_order(
