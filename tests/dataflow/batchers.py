@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import numpy as np
 import pytest
 
 from tensorwire.dag import batched
@@ -40,6 +41,10 @@ class Batcher(Stage):
 
     @batched(max_size=3, max_wait=1000)
     def patient(self, orders):
+        return self._obey(orders)
+
+    @batched(max_size=20, max_wait=1000)
+    def twenty(self, orders):
         return self._obey(orders)
 
     @batched(max_size=8, max_wait=0.05)
@@ -86,6 +91,20 @@ class AsyncBatcher(Batcher):
         except asyncio.CancelledError:
             self.log.append("cancelled")
             raise
+
+    @batched(max_size=2, key=type)
+    async def by_type(self, orders):
+        return [await obey_async(order) for order in orders]
+
+    @batched(max_size=2)
+    def into_buffer(self, values, buffer=np.zeros((2, 1))):  # noqa: B008
+        buffer[: len(values), 0] = values
+        return buffer[: len(values)]
+
+    @batched(max_size=2)
+    async def into_list(self, values, kept=[]):  # noqa: B006
+        kept[:] = [[value] for value in values]
+        return kept
 
     async def obey(self, order):
         return await obey_async(order)

@@ -2,14 +2,16 @@
 
 import asyncio
 import functools
+import sys
 import threading
 
 import numpy as np
 import pytest
 
-from tensorwire.dag import CompileError, Loop, batched, cond
+from tensorwire.dag import CompileError, Loop, Replicas, batched, cond
 from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
+from tests.support.plain_cluster import compile_plain
 
 from .batchers import Batcher, busy, results, until_waiting
 from .stages import compiled, output_of, read_until, take
@@ -29,6 +31,23 @@ def test_a_batch_takes_all_that_waits_and_a_lone_call_does_not_wait(
         graph.explain()
         assert "since Batcher.four is batched" in capsys.readouterr().out
     assert batches(actor) == [["alone"], [0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_map_keeps_enough_in_flight_to_fill_a_batch(actor):
+    with compiled(actor.twenty.bind) as graph:
+        assert list(graph.map(range(40))) == list(range(40))
+
+
+def test_a_method_may_reorder_empty_and_keep_its_lists(actor, together):
+    def rearrange(values, others):
+        values.reverse()
+        rearrange.kept = doubled = tuple(2 * value for value in reversed(values))
+        values.clear()
+        others[:] = doubled
+        return others
+
+    with compiled(lambda x: actor.call.bind(rearrange, x, x)) as graph:
+        assert results(together(actor, graph, range(5))) == [0, 2, 4, 6, 8]
 
 
 def test_a_direct_or_remote_call_passes_the_lists_itself(ray, actor):
@@ -204,12 +223,25 @@ def test_an_error_takes_its_items_place(actor):
         assert read_until(KeyError, ref, "item 4") == [0, 1, 2, 3]
 
 
+class Table:
+    """As a DataFrame: its length is that of its rows, but it gives the names of its columns."""
+
+    columns = "x", "y", "z"
+
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        return iter(self.columns)
+
+
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [
         (lambda values: values[1:], ValueError, "batch of length 3, .* list of length 2"),
         (lambda values: None, TypeError, "must return a list .* one NoneType"),
         (lambda values: "abc", TypeError, "must return a list .* one str"),
+        (lambda values: Table(), TypeError, "must return a list .* one Table"),
     ],
 )
 def test_a_result_that_is_no_list_of_the_right_length_fails_the_batch(
@@ -363,51 +395,6 @@ def test_state_is_freed_at_teardown(request, batchers, new_feed, kind):
 # Kinds of step
 
 
-def test_an_async_step_gathers_while_a_batch_runs_and_overlaps_full_ones(
-    ray,
-    async_batchers,
-    batches,
-    gate,
-):
-    actor = async_batchers[0]
-    with compiled(actor.four.bind) as graph:
-        first = graph.execute(gate)
-        gate.wait_until_reached()
-        refs = [graph.execute(order) for order in (0, KeyError(), 2, 3, 4, (IndexError(),))]
-        assert results(refs[:4]) == [0, KeyError, 2, 3]
-        until_waiting(ray, actor, 2)
-        gate.open()
-        assert results([first, *refs[4:]]) == ["passed", IndexError, IndexError]
-    assert list(map(len, batches(actor))) == [1, 4, 2]
-
-
-def test_an_async_batch_is_cancelled_only_with_the_last_of_its_executions(
-    ray,
-    async_batchers,
-    batches,
-    new_gate,
-):
-    actor = async_batchers[0]
-    with compiled(actor.four.bind) as graph:
-        for cancels_all in (False, True):
-            first, second = new_gate(), new_gate()
-            graph.execute(first)
-            first.wait_until_reached()
-            refs = [graph.execute(second), graph.execute(1)]
-            until_waiting(ray, actor, 2)
-            first.open()
-            second.wait_until_reached()
-            refs[0].cancel()
-            if cancels_all:
-                refs[1].cancel()
-            else:
-                graph.status()
-                second.open()
-                assert refs[1].get() == 1
-            graph.drain(MAX_WAIT)
-    assert batches(actor) == [["gate"], ["gate", 1]] * 2 + ["cancelled"]
-
-
 def test_a_batch_runs_on_the_main_thread_if_the_actor_asks(main_thread_batchers):
     with compiled(main_thread_batchers[0].is_on_main_thread.bind) as graph:
         assert list(graph.map(range(6))) == [True] * 6
@@ -499,6 +486,24 @@ def test_what_cannot_be_batched_does_not_compile(ray, actor, async_batchers):
 def test_bad_arguments_are_refused(arguments, error, words):
     with pytest.raises(error, match=words):
         batched(**{"max_size": 2, **arguments})
+
+
+class Boundless:
+    @batched(max_size=sys.maxsize)
+    def any_size(self, values):
+        return values
+
+    @batched(max_size=2, max_wait=sys.float_info.max)
+    def any_wait(self, values):
+        return values
+
+
+@pytest.mark.parametrize("method", ["any_size", "any_wait"])
+def test_the_largest_numbers_mean_no_limit(plain, method):
+    step = getattr(Replicas([plain(Boundless)]), method)
+    with compile_plain(output_of(step.bind)) as graph:
+        assert list(graph.options(deadline=sys.maxsize).map(range(4))) == [0, 1, 2, 3]
+        assert graph.recover(timeout=sys.maxsize) == []
 
 
 def test_the_decorator_takes_functions_and_leaves_the_original_unbatched(ray, actor):

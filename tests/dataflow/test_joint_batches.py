@@ -208,6 +208,22 @@ def test_endless_batches_in_lockstep_starve_no_step_of_the_slower_member(batcher
             ref.cancel()
 
 
+@pytest.mark.parametrize("slow", [0, 1])
+def test_endless_slow_steps_of_a_member_starve_no_batch_in_lockstep(batchers, slow):
+    def build(x):
+        with Loop(x) as loop:
+            first = batchers[slow].apply.bind(nap, *loop.state)
+            loop.repeat(second := batchers[slow].apply.bind(nap, first), until=False)
+        return second.last()
+
+    def nap(_):
+        time.sleep(0.015)
+
+    graph = compiled(lambda x: in_lockstep([actor.four for actor in batchers], [x, x]))
+    with graph, compiled(build) as endless, endless.execute(0), endless.execute(0):
+        assert [results(graph.execute(n)) for n in range(3)] == [[n, n] for n in range(3)]
+
+
 @pytest.mark.parametrize("kind", ["batchers", "async_batchers"])
 def test_state_in_lockstep_is_freed_however_its_execution_ends(request, new_feed, kind):
     def build(feed):

@@ -1,9 +1,11 @@
 """An actor takes higher priorities first, and the oldest first among equals."""
 
+import pytest
+
 from tensorwire.dag import Loop, lockstep
 from tests.support.leaks import eventually
 
-from .batchers import busy, results, until_waiting
+from .batchers import busy, count_waiting, results, until_waiting
 from .stages import AsyncStage, compiled
 
 #: Each name has its priority, and they are in the order of execution.
@@ -60,18 +62,66 @@ def test_a_batch_takes_the_highest_priorities(batchers, batches, together):
     assert batches(actor) == [IN_ORDER[:4], IN_ORDER[4:]]
 
 
-def test_a_batch_in_lockstep_takes_the_highest_priorities(ray, batchers, batches, gate):
+def compiled_in_lockstep(actors, method):
     def build(x):
-        lockstep(steps := [actor.four.bind(x) for actor in batchers])
+        lockstep(steps := [getattr(actor, method).bind(x) for actor in actors])
         return steps
 
-    with compiled(build) as graph:
+    return compiled(build, ordered=False)
+
+
+def test_a_batch_in_lockstep_takes_the_highest_priorities(ray, batchers, batches, gate):
+    with compiled_in_lockstep(batchers, "four") as graph:
         busy(batchers[1], gate)
         submitted = list(map(by_name(graph), PRIORITIES))
         until_waiting(ray, batchers[0], len(submitted))
         gate.open()
         list(map(results, submitted))
     assert batches(batchers[0]) == batches(batchers[1]) == [IN_ORDER[:4], IN_ORDER[4:]]
+
+
+@pytest.mark.parametrize("member", [0, 1])
+def test_a_batch_in_lockstep_is_not_held_up_by_a_lower_one_that_is_starved(ray, batchers, member):
+    def endless(x):
+        with Loop(x) as loop:
+            loop.repeat(step := batchers[member].echo.bind(*loop.state), until=False)
+        return step.last()
+
+    one, other = (compiled_in_lockstep(batchers, "four") for _ in range(2))
+    with one, other, compiled(endless) as third:
+        with third.execute(0):
+            eventually(lambda: third.stats().steps[0].count)
+            low = by_name(one)("low")
+            for actor in batchers:
+                eventually(lambda a=actor: low[0].done() or count_waiting_in(ray, a))
+            for graph in (other, one):
+                assert results(by_name(graph)("high")) == ["high"] * 2
+        assert results(low) == ["low"] * 2
+
+
+def count_waiting_in(ray, actor):
+    return ray.get(actor.__ray_call__.remote(count_waiting))
+
+
+def count_requests(_actor):
+    from tensorwire.dag.runtime.worker.unordered.reservations import _reservation
+
+    return len(_reservation._queue)
+
+
+def test_an_actors_reservation_goes_to_the_highest_priority(ray, async_batchers, batches, gate):
+    def most_requests():
+        return max(ray.get([one.__ray_call__.remote(count_requests) for one in async_batchers]))
+
+    holder, graph = (compiled_in_lockstep(async_batchers, name) for name in ("obey", "record"))
+    with holder, graph:
+        submitted = [holder.options(priority=-9).execute(gate)]
+        gate.wait_until_reached()
+        submitted += map(by_name(graph), PRIORITIES)
+        eventually(lambda: most_requests() == len(submitted))
+        gate.open()
+        list(map(results, submitted))
+    assert list(map(batches, async_batchers)) == [IN_ORDER] * 2
 
 
 def test_a_free_place_in_a_loop_goes_to_the_highest_priority(batchers, async_stages, batches, gate):

@@ -76,11 +76,10 @@ def arguments_of(
     )
 
 
-def _is_async(method: Callable[..., Any], step: Step | None) -> bool:
+def is_async(method: Callable[..., Any]) -> bool:
     """The driver cannot tell for an actor that another process has made."""
     bodies = method, inspect.unwrap(method)
-    is_async = any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in bodies)
-    return is_async and step is not None
+    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in bodies)
 
 
 def _keeping(garbage: list[Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -165,8 +164,8 @@ class BlockActions:
     def step(self, operation: Compute) -> Action:
         """For a block that is in no joint."""
         kind, runtime = self._block.kind, self._runtime
-        if self._iterators and not _is_async(
-            runtime.method(operation), runtime.async_step(operation)
+        if self._iterators and not (
+            is_async(runtime.method(operation)) and runtime.async_step(operation)
         ):
             raise CompileError(
                 f"{operation.label} takes an iterator, so it must be an `async def`; a sync step "

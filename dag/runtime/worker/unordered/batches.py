@@ -4,13 +4,14 @@ channels/_native/exec/batches.c has the block's side.
 """
 
 import asyncio
+import inspect
 import math
 import numbers
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from time import monotonic_ns
 from typing import Any, TypeAlias, cast
 
@@ -20,7 +21,7 @@ from ....nodes.batching import Batching
 from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
-from .actions import Runtime
+from .actions import Runtime, is_async
 from .grouping import Group, Grouping, Problem, Rank
 from .tasks import Step, StepTask
 
@@ -76,6 +77,8 @@ class Batcher:
         self._groups: list[Group] | None = None
         self._held_below = 0
         self._running: dict[StepTask, list[Call]] = {}
+        #: A sync method may reuse its output, so its next batch waits until that has been sent.
+        self._places = own.step.max_concurrency if own.step and is_async(own.method) else 1
         lookahead = self._mailbox.max_items if self._size else block.batch.max_size
         self._mailbox.batch(own.block, lookahead)
 
@@ -153,17 +156,20 @@ class Batcher:
     def _candidates(self) -> list[Group]:
         self._held_below = self._mailbox.held_below
         groups = self._grouping.all_groups(self.waiting, self._held_below)
-        running = sum(not self._runtime.tasks.is_held(task.activation) for task in self._running)
-        if not running:
+        if not self._running:
             return groups
+        is_held = self._runtime.tasks.is_held
+        keys = [own[0].key for task, own in self._running.items() if not is_held(task.activation)]
+        if len(keys) >= self._places:
+            return [one for one in groups if one.calls[0].problem]
         # Were each call to start a batch at once, an async step would never get a larger one.
-        assert self._own.step is not None
-        has_place = running < self._own.step.max_concurrency
-        return [one for one in groups if one.calls[0].problem or (one.is_full and has_place)]
+        running = set(keys)
+        return [one for one in groups if one.is_full or one.calls[0].key not in running]
 
     # Running.
 
-    def run(self, group: Group) -> None:
+    def run(self, group: Group, first_rank: Callable[[], Rank]) -> None:
+        """`first_rank` gives the first of all that is ready on this actor."""
         self._under_lock(group.calls[0], self._run_next, gathers=True)
 
     def _under_lock(
@@ -189,9 +195,9 @@ class Batcher:
             return self._fail(calls, problem, outcomes)
         self.sizes[len(calls)] += 1
         if self._own.step is not None:
-            return self._start(calls, partial(self._apply, self._own.method, _columns(calls)))
+            return self._start(calls)
         try:
-            results = self._apply(self._own.method, _columns(calls))
+            results = self._apply(self._own.method, _columns(_take_arguments(calls)))
         except BaseException as error:
             return self._fail(calls, Problem(error, self._label), outcomes)
         self._split(calls, results, outcomes)
@@ -240,18 +246,38 @@ class Batcher:
 
     # On an async actor.
 
-    def _start(self, calls: list[Call], call: Callable[[], Any]) -> None:
+    def _start(self, calls: list[Call]) -> None:
         assert self._own.step is not None
-        task = StepTask(self._own.step, call, [])
+        ran: list[Call] = []
+        task = StepTask(self._own.step, partial(self._call, calls, _take_arguments(calls), ran), [])
         task.may_be_held, self._running[task] = self._may_stop, calls
         for one in calls:
             one.queue.is_busy = True
         oldest = min(calls, key=lambda one: one.queue.activation.number)  # which a pause holds
         task.priority = -calls[0].level
-        task.start(oldest.queue.activation, self._block, oldest.item, self._on_result)
+        task.start(oldest.queue.activation, self._block, oldest.item, partial(self._on_result, ran))
+
+    async def _call(self, calls: list[Call], rows: list[Any], ran: list[Call]) -> Any:
+        """On the event loop. It leaves out the calls that were cancelled while it waited for that,
+        or for a place, and puts the others in `ran`."""
+        wanted = [not (self._may_stop and call.queue.then) for call in calls]
+        ran += compress(calls, wanted)
+        if not ran:  # the task is being closed
+            raise asyncio.CancelledError
+        columns = _columns(compress(rows, wanted))
+        rows.clear()
+        returned = self._apply(self._own.method, columns)
+        del columns
+        returned = await returned if inspect.iscoroutine(returned) else returned
+        return returned[:] if type(returned) is list else returned  # the next batch may refill it
 
     def _on_result(
-        self, task: StepTask, held: list[Any], error: BaseException | None, took_ns: int
+        self,
+        ran: list[Call],
+        task: StepTask,
+        held: list[Any],
+        error: BaseException | None,
+        took_ns: int,
     ) -> None:
         self._runtime.tasks.errors.pop(task, None)
         if self._is_in_loop or error is not None:  # for the event loop to free
@@ -264,8 +290,8 @@ class Batcher:
 
         def give(outcomes: Outcomes) -> None:
             if error is not None:
-                return self._fail(calls, Problem(error, self._label), outcomes)
-            self._split(calls, held[0] if self._is_in_loop else held.pop(), outcomes)
+                return self._fail(ran or calls, Problem(error, self._label), outcomes)
+            self._split(ran, held[0] if self._is_in_loop else held.pop(), outcomes)
 
         self._under_lock(calls[0], give, took_ns)
         self._release(calls)
@@ -341,19 +367,23 @@ def _checked_size(size: Any) -> float:
     return float(size)
 
 
-def _columns(calls: list[Call]) -> list[list[Any]]:
-    """The batch's arguments. The calls let go of theirs."""
-    columns = list(map(list, zip(*[call.args for call in calls], strict=True)))
+def _take_arguments(calls: list[Call]) -> list[Any]:
+    rows = [call.args for call in calls]
     for call in calls:
         call.args = ()
-    return columns
+    return rows
+
+
+def _columns(rows: Iterable[Sequence[Any]]) -> list[list[Any]]:
+    return list(map(list, zip(*rows, strict=True)))
 
 
 def _as_list(returned: Any, count: int, label: str) -> list[Any]:
     """A tuple serves too, and so do the rows of an array."""
     if type(returned) is not list:
-        is_unordered = isinstance(returned, (str, bytes, bytearray, Mapping, Set))
-        if is_unordered or not hasattr(returned, "__len__") or getattr(returned, "ndim", 1) == 0:
+        is_table = hasattr(type(returned), "columns")  # iterating over a DataFrame gives those
+        is_one = is_table or isinstance(returned, (str, bytes, bytearray, Mapping, Set))
+        if is_one or not hasattr(returned, "__len__") or getattr(returned, "ndim", 1) == 0:
             raise TypeError(
                 f"{label} is batched, so it must return a list with a result for each call, but "
                 f"it returned one {type(returned).__name__}"

@@ -3,9 +3,13 @@
 The first party leads. The others tell it how far their calls of each execution go, and it proposes
 a batch of calls that all have. As the proposal takes the reservations, each party strikes out the
 calls that it has lost, or that its own `size` and `key` leave no room for. All run what is left.
+
+A proposal waits among a member's ready steps, or it could starve them. The parties before that
+member are reserved meanwhile, and can begin no joint of a higher priority. So the member declines
+one that is still outranked after a while, and the next proposal takes its place in the line.
 """
 
-import inspect
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,22 +21,27 @@ from .actions import Runtime
 from .batches import BatchedStep, Batcher, Outcomes
 from .grouping import NO_LIMIT, Group, Rank
 from .reservations import Reservations, Ticket
-from .tasks import StepTask
 
 OFFER = "offer"
 
+_PATIENCE_NS = 10_000_000
+#: After the mailbox's events and local readers, and before any priority.
+_AT_ONCE: Rank = -(2**15), 1
+
 
 class _Proposal(Group):
-    """The leader's. It waits among a member's ready steps, or it could starve them."""
+    """The leader's, as a member has it."""
 
-    def __init__(self, priority: int, request: Callable[[], None]) -> None:
+    def __init__(self, priority: int, since_ns: int | None, request: Callable[[], None]) -> None:
         super().__init__()
         self.is_full, self.request = True, request
-        self._rank = -priority, time.monotonic_ns()
+        self._came_ns = time.monotonic_ns()
+        self.own_rank = -priority, since_ns or self._came_ns
 
     @property
     def rank(self) -> Rank:
-        return self._rank
+        """After a while it goes ahead of the rest, if only to be declined."""
+        return _AT_ONCE if time.monotonic_ns() - self._came_ns > _PATIENCE_NS else self.own_rank
 
 
 class JointBatcher(Batcher):
@@ -60,6 +69,8 @@ class JointBatcher(Batcher):
         self._offers: dict[int, list[int]] = {}
         self._proposals = 0
         self._proposed: list[_Proposal] = []
+        #: In a member that declines the last proposal: since when it has had one waiting.
+        self._declined_ns: int | None = None
         self._is_proposing = False
         self._committed: list[Call] = []
         self._is_full = False
@@ -116,10 +127,12 @@ class JointBatcher(Batcher):
         calls = self.waiting if may_propose else (call for call in self.waiting if call.problem)
         return [*self._grouping.groups(calls, self._mailbox.held_below), *self._proposed]
 
-    def run(self, group: Group) -> None:
+    def run(self, group: Group, first_rank: Callable[[], Rank]) -> None:
         if isinstance(group, _Proposal):
             self._proposed.remove(group)
             self._groups = None
+            is_outranked = _AT_ONCE < first_rank() < group.own_rank
+            self._declined_ns = group.own_rank[1] if is_outranked else None
             return group.request()
         first = group.calls[0]
         if first.problem is not None:
@@ -133,10 +146,12 @@ class JointBatcher(Batcher):
     def in_turn(self, ticket: Ticket, request: Callable[[], None]) -> None:
         if not self._position:
             return request()
-        self._proposed.append(_Proposal(ticket.priority, request))
+        self._proposed.append(_Proposal(ticket.priority, self._declined_ns, request))
         self._groups = None
 
     def commit(self, ticket: Ticket) -> tuple[Ticket, bool]:
+        if self._declined_ns is not None:
+            return ticket, False
         if self._position:
             calls, refused = self._find(ticket)
             group = next(iter(self._grouping.groups(calls, 0)), None)
@@ -190,21 +205,16 @@ class JointBatcher(Batcher):
         calls, self._committed = self._committed, []
         self._release(calls)
 
-    def _start(self, calls: list[Call], call: Callable[[], Any]) -> None:
-        assert self._entered is not None
-        turn = self._entered[0]
+    async def _call(self, *batch: Any) -> Any:
+        if (entered := self._entered) is None:  # the graph has stopped
+            raise asyncio.CancelledError
+        with self._runtime.in_turn(entered[0]):
+            return await super()._call(*batch)
 
-        async def in_turn() -> Any:
-            with self._runtime.in_turn(turn):
-                result = call()
-                return await result if inspect.iscoroutine(result) else result
-
-        super()._start(calls, in_turn)
-
-    def _on_result(self, task: StepTask, *outcome: Any) -> None:
+    def _on_result(self, *outcome: Any) -> None:
         assert self._entered is not None
         (turn, on_left), self._entered = self._entered, None
-        self._runtime.turns.finish(turn, super()._on_result, task, *outcome)
+        self._runtime.turns.finish(turn, super()._on_result, *outcome)
         on_left()
 
     def close(self) -> None:

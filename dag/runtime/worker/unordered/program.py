@@ -345,7 +345,11 @@ class UnorderedProgram(BaseProgram):
         if self._awaits_transfer:
             return
         if (due := batchers.first()[0]) and due[0] <= rival and due[0] < (mailbox.rank or _LAST):
-            due[1].run(due[2])
+            due[1].run(due[2], partial(self._first_rank, rival))
+
+    def _first_rank(self, rival: Rank) -> Rank:
+        batch = self._batchers.first()[0]
+        return min(rival, self.mailbox.rank or _LAST, _LAST if batch is None else batch[0])
 
     @property
     def sources(self) -> tuple[Any, ...]:
