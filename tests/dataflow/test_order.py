@@ -97,6 +97,22 @@ def test_ready_steps_run_in_the_order_in_which_they_have_waited(stages, journal,
     assert max(length for _, length in runs) <= 100
 
 
+def test_a_streams_end_does_not_wait_behind_other_executions(stages, new_gate):
+    earlier, first, second = new_gate(), new_gate(), new_gate()
+    with compiled(lambda inp: stages[1].obey.bind(stages[0].play.bind(inp))) as graph:
+        kept = graph.execute([earlier])
+        earlier.wait_until_reached()
+        ending, stuck = graph.execute([first]), graph.execute([second])
+        eventually(lambda: graph.stats().steps[0].count >= 3)
+        earlier.open()
+        first.wait_until_reached()
+        first.open()
+        second.wait_until_reached()
+        assert ending.get() == ["passed"]
+        second.open()
+        assert stuck.get() == kept.get() == ["passed"]
+
+
 @sources("generator", "async generator", "loop", long=["async loop", "main-thread generator"])
 def test_an_endless_source_starves_no_execution_graph_or_call(ray, source, new_feed):
     with compiled(lambda feed: source(feed).last()) as graph:

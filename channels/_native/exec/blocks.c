@@ -89,7 +89,7 @@ static void insert_by_rank(Link *list, Link *link) {
     link_insert(place_for(list, rank_of(link)), link);
 }
 
-static void enqueue(BlockState *state, bool goes_first) {
+static void enqueue(BlockState *state, Outlook outlook, bool goes_first) {
     Mailbox *mailbox = state->activation->mailbox;
     const Block *block = block_of(state);
     bool is_brief = block->flags & BLOCK_BRIEF;
@@ -106,8 +106,8 @@ static void enqueue(BlockState *state, bool goes_first) {
     } else {
         /* What starts an execution must not make it miss the next batch. */
         bool is_start = mailbox->has_batches && is_brief && !state->index;
-        /* Nor must a replica wait for this actor's steps. */
-        bool is_urgent = is_start || block->flags & (BLOCK_CHOOSES | BLOCK_ROUTES);
+        /* Nor must a replica, or the end of a stream, wait for this actor's steps. */
+        bool is_urgent = is_start || outlook == END || block->flags & (BLOCK_CHOOSES | BLOCK_ROUTES);
         insert_by_rank(is_urgent ? &mailbox->brief : &mailbox->ready, &state->link);
     }
 }
@@ -115,7 +115,8 @@ static void enqueue(BlockState *state, bool goes_first) {
 void block_wake(BlockState *state, bool goes_first) {
     Why why;
     bool may_go_on = state->phase == BLOCK_IDLE || (state->taken && state->phase == BLOCK_SUSPENDED);
-    if (may_go_on && block_examine(state, &why) != WAIT) enqueue(state, goes_first);
+    Outlook outlook = may_go_on ? block_examine(state, &why) : WAIT;
+    if (outlook != WAIT) enqueue(state, outlook, goes_first);
 }
 
 void mailbox_release_held(Mailbox *self) {
