@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -140,6 +141,22 @@ def test_an_unread_stream_pauses_and_holds_up_no_other(members, stages, new_feed
         assert len(take(unread, 30)) == 30
         del unread
         eventually(lambda: feed.is_closed)
+
+
+@pytest.mark.parametrize("wait_for_it", [take, lambda ref, _: ref.get()], ids=["next", "get"])
+def test_a_stream_pauses_behind_an_item_that_is_slow(members, stages, gate, journal, wait_for_it):
+    def build(inp):
+        return Replicas(members[:2]).noting.bind(journal, stages[0].play.bind(inp))
+
+    with compiled(build, stream_buffer_items=8) as graph, ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(wait_for_it, graph.execute([gate, *range(500)]), 1)
+        gate.wait_until_reached()
+        eventually(lambda: len(journal.lines()) >= 3)
+        for _ in range(100):  # time enough to run away
+            graph.status()
+        count = len(journal.lines())
+        gate.open()
+        assert waiting.result()[0] == "passed" and count <= 8
 
 
 def test_an_error_on_a_replica_travels_in_its_items_place(members, stages, new_feed):

@@ -125,6 +125,13 @@ static int post_credit(Activation *self, int number, Credit credit) {
     return peer_post(mailbox, peer, envelope, (Address){writer.ticket, self->key}, NULL);
 }
 
+/* Replicas give their items in any order, and must not run ahead of a slow one without bound. */
+static uint64_t first_absent(const PortState *port, uint64_t from) {
+    uint64_t index = Py_MAX(port->cursor, Py_MIN(from, port->top));
+    while (index < port->top && port_token(port, index)->is_there) index++;
+    return index;
+}
+
 /* `for_all` covers the items that have not been read too. */
 int edge_give_credit(Activation *self, int number, bool for_all) {
     Mailbox *mailbox = self->mailbox;
@@ -139,6 +146,7 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
         const PortState *port = &self->ports[tap->port];
         if (port->is_closed) continue;
         uint64_t next = for_all ? Py_MAX(port->top, port->cursor) : port->cursor;
+        if (for_all && edge->is_window) next = first_absent(port, given->index);
         due.index = Py_MIN(due.index, next - Py_MIN(next, (uint64_t)tap->offset));
         if (!for_all) due.bytes = Py_MIN(due.bytes, self->freed[tap - mailbox->taps]);
         top = Py_MAX(top, port->top);
