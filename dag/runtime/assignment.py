@@ -8,6 +8,7 @@ from typing import Any
 
 from ...channels.codec import Bundle
 from ...channels.control.rendezvous import LeaderAddress
+from ...channels.platform import Placement
 from ...channels.transport.tcp.host_setup import EndpointSpec
 from ..compiler.mailbox import Dataflow
 from ..compiler.plan import ActorPlan, ChannelPlan, GroupPlan
@@ -62,3 +63,5 @@ class Assignment:
     process: int
     #: For a replica: its lane to the driver, which `leader`, `spec` and `hosts` describe.
     lane: LaneEnd | None = None
+    #: For a replica: where it was when that lane was planned.
+    placement: Placement | None = None

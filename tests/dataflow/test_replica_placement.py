@@ -1,8 +1,9 @@
-"""Replicas beside branches and limited loops, where a pool may have no call."""
+"""Replicas beside branches and limited loops, where a pool may have no call, and on the move."""
 
 import pytest
 
-from tensorwire.dag import Loop, Replicas, cond
+from tensorwire.dag import CompiledDAG, Loop, Replicas, cond
+from tests.hosts.rig import WatchedCluster
 from tests.support.actors import MAX_WAIT
 from tests.support.plain_cluster import compile_plain
 
@@ -142,3 +143,16 @@ def test_a_result_waits_for_a_step_that_only_a_further_branch_reads(actors, gate
             ref.get(0.2)
         gate.open()
         assert ref.get() == "unread"
+
+
+def test_a_replica_that_restarts_as_it_joins_is_not_taken_for_its_old_process(actors):
+    doomed, pool = [], Replicas(actors[:1])
+    cluster = WatchedCluster(lambda call: call == "join" and doomed and doomed.pop().restart())
+    with CompiledDAG._on_cluster(cluster, output_of(pool.echo.bind)) as graph:
+        doomed.append(actors[1])
+        with pytest.raises(ConnectionAbortedError, match="could not join"):
+            graph.set_replicas(pool, actors[1:2])
+        assert graph.execute(1).get(MAX_WAIT) == 1
+        graph.set_replicas(pool, actors[1:2])
+        assert graph.execute(2).get(MAX_WAIT) == 2
+        assert f"pid {actors[1].process.pid} " in str(graph.status())

@@ -313,7 +313,8 @@ class Launcher:
         assignment = self._assign(
             session, end.leader, end.spec, member.pool, ends, defaultdict(list)
         )
-        return replace(assignment, hosts=end.plan.hosts, process=member.id, lane=end)
+        hosts, placement = end.plan.hosts, member.placement
+        return replace(assignment, hosts=hosts, process=member.id, lane=end, placement=placement)
 
     def _assign(
         self,

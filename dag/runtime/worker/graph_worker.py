@@ -21,6 +21,7 @@ from ....channels.control.connection import Connection
 from ....channels.control.descriptors import Descriptor, naming_limits
 from ....channels.control.reactor import Reactor
 from ....channels.control.rendezvous import connect
+from ....channels.platform import current_host
 from ....channels.platform.plain import has_exited
 from ....channels.transport.device.resources import Accelerator
 from ....channels.transport.device.types import IpcType
@@ -61,7 +62,12 @@ class Joined(NamedTuple):
 
 @naming_limits()
 def join(instance: object, assignment: Assignment) -> Joined | None:
-    """Runs on the actor's own thread. None if the driver has given up meanwhile."""
+    """Runs on the actor's own thread. None if the driver has given up meanwhile, or if a replica
+    has restarted since it was located: it may be on another host or device now."""
+    if (located := assignment.placement) is not None:
+        here = current_host().placement()
+        if here.machine != located.machine or here.pid != located.pid:
+            return None
     assignment.environment.prepare()
     with ExitStack() as context:
         context.enter_context(assignment.registration.applied())
