@@ -126,7 +126,7 @@ def test_a_loop_is_batched_on_replicas(members, others):
 def test_a_stream_moves_from_host_to_host(members, others, tmp_path):
     replicas, count = Replicas(members[:1]), 0
     with compiled(lambda feed: replicas.where.bind(playing(others[0], feed))) as graph:
-        stream = graph.execute(Feed(tmp_path / "feed", size=20_000))
+        stream = graph.execute(Feed(tmp_path / "feed", size=100_000))
         for member in (members[1], members[2], members[0]):
             graph.set_replicas(replicas, [member])
             items = take(stream, 150)

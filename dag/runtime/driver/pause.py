@@ -112,7 +112,8 @@ class Pause:
                 one.holds.add(self)
 
     def _first_running(self) -> Supervisor | None:
-        return next((one for one in self._stopped if one.holds and not one.holds.is_still()), None)
+        busy = (one for one in self._stopped if one.holds and not one.holds.is_still(one.processes))
+        return next(busy, None)
 
     def _apply(self) -> None:
         with _lock:

@@ -195,6 +195,7 @@ class Roster:
     def close(self) -> None:
         """After `leave`."""
         self.on_death = lambda _: None
+        del self.supervision  # or unread results would wait for the garbage collector
         while self.members:
             lane = self.members.popitem()[1].lane
             assert lane is not None

@@ -11,10 +11,8 @@ from .execution import Until
 class Holds:
     """For any thread. A hold does not stop the executions that are submitted during it."""
 
-    def __init__(
-        self, mailbox: Mailbox, observer: Observer, processes: Callable[[], set[int]]
-    ) -> None:
-        self._mailbox, self._observer, self._processes = mailbox, observer, processes
+    def __init__(self, mailbox: Mailbox, observer: Observer) -> None:
+        self._mailbox, self._observer = mailbox, observer
         #: For each holder, the number under which it wants the executions held.
         self._holders: dict[object, int] = {}
         #: To sleep on. An actor that drives its own graph lends itself to it in such a wait.
@@ -49,7 +47,7 @@ class Holds:
         is_answered = process in inquiries.ask([protocol.HOLD, below], ANSWER_SECONDS, [process])
         return is_answered and below == self.below
 
-    def is_still(self) -> bool:
+    def is_still(self, processes: Callable[[], set[int]]) -> bool:
         """Whether no held step is running. It may wait for a moment.
 
         It asks twice, as an actor that has answered may yet enter a collective that another one
@@ -57,7 +55,7 @@ class Holds:
         below = self.below
         for _ in range(2):
             answers = self._observer.inquiries.ask([protocol.IS_STILL, below], ANSWER_SECONDS)
-            is_answered = self._processes() <= answers.keys()
+            is_answered = processes() <= answers.keys()
             if not is_answered or not all(one.body[1] for one in answers.values()):
                 return self._mailbox.is_closed
         return True

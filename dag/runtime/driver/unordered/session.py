@@ -40,7 +40,7 @@ class UnorderedSession(Session):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.supervisor.control = self._control
-        self.supervisor.holds = Holds(self._mailbox, self.observer, self.supervisor.processes)
+        self.supervisor.holds = Holds(self._mailbox, self.observer)
         outputs, has_streams = self.plan.driver.outputs, self.has_streams
         self._has_one_ref = self._outputs is None and not has_streams
         self._new_execution: Callable[[], Execution] = (
