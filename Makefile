@@ -24,7 +24,7 @@ ifeq ($(ARGS),)
 endif
 
 test-oldest-ray: $(VENV)/.dev $(VENV)/.core $(OLDEST_RAY)/.installed
-	PYTHONPATH=$(CURDIR)/$(OLDEST_RAY) $(BIN)/python -m pytest \
+	PYTHONPATH=$(CURDIR)/$(OLDEST_RAY) $(BIN)/python -m pytest -m "" \
 		$(or $(ARGS),$$(grep ^tests/ tests/oldest_ray.txt))
 
 # Only Ray itself, which goes in front of the environment's. pyproject.toml gives the release.

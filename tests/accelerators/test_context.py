@@ -175,6 +175,7 @@ LOGICAL_GPUS = """
 """
 
 
+@pytest.mark.long
 def test_rays_gpu_ids_become_torchs_indexes_with_or_without_the_variable():
     assert "fine" in scripts.run_forked(LOGICAL_GPUS)
 

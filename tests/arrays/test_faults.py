@@ -87,6 +87,7 @@ def test_a_death_in_the_middle_raises_while_a_survivor_is_still_busy(
     np.testing.assert_array_equal((safe + 1).get(), DATA + 1)
 
 
+@pytest.mark.long
 def test_a_restarted_actor_takes_new_arrays_and_its_old_ones_raise(local_cluster, actors, spawn):
     devices = [actors[0], spawn(max_restarts=1)]
     add = arrays.compile(lambda a: a + a.T)

@@ -86,6 +86,7 @@ def test_a_driver_that_is_an_actor_and_one_of_its_own_devices(local_cluster, act
     local_cluster.kill(driver)
 
 
+@pytest.mark.long
 def test_numbered_workers_are_started_once_and_can_be_stopped(actors):
     def pids(array):
         return {key: pid for key, (pid,) in array.call_on_chunks(lambda *_: os.getpid()).items()}

@@ -201,6 +201,7 @@ LARGER_THAN_THE_DRIVER = """
 """
 
 
+@pytest.mark.long
 def test_an_array_need_not_fit_in_the_driver(local_cluster, tmp_path):
     program = scripts.write(tmp_path, scripts.joining(local_cluster), LARGER_THAN_THE_DRIVER)
     growth, array_bytes = int(scripts.run(program).split()[-1]), 384 << 20

@@ -343,6 +343,7 @@ print(ray.is_initialized())
 """
 
 
+@pytest.mark.long
 def test_a_scripts_classes_reach_workers_even_on_a_channel_older_than_ray(tmp_path):
     pytest.importorskip("ray")
     script = tmp_path / "script.py"

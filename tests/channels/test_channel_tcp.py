@@ -367,6 +367,7 @@ def test_an_unreachable_reader_is_named_at_both_ends(monkeypatch):
             assert f"127.0.0.1 cannot reach 127.0.0.2 on port {endpoint.port}" in str(raised.value)
 
 
+@pytest.mark.long
 def test_close_waits_out_a_paused_reader_which_is_not_taken_for_lost():
     with (
         AllRemote(peer_timeout=3) as channel,
@@ -663,6 +664,7 @@ for channel in (idle, busy, unwritten):
 """
 
 
+@pytest.mark.long
 def test_a_cut_link_fails_every_waiter_and_names_the_host():
     isolated = ["unshare", "--map-root-user", "--net"]
     if subprocess.run(["env", *isolated, "ip", "link"], capture_output=True).returncode:

@@ -87,6 +87,7 @@ def test_nccl_communicator_passes_with_three_members(forked, skip):
     assert passed == [name for name in EVERYTHING if name not in skip]
 
 
+@pytest.mark.long
 def test_a_cpu_instance_passes_in_actors(actors):
     instance = CPUCommunicator(2, actors[::-1])
     assert check_communicator(instance, actors=actors) == DEFAULT

@@ -306,6 +306,7 @@ def test_recover_wires_the_same_graph_up_again_and_replays_nothing(ray, spawn, w
         graph.recover()
 
 
+@pytest.mark.long
 def test_recover_can_time_out_and_be_tried_again(ray, spawn, gate, tmp_path):
     class SlowToRestart(Worker):
         def __init__(self):

@@ -55,6 +55,7 @@ RAY_PROGRAM = """
 """
 
 
+@pytest.mark.long
 def test_tensorwire_run(ray, tmp_path):
     scripts.write(tmp_path, scripts.joining(ray), RAY_PROGRAM)
     words = "run", "program.py", "--help", "--", "-m"
@@ -179,6 +180,7 @@ def test_serve_works_after_install(ray, tmp_path, is_in_process):
     assert "done" in run_after_install(ray, tmp_path, f"IS_IN_PROCESS = {is_in_process}\n", SERVE)
 
 
+@pytest.mark.long
 def test_direct_transport_works_after_install(ray, tmp_path):
     assert "done" in run_after_install(ray, tmp_path, DIRECT_TRANSPORT)
 
@@ -245,11 +247,13 @@ IN_WORKERS = """
 """
 
 
+@pytest.mark.long
 def test_install_reaches_the_actors_and_tasks_that_start_later(ray, tmp_path):
     scripts.write(tmp_path, BUILDERS, name="builders.py")
     assert "done" in scripts.run_forked(scripts.write(tmp_path, scripts.joining(ray), IN_WORKERS))
 
 
+@pytest.mark.long
 def test_after_install_an_actor_without_tensorwire_runs_but_compiles_nothing(ray, tmp_path):
     scripts.write(tmp_path, BUILDERS, name="builders.py")
     (site := tmp_path / "site").mkdir()
@@ -293,6 +297,7 @@ def ray_without_engine(tmp_path):
     return copy.parent
 
 
+@pytest.mark.long
 def test_ray_may_delete_its_engine(ray, tmp_path, ray_without_engine, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ray_without_engine), prepend=":")
     # Ray gives a job's actors the variables in its runtime_env.

@@ -110,6 +110,7 @@ def test_a_collected_graph_finishes_its_work_and_then_goes(workers, gate):
     eventually(lambda: leaks.shared_bytes() == 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("end", ["teardown", "collection"])
 def test_a_graph_keeps_its_actors_alive_for_as_long_as_it_runs(ray, end):
     gc.disable()  # no cycle may be what holds the handle
@@ -127,6 +128,7 @@ def test_a_graph_keeps_its_actors_alive_for_as_long_as_it_runs(ray, end):
         gc.enable()
 
 
+@pytest.mark.long
 def test_a_hundred_cycles_leave_nothing_in_the_driver_or_the_actors(ray, workers):
     def census(_):
         gc.collect()

@@ -230,6 +230,7 @@ def test_a_change_that_fails_changes_nothing(ray, members, stages, spawn):
         graph.set_replicas(replicas, members)
 
 
+@pytest.mark.long
 def test_recovery_keeps_the_replicas_that_were_last_set(ray, members, spawn):
     front, replicas = spawn(Replica, max_restarts=1), Replicas(members[:1])
     with InputNode() as inp:
@@ -246,6 +247,7 @@ def is_alive(pid):
     return os.path.exists(f"/proc/{pid}")
 
 
+@pytest.mark.long
 def test_the_first_replicas_end_once_they_are_replaced(ray, members):
     replicas = Replicas([ray.remote(Replica).remote()])
     with InputNode() as inp:

@@ -205,6 +205,7 @@ def test_a_short_cut_loses_nothing(network, actors):
         assert np.array_equal(ref.get(MAX_WAIT), pattern(8 * MB))
 
 
+@pytest.mark.long
 def test_a_slow_link_does_not_fail(network, actors):
     with InputNode() as value:
         output = actors[0].bind("apply", np.sum, value)
@@ -237,6 +238,7 @@ def hold_the_gil(value):
     return value
 
 
+@pytest.mark.long
 def test_a_busy_peer_and_a_paused_one_do_not_fail(actors):
     busy, paused, writer, _ = actors
     with InputNode() as inp:

@@ -98,6 +98,7 @@ def test_the_doctor_checks_every_node_and_link(cluster):
     assert "tested 3 of 3 pairs" in places["links"]["coverage"]["summary"]
 
 
+@pytest.mark.long
 @in_the_driver
 def test_values_refs_and_errors_cross_nodes(cluster):
     first, second = worker(**nodes.on(1)), worker(**nodes.on(2))
@@ -147,6 +148,7 @@ def test_a_graph_recovers_on_another_node(cluster):
         assert ray.get(roamer.obey.remote(_node)) != before
 
 
+@pytest.mark.long
 @in_the_driver
 def test_a_graphs_driver_may_be_on_any_node(cluster):
     home, remote = worker(**nodes.on(0)), worker(**nodes.on(1))

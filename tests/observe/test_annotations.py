@@ -47,6 +47,7 @@ def test_torchs_profiler_from_the_drivers_environment(ray, workers, tmp_path, mo
         ray.get(actor.apply.remote(os.chdir, home))
 
 
+@pytest.mark.long
 def test_torchs_profiler_from_an_actors_runtime_env(ray, spawn, tmp_path, monkeypatch):
     actor = spawn(runtime_env={"env_vars": {TORCH: "1"}})
     ray.get(actor.apply.remote(os.chdir, tmp_path))

@@ -337,6 +337,7 @@ def skewed(tmp_path, plain_driver):
             actor.end()
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("long_stop_timeout")
 def test_a_remote_hosts_clock_is_aligned(actors, skewed, path):
     graph = pipeline(*skewed, actors[3], method="obey")

@@ -12,6 +12,7 @@ from tests.support import scripts
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_heat_equals_numpy_moves_only_halos_and_is_drawn(local_cluster, tmp_path):
     picture = tmp_path / "heat.png"
     flags = ("--size=50", "--steps=40", "--devices=3", f"--output={picture}")

@@ -253,6 +253,7 @@ def assert_generated(printed):
     assert "\x1b" not in printed
 
 
+@pytest.mark.long
 def test_it_runs_a_tiny_model(local_cluster, tokenizer, tmp_path):
     config = transformers.GPT2Config(n_embd=8, n_head=2, n_layer=2, initializer_range=0.5)
     torch.manual_seed(0)

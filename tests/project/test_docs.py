@@ -119,6 +119,7 @@ def commands_of(page):
 
 #: Their programs start many actors, for features that have quicker tests of their own.
 SLOW_PAGES = {"accelerators.md", "arrays.md", "collectives.md", "observing.md", "testing.md"}
+SLOW_PAGES |= {"batches.md", "replicas.md", "tutorial.md"}
 
 
 def each_page(containing="", long=()):

@@ -89,6 +89,7 @@ def test_a_bad_core_and_an_old_ray_are_told_apart(tmp_path, core):
     assert found["self-test"]["status"] == "skipped" and found["memory"]["data"]["available_bytes"]
 
 
+@pytest.mark.long
 def test_whatever_crashes_exits_or_hangs_is_a_finding(tmp_path):
     modules(
         tmp_path,
@@ -144,6 +145,7 @@ def test_what_a_gpu_lacks_is_a_warning(tmp_path):
     expect(local(env={**env, "NCCL_COMM_BLOCKING": "0"})["NCCL"], "failed", "Unset")
 
 
+@pytest.mark.long
 def test_warnings_alone_pass_and_any_locale_can_show_them(tmp_path):
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     env = environment(modules(tmp_path, sitecustomize=NO_TORCH), **ascii_only)

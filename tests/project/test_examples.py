@@ -22,6 +22,7 @@ def cartpole_scores(ray, *flags):
     return [float(score) for score in re.findall(r"mean score +([\d.]+)", printed)]
 
 
+@pytest.mark.long
 def test_cartpole_plays_the_episodes_that_one_process_plays(local_cluster):
     scores = cartpole_scores(local_cluster, "--updates=3", "--episodes=4")
     assert len(set(scores)) == 3 and min(scores) >= 8  # the pole cannot fall sooner

@@ -174,6 +174,7 @@ class TestOneServer:
         with post(client, "a", 20) as (_, events):
             assert is_from(models[0], "a", ids(events))
 
+    @pytest.mark.long
     def test_a_swap_mixes_no_versions_and_sigterm_loses_no_request(self, server, client, models):
         old, new = models
         with ExitStack() as stack:

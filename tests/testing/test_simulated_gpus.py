@@ -44,6 +44,7 @@ def ray(local_cluster):
     return local_cluster
 
 
+@pytest.mark.long
 def test_gpus_are_shared_out_as_real_ones_are(ray):
     original = ray.actor.ActorClass._remote
     half = ray.remote(num_gpus=0.5, max_restarts=1)(Model)
@@ -78,6 +79,7 @@ def state_of(ray, actor):
     return ray._private.state.actors(actor._actor_id.hex())
 
 
+@pytest.mark.long
 def test_a_swallowed_violation_of_a_dead_actor_fails_the_block(ray):
     expected = "Model on GPU 0: unordered read-after-write"
     with pytest.raises(Violation, match=expected) as caught, simulated_gpus() as gpus:
@@ -112,6 +114,7 @@ USERS_TESTS = """
 """
 
 
+@pytest.mark.long
 def test_the_fixture_with_a_driver_that_connects_inside_it(ray, tmp_path):
     scripts.write(tmp_path, scripts.joining(ray), name="connect.py")
     path = scripts.write(tmp_path, USERS_TESTS, name="test_users.py")
