@@ -129,6 +129,7 @@ def dump(value: Any, host: Host, delivery: Delivery, check_host: bool = False) -
     dumper.delivery = delivery
     dumper.check_host = check_host
     dumper.dump(value)
+    dumper.delivery = AS_THEY_ARE  # a spare must not keep the tensors that were set aside
     dumper.memo = {}  # clear_memo() would keep the table, and stay slow after one large value
     dumper.globals_ref = {}  # type: ignore[attr-defined]  # cloudpickle's own memo
     chunks, buffers, references = dumper.chunks, dumper.buffers, dumper.references
