@@ -1,7 +1,7 @@
 """Data-parallel training: every actor has the whole model, and a part of each batch.
 
-One execution of the graph is one training step: backward on every actor, one bucketed allreduce
-that averages the loss and all gradients, and the optimizer's step.
+One execution of the graph is one training step: backward on every actor, one allreduce that
+averages the loss and all gradients, and the optimizer's step.
 """
 
 import argparse
@@ -21,34 +21,31 @@ class Replica:
         self.model = model.to(device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), **options)
 
-    def backward(self, batch: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """The loss, and then the gradient of each parameter."""
+    def backward(self, batch: tuple[torch.Tensor, torch.Tensor]) -> dict[str, Any]:
         inputs, targets = (tensor.to(self.device) for tensor in batch)
+        self.optimizer.zero_grad()
         loss = torch.nn.functional.mse_loss(self.model(inputs), targets)
-        return loss.detach(), *torch.autograd.grad(loss, list(self.model.parameters()))
+        loss.backward()  # type: ignore[no-untyped-call]
+        gradients = {name: parameter.grad for name, parameter in self.model.named_parameters()}
+        return {"loss": loss.detach(), "gradients": gradients}
 
-    def step(self, loss: torch.Tensor, *gradients: torch.Tensor) -> float:
-        for parameter, gradient in zip(self.model.parameters(), gradients, strict=True):
-            parameter.grad = gradient
+    def step(self, mean: dict[str, Any]) -> float:
+        for name, parameter in self.model.named_parameters():
+            parameter.grad = mean["gradients"][name]
         self.optimizer.step()
-        return loss.item()
+        return float(mean["loss"].item())
 
     def weights(self) -> list[torch.Tensor]:
         return [parameter.detach().cpu() for parameter in self.model.parameters()]
 
 
-def compile_step(replicas: list[Any], parameters: int) -> CompiledDAG:
+def compile_step(replicas: list[Any]) -> CompiledDAG:
     with InputNode() as parts:
         # Each replica receives only its own part of the input.
-        local = [
-            replica.backward.options(num_returns=1 + parameters).bind(parts[rank])
-            for rank, replica in enumerate(replicas)
-        ]
-        # In: for each tensor, its node on every replica. They are reduced in one flat buffer.
-        # Out: for each replica, a node for every tensor.
-        averaged = allreduce.bind(zip(*local, strict=True), op=ReduceOp.AVG)
+        local = [replica.backward.bind(parts[rank]) for rank, replica in enumerate(replicas)]
+        means = allreduce.bind(local, op=ReduceOp.AVG)
         loss, *others = (
-            replica.step.bind(*tensors) for replica, tensors in zip(replicas, averaged, strict=True)
+            replica.step.bind(mean) for replica, mean in zip(replicas, means, strict=True)
         )
     return loss.experimental_compile(also=others)  # the others return the same loss
 
@@ -59,7 +56,7 @@ def train(
     """What each replica ends with."""
     actor_class, device = common.place(Replica, actors, gpus)
     replicas = [actor_class.remote(model, common.SGD_OPTIONS, device) for _ in range(actors)]
-    with compile_step(replicas, len(list(model.parameters()))) as graph:
+    with compile_step(replicas) as graph:
         common.report_transport(graph)
         refs = [
             graph.execute(*zip(inputs.chunk(actors), targets.chunk(actors), strict=True))

@@ -11,8 +11,9 @@ A message is a list of frames, or bytes when there is one frame. Its first byte 
     FAILURE  tag, msgpack report (failures.py)
 
 An edge whose tensors stay on a device adds frames of its own (transport/device/manifest.py). The
-members of a collective exchange COLLECTIVE, msgpack [[dtype, shape] for each input, the root's
-library and device].
+members of a collective exchange COLLECTIVE, msgpack [[[dtype, shape]], the root's library and
+device] for one array, and otherwise TREES, msgpack [[layout, values] for each call]
+(dag/runtime/worker/collectives/descriptions.py).
 
 Peers compare VERSION when they connect. It covers this format, the control messages and the
 layout of shared memory. Nothing in these formats is stored.
@@ -24,7 +25,7 @@ import msgpack
 
 from ..interrupts import is_interrupt
 
-VERSION = 7
+VERSION = 8
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")
@@ -34,6 +35,7 @@ REF_KEY = ord("R")
 FAILURE = ord("F")
 MANIFEST = ord("M")
 COLLECTIVE = ord("V")
+TREES = ord("W")
 
 Message: TypeAlias = bytes | list[Any]
 

@@ -241,6 +241,8 @@ class Put:
     edge: int
     slot: int
     copies: bool = False
+    #: Whether the value is the whole input of collectives, and has no other reader on this edge.
+    is_for_collectives: bool = False
 
     def __str__(self) -> str:
         return f"{'COPY' if self.copies else 'PUT':8} %{self.slot} -> edge {self.edge}"

@@ -120,8 +120,9 @@ def _has_nodes(value: Any) -> bool:
 
 
 class _Collective:
-    """`input_nodes` has one node from each member, in rank order, whose value is a torch tensor
-    or a NumPy or CuPy array. `bind` gives a node for each, on the same actor.
+    """`input_nodes` has one node from each member, in rank order, whose value is a torch tensor,
+    a NumPy or CuPy array, a number, None, or nested containers of those. `bind` gives a node for
+    each, on the same actor.
 
     `transport` is "accelerator" (the default), "shm", or a Communicator of those very actors.
     """

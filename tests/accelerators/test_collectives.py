@@ -38,12 +38,13 @@ def wait_until_usable(actor):
         assert graph.execute(3).get(MAX_WAIT) == 3
 
 
-def compiled(actors, kind, teardown_timeout=30, **options):
+def compiled(actors, kind, teardown_timeout=30, ordered=True, **options):
     """Each member obeys its own argument."""
     with InputNode() as inp:
         inputs = [actor.obey.bind(inp[rank]) for rank, actor in enumerate(actors)]
         outputs = getattr(tw, kind).bind(inputs, **options)
-    return MultiOutputNode(outputs).compile(get_timeout=MAX_WAIT, teardown_timeout=teardown_timeout)
+    limits = {"get_timeout": MAX_WAIT, "teardown_timeout": teardown_timeout}
+    return MultiOutputNode(outputs).compile(ordered=ordered, **limits)
 
 
 def results(graph, *inputs):
@@ -139,8 +140,9 @@ def test_one_members_fault_fails_that_execution_on_all(ray, workers, kind):
         (torch.ones(6), ValueError, r"Worker#1 has float32\[3\] and Worker#2 has float32\[6\]"),
         (good.int(), ValueError, r"Worker#2 has int32\[3\]"),
         ("text", TypeError, "not a str"),
-        (good.to_sparse(), TypeError, "sparse"),
     ]
+    if kind not in ("allreduce", "reduce"):
+        faults.append((good.to_sparse(), TypeError, "sparse"))
     with InputNode() as inp:
         outputs = getattr(tw, kind).bind([w.obey.bind(inp[i]) for i, w in enumerate(workers[:3])])
         output = MultiOutputNode([w.record.bind(x) for w, x in zip(workers, outputs, strict=False)])

@@ -322,3 +322,18 @@ def test_spans_view_and_fill_memory_and_keep_their_owner():
         _core.span_at(0, 4, None)
     del spans
     assert sys.getrefcount(array) == references
+
+
+def test_parts_are_packed_by_rows_and_unpacked_again_and_sizes_are_checked():
+    numpy = pytest.importorskip("numpy")
+    whole, first, second = bytearray(6), b"abcd", numpy.array(list(b"xy"), "uint8")
+    _core.copy_parts(whole, 2, (first, 0, second.ctypes.data), (2, 0, 1), True)
+    assert whole == b"abxcdy"
+    _core.copy_parts(b"123456", 2, (out := bytearray(4), second), (2, 1), False)
+    assert (out, bytes(second)) == (b"1245", b"36")
+    misfits = [(2, (first,), (1,)), (1, (first, first), (4, 4)), (1, (0,), (1,)), (0, (), ())]
+    for arguments in (*misfits, (1, (first,), ()), (1, (first,), (-1,))):
+        with pytest.raises(ValueError):
+            _core.copy_parts(whole, *arguments, True)
+    with pytest.raises(BufferError):
+        _core.copy_parts(whole, 1, (first,), (4,), False)

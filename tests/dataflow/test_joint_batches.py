@@ -96,6 +96,40 @@ def test_a_call_whose_inputs_do_not_fit_a_collective_fails_alone(batchers):
     assert got == [ValueError, 2, TypeError, KeyError, 2, 2]
 
 
+class Stubborn(dict):
+    def __init__(self):
+        super().__init__(w=np.ones(1))
+
+
+def test_the_trees_of_a_batch_share_one_collective_and_fail_alone(ray, batchers, patch_in, journal):
+    original = CPUCommunicator.allreduce
+
+    def counted(self, source, *rest):
+        journal.note(len(source))
+        return original(self, source, *rest)
+
+    def build(x):
+        sums = allreduce.bind([actor.patient.bind(x[n]) for n, actor in enumerate(batchers)])
+        return [actor.echo.bind(total) for actor, total in zip(batchers, sums, strict=True)]
+
+    patch_in(batchers[0], "tensorwire.channels:CPUCommunicator.allreduce", counted)
+    big, one = np.ones(LARGE), np.ones(1)
+    pairs = [({"w": big, "n": 1}, {"n": 2, "w": None}), (big, big), (None, [one, [big]])]
+    sums = [{"w": big, "n": 3}, 2 * big, [one, [big]]]
+    with compiled(build) as graph:
+        for refs, total in zip([graph.execute(*pair) for pair in pairs], sums, strict=True):
+            np.testing.assert_equal(results(refs), [total] * 2)
+        assert journal.lines() == [str(3 * LARGE + 1)]
+        pairs = [({"w": one}, {"w": big}), ({"w": one}, Stubborn), ({"w": one}, {"w": one})]
+        unequal, stubborn, fine = [graph.execute(*pair)[1] for pair in pairs]
+        with pytest.raises(ValueError, match=r"at \['w'\] .* has float64\[1\] and .*\[20000\]"):
+            unequal.get()
+        with pytest.raises(TypeError, match=r"Stubborn\.__init__"):
+            stubborn.get()
+        assert fine.get() == {"w": 2}
+    ray.get([actor.forget.remote() for actor in batchers])  # the logs hold shared memory
+
+
 def in_lockstep(methods, *columns):
     steps = [method.bind(*args) for method, *args in zip(methods, *columns, strict=True)]
     lockstep(steps)

@@ -174,3 +174,57 @@ def test_nccl_takes_host_arrays_by_way_of_the_gpu(actors):
             r.get(MAX_WAIT) for r in graph.execute(torch.ones(2), torch.ones(2).numpy())
         )
     assert tensor.is_cpu and tensor.tolist() == array.tolist() == [2, 2]
+
+
+def gradients(rank, length=4):
+    """Small and large ones on the GPU, one that rank 1 lacks, and some on the host."""
+    base = torch.arange(2.0 * length, device="cuda").reshape(length, 2) + rank
+    forms = {"tracked": base.clone().requires_grad_(), "transposed": base.T, "empty": base[:0]}
+    forms |= {str(dtype): base.to(dtype) for dtype in (torch.bfloat16, torch.int16, torch.bool)}
+    forms |= {"large": base.repeat(1 << 18, 1), "host": base.cpu(), "numpy": base.cpu().numpy()}
+    return dict(sorted(forms.items(), reverse=rank == 1))
+
+
+def training_step(rank, length):
+    sparse = torch.eye(3)[rank].to_sparse()  # the simulated GPU has no sparse tensors
+    extras = {"loss": 1.0 + rank, "sparse": sparse.cuda() if IS_REAL else sparse}
+    return extras | {"all": gradients(rank, length), "used": None if rank else gradients(rank)}
+
+
+def on_host(tree):
+    """The kinds of device that its dense tensors were on, and its values."""
+    devices = {name: x.device.type for name, x in tree.items() if torch.is_tensor(x)}
+    return devices, {name: torch.as_tensor(x).detach().cpu() for name, x in tree.items()}
+
+
+def inspect_step(tree):
+    return tree["loss"], tree["sparse"].cpu(), on_host(tree["all"]), on_host(tree["used"])
+
+
+def gradients_on_host(_actor, rank):
+    return on_host(gradients(rank))
+
+
+@pytest.mark.parametrize(("group", "ordered"), [("nccl", True), ("nccl", False), ("one gpu", True)])
+def test_collectives_of_trees(actors, group, ordered):
+    members = actors[:2] if group == "one gpu" else [actors[0], actors[2]]
+    transport = nccl_among(members) if group == "nccl" else "nccl"
+    with InputNode() as lengths:
+        steps = [m.bind("apply", training_step, n, lengths[n]) for n, m in enumerate(members)]
+        total = tw.allreduce.bind(steps, transport=transport)[1]
+        own = [m.bind("apply", gradients, n) for n, m in enumerate(members)]
+        moved = [kind.bind(own, transport=transport)[1] for kind in (tw.alltoall, tw.broadcast)]
+        outputs = [members[1].bind("apply", inspect_step, total)]
+        outputs += [members[1].bind("apply", on_host, node) for node in moved]
+    (devices, one), (_, other) = (m.run(gradients_on_host, n) for n, m in enumerate(members))
+    sums = {name: one[name] + other[name] for name in one}
+    halves = {name: torch.cat([x[name][len(x[name]) // 2 :] for x in (one, other)]) for name in one}
+    with compile_plain(MultiOutputNode(outputs), get_timeout=MAX_WAIT, ordered=ordered) as graph:
+        with pytest.raises(ValueError, match=r"at \['all'\]\['host'\]"):
+            graph.execute(4, 2)[0].get()
+        (loss, sparse, *summed), *others = (ref.get() for ref in graph.execute(4, 4))
+    assert (loss, sparse.is_sparse, sparse.to_dense().tolist()) == (3.0, True, [1, 1, 0])
+    assert devices["large"] == DEVICE
+    for got, wanted in zip([*summed, *others], [sums, one, halves, one], strict=True):
+        assert got[0] == devices
+        torch.testing.assert_close(got[1], wanted)

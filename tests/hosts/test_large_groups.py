@@ -60,3 +60,24 @@ def test_a_broadcast_to_members_that_bring_nothing(plain_driver, _members):
         member.run(move_to, ONE)
     with compile_collective(_members, lambda nodes: tw.broadcast.bind(nodes, root=2)) as graph:
         assert results(graph, dict.fromkeys(range(SIZE)) | {2: 5}) == [[3.0] * 5] * SIZE
+
+
+def bring_tree(odd, rank):
+    gradient = np.full(4 if rank == odd else 3, rank + 1.0)
+    return None if rank == 2 else {"count": rank, "w": gradient, "large": np.ones(200_000)}
+
+
+def test_trees_in_a_group_on_two_hosts(plain_driver, _members):
+    for rank, member in enumerate(_members):
+        member.run(move_to, (ONE, TWO)[rank % 2])
+    with InputNode() as odd:
+        trees = [member.bind("apply", bring_tree, odd, r) for r, member in enumerate(_members)]
+        output = MultiOutputNode(tw.allreduce.bind(trees))
+    total = sum(range(SIZE))
+    wanted = {"count": total - 2, "w": np.full(3, total + SIZE - 3), "large": SIZE - 1}
+    named = r"at \['w'\] \S+ has float64\[3\], \S+ has None and \S+#6 has float64\[4\]"
+    with compile_plain(output) as graph:
+        with pytest.raises(ValueError, match=named):
+            graph.execute(5)[0].get(MAX_WAIT)
+        for ref in graph.execute(None):
+            np.testing.assert_equal(ref.get(MAX_WAIT), wanted)

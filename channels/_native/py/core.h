@@ -214,6 +214,7 @@ PyObject *span_of(PyObject *module, PyObject *exporter);
 PyObject *span_in(PyObject *owner, void *address, Py_ssize_t bytes);
 PyObject *span_at(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *copy_to(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *copy_parts(PyObject *module, PyObject *arguments);
 
 /* prepared_message.c */
 PyObject *prepared_stage(RingWriter *writer, PyObject *message);

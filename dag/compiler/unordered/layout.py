@@ -160,6 +160,12 @@ class _Party:
         if party == DRIVER:
             inlets = layout.flow.network.results
         self._port_of = {inlet: port for port, inlet in enumerate(inlets)}
+        self._collective_ports = {
+            self._port_of[inlet]
+            for task in self._tasks
+            if task.collective is not None and len(task.args) == 1
+            for inlet in task.inlets
+        }
         self._edges: list[Edge] = []
         self._operations: list[Operation] = []
         #: From an index in the bindings to its key.
@@ -317,7 +323,8 @@ class _Party:
             for copies in (True, False):
                 if taps := self._local.get((made, copies)):
                     edge = self._add_edge(made, None, block, taps)
-                    operations.append(Put(edge, slots[made], copies))
+                    is_for_collectives = all(port in self._collective_ports for port, _ in taps)
+                    operations.append(Put(edge, slots[made], copies, is_for_collectives))
         for made in (*values, done):
             for channel in layout.channels_of(made):
                 self._add_edge(made, channel, block, [])

@@ -8,21 +8,19 @@ that could keep a peer waiting for ever, they work on a copy, without the lock.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 from ....channels._native._core import RingClosed
 from ....channels.codec import Failure
-from ....channels.communicators import ndarrays
 from ....channels.transport.base import EdgeReader, EdgeWriter
 from ....channels.transport.device.communicator import Arrival, TensorSender
 from ....channels.transport.device.resources import Accelerator
 from ....channels.transport.shm.mesh import Mesh
 from ...compiler.plan import Await, CollectiveOp, Operation, Receive
 from ..assignment import Assignment
+from .collectives.headers import HeaderExchange
 from .guard import sends_by_first_transfer
-from .headers import HeaderExchange
 from .serial_actor import SerialActor
 
 Slots: TypeAlias = list[Any]
@@ -146,73 +144,26 @@ class Transfers:
 
         return finish
 
+    def _collective_call(self, operation: CollectiveOp, fail: Fail) -> Any:
+        from .collectives.call import CollectiveCall  # only now, as it imports NumPy
+
+        group = self._accelerator, self._exchanges[operation.group], self._names
+        return CollectiveCall(
+            operation, *group, self._actor, self._unlock, fail, CommunicatorFailed
+        )
+
     def packed_collective(self, operation: CollectiveOp) -> Callable[..., Any]:
         """For a batch. It reports no error: the calls then run one by one, which finds whose."""
-        from .packed_collectives import PackedCollective
+        return self._collective_call(operation, Failure.of).run_batch  # type: ignore[no-any-return]
 
-        of_one = replace(operation, args=(0,), results=(1,), done=None)
-        collective = self.collective(of_one, Failure.of)
-
-        def run(array: Any) -> Any:
-            collective(slots := [array, None, None])
-            return slots[1]
-
-        return PackedCollective(operation, self._exchanges[operation.group], run, self._unlock)
-
-    def collective(self, operation: CollectiveOp, on_error: Fail | None = None) -> Action:
-        from .collectives import CollectiveCall, Prepared  # only now, as it imports NumPy
-
-        exchange = self._exchanges[operation.group]
-        call = CollectiveCall(operation, self._accelerator, exchange, self._names)
-        label, uses, inputs = operation.label, operation.uses, operation.args
-
-        actor, fail = self._actor, on_error or self._fail
-
-        def prepare(slots: Slots) -> Prepared | Failure:
-            if (failure := failure_before(slots, uses)) is not None:
-                return failure
-            try:
-                return call.prepare([slots[slot] for slot in inputs])
-            except BaseException as error:
-                return fail(error, label, f"preparing it in {self._names[exchange.party]}")
-
-        def agree(own: Prepared | Failure, headers: list[Any]) -> Prepared | Failure:
-            if isinstance(own, Failure):
-                return own
-            try:
-                return call.agree(own, headers)
-            except ValueError as error:
-                return fail(error.with_traceback(None), label, "")
+    def collective(self, operation: CollectiveOp) -> Action:
+        run = self._collective_call(operation, self._fail).run
+        uses, inputs = operation.uses, operation.args
 
         def collective(slots: Slots) -> None:
-            own = first = prepare(slots)
-
-            def make_way() -> bool:
-                """A member that is late may be waiting for a call of this actor. Once all headers
-                are in, no member needs a lock any more."""
-                nonlocal own
-                if actor is None or not actor.lock.is_wanted:
-                    return actor is None
-                if not isinstance(own, Failure):
-                    try:
-                        own = call.prepare([_copy(slots[slot]) for slot in inputs])
-                    except Exception:  # no memory for a copy, so the lock stays
-                        return True
-                self._unlock()
-                return True
-
-            sent = own.message if isinstance(own, Failure) else own.header
-            headers = exchange.exchange(sent, label, make_way)
-            if own is not first and not isinstance(own, Failure):  # a header may hold the input
-                headers = [own.header if header is sent else header for header in headers]
-            agreed = agree(own, headers)
-            if isinstance(agreed, Failure):
-                return halt(slots, operation.fills, agreed)
-            assert agreed.run is not None
-            try:
-                results = agreed.run(headers)
-            except BaseException as error:
-                raise CommunicatorFailed(error, label, "inside its communicator") from None
+            results = run([slots[slot] for slot in inputs], failure_before(slots, uses))
+            if type(results) is Failure:
+                return halt(slots, operation.fills, results)
             for slot, result in zip(operation.results, results, strict=True):
                 slots[slot] = result
 
@@ -222,11 +173,3 @@ class Transfers:
 def _is_on_host(accelerator: Accelerator | None) -> bool:
     """A send there waits for its receiver, which may be calling this actor."""
     return accelerator is not None and accelerator.device == "cpu"
-
-
-def _copy(array: Any) -> Any:
-    if array is None:
-        return None
-    copy = ndarrays.empty_like(array)
-    ndarrays.copy(copy, array)
-    return copy

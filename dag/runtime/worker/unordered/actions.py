@@ -144,6 +144,10 @@ class BlockActions:
         if isinstance(operation, Put):
             edge, writer = operation.edge, None
             pack: Any = runtime.edges.snapshot if operation.copies else None
+            if pack is not None and operation.is_for_collectives:
+                from ..collectives.descriptions import Describer  # only now, as it imports NumPy
+
+                pack = partial(Describer().snapshot, pack)
             if pack is not None and self._number in runtime.edges.relays:
                 pack = partial(relaying, pack)
         else:

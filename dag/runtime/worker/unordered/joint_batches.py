@@ -19,7 +19,7 @@ from .....channels._native._core import Call, CallQueue
 from ..transfers import Action, Slots
 from .actions import Runtime
 from .batches import BatchedStep, Batcher, Outcomes
-from .grouping import NO_LIMIT, Group, Rank
+from .grouping import NO_LIMIT, Group, Problem, Rank
 from .reservations import Reservations, Ticket
 
 OFFER = "offer"
@@ -230,7 +230,8 @@ class JointBatcher(Batcher):
 
 class CollectiveBatcher(JointBatcher):
     """Its step's `method` runs the collective for many calls, and gives None for each that must
-    run alone. Such a call has a fault, which `alone` then reports."""
+    run alone. Such a call has a fault, which `alone` then reports. For a call that has failed on
+    this member only, it gives the error."""
 
     alone: Action
 
@@ -239,15 +240,17 @@ class CollectiveBatcher(JointBatcher):
             return super()._begin(calls, outcomes)
         self.waiting.remove(calls)
         self.sizes[len(calls)] += 1
-        operation, inputs = self._own.operation, [call.args for call in calls]
-        returned = self._own.method(inputs)
+        operation, returned = self._own.operation, self._own.method([call.args for call in calls])
         self.waiting.take_out(calls, outcomes)
         for index, (call, results) in enumerate(zip(calls, returned, strict=True)):
             activation, slots, _ = outcomes[index]
+            inputs, call.args = call.args, ()
+            if isinstance(results, Exception):
+                outcomes[index] = activation, slots, self._failing(Problem(results, self._label))
+                continue
             places: Any = operation.args if results is None else operation.results
-            for slot, value in zip(places, call.args if results is None else results, strict=True):
+            for slot, value in zip(places, inputs if results is None else results, strict=True):
                 slots[slot] = value
-            call.args = ()
             if results is None:
                 outcomes[index] = activation, slots, self.alone
 

@@ -1,28 +1,24 @@
-"""One member's part in a collective.
-
-A communicator hangs, or corrupts memory, if one member stays away or brings another shape. So
-each member first does all that can fail, and sends a header on an ordinary channel: the dtypes and
-shapes that it brings, or its failure. All see the same headers, so all go ahead or none does.
-"""
+"""A collective of one dense array from each member: its header, and the communicator's call."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from numpy import frombuffer
 
-from ....channels import CPUCommunicator, GlooCommunicator
-from ....channels.codec import Failure, Message, wire
-from ....channels.communicators import ndarrays
-from ....channels.communicators.base import method_of
-from ....channels.communicators.builtin import BuiltinCommunicator
-from ....channels.communicators.host import buffers
-from ....channels.communicators.host.reduce import reducer_for
-from ....channels.transport.device import manifest
-from ....channels.transport.device.resources import Accelerator
-from ...compiler.plan import CollectiveOp
-from .headers import HeaderExchange, Home, Shape, first_frame, make_header
+from .....channels import CPUCommunicator, GlooCommunicator
+from .....channels.codec import Failure, Message, wire
+from .....channels.communicators import ndarrays
+from .....channels.communicators.base import method_of
+from .....channels.communicators.builtin import BuiltinCommunicator
+from .....channels.communicators.host import buffers
+from .....channels.communicators.host.reduce import reducer_for
+from .....channels.transport.device import manifest
+from .....channels.transport.device.resources import Accelerator
+from ....compiler.plan import CollectiveOp
+from .headers import HeaderExchange, Home, Shape, first_failure, first_frame, make_header
 
 #: An allreduce on the host of up to this much, from all members together, travels with its headers.
 _INLINE_BYTES = 128 << 10
@@ -33,8 +29,8 @@ SPLITTING = ("reducescatter", "alltoall")
 
 class Prepared(NamedTuple):
     header: Message
-    #: Takes the headers, calls the communicator, and returns the results.
-    run: Callable[[list[Any]], list[Any]] | None
+    #: Takes the headers, calls the communicator, and returns the result.
+    run: Callable[[list[Any]], Any] | None
 
 
 def result_shape(kind: str, size: int, shape: Shape) -> Shape:
@@ -48,7 +44,7 @@ def result_shape(kind: str, size: int, shape: Shape) -> Shape:
     return (shape[0] // size, *shape[1:]) if kind == "reducescatter" else shape
 
 
-class CollectiveCall:
+class ArrayCollective:
     def __init__(
         self,
         operation: CollectiveOp,
@@ -65,34 +61,35 @@ class CollectiveCall:
         self._may_inline = self._kind == "allreduce" and exchange.is_direct
         self._names = names
         self._is_root = operation.root == exchange.party
+        self._is_follower = self._kind == "broadcast" and not self._is_root
 
-    def prepare(self, inputs: list[Any]) -> Prepared:
+    def takes(self, value: Any) -> bool:
+        """Whether it is a dense array, or the None of a member that only receives."""
+        try:
+            library = ndarrays.library_of(value)
+        except TypeError:
+            return value is None and self._is_follower
+        return library != ndarrays.TORCH or value.layout is sys.modules[library].strided
+
+    def prepare(self, array: Any) -> Prepared:
         """Raises for what this member alone can see to be wrong."""
-        if self._kind == "broadcast" and inputs[0] is None and not self._is_root:
+        if array is None:
             return Prepared(make_header(()), None)
-        if self._can_inline(inputs):
-            return self._prepare_inline(inputs[0])
-        arrays = [ndarrays.packed(array) for array in inputs]
-        brought = tuple([(array.dtype, array.shape) for array in arrays])
+        if self._can_inline(array):
+            return self._prepare_inline(array)
+        array = ndarrays.packed(array)
         if (op := self._operation.op) is not None:
-            for dtype, _ in brought:
-                ndarrays.check_reducible(ndarrays.dtype_name(dtype), op)
-        if len(arrays) > 1:
-            return Prepared(make_header(brought), self._prepare_buckets(arrays))
-        (array,) = arrays
+            ndarrays.check_reducible(ndarrays.dtype_name(array.dtype), op)
         home = None
         if self._kind == "broadcast" and self._is_root:
             home = ndarrays.library_of(array), ndarrays.device_of(array) == "cpu"
-        return Prepared(make_header(brought, home), self._prepare_one(array))
+        return Prepared(make_header(((array.dtype, array.shape),), home), self._prepare_one(array))
 
-    def _can_inline(self, inputs: list[Any]) -> bool:
+    def _can_inline(self, array: Any) -> bool:
         """Members whose headers agree all find the same."""
         if not self._may_inline or type(self._member.communicator) not in _ON_HOST:
             return False
-        array = inputs[0]
-        ndarrays.library_of(array)
-        size = math.prod(array.shape) * array.itemsize
-        return len(inputs) == 1 and size * self._size <= _INLINE_BYTES
+        return bool(math.prod(array.shape) * array.itemsize * self._size <= _INLINE_BYTES)
 
     def _prepare_inline(self, array: Any) -> Prepared:
         """One round in place of two, for the small sums of tensor-parallel inference."""
@@ -101,22 +98,25 @@ class CollectiveCall:
         reducer, result = reducer_for(dtype, self._operation.op), ndarrays.empty_like(array)
         output = buffers.Output(result, "the result")
 
-        def run(headers: list[Any]) -> list[Any]:
+        def run(headers: list[Any]) -> Any:
             reducer(output.elements, [frombuffer(header[1], elements.dtype) for header in headers])
             output.finish()
-            return [result]
+            return result
 
         return Prepared([make_header(((array.dtype, array.shape),)), elements], run)
 
-    def agree(self, prepared: Prepared, received: list[Any]) -> Prepared | Failure:
-        """Raises ValueError, on every member, if the headers do not agree."""
+    def agree(self, prepared: Prepared, received: list[Any]) -> Prepared | Failure | None:
+        """Raises ValueError, on every member, if the headers do not agree. None if a member has
+        a tree."""
         frames = list(map(first_frame, received))
         if frames.count(first_frame(prepared.header)) == self._size:
             return prepared
-        headers = dict(zip(self._members, map(bytes, frames), strict=True))
-        for party in sorted(headers):
-            if headers[party][0] == wire.FAILURE:
-                return Failure(headers[party])
+        frames = list(map(bytes, frames))
+        if (failure := first_failure(self._members, frames)) is not None:
+            return failure
+        if any(frame[0] == wire.TREES for frame in frames):
+            return None
+        headers = dict(zip(self._members, frames, strict=True))
         fields = {
             party: wire.read_header(headers[party], wire.COLLECTIVE, tuple, object)
             for party in sorted(headers)
@@ -135,52 +135,24 @@ class CollectiveCall:
         ((dtype, shape),), home = fields[self._operation.root]
         return Prepared(prepared.header, partial(self._follow_root, dtype, shape, home))
 
-    def _follow_root(self, dtype: str, shape: Shape, home: Home, headers: list[Any]) -> list[Any]:
+    def _follow_root(self, dtype: str, shape: Shape, home: Home, headers: list[Any]) -> Any:
         library, on_host = home
         device = "cpu" if on_host else self._accelerator.device
         return self._prepare_one(ndarrays.empty(library, shape, dtype, device))(headers)
 
-    def _prepare_one(self, array: Any) -> Callable[[list[Any]], list[Any]]:
+    def _prepare_one(self, array: Any) -> Callable[[list[Any]], Any]:
         shape = result_shape(self._kind, self._size, array.shape)
         source = self._within_reach(array)
         has_result = self._kind != "reduce" or self._is_root
-        result = self._allocate(source, shape) if has_result else None
+        result = self.allocate(source, shape) if has_result else None
         home = result if source is array or result is None else ndarrays.empty_like(array, shape)
 
-        def run(_headers: object) -> list[Any]:
+        def run(_headers: object) -> Any:
             if 0 not in shape:
                 self._call(source, result)
                 if home is not result:
                     ndarrays.copy(home, result)
-            return [home]
-
-        return run
-
-    def _prepare_buckets(self, arrays: list[Any]) -> Callable[[list[Any]], list[Any]]:
-        """One allreduce for each dtype, in place in a flat buffer that the results are views of."""
-        if len({(ndarrays.library_of(a), ndarrays.device_of(a)) for a in arrays}) > 1:
-            raise ValueError("the inputs of one member must be of one library, on one device")
-        by_dtype: dict[str, list[int]] = {}
-        for index, array in enumerate(arrays):
-            by_dtype.setdefault(ndarrays.dtype_name(array.dtype), []).append(index)
-        results: list[Any] = [None] * len(arrays)
-        buckets = []
-        for indexes in by_dtype.values():
-            counts = [math.prod(arrays[index].shape) for index in indexes]
-            flat, start = self._allocate(arrays[indexes[0]], (sum(counts),)), 0
-            for index, count in zip(indexes, counts, strict=True):
-                results[index] = flat[start : start + count].reshape(arrays[index].shape)
-                ndarrays.copy(results[index], arrays[index])
-                start += count
-            if start:
-                buckets.append((flat, self._within_reach(flat)))
-
-        def run(_headers: object) -> list[Any]:
-            for flat, reachable in buckets:
-                self._call(reachable, reachable)
-                if reachable is not flat:
-                    ndarrays.copy(flat, reachable)
-            return results
+            return home
 
         return run
 
@@ -203,7 +175,7 @@ class CollectiveCall:
         ndarrays.copy(staged, array)
         return staged
 
-    def _allocate(self, like: Any, shape: Shape) -> Any:
+    def allocate(self, like: Any, shape: Shape) -> Any:
         communicator = self._member.communicator
         if isinstance(communicator, BuiltinCommunicator):
             return communicator.allocate(like, shape)

@@ -1,5 +1,5 @@
-"""How the members of a collective tell each other what they bring. A header is a COLLECTIVE
-message (codec/wire.py) or a Failure, and may have elements as a second frame."""
+"""How the members of a collective tell each other what they bring. A header is a COLLECTIVE or
+TREES message (codec/wire.py) or a Failure, and may have elements as a second frame."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-from ....channels.codec import Failure, Message, wire
-from ....channels.communicators import ndarrays
-from ....channels.transport.shm.mesh import Mesh, Route
-from ...compiler.plan import MAX_DIRECT_HEADERS
+from .....channels.codec import Failure, Message, wire
+from .....channels.communicators import ndarrays
+from .....channels.transport.shm.mesh import Mesh, Route
+from ....compiler.plan import MAX_DIRECT_HEADERS
 
 #: The library of an array, and whether it is on the host.
 Home: TypeAlias = tuple[str, bool]
@@ -27,6 +27,11 @@ def make_header(brought: tuple[tuple[Any, Shape], ...], home: Home | None = None
 
 def first_frame(header: Message) -> Any:
     return header if type(header) is bytes else header[0]
+
+
+def first_failure(members: Sequence[int], frames: Sequence[bytes]) -> Failure | None:
+    failed = [pair for pair in zip(members, frames, strict=True) if pair[1][0] == wire.FAILURE]
+    return Failure(min(failed)[1]) if failed else None
 
 
 class HeaderExchange:

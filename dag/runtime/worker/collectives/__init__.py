@@ -1,0 +1,1 @@
+"""One member's part in a collective of a graph. `call.py` says how it goes."""
