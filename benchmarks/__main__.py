@@ -24,6 +24,7 @@ WORKLOADS = {
     **dict.fromkeys(("replicas", "batches", "uneven"), "serving"),
     "environments": "environments",
     "collectives": "collectives",
+    "gradients": "gradients",
     "tokens": "tokens",
     "demo": "language_model",
     "hosts": "hosts",

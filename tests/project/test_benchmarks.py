@@ -55,6 +55,14 @@ def test_the_serving_workloads_run(names, count):
     assert len(re.findall(r"[\d.]+x \|$", printed, re.M)) == count
 
 
+@pytest.mark.long
+def test_gradient_trees_are_timed_beside_packing_by_hand():
+    printed = scripts.run(
+        "-m", "benchmarks", "gradients", "--rounds=1", "--seconds=0.001", cwd=ROOT
+    )
+    assert len(re.findall(r"torch\.cat.*[\d.]+x \|$", printed, re.M)) == 3
+
+
 SERVES_PORTS = """
     import psutil  # Ray brings its own
     from benchmarks import serve_peer
