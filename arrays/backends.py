@@ -15,7 +15,7 @@ import numpy as np
 
 from ..channels import AcceleratorContext
 from ..channels.accelerator.context import is_plain_cpu
-from .regions import Shape
+from ..channels.regions import Shape
 
 #: Of each array in a device buffer, in bytes. No dtype needs more.
 _ALIGNMENT = 16

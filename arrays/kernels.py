@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..channels.regions import Shape
 from .backends import Backend, check_dtype
-from .regions import Shape
 
 Arrays = tuple[Any, ...]
 Kinds = Sequence[tuple[Shape, Any]]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from ...channels.regions import Shape
 from ..backends import check_dtype
 from ..kernels import ASSIGN, Call
 from ..modes import REPLICA, Mode, check_mode
@@ -15,7 +16,6 @@ from ..plan import elementwise, placement
 from ..plan.chunked import ChunkedArray
 from ..plan.tracer import Tracer
 from ..plan.windows import is_advanced, is_element
-from ..regions import Shape
 from ..run import readback
 from ..run.eager import perform, refuse_tracing
 from . import operations

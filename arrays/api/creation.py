@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ...channels.regions import ONLY
 from ..backends import as_host_array, check_dtype
 from ..kernels import Call, OfPosition
 from ..modes import PROD, REPLICA, SUM, Mode, check_mode
 from ..plan import placement
 from ..plan.layout import Layout
 from ..plan.tracer import Tracer
-from ..regions import ONLY
 from ..run.eager import perform
 from . import operations
 from .array import DistributedArray, unwrap

@@ -9,10 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.exceptions import AxisError
 
-from ..plan.device import name_of
-from ..plan.layout import Cell, Layout
-from ..plan.windows import expand_key, pick
-from ..regions import (
+from ...channels.regions import (
     Index,
     Region,
     Shape,
@@ -24,6 +21,9 @@ from ..regions import (
     subtract,
     whole,
 )
+from ..plan.device import name_of
+from ..plan.layout import Cell, Layout
+from ..plan.windows import expand_key, pick
 from ..run.devices import devices_for
 
 IndexMap: TypeAlias = dict[Any, list[Index]]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...channels.regions import Region, Shape, relative, shape_of
 from ..modes import REPLICA, Mode
-from ..regions import Region, Shape, relative, shape_of
 from .layout import Cell, Layout
 from .windows import Window, open_window
 

@@ -9,9 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from ...channels.regions import (
+    Region,
+    Shape,
+    intersect,
+    narrow,
+    shape_of,
+    size_of,
+    subtract,
+    whole,
+    widen,
+)
 from ..kernels import ASSIGN, Kernel
 from ..modes import Mode
-from ..regions import Region, Shape, intersect, narrow, shape_of, size_of, subtract, whole, widen
 from .chunked import ChunkedArray, Piece
 from .device import Device
 from .layout import Cell, Layout

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..regions import Catalog, Region, Shape, share_out, sort_key, subtract
+from ...channels.regions import Catalog, Region, Shape, share_out, sort_key, subtract
 from .device import Device
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ...channels.regions import Region, as_index, cover, shape_of
 from ..kernels import Call, Kernel
 from ..modes import REPLICA, Mode
-from ..regions import Region, as_index, cover, shape_of
 from .chunked import ChunkedArray
 from .elementwise import allocate_chunks, blank_copies
 from .layout import Cell, Layout

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels import Matmul, Ufunc
-from ..modes import SUM
-from ..regions import (
+from ...channels.regions import (
     Catalog,
     Region,
     Shape,
@@ -25,6 +23,8 @@ from ..regions import (
     whole,
     widen,
 )
+from ..kernels import Matmul, Ufunc
+from ..modes import SUM
 from .chunked import ChunkedArray
 from .device import Device
 from .elementwise import cast, constant

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...channels.regions import ONLY, Region, shape_of, whole
 from ..backends import check_dtype
 from ..kernels import Reduce, Ufunc
 from ..modes import MAX, MIN, PROD, SUM
-from ..regions import ONLY, Region, shape_of, whole
 from . import elementwise
 from .chunked import ChunkedArray, Piece
 from .layout import Cell, Layout

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ...channels.regions import Region, subtract
 from ..kernels import ASSIGN, Kernel
-from ..regions import Region, subtract
 from .chunked import ChunkedArray
 from .layout import Layout
 from .script import Script

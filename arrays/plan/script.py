@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...channels.regions import Shape
 from ..modes import REPLICA, Mode
-from ..regions import Shape
 from .chunked import ChunkedArray, Piece, Storage
 from .device import Device, Pair, stays_on_gpu
 from .layout import Layout

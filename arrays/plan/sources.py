@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from ..modes import REPLICA, Mode
-from ..regions import (
+from ...channels.regions import (
     Catalog,
     Region,
     Shape,
@@ -16,6 +15,7 @@ from ..regions import (
     size_of,
     take_from,
 )
+from ..modes import REPLICA, Mode
 from .chunked import ChunkedArray, Piece
 from .device import Device
 from .layout import Cell, Layout

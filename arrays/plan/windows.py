@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..regions import ONLY, Region, Shape, as_slice, meet, positions
+from ...channels.regions import ONLY, Region, Shape, as_slice, meet, positions
 
 NEW = -1
 EMPTY = -2

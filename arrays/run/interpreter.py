@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...channels.platform import current_host
+from ...channels.regions import Shape
 from ..modes import Mode
 from ..plan.script import BORROWED, OWNED, Instruction, Name, View
-from ..regions import Shape
 from .store import Placeholder, Store
 
 MethodFinder: TypeAlias = Callable[[str], Callable[..., Any]]

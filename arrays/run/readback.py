@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ...channels.regions import as_index
 from ..kernels import Call
 from ..modes import REPLICA
 from ..plan.chunked import ChunkedArray
 from ..plan.device import Device
-from ..regions import as_index
 from . import eager
 from .store import Placeholder
 

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...channels.regions import Shape
 from .. import backends
 from ..modes import REPLICA, Mode
-from ..regions import Shape
 
 #: A chunk by its number: an array, or a Placeholder.
 Table: TypeAlias = dict[int, Any]

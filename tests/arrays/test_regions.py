@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tensorwire.arrays import regions
 from tensorwire.arrays.plan.layout import Cell, Layout
 from tensorwire.arrays.plan.windows import open_window
+from tensorwire.channels import regions
 
 from .random_arrays import random_key, random_shape
 
