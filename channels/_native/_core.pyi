@@ -810,6 +810,9 @@ def copy_parts(
 ) -> None:
     """Between `whole` and parts that are buffers or addresses. Each has its width in each row."""
 
+def copy_arrays(pairs: tuple[tuple[Any, Any], ...], /) -> None:
+    """Each pair is a target and a source. If it raises, nothing has been copied."""
+
 def before_fork() -> None: ...
 def after_fork_in_parent() -> None: ...
 def after_fork_in_child() -> None: ...

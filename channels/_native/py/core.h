@@ -215,6 +215,7 @@ PyObject *span_in(PyObject *owner, void *address, Py_ssize_t bytes);
 PyObject *span_at(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *copy_to(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *copy_parts(PyObject *module, PyObject *arguments);
+PyObject *copy_arrays(PyObject *module, PyObject *arrays);
 
 /* prepared_message.c */
 PyObject *prepared_stage(RingWriter *writer, PyObject *message);

@@ -43,6 +43,7 @@ static PyMethodDef functions[] = {
     {"span_at", METHOD(span_at), METH_FASTCALL, NULL},
     {"copy_to", METHOD(copy_to), METH_FASTCALL, NULL},
     {"copy_parts", METHOD(copy_parts), METH_VARARGS, NULL},
+    {"copy_arrays", copy_arrays, METH_O, NULL},
     {"before_fork", before_fork, METH_NOARGS, NULL},
     {"after_fork_in_parent", after_fork_in_parent, METH_NOARGS, NULL},
     {"after_fork_in_child", after_fork_in_child, METH_NOARGS, NULL},

@@ -1,7 +1,7 @@
 /* Raw access to the memory of arrays and tensors, whatever their dtype.
  *
  * A Span claims to be writable even when its source is not: pickle would otherwise make the
- * receiver's own copy read-only too. Nothing writes through one. */
+ * receiver's own copy read-only too. Nothing writes through one whose source is. */
 #include "core.h"
 
 typedef struct {

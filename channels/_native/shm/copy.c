@@ -5,7 +5,11 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 /* A share this large takes twenty times as long as starting its thread. */
 #ifndef MIN_SHARE_BYTES
@@ -65,3 +69,76 @@ void tw_copy(char *to, const char *from, size_t bytes) {
     for (size_t i = 0; i < count; i++)
         if (shares[i].has_thread) pthread_join(shares[i].thread, NULL);
 }
+
+static char *target_of(const tw_rows *rows, size_t row) {
+    return rows->to + (ptrdiff_t)row * rows->to_stride;
+}
+
+static const char *source_of(const tw_rows *rows, size_t row) {
+    return rows->from + (ptrdiff_t)row * rows->from_stride;
+}
+
+void tw_copy_rows(tw_rows rows) {
+    for (size_t row = 0; row < rows.count; row++)
+        memcpy(target_of(&rows, row), source_of(&rows, row), rows.bytes);
+}
+
+#ifdef __SSE2__
+
+#define LINE_BYTES 64
+#define PAGE_BYTES 4096
+/* Copying a few rows at once, while fetching the next few, keeps enough reads in flight. */
+#define GROUP 4
+
+static size_t bytes_before_line(const char *at) { return -(uintptr_t)at % LINE_BYTES; }
+
+static void stream_group(const tw_rows *rows, size_t first) {
+    char *to[GROUP];
+    const char *from[GROUP];
+    size_t heads[GROUP], body = rows->bytes;
+    for (size_t i = 0; i < GROUP; i++) {
+        to[i] = target_of(rows, first + i), from[i] = source_of(rows, first + i);
+        memcpy(to[i], from[i], heads[i] = bytes_before_line(to[i]));
+        to[i] += heads[i], from[i] += heads[i];
+        if (body > rows->bytes - heads[i]) body = rows->bytes - heads[i];
+    }
+    body -= body % LINE_BYTES;
+    uintptr_t ahead = GROUP * (uintptr_t)rows->from_stride;
+    for (size_t at = 0; at < body; at += LINE_BYTES)
+        for (size_t i = 0; i < GROUP; i++) {
+            const __m128i *source = (const __m128i *)(from[i] + at);
+            __m128i *target = (__m128i *)(to[i] + at);
+            _mm_prefetch((const char *)((uintptr_t)source + ahead), _MM_HINT_T0);
+            for (int n = 0; n < LINE_BYTES / 16; n++)
+                _mm_stream_si128(target + n, _mm_loadu_si128(source + n));
+        }
+    for (size_t i = 0; i < GROUP; i++)
+        memcpy(to[i] + body, from[i] + body, rows->bytes - heads[i] - body);
+}
+
+/* Its pages stand for rows. */
+static void stream_long_row(char *to, const char *from, size_t bytes) {
+    size_t head = bytes_before_line(to), pages = (bytes - head) / PAGE_BYTES;
+    size_t end = head + pages * PAGE_BYTES;
+    memcpy(to, from, head);
+    tw_stream_rows((tw_rows){to + head, from + head, PAGE_BYTES, PAGE_BYTES, pages, PAGE_BYTES});
+    memcpy(to + end, from + end, bytes - end);
+}
+
+void tw_stream_rows(tw_rows rows) {
+    size_t row = 0;
+    for (; rows.bytes >= 4 * GROUP * PAGE_BYTES && row < rows.count; row++)
+        stream_long_row(target_of(&rows, row), source_of(&rows, row), rows.bytes);
+    for (; rows.bytes >= 4 * LINE_BYTES && row + GROUP <= rows.count; row += GROUP)
+        stream_group(&rows, row);
+    for (; row < rows.count; row++) memcpy(target_of(&rows, row), source_of(&rows, row), rows.bytes);
+}
+
+void tw_end_streaming(void) { _mm_sfence(); }
+
+#else
+
+void tw_stream_rows(tw_rows rows) { tw_copy_rows(rows); }
+void tw_end_streaming(void) {}
+
+#endif

@@ -7,4 +7,18 @@
  * threads, which end before it returns. */
 void tw_copy(char *to, const char *from, size_t bytes);
 
+typedef struct {
+    char *to;
+    const char *from;
+    ptrdiff_t to_stride, from_stride;
+    size_t count, bytes;
+} tw_rows;
+
+void tw_copy_rows(tw_rows rows);
+
+/* The same, but past the cache where the processor can, which saves reading the target first. It is
+ * for the parts of a copy that is larger than the cache. `tw_end_streaming` must follow the last. */
+void tw_stream_rows(tw_rows rows);
+void tw_end_streaming(void);
+
 #endif
