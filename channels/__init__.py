@@ -17,7 +17,13 @@ from .accelerator.context import (
 from .channel import Channel, TcpChannel
 from .communicators.base import Communicator, TorchTensorAllocator
 from .communicators.nccl.communicator import NcclCommunicator
-from .errors import ChannelBrokenError, ChannelClosedError, ChannelError, ChannelTimeoutError
+from .errors import (
+    ChannelBrokenError,
+    ChannelClosedError,
+    ChannelError,
+    ChannelTimeoutError,
+    VersionGoneError,
+)
 from .platform.reduce_op import ReduceOp
 from .selecting import wait_any, wait_any_async
 from .transport.shm.loans import shared_empty
@@ -26,14 +32,21 @@ from .types import AutoTransportType, ChannelType, SharedMemoryType, TorchTensor
 if TYPE_CHECKING:
     from .communicators.cpu.communicator import CPUCommunicator
     from .communicators.gloo.communicator import GlooCommunicator
+    from .weights.channel import WeightChannel
+    from .weights.shards import Shard
 else:
+    #: These import NumPy, which an actor that needs none of them should not wait for.
+    _LAZY = {
+        "CPUCommunicator": ".communicators.cpu.communicator",
+        "GlooCommunicator": ".communicators.gloo.communicator",
+        "Shard": ".weights.shards",
+        "WeightChannel": ".weights.channel",
+    }
 
     def __getattr__(name: str) -> type:
-        """These two import NumPy, which an actor that needs neither should not wait for."""
-        module = {"CPUCommunicator": "cpu", "GlooCommunicator": "gloo"}.get(name)
-        if module is None:
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".communicators.{module}.communicator", __name__), name)
+        return getattr(import_module(_LAZY[name], __name__), name)
 
 
 def _default_communicator(has_gpus: bool) -> type[Communicator]:
@@ -60,10 +73,13 @@ __all__ = [
     "GlooCommunicator",
     "NcclCommunicator",
     "ReduceOp",
+    "Shard",
     "SharedMemoryType",
     "TcpChannel",
     "TorchTensorAllocator",
     "TorchTensorType",
+    "VersionGoneError",
+    "WeightChannel",
     "is_accelerator_context_registered",
     "register_accelerator_context",
     "shared_empty",

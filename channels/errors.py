@@ -8,6 +8,7 @@ __all__ = [
     "ChannelError",
     "ChannelTimeoutError",
     "MismatchError",
+    "VersionGoneError",
 ]
 
 
@@ -33,6 +34,12 @@ class ChannelClosedError(ChannelError):
 
 class ChannelBrokenError(ChannelError):
     """A process at another end went away without closing the channel."""
+
+    __str__ = _without_rays_prefix
+
+
+class VersionGoneError(ChannelError, LookupError):
+    """A WeightChannel does not hold that version, and never will again."""
 
     __str__ = _without_rays_prefix
 

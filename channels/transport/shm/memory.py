@@ -19,12 +19,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def admit(size: int) -> None:
+def admit(size: int, what: str = "a message") -> None:
     """Raise MemoryError, naming the limit, if `size` more bytes would pass it."""
     for left, limit in _headrooms():
         if size > left:
             raise MemoryError(
-                f"a message needs {size:,} bytes of shared memory, and {max(left, 0):,} are left "
+                f"{what} needs {size:,} bytes of shared memory, and {max(left, 0):,} are left "
                 f"under {limit}"
             )
 
