@@ -27,6 +27,7 @@ WORKLOADS = {
     "gradients": "gradients",
     "tokens": "tokens",
     "demo": "language_model",
+    **dict.fromkeys(("weights", "remote_weights"), "weights"),
     "hosts": "hosts",
     "remote_loop": "dataflow",
 }

@@ -63,6 +63,13 @@ def test_gradient_trees_are_timed_beside_packing_by_hand():
     assert len(re.findall(r"torch\.cat.*[\d.]+x \|$", printed, re.M)) == 3
 
 
+@pytest.mark.long
+def test_the_weights_workloads_run():
+    flags = ("--rounds=1", "--seconds=0.001")
+    printed = scripts.run("-m", "benchmarks", "weights", "remote_weights", *flags, cwd=ROOT)
+    assert len(re.findall(r"[\d.]+x \|$", printed, re.M)) == 7
+
+
 SERVES_PORTS = """
     import psutil  # Ray brings its own
     from benchmarks import serve_peer
