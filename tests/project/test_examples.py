@@ -34,6 +34,21 @@ def test_cartpole_learns(local_cluster):
     assert scores[-1] > 5 * scores[0]
 
 
+@pytest.mark.long
+def test_ppo_reaches_its_return_and_the_slow_worker_holds_up_nobody(local_cluster):
+    printed = scripts.run_on(local_cluster, ROOT / "examples" / "cartpole_ppo.py")
+    assert float(re.search(r"mean return is ([\d.]+)", printed)[1]) >= 400
+    slow, *others = map(int, re.findall(r"played ([\d]+) episodes", printed))
+    assert len(others) == 2 and 0 < slow < min(others)
+
+
+@pytest.mark.long
+def test_ppo_stops_at_its_goal(local_cluster):
+    flags = ("--episodes=80", "--workers=2", "--goal=1")
+    printed = scripts.run_on(local_cluster, ROOT / "examples" / "cartpole_ppo.py", *flags)
+    assert re.search(r"mean return is [\d.]+, after 20 episodes", printed)
+
+
 NOTICE_IN_MID_LINE = """
 import io, os, signal, sys
 from tests.support import leaks
