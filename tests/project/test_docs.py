@@ -42,7 +42,7 @@ MAIN_CLASSES = {
         "StreamRef",
         "DAGContext",
     ],
-    "channels": ["Channel", "Communicator", "AcceleratorContext"],
+    "channels": ["Channel", "WeightChannel", "Communicator", "AcceleratorContext"],
     "arrays": ["DistributedArray", "CompiledFunction"],
 }
 #: The reader's own programs, which the docs start with `tensorwire run`.
@@ -119,7 +119,7 @@ def commands_of(page):
 
 #: Their programs start many actors, for features that have quicker tests of their own.
 SLOW_PAGES = {"accelerators.md", "arrays.md", "collectives.md", "observing.md", "testing.md"}
-SLOW_PAGES |= {"batches.md", "replicas.md", "tutorial.md"}
+SLOW_PAGES |= {"batches.md", "replicas.md", "training.md", "tutorial.md"}
 
 
 def each_page(containing="", long=()):
