@@ -244,8 +244,8 @@ def test_no_load_mixes_two_versions_while_writers_race_on(new_channel, on):
 @no_collections()
 def test_an_interrupted_load_has_changed_nothing(new_channel, dtype):
     channel, rng, outcomes = new_channel(), random.Random(0), set()
-    channel.publish({str(n): torch.ones(100_000) for n in range(30)})
-    target = {str(n): torch.zeros(100_000, dtype=dtype) for n in range(30)}
+    channel.publish({str(n): torch.ones(30_000) for n in range(60)})
+    target = {str(n): torch.zeros(30_000, dtype=dtype) for n in range(60)}
     began = channel.load(target) and time.perf_counter()
     seconds = channel.load(target) and time.perf_counter() - began
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -256,7 +256,7 @@ def test_an_interrupted_load_has_changed_nothing(new_channel, dtype):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-6 + rng.random() * seconds)
                 version = channel.load(target)
-                time.sleep(10)
+                eventually(lambda: False)  # one long sleep would not notice a pending signal
             except KeyboardInterrupt:
                 ends = {one[end].item() for one in target.values() for end in (0, -1)}
             assert ends == {version or 0}
