@@ -88,8 +88,8 @@ EMPTY = Board((), {}, {}, "")
 def draw_up(registry: Registry, host: str) -> Board:
     def holders_of(buffer: str | None) -> list[Holder]:
         held = registry.holders.get(buffer or "", {}).items()
-        listed = [Holder(process.pid, fd, process.server) for process, fd in held]
-        return sorted(listed, key=lambda one: one.server is None)[:_LISTED_HOLDERS]
+        best = sorted(held, key=lambda one: (one[0].server is None, one[0].is_silent))
+        return [Holder(process.pid, fd, process.server) for process, fd in best[:_LISTED_HOLDERS]]
 
     def concerning(version: Version) -> list[Segment]:
         parts = [one for one in version.segments if one.rank is not None]

@@ -11,7 +11,7 @@ import mmap
 import os
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -100,27 +100,37 @@ class Buffer:
         with suppress(OSError):
             if (lock := self._lock(fcntl.LOCK_EX)) is not None:
                 with closing(lock):
-                    os.ftruncate(self.fileno(), 0)
+                    self._free_pages()
+
+    def _free_pages(self) -> None:
+        """Not by truncating: a traceback may hold views of it, and printing them would crash."""
+        with suppress(OSError, ValueError), mmap.mmap(self.fileno(), 0) as whole:
+            whole.madvise(mmap.MADV_REMOVE)
 
 
 class Holdings:
-    """The buffers that one process holds. `update` and `clear` are for the reactor's thread."""
+    """The buffers that one process holds. `add` and `keep_only` are for the reactor's thread."""
 
     def __init__(self) -> None:
         self.held: dict[str, Buffer] = {}
         #: Those that are being written, and that the coordinator has yet to list.
         self._new: dict[str, weakref.ref[Buffer]] = {}
 
-    def update(self, listed: Mapping[str, Iterable[Any]]) -> dict[str, int]:
-        """Hold just these, each given with its holders. Returns the descriptors of the new ones."""
-        before, held = self.held, {}
-        for name, holders in listed.items():
-            if (buffer := before.get(name) or self._open(name, holders)) is not None:
-                held[name] = buffer
-        self.held = held
-        for name in before.keys() - held.keys():
+    def add(self, listed: Mapping[str, Iterable[Any]]) -> dict[str, int]:
+        """Each is given with its holders. Returns the descriptors of those that are new."""
+        opened = {name: self._open(name, listed[name]) for name in listed.keys() - self.held.keys()}
+        new = {name: buffer for name, buffer in opened.items() if buffer is not None}
+        self.held = self.held | new
+        return {name: buffer.fileno() for name, buffer in new.items()}
+
+    def keep_only(self, names: Container[str]) -> None:
+        before = self.held
+        self.held = {name: buffer for name, buffer in before.items() if name in names}
+        for name in before.keys() - self.held.keys():
             before[name].empty()
-        return {name: buffer.fileno() for name, buffer in held.items() if name not in before}
+
+    def descriptors(self) -> dict[str, int]:
+        return {name: buffer.fileno() for name, buffer in self.held.items()}
 
     def _open(self, name: str, holders: Iterable[Any]) -> Buffer | None:
         if (ref := self._new.get(name)) is not None and (buffer := ref()) is not None:
@@ -144,6 +154,10 @@ class Holdings:
                 buffer._resize(nbytes)
                 buffer.stamp = 0
                 mapping = buffer.mapping(nbytes, mmap.MAP_POPULATE)
-            yield buffer, mapping
+            try:
+                yield buffer, mapping
+            except BaseException:
+                buffer._free_pages()  # the traceback holds it, perhaps for long
+                raise
             buffer.stamp = stamp
             fcntl.flock(lock.fileno(), fcntl.LOCK_UN)  # a fork may have a duplicate just now

@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -81,9 +80,8 @@ class WeightChannel:
         member = self._member
         has_failed = member is not None and member.reason is not None and not member.has_board
         if member is None or member.pid != os.getpid() or has_failed:
-            member = Member.of(self._origin)
-            member.owners.add(weakref.ref(self, member.owners.discard))
-            self._member = member
+            member = self._member = Member.of(self._origin, self)
+        member.rejoin()
         return member
 
     def publish(

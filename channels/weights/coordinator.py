@@ -14,6 +14,7 @@ from ..control.connection import Connection
 from ..control.reactor import Reactor
 from ..control.rendezvous import Leader, NetworkConfig
 from ..platform import current_host
+from ..platform.plain import has_exited
 from ..standalone.endpoint import log_refusal
 from . import origin as words
 from .boards import EMPTY, Board, draw_up
@@ -48,10 +49,12 @@ class Coordinator:
             self._leader = on_error.enter_context(closing(Leader[_Client](network=network)))
             #: Its stamp is the newest version plus 1, so that a poll on this host needs no message.
             self._newest = Buffer.new()
+            address = self._leader.address
+            self.origin = Origin(
+                num_writers, keep, address, network.port_range, here, host_of(here)
+            )
             self._reactor = Reactor.serving(self)
             on_error.pop_all()
-        address = self._leader.address
-        self.origin = Origin(num_writers, keep, address, network.port_range, here, host_of(here))
         self._process = Process("", self.origin.host, here.pid, here.address, address.to_wire())
         self._registry, self._holdings = Registry(num_writers, keep), Holdings()
         self._server = Server(self._holdings)
@@ -112,9 +115,16 @@ class Coordinator:
                 self._registry.begin_part if kind == words.PART else self._registry.begin_copy
             )
             return begin(process, *arguments[:-1], Layout.unpack(arguments[-1]))
-        if kind == words.FILLED:
-            self._registry.fill(*arguments)
-        return None
+        return self._fill(process, *arguments) if kind == words.FILLED else None
+
+    def _fill(self, process: Process, stamp: int, buffer: str | None, fd: int | None) -> bool:
+        """A segment that has died with its writer must not evict a version that can be loaded."""
+        if buffer is not None and process.host == self.origin.host:
+            self._holdings.add({buffer: [(process.pid, fd)]})
+            pid_space = self.origin.creator.pid_space
+            if buffer not in self._holdings.held and has_exited(process.pid, pid_space, 0.1):
+                self._registry.abandon(stamp)
+        return self._registry.fill(stamp, buffer, fd)
 
     def _on_state(self, client: _Client, serial: int, held: dict[str, int], *reading: Any) -> None:
         process = client.process
@@ -131,13 +141,15 @@ class Coordinator:
 
     def _update(self) -> None:
         self._is_update_due = False
-        if _running.get(self.origin.name) is not self:
+        if self.origin.name not in _running:
             return
         registry, members = self._registry, self._leader.members
         registry.sweep()
         # Before any reply, so that a writer on this host may die as soon as it has published.
         local = draw_up(registry, self.origin.host).local
-        registry.note_held(self._process, self._holdings.update(local))
+        self._holdings.add(local)
+        self._holdings.keep_only(local)
+        registry.note_held(self._process, self._holdings.descriptors())
         self._newest.stamp = registry.newest + 1
         replies, self._replies = self._replies, []
         asking = {client for client, _ in replies}
@@ -168,6 +180,8 @@ class Coordinator:
         return [(client, [words.REPLY, n, report(self._registry)]) for client, n, _ in due]
 
     def tick(self) -> None:
+        if self.origin.name not in _running:  # it is still being made, or has just closed
+            return
         if self._owner() is None and not self.is_shared:
             return self._close()
         self._leader.tick()
@@ -183,7 +197,7 @@ class Coordinator:
         if _running.pop(self.origin.name, None) is None:
             return
         self._server.close()
-        self._holdings.update({})
+        self._holdings.keep_only(())
         self._leader.stop_listening()
         self._leader.broadcast([words.CLOSE])
         self._leader.close()

@@ -38,18 +38,20 @@ class Whereabouts(NamedTuple):
     #: What no neighbour is fetching, and where that can be had.
     unclaimed: Wants
     sources: list[ListedSegment]
+    #: Whether some of that can be had, and whether some cannot.
+    can_fetch: bool
     is_lost: bool
 
 
 def find(version: ListedVersion, wants: Wants, held: dict[str, Buffer]) -> Whereabouts:
     here = [(one, held[one.buffer]) for one in version.segments if one.buffer in held]
     if not (missing := locate(tuple(one.layout for one, _ in here), wants)[1]):
-        return Whereabouts(here, True, (), [], False)
+        return Whereabouts(here, True, (), [], False, False)
     claimed = tuple(one.layout for one in version.segments if one.buffer is None)
     sources = [one for one in version.segments if one.buffer and one.buffer not in held]
     unclaimed = locate(claimed, missing)[1]
-    is_lost = bool(locate(tuple(one.layout for one in sources), unclaimed)[1])
-    return Whereabouts(here, False, unclaimed, sources, is_lost)
+    found, lost = locate(tuple(one.layout for one in sources), unclaimed)
+    return Whereabouts(here, False, unclaimed, sources, bool(found), bool(lost))
 
 
 class Fetcher:
@@ -60,10 +62,12 @@ class Fetcher:
         #: All that this process has asked for: a name, the whole shape, and a region.
         self._needs: dict[tuple[str, Shape, Region], None] = {}
         self._needs_all = self.is_reading = False
-        #: The versions that loads are waiting for by number.
+        #: The versions that loads are waiting for by number, and the last that one gave up on.
         self.requested: dict[object, int] = {}
         self.arrived: int | None = None
-        self._failure: tuple[float, CloseReason] | None = None
+        #: Since when each fetch has failed, and why, once that has gone on for too long.
+        self._failing_since: float | None = None
+        self._failure: CloseReason | None = None
         #: Only the reactor's thread starts the thread.
         self._is_running = self._is_stale = False
 
@@ -74,20 +78,29 @@ class Fetcher:
         count = len(self._needs), self._needs_all, self.is_reading
         self._needs.update(dict.fromkeys(needs or ()))
         self._needs_all, self.is_reading = self._needs_all or needs is None, True
-        if count != (len(self._needs), self._needs_all, True) or self.requested:
-            self._member.soon(self.review)
+        if count != (len(self._needs), self._needs_all, True):
             self._member.report_soon()
+            self._member.soon(self.review)
 
-    def check(self) -> None:
-        """Raises if fetching keeps failing."""
-        if (failure := self._failure) is not None and time.monotonic() >= failure[0]:
-            raise failure[1].error()
+    def urge(self) -> None:
+        """For a load that has to wait for a fetch. Raises if fetching keeps failing."""
+        self._member.soon(self.review)
+        if (failure := self._failure) is not None:
+            raise failure.error()
+
+    def _note_arrived(self, number: int | None, is_complete: bool) -> None:
+        if is_complete or number != self.arrived:
+            self._failing_since = self._failure = None
+        if number != self.arrived:
+            self.arrived = number
+            self._member.report_soon()
 
     # On the reactor's thread.
 
     def forget_needs(self) -> None:
         self._needs, self._needs_all, self.is_reading, self.arrived = {}, False, False, None
         self._member.report_soon()
+        self._member.notify()  # a load that has only just begun then states its needs again
 
     def review(self) -> None:
         member, self._is_stale = self._member, True
@@ -95,10 +108,12 @@ class Fetcher:
             return
         held, versions = member.holdings.held, member.board.versions
         if all(_is_all_here(version, held) for version in versions):
-            self.arrived, self._failure = member.board.newest, None
-            return
-        _start(self._run)
-        self._is_running = True
+            return self._note_arrived(member.board.newest, True)
+        try:
+            _start(self._run)
+            self._is_running = True
+        except RuntimeError as error:  # the process can have no more threads
+            self._note_failure(member.board.newest, error)
 
     def _on_idle(self) -> None:
         self._is_running = False
@@ -116,27 +131,28 @@ class Fetcher:
             while True:
                 self._is_stale = False
                 if member.reason is not None or (job := self._plan(board := member.board)) is None:
-                    self._failure = None
                     return
                 try:
-                    self._fetch(board, *job)
-                    self._failure, pause = None, _RETRY_SECONDS[0]
+                    if self._fetch(board, *job):
+                        self._failing_since, self._failure, pause = None, None, _RETRY_SECONDS[0]
                 except Exception as error:
                     self._note_failure(job[0].number, error)
-                    member.notify()
                     time.sleep(pause)
                     pause = min(2 * pause, _RETRY_SECONDS[1])
         finally:
             member.soon(self._on_idle)
 
     def _note_failure(self, number: int, error: Exception) -> None:
-        is_passing = isinstance(error, (ConnectionError, TimeoutError, ChannelError))
-        kind = MemoryError if isinstance(error, MemoryError) else ChannelBrokenError
-        reason = CloseReason(f"version {number} cannot be copied to this host: {error}", kind)
+        if isinstance(error, SegmentGone):
+            return
+        since = self._failing_since = self._failing_since or time.monotonic()
         patience = self._member.origin.address.peer_timeout + _GIVE_UP_SECONDS
-        due = self._failure[0] if self._failure else time.monotonic() + patience
-        if not isinstance(error, SegmentGone):
-            self._failure = due if is_passing else 0.0, reason
+        may_pass = isinstance(error, (ConnectionError, TimeoutError, ChannelError))
+        if not may_pass or time.monotonic() >= since + patience:
+            kind = MemoryError if isinstance(error, MemoryError) else ChannelBrokenError
+            why = f"version {number} cannot be copied to this host: {error}"
+            self._failure = CloseReason(why, kind)
+            self._member.notify()
 
     def _wants(self, version: ListedVersion) -> Wants:
         """It leaves out what does not fit the version. A load says what is wrong with that."""
@@ -149,24 +165,23 @@ class Fetcher:
 
     def _plan(self, board: Board) -> tuple[ListedVersion, Whereabouts] | None:
         held, requested = self._member.holdings.held, set(self.requested.copy().values())
-        jobs, arrived, has_newest = [], None, False
+        jobs, arrived, has_newest, is_complete = [], None, False, True
         for version in board.versions:
             if arrived is not None and version.number not in requested:
                 continue
             where = find(version, self._wants(version), held)
-            if where.is_lost:
-                continue
             if where.is_here and arrived is None:
                 arrived = version.number
-            if where.unclaimed and (version.number in requested or not has_newest):
-                jobs.append((version, where))
-            has_newest = True
-        if arrived != self.arrived:
-            self.arrived = arrived
-            self._member.report_soon()
+            if version.number in requested or not has_newest:
+                is_complete &= where.is_here or where.is_lost
+                if where.can_fetch:  # even if some is lost, as a load may need only the rest
+                    jobs.append((version, where))
+            has_newest |= not where.is_lost
+        self._note_arrived(arrived, is_complete and not jobs)
         return min(jobs, key=lambda job: job[0].number not in requested, default=None)
 
-    def _fetch(self, board: Board, version: ListedVersion, where: Whereabouts) -> None:
+    def _fetch(self, board: Board, version: ListedVersion, where: Whereabouts) -> bool:
+        """Returns whether its claim was granted."""
         member, stamp = self._member, new_stamp()
         plan = plan_fetch(tuple(one.layout for one in where.sources), where.unclaimed)
         slow, claim = SlowWait("a copy of weights"), (version.number, version.copies)
@@ -174,7 +189,7 @@ class Fetcher:
             asking = member.ask(slow, words.COPY, stamp, *claim, plan.layout.packed)
             may_copy, spare = member.run(asking)
             if not may_copy:
-                return
+                return False
             with member.holdings.filling(spare, stamp, plan.layout.nbytes) as (buffer, memory):
                 self._receive(board, where.sources, plan, memoryview(memory))
             filled = stamp, buffer.name, buffer.fileno()
@@ -182,6 +197,7 @@ class Fetcher:
         except BaseException:
             member.abandon(stamp)
             raise
+        return True
 
     def _receive(
         self, board: Board, sources: list[ListedSegment], plan: Fetch, memory: memoryview
@@ -214,9 +230,9 @@ class Fetcher:
 
     def _receive_from_any(self, board: Board, request: list[Any], into: memoryview) -> None:
         holders = board.remote.get(request[0]) or board.local.get(request[0], [])
-        *firsts, last = [one.server for one in holders if one.server] or [None]
-        if last is None:
+        if not (servers := [one.server for one in holders if one.server]):
             raise ConnectionError("its holders' memory cannot be opened through /proc")
+        *firsts, last = servers
         for server in firsts:
             try:
                 return self._client.fetch(LeaderAddress.from_wire(server), request, into)

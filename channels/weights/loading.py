@@ -32,6 +32,7 @@ from .plans import Piece, Wants, check_covered, check_targets, entries_of, every
 from .states import State, nest
 
 #: Whatever the timeout, a call waits this long to join, or for a board that is known to be coming.
+#: After that, it makes do with the board that it has.
 _PATIENCE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
@@ -69,9 +70,9 @@ class _Search:
     """`wants_of` raises MismatchError if a version does not fit."""
 
     def __init__(
-        self, member: Member, choice: Choice, wants_of: Callable[[ListedVersion], Wants]
+        self, member: Member, choice: Choice, needs: Any, wants_of: Callable[[ListedVersion], Wants]
     ) -> None:
-        self._member, self._choice, self._wants_of = member, choice, wants_of
+        self._member, self._choice, self._needs, self._wants_of = member, choice, needs, wants_of
         self._deadline, self._slow = Deadline(choice.timeout), SlowWait("a load of weights")
         self._patience = Deadline(_PATIENCE_SECONDS)
         #: The newest version when there first was one. None that is later need be waited for.
@@ -84,21 +85,22 @@ class _Search:
     def _catch_up(self) -> Waiting[None]:
         """So that a version is seen once its last publish has returned."""
         member, deadline, creator = self._member, self._deadline, self._member.origin.description
-        must_ask = member.has_board and not member.is_near_creator and not deadline.passed
-        request = member.send(words.SYNC) if must_ask else None
-        while request and not (request.is_done or deadline.passed) and member.reason is None:
-            yield self._sleep(creator, deadline)
-        if member.has_board:
-            newest = member.board.newest
-            while member.is_behind and member.board.newest == newest and not self._patience.passed:
-                yield self._sleep(creator, self._patience)
+        patience = self._patience
         while not member.has_board and member.reason is None:
-            if deadline.passed and self._patience.passed:
+            if deadline.passed and patience.passed:
                 raise ChannelTimeoutError(f"{creator} has not answered yet")
-            yield self._sleep(creator, self._patience if deadline.passed else deadline)
+            yield self._sleep(creator, patience if deadline.passed else deadline)
+        if (newest := member.newest) is not None:
+            while member.board.newest < newest and member.reason is None and not patience.passed:
+                yield self._sleep(creator, patience)
+        elif not deadline.passed:
+            request = member.send(words.SYNC)
+            while not (request.is_done or deadline.passed or patience.passed or member.reason):
+                yield patience.left_up_to(self._sleep(creator, deadline))
 
     def run(self) -> Waiting[Leased | None]:
         member, choice, deadline = self._member, self._choice, self._deadline
+        member.fetcher.need(self._needs)
         yield from self._catch_up()
         while True:
             reason, board = member.reason, member.board
@@ -106,8 +108,10 @@ class _Search:
                 return leased
             if reason is not None:
                 raise reason.error()
+            self._is_board_stale |= board is not member.board  # its buffers may have been let go
             if self._is_arriving:
-                member.fetcher.check()
+                member.fetcher.need(self._needs)
+                member.fetcher.urge()
             awaited = f"{choice} to reach this host" if self._is_arriving else str(choice)
             awaited += f", and {board.trouble}" if board.trouble and not self._is_arriving else ""
             if self._is_board_stale and not self._patience.passed:
@@ -152,15 +156,16 @@ class _Search:
 
     def _check_not_gone(self, board: Board, candidates: list[ListedVersion]) -> None:
         choice, keep = self._choice, self._member.origin.keep
-        if board is not self._member.board:  # its buffers may have been let go
-            self._is_board_stale = True
-        elif candidates and (choice.version is not None or choice.newer_than is None):
+        if board is not self._member.board:
+            return
+        kept = [one.number for one in board.versions[:keep]]
+        if candidates and candidates[0].number in kept and choice.newer_than is None:
             raise VersionGoneError(
                 f"version {candidates[0].number} is lost: every process on a host that had a part "
                 "of it has exited, and that part had not been copied to another host"
             )
-        elif choice.version is not None and not candidates and choice.version < board.newest:
-            held = ", ".join(str(one.number) for one in reversed(board.versions))
+        if choice.version is not None and choice.version < board.newest:
+            held = ", ".join(map(str, reversed(kept)))
             raise VersionGoneError(
                 f"version {choice.version} is gone, or not every writer published it. The channel "
                 f"keeps the last {keep}, and now holds {held}"
@@ -182,13 +187,16 @@ def _lease(
 def _search(
     member: Member, choice: Choice, needs: Any, wants_of: Callable[[ListedVersion], Wants]
 ) -> Waiting[Leased | None]:
-    search, requested = _Search(member, choice, wants_of), member.fetcher.requested
+    search, requested = _Search(member, choice, needs, wants_of), member.fetcher.requested
+    leased = None
     try:
         if choice.version is not None:
             requested[search] = choice.version
-        member.fetcher.need(needs)
-        return (yield from search.run())
+        leased = yield from search.run()
+        return leased
     finally:
+        if leased is None and choice.version is not None:  # the caller may be polling for it
+            requested[None] = choice.version
         requested.pop(search, None)
 
 

@@ -5,6 +5,7 @@ import asyncio
 import itertools
 import os
 import secrets
+import socket
 import threading
 import weakref
 from collections.abc import Callable, Generator
@@ -51,8 +52,8 @@ class Request:
 class Member:
     def __init__(self, origin: Origin) -> None:
         self.origin, self.pid, self._token = origin, os.getpid(), secrets.token_hex(8)
-        self._placement = current_host().placement()
-        self.host = host_of(self._placement)
+        self.placement = current_host().placement()
+        self.host = host_of(self.placement)
         self.holdings = Holdings()
         self.server = Server(self.holdings)
         self.fetcher = Fetcher(self)
@@ -61,7 +62,11 @@ class Member:
         self.reason: CloseReason | None = None
         self.loaded: int | None = None
         self.published: int | None = None
-        self.owners: set[weakref.ref[Any]] = set()
+        #: The ranks whose last publish here failed, and may or may not have been counted.
+        self.failed_ranks: set[int] = set()
+        #: How often it has lost its connection, and with that whatever it was writing.
+        self.disconnections = 0
+        self._owners: set[weakref.ref[Any]] = set()
         self._listeners: set[Callable[[], None]] = set()
         self._newest: Buffer | None = None
         self._leader: Leader[None] | None = None
@@ -69,14 +74,16 @@ class Member:
         self._requests: dict[int, Request] = {}
         self._serials, self._board_serial = itertools.count(), 0
         self._linger: Deadline | None = None
-        self._should_join, self._has_left = True, False
+        self._should_join, self._is_joining, self._has_left = True, False, False
         self._reactor: Reactor
 
     @staticmethod
-    def of(origin: Origin) -> "Member":
+    def of(origin: Origin, owner: object) -> "Member":
         """It joins in the background."""
         if (member := members.get(origin.name)) is None:
             member = members.setdefault(origin.name, Member(origin))
+        member._owners.add(weakref.ref(owner, member._owners.discard))
+        member._linger = None  # the owner may be gone again by the next tick
         member._reactor = Reactor.serving(member)
         member._reactor.call_soon(member.tick)
         return member
@@ -84,14 +91,14 @@ class Member:
     # For any thread.
 
     @property
-    def is_behind(self) -> bool:
-        """Whether a board with a newer version is known to be on its way."""
-        newest = self._newest
-        return not self.has_board or (newest is not None and newest.stamp - 1 > self.board.newest)
+    def newest(self) -> int | None:
+        """The newest version, which the board may not have yet. Known only near the creator."""
+        return None if (newest := self._newest) is None else newest.stamp - 1
 
-    @property
-    def is_near_creator(self) -> bool:
-        return self._newest is not None
+    def rejoin(self) -> None:
+        """If the creator was out of reach, try again in the background."""
+        if self.reason is not None and self.host != self.origin.host:
+            self._should_join = True
 
     def send(self, kind: str, *arguments: Any, kept: object = None) -> Request:
         request = Request([kind, next(self._serials), *arguments], kept)
@@ -168,7 +175,7 @@ class Member:
         origin = self.origin
         try:
             with naming_limits():
-                if self._leader is None and self.host != origin.host:
+                if self._leader is None and not self.has_board and self.host != origin.host:
                     self._leader = Leader(network=origin.network_at(placement))
                     self._reactor.call_soon(self._listen)
             server = self._leader and self._leader.address.to_wire()
@@ -188,26 +195,35 @@ class Member:
         if self._leader is not None:
             self._leader.open(self._reactor, self.server.serve, log_refusal)
 
-    def _on_joined(self, sock: Any, reply: list[Any]) -> None:
+    def _on_joined(self, sock: socket.socket, reply: list[Any]) -> None:
         if self._has_left:
-            return sock.close()  # type: ignore[no-any-return]
+            return sock.close()
+        self._should_join, self._is_joining, self.reason = False, False, None
         if self.host == self.origin.host:
             with suppress(OSError):  # it has just closed, and the connection will say so
                 self._newest = Buffer.open(*reply[1:])
         connection = self._connection = Connection(self._reactor, sock)
         connection.on_message, connection.on_lost = self._on_message, self._on_disconnected
-        if self.origin.address.machine != self._placement.machine:
+        if self.origin.address.machine != self.placement.machine:
             with suppress(OSError):
                 set_peer_timeout(sock, self.origin.address.peer_timeout)
         self._board_serial = 0
-        self._report({name: buffer.fileno() for name, buffer in self.holdings.held.items()})
+        self._report(self.holdings.descriptors())
         for request in self._requests.values():
             connection.send(request.message)
 
     def _send(self, request: Request) -> None:
+        self._requests[request.message[1]] = request
         if self.reason is None:
-            self._requests[request.message[1]] = request
             self._tell(request.message)
+        else:
+            self._refuse_all(self.reason)
+
+    def _refuse_all(self, reason: CloseReason) -> None:
+        while self._requests:
+            request = self._requests.popitem()[1]
+            request.refusal, request.kept, request.is_done = reason, None, True
+        self.notify()
 
     def _tell(self, message: list[Any]) -> None:
         if self._connection is not None:
@@ -220,12 +236,14 @@ class Member:
     def _on_message(self, message: list[Any]) -> None:
         kind, *fields = message
         if kind == words.CLOSE:
-            self.holdings.update({})
+            self.holdings.keep_only(())
             return self._lose(CLOSED)
         if kind == words.BOARD:
             board = Board.from_wire(fields[1:], self.board.layouts())
-            held = self.holdings.update(board.local)
+            # In this order, a board's buffers are held for as long as it is the current one.
+            held = self.holdings.add(board.local)
             self._board_serial, self.board, self.has_board = fields[0], board, True
+            self.holdings.keep_only(board.local)
             self.fetcher.review()
             self._report(held)
         else:
@@ -238,36 +256,35 @@ class Member:
         """Between hosts the creator may well be alive, as when this process was paused for long."""
         reason = CloseReason.broken(f"{self.origin.description} has exited, or is out of reach")
         self._connection = None
-        while self._requests:
-            request = self._requests.popitem()[1]
-            request.refusal, request.is_done = reason, True
         if self.host == self.origin.host:
             return self._lose(reason)
+        self.disconnections += 1
         self._should_join = True
-        self.notify()
+        self._refuse_all(reason)
         self.tick()
 
     def _lose(self, reason: CloseReason) -> None:
         """Unless the channel is closed, the versions that are here can still be loaded."""
+        if self._has_left and self.reason is not None:  # the first reason stands
+            return
         if reason.is_clean or not self.has_board:
             self._leave()
-        self._requests.clear()
-        self.reason, self._newest = reason, None
-        self.notify()
+        self.reason, self._newest, self._is_joining = reason, None, False
+        self._refuse_all(reason)
 
     def tick(self) -> None:
         if self._has_left:
             return self._reactor.dismiss(self)
-        if self._should_join:
-            join = partial(self._join, self._placement)
+        if self._should_join and not self._is_joining and self._connection is None:
+            join = partial(self._join, self.placement)
             threading.Thread(target=join, name="tensorwire-join", daemon=True).start()
-            self._should_join = False
+            self._should_join, self._is_joining = False, True
         if self._leader is not None:
             self._leader.tick()
-        self._linger = None if self.owners else self._linger or Deadline(LINGER_SECONDS)
-        if self._linger is not None and self.reason is not None:
+        linger = self._linger = None if self._owners else self._linger or Deadline(LINGER_SECONDS)
+        if linger is not None and self.reason is not None:
             self._leave()
-        elif self._linger is not None and self._linger.passed and self.fetcher.is_reading:
+        elif linger is not None and linger.passed and self.fetcher.is_reading:
             self.fetcher.forget_needs()
 
     def _leave(self) -> None:

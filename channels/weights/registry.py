@@ -40,6 +40,8 @@ class Segment:
     layout: Layout
     #: None for a reader's copy.
     rank: int | None
+    #: The first version that its process began as that rank.
+    since: int = 0
     buffer: str | None = None
     is_filled: bool = False
 
@@ -57,11 +59,11 @@ class Version:
 @dataclass
 class Writer:
     process: Process
-    #: The last version that it has begun.
+    #: The first and the last version that this process has begun.
+    first: int
     last: int
     #: Kept so that the next is not parsed again.
     offer: Layout
-    has_failed: bool = False
 
 
 class Registry:
@@ -87,17 +89,27 @@ class Registry:
     # Writers.
 
     def begin_part(
-        self, process: Process, stamp: int, rank: int, number: int | None, offer: Layout
+        self,
+        process: Process,
+        stamp: int,
+        rank: int,
+        number: int | None,
+        has_failed: bool,
+        offer: Layout,
     ) -> tuple[int, list[int] | None, str | None]:
         """Returns the version, which of the offer's chunks to write, and a spare buffer. There are
         no chunks if the version will never be whole. An error changes nothing."""
-        number = self._check_number(process, rank, number)
+        writer = self.writers.get(rank)
+        number = self._check_number(process, rank, number, has_failed and self.num_writers > 1)
+        is_same = writer is not None and writer.process.token == process.token
+        outdated = {} if is_same else self._outdated_by_restart(rank, number)
         version = self.pending.get(number) or Version()
-        others = {other: part.layout for other, part in version.parts.items() if other != rank}
+        others = {r: part.layout for r, part in version.parts.items() if part not in outdated}
         _check_agreement(number, rank, offer, others)
-        self.writers[rank] = Writer(process, number, offer)
-        for later in [one for n, one in self.pending.items() if n >= number and rank in one.parts]:
-            self._evict(later.parts.pop(rank))  # its predecessor's
+        first = writer.first if writer and is_same else number
+        self.writers[rank] = Writer(process, first, number, offer)
+        for part, its_rank in outdated.items():
+            self._evict(self.pending[part.version].parts.pop(its_rank))
         taken = {
             (name, one.region)
             for part in others.values()
@@ -110,25 +122,46 @@ class Registry:
             if not all((name, chunk.region) in taken for name in chunk.names)
         ]
         layout = offer if len(own) == len(offer.chunks) else offer.only(own)
-        segment = version.parts[rank] = Segment(stamp, number, process, layout, rank)
+        segment = version.parts[rank] = Segment(stamp, number, process, layout, rank, first)
         self.pending[number], self.unfilled[stamp] = version, segment
         self._trim_pending()
         if number not in self.pending:
             return number, None, None
         return number, own, self._give_spare(segment)
 
-    def _check_number(self, process: Process, rank: int, number: int | None) -> int:
+    def _outdated_by_restart(self, rank: int, number: int) -> dict[Segment, int]:
+        """The parts, with their ranks, that a new process for this rank must not be paired with or
+        leave standing. Writers that ended with its predecessor may have been at another step."""
+        if (predecessor := self.writers.get(rank)) is None:
+            return {}
+        alive = {one.token for one in self.processes}
+        reached = max(predecessor.first, predecessor.last)
+        return {
+            part: other
+            for version in self.pending.values()
+            for other, part in version.parts.items()
+            if (
+                part.version >= number
+                if other == rank
+                else part.owner.token not in alive and part.since <= reached
+            )
+        }
+
+    def _check_number(
+        self, process: Process, rank: int, number: int | None, has_failed: bool
+    ) -> int:
         writer = self.writers.get(rank)
         is_same = writer is not None and writer.process.token == process.token
-        if number is None and writer is not None:
-            if not is_same or writer.has_failed:
-                why = "its last publish failed" if is_same else f"{writer.process} was that rank"
+        if number is None:
+            last, why = writer.last if writer else 0, "its last publish failed" * has_failed
+            if writer is not None and not is_same:
+                why = f"{writer.process} was that rank"
+            if why:
                 raise ValueError(
                     f"rank {rank} must give version=, because {why}, and its own count may no "
-                    f"longer be the other writers'. It has reached version {writer.last}"
+                    f"longer be the other writers'. It has reached version {last}"
                 )
-            return writer.last + 1
-        number = 1 if number is None else number
+            return last + 1
         if number <= self.newest:
             raise ValueError(
                 f"version {number} cannot be published, as version {self.newest} exists and the "
@@ -184,9 +217,10 @@ class Registry:
 
     # Both.
 
-    def fill(self, stamp: int, buffer: str | None, fd: int | None) -> None:
+    def fill(self, stamp: int, buffer: str | None, fd: int | None) -> bool:
+        """Returns whether the segment was still expected."""
         if (segment := self.unfilled.pop(stamp, None)) is None:
-            return
+            return False
         segment.buffer, segment.is_filled = buffer, True
         if buffer is not None and fd is not None:
             self.holders.setdefault(buffer, {})[segment.owner] = fd
@@ -194,6 +228,7 @@ class Registry:
             parts = self.pending[segment.version].parts.values()
             if len(parts) == self.num_writers and all(part.is_filled for part in parts):
                 self._complete(segment.version)
+        return True
 
     def abandon(self, stamp: int) -> None:
         if (segment := self.unfilled.pop(stamp, None)) is None:
@@ -205,7 +240,7 @@ class Registry:
         del self.pending[segment.version].parts[segment.rank]
         writer = self.writers[segment.rank]
         if writer.last == segment.version:
-            writer.last, writer.has_failed = writer.last - 1, self.num_writers > 1
+            writer.last -= 1
         self._trim_pending()
 
     def add(self, process: Process) -> None:

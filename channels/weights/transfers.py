@@ -32,11 +32,20 @@ _GATHER_BYTES = 4 << 20
 _RECEIVE_BYTES = 32 << 20
 _DECRYPT_BYTES = 1 << 18
 _SENDER = "tensorwire-weights-sender"
+#: Linux's `tcp_info`, up to `tcpi_bytes_acked`.
+_TCP_INFO = struct.Struct("120xQ")
+
+_sending: set[socket.socket] = set()
 
 
-def is_sending() -> bool:
-    """Whether this process is."""
-    return any(thread.name == _SENDER for thread in threading.enumerate())
+def progress() -> set[tuple[int, int]]:
+    """This process's transfers to other hosts, each with the bytes that have been taken of it."""
+    found = set()
+    for sock in _sending.copy():
+        with suppress(OSError):  # it has ended, or is not TCP
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            found.add((id(sock), _TCP_INFO.unpack(info)[0]))
+    return found
 
 
 class SegmentGone(ConnectionError):
@@ -97,8 +106,12 @@ class Server(_Sockets):
         with suppress(OSError), self.using(sock, socket.SO_SNDTIMEO):  # the reader tries again
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            for run in _runs(buffer.mapping(nbytes), pieces):
-                sock.sendall(run, socket.MSG_NOSIGNAL)
+            try:
+                _sending.add(sock)
+                for run in _runs(buffer.mapping(nbytes), pieces):
+                    sock.sendall(run, socket.MSG_NOSIGNAL)
+            finally:
+                _sending.discard(sock)
 
 
 def _runs(memory: Any, pieces: list[Any]) -> Iterator[memoryview]:

@@ -1,8 +1,10 @@
 """Processes that publish and load a small model, whose values tell their version and place."""
 
+import socket
+
 import numpy as np
 
-from tensorwire.channels import Shard
+from tensorwire.channels import Shard, WeightChannel
 from tests.hosts.rig import move_to
 from tests.support import leaks
 from tests.support.actors import MAX_WAIT
@@ -39,6 +41,10 @@ def is_equal(state, expected):
 class Peer:
     def __init__(self):
         self.kept = []
+
+    def create(self, **options):
+        self.kept.append(WeightChannel(**options))
+        return self.kept[-1]
 
     def publish(self, channel, step, axis=None, shapes=SHAPES, **options):
         state = sharded(model(step, shapes), axis, options.get("rank", 0))
@@ -82,6 +88,13 @@ def process_on(address):
     process = Process(Peer)
     process.run(move_to, address)
     return process
+
+
+def reset_connection(_, channel):
+    member = channel._joined()
+    before = leaks.eventually(lambda: member._connection)
+    member.soon(lambda: before.socket.shutdown(socket.SHUT_RDWR))
+    leaks.eventually(lambda: member._connection not in (before, None))
 
 
 def copies_in_memory():

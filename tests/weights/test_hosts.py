@@ -18,7 +18,7 @@ from tests.support.actors import MAX_WAIT
 from tests.support.faults import stopped
 from tests.support.leaks import eventually
 
-from .rig import NBYTES, Peer, Process, copies_in_memory, is_equal, model, sharded
+from .rig import NBYTES, Peer, Process, copies_in_memory, is_equal, model, reset_connection, sharded
 
 
 @pytest.fixture
@@ -182,17 +182,10 @@ def test_a_writers_program_ends_only_once_its_last_version_has_crossed(new_chann
     assert channel.load(target, timeout=0) == 1 and is_equal(target, sharded(model(1), -1, 0))
 
 
-def _reset_connection(_, channel):
-    member = channel._joined()
-    member.soon(lambda: member._connection.socket.shutdown(2))
-    before = member._connection
-    eventually(lambda: member._connection not in (before, None))
-
-
 def test_a_process_whose_connection_is_reset_joins_again_as_itself(new_channel, on):
     channel, writer, reader = new_channel(), on[ONE][0], on[TWO][0]
     assert writer.call("publish", channel, 1) == reader.call("load", channel) == 1
-    writer.run(_reset_connection, channel), reader.run(_reset_connection, channel)
+    writer.run(reset_connection, channel), reader.run(reset_connection, channel)
     assert on[DRIVER][0].call("load", channel) == 1
     assert writer.call("publish", channel, 2) == reader.call("load", channel) == 2
 
