@@ -23,7 +23,7 @@ Step: TypeAlias = Callable[[], object]
 class Move(NamedTuple):
     #: The user's tensor or array, and the part of it.
     data: Any
-    index: Index
+    part: Index
     #: That part in a segment, and what it stands for.
     stored: Any
     dtype: Dtype
@@ -91,6 +91,7 @@ def _writable(tensor: Any) -> Any:
 def _raw(move: Move) -> Any:
     """The user's memory as an array, if its rows can be copied as they are."""
     data, index, stored, dtype = move
+    array: Any = data
     if dtype_of(data.dtype) != dtype:
         return None
     if not isinstance(data, np.ndarray):
@@ -100,7 +101,7 @@ def _raw(move: Move) -> Any:
         # Not `numpy()`, after which torch could never resize or free the storage.
         strides = [stride * dtype.itemsize for stride in data.stride()]
         extent = dtype.itemsize + sum(map(operator.mul, strides, data.shape)) - sum(strides)
-        memory = span_at(data.data_ptr(), extent, data)
-        data = np.ndarray(tuple(data.shape), stored.dtype, memory, 0, strides)
-    has_rows = data.dtype.isnative and (not data.ndim or data.strides[-1] == dtype.itemsize)
-    return data[(*index, ...)] if has_rows else None
+        memory: Any = span_at(data.data_ptr(), extent, data)
+        array = np.ndarray(tuple(data.shape), stored.dtype, memory, 0, strides)
+    has_rows = array.dtype.isnative and (not array.ndim or array.strides[-1] == dtype.itemsize)
+    return array[(*index, ...)] if has_rows else None

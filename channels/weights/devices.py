@@ -35,7 +35,7 @@ class _Batch(NamedTuple):
 
 
 def steps(moves: list[Staged], copy: Callable[..., None]) -> list[Callable[[], None]]:
-    by_device = defaultdict(list)
+    by_device: dict[Any, list[Staged]] = defaultdict(list)
     for move in moves:
         by_device[move[0].device] += _cut(*move)
     return [partial(copy, device, _batches(device, own)) for device, own in by_device.items()]

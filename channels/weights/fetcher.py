@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..closing import CloseReason
 from ..control.rendezvous import LeaderAddress
@@ -18,16 +18,35 @@ from ..regions import Region, Shape
 from ..waiting import SlowWait
 from . import origin as words
 from .boards import Board, ListedSegment, ListedVersion
-from .buffers import Buffer, new_stamp
+from .buffers import Buffer, Holdings, new_stamp
+from .origin import Origin
 from .plans import Fetch, Wants, entries_of, everything_in, locate, plan_fetch
 from .transfers import Client, SegmentGone, request_for
-
-if TYPE_CHECKING:
-    from .member import Member
 
 _RETRY_SECONDS = 0.01, 1.0
 #: Beyond the peer timeout, after which a dead holder would be off the board.
 _GIVE_UP_SECONDS = 2.0
+
+
+class Membership(Protocol):
+    """What a fetcher needs of its process's Member."""
+
+    origin: Origin
+    board: Board
+    holdings: Holdings
+    reason: CloseReason | None
+
+    def ask(self, slow: SlowWait, kind: str, *arguments: Any, kept: object = None) -> Any: ...
+
+    def run(self, work: Any) -> Any: ...
+
+    def abandon(self, stamp: int) -> None: ...
+
+    def soon(self, call: Callable[[], None]) -> None: ...
+
+    def report_soon(self) -> None: ...
+
+    def notify(self) -> None: ...
 
 
 class Whereabouts(NamedTuple):
@@ -57,7 +76,7 @@ def find(version: ListedVersion, wants: Wants, held: dict[str, Buffer]) -> Where
 class Fetcher:
     """Its thread runs only while there is something to plan or to fetch."""
 
-    def __init__(self, member: "Member") -> None:
+    def __init__(self, member: Membership) -> None:
         self._member, self._client = member, Client()
         #: All that this process has asked for: a name, the whole shape, and a region.
         self._needs: dict[tuple[str, Shape, Region], None] = {}
