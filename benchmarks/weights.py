@@ -239,7 +239,7 @@ def _resharding(effort: Effort) -> Iterator[Row]:
             "object store": checked(object_store),
             "tensorwire": checked(ours),
             "Gloo": checked(lambda: _on_all(actors, "exchange_by_gloo"), 1),
-            "gather, broadcast": checked(gather_and_broadcast, 0),
+            "gather, put": checked(gather_and_broadcast, 0),
             "one copy": _repeating(lambda: ray.get(readers[0].time_a_copy.remote()), 1),
         }
         yield from medians("GPT-2's weights, rows to columns", interleave(candidates, effort))

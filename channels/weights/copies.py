@@ -5,6 +5,7 @@ Python code, and hence no signal handler, need run between the first and the las
 """
 
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib import import_module
@@ -95,7 +96,7 @@ def _raw(move: Move) -> Any:
     if dtype_of(data.dtype) != dtype:
         return None
     if not isinstance(data, np.ndarray):
-        is_plain = type(data) is import_module("torch").Tensor and data.is_cpu
+        is_plain = type(data) is sys.modules["torch"].Tensor and data.is_cpu
         if not is_plain or data.is_conj() or data.is_neg():
             return None
         # Not `numpy()`, after which torch could never resize or free the storage.

@@ -3,12 +3,12 @@
 import _thread
 import mmap
 import signal
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -262,7 +262,7 @@ def prepare_load(
     # So that autograd refuses a backward pass through weights that have changed.
     for block in blocks:
         if not isinstance(block.data, np.ndarray) and not block.data.is_inference():
-            import_module("torch").autograd.graph.increment_version(block.data)
+            sys.modules["torch"].autograd.graph.increment_version(block.data)
     return Commit(member, leased, steps)
 
 
