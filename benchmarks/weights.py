@@ -75,6 +75,10 @@ class Holder:
         torch.set_num_threads(1)
         self.rank, self.boxes = rank, {name: _box(s, axis, rank) for name, s in SHAPES.items()}
         self.tensors = {name: self._expected(name, 0) for name in SHAPES}
+        self.shards = {
+            name: Shard(one, [start for start, _ in self.boxes[name]], SHAPES[name])
+            for name, one in self.tensors.items()
+        }
 
     def _expected(self, name: str, step: int) -> torch.Tensor:
         *rows, columns = (torch.arange(*axis, dtype=torch.float32) for axis in self.boxes[name])
@@ -89,18 +93,12 @@ class Holder:
             torch.equal(one, self._expected(name, step)) for name, one in self.tensors.items()
         )
 
-    def _shards(self) -> dict[str, Shard]:
-        return {
-            name: Shard(one, [start for start, _ in self.boxes[name]], SHAPES[name])
-            for name, one in self.tensors.items()
-        }
-
     def publish(self, channel: WeightChannel) -> float:
-        channel.publish(self._shards(), rank=self.rank)
+        channel.publish(self.shards, rank=self.rank)
         return time.monotonic()
 
     def load(self, channel: WeightChannel) -> None:
-        channel.load(self._shards())
+        channel.load(self.shards)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: one.numpy() for name, one in self.tensors.items()}

@@ -100,6 +100,9 @@ def _raw(move: Move) -> Any:
         if not is_plain or data.is_conj() or data.is_neg():
             return None
         # Not `numpy()`, after which torch could never resize or free the storage.
+        if data.is_contiguous():
+            whole: Any = span_at(data.data_ptr(), data.nbytes, data)
+            return np.ndarray(data.shape, stored.dtype, whole)[(*index, ...)]
         strides = [stride * dtype.itemsize for stride in data.stride()]
         extent = dtype.itemsize + sum(map(operator.mul, strides, data.shape)) - sum(strides)
         memory: Any = span_at(data.data_ptr(), extent, data)

@@ -11,7 +11,7 @@ import msgpack
 import numpy as np
 
 from ..finalizers import on_collection
-from ..regions import Region, Shape, as_index, relative, shape_of, size_of
+from ..regions import Region, Shape, shape_of, size_of
 from .dtypes import Dtype
 
 Path: TypeAlias = tuple[str | int, ...]
@@ -34,10 +34,10 @@ class Chunk(NamedTuple):
     region: Region
     dtype: Dtype
     offset: int
+    shape: Shape
 
-    def view(self, memory: Any, region: Region) -> Any:
-        array = np.ndarray(shape_of(self.region), self.dtype.storage, memory, self.offset)
-        return array if region == self.region else array[as_index(relative(region, self.region))]
+    def view(self, memory: Any) -> Any:
+        return np.ndarray(self.shape, self.dtype.storage, memory, self.offset)
 
 
 def aligned(size: int) -> int:
@@ -58,7 +58,7 @@ class Layout:
         end = ALIGNMENT
         for names, bounds in chunks:
             region, dtype = tuple(range(*axis) for axis in bounds), self.entries[names[0]].dtype
-            self.chunks.append(Chunk(names, region, dtype, end))
+            self.chunks.append(Chunk(names, region, dtype, end, shape_of(region)))
             end += aligned(size_of(region) * dtype.itemsize)
         self.nbytes = end if chunks else 0
 

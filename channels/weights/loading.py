@@ -19,7 +19,6 @@ from ..arguments import Deadline
 from ..control.descriptors import Descriptor, naming_limits
 from ..errors import ChannelTimeoutError, MismatchError, VersionGoneError
 from ..interrupts import is_interrupt
-from ..regions import as_index, relative, whole
 from ..waiting import SlowWait
 from . import origin as words
 from .boards import Board, ListedSegment, ListedVersion
@@ -63,7 +62,7 @@ class Leased(NamedTuple):
 
     def shared(self, piece: Piece) -> Any:
         segment, buffer, _ = self.segments[piece.segment]
-        return piece.chunk.view(buffer.mapping(segment.layout.nbytes), piece.region)
+        return piece.chunk.view(buffer.mapping(segment.layout.nbytes))[(*piece.in_chunk, ...)]
 
 
 class _Search:
@@ -255,8 +254,7 @@ def prepare_load(
     with naming_limits():
         for piece in leased.pieces:  # tied targets are written once
             block = blocks[piece.want]
-            index = as_index(relative(piece.region, block.region))
-            move = Move(block.data, index, leased.shared(piece), piece.chunk.dtype)
+            move = Move(block.data, piece.in_want, leased.shared(piece), piece.chunk.dtype)
             moves[identities[piece.want], piece.region] = move
     steps = from_segments(moves.values())
     # So that autograd refuses a backward pass through weights that have changed.
@@ -295,10 +293,10 @@ def _assemble(leased: Leased, wants: Wants) -> dict[Any, Any]:
                     segment, _, lease = leased.segments[number]
                     size = segment.layout.nbytes
                     private[number] = mmap.mmap(lease.fileno(), size, access=mmap.ACCESS_COPY)
-                array = chunk.view(private[number], whole(entry.shape))
+                array = chunk.view(private[number])
             else:
                 array = np.empty(entry.shape, entry.dtype.storage)
-                copies += [(array[as_index(one.region)], leased.shared(one)) for one in pieces]
+                copies += [(array[one.in_want], leased.shared(one)) for one in pieces]
             is_torch = entry.is_torch or not entry.dtype.is_in_numpy
             tied[key] = as_tensor(array, entry.dtype) if is_torch else array
         values[name] = tied[key]

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from ..errors import MismatchError
-from ..regions import Region, cover, describe, subtract, whole
+from ..regions import Index, Region, as_index, cover, describe, relative, subtract, whole
 from .layouts import Chunk, Entry, Layout
 
 Layouts: TypeAlias = tuple[Layout, ...]
@@ -23,6 +23,14 @@ class Piece(NamedTuple):
     segment: int
     chunk: Chunk
     region: Region
+    #: Where that is in the chunk, and in the wanted region.
+    in_chunk: Index
+    in_want: Index
+
+    @classmethod
+    def of(cls, want: int, wanted: Region, segment: int, chunk: Chunk, part: Region) -> "Piece":
+        indexes = (as_index(relative(part, outer)) for outer in (chunk.region, wanted))
+        return cls(want, segment, chunk, part, *indexes)
 
 
 class Fetch(NamedTuple):
@@ -60,7 +68,7 @@ def locate(layouts: Layouts, wants: Wants) -> tuple[list[Piece], Wants]:
     pieces, rest = [], []
     for want, (name, region) in enumerate(wants):
         found, missing = cover([region], _offers(layouts, name))
-        pieces += [Piece(want, *place, part) for place, part in found]
+        pieces += [Piece.of(want, region, *place, part) for place, part in found]
         rest += [(name, part) for part in missing]
     return pieces, tuple(rest)
 
@@ -74,7 +82,7 @@ def plan_fetch(sources: Layouts, wants: Wants) -> Fetch:
         for (segment, chunk), part in cover(
             subtract([region], planned[name]), _offers(sources, name)
         )[0]:
-            pieces.append(Piece(want, segment, chunk, part))
+            pieces.append(Piece.of(want, region, segment, chunk, part))
             for tied in chunk.names:
                 planned[tied].append(part)
     pieces.sort(key=lambda piece: (piece.segment, piece.chunk.offset))

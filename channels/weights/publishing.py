@@ -77,7 +77,7 @@ def _write(
         return None
     with member.holdings.filling(spare, stamp, layout.nbytes) as (buffer, memory):
         for step in to_segment(
-            Move(own, (), chunk.view(memory, chunk.region), chunk.dtype)
+            Move(own, (), chunk.view(memory), chunk.dtype)
             for own, chunk in zip(data, layout.chunks, strict=True)
         ):
             step()

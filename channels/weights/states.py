@@ -70,11 +70,12 @@ def _leaves(mapping: Mapping[Any, Any], above: Path) -> Iterator[tuple[Path, Any
 def _split(name: str, value: Any, is_target: bool) -> tuple[Any, Shape, list[tuple[Region, Any]]]:
     """Something with the entry's dtype, its whole shape, and its blocks."""
     is_list = isinstance(value, (list, tuple)) and value and set(map(type, value)) == {Shard}
+    if isinstance(value, Shard):
+        return value.local, value.shape, [(value.region, _checked(name, value.local, is_target))]
     if is_dtensor(value):
         shards, model, shape = list(shards_of(name, value)), value, tuple(value.shape)
-    elif is_list or isinstance(value, Shard):
-        shards = value if is_list else [value]
-        model, shape = shards[0].local, shards[0].shape
+    elif is_list:
+        shards, model, shape = value, value[0].local, value[0].shape
         if len({(one.shape, dtype_of(one.local.dtype)) for one in shards}) > 1:
             raise ValueError(f"the shards of {name!r} differ in their dtype or whole shape")
     else:

@@ -19,7 +19,6 @@ from ..control.connection import Connection
 from ..control.descriptors import Descriptor
 from ..control.rendezvous import LeaderAddress, connect
 from ..control.tls import TlsSocket
-from ..regions import relative, shape_of
 from . import origin as words
 from .buffers import Buffer, Holdings
 from .layouts import ALIGNMENT, aligned
@@ -146,10 +145,10 @@ def _in_order(array: Any) -> Iterator[Any]:
 def request_for(pieces: Sequence[Piece]) -> list[Any]:
     """Arrays of bytes, each with an offset, a shape and the bounds of the part that is wanted."""
     request: list[Any] = []
-    for _, _, chunk, region in pieces:
-        shape = [*shape_of(chunk.region), chunk.dtype.itemsize]
+    for _, _, chunk, region, index, _ in pieces:
+        shape = [*chunk.shape, chunk.dtype.itemsize]
         if region != chunk.region:
-            bounds = [(axis.start, axis.stop) for axis in relative(region, chunk.region)]
+            bounds = [(axis.start, axis.stop) for axis in index]
             request.append([chunk.offset, shape, bounds])
             continue
         size, last = aligned(int(np.prod(shape))), request[-1] if request else None
