@@ -102,7 +102,8 @@ def _raw(move: Move) -> Any:
         # Not `numpy()`, after which torch could never resize or free the storage.
         if data.is_contiguous():
             whole: Any = span_at(data.data_ptr(), data.nbytes, data)
-            return np.ndarray(data.shape, stored.dtype, whole)[(*index, ...)]
+            array = np.ndarray(data.shape, stored.dtype, whole)
+            return array[(*index, ...)]
         strides = [stride * dtype.itemsize for stride in data.stride()]
         extent = dtype.itemsize + sum(map(operator.mul, strides, data.shape)) - sum(strides)
         memory: Any = span_at(data.data_ptr(), extent, data)
