@@ -249,6 +249,7 @@ def test_an_error_in_a_communicator_ends_the_graph_with_its_cause(workers, kind,
         assert graph.execute(1).get() == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("registered", [False, True])
 def test_a_death_releases_the_peer_and_the_graph_recovers(ray, workers, spawn, gate, registered):
     if registered:

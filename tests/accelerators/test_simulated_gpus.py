@@ -239,6 +239,7 @@ def test_a_death_inside_nccl_releases_the_other_member(ray, stages, spawn, ask, 
         assert ray.get(graph.execute(2)) == [4, 4]
 
 
+@pytest.mark.long
 def test_a_member_that_stays_inside_nccl_is_unusable_and_alive(
     ray, stages, spawn, ask, tmp_path, monkeypatch
 ):

@@ -282,6 +282,7 @@ FORK_RESTART_EXIT = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("has_own_ray", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_fork_shutdown_a_new_ray_and_exit(local_cluster, tmp_path, has_own_ray):
     connect = scripts.OWN_RAY if has_own_ray else scripts.joining(local_cluster)

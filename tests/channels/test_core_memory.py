@@ -307,6 +307,7 @@ def test_a_message_that_cannot_be_mapped_is_consumed_and_its_blocks_released():
     assert isolated(run_out_of_address_space) == "next 0"
 
 
+@pytest.mark.long
 def test_past_the_limit_on_leases_values_are_copied():
     def tag(i):
         return i.to_bytes(4, "big")

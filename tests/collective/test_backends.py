@@ -132,6 +132,7 @@ def pass_cupy_arrays(rank, name):
     return [host.tolist() for host in hosts]
 
 
+@pytest.mark.long
 def test_nccl_on_simulated_gpus(spawn, workers, name):
     with simulated_gpus():
         own, other, sharing = spawn(num_gpus=1), spawn(num_gpus=0.5), spawn(num_gpus=0.5)

@@ -240,6 +240,7 @@ def test_a_bad_list_of_members_creates_nothing(workers, name):
     assert not Declarations(name).store.keys()
 
 
+@pytest.mark.long
 def test_another_job_has_names_of_its_own_and_cannot_use_our_actors(
     ray, spawn, workers, name, tmp_path
 ):

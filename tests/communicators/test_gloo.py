@@ -201,6 +201,7 @@ def test_no_socket_or_native_thread_outlives_the_group(kind):
     leaks.eventually(lambda: held() == before)
 
 
+@pytest.mark.long
 def test_torch_is_needed_only_to_join():
     program = """if True:
         import sys

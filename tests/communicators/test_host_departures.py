@@ -264,6 +264,7 @@ _EXITS = """if True:
 """
 
 
+@pytest.mark.long
 @on_kinds(TWO_HOSTS, GLOO)
 def test_a_process_that_exits_with_calls_waiting_delivers_what_it_sent(kind, monkeypatch):
     monkeypatch.setenv("TENSORWIRE_ADDRESS", "127.0.0.1")

@@ -224,6 +224,7 @@ DRIVER = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fate", "name"), [("killed", "worker-1"), ("exits", "its-own"), ("shutdown", "worker-1")]
 )

@@ -78,6 +78,7 @@ def address_space(pid):
         return int(statm.read().split()[0]) * resource.getpagesize()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("who", ["actor", "driver"])
 def test_a_reader_that_cannot_map_a_message_fails_only_that_execution(plain, who):
     actor = plain()

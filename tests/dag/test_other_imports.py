@@ -33,6 +33,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("state", [BLOCKED, PARTIAL], ids=["blocked", "partial"])
 def test_a_graph_runs_while_torch_is_unusable(tmp_path, state):
     scripts.write(tmp_path, SLOW_TORCH, name="torch.py")

@@ -299,18 +299,18 @@ def test_calls_that_a_pause_holds_do_not_run_on_a_new_replica(members, journal, 
     with compiled(lambda inp: replicas.noting.bind(journal, inp)) as graph:
         refs = [graph.execute(order) for order in (gate, *range(8))]
         gate.wait_until_reached()
-        holds = graph._session.supervisor.holds
+        holds, processes = graph._session.supervisor.holds, graph._session.supervisor.processes
 
         def open_once_held():
             eventually(lambda: holds.below)
-            holds.is_still()  # which waits for the replica to answer
+            holds.is_still(processes)  # which waits for the replica to answer
             gate.open()
 
         opener = threads.start("test", open_once_held)
         with graph.paused(midway=True):
             before = journal.lines()
             graph.set_replicas(replicas, members[1:2])
-            eventually(holds.is_still)
+            eventually(lambda: holds.is_still(processes))
             assert journal.lines() == before
         opener.result(MAX_WAIT)
         assert [ref.get() for ref in refs] == ["passed", *range(8)]

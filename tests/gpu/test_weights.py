@@ -105,7 +105,8 @@ def load_with_ctrl_c(_actor, channel):
     )
     try:
         version = channel.load({"w": target})
-        time.sleep(10)
+        for _ in range(1000):
+            time.sleep(0.01)
     except KeyboardInterrupt:
         return version, target.cpu()
     finally:

@@ -136,6 +136,7 @@ def test_a_graph_goes_on_without_a_replica_that_is_cut_off(network, actors, ends
         leaks.eventually(lambda: a.process.pid in graph.map(range(10)))
 
 
+@pytest.mark.long
 def test_a_cut_in_large_messages_to_and_from_the_driver(network, actors, footprint):
     a, neighbour, b, _ = actors
     with InputNode() as size:

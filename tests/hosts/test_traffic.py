@@ -184,6 +184,7 @@ def test_no_memory_on_the_receiving_host_fails_one_execution(actors, from_an_act
         assert all(map(np.array_equal, graph.execute(large).get(MAX_WAIT), large))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("from_an_actor", [long(False), True])
 def test_a_huge_value_crosses_only_to_a_host_with_memory_for_it(actors, from_an_actor):
     poor, _, rich, _ = actors
@@ -216,6 +217,7 @@ def test_a_huge_value_reaches_one_host_while_the_next_is_paused(actors):
         assert [ref.get(MAX_WAIT) for ref in refs] == [OFFER_BYTES] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("from_an_actor", [False, long(True)])
 def test_a_reader_that_dies_before_it_answers_an_offer_fails_the_waiter(actors, from_an_actor):
     (doomed,) = actors_on(TWO)

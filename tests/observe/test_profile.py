@@ -191,6 +191,7 @@ def test_teardown_in_the_block_loses_nothing(workers, path):
     assert Trace(path).spans
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("long_stop_timeout")
 def test_a_death_in_the_block_loses_only_that_actors_track(ray, spawn, workers, path):
     graph = chain(workers[0].echo, spawn(max_restarts=1).obey)

@@ -335,6 +335,7 @@ def test_the_logs_intervals_double_and_begin_again_after_progress(monkeypatch):
     assert reports == [(0, 30), (0, 60), (0, 120), (0, 1000), (1, 30)]
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("long_stop_timeout")
 def test_status_after_a_death_recovery_and_teardown(ray, spawn, workers, long_answer_timeout):
     graph = chain(workers[0].echo, spawn(max_restarts=1).obey)

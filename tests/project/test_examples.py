@@ -10,6 +10,7 @@ from tests.support import scripts
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_the_recovery_example(local_cluster):
     printed = scripts.run_on(local_cluster, ROOT / "examples" / "recover.py")
     assert re.findall(r"^\d -> (\d+)$", printed, re.M) == ["0", "10", "20", "30", "40", "50"]

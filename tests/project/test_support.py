@@ -81,6 +81,7 @@ def test_the_leak_check_sees_a_child_that_was_idle_at_its_last_look():
         actor.end()
 
 
+@pytest.mark.long
 def test_the_leak_check_sees_an_actors_memory_and_not_rays_connection_to_it(local_cluster):
     def sockets():
         return {target for target in leaks.descriptors().values() if target.startswith("socket")}
