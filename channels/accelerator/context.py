@@ -32,9 +32,19 @@ def device_module(name: str) -> Any:
 
 
 def is_present(name: str) -> bool:
-    """Whether this process can put tensors on a device of this type."""
+    """Whether this process may put tensors on a device of this type."""
     module = getattr(import_module("torch"), name, None)
-    return module is not None and bool(getattr(module, "is_available", lambda: True)())
+    if module is None or was_given_none(name):
+        return False
+    return bool(getattr(module, "is_available", lambda: True)())
+
+
+def was_given_none(name: str) -> bool:
+    """Ray 2.50 hides the node's devices from such a worker. Ray 2.61 leaves them in its sight."""
+    try:
+        return current_host().assigned_devices(name) == {}
+    except RuntimeError:  # it was given some, and has chosen others
+        return False
 
 
 class AcceleratorContext:
@@ -51,6 +61,7 @@ class AcceleratorContext:
             )
         self._name = torch_module_name
         self._communicator_cls = communicator_cls
+        self._is_present = False
         if torch_module_name != "cpu":
             device_module(torch_module_name)
 
@@ -83,7 +94,9 @@ class AcceleratorContext:
         return len(self._indexes())
 
     def _has_devices(self) -> bool:
-        return self._name != "cpu" and is_present(self._name)
+        # Asking Ray is slow. It may give a worker devices later, but takes none away.
+        self._is_present = self._is_present or (self._name != "cpu" and is_present(self._name))
+        return self._is_present
 
     def _indexes(self) -> list[int]:
         if not self._has_devices():
@@ -181,7 +194,7 @@ def set_default_communicator(choose: Callable[[bool], type[Communicator]]) -> No
 def _has_gpus() -> bool:
     if not imported("torch") and not any(map(os.path.exists, _GPU_DRIVERS)):
         return False
-    if current_host().assigned_devices("cuda") == {}:
+    if was_given_none("cuda"):
         return False
     try:
         return is_present("cuda")

@@ -2,6 +2,7 @@
 
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tensorwire.channels import (
     register_accelerator_context,
     unregister_accelerator_context,
 )
+from tensorwire.channels.accelerator.context import arrival_device
 from tests.accelerators.test_edges import calls_on, edge
 from tests.support import scripts
 from tests.support.actors import MAX_WAIT, chain
@@ -136,6 +138,27 @@ def test_a_registration_that_an_actor_cannot_load_matters_only_if_it_is_needed(
         assert graph.execute(1).get(MAX_WAIT) == 1
     with pytest.raises(ModuleNotFoundError, match="no device module 'widget'"):
         edge(*workers[:2], "nccl")
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_an_actor_that_ray_gave_no_gpu_uses_none_that_it_can_see(ray, workers, is_registered):
+    def look():
+        with mock.patch.object(torch.cuda, "is_available", lambda: True):  # as on a node with GPUs
+            if is_registered:
+                register_accelerator_context("cuda", Rendezvous)
+            try:
+                context = AcceleratorContext.get()
+                devices = arrival_device("cuda"), arrival_device("gpu"), context.default_device()
+                return list(map(str, devices)), context.current_stream()
+            finally:
+                unregister_accelerator_context()
+
+    assert ray.get(workers[0].obey.remote(look)) == (["cpu"] * 3, None)
+
+
+def test_a_driver_uses_the_gpu_that_it_sees(ray, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert arrival_device("cuda") == arrival_device("gpu") == torch.device("cuda", 0)
 
 
 LOGICAL_GPUS = """
