@@ -73,6 +73,7 @@ def _checks(wanted_version: str | None, found: Callable[[str], Finding]) -> list
         Check("torch", given_gpus(gpus.torch), reinstall("torch")),
         Check("CuPy", given_gpus(gpus.cupy), gpus.INSTALL_CUPY),
         Check("NCCL", given_gpus(gpus.nccl), gpus.INSTALL_NCCL, ("CuPy",)),
+        Check("/dev/shm", given_gpus(gpus.shm), gpus.ENLARGE_SHM),
         Check("variables", variables.examine, software.INSTALL, ("tensorwire", "Ray", "C core")),
         Check("encryption", encryption.examine, encryption.ADVICE, ("tensorwire", "C core")),
         Check("self-test", _self_test, _SELF_TEST, ESSENTIALS),

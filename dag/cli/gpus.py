@@ -3,15 +3,24 @@
 import ctypes
 import os
 import re
+import shutil
+import sys
 from collections import Counter
 from glob import glob
 from importlib import import_module
+from importlib.metadata import distributions
 
-from .findings import Finding, describe, failed, ok, warning
+from .findings import Finding, describe, failed, ok, size, warning
 from .software import folder_of, release
 
-INSTALL_CUPY = "Install the one CuPy that suits your CUDA, as with `pip install cupy-cuda13x`."
-INSTALL_NCCL = "Install NCCL for your CUDA, as with `pip install nvidia-nccl-cu13`."
+INSTALL_CUPY = "Install one CuPy, cupy-cuda12x or cupy-cuda13x, to match `torch.version.cuda`."
+INSTALL_NCCL = (
+    "Install a CUDA build of torch, which brings NCCL. Only if you use no torch, install "
+    "nvidia-nccl-cu12 or nvidia-nccl-cu13, to match CuPy."
+)
+ENLARGE_SHM = "Enlarge /dev/shm, or start the container with `--shm-size=1g --ulimit memlock=-1`."
+#: NCCL's guide advises a size of 1 GB, of which other programs may use a part.
+_AMPLE_SHM = 512 << 20
 _THROUGH_HOST = "so tensors go between GPUs through host memory"
 _OLDEST_TORCH = (2, 4)
 _CUDA_ERROR_NO_DEVICE = 100
@@ -72,13 +81,25 @@ def torch(gpus: int) -> Finding:
     return ok(version, version=version)
 
 
+def _cuda_of_torch() -> int | None:
+    """The major version. The check of torch has imported it, unless it is missing or broken."""
+    version = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
+    return int(version.partition(".")[0]) if version else None
+
+
 def cupy(gpus: int) -> Finding:
     if not gpus:
         return ok(f"{'installed, but ' if folder_of('cupy') else ''}not needed without a GPU")
+    wanted = _cuda_of_torch()
+    advice = f"Run `pip install cupy-cuda{wanted}x`." if wanted else INSTALL_CUPY
     if not folder_of("cupy"):
-        return warning(f"not installed, {_THROUGH_HOST}", INSTALL_CUPY)
+        return warning(f"not installed, {_THROUGH_HOST}", advice)
     try:
         module = import_module("cupy")
+        built_for = module.cuda.driver.get_build_version() // 1000
+        if wanted and built_for != wanted:
+            summary = f"{module.__version__} is for CUDA {built_for}, and torch for CUDA {wanted}"
+            return warning(summary, f"Uninstall cupy-cuda{built_for}x. {advice}")
         module.cuda.runtime.getDeviceCount()
     except Exception as error:
         return warning(f"does not work, {_THROUGH_HOST}: {describe(error)}", INSTALL_CUPY)
@@ -96,9 +117,31 @@ def nccl(gpus: int) -> Finding:
     try:
         binding = import_module("cupy.cuda.nccl")
     except ImportError:
-        return warning("cannot be reached without CuPy", f"Fix CuPy first. {INSTALL_NCCL}")
+        return warning("cannot be reached without CuPy", "Fix CuPy first.")
+    if len(wheels := _nccl_wheels()) > 1:
+        summary = f"{' and '.join(wheels)} have overwritten each other's files"
+        advice = (
+            f"Run `pip uninstall {' '.join(wheels)}`. Then repeat the command that installed "
+            "torch, which restores its own."
+        )
+        return warning(summary, advice)
     if not binding.available:
         return warning(f"CuPy cannot find it, {_THROUGH_HOST}", INSTALL_NCCL)
     code = binding.get_version()
     version = f"{code // 10000}.{code // 100 % 100}.{code % 100}"
     return ok(version, version=version)
+
+
+def _nccl_wheels() -> list[str]:
+    names = (f"nvidia-nccl-cu{major}" for major in (12, 13))
+    return [name for name in names if any(distributions(name=name))]
+
+
+def shm(gpus: int) -> Finding:
+    if not gpus:
+        return ok("not needed without a GPU")
+    free = shutil.disk_usage("/dev/shm").free
+    if free < _AMPLE_SHM:
+        summary = f"only {size(free)} free, so NCCL may fail to connect"
+        return warning(summary, ENLARGE_SHM, free_bytes=free)
+    return ok(f"{size(free)} free for NCCL", free_bytes=free)

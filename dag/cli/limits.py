@@ -36,7 +36,7 @@ def memfd() -> Finding:
         file.truncate(mmap.PAGESIZE)
         with mmap.mmap(file.fileno(), 0) as mapping:
             mapping[0] = 1
-    return ok("works, so the size of /dev/shm does not matter")
+    return ok("works, so channels need no room in /dev/shm")
 
 
 def memory() -> Finding:

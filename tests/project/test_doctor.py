@@ -121,8 +121,19 @@ CUPY = """
     import sys
     from types import SimpleNamespace as Names
     __version__ = "14.0"
-    cuda = sys.modules["cupy.cuda"] = Names(runtime=Names(getDeviceCount=lambda: 2))
+    runtime, driver = Names(getDeviceCount=lambda: 2), Names(get_build_version=lambda: 13000)
+    cuda = sys.modules["cupy.cuda"] = Names(runtime=runtime, driver=driver)
     sys.modules["cupy.cuda.nccl"] = Names(available={}, get_version=lambda: 23207)
+"""
+
+
+CUDA_12_TORCH = """
+    from types import SimpleNamespace as Names
+    __version__, version, cuda = "2.8.0", Names(cuda="12.8"), Names(is_available=lambda: True)
+"""
+SHM = """
+import os
+os.statvfs = lambda _: os.statvfs_result((1, 1, {0}, {0}, {0}, 0, 0, 0, 0, 255))
 """
 
 
@@ -136,13 +147,23 @@ def test_what_a_gpu_lacks_is_a_warning(tmp_path):
     found = local(env=env)
     expect(found["GPUs"], "ok", "2 x Mock", "13.1")
     expect(found["torch"], "warning", "without CUDA")
-    expect(found["CuPy"], "warning", "not installed", "pip install cupy")
+    expect(found["CuPy"], "warning", "not installed", "cupy-cuda12x or cupy-cuda13x")
     expect(found["NCCL"], "warning", "without CuPy")
-    modules(tmp_path, sitecustomize=hide_ray, cupy=CUPY.format(False))
-    expect(local(env=env)["NCCL"], "warning", "cannot find", "nvidia-nccl")
-    modules(tmp_path, cupy=CUPY.format(True))
-    expect(local(env=env)["NCCL"], "ok", "2.32.7")
+    modules(tmp_path, sitecustomize=hide_ray + SHM.format(64 << 20), cupy=CUPY.format(False))
+    found = local(env=env)
+    expect(found["NCCL"], "warning", "cannot find", "torch, which brings NCCL")
+    expect(found["/dev/shm"], "warning", "64 MB", "--shm-size")
+    modules(tmp_path, sitecustomize=hide_ray + SHM.format(1 << 30), cupy=CUPY.format(True))
+    found = local(env=env)
+    expect(found["NCCL"], "ok", "2.32.7")
+    assert found["CuPy"]["status"] == found["/dev/shm"]["status"] == "ok"
     expect(local(env={**env, "NCCL_COMM_BLOCKING": "0"})["NCCL"], "failed", "Unset")
+    modules(tmp_path, torch=CUDA_12_TORCH)
+    for major in (12, 13):
+        (tmp_path / f"nvidia_nccl_cu{major}-2.27.7.dist-info").mkdir()
+    found = local(env=env)
+    expect(found["CuPy"], "warning", "for CUDA 13", "pip install cupy-cuda12x")
+    expect(found["NCCL"], "warning", "overwritten", "uninstall nvidia-nccl-cu12 nvidia-nccl-cu13")
 
 
 @pytest.mark.long

@@ -44,6 +44,12 @@ def test_every_folder_of_modules_is_a_declared_package():
     assert set(re.findall(r'"(.+?)"', declared[1])) == folders
 
 
+def test_each_cuda_has_an_extra_that_leaves_nccl_to_torch():
+    extras = dict(re.findall(r"^(\w+) = \[(.*?)\]$", (ROOT / "pyproject.toml").read_text(), re.M))
+    assert "cupy-cuda12x" in extras["cuda12"] and "cupy-cuda13x" in extras["cuda13"]
+    assert not [name for name, needs in extras.items() if "nccl" in needs]
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     """A repository of the working tree's files, with a wheel built from its sdist."""
