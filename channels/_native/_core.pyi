@@ -25,6 +25,8 @@ OPEN: int
 CLOSED: int
 BROKEN: int
 LEASE_MIN_BYTES: int
+#: What a slot holds.
+INLINE_BYTES: int
 # exec/mailbox.h explains these.
 BLOCK_BRIEF: int
 BLOCK_EXPANDS: int
@@ -83,6 +85,33 @@ class Latch:
 
     def set(self) -> None: ...
     def clear(self) -> None: ...
+
+class Window:
+    """What one end of a route between hosts has passed on, and how much of that is credited."""
+
+    count: int
+    credited: int
+
+@final
+class FastPath:
+    """A relay's work for short messages; py/fast_path.c has the rules. `sockets` is an epoll of the
+    connections, and `wakeups` an epoll of that, on which the relay sleeps."""
+
+    is_open: bool
+    #: Set when it has left bytes in a route's `unsent`.
+    has_unsent: bool
+    def __new__(cls, sockets: int, wakeups: int, relay: Notifier, /) -> FastPath: ...
+    @property
+    def is_taken(self) -> bool:
+        """Whether a waiter is watching the sockets."""
+    def serve(self, waiters: Notifier, read_rest: Callable[[], None] | None, /) -> None:
+        """A waiter that nothing can interrupt calls `read_rest`, in place of waking the relay."""
+    def set_routes(
+        self,
+        routes: tuple[tuple[int, bytearray, int, int, Window, RingReader | RingWriter], ...],
+        /,
+    ) -> None: ...
+    def close(self) -> None: ...
 
 @final
 class Arena:
@@ -155,6 +184,8 @@ class RingWriter:
     ) -> RingWriter: ...
     #: Whether a frame that is a lent block is sent itself, in place of a copy.
     takes_loans: bool
+    #: Whether its last reader is a relay, for which its notifier's `FastPath` may send.
+    is_relayed: bool
     def stage(self, message: _Message, /) -> PreparedMessage | bytes: ...
     def send(
         self, message: _Message | PreparedMessage, timeout: float | None = None, /
@@ -729,6 +760,9 @@ def create_arena(members: int, rings: tuple[tuple[int, tuple[int, ...]], ...], /
 
 def wait(sources: tuple[_Source, ...], timeout: float | None = None, /) -> int | None:
     """The index of the first ready source, or None on time-out."""
+
+def sleep(sources: tuple[_Source, ...], /) -> int:
+    """As `wait`, with no spinning first."""
 
 def linger(sources: tuple[_Source, ...], seconds: float, /) -> bool:
     """Wait without sleeping, and return whether a source is ready."""

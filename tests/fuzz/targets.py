@@ -10,13 +10,13 @@ import pickle
 import select
 import socket
 import struct
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 from unittest import mock
 
 import msgpack
 
-from tensorwire.channels._native._core import dump_plain
+from tensorwire.channels._native._core import FastPath, dump_plain, linger
 from tensorwire.channels.closing import CloseReason
 from tensorwire.channels.codec import Failure, decode, failures, wire
 from tensorwire.channels.control import framing
@@ -113,6 +113,23 @@ def _admit_little(size):
         raise MemoryError("over the limit")
 
 
+@contextmanager
+def _fast_path(reader, ring):
+    """Gives a function that lets the C core read what it will, as a waiter does."""
+    with select.epoll() as sockets, select.epoll() as wakeups, Ring() as idle:
+        sockets.register(reader.socket, select.EPOLLIN)
+        wakeups.register(sockets, select.EPOLLIN)
+        with closing(FastPath(sockets.fileno(), wakeups.fileno(), ring.notifiers[0])) as path:
+            path.serve(idle.notifiers[1], None)
+            path.set_routes(tuple(reader.fast_routes()))
+
+            def read():
+                path.is_open = reader.is_flushed and not reader.is_mid_message
+                linger((idle.reader,), 0)
+
+            yield read
+
+
 def receiver(data):
     """The stream of a data connection, in two parts, with enough after it to fill large frames."""
     parts = [data[: len(data) // 2], data[len(data) // 2 :], *[b"\xff" * (BLOCK // 2)] * 5]
@@ -120,10 +137,12 @@ def receiver(data):
     with writing, reading, Ring(admit=_admit_little) as ring:
         inbound = Inbound(0, ring.writer, 4)
         reader = Receiver(reading, [inbound])
-        with suppress(ValueError):
+        with suppress(ValueError), _fast_path(reader, ring) as read_short:
             for part in parts:
                 writing.sendall(part)
                 while select.select([reading], [], [], 0)[0]:
+                    if len(data) % 2:
+                        read_short()
                     reader.read()
         while (message := ring.reader.receive(0)) is not None:
             frames = list(map(bytes, message)) if isinstance(message, list) else [message]

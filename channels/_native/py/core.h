@@ -54,6 +54,8 @@ static inline void link_remove(Link *link) {
 
 #define KEPT_SUBSCRIPTIONS 4
 
+typedef struct FastPath FastPath;
+
 typedef struct {
     PyObject_HEAD
     Link link;
@@ -64,6 +66,7 @@ typedef struct {
     _Atomic uint64_t interruptions;
     int subscriptions[KEPT_SUBSCRIPTIONS];
     int subscription_count;
+    FastPath *fast_path; /* or NULL; it clears this before it goes */
 } Notifier;
 
 typedef struct {
@@ -102,6 +105,7 @@ typedef struct {
     uint64_t *sent_before; /* by slot: sent_bytes before that message */
     uint64_t budget_floor;
     char takes_loans; /* whether it sends a lent block itself, in place of a copy */
+    char is_relayed;  /* whether its last reader is the relay of its notifier's fast path */
 } RingWriter;
 
 typedef struct {
@@ -171,6 +175,15 @@ void notifier_interrupt(Notifier *notifier);
 tw_subscriber notifier_pin(Notifier *notifier);
 void notifier_unpin(Notifier *notifier, tw_subscriber subscriber);
 void notifiers_drop_after_fork(void);
+
+/* fast_path.c */
+extern PyTypeObject FastPath_Type, Window_Type;
+/* Returns whether it has taken all that was in the relay's rings. */
+bool fast_path_send(FastPath *path);
+/* Returns a descriptor for the caller to wait on in the relay's place, or -1. */
+int fast_path_take(FastPath *path);
+/* Reads first, if the descriptor was ready. Fails only if it may run Python code. */
+int fast_path_give_back(FastPath *path, bool has_input, bool may_run_python);
 
 /* descriptor.c */
 extern PyTypeObject Descriptor_Type;
@@ -261,6 +274,7 @@ int parse_deadline(PyObject *timeout, uint64_t *deadline);
 int check_arity(const char *name, Py_ssize_t count, Py_ssize_t least, Py_ssize_t most);
 Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadline);
 PyObject *wait_for_any(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *sleep_for_any(PyObject *module, PyObject *sources);
 PyObject *linger(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *arm(PyObject *module, PyObject *sources);
 

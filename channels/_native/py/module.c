@@ -27,6 +27,7 @@ static PyObject *after_fork_in_child(PyObject *Py_UNUSED(module), PyObject *Py_U
 static PyMethodDef functions[] = {
     {"create_arena", create_arena, METH_VARARGS, NULL},
     {"wait", METHOD(wait_for_any), METH_FASTCALL, NULL},
+    {"sleep", sleep_for_any, METH_O, NULL},
     {"linger", METHOD(linger), METH_FASTCALL, NULL},
     {"fail_step", METHOD(fail_step), METH_O, NULL},
     {"lends_actor", METHOD(lends_actor), METH_NOARGS, NULL},
@@ -71,7 +72,7 @@ static int find_main_thread(void) {
 static int populate(PyObject *module) {
     if (pthread_atfork(NULL, NULL, arenas_count_fork)) return PyErr_NoMemory(), -1;
     PyTypeObject *types[] = {
-        &Latencies_Type,    &ThreadUsage_Type,
+        &Latencies_Type,    &ThreadUsage_Type, &FastPath_Type,   &Window_Type,
         &Call_Type,         &CallQueue_Type,   &CallList_Type,
         &Arena_Type,        &Notifier_Type,    &Entry_Type,      &Latch_Type,
         &Lease_Type,        &ResultTable_Type, &RingReader_Type, &RingWriter_Type,
@@ -88,6 +89,7 @@ static int populate(PyObject *module) {
            PyModule_AddIntConstant(module, "OPEN", TW_OPEN) ||
            PyModule_AddIntConstant(module, "CLOSED", TW_CLOSED) ||
            PyModule_AddIntConstant(module, "BROKEN", TW_BROKEN) ||
+           PyModule_AddIntConstant(module, "INLINE_BYTES", TW_INLINE_BYTES) ||
            PyModule_AddIntMacro(module, LEASE_MIN_BYTES) || mailbox_add_constants(module) ||
            find_main_thread();
 }

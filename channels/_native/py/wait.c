@@ -13,7 +13,7 @@ unsigned long main_thread;
 typedef struct {
     tw_condition conditions[2]; /* the source's own, and an interruption of its notifier */
     tw_subscriber subscriber;
-    struct pollfd polled;
+    struct pollfd polled[2]; /* the source's own or its subscription, and a fast path's sockets */
     Arena *arena;
     Notifier *notifier;
 } SourceRoom;
@@ -26,6 +26,7 @@ typedef struct {
     size_t arena_count;
     size_t room, used; /* a mailbox may gain peers during a wait, and then need more */
     void *allocated;
+    FastPath *taken; /* whose sockets are the last descriptor */
     SourceRoom few[FEW_SOURCES];
 } Waiting;
 
@@ -147,8 +148,27 @@ static ActorLock *lock_to_lend(PyObject *const *sources, Py_ssize_t count) {
     return NULL;
 }
 
-/* When this returns a source, no Python code has run since it was found ready. */
-Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadline) {
+/* A thread that waits for messages from other hosts reads them itself, if nobody else is doing so.
+ * It has the sockets only while it is without the GIL, so no code of the user's can hold them up. */
+static void take_sockets(Waiting *self) {
+    self->taken = NULL;
+    for (size_t i = 0; i < self->set.subscriber_count && !self->taken; i++) {
+        FastPath *fast_path = self->notifiers[i]->fast_path;
+        int fd = fast_path ? fast_path_take(fast_path) : -1;
+        if (fd < 0) continue;
+        self->taken = fast_path;
+        self->set.polled[self->set.descriptor_count++] = (struct pollfd){fd, POLLIN, 0};
+    }
+}
+
+static int give_back_sockets(Waiting *self, bool may_run_python) {
+    if (!self->taken) return 0;
+    bool has_input = self->set.polled[self->set.descriptor_count - 1].revents;
+    return fast_path_give_back(self->taken, has_input, may_run_python);
+}
+
+static Py_ssize_t wait_for(PyObject *const *sources, Py_ssize_t count, uint64_t deadline,
+                           bool may_linger) {
     Waiting waiting;
     if (waiting_init(&waiting, sources, count)) return WAIT_FAILED;
     Py_ssize_t found;
@@ -169,18 +189,27 @@ Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadl
         Executor *executor = running_executor;
         if (executor) executor_blocks(executor);
         if (lent) actor_lock_lend(lent), has_lent = true;
+        take_sockets(&waiting);
         Py_BEGIN_ALLOW_THREADS
-        woken = (woken ? tw_wait : tw_sleep)(&waiting.set, stop);
+        woken = (woken && may_linger ? tw_wait : tw_sleep)(&waiting.set, stop);
         Py_END_ALLOW_THREADS
+        /* Only a wait that neither Ctrl-C nor the clock can end may read a long message. */
+        int failed = give_back_sockets(&waiting, stop == TW_FOREVER);
         if (executor) executor_wakes(executor);
         waiting_reset(&waiting);
-        if ((lent && actor_lock_take_back(lent)) || (takes_signals && PyErr_CheckSignals())) {
+        if (failed || (lent && actor_lock_take_back(lent)) ||
+            (takes_signals && PyErr_CheckSignals())) {
             found = WAIT_FAILED;
             break;
         }
     }
     waiting_end(&waiting);
     return found;
+}
+
+/* When this returns a source, no Python code has run since it was found ready. */
+Py_ssize_t wait_until(PyObject *const *sources, Py_ssize_t count, uint64_t deadline) {
+    return wait_for(sources, count, deadline, true);
 }
 
 static int check_sources(PyObject *sources) {
@@ -200,6 +229,13 @@ PyObject *wait_for_any(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
     return found == WAIT_TIMED_OUT ? Py_NewRef(Py_None) : PyLong_FromSsize_t(found);
 }
 
+PyObject *sleep_for_any(PyObject *Py_UNUSED(module), PyObject *sources) {
+    if (check_sources(sources)) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(sources);
+    Py_ssize_t found = wait_for(PySequence_Fast_ITEMS(sources), count, TW_FOREVER, false);
+    return found == WAIT_FAILED ? NULL : PyLong_FromSsize_t(found);
+}
+
 /* Lingers until `deadline`, or arms the sources if that is 0. Returns whether one is ready. */
 static PyObject *prepare(PyObject *sources, uint64_t deadline) {
     Waiting waiting;
@@ -209,9 +245,11 @@ static PyObject *prepare(PyObject *sources, uint64_t deadline) {
     while ((found = probe_all(&waiting, PySequence_Fast_ITEMS(sources), count)) == WAIT_TIMED_OUT) {
         bool changed;
         if (deadline) {
+            take_sockets(&waiting);
             Py_BEGIN_ALLOW_THREADS
             changed = tw_linger(&waiting.set, deadline);
             Py_END_ALLOW_THREADS
+            give_back_sockets(&waiting, false);
         } else {
             changed = tw_arm(&waiting.set);
         }

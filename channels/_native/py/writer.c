@@ -43,10 +43,17 @@ void writer_publish(RingWriter *self, PyObject *staged) {
     raise_floor(self);
 }
 
+static void wake_reader(RingWriter *self, uint32_t reader) {
+    if (tw_take_sleeper(&self->end.reader_asleep[reader]))
+        arena_notify_member(self->arena, self->end.ring->members[reader]);
+}
+
 void writer_wake_readers(RingWriter *self) {
-    for (uint32_t i = 0; i < self->end.ring->readers; i++)
-        if (tw_take_sleeper(&self->end.reader_asleep[i]))
-            arena_notify_member(self->arena, self->end.ring->members[i]);
+    uint32_t count = self->end.ring->readers - self->is_relayed;
+    for (uint32_t i = 0; i < count; i++) wake_reader(self, i);
+    if (!self->is_relayed || self->end.cursors[count].consumed == self->end.position) return;
+    FastPath *fast_path = arena_notifier(self->arena)->fast_path;
+    if (!fast_path || !fast_path_send(fast_path)) wake_reader(self, count);
 }
 
 static PyObject *send_staged(RingWriter *self, PyObject *staged, uint64_t deadline) {
@@ -131,6 +138,7 @@ static PyGetSetDef RingWriter_properties[] = {
 
 static PyMemberDef RingWriter_members[] = {
     {"takes_loans", T_BOOL, offsetof(RingWriter, takes_loans), 0, NULL},
+    {"is_relayed", T_BOOL, offsetof(RingWriter, is_relayed), 0, NULL},
     {0},
 };
 

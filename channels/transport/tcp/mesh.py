@@ -56,6 +56,7 @@ class NetworkMesh(Mesh):
         #: This process's attachment as a second party, which its relay reads and writes as.
         self._relay_mesh: Mesh | None = None
         self._relay: Relay[int] | None = None
+        self._has_fast_path = False
         self._has_left = Event()
         #: Held to shut down or close the sockets of the next two, which are by peer.
         self._lock = threading.Lock()
@@ -76,7 +77,9 @@ class NetworkMesh(Mesh):
                 self._relay_mesh = Mesh(spec.relay, descriptors[own:ends])
                 self._relay = Relay(self._report)
                 self._fill_relay(self._relay, self._relay_mesh, [r for r in routes if r.remote])
-                self.waits_in_core = False
+                if home is None:  # or else the notifier is not this mesh's alone
+                    self._relay.open_fast_path(self.notifier, self.party != spec.share.driver)
+                    self._has_fast_path = True
         except BaseException:
             self.leave()
             self.close()
@@ -146,7 +149,6 @@ class NetworkMesh(Mesh):
         if self._relay is not None and not self._has_left.is_set():
             try:
                 self._relay.start()
-                self.wait = self._relay.wait
             except RuntimeError as error:
                 self._report(self._some_peer, error)
 
@@ -157,7 +159,11 @@ class NetworkMesh(Mesh):
     def ring_writer(self, route: Route) -> Any:
         local = local_route(route, self._share.driver)
         ring = super().ring_writer(local) if local.readers else None
-        if not route.remote or self.party == self._share.driver:
+        if not route.remote:
+            return ring
+        if self.party == self._share.driver:
+            assert ring is not None
+            ring.is_relayed = self._has_fast_path
             return ring
         senders = {readers[0]: self._senders[readers[0]] for readers in route.remote}
         for sender in senders.values():

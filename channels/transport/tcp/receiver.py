@@ -9,22 +9,28 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._native._core import LEASE_MIN_BYTES, RingClosed, RingReader, RingWriter, wait
+from ..._native._core import (
+    INLINE_BYTES,
+    LEASE_MIN_BYTES,
+    RingClosed,
+    RingReader,
+    RingWriter,
+    Window,
+    wait,
+)
 from ...closing import CloseReason
 from ...codec import Failure
 from ...codec.references import drop_fetches
 from ...control.tls import TlsSocket
 from . import records
 
-#: These fit in a ring's slot, so sending them cannot fail for lack of memory.
-_SHORT_BYTES = 400
 _DECRYPT_BYTES = 1 << 18
 
 _logger = logging.getLogger("tensorwire")
 
 
 @dataclass(eq=False)
-class Inbound:
+class Inbound(Window):
     """One route, from a connection to a ring. What comes after the ring is shut is dropped."""
 
     route: int
@@ -39,8 +45,6 @@ class Inbound:
     consumer: RingReader | None = None
     #: What the ring has had no room for: prepared messages with their lengths, then any reason.
     backlog: deque[tuple[Any, int]] = field(default_factory=deque)
-    published: int = 0
-    credited: int = 0
     uncredited_bytes: int = 0
 
 
@@ -69,7 +73,15 @@ class Receiver:
         self._received = bytearray()
         self._filling: _Filling | None = None
         #: Credits and answers that the socket has had no room for.
-        self._unsent = b""
+        self._unsent = bytearray()
+        #: Set by each message that is not short.
+        self.has_read_long = False
+
+    def fast_routes(self) -> list[records.FastRoute]:
+        fd, routes = self.socket.fileno(), self._routes.values()
+        return [
+            records.FastRoute(fd, self._unsent, it.route, it.capacity, it, it.ring) for it in routes
+        ]
 
     @property
     def events(self) -> int:
@@ -113,11 +125,11 @@ class Receiver:
 
     def _send(self) -> None:
         try:
-            self._unsent = self._unsent[self.socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
+            del self._unsent[: self.socket.send(bytes(self._unsent), socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             pass
         except OSError:
-            self._unsent = b""  # reading finds the end, after all that was sent before it
+            self._unsent.clear()  # reading finds the end, after all that was sent before it
 
     def discard(self) -> None:
         """Let go of a message that will never be whole. The backlog can still be flushed."""
@@ -159,12 +171,12 @@ class Receiver:
                 self._begin(self._routes[route], kind, body)
 
     def _pass_short(self, data: bytes) -> bytes:
-        """The fast path, for whole small records that fit in their rings. Returns the rest."""
+        """Publishes whole, short messages while their rings have room. Returns the rest."""
         at, head = 0, records.HEAD
         while len(data) - at >= head.size:
             route, kind, length = head.unpack_from(data, at)
             inbound, end = self._routes.get(route), at + head.size + length
-            if kind != records.BYTES or length > _SHORT_BYTES or end > len(data):
+            if kind != records.BYTES or length > INLINE_BYTES or end > len(data):
                 break
             if not inbound or inbound.backlog:
                 break
@@ -177,6 +189,7 @@ class Receiver:
         message, lengths = (body, []) if kind == records.BYTES else records.decode(kind, body)
         total = records.HEAD.size + len(body) + sum(lengths)
         answer = records.ACCEPTED
+        self.has_read_long |= not records.is_short(message)
         try:
             prepared = inbound.ring.stage(message)
         except MemoryError as error:
@@ -250,13 +263,13 @@ class Receiver:
         except RingClosed:
             pass
         if inbound.consumer is None:
-            inbound.published += 1
+            inbound.count += 1
             inbound.uncredited_bytes += length
             # At half of either limit, so a writer that has reached one is sure to hear.
             is_due = 2 * inbound.uncredited_bytes >= records.WINDOW_BYTES
-            if is_due or 2 * (inbound.published - inbound.credited) >= inbound.capacity:
-                inbound.credited, inbound.uncredited_bytes = inbound.published, 0
-                self.reply(inbound.route, records.CREDIT, inbound.published)
+            if is_due or 2 * (inbound.count - inbound.credited) >= inbound.capacity:
+                inbound.credited, inbound.uncredited_bytes = inbound.count, 0
+                self.reply(inbound.route, records.CREDIT, inbound.count)
         return True
 
 

@@ -14,12 +14,14 @@ kind has the OFFERED bit, they wait for the reader's answer, and follow only if 
 
 A writer keeps within a window for each route, and a reader takes whatever comes. So a route
 whose readers are slow holds up no other, and a writer never waits on a full socket for long.
+
+_native/py/fast_path.c also reads and writes credits, and the records of short messages.
 """
 
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._native._core import LEASE_MIN_BYTES
+from ..._native._core import INLINE_BYTES, LEASE_MIN_BYTES, RingReader, RingWriter, Window
 from ...closing import CloseReason
 from ...codec import Message
 from ...control import framing
@@ -34,12 +36,30 @@ CREDIT, ACCEPTED, REFUSED, DELIVERED, CLOSE = range(4, 9)
 OFFER_BYTES = 256 << 20
 
 #: The window is the route's capacity in messages, and this much, though always two messages.
+#: Short messages count only towards the first.
 WINDOW_BYTES = 64 << 20
 MIN_WINDOW = 2
 
 
 class Tracked(list[Any]):
     """In transit. Its references are its final readers' to fetch."""
+
+
+class FastRoute(NamedTuple):
+    """One end of a route, as a `FastPath` needs it."""
+
+    fd: int
+    #: Where it leaves what the socket has had no room for.
+    unsent: bytearray
+    route: int
+    capacity: int
+    window: Window
+    ring: RingReader | RingWriter
+
+
+def is_short(message: Message) -> bool:
+    """Whether it fits in a ring's slot, so that passing it on needs no memory."""
+    return type(message) is bytes and len(message) <= INLINE_BYTES
 
 
 def encode(route: int, message: Message) -> tuple[list[Any], int]:

@@ -1,11 +1,13 @@
 """Moves messages between this process's rings and its data connections, in both directions.
 
-A thread of its own does that, whatever the rings' users are doing. But a reader that is idle in
-`wait` reads the sockets itself, which spares each message a change of threads.
+A thread of its own does that, whatever the rings' users are doing. But while it has nothing in
+hand, it opens a *fast path*: a thread that writes a short message sends it, and a thread that waits
+reads the sockets. That spares each message a change of threads.
 """
 
 import select
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -13,14 +15,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from ..._native._core import RingClosed, RingReader, wait
+from ..._native._core import FastPath, Notifier, RingClosed, RingReader, sleep, wait
 from ...closing import CloseReason
 from ...control.descriptors import explain, new_notifier
+from ...control.tls import TlsSocket
 from . import records
 from .receiver import Receiver
 from .sender import Sender
 
 _EVENTS = 64
+#: Long messages tend to come in runs, and would each have to be handed to the relay's thread. So
+#: after one, the thread does all the work for this many rounds, unless waiters can read them.
+_ROUNDS_AFTER_LONG = 16
+#: How long a waiter goes on reading a message, and waits for more of it, before the thread does.
+_READ_SECONDS = 0.002
 
 _Peer = TypeVar("_Peer", bound=Hashable)
 
@@ -58,7 +66,7 @@ class Outbound:
 
 
 class Relay(Generic[_Peer]):
-    """Its methods are for any thread, and none but `wait` blocks. Callbacks run on the relay's.
+    """Its methods are for any thread, and none blocks. Callbacks run on the relay's.
 
     `on_lost` is called for each connection that ends, even in good order, once all that came on it
     is in the rings. Its socket stays open until `drop` or `close`, so that the peer does not blame
@@ -74,23 +82,39 @@ class Relay(Generic[_Peer]):
         #: By descriptor, those that have not ended, with the events that they are polled for.
         self._open: dict[int, tuple[Sender | Receiver, int]] = {}
         self._unflushed: set[Sender | Receiver] = set()
+        self._mid_message: set[Sender | Receiver] = set()
         self._ended: dict[Sender | Receiver, Exception] = {}
         self._outbound: list[Outbound] = []
         #: The outbound rings whose windows have room, and whether that may have changed.
         self._sendable: tuple[RingReader, ...] = ()
         self._is_stale = False
         self._is_closed = False
-        #: The threads that may be using the descriptors.
-        self._users: set[int] = set()
+        self._is_running = False
+        self._has_fast_path = self._waiters_read_long = self._are_routes_stale = False
+        self._rounds_to_keep = 0
         with ExitStack() as on_error:
             self._sockets = on_error.enter_context(select.epoll())
-            #: What the thread sleeps on: the sockets, unless a reader has them, and the notifier.
+            #: What the thread sleeps on: the sockets, unless a waiter has them, and the notifier.
             self._wakeups = on_error.enter_context(select.epoll())
             self._wakeups.register(self._sockets, select.EPOLLIN)
             self._notifier = on_error.enter_context(closing(new_notifier()))
             self._subscription = on_error.enter_context(closing(self._notifier.subscribe()))
             self._wakeups.register(self._subscription, select.EPOLLIN)
+            self._fast_path = FastPath(
+                self._sockets.fileno(), self._wakeups.fileno(), self._notifier
+            )
+            on_error.callback(self._fast_path.close)
             self._descriptors = on_error.pop_all()
+
+    def open_fast_path(self, waiters: Notifier, reads_long: bool) -> None:
+        """Before `start`. It is for the threads that wait on rings of this notifier, and that write
+        those with `is_relayed`. Every route needs a window, and none may have a callback.
+
+        With `reads_long`, which is for a relay that only receives, a waiter reads any message, and
+        TLS too, unless Ctrl-C or a time-out could end its wait.
+        """
+        self._has_fast_path, self._waiters_read_long = True, reads_long
+        self._fast_path.serve(waiters, self._read_as_waiter if reads_long else None)
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="tensorwire-relay", daemon=True).start()
@@ -136,32 +160,8 @@ class Relay(Generic[_Peer]):
         """Drop every peer. Nothing may be added afterwards."""
         self._is_closed = True
         self.wake()
-        if not self._users:
-            self._leave()
-
-    def wait(self, sources: tuple[Any, ...]) -> int | None:
-        """As the core's, for one thread that Ctrl-C cannot reach."""
-        if (ready := wait(sources, 0)) is not None:
-            return ready
-        with self._lock:
-            takes_over = not (self._is_closed or self._unflushed or self._outbound)
-            if takes_over:
-                self._users.add(threading.get_ident())
-        if takes_over:
-            sockets, has_work = self._sockets.fileno(), False
-            try:
-                self._wakeups.modify(sockets, 0)
-                while not has_work:
-                    if (ready := wait((*sources, sockets))) != len(sources):
-                        return ready
-                    with self._lock:
-                        self._read()
-                        has_work = self._is_closed or bool(self._unflushed)
-                self.wake()
-            finally:
-                self._wakeups.modify(sockets, select.EPOLLIN)
-                self._leave()
-        return wait(sources)
+        if not self._is_running:
+            self._release()
 
     def _call_soon(self, call: Callable[[], None]) -> None:
         self._calls.append(call)
@@ -169,7 +169,7 @@ class Relay(Generic[_Peer]):
 
     def _run(self) -> None:
         with self._lock:
-            self._users.add(threading.get_ident())
+            self._is_running = True
         try:
             while not self._is_closed:
                 try:
@@ -177,21 +177,63 @@ class Relay(Generic[_Peer]):
                 except BaseException as error:
                     self._lose_all(explain(error) if isinstance(error, OSError) else error)
         finally:
-            self._is_closed = True
-            self._leave()
+            self._is_closed, self._is_running = True, False
+            self._release()
 
     def _serve(self) -> None:
         wakeups, may_have_input = self._wakeups.fileno(), True
         while not self._is_closed:
             with self._lock:
+                self._fast_path.is_open = False
                 rings = self._pump(may_have_input)
+                self._rounds_to_keep = max(self._rounds_to_keep - 1, 0)
+                # Spinning would only take a core from the fast path's users.
+                wait_for_any = sleep if self._reopen_fast_path() else wait
             # Rings come first, but cannot starve the sockets: their windows would fill.
-            if may_have_input := not rings or wait((*rings, wakeups)) == len(rings):
+            if may_have_input := not rings or wait_for_any((*rings, wakeups)) == len(rings):
                 self._sleep(0 if rings else -1)
+
+    def _reopen_fast_path(self) -> bool:
+        """Returns whether nothing is in hand, so that it could."""
+        is_busy = self._unflushed or self._mid_message or self._rounds_to_keep or self._is_stale
+        if is_busy or not self._has_fast_path or len(self._sendable) < len(self._outbound):
+            return False
+        if self._are_routes_stale:
+            self._are_routes_stale = False
+            self._fast_path.set_routes(self._fast_routes())
+        self._fast_path.is_open = True
+        return True
+
+    def _fast_routes(self) -> tuple[records.FastRoute, ...]:
+        routes = [end.fast_route(it.route, it.ring) for it in self._outbound for end in it.senders]
+        for end, _ in self._open.values():
+            if isinstance(end, Receiver) and not isinstance(end.socket, TlsSocket):
+                routes += end.fast_routes()
+        return tuple(routes)
+
+    def _read_as_waiter(self) -> None:
+        with self._lock:
+            if not self._fast_path.is_open:
+                return
+            self._fast_path.is_open = False
+            try:
+                self._read()
+                stop = time.monotonic() + _READ_SECONDS
+                while self._mid_message and time.monotonic() < stop:
+                    self._read(_READ_SECONDS)
+                self._reopen_fast_path()
+            finally:
+                if not self._fast_path.is_open:
+                    self.wake()
+
+    def _note_long_message(self) -> None:
+        if not self._waiters_read_long:
+            self._rounds_to_keep = _ROUNDS_AFTER_LONG
 
     def _lose_all(self, cause: BaseException) -> None:
         """Any of them may have missed a message. Peers that are added later are still served."""
         with self._lock:
+            self._fast_path.is_open = False
             for end in self._peers:
                 self._stop(end)
             self._unflushed.clear()
@@ -207,6 +249,9 @@ class Relay(Generic[_Peer]):
 
     def _pump(self, may_have_input: bool) -> list[Any]:
         """Do all that can be done now, and return the rings to wait for."""
+        if self._fast_path.has_unsent:
+            self._fast_path.has_unsent = False
+            self._unflushed.update(end for end, _ in self._open.values())
         while self._calls:
             self._calls.popleft()()
         if may_have_input:
@@ -217,15 +262,22 @@ class Relay(Generic[_Peer]):
         full = [ring for end in tuple(self._unflushed) for ring in self._flush(end)]
         return [*full, *self._sendable]
 
-    def _read(self) -> None:
-        for fd, _ in self._sockets.poll(0, _EVENTS):
+    def _read(self, timeout: float = 0) -> None:
+        for fd, _ in self._sockets.poll(timeout, _EVENTS):
             end = self._open[fd][0]
             try:
                 end.read()
             except (OSError, ValueError, MemoryError, RingClosed) as error:
                 self._end(end, error)
-            if type(end) is Sender:
+            if isinstance(end, Sender):
                 self._is_stale = True
+            elif end.has_read_long:
+                end.has_read_long = False
+                self._note_long_message()
+            if end.is_mid_message and fd in self._open:
+                self._mid_message.add(end)
+            else:
+                self._mid_message.discard(end)
             if not end.is_flushed:
                 self._unflushed.add(end)
 
@@ -236,11 +288,14 @@ class Relay(Generic[_Peer]):
             while all(sender.has_room(route) for sender in senders):
                 if (message := ring.receive(0)) is None:
                     return True
+                if not records.is_short(message):
+                    self._note_long_message()
                 for sender in senders:
                     sender.queue(route, message)
                     self._unflushed.add(sender)
         except RingClosed:
             self._outbound.remove(outbound)
+            self._are_routes_stale = True
             if outbound.why_shut is not None:
                 for sender in senders:
                     sender.queue_end(route, outbound.why_shut())
@@ -280,11 +335,14 @@ class Relay(Generic[_Peer]):
         self._peers[end] = peer
         self._sockets.register(end.socket, select.EPOLLIN)
         self._open[end.socket.fileno()] = end, select.EPOLLIN
+        self._are_routes_stale = True
+        if isinstance(end, Sender) and isinstance(end.socket, TlsSocket):
+            self._has_fast_path = False  # it cannot encrypt
 
     def _add_outbound(self, outbound: Outbound) -> None:
         if all(sender.socket.fileno() in self._open for sender in outbound.senders):
             self._outbound.append(outbound)
-            self._is_stale = True
+            self._is_stale = self._are_routes_stale = True
 
     def _request_close(self, receiver: Receiver, route: int) -> None:
         if receiver.socket.fileno() in self._open:
@@ -296,7 +354,8 @@ class Relay(Generic[_Peer]):
             self._sockets.unregister(end.socket)
         end.discard()
         self._outbound = [it for it in self._outbound if end not in it.senders]
-        self._is_stale = True
+        self._mid_message.discard(end)
+        self._is_stale = self._are_routes_stale = True
 
     def _end(self, end: Sender | Receiver, error: Exception) -> None:
         self._stop(end)
@@ -311,18 +370,17 @@ class Relay(Generic[_Peer]):
             del self._peers[end]
             end.socket.close()
 
-    def _leave(self) -> None:
-        """Once it is closed, the last user releases everything."""
+    def _release(self) -> None:
         with self._lock:
-            self._users.discard(threading.get_ident())
-            if self._users or not self._is_closed or self._sockets.closed:
+            if self._is_running or self._sockets.closed:
                 return
+            self._fast_path.is_open = False
             while self._calls:
                 self._calls.popleft()()
             self._outbound, self._sendable, self._on_lost = [], (), lambda *_: None
             for end in self._peers:
                 end.discard()
                 end.socket.close()
-            for held in (self._peers, self._open, self._unflushed, self._ended):
+            for held in (self._peers, self._open, self._unflushed, self._mid_message, self._ended):
                 held.clear()
             self._descriptors.close()

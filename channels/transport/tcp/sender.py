@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..._native._core import RingReader, Window
 from ...closing import CloseReason
 from ...codec import Message
 from ...control.tls import is_handshaking
@@ -17,13 +18,16 @@ _BUFFERS_PER_CALL = 512
 
 
 @dataclass
-class _Window:
+class _Window(Window):
     capacity: int | None
     on_reply: Callable[[int, int], None] | None
-    #: Of each message that has been queued and not credited.
-    lengths: deque[int] = field(default_factory=deque)
+    #: The number and the length of each message that is not short, until it is credited.
+    lengths: deque[tuple[int, int]] = field(default_factory=deque)
     total: int = 0
-    credited: int = 0
+
+    def forget_credited(self) -> None:
+        while self.lengths and self.lengths[0][0] < self.credited:
+            self.total -= self.lengths.popleft()[1]
 
 
 @dataclass
@@ -43,6 +47,8 @@ class Sender:
         self.socket = sock
         self._windows: dict[int, _Window] = {}
         self._unsent: list[Any] = []
+        #: What a fast path has begun to send. It comes before the rest.
+        self._begun = bytearray()
         self._offers: deque[_Offer] = deque()
         self._received = b""
 
@@ -54,15 +60,27 @@ class Sender:
 
     def has_room(self, route: int) -> bool:
         window = self._windows[route]
-        count = len(window.lengths)
+        if window.lengths:
+            window.forget_credited()  # a fast path takes credits too
+        count = window.count - window.credited
         return window.capacity is None or (
             count < window.capacity
             and (window.total < records.WINDOW_BYTES or count < records.MIN_WINDOW)
         )
 
+    def fast_route(self, route: int, ring: RingReader) -> records.FastRoute:
+        window = self._windows[route]
+        assert window.capacity is not None
+        fd = self.socket.fileno()
+        return records.FastRoute(fd, self._begun, route, window.capacity, window, ring)
+
     @property
     def is_flushed(self) -> bool:
-        return not (self._unsent or self._offers)
+        return not (self._unsent or self._offers or self._begun)
+
+    @property
+    def is_mid_message(self) -> bool:
+        return bool(self._received)
 
     @property
     def uncredited_bytes(self) -> int:
@@ -78,8 +96,10 @@ class Sender:
         """For a route that has room. The message must not change until it is flushed."""
         buffers, length = records.encode(route, message)
         window = self._windows[route]
-        window.lengths.append(length)
-        window.total += length
+        if not records.is_short(message):
+            window.lengths.append((window.count, length))
+            window.total += length
+        window.count += 1
         if length < records.OFFER_BYTES:
             self._append(buffers)
         else:
@@ -96,6 +116,9 @@ class Sender:
     def flush(self) -> bool:
         """Give the kernel what it will take, and return whether that was all."""
         unsent = self._unsent
+        if self._begun:
+            unsent.insert(0, bytes(self._begun))
+            self._begun.clear()
         while unsent:
             batch = unsent[:_BUFFERS_PER_CALL]
             try:
@@ -118,6 +141,7 @@ class Sender:
     def discard(self) -> None:
         """Let go of what is queued, when the connection has no further use."""
         self._unsent.clear()
+        self._begun.clear()
         self._offers.clear()
 
     def read(self) -> None:
@@ -140,10 +164,9 @@ class Sender:
 
     def _apply(self, route: int, window: _Window, kind: int, count: int) -> bool:
         """Returns whether the reply makes sense."""
-        if kind == records.CREDIT and 0 < count - window.credited <= len(window.lengths):
-            while window.credited < count:
-                window.total -= window.lengths.popleft()
-                window.credited += 1
+        if kind == records.CREDIT and window.credited < count <= window.count:
+            window.credited = count
+            window.forget_credited()
             return True
         is_answer = kind in (records.ACCEPTED, records.REFUSED)
         if is_answer and self._offers and self._offers[0].route == route:
