@@ -9,6 +9,8 @@ arrived: ContextVar[list[Any]] = ContextVar("arrived")
 #: Whether the value that is being decoded is only passed on. If this process lacks the device of
 #: one of its tensors, the next process then gets it there all the same.
 is_relayed: ContextVar[bool] = ContextVar("is_relayed", default=False)
+#: If the value that is being decoded must be ready for any stream, the streams to wait for.
+uploading: ContextVar[set[Any] | None] = ContextVar("uploading", default=None)
 
 
 @dataclass

@@ -63,6 +63,8 @@ class _Dumper(pickle.Pickler):
         self.chunks: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self.references: list[Any] = []
+        #: Those that are still copying GPU tensors into the buffers.
+        self.gpu_streams: set[Any] = set()
         self.delivery = AS_THEY_ARE
         self.check_host = False
         sink = SimpleNamespace(write=self.chunks.append)
@@ -101,6 +103,8 @@ class _Dumper(pickle.Pickler):
             if kind is sys.modules["numpy"].ndarray:
                 return lambda _, array: reduce(array)
             return lambda me, array: NotImplemented if kind in me.registered else reduce(array)
+        if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+            return _Dumper._reduce_cupy
         return None
 
     def _set_aside(self, reference: Any) -> Any:
@@ -108,7 +112,15 @@ class _Dumper(pickle.Pickler):
         return reference_at, (len(self.references) - 1,)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        return tensor_codec().reduce(tensor, self.delivery, self.registered)
+        return tensor_codec().reduce(tensor, self.delivery, self.registered, self.gpu_streams)
+
+    def _reduce_cupy(self, array: Any) -> Any:
+        device = self.delivery.carried_device
+        if device is None or device == "cpu" or type(array) in self.registered:
+            return NotImplemented
+        from . import cupy_arrays  # only now, as it imports torch
+
+        return cupy_arrays.reduce(array, device)
 
 
 @cache
@@ -129,6 +141,8 @@ def dump(value: Any, host: Host, delivery: Delivery, check_host: bool = False) -
     dumper.delivery = delivery
     dumper.check_host = check_host
     dumper.dump(value)
+    while dumper.gpu_streams:
+        dumper.gpu_streams.pop().synchronize()
     dumper.delivery = AS_THEY_ARE  # a spare must not keep the tensors that were set aside
     dumper.memo = {}  # clear_memo() would keep the table, and stay slow after one large value
     dumper.globals_ref = {}  # type: ignore[attr-defined]  # cloudpickle's own memo

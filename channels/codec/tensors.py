@@ -20,8 +20,8 @@ from torch._utils import _get_obj_state, _set_obj_state
 
 from .._native._core import Lease, copy_to, span_at
 from ..accelerator.context import arrival_device
-from . import wire
-from .delivery import Delivery, arrived_at, is_relayed
+from . import staging, wire
+from .delivery import Delivery, arrived_at, is_relayed, uploading
 
 _CPU = torch.device("cpu")
 _STOCK_PICKLING = (Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
@@ -72,7 +72,10 @@ class TensorCodec:
             and not _repeats_elements(tensor)
         )
 
-    def reduce(self, tensor: Tensor, delivery: Delivery, registered: Container[type]) -> Any:
+    def reduce(
+        self, tensor: Tensor, delivery: Delivery, registered: Container[type], streams: set[Any]
+    ) -> Any:
+        """What it gives is whole once the streams that it adds have been waited for."""
         kind, state = type(tensor), None
         if kind is not Tensor and _is_devices_own_class(tensor):
             kind = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor
@@ -87,7 +90,7 @@ class TensorCodec:
             if type(state) is dict and _BOUND_FOR in state:
                 state = {name: value for name, value in state.items() if name != _BOUND_FOR}
         with torch._C.DisableTorchFunctionSubclass():
-            rebuild, arguments = _reduce_elements(tensor, delivery)
+            rebuild, arguments = _reduce_elements(tensor, delivery, streams)
             if kind is not Tensor or tensor.requires_grad:
                 rebuild, arguments = _rebuild_as, (kind, tensor.requires_grad, rebuild, arguments)
         if state is None or (type(state) is dict and not state):
@@ -116,7 +119,9 @@ def _class_on(device: torch.device) -> type:
     return type(torch.empty(0, device=device))
 
 
-def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., Tensor], Any]:
+def _reduce_elements(
+    tensor: Tensor, delivery: Delivery, streams: set[Any]
+) -> tuple[Callable[..., Tensor], Any]:
     if _is_strided(tensor) and _lacks_memory(tensor):
         if not tensor._is_zerotensor():
             raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
@@ -124,8 +129,8 @@ def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., 
     if not delivery.keeps_shapes and _repeats_elements(tensor):
         rebuild, (base, *layout) = _reduce_repeating(tensor.detach())
         return rebuild, (_bound_like(tensor, base), *layout)
-    if delivery.device == "cpu" and not (tensor.is_cpu or tensor.is_meta):
-        tensor = tensor.detach().cpu()
+    if delivery.device == "cpu" and not (tensor.is_meta or tensor.layout in _SPARSE_PARTS):
+        tensor = _on_host(tensor, streams)
     if not _is_strided(tensor) or tensor.is_meta:
         return _reduce_unusual(_bound_like(tensor, tensor.detach()))  # type: ignore[no-any-return]
     if delivery.device == "default" and (target := tensor.__dict__.get(_BOUND_FOR)):
@@ -136,7 +141,15 @@ def _reduce_elements(tensor: Tensor, delivery: Delivery) -> tuple[Callable[..., 
     if tensor.is_cpu and delivery.device != "gpu":
         return _rebuild, _describe(tensor)
     target = "gpu" if delivery.device == "gpu" else tensor.device.type
-    return _rebuild_on, (target, *_describe(tensor.detach().cpu()))
+    return _rebuild_on, (target, *_describe(_on_host(tensor, streams)))
+
+
+def _on_host(tensor: Tensor, streams: set[Any]) -> Tensor:
+    if tensor.is_cpu:
+        return tensor
+    if tensor.device.type in staging.CUDA_TYPES and _is_strided(tensor):
+        return staging.download(_dense(tensor.detach()), streams)
+    return tensor.detach().cpu()
 
 
 def _bound_like(source: Tensor, tensor: Tensor) -> Tensor:
@@ -211,13 +224,18 @@ def _lacks_memory(tensor: Tensor) -> bool:
     return not tensor.data_ptr() or _is_freed(tensor)
 
 
-def _describe(tensor: Tensor) -> tuple[Any, ...]:
+def _dense(tensor: Tensor) -> Tensor:
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
     if not (tensor.is_contiguous() or _is_dense(tensor)):
         # As integers, because torch cannot copy some of its dtypes.
         dtype = tensor.dtype
         tensor = tensor.detach().view(_INTEGERS.get(dtype.itemsize, dtype)).contiguous().view(dtype)
+    return tensor
+
+
+def _describe(tensor: Tensor) -> tuple[Any, ...]:
+    tensor = _dense(tensor)
     memory = PickleBuffer(span_at(tensor.data_ptr(), tensor.nbytes, tensor))
     return memory, _name(tensor.dtype), tuple(tensor.shape), tensor.stride()
 
@@ -253,7 +271,9 @@ def _rebuild_view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]
 
 
 def _rebuild_on(device_type: str, *description: Any) -> Tensor:
-    tensor = _rebuild(*description).to(arrival_device(device_type))
+    device = arrival_device(device_type)
+    if (tensor := staging.upload(device, uploading.get(), *description)) is None:
+        tensor = _rebuild(*description).to(device)
     if is_relayed.get() and tensor.is_cpu:
         tensor.__dict__[_BOUND_FOR] = device_type
     return tensor

@@ -9,7 +9,7 @@ from .._native._core import LEASE_MIN_BYTES, dump_plain
 from ..imported import imported
 from ..platform import current_host
 from . import wire
-from .delivery import AS_THEY_ARE, Delivery
+from .delivery import AS_THEY_ARE, Delivery, uploading
 from .failures import Failure
 from .pickling import HostChanged, Pickled, dump, reference_at, tensor_codec
 from .references import Fetchable, Registered, drop_fetches, expire, ref_key_frame, release_dropped
@@ -138,9 +138,19 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(stream: Any, buffers: list[Any], references: list[Any]) -> Any:
+    """Its GPU tensors are ready for any stream. Constants, and values whose references must be
+    fetched, are often loaded by another thread than their user's."""
     unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
     unpickler.references = references
-    return unpickler.load()
+    gpu_streams: set[Any] = set()
+    token = uploading.set(gpu_streams)
+    try:
+        value = unpickler.load()
+    finally:
+        uploading.reset(token)
+    for gpu_stream in gpu_streams:
+        gpu_stream.synchronize()
+    return value
 
 
 @dataclass(frozen=True)

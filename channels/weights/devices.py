@@ -1,4 +1,4 @@
-"""Copies between an accelerator and segments, through two blocks of pinned host memory.
+"""Copies between an accelerator and segments, through two blocks of the pinned memory.
 
 While the device copies to or from one block, the processor fills or empties the other. The copies
 go on the caller's current stream, after the work that is queued there.
@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._native._core import copy_arrays
+from ..accelerator import pinned
 from ..accelerator.context import device_module
+from ..accelerator.pinned import BLOCK_BYTES
 from ..regions import as_index, share_out, whole
 from .dtypes import Dtype
 from .layouts import aligned
-
-BLOCK_BYTES = 32 << 20
 
 #: A tensor on a device, its place in a segment, and the dtype that it has there.
 Staged: TypeAlias = tuple[Any, Any, Dtype]
@@ -32,6 +32,8 @@ class _Batch(NamedTuple):
     #: Each place in the block with its place in the segment.
     on_host: list[tuple[Any, Any]]
     copied: Any
+    #: Keeps others from the block.
+    holder: pinned.Place | None
 
 
 def steps(moves: list[Staged], copy: Callable[..., None]) -> list[Callable[[], None]]:
@@ -50,34 +52,47 @@ def _cut(tensor: Any, stored: Any, dtype: Dtype) -> Iterator[Staged]:
 
 
 def _batches(device: Any, moves: list[Staged]) -> list[_Batch]:
-    torch, module = import_module("torch"), device_module(device.type)
+    module = device_module(device.type)
     size = min(BLOCK_BYTES, sum(aligned(stored.nbytes) for _, stored, _ in moves))
-    blocks: list[Any] = []
+    blocks: list[tuple[Any, pinned.Place | None]] = []
     batches: list[_Batch] = []
     used = size
     for tensor, stored, dtype in moves:
         if used + stored.nbytes > size:
             if len(blocks) < 2:
-                blocks.append(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
-            batches.append(_Batch([], [], module.Event()))
+                blocks.append(_block(size))
+            block, holder = blocks[len(batches) % 2]
+            batches.append(_Batch([], [], module.Event(), holder))
             used = 0
-        place = blocks[(len(batches) - 1) % 2][used : used + stored.nbytes]
+        place = block[used : used + stored.nbytes]
         batches[-1].on_device.append((tensor, place.view(dtype.in_torch).view(stored.shape)))
         batches[-1].on_host.append((np.ndarray(stored.shape, stored.dtype, place.numpy()), stored))
         used += aligned(stored.nbytes)
     return batches
 
 
+def _block(size: int) -> tuple[Any, pinned.Place | None]:
+    """With ordinary memory the same copies are right, but the host may wait for each."""
+    if (place := pinned.take(size)) is not None:
+        return place.bytes, place
+    torch = import_module("torch")
+    return torch.empty(size, dtype=torch.uint8, device="cpu"), None
+
+
 def download(device: Any, batches: list[_Batch]) -> None:
     stream = device_module(device.type).current_stream(device)
-    for batch, before in zip([*batches, None], [None, *batches], strict=True):
-        if batch is not None:
-            for tensor, pinned in batch.on_device:
-                pinned.copy_(tensor, non_blocking=True)
-            batch.copied.record(stream)
-        if before is not None:
-            before.copied.synchronize()
-            copy_arrays(tuple((stored, pinned) for pinned, stored in before.on_host))
+    try:
+        for batch, before in zip([*batches, None], [None, *batches], strict=True):
+            if batch is not None:
+                for tensor, place in batch.on_device:
+                    place.copy_(tensor, non_blocking=True)
+                batch.copied.record(stream)
+            if before is not None:
+                before.copied.synchronize()
+                copy_arrays(tuple((stored, place) for place, stored in before.on_host))
+    except BaseException:
+        stream.synchronize()  # before others get the blocks
+        raise
 
 
 def upload(device: Any, batches: list[_Batch]) -> None:
@@ -88,8 +103,8 @@ def upload(device: Any, batches: list[_Batch]) -> None:
             if number >= 2:
                 batches[number - 2].copied.synchronize()
             copy_arrays(tuple(batch.on_host))
-            for tensor, pinned in batch.on_device:
-                tensor.copy_(pinned, non_blocking=True)
+            for tensor, place in batch.on_device:
+                tensor.copy_(place, non_blocking=True)
             batch.copied.record(stream)
     finally:
         stream.synchronize()

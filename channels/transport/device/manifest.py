@@ -2,7 +2,7 @@
 
 The message is the value's ordinary one, with those tensors left out, and two more kinds of frame
 at its end: any that the transport adds, then the manifest. A lone tensor needs no ordinary
-message, and a Failure has nothing else.
+message, and a Failure has nothing else. CuPy arrays go as tensors (codec/cupy_arrays.py).
 
     manifest   MANIFEST tag, msgpack [[dtype, shape] for each tensor or nil, extra frames, note]
 """
@@ -52,7 +52,7 @@ class Splitter:
 
     def split(self, value: Any, copies: bool = False) -> Split:
         is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-        if self._direct_return and not is_tensor:
+        if self._direct_return and not (is_tensor or _is_cupy_array(value)):
             raise ValueError(
                 f"direct_return=True promises one tensor, but this is a {type(value).__name__}"
             )
@@ -81,6 +81,10 @@ class Splitter:
         """Once its message has been sent."""
         if self._static_shape:
             self.fixed_layout = layout
+
+
+def _is_cupy_array(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def _packed_copy(tensor: Any) -> Any:

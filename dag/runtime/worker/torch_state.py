@@ -71,8 +71,9 @@ def follow(torch: Any, before: dict[Any, Any], after: dict[Any, Any], inference:
     for key, stream in changed.items():
         if type(key) is tuple:
             module = key[1]
-            if key in before:  # a value that has just arrived is ready only on the old one
-                stream.wait_stream(module.current_stream())
+            # A value that has just arrived is ready only on the old one.
+            if (old := module.current_stream(stream.device)) != stream:
+                stream.wait_stream(old)
             module.set_device(stream.device)
             module.set_stream(stream)
 
