@@ -5,20 +5,14 @@ only allocates, moves data in and out, and makes up for where CuPy differs.
 """
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from ..channels import AcceleratorContext
 from ..channels.accelerator.context import is_plain_cpu
-from ..channels.regions import Shape
-
-#: Of each array in a device buffer, in bytes. No dtype needs more.
-_ALIGNMENT = 16
 
 
 class Backend:
@@ -66,7 +60,7 @@ class Backend:
 
 
 class CupyBackend(Backend):
-    """CuPy works on its own current stream and pool of memory, and edges on torch's."""
+    """CuPy, on one GPU."""
 
     is_gpu = True
 
@@ -91,7 +85,9 @@ class CupyBackend(Backend):
         if isinstance(value, self.xp.ndarray):
             return self.xp.asarray(value)  # which copies from another GPU
         if isinstance(value, self._torch.Tensor) and value.is_cuda:
-            return self._copy_of(value.detach().resolve_conj().resolve_neg().to(self._device))
+            from ..channels.codec.cupy_arrays import copy_of  # only now, as it imports torch
+
+            return copy_of(value.detach().resolve_conj().resolve_neg().to(self._device))
         return self.from_host(as_host_array(value))
 
     def lend(self, operand: Any) -> Any:
@@ -131,34 +127,6 @@ class CupyBackend(Backend):
         own(*operands, *results, casting="unsafe")
         for output, result in zip(outputs, results, strict=True):
             np.copyto(output, result, where=self.adopt(options["where"]))
-
-    def pack(self, arrays: Sequence[Any]) -> tuple[Any, list[tuple[Shape, Any]]]:
-        """One snapshot of bytes, so any dtype can take NCCL, and in one call. It is a tensor, which
-        edges keep on the device, in torch's own memory, which they can keep from early reuse."""
-        kinds = [(array.shape, array.dtype) for array in arrays]
-        size = sum(_padded(array.nbytes) for array in arrays)
-        tensor = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
-        with self._lent(tensor) as buffer:
-            for place, array in zip(_carve(buffer, kinds), arrays, strict=True):
-                place[...] = array
-        return tensor, kinds
-
-    def unpack(self, packed: tuple[Any, list[tuple[Shape, Any]]]) -> list[Any]:
-        return _carve(self._copy_of(packed[0]), packed[1])
-
-    def _copy_of(self, tensor: Any) -> Any:
-        with self._lent(tensor) as array:
-            return array.copy()
-
-    @contextmanager
-    def _lent(self, tensor: Any) -> Iterator[Any]:
-        """CuPy's view of a tensor. In DLPack the taker's stream waits for the giver's, so giving it
-        back keeps torch from reading or reusing the memory before CuPy has finished."""
-        array = self.xp.from_dlpack(tensor)
-        try:
-            yield array
-        finally:
-            self._torch.from_dlpack(array)
 
 
 def _cast_for_loop(
@@ -205,19 +173,6 @@ def check_dtype(dtype: Any) -> np.dtype[Any]:
     return found if found.isnative else found.newbyteorder("=")
 
 
-def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def _carve(buffer: Any, kinds: Sequence[tuple[Shape, Any]]) -> list[Any]:
-    arrays, start = [], 0
-    for shape, dtype in kinds:
-        size = prod(shape) * dtype.itemsize
-        arrays.append(buffer[start : start + size].view(dtype).reshape(shape))
-        start += _padded(size)
-    return arrays
-
-
 def choose() -> Backend:
     """CuPy in an actor that Ray has given a GPU, and NumPy elsewhere."""
     if is_plain_cpu():
@@ -230,5 +185,5 @@ def choose() -> Backend:
     except ImportError as error:
         raise ImportError(
             "this actor has a GPU, where chunks are CuPy arrays, but CuPy cannot be imported; "
-            "install tensorwire[cupy]"
+            "install tensorwire[cuda12] or tensorwire[cuda13]"
         ) from error

@@ -58,7 +58,6 @@ def compile_stages(
                 label = label_of(position)
                 latest[device], *sent = _bind(device, label, stage, latest[device], *own.values())
                 for receiver, payload in zip(receivers[device], sent, strict=True):
-                    # Only a GPU's payload is a snapshot, and a hinted send can be put off.
                     if stays_on_gpu((device, receiver)):
                         payload.with_tensor_transport()
                     in_transit.setdefault(receiver, {})[device.number] = payload

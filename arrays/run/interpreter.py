@@ -145,8 +145,8 @@ class Interpreter:
     def send(self, receiver: int, views: Sequence[View], stays_on_gpu: bool) -> None:
         arrays = self._read_all(views)
         self._sent_bytes += sum(array.nbytes for array in arrays)
-        if stays_on_gpu:
-            self._outbox[receiver] = self._backend.pack(arrays)
+        if stays_on_gpu:  # with an axis more, since CuPy's pickle of a 0-d array loses -0.0's sign
+            self._outbox[receiver] = [array[None] for array in arrays]
         else:
             self._outbox[receiver] = list(map(self._for_sending, arrays))
 
@@ -156,11 +156,8 @@ class Interpreter:
 
     def receive(self, sender: int, names: Sequence[Name], stays_on_gpu: bool) -> None:
         payload = self._inbox.pop(sender)
-        arrays = (
-            self._backend.unpack(payload) if stays_on_gpu else map(self._backend.from_host, payload)
-        )
-        for name, array in zip(names, arrays, strict=True):
-            self._keep(name, array)
+        for name, array in zip(names, payload, strict=True):
+            self._keep(name, self._backend.from_host(array[0, ...] if stays_on_gpu else array))
 
     def reply(self, view: View) -> None:
         self._replies.append(self._for_sending(self._read(view)))

@@ -1,12 +1,14 @@
 """Stands in for CuPy's arrays on the simulated GPU, and refuses what CuPy 14 refuses.
 
-NumPy computes, in simulated memory and on the default stream, so a race with torch's stream is a
+NumPy computes, in simulated memory and on CuPy's current stream, so a race with torch's stream is a
 violation. As much as needs no device is CuPy's own: the dispatch of ufuncs, their choice of a loop,
 `where`, `clip`, the flags, and an ElementwiseKernel's parameters and types.
 """
 
 import math
 import sys
+import threading
+from functools import partial
 from types import SimpleNamespace
 
 import cupy
@@ -18,21 +20,106 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tensorwire.arrays import backends
 from tensorwire.channels import AcceleratorContext
-from tensorwire.channels.testing import memory
-from tensorwire.channels.testing.tensor import _access, _host_view
+from tensorwire.channels.testing import gpus, memory, streams
+from tensorwire.channels.testing.tensor import SimTensor, _access, _host_view
 
 _dispatcher = _ndarray_base.__new__(_ndarray_base)
+_cupys_array = cupy.ndarray
 _WEAK = (int, float, complex)
-cuda = SimpleNamespace(
-    Device=lambda index: SimpleNamespace(use=lambda: torch.cuda.set_device(index))
-)
+_LEGACY, _PER_THREAD = 1, 2
+#: The name of each kernel and copy.
+launches = []
+cuda = cupy.cuda
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        #: By device.
+        self.current, self.own_default = {}, {}
+        self.entered = []
+
+
+_thread = _Thread()
+
+
+class Device:
+    """The current device is CUDA's, and so the same as torch's."""
+
+    def __init__(self, device=None):
+        self.id = gpus.index_of(device)
+        self._context = torch.cuda.device(self.id)
+
+    def use(self):
+        torch.cuda.set_device(self.id)
+
+    def __enter__(self):
+        self._context.__enter__()
+
+    def __exit__(self, *_):
+        self._context.__exit__()
+
+
+class Stream:
+    """Unlike CUDA's, it never waits for the legacy default stream, as if it were non-blocking."""
+
+    def __init__(self, null=False, non_blocking=False, ptds=False):
+        self.device_id = -1 if null or ptds else gpus.current.index
+        self.ptr = 0 if null else _PER_THREAD if ptds else torch.cuda.Stream().cuda_stream
+
+    def __eq__(self, other):
+        return self.ptr == other.ptr
+
+    def use(self):
+        if self.device_id not in (-1, gpus.current.index):
+            raise RuntimeError("this stream was made on another device than the current one")
+        _thread.current[gpus.current.index] = self
+        return self
+
+    def __enter__(self):
+        _thread.entered.append(get_current_stream())
+        return self.use()
+
+    def __exit__(self, *_):
+        _thread.entered.pop().use()
+
+    def record(self):
+        return _simulated(self.ptr).record_event()
+
+    def wait_event(self, event):
+        _simulated(self.ptr).wait_event(event)
+
+    def synchronize(self):
+        _simulated(self.ptr).synchronize()
+
+
+Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
+
+
+def get_current_stream():
+    return _thread.current.get(gpus.current.index, Stream.null)
+
+
+def _simulated(pointer=None):
+    pointer, index = get_current_stream().ptr if pointer is None else pointer, gpus.current.index
+    if pointer != _PER_THREAD:
+        return streams.from_handle(0 if pointer == _LEGACY else pointer, index)
+    if index not in _thread.own_default:
+        _thread.own_default[index] = torch.cuda.Stream()
+    _thread.own_default[index].wait_stream(torch.cuda.default_stream())
+    return _thread.own_default[index]
 
 
 def install(_actor):
     """For good, in an actor that simulates a GPU."""
     device = AcceleratorContext.get().default_device()
     backends.choose = lambda: backends.CupyBackend(device, sys.modules[__name__])
-    torch.from_dlpack = _to_torch
+    SimTensor.__dlpack__ = _export_tensor
+    for own in (ndarray, empty, asarray, copyto, from_dlpack):
+        setattr(cupy, own.__name__, own)
+    for own in (Device, Stream, get_current_stream):
+        setattr(cuda, own.__name__, own)
+    cuda.runtime.getDevice = torch.cuda.current_device
+    cuda.driver.ctxGetCurrent = lambda: 1
 
 
 def __getattr__(name):
@@ -42,10 +129,17 @@ def __getattr__(name):
     return found
 
 
-def _launch(name, reads=(), writes=()):
-    accesses = [_access(one._owner, False) for one in reads if isinstance(one, ndarray)]
-    accesses += [_access(one._owner, True) for one in writes]
-    memory.enqueue(torch.cuda.default_stream(), f"CuPy's {name}", accesses)
+def _launch(name, reads=(), writes=(), action=None):
+    """Without an action, the caller does the work, and so waits for transfers into its operands."""
+    used = [(one, False) for one in reads if isinstance(one, ndarray)]
+    used += [(one, True) for one in writes]
+    if any(one.device.id != gpus.current.index for one, _ in used):
+        raise ValueError(f"an array of {name} is on another device than the current one")
+    launches.append(name)
+    accesses = [_access(one._owner, writes) for one, writes in used]
+    memory.enqueue(_simulated(), f"CuPy's {name}", accesses)
+    if action:
+        action()
 
 
 def _values(operand):
@@ -72,8 +166,8 @@ def _computed(function, *operands, **options):
 def empty(shape, dtype=float):
     dtype, shape = np.dtype(dtype), shape if isinstance(shape, tuple) else (shape,)
     if dtype.char not in "?bhilqBHILQefdFDV":
-        cupy.empty(0, dtype)  # raises before it needs a device
-    with torch.cuda.stream(torch.cuda.default_stream()):
+        _cupys_array(0, dtype)  # raises before it needs a device
+    with torch.cuda.stream(_simulated()):  # its pool reuses memory for that stream alone
         owner = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cuda")
     return ndarray(_host_view(owner).numpy().view(dtype).reshape(shape), owner)
 
@@ -97,25 +191,33 @@ def asarray(value):
     return result
 
 
-def from_dlpack(tensor):
-    if not tensor.is_cuda or tensor.requires_grad or tensor.is_conj():
-        raise BufferError("DLPack cannot take this tensor to CuPy")
-    torch.cuda.default_stream().wait_stream(torch.cuda.current_stream())
+def _export_tensor(tensor, *, stream=-1):
+    """With torch's refusals. The capsule is a list, which its taker empties."""
+    if tensor.requires_grad or tensor.is_conj() or tensor.device.index != gpus.current.index:
+        raise BufferError("torch does not export this tensor, or not with this device current")
+    if stream in (0, _PER_THREAD):
+        raise BufferError(f"torch does not take stream {stream}")
+    if stream != -1:
+        _simulated(stream or _LEGACY).wait_stream(torch.cuda.current_stream())
+    return [tensor]
+
+
+def from_dlpack(source):
+    if isinstance(source, torch.Tensor):
+        if not source.is_cuda:
+            raise TypeError("CuPy imports no tensor from the host")
+        with Device(source.device.index):
+            source = source.__dlpack__(stream=get_current_stream().ptr or _LEGACY)
+    tensor = source.pop()
     return ndarray(_host_view(tensor).numpy(), tensor)
 
 
-def _to_torch(array):
-    torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
-    if _host_view(array._owner).numpy().__array_interface__ != array._host.__array_interface__:
-        raise NotImplementedError("the stand-in gives torch only whole buffers")
-    return array._owner
-
-
-def _copyto(dst, src, casting="same_kind", where=None):
+def copyto(dst, src, casting="same_kind", where=None):
     if not isinstance(dst, ndarray):
         raise TypeError("only get() copies to the host")
-    _launch("copyto", [src, where], [dst])
-    np.copyto(dst._host, _values(src), casting, True if where is None else _values(where))
+    mask = True if where is None else _values(where)
+    copy = partial(np.copyto, dst._host, _values(src), casting, mask)
+    _launch("copyto", [src, where], [dst], copy)
 
 
 def _isclose(a, b, rtol=1e-5, atol=1e-8, equal_nan=False):
@@ -123,7 +225,7 @@ def _isclose(a, b, rtol=1e-5, atol=1e-8, equal_nan=False):
 
 
 _FUNCTIONS = {
-    np.copyto: _copyto,
+    np.copyto: copyto,
     np.where: cupy.where,
     np.clip: cupy.clip,
     np.isclose: _isclose,
@@ -187,13 +289,20 @@ class ndarray(NDArrayOperatorsMixin):
         self.shape, self.strides, self.dtype = host.shape, host.strides, host.dtype
         self.ndim, self.size = host.ndim, host.size
         self.itemsize, self.nbytes = host.itemsize, host.nbytes
+        self.device = SimpleNamespace(id=owner.device.index)
         self.flags = Flags(host.flags.c_contiguous, host.flags.f_contiguous, base is None)
 
     def __array__(self, *_, **__):
         raise TypeError("a device array becomes NumPy's only by get()")
 
     def __reduce__(self):
-        raise TypeError("pickling would take a device array through the host")
+        return asarray, (self.get(),)
+
+    def __dlpack__(self, *, stream=None):
+        if stream == 0 or not isinstance(stream, (int, type(None))):
+            raise ValueError(f"DLPack has no stream {stream!r}")
+        if stream != -1:
+            _simulated(stream or _LEGACY).wait_stream(_simulated())
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         if ufunc is np.matmul and not options:
@@ -222,14 +331,15 @@ class ndarray(NDArrayOperatorsMixin):
                 raise ValueError("a host array cannot be assigned to a device array")
             is_cleared = value == 0 and place.flags.c_contiguous
             value = self.dtype.type(0) if is_cleared else value[()]
-        _copyto(place, value, "unsafe")
+        copyto(place, value, "unsafe")
 
     def __bool__(self):
         return bool(self.get())
 
     def get(self):
-        _launch("copy to the host", [self])
-        torch.cuda.default_stream().synchronize()
+        with Device(self.device.id):
+            _launch("copy to the host", [self])
+            _simulated().synchronize()
         return self._host.copy()
 
     def view(self, dtype=None):

@@ -10,8 +10,8 @@ import torch
 
 from tensorwire import arrays
 from tensorwire.arrays import distributed_array
-from tensorwire.arrays.backends import CupyBackend
 from tensorwire.arrays.run import graphs, sweeper
+from tensorwire.channels.accelerator import pinned
 from tests.gpu.rig import IS_REAL, second_gpu
 from tests.support.actors import Worker
 from tests.support.plain_cluster import PlainActor, PlainCluster
@@ -196,7 +196,8 @@ def forbid_downloads(actor):
         raise AssertionError("a piece went to the host")
 
     actor.patch = pytest.MonkeyPatch()
-    actor.patch.setattr(CupyBackend, "to_host", refuse)
+    actor.patch.setattr(cupy.ndarray, "get", refuse)
+    actor.patch.setattr(pinned, "take", refuse)
     for name in ("cpu", "numpy", "__reduce_ex__"):
         actor.patch.setattr(type(actor.buffer), name, refuse)
 
