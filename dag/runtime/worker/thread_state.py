@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from ....channels.imported import imported
-from . import torch_state
+from . import cupy_state, torch_state
 
 _ABSENT = object()
 
@@ -25,6 +25,8 @@ class ThreadState:
         self.cpus = os.sched_getaffinity(0)
         torch = imported("torch")
         self.torch = {} if torch is None else torch_state.read(torch)
+        cupy = imported("cupy")
+        self.cupy = None if cupy is None else cupy_state.read(cupy)
 
     def run(self, function: Callable[[], None]) -> None:
         with ThreadFollower() as follower:
@@ -64,6 +66,8 @@ class ThreadFollower(ExitStack):
         if state.torch:
             before = last.torch if last else {}
             torch_state.follow(imported("torch"), before, state.torch, self._inference_mode)
+        if state.cupy:
+            cupy_state.follow(imported("cupy"), last.cupy if last else None, state.cupy)
 
 
 def _shareable(local: threading.local) -> dict[str, Any]:
