@@ -121,12 +121,8 @@ class WeightChannel:
         With `strict=False`, entries that the version lacks are left as they are. If it raises,
         `state` is unchanged.
         """
-        choice, target, member = (
-            _choice(version, newer_than, timeout),
-            flatten(state, True),
-            self._joined(),
-        )
-        if (commit := member.run(loading.prepare_load(member, target, choice, strict))) is None:
+        choice, member = _choice(version, newer_than, timeout), self._joined()
+        if (commit := member.run(loading.prepare_load(member, state, choice, strict))) is None:
             return None
         # Unpacking is not a call, so Python raises no Ctrl-C between the copy and the return.
         try:
@@ -145,12 +141,8 @@ class WeightChannel:
         strict: bool = True,
     ) -> int | None:
         """`load` for asyncio. The copy itself blocks the loop, so no task sees it half done."""
-        choice, target, member = (
-            _choice(version, newer_than, timeout),
-            flatten(state, True),
-            self._joined(),
-        )
-        commit = await member.run_async(loading.prepare_load(member, target, choice, strict))
+        choice, member = _choice(version, newer_than, timeout), self._joined()
+        commit = await member.run_async(loading.prepare_load(member, state, choice, strict))
         if commit is None:
             return None
         try:

@@ -5,7 +5,6 @@ Python code, and hence no signal handler, need run between the first and the las
 """
 
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib import import_module
@@ -13,17 +12,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._native._core import copy_arrays, span_at
+from .._native._core import copy_arrays
 from ..regions import Index
 from . import devices
 from .dtypes import Dtype, as_tensor, dtype_of
+from .states import Local
 
 Step: TypeAlias = Callable[[], object]
 
 
 class Move(NamedTuple):
-    #: The user's tensor or array, and the part of it.
-    data: Any
+    local: Local
+    #: Of that.
     part: Index
     #: That part in a segment, and what it stands for.
     stored: Any
@@ -32,14 +32,13 @@ class Move(NamedTuple):
 
 def to_segment(moves: Iterable[Move]) -> list[Step]:
     plain, steps, staged = [], [], []
-    for move in moves:
-        data, index, stored, dtype = move
-        if (own := _raw(move)) is not None:
-            plain.append((stored, own))
+    for (data, own_dtype, raw, _), index, stored, dtype in moves:
+        if raw is not None and own_dtype == dtype:
+            plain.append((stored, raw[(*index, ...)]))
         elif not isinstance(data, np.ndarray) and not data.is_cpu:
-            staged.append((data[index], stored, dtype))
+            staged.append((data.detach()[index], stored, dtype))
         elif not isinstance(data, np.ndarray):
-            steps.append(partial(as_tensor(stored, dtype).copy_, data[index]))
+            steps.append(partial(as_tensor(stored, dtype).copy_, data.detach()[index]))
         elif dtype.is_in_numpy:
             steps.append(partial(operator.setitem, stored, ..., data))
         else:
@@ -55,17 +54,16 @@ def _cast_in_torch(stored: Any, dtype: Dtype, array: Any) -> None:
 def from_segments(moves: Iterable[Move]) -> list[Step]:
     """Whatever can fail does so now, and not in a step."""
     plain, steps, staged = [], [], []
-    for move in moves:
-        data, index, stored, dtype = move
-        if (own := _raw(move)) is not None:
-            plain.append((own, stored))
+    for (data, own_dtype, raw, _), index, stored, dtype in moves:
+        if raw is not None and own_dtype == dtype:
+            plain.append((raw[(*index, ...)], stored))
         elif isinstance(data, np.ndarray):
             source = stored if dtype.is_in_numpy else as_tensor(stored, dtype).float().numpy()
             source = source.astype(data.dtype, copy=False)  # it may warn, or raise, of overflow
             steps.append(partial(operator.setitem, data, (*index, ...), source))
         else:
             _check_cast(dtype.in_torch, data.dtype)
-            target = _writable(data)[index]
+            target = _writable(data.detach())[index]
             if data.is_cpu:
                 steps.append(partial(target.copy_, as_tensor(stored, dtype)))
             else:
@@ -87,26 +85,3 @@ def _writable(tensor: Any) -> Any:
     return alias.set_(
         tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
     )
-
-
-def _raw(move: Move) -> Any:
-    """The user's memory as an array, if its rows can be copied as they are."""
-    data, index, stored, dtype = move
-    array: Any = data
-    if dtype_of(data.dtype) != dtype:
-        return None
-    if not isinstance(data, np.ndarray):
-        is_plain = type(data) is sys.modules["torch"].Tensor and data.is_cpu
-        if not is_plain or data.is_conj() or data.is_neg():
-            return None
-        # Not `numpy()`, after which torch could never resize or free the storage.
-        if data.is_contiguous():
-            whole: Any = span_at(data.data_ptr(), data.nbytes, data)
-            array = np.ndarray(data.shape, stored.dtype, whole)
-            return array[(*index, ...)]
-        strides = [stride * dtype.itemsize for stride in data.stride()]
-        extent = dtype.itemsize + sum(map(operator.mul, strides, data.shape)) - sum(strides)
-        memory: Any = span_at(data.data_ptr(), extent, data)
-        array = np.ndarray(tuple(data.shape), stored.dtype, memory, 0, strides)
-    has_rows = array.dtype.isnative and (not array.ndim or array.strides[-1] == dtype.itemsize)
-    return array[(*index, ...)] if has_rows else None

@@ -18,6 +18,8 @@ Path: TypeAlias = tuple[str | int, ...]
 
 #: Chunks begin at multiples of this. The first so many bytes are the buffer's own.
 ALIGNMENT = 64
+#: Plans of each kind: enough for a few channels, each with a few versions in view.
+CACHED = 32
 
 
 class Entry(NamedTuple):

@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -26,9 +26,19 @@ from .buffers import Buffer
 from .copies import Move, Step, from_segments
 from .dtypes import as_tensor
 from .fetcher import find
+from .layouts import CACHED
 from .member import Member, Waiting
-from .plans import Piece, Wants, check_covered, check_targets, entries_of, everything_in, locate
-from .states import State, nest
+from .plans import (
+    Layouts,
+    Piece,
+    Wants,
+    check_covered,
+    check_targets,
+    entries_of,
+    everything_in,
+    locate,
+)
+from .states import Outline, flatten, nest
 
 #: Whatever the timeout, a call waits this long to join, or for a board that is known to be coming.
 #: After that, it makes do with the board that it has.
@@ -235,32 +245,40 @@ class Commit:
         raise error
 
 
+@lru_cache(CACHED)
+def _match(outline: Outline, layouts: Layouts) -> tuple[Wants, list[int]]:
+    """What a target wants of a version, and the number of the local for each want."""
+    entries = entries_of(layouts)
+    blocks = [block for block in outline.blocks if block.name in entries]
+    return tuple(block[:2] for block in blocks), [block.number for block in blocks]
+
+
+def _wants(outline: Outline, strict: bool, version: ListedVersion) -> Wants:
+    check_targets(version.number, version.layouts, outline.entries, strict)
+    return _match(outline, version.layouts)[0]
+
+
 def prepare_load(
-    member: Member, state: State, choice: Choice, strict: bool
+    member: Member, mapping: Any, choice: Choice, strict: bool
 ) -> Waiting[Commit | None]:
-    def blocks_in(version: ListedVersion) -> list[Any]:
-        entries = entries_of(version.layouts)
-        return [block for block in state.blocks if block.name in entries]
-
-    def wants_of(version: ListedVersion) -> Wants:
-        check_targets(version.number, version.layouts, state.entries, strict)
-        return tuple(block[:2] for block in blocks_in(version))
-
-    needs = [(name, state.entries[name].shape, region) for name, region, _ in state.blocks]
-    if (leased := (yield from _search(member, choice, needs, wants_of))) is None:
-        return None
-    blocks, moves = blocks_in(leased.version), {}
-    identities = [block.identity for block in blocks]
+    while True:
+        outline, locals_ = state = flatten(mapping, True)
+        leased = yield from _search(member, choice, outline.needs, partial(_wants, outline, strict))
+        if leased is None:
+            return None
+        if not state.has_moved:
+            break
+    numbers, moves = _match(outline, leased.version.layouts)[1], {}
     with naming_limits():
         for piece in leased.pieces:  # tied targets are written once
-            block = blocks[piece.want]
-            move = Move(block.data, piece.in_want, leased.shared(piece), piece.chunk.dtype)
-            moves[identities[piece.want], piece.region] = move
+            number = numbers[piece.want]
+            move = Move(locals_[number], piece.in_want, leased.shared(piece), piece.chunk.dtype)
+            moves[number, piece.region] = move
     steps = from_segments(moves.values())
     # So that autograd refuses a backward pass through weights that have changed.
-    for block in blocks:
-        if not isinstance(block.data, np.ndarray) and not block.data.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(block.data)
+    for data in (locals_[number].data for number in numbers):
+        if not isinstance(data, np.ndarray) and not data.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(data)
     return Commit(member, leased, steps)
 
 

@@ -7,14 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 from ..errors import MismatchError
 from ..regions import Index, Region, as_index, cover, describe, relative, subtract, whole
-from .layouts import Chunk, Entry, Layout
+from .layouts import CACHED, Chunk, Entry, Layout
 
 Layouts: TypeAlias = tuple[Layout, ...]
 #: The name of an entry, and a region of it.
 Wants: TypeAlias = tuple[tuple[str, Region], ...]
-
-#: Enough for a few channels, each with a few versions in view.
-_CACHED = 32
 
 
 class Piece(NamedTuple):
@@ -39,7 +36,7 @@ class Fetch(NamedTuple):
     pieces: list[Piece]
 
 
-@lru_cache(_CACHED)
+@lru_cache(CACHED)
 def entries_of(layouts: Layouts) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for layout in layouts:
@@ -48,7 +45,7 @@ def entries_of(layouts: Layouts) -> dict[str, Entry]:
     return entries
 
 
-@lru_cache(_CACHED)
+@lru_cache(CACHED)
 def everything_in(layouts: Layouts) -> Wants:
     entries = entries_of(layouts).items()
     return tuple((name, whole(entry.shape)) for name, entry in entries if all(entry.shape))
@@ -62,7 +59,7 @@ def _offers(layouts: Layouts, name: str) -> list[tuple[tuple[int, Chunk], Region
     ]
 
 
-@lru_cache(_CACHED)
+@lru_cache(CACHED)
 def locate(layouts: Layouts, wants: Wants) -> tuple[list[Piece], Wants]:
     """The pieces that these layouts have, and the rest."""
     pieces, rest = [], []
@@ -73,7 +70,7 @@ def locate(layouts: Layouts, wants: Wants) -> tuple[list[Piece], Wants]:
     return pieces, tuple(rest)
 
 
-@lru_cache(_CACHED)
+@lru_cache(CACHED)
 def plan_fetch(sources: Layouts, wants: Wants) -> Fetch:
     """Each element is fetched once, however many wants or tied names cover it."""
     pieces: list[Piece] = []

@@ -2,18 +2,19 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
 
 from ..arguments import Deadline
 from ..errors import ChannelBrokenError, ChannelError
+from ..regions import Region
 from ..waiting import SlowWait
 from . import origin as words
 from .buffers import Buffer, new_stamp
 from .copies import Move, to_segment
 from .dtypes import Dtype
-from .layouts import Layout
+from .layouts import CACHED, Layout
 from .member import Member, Waiting
-from .states import State
+from .states import Local, Outline, State
 from .status import WeightStatus
 from .transfers import progress
 
@@ -21,26 +22,32 @@ from .transfers import progress
 _EXIT_SECONDS = 5.0
 
 
-def _offer(state: State, dtype: Dtype | None) -> tuple[Layout, list[Any]]:
-    """All that this writer could write, with the data of each chunk."""
-    entries = state.entries
+@lru_cache(CACHED)
+def _offer(outline: Outline, dtype: Dtype | None) -> tuple[Layout, list[int]]:
+    """All that this writer could write, with the number of each chunk's local."""
+    entries = outline.entries
     if dtype is not None:
         entries = {
             name: entry._replace(dtype=dtype) if entry.dtype.is_float else entry
             for name, entry in entries.items()
         }
-    chunks: dict[Hashable, tuple[list[str], Any, Any]] = {}
-    for block in state.blocks:
-        key = block.identity, entries[block.name].shape
-        chunks.setdefault(key, ([], block.region, block.data))[0].append(block.name)
+    chunks: dict[Hashable, tuple[list[str], Region, int]] = {}
+    for name, region, number in outline.blocks:
+        key = number, region, entries[name].shape
+        chunks.setdefault(key, ([], region, number))[0].append(name)
     layout = Layout.of(entries, (chunk[:2] for chunk in chunks.values()))
-    return layout, [data for *_, data in chunks.values()]
+    return layout, [number for *_, number in chunks.values()]
+
+
+@lru_cache(CACHED)
+def _share(offer: Layout, own: tuple[int, ...]) -> Layout:
+    return offer.only(own)
 
 
 def publish(
     member: Member, state: State, rank: int, version: int | None, dtype: Dtype | None
 ) -> int:
-    offer, data = _offer(state, dtype)
+    offer, numbers = _offer(state.outline, dtype)
     slow, stamp, disconnections = (
         SlowWait("a publish of weights"),
         new_stamp(),
@@ -51,8 +58,8 @@ def publish(
         asking = member.ask(slow, words.PART, stamp, rank, version, has_failed, offer.packed)
         number, own, spare = member.run(asking)
         if own is not None:  # or else another writer is far ahead, or has passed over this version
-            layout = offer if len(own) == len(offer.chunks) else offer.only(own)
-            buffer = _write(member, spare, stamp, layout, [data[index] for index in own])
+            data = [state.locals[numbers[index]] for index in own]
+            buffer = _write(member, spare, stamp, _share(offer, tuple(own)), data)
             filled = (None, None) if buffer is None else (buffer.name, buffer.fileno())
             was_taken = member.run(member.ask(slow, words.FILLED, stamp, *filled, kept=buffer))
             if not was_taken and member.disconnections != disconnections:
@@ -71,7 +78,7 @@ def publish(
 
 
 def _write(
-    member: Member, spare: str | None, stamp: int, layout: Layout, data: list[Any]
+    member: Member, spare: str | None, stamp: int, layout: Layout, data: list[Local]
 ) -> Buffer | None:
     if not layout.nbytes:
         return None

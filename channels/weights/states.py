@@ -1,59 +1,112 @@
-"""Turns a user's nested mapping into named blocks, and back."""
+"""Turns a user's nested mapping into named blocks, and back.
 
+A program passes much the same mapping again and again. So each call only looks at its tensors, and
+what follows from their names and shapes is an `Outline`, which is worked out once.
+"""
+
+import operator
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .._native._core import span_at
 from ..imported import imported
-from ..regions import Region, Shape, whole
-from .dtypes import dtype_of
-from .layouts import Entry, Path
+from ..regions import Region, Shape
+from .dtypes import Dtype, dtype_of
+from .layouts import CACHED, Entry, Path
 from .shards import Shard, is_dtensor, shards_of
+
+#: The offset and shape of a block, and its number.
+_Place: TypeAlias = tuple[Shape, Shape, int]
+#: An entry's path, whether it is torch's, its own dtype object, its whole shape and its blocks.
+_Leaf: TypeAlias = tuple[Path, bool, Any, Shape, tuple[_Place, ...]]
 
 
 class Block(NamedTuple):
-    """A tensor or array of this process, which holds one region of an entry."""
+    """One region of an entry, which a tensor or array of this process holds."""
 
     name: str
     region: Region
+    #: Among the state's locals. It is the same for tied weights.
+    number: int
+
+
+class Outline:
+    """Equal outlines are usually one object, so plans can be cached by identity."""
+
+    def __init__(self, leaves: tuple[_Leaf, ...]) -> None:
+        self.entries: dict[str, Entry] = {}
+        #: None of them is empty.
+        self.blocks: list[Block] = []
+        for path, is_torch, dtype, shape, places in leaves:
+            if (name := _name(path)) in self.entries:
+                raise ValueError(
+                    f"two entries are named {name!r}, once their keys are joined by dots"
+                )
+            self.entries[name] = Entry(path, is_torch, dtype_of(dtype), tuple(shape))
+            self.blocks += [
+                Block(name, tuple(map(range, offset, map(operator.add, offset, own))), number)
+                for offset, own, number in places
+                if all(own)
+            ]
+
+    @cached_property
+    def needs(self) -> dict[tuple[str, Shape, Region], None]:
+        """As a target."""
+        return {(name, self.entries[name].shape, region): None for name, region, _ in self.blocks}
+
+
+_outline = lru_cache(CACHED)(Outline)
+
+
+class Local(NamedTuple):
+    """A tensor or array of the user's."""
+
     data: Any
+    dtype: Dtype
+    #: Its memory as an array, if its rows can be copied as they are.
+    raw: Any
+    #: Of a tensor, which may be given other memory while a load waits.
+    address: int = 0
+
+
+class State(NamedTuple):
+    outline: Outline
+    locals: list[Local]
 
     @property
-    def identity(self) -> Hashable:
-        """Equal for tied weights."""
-        data = self.data
-        if isinstance(data, np.ndarray):
-            return data.__array_interface__["data"][0], data.dtype, data.strides, self.region
-        memory = data.data_ptr() or id(data), data.device, data.is_conj(), data.is_neg()
-        return memory, data.dtype, data.stride(), self.region
-
-
-@dataclass
-class State:
-    entries: dict[str, Entry] = field(default_factory=dict)
-    #: None of them is empty.
-    blocks: list[Block] = field(default_factory=list)
+    def has_moved(self) -> bool:
+        return any(one.address and one.address != one.data.data_ptr() for one in self.locals)
 
 
 def flatten(mapping: Any, is_target: bool) -> State:
-    """An entry's name is its keys joined by dots, so nesting makes no difference to it."""
     if not isinstance(mapping, Mapping):
         raise TypeError(
             "the weights must be a mapping of names to tensors, such as model.state_dict(), not "
             f"a {type(mapping).__name__}"
         )
-    state = State()
+    leaves: list[_Leaf] = []
+    found: list[Local] = []
+    numbers: dict[Hashable, int] = {}
+    torch = imported("torch")
     for path, value in _leaves(mapping, ()):
-        name = ".".join(map(str, path))
-        if name in state.entries:
-            raise ValueError(f"two entries are named {name!r}, once their keys are joined by dots")
-        model, shape, pieces = _split(name, value, is_target)
-        is_torch = not isinstance(model, np.ndarray)
-        state.entries[name] = Entry(path, is_torch, dtype_of(model.dtype), shape)
-        state.blocks += [Block(name, region, data) for region, data in pieces if all(region)]
-    return state
+        model, shape, pieces = _split(path, value)
+        places = []
+        for offset, data in pieces:
+            local, identity = _examine(path, data, is_target, torch)
+            if (number := numbers.setdefault(identity, len(found))) == len(found):
+                found.append(local)
+            places.append((offset, data.shape, number))
+        is_torch = not isinstance(model, (np.ndarray, np.generic))
+        leaves.append((path, is_torch, model.dtype, shape, tuple(places)))
+    return State(_outline(tuple(leaves)), found)
+
+
+def _name(path: Path) -> str:
+    """Nesting makes no difference to it."""
+    return ".".join(map(str, path))
 
 
 def _leaves(mapping: Mapping[Any, Any], above: Path) -> Iterator[tuple[Path, Any]]:
@@ -67,44 +120,73 @@ def _leaves(mapping: Mapping[Any, Any], above: Path) -> Iterator[tuple[Path, Any
             yield path, value
 
 
-def _split(name: str, value: Any, is_target: bool) -> tuple[Any, Shape, list[tuple[Region, Any]]]:
-    """Something with the entry's dtype, its whole shape, and its blocks."""
-    is_list = isinstance(value, (list, tuple)) and value and set(map(type, value)) == {Shard}
+def _split(path: Path, value: Any) -> tuple[Any, Shape, list[tuple[Shape, Any]]]:
+    """Something with the entry's dtype, its whole shape, and its blocks with their offsets."""
     if isinstance(value, Shard):
-        return value.local, value.shape, [(value.region, _checked(name, value.local, is_target))]
+        return value.local, value.shape, [(value.offset, value.local)]
     if is_dtensor(value):
-        shards, model, shape = list(shards_of(name, value)), value, tuple(value.shape)
-    elif is_list:
-        shards, model, shape = value, value[0].local, value[0].shape
+        shards, model, shape = list(shards_of(_name(path), value)), value, value.shape
+    elif isinstance(value, (list, tuple)) and value and set(map(type, value)) == {Shard}:
+        shards, model, shape = list(value), value[0].local, value[0].shape
         if len({(one.shape, dtype_of(one.local.dtype)) for one in shards}) > 1:
-            raise ValueError(f"the shards of {name!r} differ in their dtype or whole shape")
+            raise ValueError(f"the shards of {_name(path)!r} differ in their dtype or whole shape")
     else:
-        data = _checked(name, value, is_target)
-        return data, tuple(data.shape), [(whole(data.shape), data)]
-    return model, shape, [(one.region, _checked(name, one.local, is_target)) for one in shards]
+        shape = getattr(value, "shape", ())
+        return value, shape, [((0,) * len(shape) if isinstance(shape, tuple) else (), value)]
+    return model, shape, [(one.offset, one.local) for one in shards]
 
 
-def _checked(name: str, value: Any, is_target: bool) -> Any:
-    torch = imported("torch")
-    if isinstance(value, np.ndarray) or (isinstance(value, np.generic) and not is_target):
-        data, strides = np.asarray(value), value.strides
-        fault = _fault_of_array(value, is_target)
-    elif torch is not None and isinstance(value, torch.Tensor):
-        fault = _fault_of_tensor(value, torch)
-        data, strides = (value, ()) if fault else (value.detach(), value.stride())
+def _examine(path: Path, value: Any, is_target: bool, torch: Any) -> tuple[Local, Hashable]:
+    """Also gives what is equal for tied weights."""
+    if torch is not None and isinstance(value, torch.Tensor):
+        fault, describe = _fault_of_tensor(value, torch), _describe_tensor
+    elif isinstance(value, np.ndarray) or (isinstance(value, np.generic) and not is_target):
+        fault, describe = _fault_of_array(value, is_target), _describe_array
     else:
         raise TypeError(
-            f"the entry {name!r} is a {type(value).__name__}, and must be a tensor, a NumPy array, "
-            "a DTensor, a Shard or a list of Shards"
+            f"the entry {_name(path)!r} is a {type(value).__name__}, and must be a tensor, a NumPy "
+            "array, a DTensor, a Shard or a list of Shards"
         )
-    is_repeated = 0 in strides and any(
-        length > 1 and not stride for length, stride in zip(data.shape, strides, strict=True)
-    )
-    if fault is None and is_target and is_repeated and all(data.shape):
+    if fault is None:
+        local, memory, strides = describe(value, torch)
+        shape = value.shape
+        is_repeated = 0 in strides and any(
+            length > 1 and not stride for length, stride in zip(shape, strides, strict=True)
+        )
+        if not (is_target and is_repeated and all(shape)):
+            return local, (memory, local.dtype, shape, strides)
         fault = "is expanded, so its elements share memory and cannot be loaded"
-    if fault is not None:
-        raise ValueError(f"the entry {name!r} {fault}")
-    return data
+    raise ValueError(f"the entry {_name(path)!r} {fault}")
+
+
+def _describe_array(value: Any, _: Any) -> tuple[Local, Hashable, Shape]:
+    array = np.asarray(value)
+    is_native, strides = array.dtype.isnative, array.strides
+    has_rows = is_native and (not strides or strides[-1] == array.itemsize)
+    local = Local(array, dtype_of(array.dtype), array if has_rows else None)
+    return local, (array.__array_interface__["data"][0], is_native), strides
+
+
+def _describe_tensor(tensor: Any, torch: Any) -> tuple[Local, Hashable, Shape]:
+    address, strides, dtype = tensor.data_ptr(), tensor.stride(), dtype_of(tensor.dtype)
+    is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    has_rows = is_plain and address and (not strides or strides[-1] == 1)
+    if not (has_rows and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+        memory = address or id(tensor), tensor.device, tensor.is_conj(), tensor.is_neg()
+        return Local(tensor, dtype, None, address), memory, strides
+    # Not `numpy()`, after which torch could never resize or free the storage.
+    extent, (shape, storage, steps) = _raw_form(tensor.shape, strides, dtype)
+    span: Any = span_at(address, extent, tensor.untyped_storage())
+    raw = np.ndarray(shape, storage, span, 0, steps)
+    return Local(tensor, dtype, raw, address), address, strides
+
+
+@lru_cache(4096)
+def _raw_form(shape: Shape, strides: Shape, dtype: Dtype) -> tuple[int, tuple[Shape, Any, Shape]]:
+    """The bytes from a tensor's first element to its last, and its form in NumPy's terms."""
+    steps = tuple(stride * dtype.itemsize for stride in strides)
+    extent = dtype.itemsize + sum(map(operator.mul, steps, shape)) - sum(steps)
+    return extent if all(shape) else 0, (tuple(shape), np.dtype(dtype.storage), steps)
 
 
 def _fault_of_array(array: Any, is_target: bool) -> str | None:

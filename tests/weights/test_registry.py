@@ -38,7 +38,7 @@ class History:
 
     def offer(self, rank):
         state = {"rows": Shard(np.zeros(2), (2 * rank,), (2 * self.count,)), "all": np.zeros(3)}
-        return _offer(flatten(state, False), None)[0]
+        return _offer(flatten(state, False).outline, None)[0]
 
     def join(self, like=None):
         pid = like.pid if like else next(self.numbers)

@@ -283,6 +283,27 @@ def test_tasks_wait_without_blocking_the_loop_and_can_be_cancelled(new_channel):
     assert loaded == read == 1 and is_equal(target, state) and is_equal(cancelled, model(0))
 
 
+def test_a_target_may_get_other_memory_while_its_load_waits(new_channel):
+    channel = new_channel()
+    replaced, resized, freed = (torch.nn.Parameter(torch.zeros(1000)) for _ in range(3))
+
+    async def main():
+        loads = [
+            asyncio.create_task(channel.load_async({"w": one}))
+            for one in (replaced, resized, freed)
+        ]
+        await asyncio.sleep(0)
+        replaced.data = torch.zeros(1000)
+        resized.untyped_storage().resize_(1 << 20)
+        freed.untyped_storage().resize_(0)
+        await asyncio.to_thread(channel.publish, {"w": torch.ones(1000)})
+        return await asyncio.gather(*loads, return_exceptions=True)
+
+    *versions, error = asyncio.run(main())
+    assert versions == [1, 1] and replaced.sum() == resized.sum() == 1000
+    assert isinstance(error, ValueError) and "'w' has had its memory freed" in str(error)
+
+
 def _close(_, channel):
     channel.close()
 
