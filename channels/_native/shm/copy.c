@@ -8,7 +8,7 @@
 #include <stdint.h>
 #include <string.h>
 #ifdef __SSE2__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 /* A share this large takes twenty times as long as starting its thread. */
@@ -92,28 +92,51 @@ void tw_copy_rows(tw_rows rows) {
 
 static size_t bytes_before_line(const char *at) { return -(uintptr_t)at % LINE_BYTES; }
 
-static void stream_group(const tw_rows *rows, size_t first) {
+typedef struct {
     char *to[GROUP];
     const char *from[GROUP];
-    size_t heads[GROUP], body = rows->bytes;
-    for (size_t i = 0; i < GROUP; i++) {
-        to[i] = target_of(rows, first + i), from[i] = source_of(rows, first + i);
-        memcpy(to[i], from[i], heads[i] = bytes_before_line(to[i]));
-        to[i] += heads[i], from[i] += heads[i];
-        if (body > rows->bytes - heads[i]) body = rows->bytes - heads[i];
-    }
-    body -= body % LINE_BYTES;
-    uintptr_t ahead = GROUP * (uintptr_t)rows->from_stride;
-    for (size_t at = 0; at < body; at += LINE_BYTES)
+    size_t bytes;
+    uintptr_t ahead;
+} Lines;
+
+static inline void fetch_ahead(const Lines *lines, size_t row, size_t at) {
+    _mm_prefetch((const char *)((uintptr_t)lines->from[row] + at + lines->ahead), _MM_HINT_T0);
+}
+
+static void stream_lines(Lines lines) {
+    for (size_t at = 0; at < lines.bytes; at += LINE_BYTES)
         for (size_t i = 0; i < GROUP; i++) {
-            const __m128i *source = (const __m128i *)(from[i] + at);
-            __m128i *target = (__m128i *)(to[i] + at);
-            _mm_prefetch((const char *)((uintptr_t)source + ahead), _MM_HINT_T0);
-            for (int n = 0; n < LINE_BYTES / 16; n++)
-                _mm_stream_si128(target + n, _mm_loadu_si128(source + n));
+            fetch_ahead(&lines, i, at);
+            for (size_t n = at; n < at + LINE_BYTES; n += sizeof(__m128i))
+                _mm_stream_si128((void *)(lines.to[i] + n),
+                                 _mm_loadu_si128((const void *)(lines.from[i] + n)));
         }
+}
+
+/* With one store for each line, more lines are in flight. */
+__attribute__((target("avx512f"))) static void stream_whole_lines(Lines lines) {
+    for (size_t at = 0; at < lines.bytes; at += LINE_BYTES)
+        for (size_t i = 0; i < GROUP; i++) {
+            fetch_ahead(&lines, i, at);
+            _mm512_stream_si512((void *)(lines.to[i] + at), _mm512_loadu_si512(lines.from[i] + at));
+        }
+}
+
+static void stream_group(const tw_rows *rows, size_t first) {
+    Lines lines = {.bytes = rows->bytes, .ahead = GROUP * (uintptr_t)rows->from_stride};
+    size_t rest[GROUP];
+    for (size_t i = 0; i < GROUP; i++) {
+        char *to = target_of(rows, first + i);
+        const char *from = source_of(rows, first + i);
+        size_t head = bytes_before_line(to);
+        if (head) memcpy(to, from, head);
+        lines.to[i] = to + head, lines.from[i] = from + head, rest[i] = rows->bytes - head;
+        if (lines.bytes > rest[i]) lines.bytes = rest[i];
+    }
+    size_t body = lines.bytes -= lines.bytes % LINE_BYTES;
+    (__builtin_cpu_supports("avx512f") ? stream_whole_lines : stream_lines)(lines);
     for (size_t i = 0; i < GROUP; i++)
-        memcpy(to[i] + body, from[i] + body, rows->bytes - heads[i] - body);
+        if (rest[i] > body) memcpy(lines.to[i] + body, lines.from[i] + body, rest[i] - body);
 }
 
 /* Its pages stand for rows. */
