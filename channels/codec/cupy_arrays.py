@@ -15,35 +15,43 @@ import torch
 from torch import Tensor
 
 from ..communicators.ndarrays import CUPY, dtype_in, dtype_name, packed, reinterpreted
+from .delivery import Delivery, arrived_at
 from .staging import CUDA_TYPES
 
 #: DLPack's numbers for CUDA's two default streams. Work on the second waits for the first.
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 
-def reduce(array: Any, carried_device: str) -> Any:
+def reduce(array: Any, delivery: Delivery) -> Any:
     """An array that is on another device is left to its own pickle."""
-    kind, _, index = carried_device.partition(":")
+    device = str(delivery.carried_device)
+    kind, _, index = device.partition(":")
     if kind not in CUDA_TYPES or index != str(array.device.id):
         return NotImplemented
     dtype, shape = array.dtype, array.shape
     if dtype.kind in "biufc":
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=carried_device)
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
     else:
-        tensor = torch.empty((*shape, dtype.itemsize), dtype=torch.uint8, device=carried_device)
+        tensor = torch.empty((*shape, dtype.itemsize), dtype=torch.uint8, device=device)
     if array.nbytes:
         with torch.cuda.device(tensor.device.index), _lent(tensor, dtype, shape) as lent:
             sys.modules["cupy"].copyto(lent, array)
+    delivery.snapshots.add(position := len(delivery.set_aside))
+    delivery.set_aside.append(tensor)
     # A dtype's own pickle is slow.
-    return _rebuild, (tensor, dtype.char if dtype.isbuiltin == 1 else dtype, shape)
+    return _rebuild, (position, dtype.char if dtype.isbuiltin == 1 else dtype, shape)
+
+
+def _rebuild(position: int, dtype: Any, shape: tuple[int, ...]) -> Any:
+    return _copy_as(arrived_at(position), dtype, shape)
 
 
 def copy_of(tensor: Tensor) -> Any:
     """A CuPy array on the same GPU."""
-    return _rebuild(tensor, dtype_in(CUPY, dtype_name(tensor.dtype)), tuple(tensor.shape))
+    return _copy_as(tensor, dtype_in(CUPY, dtype_name(tensor.dtype)), tuple(tensor.shape))
 
 
-def _rebuild(tensor: Tensor, dtype: Any, shape: tuple[int, ...]) -> Any:
+def _copy_as(tensor: Tensor, dtype: Any, shape: tuple[int, ...]) -> Any:
     cupy = import_module("cupy")
     if not tensor.is_cuda:  # the reader's communicator has no device
         return cupy.asarray(_bytes_of(tensor).cpu().numpy().view(dtype).reshape(shape))

@@ -20,8 +20,14 @@ class Delivery:
     #: Dense tensors on this device are left out of the message, and listed in `set_aside`.
     carried_device: str | None = None
     set_aside: list[Any] = field(default_factory=list)
+    #: The positions there of those that are copies already, which nothing else can change.
+    snapshots: set[int] = field(default_factory=set)
     #: Whether each of those must have its full shape, even if it repeats its elements.
     keeps_shapes: bool = False
+
+    def clear(self) -> None:
+        self.set_aside.clear()
+        self.snapshots.clear()
 
     @property
     def leaves_host_tensors_alone(self) -> bool:

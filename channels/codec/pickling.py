@@ -115,12 +115,11 @@ class _Dumper(pickle.Pickler):
         return tensor_codec().reduce(tensor, self.delivery, self.registered, self.gpu_streams)
 
     def _reduce_cupy(self, array: Any) -> Any:
-        device = self.delivery.carried_device
-        if device is None or device == "cpu" or type(array) in self.registered:
+        if self.delivery.carried_device in (None, "cpu") or type(array) in self.registered:
             return NotImplemented
         from . import cupy_arrays  # only now, as it imports torch
 
-        return cupy_arrays.reduce(array, device)
+        return cupy_arrays.reduce(array, self.delivery)
 
 
 @cache

@@ -58,7 +58,7 @@ class Encoder:
             stream, buffers, references = dump(value, self._host, self._delivery, check_host)
         except HostChanged:
             self._host, self._without_ray = current_host(), False
-            self._delivery.set_aside.clear()
+            self._delivery.clear()
             return self.encode(value)
         if references:
             self.registered = True

@@ -68,14 +68,17 @@ class Splitter:
                     f"static_shape=True promises tensors like the first, [{show(fixed)}], "
                     f"but these are [{show(layout)}]; remove static_shape to let them change"
                 )
-            return Split(
-                rest, list(map(_packed_copy if copies else ndarrays.packed, found)), layout
-            )
+            snapshots = self._delivery.snapshots
+            tensors = [
+                _packed_copy(one) if copies and position not in snapshots else ndarrays.packed(one)
+                for position, one in enumerate(found)
+            ]
+            return Split(rest, tensors, layout)
         except BaseException:
             self.encoder.withdraw(rest)
             raise
         finally:
-            found.clear()
+            self._delivery.clear()
 
     def fix_layout(self, layout: Layout) -> None:
         """Once its message has been sent."""
