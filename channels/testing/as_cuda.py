@@ -6,7 +6,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from . import device, gpus
+from . import device, gpus, pinned
+from .tensor import pin, span_of
 
 torch: Any = import_module("torch")
 
@@ -55,16 +56,30 @@ def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options
 def _mark_pinned(tensor: Any) -> Any:
     if not tensor.is_cpu:
         raise RuntimeError(f"only CPU tensors can be pinned, not one on {tensor.device}")
-    tensor.untyped_storage().pinned = True
-    return tensor
+    return pin(tensor)
 
 
 def _is_pinned(tensor: Any, device: Any = None) -> bool:
-    return hasattr(tensor.untyped_storage(), "pinned")
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    return pinned.contains(storage.data_ptr(), min(1, storage.nbytes()))
 
 
 def _pin_memory(tensor: Any, device: Any = None) -> Any:
     return tensor if _is_pinned(tensor) else _mark_pinned(tensor.clone())
+
+
+def _check_host_reads(name: str) -> None:
+    original = getattr(torch.Tensor, name)
+
+    @functools.wraps(original)
+    def read(tensor: Any) -> Any:
+        if pinned.is_busy() and tensor.is_cpu and tensor.is_contiguous():
+            pinned.check_readable(*span_of(tensor), f"{name}()")
+        return original(tensor)
+
+    setattr(torch.Tensor, name, read)
 
 
 def _replace_load() -> None:
@@ -107,6 +122,8 @@ def redirect() -> None:
     for name in _METHODS.split():
         _replace(torch.Tensor, name)
     _replace(torch.Tensor, "to", position=1)
+    for name in ("item", "tolist"):
+        _check_host_reads(name)
     _replace_load()
     _replace_generator()
     torch.Tensor.cuda = _cuda

@@ -3,13 +3,13 @@
 import bisect
 import ctypes
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy
 
-from . import findings, streams
+from . import backlog, findings, streams
 from .streams import MockStream
 
 #: Fresh memory holds this: NaN as a float, and -1 as a signed integer.
@@ -49,6 +49,8 @@ class Allocation:
         #: For each stream, the tick and name of the last read and write of each region.
         self.accesses: dict[MockStream, dict[tuple[Region, bool], tuple[int, str]]] = {}
         self.latest: streams.Clock = {}
+        #: How many reads, and how many writes, are in the backlog.
+        self.postponed = [0, 0]
 
     def check(self, stream: MockStream, region: Region, writes: bool, name: str) -> None:
         for other, latest in self.latest.items():
@@ -88,7 +90,51 @@ class Access(NamedTuple):
         return memoryview(memory).cast("B")
 
 
-def enqueue(stream: MockStream, name: str, accesses: Iterable[Access]) -> None:
+def enqueue(
+    stream: MockStream,
+    name: str,
+    accesses: Iterable[Access],
+    action: Callable[[], object] | None = None,
+) -> None:
+    """A piece of work, which `action` does: now, or once its memory is ready. Without an action
+    the caller does it next, and so waits here for the memory."""
+
+    def step() -> bool:
+        if action is not None:
+            action()
+        return True
+
+    accesses = list(accesses)
+    with streams.lock:
+        declare(stream, name, accesses)
+        if is_behind(stream, accesses):
+            if action is not None:
+                postpone(backlog.Work(stream, step), accesses)
+                return
+            streams.wait_unseen(stream.clock)
+        step()
+
+
+def is_behind(stream: MockStream, accesses: Iterable[Access]) -> bool:
+    """Whether work with these accesses may depend on something in the backlog."""
+    return any(
+        allocation.postponed[True] or (writes and allocation.postponed[False])
+        for allocation, _, writes in accesses
+    ) and not streams.is_complete(stream.clock)
+
+
+def postpone(work: backlog.Work, accesses: list[Access]) -> None:
+    def count(change: int) -> None:
+        for allocation, _, writes in accesses:
+            allocation.postponed[writes] += change
+
+    with streams.lock:
+        count(1)
+        work.on_finish.append(lambda: count(-1))
+        backlog.add(work)
+
+
+def declare(stream: MockStream, name: str, accesses: Iterable[Access]) -> None:
     """Count one piece of work. Raises Violation if it may race with another stream's."""
     findings.raise_deferred()
     accesses = [access for access in accesses if access.region.stop > access.region.start]
@@ -167,7 +213,7 @@ class CachedBlock:
     def __del__(self, remove: Any = _removed.append) -> None:
         remove(self.allocation)
         for stream, tick in list(self.allocation.latest.items()):
-            if stream not in self.recorded and not self.stream.follows(stream, tick):
+            if not any(own.follows(stream, tick) for own in self.recorded):
                 _, name = max(self.allocation.accesses[stream].values())
                 findings.defer(
                     f"unordered free: memory allocated on {self.stream} was freed while {name} "

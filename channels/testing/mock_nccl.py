@@ -1,18 +1,19 @@
 """Stands in for the module `cupy.cuda.nccl`, between threads or processes of one machine.
 
-It is stricter than NCCL in one way: a call blocks its thread until the peers have made theirs,
-where NCCL would block only the stream. `calls` and `faults` are not CuPy's.
+As with NCCL, a call returns once it is on its stream, and the stream then waits for the peers.
+Only the first use of a connection blocks the host. `calls` and `faults` are not CuPy's.
 """
 
 import functools
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
-from . import findings, gpus, memory, nccl_links, streams
+from . import backlog, counts, findings, gpus, memory, nccl_links, streams
 from .binding_check import as_c, check_with_real_nccl
 from .nccl_transfers import DATA_TYPES, OPS, NcclCall, Transfer
 
@@ -40,6 +41,8 @@ _STATUSES = (
 )
 _ID_SIZE = 128
 _TRANSFERS = ("send", "recv", "allReduce", "reduceScatter", "allGather", "reduce", "broadcast")
+#: For a send and a recv: this end of its connection, and the peer's.
+_ENDS = {"send": ("send", "recv"), "recv": ("recv", "send")}
 _C_TYPES = {"count": "size_t", "datatype": "int", "op": "int", "peer": "int"}
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
@@ -66,8 +69,11 @@ class Faults:
         self.stuck = 0
         #: Set it to a status, such as 6, for `check_async_error` to raise that.
         self.async_error: int | None = None
-        #: Whether each transfer leaves its stream held: see `MockStream.hold`.
+        #: Whether each launch stays unfinished, and its stream held: see `MockStream.hold`.
         self.hold_streams = False
+        #: Whether a peer's end is an error. NCCL sees it over a network, and not within a host.
+        self.reports_deaths = False
+        self.finds_abort_inside = False
 
     def stick(self, *names: str) -> None:
         """These calls block until `release`, whatever is aborted. By default, every transfer;
@@ -81,7 +87,7 @@ class Faults:
         """Turn every switch off, and let stuck calls and held streams go on."""
         with self._changed:
             self._sticky.clear()
-            self.async_error, self.hold_streams = None, False
+            self.async_error, self.hold_streams, self.reports_deaths = None, False, False
             self._changed.notify_all()
         streams.release_all()
 
@@ -132,43 +138,117 @@ def groupEnd() -> None:
     _group.depth -= 1
     if not _group.depth:
         posted, _group.posted = _group.posted, []
-        _run(posted)
+        with streams.lock:
+            counts.total.nccl_groups += 1
+        _launch(posted)
 
 
-def _run(posted: list[_Posted]) -> None:
-    """All the transfers advance together."""
+def _launch(posted: list[_Posted]) -> None:
     with ExitStack() as stack:
         communicators = dict.fromkeys(communicator for communicator, _, _ in posted)
         for communicator in communicators:
             communicator._enter()
             stack.callback(communicator._in_use.release)
-        _enqueue(posted)
         for _, transfer, _ in posted:
             faults._pass(transfer.call.name)
-        for _, transfer, _ in posted:
-            transfer.announce()
-        nccl_links.advance(
-            (link for communicator in communicators for link in communicator._links),
-            lambda: sum(not each._has_finished(transfer) for each, transfer, _ in posted) == 0,
-        )
-        for _, transfer, _ in posted:
+        _connect(posted)
+        with streams.lock:
+            for communicator, transfer, _ in posted:
+                communicator._check_not_ended(transfer)
+            for index in dict.fromkeys(stream.device_index for _, _, stream in posted):
+                _Kernel([each for each in posted if each[2].device_index == index])
+
+
+def _connect(posted: list[_Posted]) -> None:
+    """Blocks the host until the peers' hosts have come to the same new routes."""
+    awaited = []
+    for communicator, transfer, _ in posted:
+        if (route := transfer.route()) in communicator._routes:
+            continue
+        communicator._routes.add(route)
+        mine, theirs = _ENDS.get(route[0], ("all", "all"))
+        for peer in set(transfer.peers) - {communicator._rank}:
+            communicator._links[peer].post(f"connect {mine}", None)
+            awaited.append((communicator, transfer, peer, f"connect {theirs}"))
+
+    def is_connected() -> bool:
+        for entry in awaited[:]:
+            communicator, transfer, peer, topic = entry
+            communicator._check_not_ended(transfer)
+            link = communicator._links[peer]
+            has_ended = link.has_ended
+            if link.inbox[topic] and (link.is_flushed or has_ended):
+                link.inbox[topic].popleft()
+                awaited.remove(entry)
+            elif has_ended and faults.reports_deaths:
+                raise NcclError(_REMOTE_ERROR, f"rank {peer} is gone")
+        return not awaited
+
+    if awaited:
+        with streams.lock:
+            counts.total.nccl_connections += 1
+        nccl_links.advance({each._links[peer] for each, _, peer, _ in awaited}, is_connected)
+
+
+class _Kernel:
+    """One launch on one GPU. Its transfers advance together. It waits for all their streams, and
+    they all wait for it."""
+
+    def __init__(self, posted: list[_Posted]) -> None:
+        self._transfers = [(communicator, transfer) for communicator, transfer, _ in posted]
+        self._communicators = {communicator for communicator, _, _ in posted}
+        self._links = [link for each in self._communicators for link in each._links]
+        involved = list(dict.fromkeys(stream for _, _, stream in posted))
+        first = involved[0]
+        self._lag = first.dice("lag").random() * streams.State.lag_seconds
+        self._start: float | None = None
+        self._has_announced = False
+        streams.join(involved)
+        after, accesses = dict(first.clock), []
+        for _, transfer, stream in posted:
+            accesses += (own := transfer.locate())
+            memory.declare(stream, f"nccl {transfer.call.name}", own)
+            streams.join(involved)
+        work = backlog.Work(first, self._step)
+        work.tick, work.after = after[first] + 1, after
+        work.watchers += [link.watch for link in self._links]
+        if faults.hold_streams:
+            first.hold()
+            streams.join(involved)
+        self._clock = dict(first.clock)
+        for communicator in self._communicators:  # its launches run in order, on any streams
+            streams.merge(after, communicator._launched)
+            communicator._launched = {first: work.tick}
+        counts.total.nccl_launches += 1
+        counts.total.nccl_calls += len(posted)
+        memory.postpone(work, accesses)
+
+    def _step(self) -> bool:
+        if any(each._ended_by for each in self._communicators):
+            counts.total.nccl_aborted += 1
+            for _, transfer in self._transfers:
+                transfer.spoil()
+            return True
+        self._start = self._start or time.monotonic() + self._lag
+        if time.monotonic() < self._start:
+            return False
+        if not self._has_announced:
+            self._has_announced = True
+            for _, transfer in self._transfers:
+                transfer.announce()
+        for link in self._links:
+            link.pump()
+        unfinished = sum(not each._has_finished(transfer) for each, transfer in self._transfers)
+        if unfinished or streams.is_held(self._clock):
+            return False
+        for communicator, transfer in self._transfers:
             if disagreement := transfer.disagreement():
                 findings.record(disagreement)
-                raise NcclError(_INVALID_USAGE, disagreement)
-            transfer.deliver()
-
-
-def _enqueue(posted: list[_Posted]) -> None:
-    # A group waits for all its streams on a GPU, and they all wait for it.
-    for index in {stream.device_index for _, _, stream in posted}:
-        here = [(transfer, s) for _, transfer, s in posted if s.device_index == index]
-        involved = [stream for _, stream in here]
-        streams.join(involved)
-        for transfer, stream in here:
-            memory.enqueue(stream, f"nccl {transfer.call.name}", transfer.locate())
-            if faults.hold_streams:
-                stream.hold()
-            streams.join(involved)
+                communicator._mismatch = disagreement
+                transfer.spoil()
+            else:
+                transfer.deliver()
+        return True
 
 
 def _checked(method: _Method) -> _Method:
@@ -194,9 +274,16 @@ class NcclCommunicator:
         self._index = gpus.current.index
         self._in_use, self._freeing = threading.Lock(), threading.Lock()
         self._freed_by: str | None = None
+        self._ended_by: str | None = None
         self._abandoned_by: int | None = None
+        self._mismatch: str | None = None
+        self._launched: streams.Clock = {}
+        self._routes: set[tuple[str, int | None]] = set()
+        if os.environ.get("NCCL_RUNTIME_CONNECT") == "0":  # which leaves sends and receives lazy
+            self._routes = {(algorithm, None) for algorithm in ("tree", "ring", "nvls")}
         faults._pass("init")
-        uuid = gpus.uuid_of(self._index)
+        # Ranks that claim different hosts may share a GPU.
+        uuid = gpus.uuid_of(self._index) + os.environ.get("NCCL_HOSTID", "")
         try:
             self._links = nccl_links.connect(commId, self._size, self._rank, uuid)
         except ValueError as error:
@@ -256,23 +343,31 @@ class NcclCommunicator:
         self._post("broadcast", count, datatype, stream, peer=root, **buffers)
 
     def check_async_error(self) -> None:
-        """Raises if a peer has died, or has left while a call waits for it."""
+        """With `faults.reports_deaths`, raises if a peer has died, or left work waiting for it."""
         self._check_live("check_async_error")
         if (status := faults.async_error) is not None:
             raise NcclError(status, "an injected asynchronous error")
-        for peer, link in enumerate(self._links):
+        if self._mismatch is not None:
+            raise NcclError(_INVALID_USAGE, self._mismatch)
+        for peer, link in enumerate(self._links if faults.reports_deaths else ()):
             link.pump()
             if self._freed_by is None and (link.has_died or peer == self._abandoned_by):
                 raise NcclError(_REMOTE_ERROR, f"rank {peer} is gone")
 
     def abort(self) -> None:
-        """From any thread. A call in progress then raises."""
+        """Ends its unfinished work, which leaves poison in the buffers that it was to fill. That
+        work must get its turn first, so this waits for whatever is ahead of it."""
         self._free("abort")
-        streams.release_all()
+
+    def revoke(self) -> None:
+        """NCCL's `ncclCommRevoke`, which CuPy lacks. It ends work as `abort` does, and a call that
+        is blocked then raises. It frees nothing, so a thread may be inside."""
+        calls.append(NcclCall("revoke", self._rank))
+        self._check_live("revoke")
+        self._end("revoke")
 
     def destroy(self) -> None:
-        if self._in_use.locked():
-            findings.record(f"rank {self._rank} was destroyed during a call; only abort ends one")
+        """Waits for its work."""
         self._free("destroy")
 
     def __del__(self) -> None:
@@ -286,10 +381,23 @@ class NcclCommunicator:
                 f"rank {self._rank}'s handle was freed twice, the second time by {name}"
             )
             return
+        if self._in_use.locked() and (name != "abort" or faults.finds_abort_inside):
+            findings.record(
+                f"{name} of rank {self._rank}'s blocking communicator while a thread is inside it"
+            )
         faults._pass(name)
         self._freed_by = name
+        if name == "abort":
+            self._end(name)
+        streams.wait_unseen(self._launched)
         for link in self._links:
             link.close()
+
+    def _end(self, name: str) -> None:
+        with streams.lock:
+            self._ended_by = name
+            streams.release_all()
+            streams.wait_unseen(self._launched)
 
     def _check_live(self, name: str) -> None:
         if self._freed_by is not None:
@@ -321,11 +429,13 @@ class NcclCommunicator:
             transfer.locate()
             _group.posted.append((self, transfer, stream))
         else:
-            _run([(self, transfer, stream)])
+            _launch([(self, transfer, stream)])
+
+    def _check_not_ended(self, transfer: Transfer) -> None:
+        if cause := self._ended_by or self._freed_by:
+            raise NcclError(_INTERNAL_ERROR, f"{transfer.call.name} was ended by {cause}")
 
     def _has_finished(self, transfer: Transfer) -> bool:
-        if self._freed_by is not None:
-            raise NcclError(_INTERNAL_ERROR, f"{transfer.call.name} was ended by {self._freed_by}")
         ended = [peer for peer in transfer.peers if self._links[peer].has_ended]
         awaited = transfer.listen()
         self._abandoned_by = next((peer for peer in awaited if peer in ended), self._abandoned_by)

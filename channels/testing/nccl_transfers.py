@@ -31,7 +31,10 @@ DATA_TYPES = (
     ("float8_e5m2", 1),
 )
 OPS = ("SUM", "PROD", "MAX", "MIN", "AVG")
-_COMBINE = (numpy.add, numpy.multiply, numpy.maximum, numpy.minimum, numpy.add)
+#: NCCL's MAX and MIN are C's fmax and fmin, which drop a NaN.
+_COMBINE = (numpy.add, numpy.multiply, numpy.fmax, numpy.fmin, numpy.add)
+#: NCCL chooses an algorithm by size. Its limits depend on the hardware, so these are only typical.
+TREE_BELOW, NVLS_FROM = 64 << 10, 1 << 20
 
 
 class NcclCall(NamedTuple):
@@ -86,6 +89,16 @@ class Transfer:
         self._read: Access | None = None
         self._written: Access | None = None
 
+    def route(self) -> tuple[str, int | None]:
+        """What has to be connected first: an algorithm, or one direction to one peer."""
+        name = self.call.name
+        if not self.is_collective:
+            return name, self.call.peer
+        size = self._size * (len(self.links) if name in ("allGather", "reduceScatter") else 1)
+        if name not in ("broadcast", "reduce") and size >= NVLS_FROM:
+            return "nvls", None
+        return "tree" if name == "allReduce" and size < TREE_BELOW else "ring", None
+
     def locate(self) -> list[Access]:
         """The memory that it touches. Raises Violation if that is not its GPU's to touch."""
         call, ranks = self.call, len(self.links)
@@ -139,6 +152,10 @@ class Transfer:
                     f"and rank {peer} {_describe(header)}"
                 )
         return None
+
+    def spoil(self) -> None:
+        if self._written is not None:
+            numpy.frombuffer(self._written.bytes(), "uint8")[:] = memory.POISON
 
     def deliver(self) -> None:
         if self._written is None:

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from ..accelerator import context
 from ..communicators.nccl import cupy_binding
 from ..communicators.nccl.communicator import NcclCommunicator
-from . import findings, gpus, memory, mock_nccl, mock_runtime, streams
+from . import counts, findings, gpus, memory, mock_nccl, mock_runtime, streams
 
 
 class Simulation:
@@ -34,17 +35,42 @@ class Simulation:
         return streams.State.device_synchronizations
 
     @property
-    def slow_queries(self) -> int:
-        """How often a stream's events say "not yet" to `query` before its work ends; at first 0.
+    def counts(self) -> counts.Counts:
+        """The launches, events, copies and synchronisations so far."""
+        with streams.lock:
+            return replace(counts.total)
 
-        Work that a query has seen end cannot race. Raise this so that code which merely glances
-        at an event hides no missing wait; code that polls until the end is only slower.
+    @property
+    def slow_queries(self) -> int | None:
+        """How often a stream's events say "not yet" to `query` after its work has ended. At first
+        it is None, which means one to four times, at random.
+
+        Work that a query has seen end cannot race. So code which merely glances at an event must
+        not see that, or it would hide a missing wait. Code that polls until the end is only slower.
         """
         return streams.State.slow_queries
 
     @slow_queries.setter
-    def slow_queries(self, count: int) -> None:
-        streams.State.slow_queries = operator.index(count)
+    def slow_queries(self, count: int | None) -> None:
+        streams.State.slow_queries = None if count is None else operator.index(count)
+
+    @property
+    def lag_seconds(self) -> float:
+        """Each NCCL launch starts late, by a random time of up to this."""
+        return streams.State.lag_seconds
+
+    @lag_seconds.setter
+    def lag_seconds(self, seconds: float) -> None:
+        streams.State.lag_seconds = float(seconds)
+
+    @property
+    def seed(self) -> int:
+        """Decides both kinds of lag. At first it is TENSORWIRE_SIM_SEED, or 0."""
+        return streams.State.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        streams.State.seed = operator.index(seed)
 
     @property
     def streams(self) -> list[streams.MockStream]:

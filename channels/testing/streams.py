@@ -1,27 +1,32 @@
 """Streams and events as vector clocks.
 
-Work runs at once, on the caller's thread. What a real GPU would be free to reorder is tracked
-instead: each stream counts its work in ticks, and its clock holds the latest tick of every stream
-that is certain to finish first. The host's clock holds what this process has seen finish.
+Work runs at once, on the caller's thread, unless it needs the result of something in the backlog.
+What a real GPU would be free to reorder is tracked instead: each stream counts its work in ticks,
+and its clock holds the latest tick of every stream that is certain to finish first. The host's
+clock holds what this process has seen finish.
 """
 
 import itertools
+import os
+import random
 import threading
 from collections import deque
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, TypeAlias
 
-from . import findings, gpus
+from . import counts, findings, gpus
 
 Clock: TypeAlias = dict["MockStream", int]
 LOG_LENGTH = 10_000
 
-#: Guards all clocks and access records, and is notified when a held stream is released.
+#: Guards all clocks and access records, and is notified when unfinished work ends.
 lock = threading.Condition(threading.RLock())
 host_clock: Clock = {}
 #: Called, under the lock, whenever the host has waited.
 host_observers: list[Callable[[], None]] = []
+#: The tick of each stream's oldest work in the backlog.
+unfinished_from: Clock = {}
 
 _handles = itertools.count(0x1000, 0x10)
 _streams: dict[int, "MockStream"] = {}
@@ -40,7 +45,9 @@ _thread = _PerThread()
 
 class State:
     device_synchronizations = 0
-    slow_queries = 0
+    slow_queries: int | None = None
+    lag_seconds = 0.002
+    seed = int(os.environ.get("TENSORWIRE_SIM_SEED", "0"))
 
 
 def merge(clock: Clock, other: Clock) -> None:
@@ -49,15 +56,34 @@ def merge(clock: Clock, other: Clock) -> None:
             clock[stream] = tick
 
 
-def _is_complete(clock: Clock) -> bool:
-    return all(clock.get(stream, 0) < tick for stream, tick in _held_from.items())
+def is_held(clock: Clock) -> bool:
+    return any(clock.get(stream, 0) >= tick for stream, tick in _held_from.items())
+
+
+def is_complete(clock: Clock) -> bool:
+    is_behind = any(clock.get(stream, 0) >= tick for stream, tick in unfinished_from.items())
+    return not (is_behind or is_held(clock))
+
+
+def wait_unseen(clock: Clock) -> None:
+    """Wait for work, in a way that the program may not rely on: it orders nothing."""
+    with lock:
+        clock = dict(clock)
+        lock.wait_for(lambda: is_complete(clock))
+
+
+def _synchronize(*clocks: Clock) -> None:
+    with lock:
+        counts.total.host_synchronizations += 1
+        for clock in clocks:
+            _observe(clock, block=True)
 
 
 def _observe(clock: Clock, block: bool) -> bool:
     """Whether the work has finished. If so, all that the host does from now on comes after it."""
     with lock:
         clock = dict(clock)
-        if not lock.wait_for(lambda: _is_complete(clock), None if block else 0):
+        if not lock.wait_for(lambda: is_complete(clock), None if block else 0):
             return False
         merge(host_clock, clock)
         for observer in host_observers:
@@ -76,7 +102,8 @@ class MockStream:
         self.priority = priority
         self.cuda_stream = next(_handles)
         self.clock: Clock = {self: 0}
-        self._refusals = 0
+        self._refusals = self._drawn = 0
+        self._dice: dict[tuple[int, str], random.Random] = {}
         self._finished: Clock = {}
         self._log: deque[str] = deque(maxlen=LOG_LENGTH)
         _streams[self.cuda_stream] = self
@@ -96,6 +123,13 @@ class MockStream:
             self.clock[self] += 1
             self._log.append(name)
 
+    def dice(self, purpose: str) -> random.Random:
+        """One for each purpose, so that how often a program polls changes nothing else."""
+        key = State.seed, purpose
+        if key not in self._dice:
+            self._dice[key] = random.Random(f"{key} {gpus.ids} {self}")
+        return self._dice[key]
+
     def follows(self, other: "MockStream", tick: int) -> bool:
         """Whether work enqueued now is certain to start after that tick of the other stream."""
         return tick <= self.clock.get(other, 0) or tick <= host_clock.get(other, 0)
@@ -113,11 +147,12 @@ class MockStream:
         with lock:
             event.stream, event.clock = self, dict(self.clock)
             self._log.append("record event")
+            counts.total.events += 1
         return event
 
     def synchronize(self) -> None:
         findings.raise_deferred()
-        _observe(self.clock, block=True)
+        _synchronize(self.clock)
 
     def query(self) -> bool:
         return self._poll(self.clock)
@@ -126,7 +161,12 @@ class MockStream:
         with lock:
             merge(self._finished, host_clock)
             if any(tick > self._finished.get(stream, 0) for stream, tick in clock.items()):
-                if self._refusals < State.slow_queries:
+                if not is_complete(clock):
+                    return False
+                if not self._refusals:
+                    exact = State.slow_queries
+                    self._drawn = self.dice("queries").randint(1, 4) if exact is None else exact
+                if self._refusals < self._drawn:
                     self._refusals += 1
                     return False
                 self._refusals = 0
@@ -181,7 +221,7 @@ class MockEvent:
 
     def synchronize(self) -> None:
         findings.raise_deferred()
-        _observe(self.clock, block=True)
+        _synchronize(self.clock)
 
     def elapsed_time(self, end_event: "MockEvent") -> float:
         """Simulated milliseconds: one for each piece of work in between."""
@@ -245,9 +285,7 @@ def join(streams: list[MockStream]) -> None:
 
 
 def drain(index: int) -> None:
-    for stream in all_streams():
-        if stream.device_index == index:
-            _observe(stream.clock, block=True)
+    _synchronize(*(stream.clock for stream in all_streams() if stream.device_index == index))
 
 
 def synchronize(device: Any = None) -> None:

@@ -11,7 +11,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import findings, gpus, memory, streams
+from . import backlog, counts, findings, gpus, memory, pinned, streams
 from .memory import Access, Allocation, CachedBlock, Region
 from .streams import MockStream
 
@@ -26,6 +26,7 @@ _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _empty = torch._C._VariableFunctions.empty
+_empty_strided = torch._C._VariableFunctions.empty_strided
 
 _EMPTY = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty"}
 _EMPTY |= {"new_empty_strided"}
@@ -66,7 +67,7 @@ class SimTensor(Tensor):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         # Unchecked, so that a debugger or a failing assertion changes no clock.
-        return f"{repr(_host_view(self))[:-1]}, device='{self.device}')"
+        return f"{repr(_bare_view(self))[:-1]}, device='{self.device}')"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if not self.is_leaf:
@@ -106,11 +107,19 @@ def _block_of(tensor: Any) -> CachedBlock:
     return block
 
 
-def _host_view(tensor: Any) -> Any:
+def _bare_view(tensor: Any) -> Any:
     view = _empty(0, dtype=tensor.dtype, device=_CPU)
     backing = _block_of(tensor).allocation.backing
     view.set_(backing, tensor.storage_offset(), tensor.shape, tensor.stride())
     return _with_signs(view, tensor)
+
+
+def _host_view(tensor: Any) -> Any:
+    """For a stand-in that computes by itself. It waits for any writes in the backlog."""
+    allocation = _block_of(tensor).allocation
+    with streams.lock:
+        streams.lock.wait_for(lambda: not allocation.postponed[True])
+    return _bare_view(tensor)
 
 
 def _with_signs(tensor: Any, model: Any) -> Any:
@@ -171,6 +180,7 @@ class _Traits(NamedTuple):
     reads: bool
     #: Whether the host has to wait for its result.
     blocks: bool
+    is_random: bool
 
 
 @cache
@@ -187,6 +197,7 @@ def _traits(func: Any) -> _Traits:
         is_work=not (is_layout or name in _EMPTY),
         reads=not (name.endswith("_like") or name.startswith("new_")),
         blocks=is_dynamic or torch.Tag.data_dependent_output in tags,
+        is_random=torch.Tag.nondeterministic_seeded in tags,
     )
 
 
@@ -206,7 +217,11 @@ class _Call:
     """One operation, with its arguments moved to the host."""
 
     def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
+        self.func = func
         self.traits = traits = _traits(func)
+        self.accesses: list[Access] = []
+        #: Whether it copies to pinned memory, and the host does not wait.
+        self.downloads = False
         self.operands: list[_Operand] = []
         self.storages: list[Any] = []
         self.has_cpu_data = False
@@ -219,7 +234,7 @@ class _Call:
         if isinstance(value, (list, tuple)):
             return [self._lower(name, item) for item in value]
         if isinstance(value, SimTensor):
-            self.operands.append(_Operand(value, _host_view(value), name in self.traits.written))
+            self.operands.append(_Operand(value, _bare_view(value), name in self.traits.written))
             self.storages.append(value.untyped_storage())
             return self.operands[-1].host
         if isinstance(value, torch.Tensor):
@@ -249,20 +264,115 @@ class _Call:
         if self.target is not None and not leaves:
             indexes.insert(0, gpus.index_of(self.target))
         involved = [streams.current_stream(index) for index in indexes]
+        self.stream = stream = involved[0]
         if traits.is_work:
             streams.join(involved)  # torch fences a copy between GPUs on both sides
-            touched = [each for each in self.operands if traits.reads]
-            crosses = traits.name in _COPIES and (leaves or self.has_cpu_data)
-            name = traits.name
-            if crosses:
-                is_read = any(not each.writes for each in touched)
-                name = "copy to the host" if is_read else "copy from the host"
-            memory.enqueue(involved[0], name, [_access(e.tensor, e.writes) for e in touched])
-            streams.join(involved)
-            named = dict(zip(traits.arguments, self.args, strict=False)) | self.kwargs
-            if traits.blocks or (crosses and not named.get("non_blocking")):
-                involved[0].synchronize()
-        return None if leaves else involved[0]
+            self.accesses = [_access(e.tensor, e.writes) for e in self.operands if traits.reads]
+            if traits.name in _COPIES and (leaves or self.has_cpu_data):
+                self._cross(to_host=any(not each.writes for each in self.operands))
+            else:
+                memory.declare(stream, traits.name, self.accesses)
+                counts.total.kernels += 1
+                streams.join(involved)
+                if traits.blocks:
+                    stream.synchronize()
+        elif traits.name == "resize_":  # it may move the memory
+            self.accesses = [_access(self.operands[0].tensor, True)]
+        return None if leaves else stream
+
+    def _cross(self, to_host: bool) -> None:
+        """A copy between the host and a device. One that makes a host tensor pins it, if it is
+        not blocking."""
+        stream, total = self.stream, counts.total
+        named = dict(zip(self.traits.arguments, self.args, strict=False)) | self.kwargs
+        is_blocking = not named.get("non_blocking")
+        if self.traits.name == "copy_":
+            host = self.args[0 if to_host else 1]
+        else:
+            host = None if to_host else self.args[0]
+        is_pinned = not is_blocking
+        if host is not None:
+            start, size = span_of(host)
+            pinned.prepare(stream, start, size, writes=to_host)
+            is_pinned = size == host.nbytes and pinned.contains(start, size)
+        memory.declare(stream, f"copy {'to' if to_host else 'from'} the host", self.accesses)
+        total.copies_to_host += to_host
+        total.copies_to_device += not to_host
+        total.pageable_copies += not is_pinned
+        total.blocking_copies += is_blocking or (to_host and not is_pinned)
+        if is_blocking:
+            stream.synchronize()
+        elif to_host and not is_pinned:  # CUDA waits, though it does not promise to
+            total.host_synchronizations += 1
+            streams.wait_unseen(stream.clock)
+        elif to_host:
+            self.downloads = True
+        elif is_pinned:
+            pinned.begin_read(stream, start, size, host)
+
+    def compute(self, args: Any, kwargs: Any) -> Any:
+        try:
+            return self.func(*args, **kwargs)
+        except NotImplementedError:
+            name = self.traits.name
+            if name not in _COPIES or (result := _copy_bits(name, args, kwargs)) is None:
+                raise
+            return result
+
+    def finish(self, result: Any, stream: MockStream | None) -> Any:
+        self.follow_layouts()
+        return result if stream is None else _map(result, lambda item: self.lift(item, stream))
+
+    def postpone(self, stream: MockStream | None) -> tuple[Any] | None:
+        """Its result, which is filled when the backlog gets there. A rehearsal on zeros gives the
+        layout. None if it cannot, and then the host has to wait."""
+        has_mask = any(each.host.dtype in (torch.bool, torch.uint8) for each in self.operands[1:])
+        traits = self.traits
+        if traits.is_random or not traits.is_work or (traits.name == "index" and has_mask):
+            return None
+        doubles = {id(each.host): _blank_like(each.host) for each in self.operands}
+        try:
+            rehearsed = self.compute(*self._replacing(lambda each: doubles.get(id(each), each)))
+        except (RuntimeError, IndexError):
+            return None
+        if any(_layout(doubles[id(e.host)])[1:] != _layout(e.host)[1:] for e in self.operands):
+            return None
+        originals = {id(doubles[id(each.host)]): each.host for each in self.operands}
+        result = _map(rehearsed, lambda each: originals.get(id(each), each))
+        is_download = self.downloads and traits.name == "copy_"
+        args, kwargs = self._replacing(
+            lambda each: each if id(each) in doubles or is_download else each.clone()
+        )
+        fresh = [
+            (position, each.untyped_storage())
+            for position, each in enumerate(_leaves(rehearsed))
+            if isinstance(each, torch.Tensor) and id(each) not in originals and not is_download
+        ]
+        for _, storage in fresh:
+            _poison(storage, 0)
+        known = len(self.storages)
+        lifted = self.finish(result, stream)
+        made = [storage.block.allocation for storage in self.storages[known:]]
+        accesses = self.accesses + [Access(each, Region(0, each.size), True) for each in made]
+
+        def step() -> bool:
+            with torch.inference_mode():
+                computed = _leaves(self.compute(args, kwargs))
+            for position, storage in fresh:
+                storage.copy_(computed[position].untyped_storage())
+            return True
+
+        self.operands, self.storages = [], []  # the program decides when its memory is freed
+        memory.postpone(backlog.Work(self.stream, step), accesses)
+        return (lifted,)
+
+    def _replacing(self, function: Callable[[Any], Any]) -> tuple[Any, Any]:
+        """The arguments, with the function applied to each tensor."""
+
+        def replaced(value: Any) -> Any:
+            return _map(value, lambda x: function(x) if isinstance(x, torch.Tensor) else x)
+
+        return replaced(self.args), {name: replaced(value) for name, value in self.kwargs.items()}
 
     def follow_layouts(self) -> None:
         """An operation may have resized, restrided or re-pointed what it writes."""
@@ -317,18 +427,42 @@ def _layout(tensor: Any) -> tuple[Any, ...]:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
+def _leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    _map(value, found.append)
+    return found
+
+
+def span_of(host: Any) -> tuple[int, int]:
+    """The address of a CPU tensor, and the bytes from there to the end of its last element."""
+    last = sum((length - 1) * step for length, step in zip(host.shape, host.stride(), strict=True))
+    return host.data_ptr(), (last + 1) * host.itemsize if host.numel() else 0
+
+
+def _blank_like(host: Any) -> Any:
+    blank = _empty_strided(host.shape, host.stride(), dtype=host.dtype, device=_CPU)
+    blank.untyped_storage().fill_(0)
+    return _with_signs(blank, host)
+
+
+def pin(host: Any) -> Any:
+    storage = host.untyped_storage()
+    pinned.register(storage.data_ptr(), storage.nbytes(), storage)
+    return host
+
+
 def _poison(backing: Any, start: int) -> None:
     if backing.nbytes() > start:
         ctypes.memset(backing.data_ptr() + start, memory.POISON, backing.nbytes() - start)
 
 
-def _copy_bits(call: _Call) -> Any:
+def _copy_bits(name: str, args: Any, kwargs: Any) -> Any:
     """The CPU has no copy for some dtypes that a GPU transfers as bytes. None if it converts."""
-    if call.traits.name == "copy_":
-        destination, source = call.args[:2]
+    if name == "copy_":
+        destination, source = args[:2]
     else:
-        source = call.args[0]
-        dtype = call.kwargs.get("dtype") or source.dtype
+        source = args[0]
+        dtype = kwargs.get("dtype") or source.dtype
         destination = _empty(source.shape, dtype=dtype, device=_CPU)
     if destination.dtype != source.dtype:
         return None
@@ -343,16 +477,22 @@ def run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return func._op_dk(_COMPOSITE, *args, **kwargs)
     findings.raise_deferred()
     call = _Call(func, args, kwargs)
-    stream = call.enqueue()
-    try:
-        result = func(*call.args, **call.kwargs)
-    except NotImplementedError:
-        if call.traits.name not in _COPIES or (result := _copy_bits(call)) is None:
-            raise
-    call.follow_layouts()
-    if call.traits.name == "copy_":
-        return args[0]
-    return result if stream is None else _map(result, lambda item: call.lift(item, stream))
+    is_copy = call.traits.name == "copy_"
+    with streams.lock:
+        stream = call.enqueue()
+        if call.downloads and is_copy:
+            call.args[0] = _blank_like(args[0])
+        postponed = None
+        if memory.is_behind(call.stream, call.accesses) and not (
+            postponed := call.postpone(stream)
+        ):
+            streams.wait_unseen(call.stream.clock)
+    (result,) = postponed or [call.finish(call.compute(call.args, call.kwargs), stream)]
+    if call.downloads:
+        target = args[0] if is_copy else pin(_blank_like(result))
+        pinned.begin_write(call.stream, *span_of(target), result.data_ptr(), (target, result))
+        return target
+    return args[0] if is_copy else result
 
 
 def copy_from(source: Any, destination: Any, non_blocking: bool = False) -> Any:

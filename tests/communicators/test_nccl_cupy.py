@@ -76,9 +76,11 @@ def test_every_call_carries_cupy_arrays_on_cupys_stream(me):
         ]:
             out, shown = over_host([0] * length)
             getattr(communicator, name)(x, out, *extras)
+            stream.synchronize()
             assert shown.tolist() == expected, name
         pairs, shown = over_host([0, 1j, 2], "complex64")
         communicator.allreduce(pairs[1:], pairs[1:], ReduceOp.SUM)
+        stream.synchronize()
         assert shown.tolist() == [0, 2j, 4]
         buffer, shown = over_host([first - 3, 7], "int16")
         if me.rank == 0:

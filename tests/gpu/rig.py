@@ -29,7 +29,7 @@ def second_gpu():
 
 def use_gpu(index):
     if not IS_REAL:
-        testing.simulate_gpu(index).slow_queries = 3
+        testing.simulate_gpu(index)
         return
     if not second_gpu():
         # NCCL refuses two ranks on one GPU of one host, so each process claims a host of its own.

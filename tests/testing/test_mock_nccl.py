@@ -23,9 +23,14 @@ BYTE, INT, FLOAT = nccl.NCCL_UINT8, nccl.NCCL_INT32, nccl.NCCL_FLOAT32
 TRANSFERS = ("send", "recv", "allReduce", "reduceScatter", "allGather", "reduce", "broadcast")
 
 
+def find_abort_inside():
+    nccl.faults.finds_abort_inside = True
+
+
 @pytest.fixture(scope="module")
 def gpu():
     with GpuProcess(0, 1, 2) as process:
+        process.call(find_abort_inside)
         yield process
 
 
@@ -56,6 +61,28 @@ def on_all(members, program):
 
 def floats(*values, device="sim"):
     return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def connected(size=2):
+    """Members whose small calls no longer block the host."""
+
+    def program(member, rank):
+        x = floats(*[0] * 2 * size)
+        nccl.groupStart()
+        for peer in range(size):
+            member.send(x[peer].data_ptr(), 1, FLOAT, peer, 0)
+            member.recv(x[size + peer].data_ptr(), 1, FLOAT, peer, 0)
+        nccl.groupEnd()
+        member.allReduce(x.data_ptr(), x.data_ptr(), 1, FLOAT, 0, 0)
+        member.broadcast(x.data_ptr(), x.data_ptr(), 1, FLOAT, 0, 0)
+        torch.sim.synchronize()
+
+    on_all(members := group(size), program)
+    return members
+
+
+def never_ends(stream):
+    return is_blocked(in_background(stream.synchronize))
 
 
 def is_blocked(future):
@@ -129,15 +156,79 @@ def test_every_reduction_of_every_type(gpu):
 @pytest.mark.parametrize("count", [0, 1])
 @on_gpu
 def test_a_send_waits_for_its_recv(gpu, count):
-    first, second = group(2)
+    first, second = connected()
     source, target = floats(5), floats(0, device="sim:1")
-    sending = in_background(first.send, source.data_ptr(), count, FLOAT, 1, 0)
-    eventually(lambda: nccl.calls[-1][:3] == ("send", 0, count) and first._in_use.locked())
-    assert is_blocked(sending)
+    first.send(source.data_ptr(), count, FLOAT, 1, 0)
+    stream = torch.sim.current_stream()
+    assert never_ends(stream)
+    assert not any(stream.query() for _ in range(10))
     second.recv(target.data_ptr(), count, FLOAT, 0, 0)
-    sending.result(MAX_WAIT)
+    stream.synchronize()
     assert target.item() == 5 * count
     assert nccl.calls[-1][:6] == ("recv", 1, count, FLOAT, None, 0)
+
+
+@on_gpu
+def test_work_on_what_has_yet_to_arrive_does_not_block_the_host(gpu):
+    first, second = connected()
+    source, scale = floats(1, 2, device="sim:1"), torch.tensor(3.0)
+    arrived, total, before = floats(0, 0), floats(10, 10), gpu.counts
+    first.recv(arrived.data_ptr(), 2, FLOAT, 1, 0)
+    total.add_(arrived * scale)
+    largest, where = total.max(0)
+    host = torch.cat([total, arrived.flip(0)]).to("cpu", non_blocking=True)
+    arrived.zero_(), scale.zero_()
+    assert (gpu.counts - before).host_synchronizations == 0
+    second.send(source.data_ptr(), 2, FLOAT, 0, 0)
+    assert (largest.item(), where.item(), arrived.tolist()) == (16, 1, [0, 0])
+    assert host.tolist() == [13, 16, 2, 1]
+
+
+@on_gpu
+def test_an_abort_leaves_undefined_data_in_all_that_follows(gpu):
+    (first, _second), before = connected(), gpu.counts
+    gradient, weights = floats(1, 1), floats(5, 5)
+    first.allReduce(gradient.data_ptr(), gradient.data_ptr(), 2, FLOAT, 0, 0)
+    weights -= gradient
+    first.abort()
+    assert weights.isnan().all() and (gpu.counts - before).nccl_aborted == 1
+
+
+@on_gpu
+def test_the_first_use_of_each_route_blocks_the_host(gpu):
+    members = group(2)
+    buffers = [torch.zeros(1 << 18, device=f"sim:{rank}") for rank in (0, 1)]
+
+    def allreduce(count):
+        return lambda member, rank, at: member.allReduce(at, at, count, FLOAT, 0, 0)
+
+    def transfer(sender):
+        def call(member, rank, at):
+            (member.send if rank == sender else member.recv)(at, 1, FLOAT, 1 - rank, 0)
+
+        return call
+
+    for call in (allreduce(1), allreduce(1 << 15), allreduce(1 << 18), transfer(0), transfer(1)):
+        before = gpu.counts
+        for is_first in (True, False):
+            early = in_background(call, members[0], 0, buffers[0].data_ptr())
+            assert not wait([early], 0.05).done if is_first else not early.result(MAX_WAIT)
+            call(members[1], 1, buffers[1].data_ptr())
+            early.result(MAX_WAIT)
+        used = gpu.counts - before
+        assert (used.nccl_connections, used.nccl_launches, used.nccl_groups) == (2, 4, 0)
+    torch.sim.synchronize(0), torch.sim.synchronize(1)
+
+
+@on_gpu
+def test_max_and_min_drop_nan(gpu):
+    def program(member, rank):
+        x = floats(float("nan"), 2, float("nan"), 2).roll(rank)
+        member.allReduce(x.data_ptr(), x.data_ptr(), 2, FLOAT, nccl.NCCL_MAX, 0)
+        member.allReduce(x[2:].data_ptr(), x[2:].data_ptr(), 2, FLOAT, nccl.NCCL_MIN, 0)
+        return x.tolist()
+
+    assert on_all(group(2), program) == [[2] * 4] * 2
 
 
 @on_gpu
@@ -153,13 +244,16 @@ def test_a_group_advances_together_and_in_order(gpu):
         nccl.groupEnd()
         return into.tolist()
 
+    before = gpu.counts
     assert on_all(group(2), program) == [[11, 12, 3], [1, 2, 13]]
+    used = gpu.counts - before
+    assert (used.nccl_groups, used.nccl_launches, used.nccl_calls) == (2, 2, 12)
     with pytest.raises(nccl.NcclError, match="without groupStart"):
         nccl.groupEnd()
 
 
 @on_gpu
-def test_mismatches_raise_on_both_sides(gpu):
+def test_mismatches_are_found_on_both_sides(gpu):
     def program(member, rank):
         x = floats(1, 2, 3, 4)
         at, p2p = x.data_ptr(), (member.send, member.recv)[rank]
@@ -171,9 +265,9 @@ def test_mismatches_raise_on_both_sides(gpu):
             lambda: member.broadcast(at, at, 1, FLOAT, rank, 0),
             lambda: (member.allReduce, member.reduceScatter)[rank](at, at + 8, 1, FLOAT, 0, 0),
         ):
-            with pytest.raises(nccl.NcclError, match="mismatched calls"):
-                call()
-        assert x.tolist() == [1, 2, 3, 4]
+            call()
+        torch.sim.synchronize()
+        assert "mismatched calls" in str(async_error(member))
 
     on_all(group(2), program)
     assert len(gpu.violations(clear=True)) == 12
@@ -226,7 +320,7 @@ def test_calls_are_work_on_their_stream(gpu):
 
 
 @on_gpu
-def test_abort_ends_a_call_and_the_handle(gpu):
+def test_abort_frees_the_handle_and_may_not_meet_a_call(gpu):
     first, second = group(2)
     x, y = floats(1), floats(1, device="sim:1")
     sending = in_background(first.send, x.data_ptr(), 1, FLOAT, 1, 0)
@@ -235,13 +329,13 @@ def test_abort_ends_a_call_and_the_handle(gpu):
         first.recv(x.data_ptr(), 1, FLOAT, 1, 0)
     only_violation("two threads")
     first.abort()
+    only_violation("abort of rank 0's blocking communicator while a thread is inside")
     with pytest.raises(nccl.NcclError, match="ended by abort"):
         sending.result(MAX_WAIT)
-    second.check_async_error()
-    receiving = in_background(second.recv, y.data_ptr(), 1, FLOAT, 0, 0)
-    eventually(lambda: async_error(second))
+    receiving = in_background(second.send, y.data_ptr(), 1, FLOAT, 0, 0)
+    assert is_blocked(receiving)
     second.destroy()
-    only_violation("destroyed during a call")
+    only_violation("destroy of rank 1's")
     assert isinstance(receiving.exception(MAX_WAIT), nccl.NcclError)
     first.destroy()
     only_violation("freed twice")
@@ -249,6 +343,16 @@ def test_abort_ends_a_call_and_the_handle(gpu):
         with pytest.raises(nccl.NcclError):
             use()
         only_violation("handle after abort")
+
+
+@on_gpu
+def test_revoke_releases_a_call_so_that_the_abort_may_follow(gpu):
+    (first, _second), x = group(2), floats(1)
+    sending = in_background(first.send, x.data_ptr(), 1, FLOAT, 1, 0)
+    eventually(first._in_use.locked)
+    first.revoke()
+    assert "ended by revoke" in str(sending.exception(MAX_WAIT))
+    first.abort()
 
 
 def async_error(member):
@@ -272,7 +376,8 @@ def test_fault_switches(gpu):
     stuck = in_background(member.allReduce, *arguments)
     eventually(lambda: nccl.faults.stuck)
     member.abort()
-    assert event.query() and is_blocked(stuck)
+    only_violation("a thread is inside")
+    assert eventually(event.query) and is_blocked(stuck)
     nccl.faults.release()
     assert isinstance(stuck.exception(MAX_WAIT), nccl.NcclError)
     assert async_error(group(1)[0]) is None
@@ -295,16 +400,17 @@ def join_and_swap(unique_id, rank):
 
 def start_a_recv():
     kept["x"] = floats(0)
-    kept["recv"] = in_background(kept["member"].recv, kept["x"].data_ptr(), 1, FLOAT, 1, 0)
-    eventually(kept["member"]._in_use.locked)
+    kept["member"].recv(kept["x"].data_ptr(), 1, FLOAT, 1, 0)
 
 
 def outlive_the_peer():
-    member, receiving = kept["member"], kept["recv"]
+    member = kept["member"]
+    assert never_ends(torch.sim.current_stream()) and async_error(member) is None
+    nccl.faults.reports_deaths = True
     assert eventually(lambda: async_error(member)).status == 6
-    assert is_blocked(receiving)
+    nccl.faults.release()
     member.abort()
-    assert isinstance(receiving.exception(MAX_WAIT), nccl.NcclError)
+    assert kept["x"].isnan().item()
 
 
 def test_between_processes_until_one_is_killed(gpu):

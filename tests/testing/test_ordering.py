@@ -157,15 +157,91 @@ def test_slow_queries_keep_a_glance_from_hiding_a_missing_wait(gpu):
     def glance(first, _second):
         first.record_event().query()
 
-    run_pair("write", glance, "read")
-    gpu.slow_queries = 3
-    try:
-        run_pair("write", WAITS[4], "read")
-        with pytest.raises(Violation):
-            run_pair("write", glance, "read")
-    finally:
-        gpu.slow_queries = 0
+    with pytest.raises(Violation):
+        run_pair("write", glance, "read")
     only_violation("read-after-write")
+    gpu.slow_queries = 0
+    try:
+        run_pair("write", glance, "read")
+    finally:
+        gpu.slow_queries = None
+
+
+@on_gpu
+def test_the_seed_decides_how_a_stream_lags(gpu):
+    stream, original = MockStream(), gpu.seed
+
+    def refusals():
+        stream.enqueue("work")
+        return next(count for count in range(100) if stream.query())
+
+    runs = []
+    for seed in (1, 2, 1):
+        gpu.seed, stream._dice = seed, {}
+        runs.append([refusals() for _ in range(30)])
+    gpu.seed = original
+    assert runs[0] == runs[2] != runs[1] and set(runs[0]) == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("makes_its_target", [False, True])
+@on_gpu
+def test_a_copy_to_pinned_memory_arrives_only_once_it_is_seen_to(gpu, makes_its_target):
+    source, host = synchronized(2), torch.zeros(2, pin_memory=True)
+    if makes_its_target:
+        host = source.to("cpu", non_blocking=True)
+    else:
+        host.copy_(source, non_blocking=True)
+    source.zero_()
+    assert torch.from_numpy(host.numpy()).is_pinned() and host.isnan().all()
+    with pytest.raises(Violation):
+        host.tolist()
+    only_violation("read pinned memory before the copy")
+    with MockStream(), pytest.raises(Violation):
+        host.cuda()
+    only_violation("read-after-write of pinned memory")
+    poll(torch.sim.current_stream().record_event())
+    assert host.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("way", ["from", "to", "pageable"])
+@on_gpu
+def test_pinned_memory_must_not_change_during_a_copy(gpu, way):
+    device, host = synchronized(2), torch.zeros(2, pin_memory=way != "pageable")
+    torch.Tensor.copy_(*((host, device) if way == "to" else (device, host)), non_blocking=True)
+    host.numpy()[0] = 7
+    torch.sim.synchronize()
+    if way != "pageable":
+        only_violation(f"changed pinned memory before the copy {way} it")
+
+
+@on_gpu
+def test_a_stream_orders_its_own_copies_through_pinned_memory(gpu):
+    source, host = synchronized(2), torch.zeros(2, pin_memory=True)
+    early = host.cuda(non_blocking=True)
+    host.copy_(source, non_blocking=True)
+    late = host.cuda(non_blocking=True)
+    assert (early.tolist(), late.tolist()) == ([0, 0], [1, 1])
+
+
+@on_gpu
+def test_counts(gpu):
+    device, before = synchronized(2), gpu.counts
+    pageable, host = torch.zeros(2), torch.zeros(2, pin_memory=True)
+    device.view(1, 2).add_(1)
+    device.copy_(pageable)
+    device.copy_(host, non_blocking=True)
+    pageable.copy_(device, non_blocking=True)
+    torch.sim.current_stream().record_event().synchronize()
+    assert {name: count for name, count in vars(gpu.counts - before).items() if count} == {
+        "kernels": 1,
+        "events": 1,
+        "copies_to_host": 1,
+        "copies_to_device": 2,
+        "pageable_copies": 2,
+        "blocking_copies": 2,
+        "pinned_allocations": 1,
+        "host_synchronizations": 3,
+    }
 
 
 @on_gpu
@@ -205,7 +281,7 @@ def test_a_held_stream_holds_what_waits_for_it(gpu):
     held.hold()
     follower.wait_stream(held)
     waiting = in_background(follower.synchronize)
-    assert before.query() and MockStream().query()
+    poll(before), poll(MockStream())
     assert not (held.query() or follower.record_event().query() or waiting.done())
     held.release()
     waiting.result(MAX_WAIT)
