@@ -1,10 +1,10 @@
-"""Allreduce between two actors: CPUCommunicator beside torch's Gloo, on the same tensors."""
+"""Allreduce between two processes: CPUCommunicator beside MPICH, and beside torch's Gloo."""
 
 import socket
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any
 
 import ray
@@ -12,10 +12,20 @@ import ray
 from tensorwire.channels import CPUCommunicator, ReduceOp
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 
+from . import mpich
 from .harness import Effort, sample
 from .rows import Row
 
 SIZES = {"4 KB": 4 << 10, "1 MB": 1 << 20, "64 MB": 64 << 20}
+MPICH_SIZES = {
+    "8 B": 8,
+    "512 B": 512,
+    "4 KB": 4 << 10,
+    "64 KB": 64 << 10,
+    "1 MB": 1 << 20,
+    "16 MB": 16 << 20,
+    "64 MB": 64 << 20,
+}
 _LOOPBACK = "127.0.0.1"
 _MAX_WAIT = timedelta(seconds=300)
 
@@ -55,24 +65,12 @@ class Member:
             "ours": lambda tensor: communicator.allreduce(tensor, tensor, ReduceOp.SUM),
         }
 
-    def trial(self, engine: str, size: int, calls: int) -> list[float]:
-        """The time of each call, in place, as Gloo requires. Each one doubles the elements."""
+    def trial(self, engine: str, size: int, calls: int) -> float:
+        """In place, as Gloo requires."""
         import torch
 
-        reduce, clock, times = self._engines[engine], time.perf_counter, []
-        pattern = torch.arange(size // 4, dtype=torch.int32).remainder_(251).float()
-        tensor = torch.empty_like(pattern)
-        while len(times) < calls:
-            doublings = min(calls - len(times), 100)  # float32 has room for no more
-            torch.add(pattern, self._rank, out=tensor)
-            reduce(tensor)  # not timed: it brings the two into step
-            for _ in range(doublings):
-                start = clock()
-                reduce(tensor)
-                times.append(clock() - start)
-            if not torch.equal(tensor, (2 * pattern + 1) * 2.0**doublings):
-                raise AssertionError(f"{engine} gave a wrong sum of {size:,} bytes")
-        return times
+        tensor = torch.empty(size // 4)
+        return mpich.trial(self._engines[engine], (tensor,), tensor.numpy(), self._rank, calls)
 
     def fill(self, size: int) -> None:
         import torch
@@ -101,11 +99,25 @@ def _in_graph(members: list[Any], size: int, seconds: float) -> float:
 
 def _median(members: list[Any], engine: str, size: int, calls: int) -> float:
     """Of the slower member."""
-    trials = ray.get([member.trial.remote(engine, size, calls) for member in members])
-    return float(max(map(statistics.median, trials)))
+    return float(max(ray.get([member.trial.remote(engine, size, calls) for member in members])))
 
 
 def collectives(effort: Effort) -> Iterator[Row]:
+    yield from _beside_gloo(effort)
+    if find_spec("mpi4py"):
+        yield from _beside_mpich(effort)
+
+
+def _beside_mpich(effort: Effort) -> Iterator[Row]:
+    # There are many candidates, and a call is short.
+    found = mpich.compare(list(MPICH_SIZES.values()), 3 * effort.rounds, effort.seconds / 10)
+    for name, times in zip(MPICH_SIZES, found, strict=True):
+        for library in ("NumPy", "torch"):
+            theirs, ours = times[f"MPICH, {library}"], times[f"ours, {library}"]
+            yield Row.of_times(f"allreduce, 2 processes, {name}, {library}", theirs, ours, "MPICH")
+
+
+def _beside_gloo(effort: Effort) -> Iterator[Row]:
     members = [Member.remote(rank) for rank in range(2)]
     try:
         port, communicator = ray.get(members[0].open_store.remote()), CPUCommunicator(2, members)

@@ -834,6 +834,44 @@ def calling(
 def span_of(contiguous: object, /) -> Span: ...
 def span_at(address: int, size: int, owner: object, /) -> Span: ...
 def copy_to(address: int, size: int, source: object, /) -> None: ...
+def native_reducer(name: str, /) -> Callable[[Any, Any], None] | None:
+    """For a name such as "float32_SUM", if the core has that reduction. The function takes `out`
+    and a sequence of parts, all buffers of one size. `out` may be one of the parts."""
+
+class Rounds:
+    """The base of Messenger. Each peer is a link, its rank, its writer, its reader and its inbox.
+
+    `locate` gives the address, bytes and dtype of an array that is not of `array_type`, or None.
+    `make_plan` takes this object, a dtype, a number of bytes and an operation. The subclass has
+    `_await_room`, `_await_piece`, `_catch_up` and `_raise_why_shut`, and Ctrl-C can come in those.
+    """
+
+    _thread: int
+    _brief: float
+    _notice: Any
+    def __init__(
+        self,
+        rank: int,
+        peers: tuple[tuple[Any, int, RingWriter, RingReader, Any], ...],
+        array_type: type,
+        locate: Callable[[Any], tuple[int, int, Any] | None],
+        make_plan: Callable[..., tuple[bytes, Any, int] | None],
+        /,
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def calls(self) -> int: ...
+    @property
+    def _header(self) -> bytes: ...
+    def _begin(self, words: bytes, /) -> None: ...
+    def _swap(self, pieces: list[Any], /) -> None:
+        """Each peer is sent the piece with its rank, which the buffer that it sent replaces."""
+
+    def allreduce(self, send_buf: Any, recv_buf: Any, op: Any, /) -> bool:
+        """A whole call, if the arrays are plain and have a plan. Otherwise it does nothing, and
+        returns False. If it raises once `calls` has moved, the call has begun."""
+
 def copy_parts(
     whole: object,
     rows: int,

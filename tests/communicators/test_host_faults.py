@@ -202,10 +202,11 @@ def test_ctrl_c_fails_the_collective_for_all_and_the_next_works(kind):
 
 
 @on_kinds(ONE_HOST, TWO_HOSTS)
-def test_ctrl_c_at_any_point_of_a_collective_gives_no_wrong_result(kind):
+@pytest.mark.parametrize(("step", "points"), [(1, 1), (2, 10)], ids=["in the core", "strided"])
+def test_ctrl_c_at_any_point_of_a_collective_gives_no_wrong_result(kind, step, points):
     with kind.group(2) as (first, second):
         for at in itertools.count():
-            array, theirs = np.full(2, at + 1.0), begin(total, second)
+            array, theirs = np.full(2 * step, at + 1.0)[::step], begin(total, second)
             assert has_heard(first, 1, first._group.collective[0].reader.received + 1)
             was_interrupted = interrupted(partial(first.allreduce, array, array), at)
             if first._peers.calls < second._peers.calls:  # it had not begun
@@ -215,7 +216,7 @@ def test_ctrl_c_at_any_point_of_a_collective_gives_no_wrong_result(kind):
             assert_usable([first, second])
             if not was_interrupted:
                 break
-        assert at > 10
+        assert at > points
 
 
 def test_ctrl_c_at_any_point_of_a_send_delivers_all_of_it_or_none(kind):

@@ -232,6 +232,8 @@ PyObject *copy_arrays(PyObject *module, PyObject *arrays);
 
 /* prepared_message.c */
 PyObject *prepared_stage(RingWriter *writer, PyObject *message);
+PyObject *prepared_stage_buffers(RingWriter *writer, const Py_buffer *frames, Py_ssize_t count,
+                                 tw_slot_header header);
 int prepared_check(RingWriter *writer, PyObject *staged);
 uint64_t prepared_bytes(PyObject *staged);
 uint64_t prepared_fill_slot(RingWriter *writer, PyObject *staged, tw_slot *slot);
@@ -248,6 +250,16 @@ PyObject *unfetched_finalizer(PyObject *module, PyObject *report);
 int reader_probe(PyObject *reader, Watch *watch);
 PyObject *reader_receive(RingReader *reader, uint64_t deadline);
 PyObject *reader_take(RingReader *reader, tw_slot *slot);
+
+/* reduce.c */
+#define MAX_PARTS 1024
+typedef void (*Kernel)(char *out, const char *const *parts, size_t part_count, size_t bytes);
+PyObject *native_reducer(PyObject *module, PyObject *name);
+Kernel kernel_of(PyObject *reducer); /* NULL unless it came from native_reducer */
+int reduce_buffers(Kernel kernel, const Py_buffer *out, const Py_buffer *parts, size_t count);
+
+/* rounds.c */
+extern PyTypeObject Rounds_Type;
 
 /* exec/result_table.c */
 PyObject *take_exception(bool with_traceback);

@@ -45,6 +45,7 @@ static PyMethodDef functions[] = {
     {"copy_to", METHOD(copy_to), METH_FASTCALL, NULL},
     {"copy_parts", METHOD(copy_parts), METH_VARARGS, NULL},
     {"copy_arrays", copy_arrays, METH_O, NULL},
+    {"native_reducer", native_reducer, METH_O, NULL},
     {"before_fork", before_fork, METH_NOARGS, NULL},
     {"after_fork_in_parent", after_fork_in_parent, METH_NOARGS, NULL},
     {"after_fork_in_child", after_fork_in_child, METH_NOARGS, NULL},
@@ -73,7 +74,7 @@ static int populate(PyObject *module) {
     if (pthread_atfork(NULL, NULL, arenas_count_fork)) return PyErr_NoMemory(), -1;
     PyTypeObject *types[] = {
         &Latencies_Type,    &ThreadUsage_Type, &FastPath_Type,   &Window_Type,
-        &Call_Type,         &CallQueue_Type,   &CallList_Type,
+        &Call_Type,         &CallQueue_Type,   &CallList_Type,   &Rounds_Type,
         &Arena_Type,        &Notifier_Type,    &Entry_Type,      &Latch_Type,
         &Lease_Type,        &ResultTable_Type, &RingReader_Type, &RingWriter_Type,
         &Subscription_Type, &Span_Type,        &Descriptor_Type, &PreparedMessage_Type,

@@ -108,6 +108,19 @@ static int get_frame(PyObject *message, Py_ssize_t index, Py_buffer *frame) {
     return result;
 }
 
+PyObject *prepared_stage_buffers(RingWriter *writer, const Py_buffer *frames, Py_ssize_t count,
+                                 tw_slot_header header) {
+    PreparedMessage *self = PyObject_NewVar(PreparedMessage, &PreparedMessage_Type, count + 1);
+    if (!self) return NULL;
+    self->writer = (RingWriter *)Py_NewRef(writer);
+    self->header = header;
+    self->total_bytes = self->unadmitted_bytes = self->block_count = 0;
+    arena_pin(writer->arena);
+    if (fill(self, frames, count)) Py_CLEAR(self);
+    arena_unpin(writer->arena);
+    return (PyObject *)self;
+}
+
 static PyObject *stage_frames(RingWriter *writer, PyObject *message, Py_ssize_t count,
                               tw_slot_header header) {
     Py_buffer few[FEW_FRAMES];
@@ -115,19 +128,10 @@ static PyObject *stage_frames(RingWriter *writer, PyObject *message, Py_ssize_t 
     if (!frames) return PyErr_NoMemory();
     Py_ssize_t held = 0;
     while (held < count && !get_frame(message, held, &frames[held])) held++;
-    PreparedMessage *self =
-        held == count ? PyObject_NewVar(PreparedMessage, &PreparedMessage_Type, count + 1) : NULL;
-    if (self) {
-        self->writer = (RingWriter *)Py_NewRef(writer);
-        self->header = header;
-        self->total_bytes = self->unadmitted_bytes = self->block_count = 0;
-        arena_pin(writer->arena);
-        if (fill(self, frames, count)) Py_CLEAR(self);
-        arena_unpin(writer->arena);
-    }
+    PyObject *self = held == count ? prepared_stage_buffers(writer, frames, count, header) : NULL;
     while (held) PyBuffer_Release(&frames[--held]);
     if (frames != few) PyMem_Free(frames);
-    return (PyObject *)self;
+    return self;
 }
 
 PyObject *prepared_stage(RingWriter *writer, PyObject *message) {

@@ -3,15 +3,11 @@
 from contextlib import closing
 from typing import Any
 
-from numpy import may_share_memory
-
 from ...control.group import Rendezvous, is_group_id, new_group_id
 from ...errors import ChannelError
 from ...platform import current_host
 from ...platform.reduce_op import ReduceOp
-from ..host import algorithms
-from ..host.buffers import in_place
-from ..host.communicator import HostCommunicator, reduction_call, spans_hosts
+from ..host.communicator import HostCommunicator, spans_hosts
 from ..host.group import HostGroup
 from .shared_memory import SharedMemory
 from .tcp import TcpBridge
@@ -65,32 +61,16 @@ class CPUCommunicator(HostCommunicator):
         rendezvous.gather()
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
-        if not self._allreduce_at_once(send_buf, recv_buf, op):
-            super().allreduce(send_buf, recv_buf, op)
-
-    def _allreduce_at_once(self, send_buf: Any, recv_buf: Any, op: ReduceOp) -> bool:
-        """The short way for small, plain arrays. It sends just what the long way would."""
-        peers, output = self._peers, in_place(recv_buf, True)
-        if peers is None or output is None or type(op) is not ReduceOp:
-            return False
-        source = target = output[0]
-        if target.nbytes > algorithms.DIRECT_BYTES // peers.size:
-            return False
-        if send_buf is not recv_buf:
-            found = in_place(send_buf)
-            if found is None or found[1] != output[1] or len(source := found[0]) != len(target):
-                return False
-            source = source.copy() if may_share_memory(source, target) else source
-        call, reducer = reduction_call("allreduce", output[1], len(target), op)
-        made = peers.calls
-        try:
-            peers.begin(call)
-            reducer(target, peers.swap([source] * peers.size, source.dtype))
-        except BaseException as error:
-            if peers.calls != made:
-                peers.give_up(error)
-            raise
-        return True
+        if (peers := self._peers) is not None:
+            made = peers.calls
+            try:
+                if peers.allreduce(send_buf, recv_buf, op):
+                    return
+            except BaseException as error:
+                if peers.calls != made:
+                    peers.give_up(error)
+                raise
+        super().allreduce(send_buf, recv_buf, op)
 
 
 def _share_host(

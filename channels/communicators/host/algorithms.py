@@ -12,7 +12,15 @@ from typing import Any
 from .messenger import Messenger
 from .reduce import Reducer
 
-__all__ = ["DIRECT_BYTES", "allgather", "alltoall", "broadcast", "reduce", "reducescatter"]
+__all__ = [
+    "allgather",
+    "alltoall",
+    "broadcast",
+    "is_direct",
+    "piece_length",
+    "reduce",
+    "reducescatter",
+]
 
 _PIECE_BYTES = 256 << 10
 #: What a member sends in one round, to all its peers together.
@@ -21,14 +29,18 @@ _ROUND_BYTES = 1 << 20
 _NETWORK_FACTOR = 16
 #: Up to this much in all, sending whole arrays is quicker than a second round. They fit
 #: in one piece.
-DIRECT_BYTES = 128 << 10
+_DIRECT_BYTES = 128 << 10
+
+
+def piece_length(peers: Messenger, itemsize: int) -> int:
+    piece_bytes = min(_PIECE_BYTES, _ROUND_BYTES // peers.size)
+    piece_bytes *= _NETWORK_FACTOR if peers.uses_network else 1
+    return max(1, piece_bytes // itemsize)
 
 
 def _slices(peers: Messenger, array: Any, count: int, pieces: int = 1) -> Iterator[slice]:
     """They cover `count` elements, with this many pieces in each."""
-    piece_bytes = min(_PIECE_BYTES, _ROUND_BYTES // peers.size)
-    piece_bytes *= _NETWORK_FACTOR if peers.uses_network else 1
-    step = pieces * max(1, piece_bytes // array.itemsize)
+    step = pieces * piece_length(peers, array.itemsize)
     return (slice(start, start + step) for start in range(0, count or 1, step))
 
 
@@ -37,9 +49,9 @@ def _split(array: Any, parts: int) -> list[Any]:
     return [array[start:stop] for start, stop in pairwise(edges)]
 
 
-def _is_direct(peers: Messenger, array: Any) -> bool:
+def is_direct(peers: Messenger, size: int) -> bool:
     """With two members, sharing out the work would move just as many bytes."""
-    return peers.size <= 2 or array.nbytes * peers.size <= DIRECT_BYTES
+    return peers.size <= 2 or size * peers.size <= _DIRECT_BYTES
 
 
 def _only_to(peers: Messenger, root: int | None, piece: Any) -> list[Any]:
@@ -51,7 +63,7 @@ def _only_to(peers: Messenger, root: int | None, piece: Any) -> list[Any]:
 def reduce(peers: Messenger, source: Any, target: Any, reducer: Reducer, root: int | None) -> None:
     """To all members if there is no root. Those who get nothing have no target."""
     dtype = source.dtype
-    if _is_direct(peers, source):
+    if is_direct(peers, source.nbytes):
         for part in _slices(peers, source, len(source)):
             pieces = peers.swap(_only_to(peers, root, source[part]), dtype)
             if target is not None:
@@ -107,7 +119,7 @@ def _place(peers: Messenger, rows: Any, pieces: list[Any]) -> None:
 def broadcast(peers: Messenger, source: Any, target: Any, root: int) -> None:
     """Only the root has a source."""
     size, dtype = peers.size, target.dtype
-    if _is_direct(peers, target):
+    if is_direct(peers, target.nbytes):
         for part in _slices(peers, target, len(target)):
             piece = b"" if source is None else source[part]
             target[part] = peers.swap([piece] * size, dtype)[root]

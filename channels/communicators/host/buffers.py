@@ -14,7 +14,7 @@ from ...imported import imported
 from .. import ndarrays
 from ..ndarrays import NUMPY, TORCH
 
-__all__ = ["Output", "check_carried", "in_place", "read", "wrap"]
+__all__ = ["Output", "check_carried", "elements_dtype", "in_place", "locate_tensor", "read", "wrap"]
 
 #: By torch's dtype: what NumPy sees it as, its name, and whether it is complex.
 _TORCH_DTYPES: dict[Any, tuple[Any, str, bool]] = {}
@@ -102,16 +102,25 @@ def wrap(memory: Any, library: str, shape: Sequence[int], dtype: str) -> Any:
 
 def in_place(array: Any, to_write: bool = False) -> tuple[Any, str] | None:
     """As `read`, for the common arrays, whose memory is their elements. None for the rest."""
-    kind = type(array)
-    if kind is _ndarray:
+    if type(array) is _ndarray:
         dtype, flags = array.dtype, array.flags
         if flags.c_contiguous and dtype.isnative and (flags.writeable or not to_write):
             return array.ravel(), ndarrays.dtype_name(dtype)
         return None
-    torch = imported(TORCH)
+    if (found := locate_tensor(array)) is None:
+        return None
+    address, size, dtype = found
+    seen_as, name, _ = _TORCH_DTYPES[dtype]
+    return _frombuffer(span_at(address, size, array), seen_as), name
+
+
+def locate_tensor(array: Any) -> tuple[int, int, Any] | None:
+    """The address, bytes and dtype of a torch tensor whose memory is its elements."""
+    torch, kind = imported(TORCH), type(array)
     if torch is None or (kind is not torch.Tensor and kind is not torch.nn.Parameter):
         return None
-    seen_as, name, is_complex = _TORCH_DTYPES.get(array.dtype) or _learn(array.dtype)
+    dtype = array.dtype
+    seen_as, _, is_complex = _TORCH_DTYPES.get(dtype) or _learn(dtype)
     if (
         array.is_cpu
         and array.layout is torch.strided
@@ -120,7 +129,7 @@ def in_place(array: Any, to_write: bool = False) -> tuple[Any, str] | None:
         and array.is_contiguous()
         and (address := array.data_ptr()) != array.storage_offset() * seen_as.itemsize  # not freed
     ):
-        return _frombuffer(span_at(address, array.nbytes, array), seen_as), name
+        return address, array.nbytes, dtype
     return None
 
 
@@ -130,6 +139,11 @@ def _flat(array: Any) -> tuple[Any, str]:
         return array.ravel(), ndarrays.dtype_name(array.dtype)
     seen_as, name, _ = _TORCH_DTYPES.get(array.dtype) or _learn(array.dtype)
     return _frombuffer(span_at(array.data_ptr(), array.nbytes, array), seen_as), name
+
+
+def elements_dtype(dtype: Any) -> Any:
+    """The NumPy dtype that the elements of this NumPy or torch dtype appear as."""
+    return dtype if isinstance(dtype, np.dtype) else (_TORCH_DTYPES.get(dtype) or _learn(dtype))[0]
 
 
 def _learn(dtype: Any) -> tuple[Any, str, bool]:

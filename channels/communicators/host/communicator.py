@@ -25,10 +25,10 @@ from ..base import TorchTensorAllocator
 from ..builtin import BuiltinCommunicator, abandoned
 from . import algorithms
 from .bridge import Bridge
-from .buffers import Output, check_carried, read, wrap
+from .buffers import Output, check_carried, elements_dtype, read, wrap
 from .group import HostGroup
-from .messenger import Messenger
-from .reduce import Reducer, reducer_for
+from .messenger import Messenger, Plan
+from .reduce import Reducer, on_buffers, reducer_for
 
 #: A key in the store; the job whose store it is, as actors may belong to several; and settings.
 _ID_ACROSS_HOSTS = re.compile(
@@ -118,7 +118,10 @@ class HostCommunicator(BuiltinCommunicator):
             raise
         finally:
             rendezvous.is_cancelled = bool  # it must not keep the communicator alive
-        self._group, self._peers = group, Messenger(group, self._timeout, bool(self._bridge))
+        self._group, self._peers = (
+            group,
+            Messenger(group, self._timeout, bool(self._bridge), _plan_allreduce),
+        )
         if self._is_destroyed:
             self.destroy()
 
@@ -298,6 +301,16 @@ def _output(recv_buf: Any, dtype: str, count: int) -> Output:
     output = Output(recv_buf, "recv_buf")
     output.expect(dtype, count)
     return output
+
+
+def _plan_allreduce(peers: Messenger, dtype: Any, size: int, op: Any) -> Plan | None:
+    """For the core, which allreduces plain arrays of `size` bytes where that takes one phase."""
+    name, seen_as = ndarrays.dtype_name(dtype), elements_dtype(dtype)
+    itemsize, op = seen_as.itemsize, ndarrays.as_reduce_op(op)
+    if not (itemsize and seen_as.isnative and algorithms.is_direct(peers, size)):
+        return None
+    words, reducer = reduction_call("allreduce", name, size // itemsize, op)
+    return words, on_buffers(reducer, seen_as), itemsize * algorithms.piece_length(peers, itemsize)
 
 
 def _report(owner: "weakref.ref[HostCommunicator]", error: BaseException) -> None:

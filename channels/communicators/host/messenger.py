@@ -9,21 +9,26 @@ M3  A member that gives up a call says so, and the call fails for those who are 
 M4  A long wait drops leftovers from every ring, so no member is kept from sending by them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import get_ident
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
-from numpy import frombuffer
+from numpy import frombuffer, ndarray
 
-from ..._native._core import RingClosed, wait
+from ..._native._core import RingClosed, Rounds, wait
 from ...control.group import name_ranks
 from ...errors import ChannelError, ChannelTimeoutError
 from ...waiting import SlowWait
+from .buffers import locate_tensor
 from .group import HostGroup
 from .links import Link
+from .reduce import Reducer
 
-__all__ = ["Messenger"]
+__all__ = ["Messenger", "Plan"]
+
+#: An allreduce's words, its reducer, and the bytes in each of its pieces.
+Plan: TypeAlias = tuple[bytes, Reducer, int]
 
 #: How long a wait looks only at the ring that it needs next.
 _BRIEF_SECONDS = 0.02
@@ -33,14 +38,22 @@ _TIMED_OUT, _DISAGREED, _FAILED = b"!timed out", b"!disagreed", b"!failed"
 _ERRORS = {_TIMED_OUT: ChannelTimeoutError, _DISAGREED: ValueError, _FAILED: ChannelError}
 
 
-class Messenger:
-    def __init__(self, group: HostGroup, timeout: float | None, uses_network: bool) -> None:
-        self.rank, self.size, self.uses_network = group.rank, group.size, uses_network
+class Messenger(Rounds):
+    """The core runs each round, and calls back for those that are slow or go wrong."""
+
+    def __init__(
+        self,
+        group: HostGroup,
+        timeout: float | None,
+        uses_network: bool,
+        plan: Callable[..., Plan | None],
+    ) -> None:
+        peers = tuple((it, it.rank, it.writer, it.reader, it.inbox) for it in group.collective)
+        super().__init__(group.rank, peers, ndarray, locate_tensor, plan)
+        self.size, self.uses_network = group.size, uses_network
         self._group, self._links = group, group.collective
         self._timeout = timeout
         self._brief = _BRIEF_SECONDS if timeout is None else min(timeout, _BRIEF_SECONDS)
-        self.calls = 0
-        self._header = b""
         #: The thread that makes the collective calls. Only it may look at their messages.
         self._thread = get_ident()
         #: What to tell the others if the call fails, where its error is not news. Empty is nothing.
@@ -93,34 +106,15 @@ class Messenger:
 
     def begin(self, call: bytes) -> None:
         """Start a collective. If it raises once `calls` has moved, `give_up`."""
-        header = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big") + call
-        self._notice, self._thread = None, get_ident()
-        self.calls, self._header = self.calls + 1, header
+        self._begin(call)
         if self._group.has_left:
             raise self._group.why_shut(None)
 
     def swap(self, pieces: list[Any], dtype: Any) -> list[Any]:
         """One round. Each peer is sent the piece with its rank, which its own then replaces."""
-        header, brief, links = self._header, self._brief, self._links
-        link = None
-        try:
-            for link in links:
-                if not link.writer.send([header, pieces[link.rank]], brief):
-                    self._await_round(pieces, links[links.index(link) :], links)
-                    break
-            for link in links:
-                inbox = link.inbox
-                if not inbox:
-                    link.fetch(brief)
-                if not inbox or inbox[0][0] != header:
-                    self._await_round(pieces, (), links[links.index(link) :])
-                pieces[link.rank] = frombuffer(inbox.popleft()[1], dtype)
-                # A member that comes after a peer has given up must fail too, though the peer's
-                # piece is here. Otherwise one might repeat the call while the other went on.
-                if inbox or link.reader.has_message:
-                    self._catch_up(link)
-        except (RingClosed, IndexError):  # leaving empties the inboxes
-            raise self._group.why_shut(link) from None
+        self._swap(pieces)
+        for link in self._links:
+            pieces[link.rank] = frombuffer(pieces[link.rank], dtype)
         return pieces
 
     def give_up(self, error: BaseException) -> None:
@@ -140,10 +134,20 @@ class Messenger:
     def _call(self) -> str:
         return f"collective {self.calls} ({self._header[_NUMBER_BYTES:].decode()})"
 
-    def _await_round(self, pieces: list[Any], unsent: Sequence[Link], unheard: list[Link]) -> None:
+    def _raise_why_shut(self, link: Link) -> NoReturn:
+        raise self._group.why_shut(link) from None
+
+    def _await_room(self, unsent: dict[Link, bytes]) -> None:
+        self._await_round(unsent, self._links)
+
+    def _await_piece(self, link: Link) -> Any:
+        self._await_round({}, self._links[self._links.index(link) :])
+        return link.inbox.popleft()
+
+    def _await_round(self, unsent: dict[Link, bytes], unheard: list[Link]) -> None:
         """Until all is sent, and this round's message is first in each of the unheard inboxes."""
         slow_wait, number = self._slow_wait(), self._header[:_NUMBER_BYTES]
-        staged = {link: link.writer.stage([self._header, pieces[link.rank]]) for link in unsent}
+        staged = {link: link.writer.stage([self._header, piece]) for link, piece in unsent.items()}
         while True:
             still_open = [link for link in self._links if self._catch_up(link)]
             for link in unheard:

@@ -1,17 +1,18 @@
 """Combines arrays in this process's memory, in the order given, by the same rules as NCCL's."""
 
 from collections.abc import Callable, Sequence
-from contextvars import Context
 from functools import lru_cache, partial
+from types import BuiltinFunctionType
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..._native._core import native_reducer
 from ...imported import imported
 from ...platform.reduce_op import ReduceOp
 from .. import ndarrays
 
-__all__ = ["Reducer", "reducer_for"]
+__all__ = ["Reducer", "on_buffers", "reducer_for"]
 
 #: Takes `out` and `parts`, flat as from `buffers.read`. `out` may be one of the parts.
 Reducer: TypeAlias = Callable[[Any, Sequence[Any]], None]
@@ -20,23 +21,20 @@ _UFUNCS = {"SUM": "add", "AVG": "add", "PRODUCT": "multiply", "MAX": "maximum", 
 #: Elements widened at a time. They stay in cache, and torch starts no threads for so few.
 _BLOCK = 32768
 
-#: NumPy 2 keeps its error state in a context variable, and `errstate` costs more than a small sum.
-_QUIET = Context() if int(np.__version__.partition(".")[0]) >= 2 else None
-if _QUIET is not None:
-    _QUIET.run(np.seterr, all="ignore")
-
 
 @lru_cache(maxsize=256)
 def reducer_for(dtype: str, op: ReduceOp) -> Reducer:
     """Raises ValueError if the operation has no meaning for the dtype."""
     ndarrays.check_reducible(dtype, op)
+    if (native := native_reducer(f"{dtype}_{op.name}")) is not None:
+        return native
     ufunc, divides = getattr(np, _UFUNCS[op.name]), op is ReduceOp.AVG
     if dtype == "bool":
         is_any = op in (ReduceOp.SUM, ReduceOp.MAX)
         return partial(_fold, np.logical_or if is_any else np.logical_and)
     if "int" in dtype:
         return _average_integers if divides else partial(_fold, ufunc)
-    if dtype in ("float32", "float64", "float128"):
+    if dtype == "float128":
         return partial(_fold_floats, ufunc, divides)
     if dtype in ("complex64", "complex128"):
         return _multiply_complex if op is ReduceOp.PRODUCT else partial(_add_complex, divides)
@@ -44,6 +42,15 @@ def reducer_for(dtype: str, op: ReduceOp) -> Reducer:
         return partial(_in_float32, dtype, partial(_fold_floats, ufunc, divides))
     wide = _multiply_pairs if op is ReduceOp.PRODUCT else partial(_fold_floats, ufunc, divides)
     return partial(_in_float32, "float16", wide)
+
+
+def on_buffers(reducer: Reducer, dtype: Any) -> Reducer:
+    """One that takes plain buffers of such elements, as those of the core do already."""
+
+    def reduce(out: Any, parts: Sequence[Any]) -> None:
+        reducer(np.frombuffer(out, dtype), [np.frombuffer(part, dtype) for part in parts])
+
+    return reducer if isinstance(reducer, BuiltinFunctionType) else reduce
 
 
 def _fold(ufunc: Any, out: Any, parts: Sequence[Any]) -> None:
@@ -60,9 +67,6 @@ def _fold(ufunc: Any, out: Any, parts: Sequence[Any]) -> None:
 
 
 def _fold_floats(ufunc: Any, divides: bool, out: Any, parts: Sequence[Any]) -> None:
-    if len(parts) == 2 and not divides and _QUIET is not None:
-        _QUIET.copy().run(ufunc, parts[0], parts[1], out=out)
-        return
     with np.errstate(all="ignore"):
         _fold(ufunc, out, parts)
         if divides:
