@@ -11,11 +11,12 @@ from typing import Any
 import ray
 
 from . import local_ray
-from .harness import OURS, Effort, chain_of, compare, compiled, sample, workers
+from .harness import OURS, Effort, chain_of, compare, compiled, repeat, sample, workers
 from .rows import Row
 from .tensors import tensor_edge
 
 LOCAL, REMOTE = ({"resources": {f"node{node}": 0.001}} for node in range(2))
+_ECHO = "echo, 1 actor on another node"
 #: In each trial of the raw socket.
 _RAW_BYTES = 768 << 20
 
@@ -35,7 +36,8 @@ def two_nodes() -> Iterator[None]:
 
 def hosts(effort: Effort) -> Iterator[Row]:
     with two_nodes(), workers(1, **LOCAL) as local, workers(1, **REMOTE) as remote:
-        yield compare("echo, 1 actor on another node", [chain_of(remote)], 1, effort)
+        yield compare(_ECHO, [chain_of(remote)], 1, effort)
+        yield Row.of_times(_ECHO, *_echo_beside_a_socket(remote[0], effort), "raw socket")
         shapes = [partial(tensor_edge, local + remote, hinted) for hinted in (False, True)]
         for label, size in (("1 MB", 1 << 20), ("64 MB", 64 << 20)):
             ray.get([actor.prepare.remote(size) for actor in local + remote])
@@ -43,6 +45,32 @@ def hosts(effort: Effort) -> Iterator[Row]:
             yield compare(name, shapes, 1.0, effort)
             raw, ours = _beside_a_socket(local[0], remote[0], shapes[-1], size, effort)
             yield Row.of_times(name, raw, ours, "raw socket")
+
+
+def _echo_beside_a_socket(actor: Any, effort: Effort) -> tuple[float, float]:
+    raw, ours = [], []
+    for _ in range(effort.rounds):
+        port = ray.get(actor.__ray_call__.remote(_listen))
+        echoed = actor.__ray_call__.remote(_echo)
+        with socket.create_connection(("127.0.0.1", port)) as sock:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            raw.append(statistics.median(repeat(partial(_ping, sock), b"!", effort.seconds)))
+        ray.get(echoed)
+        with compiled(OURS, chain_of([actor])) as graph:
+            ours.append(statistics.median(sample(graph, 1, effort.seconds)))
+    return statistics.median(raw), statistics.median(ours)
+
+
+def _ping(sock: socket.socket) -> bytes:
+    sock.sendall(b"!")
+    return sock.recv(1)
+
+
+def _echo(actor: Any) -> None:
+    with actor.listener, actor.listener.accept()[0] as sock:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while byte := sock.recv(1):
+            sock.sendall(byte)
 
 
 def _beside_a_socket(
