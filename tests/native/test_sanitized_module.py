@@ -16,6 +16,7 @@ pytestmark = pytest.mark.long
 PLAIN = "tests/channels/test_plain_values.py"
 MAILBOX = "tests/channels/test_core_mailbox.py"
 TESTS = [PLAIN, "tests/fuzz/test_decoders.py", *sorted(ROOT.glob("tests/channels/test_core*.py"))]
+TESTS.append("tests/hosts/test_fast_path.py")
 LEFT_OUT = [
     # At odds with the sanitizer's own use of signals and of the address space.
     "leaves_a_traceback",
@@ -27,7 +28,9 @@ LEFT_OUT = [
     "pickle_loads_what_it_writes",
     "a_damaged_pickle",
     "tensors_in_a_tuple",
-    "mutations and not (plain or slot or envelopes)",
+    "sends_short_inputs_itself",
+    "mix_short_and_long",
+    "mutations and not (plain or slot or envelopes or receiver)",
 ]
 
 # The file, a line of it, a faulty one, the test that meets the fault, and the report.
