@@ -6,9 +6,11 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Any
 
 from ..arguments import check_timeout
+from ..errors import ChannelBrokenError
 from ..platform.running import is_ray_running
 from .backends import GLOO, NCCL, Choice, check_available, resolve
 from .declarations import Assignment, Declarations, GroupConfig, dead_ranks
@@ -107,16 +109,24 @@ def create_collective_group(
 
 
 def destroy_collective_group(group_name: str = "default") -> None:
-    """A member leaves. On the driver, or in a creator that is no member, it ends for all."""
+    """A member leaves. On the driver, or in a creator that is no member, it ends for all. NCCL
+    calls that have been made finish first, unless a peer has died or will never make its own."""
     if _is_worker():
         with _lock:
-            is_member = group_name in _memberships
-            _leave(group_name)
+            membership = _memberships.pop(group_name, None)
+            is_member = membership is not None
             if not is_member and (own := _own_assignment(group_name)):
                 Declarations(group_name).store.delete(own.key)
                 is_member = True
+            elif membership is not None:
+                is_heard = membership.failure is not None or membership.is_in_call
+                membership.begin_to_close()
         if is_member or group_name not in _created:
             _created.pop(group_name, None)
+            if membership is not None:
+                membership.close()
+                if membership.aborted and not is_heard:
+                    raise ChannelBrokenError(membership.aborted)
             return
     held = Declarations(group_name).assignments() if is_ray_running() else []
     if not held and group_name not in _created:
@@ -222,11 +232,30 @@ def _catch_up(_instance: object, name: str) -> None:
         _logger.warning("This actor cannot join the group %r: %r", name, error)
 
 
-def _leave_if_withdrawn(_instance: object, name: str) -> None:
+def _begin_to_leave(_instance: object, name: str) -> bool:
+    """If its group has been withdrawn. Returns whether it may have NCCL calls to finish."""
     with _lock:
         membership = _memberships.get(name)
-        if membership is not None and membership.assignment and membership.is_superseded():
-            _leave(name)
+        if membership is None or not (membership.assignment and membership.is_superseded()):
+            return False
+        membership.begin_to_close()
+        return membership.transport == NCCL
+
+
+def _leave_if_withdrawn(_instance: object, name: str) -> str:
+    """Returns the words for what it has aborted, if anything."""
+    with _lock:
+        membership = _memberships.get(name)
+        if membership is None or not (membership.assignment and membership.is_superseded()):
+            return ""
+        del _memberships[name]
+    membership.close()
+    return membership.aborted
+
+
+def _log_abort(leaving: "Future[str]") -> None:
+    if leaving.exception() is None and (words := leaving.result()):
+        _logger.warning("As its group was destroyed, %s.", words)
 
 
 def _dissolve(name: str, held: list[Assignment], candidates: list[Any]) -> None:
@@ -240,7 +269,15 @@ def _dissolve(name: str, held: list[Assignment], candidates: list[Any]) -> None:
     actors = {id_of(actor): actor for actor in (*known, *candidates)}
     others = {assignment.actor_id for assignment in held} - {own_actor_id()}
     reachable = [actor for actor_id, actor in actors.items() if actor_id in others]
-    call_each(reachable, _leave_if_withdrawn, name, timeout=_CONFIRM_SECONDS)
+    begun = call_each(reachable, _begin_to_leave, name, timeout=0)
+    leavings = call_each(reachable, _leave_if_withdrawn, name, timeout=_CONFIRM_SECONDS)
+    for beginning, leaving in zip(begun, leavings, strict=True):
+        if leaving.done() or (
+            beginning.done() and not beginning.exception() and beginning.result()
+        ):
+            _log_abort(leaving)
+        else:
+            leaving.add_done_callback(_log_abort)
 
 
 def _config(choice: Choice, gloo_timeout: float | None) -> GroupConfig:

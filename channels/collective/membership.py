@@ -6,10 +6,13 @@ in a call. It sleeps while the group is idle.
 
 A host communicator takes over the rendezvous, and notices deaths by itself. With any other, the
 member keeps the rendezvous and hears of deaths from it. `Pairing` decides when a call may start.
+
+An NCCL call outlasts its caller, so a member that leaves first lets those that it has made finish.
 """
 
 import copy
 import logging
+import math
 import os
 import pickle
 import threading
@@ -20,9 +23,11 @@ from functools import partial
 from typing import Any
 
 from ..accelerator.context import inherit
+from ..arguments import Deadline
 from ..closing import CloseReason
-from ..communicators.builtin import BuiltinCommunicator, abandoned
+from ..communicators.builtin import abandoned
 from ..communicators.host.communicator import HostCommunicator
+from ..communicators.nccl.communicator import NcclCommunicator
 from ..control.group import Rendezvous, name_ranks
 from ..errors import ChannelBrokenError, ChannelClosedError, MismatchError
 from ..executions import current_execution, summary_of
@@ -42,6 +47,7 @@ _IDLE_WATCH_SECONDS = 10.0
 _REFRESH_SECONDS = 1.0
 _PEERS_PER_CHECK = 16
 _CLOSE_SECONDS = 10.0
+_DRAIN_POLL_SECONDS = 0.02
 
 _logger = logging.getLogger("tensorwire")
 
@@ -62,6 +68,8 @@ class Membership:
         self.backend = LocalBackend(config.choice)
         self.transport = ""
         self.failure: BaseException | None = None
+        #: What was aborted as it left, and why.
+        self.aborted = self._abort_cause = ""
         self._who, self._declarations = f"rank {rank} of group {name!r}", Declarations(name)
         self._new_rendezvous = partial(
             Rendezvous,
@@ -85,6 +93,7 @@ class Membership:
         self._wake, self._refreshed, self._ended = Event(), Event(), threading.Event()
         #: Set once it has joined or failed to, and once it has failed or is sure to.
         self._settled, self._lost = Event(), Event()
+        self._drained = Event()
         #: The name of the call in progress, and when it began.
         self._call: tuple[str, float] | None = None
         self._used_at = self._checked_at = time.monotonic()
@@ -105,6 +114,10 @@ class Membership:
     @property
     def is_on_host(self) -> bool:
         return self.transport in (CPU, GLOO)
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._call is not None
 
     def communicator(self) -> Any:
         """Waits for the group to form. The time-out counts from the first such wait."""
@@ -208,15 +221,25 @@ class Membership:
         with self._lock:
             self.failure = self.failure or error
             is_handed_over = self.is_on_host and self._settled.is_set()
+            is_clean = for_all is None and isinstance(error, ChannelClosedError)
+            if not is_clean:
+                self._abort_cause = self._abort_cause or str(error)
+            # It must hear of deaths while it drains.
+            stays = is_clean and self.transport == NCCL and self._settled.is_set()
         try:
-            if not is_handed_over:
+            if not (is_handed_over or stays):
                 self._rendezvous.close(for_all, linger=not self.is_on_host)
         finally:
             for event in (self._lost, self._ended, self._wake):
                 event.set()
 
-    def close(self) -> None:
+    def begin_to_close(self) -> None:
         self.end(self._closed())
+
+    def close(self) -> None:
+        self.begin_to_close()
+        if self.transport == NCCL and self._pid == os.getpid():
+            SlowWait(self._who).until(self._drained, lambda: "its NCCL calls to finish")
         self._thread.join(_CLOSE_SECONDS)
         if self._thread.is_alive():
             _logger.error("The communicator of group %r is still being destroyed.", self.name)
@@ -235,6 +258,12 @@ class Membership:
             self.pairing.announce_end(f"on rank {self.rank}, {error}")
         self.end(error)
         self._log_if_unheard()
+
+    def _on_abort(self, calls: str) -> None:
+        self.aborted = (
+            f"{self._who} aborted unfinished NCCL work ({calls}), so values computed from it are "
+            f"undefined: {self._abort_cause or self.failure}"
+        )
 
     def _log_if_unheard(self) -> None:
         """At once, as no call may follow, and Ray may end an actor without running its exit."""
@@ -259,6 +288,7 @@ class Membership:
             finally:
                 self._end_context()
                 self._settled.set()
+                self._drained.set()
 
     def _join(self) -> None:
         members, rendezvous = self._meet(), self._rendezvous
@@ -328,8 +358,9 @@ class Membership:
             return
         if self.is_on_host:  # what a member sent before it died can still be received
             built.on_failure = lambda _: self._lost.set()
-        elif self.transport == NCCL and isinstance(built, BuiltinCommunicator):
+        elif self.transport == NCCL and isinstance(built, NcclCommunicator):
             built.on_failure = self._on_device_failure
+            built.report_aborts(self._on_abort)
         with self._lock:
             if self.failure is None:
                 self._communicator, built = built, None
@@ -360,7 +391,8 @@ class Membership:
             self._fail_all(CloseReason(f"{message}, before it had formed"))
 
     def _on_departure(self, _rank: int, reason: CloseReason) -> None:
-        if self._communicator is None or not reason.is_clean:
+        is_forming = self._communicator is None and not self._settled.is_set()
+        if is_forming or not reason.is_clean:
             self._fail_all(reason)
 
     def _watch(self) -> None:
@@ -401,10 +433,31 @@ class Membership:
         try:
             if self.assignment is not None:
                 self._declarations.store.delete(self.assignment.key)
+            if self.transport == NCCL and communicator is not None and not self._abort_cause:
+                self._drain(communicator)
         finally:
+            self._drained.set()
+            if self.transport == NCCL:
+                self._rendezvous.close(linger=True)
             self.pairing.close()
             self._destroy(communicator)
             self.pairing.join(_CLOSE_SECONDS)
+
+    def _drain(self, communicator: NcclCommunicator) -> None:
+        """For as long as the peers live, and may yet make the same calls. A call that is in
+        progress gets only a moment, as its caller will be told."""
+        pending, moment = communicator.pending, Deadline(_WATCH_SECONDS)
+        began = call[1] if (call := self._call) else math.inf
+        self.pairing.announce_leaving()
+        while self._call is not None or pending:
+            cause = self.pairing.why_never_matched()
+            self._abort_cause = self._abort_cause or cause
+            if self._abort_cause or pending.is_closed:
+                return
+            if moment.passed and call and not any(work.since < began for work in pending):
+                return
+            time.sleep(_DRAIN_POLL_SECONDS)
+        self.pairing.announce_left()
 
     def _destroy(self, communicator: Any) -> None:
         if communicator is not None:

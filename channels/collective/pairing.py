@@ -21,7 +21,7 @@ from typing import NoReturn
 
 from .. import executions
 from ..control.group import Rendezvous, name_ranks
-from ..errors import ChannelError
+from ..errors import ChannelClosedError, ChannelError
 from ..executions import Execution, LocalGraph, current_execution, graphs_in_a_step
 from ..waiting import SlowWait
 from .peers import Peer, Peers, exposed, has_stale, refused_alone
@@ -106,6 +106,30 @@ class Pairing:
             finally:
                 self._lock.release()
 
+    def announce_leaving(self) -> None:
+        """No more calls will be let through, and those that have been may be unfinished."""
+        with self._lock:
+            for rank, peer in self._peers.items():
+                self._mailbox.post((rank,), "leaving", self._known.made, peer.received)
+            self._mailbox.flush()
+
+    def announce_left(self) -> None:
+        with self._lock:
+            self._mailbox.post(self._peers, "left")
+            self._mailbox.flush()
+
+    def why_never_matched(self) -> str:
+        """Why a call that has been let through may never finish. Empty while each still can."""
+        with self._lock:
+            self._mailbox.receive()
+            for rank, peer in self._peers.items():
+                if rank not in self._mailbox.readers and not peer.has_left:
+                    return f"rank {rank} has died, or has aborted its own calls"
+                made, received = peer.final_counts or (self._known.made, peer.sent)
+                if made < self._known.made or received < peer.sent:
+                    return f"rank {rank} has left without making the same calls"
+            return self._known.fault
+
     def publish(self, is_in_call: bool) -> None:
         """Say how far this member has got, which frees those who wait for it in another call.
         It waits for nobody, as its thread must stay free to end the group."""
@@ -171,8 +195,7 @@ class Pairing:
             peer.sent += 1
             self._mailbox.post((rank,), "send", *place, shape, dtype)
             self._mailbox.flush()
-            if rank not in self._mailbox.readers:
-                raise self._mailbox.why_gone(rank)
+            self._check_present(peer)
 
     def before_recv(self, name: str, rank: int) -> None:
         execution = current_execution()
@@ -366,14 +389,20 @@ class Pairing:
                 with self._lock:
                     absent = [peer for peer in absent if not is_ready(peer)]
                     for peer in absent:
-                        if peer.rank not in mailbox.readers and not has_stale(peer):
-                            raise mailbox.why_gone(peer.rank)
+                        if not has_stale(peer):
+                            self._check_present(peer)
                 if not absent:
                     return
                 awaited = f"{name_ranks([peer.rank for peer in absent])} in {name}"
                 mailbox.wait(min(_CHECK_SECONDS, slow_wait.seconds_left(awaited)))
         finally:
             self._is_waiting = False
+
+    def _check_present(self, peer: Peer) -> None:
+        if peer.rank not in self._mailbox.readers:
+            raise self._mailbox.why_gone(peer.rank)
+        if peer.final_counts is not None:
+            raise ChannelClosedError(f"rank {peer.rank} has left its group")
 
     def _discard_stale(self) -> None:
         """With the call lock held."""

@@ -11,6 +11,7 @@ The messages:
     stuck    sends received so far                  from a long recv that is in no execution
     refused  collectives so far, cause
     end      cause
+    leaving  collectives so far, sends received     with NCCL; `left` follows if it aborts nothing
 """
 
 from collections import deque
@@ -46,6 +47,9 @@ class Peer:
     sent: int = 0
     received: int = 0
     stuck_at: int = -1
+    #: Once it is leaving: all the collectives that it has made, and sends that it has received.
+    final_counts: tuple[int, int] | None = None
+    has_left: bool = False
     #: For each of its refusals that this member has not matched: `made` at the time, and why.
     refusals: deque[tuple[int, str]] = field(default_factory=deque)
     #: The same for those of this member that it has not matched.
@@ -194,6 +198,12 @@ class Peers:
         self.refusing.add(peer.rank)  # before looking, so that no call begins unseen
         if self.reached > made:
             self.fault = self.fault or refused_alone(cause)
+
+    def _on_leaving_message(self, peer: Peer, made: int, received: int) -> None:
+        peer.final_counts = made, received
+
+    def _on_left_message(self, peer: Peer) -> None:
+        peer.has_left = True
 
     def _on_end_message(self, _peer: Peer, cause: str) -> None:
         self.fault = self.fault or cause

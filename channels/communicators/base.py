@@ -10,6 +10,8 @@ from . import ndarrays
 
 #: Given a shape and a dtype, returns the tensor to receive into.
 TorchTensorAllocator: TypeAlias = Callable[[tuple[int, ...], Any], Any]
+#: A tensor's shape and dtype.
+Outline: TypeAlias = tuple[tuple[int, ...], Any]
 
 
 class Communicator(ABC):
@@ -139,6 +141,23 @@ class Communicator(ABC):
     ) -> Any:
         """As `recv`, but the result need only be ready for later work on the current stream."""
         return self.recv(shape, dtype, peer_rank, allocator)
+
+    def send_many(self, values: Sequence[Any], peer_ranks: Sequence[int]) -> None:
+        """The tensors of one message, in order, to each of its readers."""
+        for peer in peer_ranks:
+            for value in values:
+                self.send(value, peer)
+
+    def recv_many(
+        self,
+        outlines: Sequence[Outline],
+        peer_rank: int,
+        allocator: TorchTensorAllocator | None = None,
+        waits: bool = True,
+    ) -> list[Any]:
+        """The tensors of one message: as from `recv` if it `waits`, and else `enqueue_recv`."""
+        receive = self.recv if waits else method_of(self, "enqueue_recv")
+        return [receive(shape, dtype, peer_rank, allocator) for shape, dtype in outlines]
 
 
 def _check_root(communicator: Communicator, root: int) -> None:

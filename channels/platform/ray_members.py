@@ -1,6 +1,7 @@
 """What named groups need of Ray: who a process is, which actors are dead, and calls to them."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
@@ -45,11 +46,11 @@ def is_actor_dead(actor_id: str) -> bool:
 
 
 def call_each(
-    actors: Sequence[Any], function: Callable[..., None], *arguments: Any, timeout: float
-) -> None:
+    actors: Sequence[Any], function: Callable[..., Any], *arguments: Any, timeout: float
+) -> list[Future[Any]]:
     """Queue `function(instance, *arguments)` on each, and wait up to `timeout` for it to run."""
-    calls = [actor.__ray_call__.remote(function, *arguments) for actor in actors]
-    if calls and timeout:
-        ray.wait(calls, num_returns=len(calls), timeout=timeout)
+    calls = [actor.__ray_call__.remote(function, *arguments).future() for actor in actors]
     for call in calls:
-        call.future().add_done_callback(lambda done: done.exception())  # or Ray logs each death
+        call.add_done_callback(lambda done: done.exception())  # or Ray logs each death
+    wait(calls, timeout)
+    return calls

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..accelerator import context
-from ..communicators.nccl import cupy_binding
+from ..communicators.nccl import cupy_binding, warm_up
 from ..communicators.nccl.communicator import NcclCommunicator
 from . import counts, findings, gpus, memory, mock_nccl, mock_runtime, streams
 
@@ -125,6 +125,7 @@ def _start(ids: list[int]) -> None:
     gpus.ids[:] = ids
     as_cuda.redirect()
     cupy_binding.substitute(mock_nccl, mock_runtime)
+    warm_up.LARGEST_BYTES = 1 << 20  # the mock is slow, and has chosen each algorithm by then
     context.substitute_default(context.AcceleratorContext(gpus.DEVICE_TYPE, NcclCommunicator))
     _started.append(Simulation())
 

@@ -11,6 +11,11 @@ actor -> driver   [EXITING, step]              the step asked for its actor to e
 actor -> driver   [WAKE]                       a call must bring the main thread to a step
 actor -> driver   [CRASHED, traceback]         the actor's scheduler cannot serve this graph
 actor -> driver   [HAS_TORCH_PEERS]            it is in a torch.distributed group
+actor -> driver   [USES_NCCL]                  it has built an NCCL communicator
+actor -> driver   [ABORTED, calls]             that has aborted them; for a lane, both end in True
+driver -> actor   [FLUSH]                      answered by [FLUSHED], once its GPU has finished the
+                                               NCCL calls that it has made so far
+actor -> driver   [DRAINING]                   at STOP: some are unfinished, so ABORTED may follow
 driver -> actor   [CANCEL, executions]         their steps that have not begun are to be skipped
 driver -> actor   [GONE, member, why, is dead]  a replica has left the graph
 driver -> actor   [ASK, number, *question]     answered by [ANSWER, number, body]
@@ -53,6 +58,11 @@ EXITING = "exiting"
 WAKE = "wake"
 CRASHED = "crashed"
 HAS_TORCH_PEERS = "has torch peers"
+USES_NCCL = "uses nccl"
+ABORTED = "aborted"
+FLUSH = "flush"
+FLUSHED = "flushed"
+DRAINING = "draining"
 CANCEL = "cancel"
 LEFT = "left"
 CLOSE = "close"

@@ -55,6 +55,35 @@ def through(request, workers):
     return compile_edge
 
 
+def test_many_tensors_in_one_container_arrive_as_they_would_by_pickle(workers):
+    def with_last(make):
+        return lambda: [*torch.eye(4), make(torch.arange(6.0).reshape(2, 3))]
+
+    def noted(tensor):
+        tensor.note = "kept"
+        return tensor
+
+    def outline(value):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        tensors = [(key, t.tolist(), t.dtype, t.requires_grad, vars(t)) for key, t in parts]
+        return type(value), getattr(value, "_metadata", None), tensors
+
+    lasts = torch.t, torch.Tensor.requires_grad_, noted, lambda t: t[:0], lambda t: (t * 1j).conj()
+    makers = [
+        lambda: tuple(torch.eye(4)),
+        lambda: {(1, 2): torch.ones(1), **dict(enumerate(torch.eye(4)))},
+        lambda: dict(zip("abcd", torch.eye(4).int(), strict=True)),
+        lambda: torch.nn.BatchNorm1d(2).state_dict(),
+        *map(with_last, lasts),
+    ]
+    for options in ({}, {"ordered": False}):
+        with edge(*workers[:2], "nccl", options) as graph:
+            for make in makers:
+                assert outline(graph.execute(make).get()) == outline(make())
+            tied = graph.execute(lambda: [*torch.eye(4)] * 2).get()
+            assert tied[0] is tied[4]
+
+
 def test_any_value_arrives_whole(through):
     square = torch.arange(12.0).reshape(3, 4)
     tensors = [square.T, square[:, ::2], square[0].expand(5, 4), torch.tensor(3), torch.empty(0, 2)]

@@ -1,5 +1,6 @@
 """NcclCommunicator's own code, on the simulated GPU and the mock NCCL."""
 
+import math
 import os
 import pickle
 import weakref
@@ -9,7 +10,7 @@ from unittest import mock
 import pytest
 
 from tensorwire.channels import ChannelClosedError
-from tensorwire.channels.communicators.nccl import cupy_binding
+from tensorwire.channels.communicators.nccl import cupy_binding, pending, warm_up
 from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
 from tensorwire.channels.platform.reduce_op import ReduceOp
 
@@ -205,9 +206,11 @@ def test_each_call_is_well_formed_for_the_real_binding(me):
         declared = getattr(real.NcclCommunicator, name).__doc__.splitlines()[0]
         words = [part.split()[-1] for part in declared.rstrip(")").split(", ")[1:]]
         given = dict(zip(words, arguments, strict=True))
-        is_reduction = "op" in given
-        assert given["datatype"] == (real.NCCL_FLOAT32 if is_reduction else real.NCCL_UINT8)
         ops = {"allReduce": real.NCCL_SUM, "reduceScatter": real.NCCL_MAX, "reduce": real.NCCL_MIN}
+        if name in ("reduceScatter", "reduce") and given["datatype"] == real.NCCL_UINT8:
+            ops[name] = real.NCCL_MAX  # the flags that say where there is a NaN
+        else:
+            assert given["datatype"] == (real.NCCL_FLOAT32 if name in ops else real.NCCL_UINT8)
         assert (given.get("op"), given.get("root", 1)) == (ops.get(name), 1)
         assert given.get("recvcount", 1) == 1
 
@@ -262,8 +265,65 @@ def test_warm_up_opens_each_edge_in_one_group(me):
     communicator.warm_up([(0, 1), (1, 0), (0, 1)], collectives=False)
     names = [call.name for call in me.simulation.nccl.calls]
     assert names == ["init", "groupStart", "send", "recv", "groupEnd"]
-    communicator.warm_up([], collectives=True)
-    assert len(me.calls("allReduce", "allGather", "broadcast")) == 3
+
+
+@on_both
+def test_warm_up_makes_each_collective_at_sizes_up_to_the_largest(me):
+    communicator = me.join(size=1)
+    with mock.patch.object(warm_up, "LARGEST_BYTES", 1 << 16):
+        communicator.warm_up([], collectives=True)
+    for name in ("allReduce", "reduceScatter", "allGather"):
+        sizes = [call.count * (4 if call.datatype == 7 else 1) for call in me.calls(name)]
+        assert sizes == [1 << 10, 1 << 12, 1 << 14, 1 << 16]
+    assert me.calls("broadcast")
+
+
+@on_both
+def test_max_and_min_keep_a_nan_from_any_member(me):
+    communicator, torch, nan = me.join(), me.torch, math.nan
+    rows = [[nan, 1, nan, 4, -math.inf, 7], [2, nan, nan, 3, 5, math.inf]]
+    for dtype in ("float16", "bfloat16", "float32", "float64", "float8_e5m2"):
+        for op, combine in ((ReduceOp.MAX, torch.maximum), (ReduceOp.MIN, torch.minimum)):
+            expected = combine(*torch.tensor(rows))
+            x, part, at_root = (me.tensor(rows[me.rank][:n], dtype) for n in (6, 3, 6))
+            communicator.reducescatter(x, part, op)
+            communicator.reduce(x, at_root, op, 1)
+            communicator.allreduce(x, x, op)
+            for found, wanted in [
+                (x, expected),
+                (part, expected[3 * me.rank :][:3]),
+                (at_root, expected if me.rank else torch.tensor(rows[0])),
+            ]:
+                torch.testing.assert_close(found.cpu().float(), wanted, equal_nan=True)
+
+
+@on_both
+def test_many_tensors_of_any_layout_go_in_one_group(me):
+    communicator, torch = me.join(), me.torch
+    grid = torch.arange(6.0).reshape(2, 3)
+    views = [lambda x: x, lambda x: x.T, lambda x: x[:0], lambda x: x.int()]
+    if me.rank == 0:
+        communicator.send_many([view(grid.to("sim")) for view in views], [1])
+    else:
+        outlines = [(tuple(view(grid).shape), view(grid).dtype) for view in views]
+        for got, view in zip(communicator.recv_many(outlines, 0), views, strict=True):
+            assert torch.equal(got.cpu(), view(grid))
+    names = [call.name for call in me.simulation.nccl.calls]
+    assert names == ["init", "groupStart", *[("send", "recv")[me.rank]] * 3, "groupEnd"]
+
+
+@pytest.mark.parametrize("limit", [{"MAX_CALLS": 3}, {"MAX_BYTES": 24}, {"MAX_BYTES": 1}])
+@on_both
+def test_a_call_waits_while_the_gpu_is_too_far_behind(me, limit):
+    communicator, x, y = me.join(size=1), me.tensor([1]), me.tensor([0])
+    me.faults.hold_streams = True
+    with mock.patch.multiple(pending, **limit):
+        calls = begin(lambda: [communicator.allgather(x, y) for _ in range(6)])
+        until(lambda: communicator.pending.is_awaited)
+        assert len(communicator.pending) == (2 if limit == {"MAX_BYTES": 1} else 3)
+        me.faults.release()
+        calls.result(MAX_WAIT)
+    assert len(me.calls("allGather")) == 6
 
 
 @on_both

@@ -2,9 +2,12 @@
 
 Without a driver CuPy can describe, slice and reshape an array, and nothing else. So its streams,
 events and device selection are replaced here, and whatever needs its allocator or a kernel is not
-run: arrays that are not contiguous, converted dtypes, and recv without an allocator.
+run: arrays that are not contiguous, converted dtypes, MAX and MIN of floats, and recv
+without an allocator.
 """
 
+import ctypes
+import os
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
@@ -58,7 +61,7 @@ def cupy_on_a_mock_stream():
         mock.patch.dict(nccl_device._orders, clear=True),
     ):
         yield stream
-        until(lambda: not any(handle._pending for handle in list(nccl_handle._live)))
+        until(lambda: not any(handle.pending for handle in list(nccl_handle._live)))
 
 
 @on_both
@@ -71,7 +74,7 @@ def test_every_call_carries_cupy_arrays_on_cupys_stream(me):
             ("allgather", 4, [], [1, 2, 11, 12]),
             ("reducescatter", 1, [ReduceOp.PRODUCT], [[11], [24]][me.rank]),
             ("broadcast", 2, [1], [11, 12]),
-            ("reduce", 2, [ReduceOp.MIN, 0], [[1, 2], [0, 0]][me.rank]),
+            ("reduce", 2, [ReduceOp.SUM, 0], [[12, 14], [0, 0]][me.rank]),
             ("alltoall", 2, [], [[1, 11], [2, 12]][me.rank]),
         ]:
             out, shown = over_host([0] * length)
@@ -123,6 +126,16 @@ def test_a_failed_device_ends_a_wait_for_a_cupy_event(me):
         pytest.raises(ChannelBrokenError, match=r"device failed during recv.*IllegalAddress"),
     ):
         handle.wait(nccl_handle.Work("recv", 0, mark.is_done))
+
+
+def test_the_real_nccl_can_revoke_a_handle_of_cupys():
+    nccl = pytest.importorskip("cupy.cuda.nccl")
+    library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+    library.ncclCommRevoke = revoke = mock.Mock(wraps=library.ncclCommRevoke)
+    with mock.patch.object(ctypes, "CDLL", return_value=library):
+        cupy_binding.revoke(nccl.NcclCommunicator.__new__(nccl.NcclCommunicator))
+    ((handle, flags),) = [call.args for call in revoke.call_args_list]
+    assert (handle.value, flags) == (None, 0)
 
 
 def gather_without_torch():

@@ -83,6 +83,20 @@ def test_an_error_releases_a_call_that_is_inside_nccl(me):
 
 
 @on_both
+def test_a_thread_that_is_connecting_is_released_before_the_abort(me):
+    """Its peer never comes, as if it had died unseen. An abort under the thread is a violation."""
+    communicator = me.join()
+    if me.rank == 0:
+        received = receive(me, communicator)
+        until(lambda: me.calls("recv"))
+        with mock.patch.object(nccl_handle, "LEAVE_POLLS", 1):
+            communicator.destroy()
+        with pytest.raises(ChannelClosedError):
+            received.result(MAX_WAIT)
+        assert [call.name for call in me.calls("revoke", "abort")] == ["revoke", "abort"]
+
+
+@on_both
 def test_a_status_that_cupy_does_not_know_is_a_failure_too(me):
     communicator = me.join(size=1)
     communicator._handle._raw.allReduce = mock.Mock(side_effect=KeyError(8))
@@ -100,7 +114,7 @@ def test_recv_never_returns_an_unfinished_buffer(me, ending):
         return
     me.faults.hold_streams = True
     received = receive(me, communicator)
-    until(lambda: communicator._handle._pending)
+    until(lambda: communicator._handle.pending)
     if ending == "error":
         me.faults.async_error = 6
     elif ending == "timeout":
@@ -170,7 +184,7 @@ def test_an_idle_communicator_is_not_polled(me):
     until(lambda: polls.call_count > 2)
     me.faults.release()
     communicator.allreduce(x, x, ReduceOp.SUM)
-    until(lambda: communicator._handle._is_idle and not communicator._handle._pending)
+    until(lambda: communicator._handle._is_idle and not communicator._handle.pending)
     before = polls.call_count
     time.sleep(0.2)
     assert polls.call_count == before
@@ -227,6 +241,7 @@ def test_a_thread_stuck_inside_nccl_is_reported_and_left_alone(me):
         communicator.destroy()
         communicator.destroy()
     assert sum("unusable for NCCL" in line for line in me.logged) == 1
+    assert not frees(me)
     for attempt in (NcclCommunicator.check_usable, lambda: leave_unfinished(me, other)):
         with pytest.raises(ChannelBrokenError, match="stuck inside allreduce"):
             attempt()

@@ -8,13 +8,16 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
 from typing import Any
 
+from ...platform.reduce_op import ReduceOp
 from .. import ndarrays
 from ..ndarrays import NCCL_OPS, NCCL_TYPES, TORCH, Reduction
 from .device import LaunchOrder, Side
-from .handle import Handle, Work
+from .handle import Handle
+from .pending import Work
 
 _BYTE = NCCL_TYPES["uint8"]
 
@@ -36,6 +39,7 @@ class Call:
         self._side, self._order, self._rank, self._size = side, order, rank, size
         self._stream, self._address = side.current_stream()
         self._has_launched = False
+        self._moved_bytes = 0
         self._work: Work | None = None
 
     def finish(self, arrays: Sequence[Any]) -> None:
@@ -48,31 +52,51 @@ class Call:
             self._handle.fail(f"the device failed during {self._name}: {error}", error)
             return
         self._order.note(self._handle, self._address, mark)
-        # An alias keeps the memory even if the caller points the tensor elsewhere, and no graph.
-        held = [array.detach() for array in arrays] if self._side.library == TORCH else arrays
-        self._work = self._handle.track(self._name, mark.is_done, held)
+        held = self._side.keepers(arrays)
+        nbytes = self._moved_bytes or sum(array.nbytes for array in arrays)
+        self._work = self._handle.track(self._name, mark.is_done, held, nbytes)
 
     def wait(self) -> None:
         if self._work is not None:
             self._handle.wait(self._work)
 
+    def send(self, arrays: Sequence[Any], peers: Sequence[int]) -> None:
+        """Packed arrays. They advance together."""
+        self._transfer("send", arrays, peers)
+
+    def receive(self, buffers: Sequence[Any], peer: int, are_packed: bool) -> None:
+        with ExitStack() as copies:
+            if not are_packed:
+                buffers = [copies.enter_context(_filling(buffer)) for buffer in buffers]
+            self._transfer("recv", buffers, (peer,))
+
+    def _transfer(self, method: str, arrays: Sequence[Any], peers: Sequence[int]) -> None:
+        """As `_launch`, with less work for each array."""
+        is_torch = self._side.library == TORCH
+        spans = [
+            (array.data_ptr() if is_torch else array.data.ptr, nbytes)
+            for array in arrays
+            if (nbytes := array.nbytes)
+        ]
+        self._moved_bytes = sum([nbytes for _, nbytes in spans])
+        if count := len(spans) * len(peers):
+            with self._launching(count) as raw:
+                call, stream = getattr(raw, method), self._address
+                for peer in peers:
+                    for pointer, nbytes in spans:
+                        call(pointer, nbytes, _BYTE, peer, stream)
+
     def exchange(
         self, sends: Sequence[tuple[Any, int]], receives: Sequence[tuple[Any, int]]
     ) -> None:
-        """Packed arrays and their peers. They advance together."""
+        """Packed arrays that are not empty, and their peers. They advance together."""
         self._launch(
             *(
-                (method, pointer, nbytes, _BYTE, peer)
+                (method, *_span(array), _BYTE, peer)
                 for method, transfers in (("send", sends), ("recv", receives))
                 for array, peer in transfers
-                for pointer, nbytes in [_span(array)]
-                if nbytes
             )
         )
-
-    def receive(self, buffer: Any, peer: int) -> None:
-        with _filling(buffer) as target:
-            self.exchange([], [(target, peer)])
 
     def allgather(self, send_buf: Any, recv_buf: Any) -> None:
         if not _span(send_buf)[1]:
@@ -134,14 +158,25 @@ class Call:
         is_pairs = ndarrays.dtype_name(send_buf.dtype).startswith("complex")
         count = math.prod(send_buf.shape) * (2 if is_pairs else 1) // parts
         rest = count, NCCL_TYPES[plan.dtype], NCCL_OPS[plan.op], *root
-        if recv_buf is None:
-            source = ndarrays.packed(send_buf)
-            self._launch((method, _span(source)[0], 0, *rest))
-            return
-        with _filling(recv_buf) as target:
-            own_part = self._rank * _span(target)[1] if parts > 1 else 0
-            source = _apart(send_buf, target, in_place_at=-own_part)
-            self._launch((method, _span(source)[0], _span(target)[0], *rest))
+        with nullcontext() if recv_buf is None else _filling(recv_buf) as target:
+            if target is None:
+                source = ndarrays.packed(send_buf)
+            else:
+                own_part = self._rank * _span(target)[1] if parts > 1 else 0
+                source = _apart(send_buf, target, in_place_at=-own_part)
+            call = method, _span(source)[0], _address(target), *rest
+            if plan.op not in (ReduceOp.MAX, ReduceOp.MIN) or "float" not in plan.dtype:
+                self._launch(call)
+                return
+            # NCCL would drop a NaN, so a second reduction finds where any member has one.
+            is_nan = source != source
+            has_nan = None if target is None else ndarrays.empty_like(target, dtype="bool")
+            flags = _span(is_nan)[0], _address(has_nan), count, _BYTE, NCCL_OPS[ReduceOp.MAX]
+            self._launch(call, (method, *flags, *root))
+            if target is not None:
+                where = import_module(self._side.library).where
+                result = where(has_nan, math.nan, ndarrays.packed(target))
+                ndarrays.copy(target, ndarrays.converted(result, plan.dtype))
 
     def _multiply_locally(self, send_buf: Any, is_scattered: bool) -> Any:
         """The product of complex numbers, which is the one reduction that NCCL cannot help with."""
@@ -156,18 +191,23 @@ class Call:
 
     def _launch(self, *calls: tuple[Any, ...]) -> None:
         """Each is a method's name and its arguments, without the stream."""
-        if not calls:
-            return
+        if calls:
+            with self._launching(len(calls)) as raw:
+                for method, *arguments in calls:
+                    getattr(raw, method)(*arguments, self._address)
+
+    @contextmanager
+    def _launching(self, count: int) -> Iterator[Any]:
+        """CuPy's handle, for so many calls, which become one launch."""
         self._order.follow(self._handle, self._side, self._stream, self._address)
         with self._handle.borrowed(self._name) as raw:
             self._has_launched = True
-            if len(calls) > 1:
+            if count > 1:
                 self._binding.groupStart()
             try:
-                for method, *arguments in calls:
-                    getattr(raw, method)(*arguments, self._address)
+                yield raw
             finally:  # an open group would swallow this thread's later calls
-                if len(calls) > 1:
+                if count > 1:
                     self._binding.groupEnd()
 
 
@@ -176,6 +216,10 @@ def _span(array: Any) -> tuple[int, int]:
     if ndarrays.library_of(array) == TORCH:
         return array.data_ptr(), array.numel() * array.itemsize
     return array.data.ptr, array.nbytes
+
+
+def _address(array: Any) -> int:
+    return 0 if array is None else _span(array)[0]
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,14 @@ from ...errors import ChannelClosedError
 from ...platform import current_host
 from ...platform.reduce_op import ReduceOp
 from .. import ndarrays
-from ..base import TorchTensorAllocator
+from ..base import Outline, TorchTensorAllocator
 from ..builtin import BuiltinCommunicator, abandoned
 from ..ndarrays import CUPY, TORCH
-from . import cupy_binding
+from . import cupy_binding, warm_up
 from .calls import Call
 from .device import CupySide, OwnStream, Side, TorchSide, find_device, launch_order
 from .handle import POLL_SECONDS, Handle, check_nothing_stuck
+from .pending import PendingWork
 
 __all__ = ["NcclCommunicator"]
 
@@ -34,12 +35,15 @@ class _IdOnHost:
 
 
 class NcclCommunicator(BuiltinCommunicator):
-    """Each call is enqueued on the current stream of its arrays' library. Only `recv` waits.
+    """Each call is enqueued on the current stream of its arrays' library. Only `recv` waits
+    for the GPU, until the host is too far ahead of it: pending.py has the limits.
 
     After an error or a time-out every call raises ChannelBrokenError, and the group is finished.
     Arrays may have any layout and dtype. Their sizes must agree across members: NCCL cannot tell.
     """
 
+    #: An owner that turns this off must wait for room in `pending` itself.
+    waits_for_room = True
     _handle: Handle | None = None
     _is_destroyed = False
     _own_send: OwnStream | None = None
@@ -100,6 +104,19 @@ class NcclCommunicator(BuiltinCommunicator):
         if self._handle is not None:
             self._handle.close()
 
+    @property
+    def pending(self) -> PendingWork:
+        """The calls that its GPU has not finished. `destroy` gives them only a moment."""
+        self._joined_rank()
+        assert self._handle is not None
+        return self._handle.pending
+
+    def report_aborts(self, on_abort: Callable[[str], None]) -> None:
+        """It is called, on any thread, with the names of calls that are about to be aborted."""
+        self._joined_rank()
+        assert self._handle is not None
+        self._handle.on_abort = on_abort
+
     def with_id(self, comm_id: Any, use_communication_streams: bool) -> "NcclCommunicator":
         twin = super().with_id(comm_id, use_communication_streams)
         twin._is_destroyed = False
@@ -117,9 +134,19 @@ class NcclCommunicator(BuiltinCommunicator):
         self._side_of(array)
 
     def send(self, value: Any, peer_rank: int) -> None:
-        peer = self._check_peer(peer_rank)
-        with self._call(f"send to rank {peer}", value) as call:
-            call.exchange([(ndarrays.packed(value), peer)], [])
+        self.send_many((value,), (peer_rank,))
+
+    def send_many(
+        self, values: Sequence[Any], peer_ranks: Sequence[int], are_alike: bool = False
+    ) -> None:
+        """In one NCCL group. `are_alike` promises packed tensors on one device, which spares all
+        but the first their checks."""
+        peers = list(map(self._check_peer, peer_ranks))
+        name = f"send to rank {', '.join(map(str, peers))}"
+        side, are_packed = self._common_side(name, values[:1] if are_alike else values)
+        with self._call_on(side, name, values) as call:
+            sources = values if are_packed else list(map(ndarrays.packed, values))
+            call.send(sources, peers)
 
     def recv(
         self,
@@ -129,9 +156,7 @@ class NcclCommunicator(BuiltinCommunicator):
         allocator: TorchTensorAllocator | None = None,
     ) -> Any:
         """Without an allocator, a torch dtype gives a tensor and a NumPy dtype a CuPy array."""
-        buffer, call = self._receive(shape, dtype, peer_rank, allocator)
-        call.wait()
-        return buffer
+        return self.recv_many([(tuple(shape), dtype)], peer_rank, allocator, waits=True)[0]
 
     def enqueue_recv(
         self,
@@ -140,7 +165,36 @@ class NcclCommunicator(BuiltinCommunicator):
         peer_rank: int,
         allocator: TorchTensorAllocator | None = None,
     ) -> Any:
-        return self._receive(shape, dtype, peer_rank, allocator)[0]
+        return self.recv_many([(tuple(shape), dtype)], peer_rank, allocator, waits=False)[0]
+
+    def recv_many(
+        self,
+        outlines: Sequence[Outline],
+        peer_rank: int,
+        allocator: TorchTensorAllocator | None = None,
+        waits: bool = True,
+    ) -> list[Any]:
+        """In one NCCL group."""
+        name = f"recv from rank {(peer := self._check_peer(peer_rank))}"
+        self._open_handle()
+        side, are_packed = self._side, True
+        libraries = set(map(self._library_for, {dtype for _, dtype in outlines}))
+        if allocator is None and isinstance(side, TorchSide) and libraries == {TORCH}:
+            buffers = side.empty_tensors(outlines)
+            held: Sequence[Any] = ()  # they were allocated on the stream that fills them
+        else:
+            with self._side.select():
+                held = buffers = [(allocator or self._empty)(*outline) for outline in outlines]
+            side, are_packed = self._common_side(name, buffers)
+            for buffer, outline in zip(buffers, outlines, strict=True):
+                _check_allocated(buffer, *outline)
+        with self._call_on(side, name, held) as call:
+            if self._own_recv is not None and side.library == TORCH:
+                self._own_recv.share_with_outer(buffers)
+            call.receive(buffers, peer, are_packed)
+        if waits:
+            call.wait()
+        return buffers
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: ReduceOp = ReduceOp.SUM) -> None:
         with self._call("allreduce", send_buf, recv_buf) as call:
@@ -181,43 +235,19 @@ class NcclCommunicator(BuiltinCommunicator):
             call.alltoall(send_buf, recv_buf)
 
     def warm_up(self, pairs: Sequence[tuple[int, int]], collectives: bool) -> None:
-        """NCCL connects at first use, and blocks the host until the peer does too."""
-        rank, side = self._joined_rank(), self._side
+        rank, size = self._joined_rank(), self._world_size
         edges = sorted(
             {(self._check_rank(a, "rank"), self._check_rank(b, "rank")) for a, b in pairs}
         )
-        sends = [(side.empty((1,), "uint8"), b) for a, b in edges if a == rank != b]
-        receives = [(side.empty((1,), "uint8"), a) for a, b in edges if b == rank != a]
-        one, everyone = side.empty((1,), "uint8"), side.empty((self._world_size,), "uint8")
-        with self._call("warm-up", one, everyone, *(a for a, _ in sends + receives)) as call:
-            call.exchange(sends, receives)
-            if collectives:  # NCCL has trees for the first, and rings for the others
-                call.reduce("allReduce", one, one, ReduceOp.MAX)
-                call.allgather(one, everyone)
-                call.broadcast(one, one, 0)
+        memory = warm_up.scratch(self._side, size, collectives)
+        with self._call("warm-up", memory) as call:
+            warm_up.open_pairs(call, memory, rank, edges)
+            if collectives:
+                warm_up.open_algorithms(call, memory, rank, size)
         call.wait()
 
-    def _receive(
-        self, shape: Sequence[int], dtype: Any, peer: int, allocator: TorchTensorAllocator | None
-    ) -> tuple[Any, Call]:
-        peer, shape = self._check_peer(peer), tuple(shape)
-        self._open_handle()
-        if allocator is None:
-            buffer = self._side_for(self._library_for(dtype)).empty(shape, dtype)
-        else:
-            with self._side.select():
-                buffer = allocator(shape, dtype)
-        with self._call(f"recv from rank {peer}", buffer) as call:
-            found, name = ndarrays.describe(buffer), ndarrays.dtype_name(dtype)
-            if (found.count, found.dtype) != (math.prod(shape), name):
-                raise ValueError(
-                    f"the allocator gave shape {found.shape} of {found.dtype}, "
-                    f"for shape {shape} of {name}"
-                )
-            if self._own_recv is not None and found.library == TORCH:
-                self._own_recv.share_with_outer(buffer)
-            call.receive(buffer, peer)
-        return buffer, call
+    def _empty(self, shape: Sequence[int], dtype: Any) -> Any:
+        return self._side_for(self._library_for(dtype)).empty(shape, dtype)
 
     def _library_for(self, dtype: Any) -> str:
         if isinstance(dtype, str):
@@ -254,13 +284,25 @@ class NcclCommunicator(BuiltinCommunicator):
         self._handle.check()
         return self._handle
 
-    @contextmanager
-    def _call(self, name: str, *arrays: Any) -> Iterator[Call]:
-        """On the right device and stream, one thread at a time, and watched from then on."""
-        handle = self._open_handle()
+    def _common_side(self, name: str, arrays: Sequence[Any]) -> tuple[Side, bool]:
+        """Checks the arrays. The second result is true only if all are packed."""
+        self._open_handle()
+        if all(map(self._side.takes_as_is, arrays)):
+            return self._side, True
         side, *others = map(self._side_of, arrays)
         if any(other.library != side.library for other in others):
-            raise TypeError(f"{name} needs two torch tensors or two CuPy arrays, not one of each")
+            raise TypeError(f"{name} needs torch tensors or CuPy arrays, not one of each")
+        return side, False
+
+    def _call(self, name: str, *arrays: Any) -> AbstractContextManager[Call]:
+        return self._call_on(self._common_side(name, arrays)[0], name, arrays)
+
+    @contextmanager
+    def _call_on(self, side: Side, name: str, arrays: Sequence[Any]) -> Iterator[Call]:
+        """On the right device and stream, one thread at a time, and watched from then on."""
+        handle = self._open_handle()
+        if self.waits_for_room:
+            handle.wait_for_room()
         deadline = Deadline(self._timeout)
         while not self._order.lock.acquire(timeout=POLL_SECONDS):
             check_nothing_stuck()
@@ -287,6 +329,14 @@ def _asks_for_non_blocking(setting: str) -> bool:
         return int(setting, 16) == 0
     except ValueError:
         return False
+
+
+def _check_allocated(buffer: Any, shape: Sequence[int], dtype: Any) -> None:
+    found, name = ndarrays.describe(buffer), ndarrays.dtype_name(dtype)
+    if (found.count, found.dtype) != (math.prod(shape), name):
+        raise ValueError(
+            f"the allocator gave shape {found.shape} of {found.dtype}, for shape {shape} of {name}"
+        )
 
 
 def _check_fit(name: str, send_buf: Any, recv_buf: Any, copies: int = 1, parts: int = 1) -> None:

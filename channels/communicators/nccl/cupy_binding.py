@@ -1,5 +1,7 @@
 """The two modules of CuPy that reach the GPU. The test kit substitutes its own."""
 
+import ctypes
+import os
 import warnings
 from importlib import import_module
 from typing import Any
@@ -30,6 +32,17 @@ def nccl() -> Any:
     if not module.available:
         raise ImportError(f"CuPy cannot find the NCCL library; {_ADVICE}")
     return module
+
+
+def revoke(communicator: Any) -> None:
+    """Ends a handle's kernels, and the waits of a thread inside it, without freeing it. CuPy lacks
+    this call. It does nothing before NCCL 2.28."""
+    if _substitutes.get("nccl") is not None:
+        communicator.revoke()
+        return
+    library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)  # the one that CuPy has loaded
+    if hasattr(library, "ncclCommRevoke") and hasattr(communicator, "comm"):
+        library.ncclCommRevoke(ctypes.c_void_p(communicator.comm), 0)
 
 
 def runtime() -> Any:

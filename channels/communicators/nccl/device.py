@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from .. import ndarrays
+from ..base import Outline
 from ..ndarrays import CUPY, TORCH
 from . import cupy_binding, events
 
@@ -47,6 +48,23 @@ class TorchSide:
         self.module, self.device = module, device
         self.index: int = device.index
         self.name = str(device)
+        torch = import_module(TORCH)
+        self._tensor, self._strided = torch.Tensor, torch.strided
+
+    def takes_as_is(self, array: Any) -> bool:
+        """A quick test for the usual array: a packed tensor with memory on this device."""
+        return (
+            isinstance(array, self._tensor)
+            and array.device == self.device
+            and array.layout is self._strided
+            and not (array.is_nested or array.is_quantized or array.is_conj() or array.is_neg())
+            and array.is_contiguous()
+            and array.data_ptr() > array.storage_offset() * array.itemsize
+        )
+
+    def keepers(self, tensors: Sequence[Any]) -> list[Any]:
+        """They keep the memory even if the caller points a tensor elsewhere, and no graph."""
+        return [it.untyped_storage() if type(it) is self._tensor else it.detach() for it in tensors]
 
     def select(self) -> AbstractContextManager[Any]:
         return self.module.device(self.device)  # type: ignore[no-any-return]
@@ -67,12 +85,24 @@ class TorchSide:
     def empty(self, shape: Sequence[int], dtype: Any) -> Any:
         return ndarrays.empty(TORCH, shape, dtype, self.device)
 
+    def empty_tensors(self, outlines: Sequence[Outline]) -> list[Any]:
+        named = {dtype for _, dtype in outlines}
+        dtypes = {dtype: ndarrays.dtype_in(TORCH, ndarrays.dtype_name(dtype)) for dtype in named}
+        empty, device = import_module(TORCH).empty, self.device
+        return [empty(size=shape, dtype=dtypes[dtype], device=device) for shape, dtype in outlines]
+
 
 class CupySide:
     library = CUPY
 
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"cuda:{index}"
+
+    def takes_as_is(self, array: Any) -> bool:
+        return False
+
+    def keepers(self, arrays: Sequence[Any]) -> list[Any]:
+        return list(arrays)
 
     def select(self) -> AbstractContextManager[Any]:
         return import_module("cupy.cuda").Device(self.index)  # type: ignore[no-any-return]
@@ -145,10 +175,11 @@ class OwnStream:
     def __exit__(self, *_: object) -> None:
         self._entries().pop()[1].close()
 
-    def share_with_outer(self, tensor: Any) -> None:
+    def share_with_outer(self, tensors: Sequence[Any]) -> None:
         """Tell the allocator that what is received here will be read on the caller's stream."""
         for outer, _ in self._entries():
-            tensor.record_stream(outer)
+            for tensor in tensors:
+                tensor.record_stream(outer)
 
 
 class LaunchOrder:

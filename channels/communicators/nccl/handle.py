@@ -10,16 +10,16 @@ watchdog, creates it and frees it, and everyone else borrows it.
 4. Arrays are held until their work has ended, which keeps the allocator from reusing them.
 5. A query of an event can block until the abort. So the watchdog makes none, and nobody makes one
    under the lock.
+6. The abort frees memory that a thread inside NCCL would go on to use, so it waits until there is
+   none. One that is blocked there is first released by a revoke, which leaves the handle in place.
 """
 
 import logging
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,11 +29,15 @@ from ...errors import ChannelBrokenError, ChannelClosedError, ChannelError
 from ...exiting import at_exit
 from ...interrupts import is_interrupt
 from ...waiting import Event, SlowWait
+from . import cupy_binding
 from .events import Reaper
+from .pending import PendingWork, Work
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.01
+#: While someone waits for pending work, since the GPU may run dry before they hear.
+_AWAITED_POLL_SECONDS = 0.0005
 #: For a thread inside NCCL to come out. Counted in polls, so that a paused process loses none.
 LEAVE_POLLS = 50
 #: For work that a healthy communicator has enqueued to finish.
@@ -52,18 +56,6 @@ def _broken_by(cause: BaseException | None, message: str) -> ChannelBrokenError:
     return error
 
 
-@dataclass
-class Work:
-    """A call that is on the device, or on its way there."""
-
-    name: str
-    since: float
-    is_done: Callable[[], bool] = bool
-    held: object = None
-    #: False once its caller has been told that it failed.
-    is_wanted: bool = True
-
-
 class Handle:
     """`get_on_failure` must not keep the communicator alive."""
 
@@ -76,8 +68,9 @@ class Handle:
         self._raw: Any = None
         self._close_reason: CloseReason | None = None
         self._inside: Work | None = None
-        self._pending: deque[Work] = deque()
-        self._last_progress = 0.0
+        self.pending = PendingWork(self._lock, self._has_ended, self._wakeup.set)
+        #: It is given the names of the calls, just before they are aborted.
+        self.on_abort: Callable[[str], None] = lambda _: None
         self._is_idle = self._must_close = self._was_given_up = False
         self._joined, self._freed = Event(), Event()
         self._pid = os.getpid()
@@ -141,16 +134,22 @@ class Handle:
             self._inside = None
         self.check()
 
-    def track(self, name: str, is_done: Callable[[], bool], held: object) -> Work:
+    def track(self, name: str, is_done: Callable[[], bool], held: object, nbytes: int = 0) -> Work:
         """Watch enqueued work, and hold its arrays."""
-        work = Work(name, time.monotonic(), is_done, held)
+        work = Work(name, time.monotonic(), is_done, held, nbytes)
         with self._lock:
             work.is_wanted = self._close_reason is None
             if not self._freed.is_set():
-                self._pending.append(work)
+                self.pending.add(work)
                 self._wake_watchdog()
-        self._reap(until=work)
+        self.pending.reap(until=work)
         return work
+
+    def wait_for_room(self) -> None:
+        if not self.pending.has_room():
+            has_room = Event()
+            self.pending.when_room(has_room.set)
+            SlowWait(self._label).until(has_room, lambda: "its GPU to finish earlier calls")
 
     def wait(self, work: Work) -> None:
         """Returns only if the work is complete."""
@@ -177,6 +176,7 @@ class Handle:
             if self._close_reason is not None:
                 return
             self._close_reason = reason
+        self.pending.close()
         on_failure = self._get_on_failure() if self._joined.is_set() else None
         if on_failure is None:
             if self._joined.is_set() and threading.current_thread() is self._watchdog:
@@ -230,6 +230,7 @@ class Handle:
         with self._lock:
             if self._close_reason is None:
                 self._close_reason = CloseReason(f"{self._label} was destroyed")
+        self.pending.close()
 
     def _wake_watchdog(self) -> None:
         if self._is_idle:
@@ -242,18 +243,6 @@ class Handle:
         except Exception as error:
             self.fail(f"the device failed during {work.name}: {error}", error)
             return False
-
-    def _oldest(self) -> Work | None:
-        with self._lock:
-            return self._pending[0] if self._pending else None
-
-    def _reap(self, until: Work | None = None) -> None:
-        """NCCL runs one handle's work in order, whatever the streams."""
-        while (work := self._oldest()) and work is not until and self._has_ended(work):
-            with self._lock:
-                if self._oldest() is work:
-                    self._pending.popleft()
-                    self._last_progress = time.monotonic()
 
     def _poll(self) -> bool:
         """Whether NCCL is well. The lock keeps the abort away."""
@@ -270,7 +259,7 @@ class Handle:
         self, create: Callable[[], Any], select_device: Callable[[], AbstractContextManager[Any]]
     ) -> None:
         try:
-            with select_device(), closing(Reaper(self._reap, select_device)) as reaper:
+            with select_device(), closing(Reaper(self.pending.reap, select_device)) as reaper:
                 self._raw = create()
                 self._joined.set()
                 try:
@@ -290,21 +279,23 @@ class Handle:
     def _watch(self, reaper: Reaper) -> None:
         while not self._must_close:
             with self._lock:
-                has_work = self._inside is not None or bool(self._pending)
+                has_work = self._inside is not None or bool(self.pending)
                 self._is_idle = is_idle = self._close_reason is not None or not has_work
             if not is_idle:
                 self._look(reaper)
             # After work it polls once more, so that a busy caller need not wake it each time.
-            self._wakeup.wait(None if is_idle else POLL_SECONDS)
+            seconds = _AWAITED_POLL_SECONDS if self.pending.is_awaited else POLL_SECONDS
+            self._wakeup.wait(None if is_idle else seconds)
             self._wakeup.clear()
 
     def _look(self, reaper: Reaper) -> None:
         self._poll()
-        if (oldest := self._oldest()) and time.monotonic() - oldest.since >= POLL_SECONDS:
+        oldest = self.pending.oldest()
+        if oldest and (self.pending.is_awaited or time.monotonic() - oldest.since >= POLL_SECONDS):
             reaper.reap()  # younger work is left to the caller's next call
-        oldest = self._oldest() or self._inside
+        oldest = self.pending.oldest() or self._inside
         if oldest is not None and self._timeout is not None:
-            waited = time.monotonic() - max(oldest.since, self._last_progress)
+            waited = time.monotonic() - max(oldest.since, self.pending.last_progress)
             if waited > self._timeout:
                 self.fail(f"{oldest.name} did not finish within {self._timeout:g} s")
 
@@ -317,8 +308,8 @@ class Handle:
             reaper.reap()
             with self._lock:
                 is_healthy = is_healthy and self._poll()
-                is_draining = any(work.is_wanted for work in self._pending)
-            is_lingering = time.monotonic() - self._last_progress < LINGER_SECONDS
+                is_draining = any(work.is_wanted for work in self.pending)
+            is_lingering = time.monotonic() - self.pending.last_progress < LINGER_SECONDS
             is_leaving = self._inside is not None and polls < LEAVE_POLLS
             if not is_leaving and not (
                 is_healthy and (is_draining or is_lingering) and not drain.passed
@@ -331,23 +322,26 @@ class Handle:
         self._refuse_calls()
         with self._lock:
             raw, self._raw = self._raw, None
-            unfinished = [work.name for work in (*self._pending, self._inside) if work]
-        if unfinished:
+            works = (*self.pending, self._inside)
+        if unfinished := ", ".join(dict.fromkeys(work.name for work in works if work)):
             logger.warning(
                 "%s is aborted with unfinished work (%s). Values computed from it are undefined.",
                 self._label,
-                ", ".join(dict.fromkeys(unfinished)),
+                unfinished,
             )
-        raw.abort()
+            self.on_abort(unfinished)
+        if self._inside is not None:
+            cupy_binding.revoke(raw)
         while self._inside is not None:
             time.sleep(POLL_SECONDS)
+        raw.abort()
         # Copies that follow the aborted kernels on their streams still use the arrays.
         deadline = Deadline(DRAIN_SECONDS)
         while True:
             reaper.reap()
             with self._lock:
-                if not self._pending or deadline.passed:
-                    self._pending.clear()
+                if not self.pending or deadline.passed:
+                    self.pending.clear()
                     self._freed.set()
                     return
             time.sleep(POLL_SECONDS)

@@ -11,14 +11,15 @@ With overlap, a transfer is ordered against the steps' stream by events alone:
     receive stream                              receive -----'
 """
 
+import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from ...codec import Failure, Message
 from ...codec.delivery import Delivery
 from ...communicators import ndarrays
-from ...communicators.base import method_of
+from ...communicators.base import Outline, method_of
+from ...communicators.nccl.communicator import NcclCommunicator
 from ..base import EdgeReader, EdgeWriter
 from ..shm.mesh import Mesh, Route
 from . import manifest
@@ -95,9 +96,11 @@ class TensorSender(EdgeWriter):
                 self._send(tensors)
 
     def _send(self, tensors: list[Any]) -> None:
-        for reader in self._readers:
-            for tensor in tensors:
-                self._member.communicator.send(tensor, self._member.ranks[reader])
+        peers = [self._member.ranks[reader] for reader in self._readers]
+        if type(communicator := self._member.communicator) is NcclCommunicator:
+            communicator.send_many(tensors, peers, are_alike=True)
+        else:
+            method_of(communicator, "send_many")(tensors, peers)
 
 
 @dataclass
@@ -136,8 +139,11 @@ class TensorReceiver(EdgeReader):
         self._accelerator = accelerator
         self._member = accelerator.groups[group]
         self._device = options.carried_device(accelerator)
-        self._allocate = partial(ndarrays.empty, ndarrays.TORCH, device=self._device)
         self._layout: manifest.Layout = ()
+        self._outlines: list[Outline] = []
+        #: Those that are not empty, and their size together.
+        self._carried: list[Outline] = []
+        self._nbytes = 0
         #: Whether `unpack` returns only once the tensors are whole.
         self.waits = False
 
@@ -145,8 +151,8 @@ class TensorReceiver(EdgeReader):
         parts = manifest.take_apart(message)
         if isinstance(parts, Failure):
             return parts
-        if parts.layout is not None:
-            self._layout = parts.layout
+        if parts.layout is not None and parts.layout != self._layout:
+            self._learn(parts.layout)
         accelerator = self._accelerator
         arrival = Arrival(accelerator, parts.rest)
         if not self._layout:
@@ -160,25 +166,40 @@ class TensorReceiver(EdgeReader):
                 arrival.event = accelerator.mark()
         return arrival
 
+    def _learn(self, layout: manifest.Layout) -> None:
+        outlines = [(shape, ndarrays.dtype_in(ndarrays.TORCH, name)) for name, shape in layout]
+        self._layout, self._outlines = layout, outlines
+        self._carried = [outline for outline in outlines if 0 not in outline[0]]
+        self._nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in outlines)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return ndarrays.empty(ndarrays.TORCH, shape, dtype, self._device)
+
     def _receive(self, arrival: Arrival) -> None:
         communicator, peer = self._member.communicator, self._member.ranks[self._writer]
-        receive = communicator.recv if self.waits else method_of(communicator, "enqueue_recv")
         leases = self._device == "cpu" and getattr(communicator, "_hands_over_memory", False)
-        for name, shape in self._layout:
-            dtype = ndarrays.dtype_in(ndarrays.TORCH, name)
-            if 0 in shape:
-                tensor = self._allocate(shape, dtype)
-            else:
-                tensor = receive(shape, dtype, peer, None if leases else self._allocate)
-                if getattr(tensor, "shape", None) != shape or tensor.dtype != dtype:
-                    raise TypeError(
-                        f"{type(communicator).__name__}.recv was asked for a {name} tensor of "
-                        f"shape {shape}, and returned {_outline(tensor)}"
-                    )
-            arrival.tensors.append(tensor)
-            self.ring.received_bytes += tensor.nbytes
+        is_nccl = type(communicator) is NcclCommunicator  # which allocates on its own device
+        allocate, carried = None if leases or is_nccl else self._allocate, self._carried
+        receive = method_of(communicator, "recv_many")
+        tensors = receive(carried, peer, allocate, self.waits) if carried else []
+        if not is_nccl:
+            for outline, tensor in zip(carried, tensors, strict=True):
+                _check_received(communicator, tensor, *outline)
+        if len(carried) < len(self._outlines):
+            rest = iter(tensors)
+            tensors = [self._allocate(*it) if 0 in it[0] else next(rest) for it in self._outlines]
+        arrival.tensors = tensors
+        self.ring.received_bytes += self._nbytes
         if self._device != "cpu":
             arrival.stream = self._accelerator.context.current_stream()
+
+
+def _check_received(communicator: Any, tensor: Any, shape: tuple[int, ...], dtype: Any) -> None:
+    if getattr(tensor, "shape", None) != shape or tensor.dtype != dtype:
+        raise TypeError(
+            f"{type(communicator).__name__}.recv was asked for a {ndarrays.dtype_name(dtype)} "
+            f"tensor of shape {shape}, and returned {_outline(tensor)}"
+        )
 
 
 def _outline(value: Any) -> str:

@@ -16,6 +16,7 @@ from ...codec import Encoder, Failure, Message, decode, wire
 from ...codec.delivery import Delivery, arrived
 from ...codec.pickling import tensor_codec
 from ...communicators import ndarrays
+from . import flat
 
 #: The dtype and shape of each tensor.
 Layout: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
@@ -56,13 +57,16 @@ class Splitter:
             raise ValueError(
                 f"direct_return=True promises one tensor, but this is a {type(value).__name__}"
             )
-        rest, found = None, self._delivery.set_aside
+        rest, found, device = None, self._delivery.set_aside, self._delivery.carried_device
+        packed: list[Any] = []
         try:
-            if is_tensor and tensor_codec().is_lone(value, self._delivery.carried_device):
+            if is_tensor and tensor_codec().is_lone(value, device):
                 found.append(value)
             else:
+                value, packed = flat.take_tensors(value, device) or (value, packed)
                 rest = self.encoder.encode(value)
-            layout = tuple((ndarrays.dtype_name(t.dtype), tuple(t.shape)) for t in found)
+            name_of = ndarrays.dtype_name
+            layout = tuple([(name_of(t.dtype), tuple(t.shape)) for t in found + packed])
             if (fixed := self.fixed_layout) is not None and layout != fixed:
                 raise ValueError(
                     f"static_shape=True promises tensors like the first, [{show(fixed)}], "
@@ -73,6 +77,7 @@ class Splitter:
                 _packed_copy(one) if copies and position not in snapshots else ndarrays.packed(one)
                 for position, one in enumerate(found)
             ]
+            tensors += map(_copy, packed) if copies else packed
             return Split(rest, tensors, layout)
         except BaseException:
             self.encoder.withdraw(rest)
@@ -92,7 +97,13 @@ def _is_cupy_array(value: Any) -> bool:
 
 def _packed_copy(tensor: Any) -> Any:
     packed = ndarrays.packed(tensor)
-    return ndarrays.snapshot(tensor) if packed is tensor else packed
+    return _copy(tensor) if packed is tensor else packed
+
+
+def _copy(packed: Any) -> Any:
+    """`clone` is far quicker, but cannot copy every dtype."""
+    is_usual = ndarrays.dtype_name(packed.dtype) in ndarrays.NCCL_TYPES
+    return packed.clone() if is_usual else ndarrays.snapshot(packed)
 
 
 def show(layout: Layout) -> str:

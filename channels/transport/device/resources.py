@@ -1,11 +1,15 @@
 """One process's accelerator and communicators, as the edges of one graph or lane use them."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from ...accelerator.context import AcceleratorContext
 from ...communicators import ndarrays
+from ...communicators.nccl.pending import PendingWork
+from ...waiting import Event
 
 
 class DeviceBuffers(Protocol):
@@ -44,7 +48,27 @@ class Accelerator:
         self.overlaps = overlaps and self.device != "cpu"
         #: By group.
         self.groups: dict[int, GroupMember] = {}
+        #: Of each NCCL communicator. Whoever calls one sees to it that there is room.
+        self.pending: list[PendingWork] = []
         self.ipc_ends: list[DeviceBuffers] = []
+
+    def has_room(self) -> bool:
+        return all(pending.has_room() for pending in self.pending)
+
+    def when_room(self, callback: Callable[[], object]) -> None:
+        """It comes on any thread, perhaps at once, and also if the communicators close."""
+        full = next((pending for pending in self.pending if not pending.has_room()), None)
+        if full is None:
+            callback()
+        else:
+            full.when_room(partial(self.when_room, callback))
+
+    def wait_for_room(self) -> None:
+        """Not with the actor's lock, as a peer may call the actor before it makes its own call."""
+        if self.pending and not self.has_room():
+            has_room = Event()
+            self.when_room(has_room.set)
+            has_room.wait()
 
     def selected(self) -> AbstractContextManager[Any]:
         """Makes the device current."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ....channels._native._core import wait
 from ....channels.arguments import Deadline
 from ....channels.exiting import at_exit
+from ....channels.waiting import SlowWait
 from . import supervisor as supervision
 from .backlog import Backlog
 from .pause import is_held_here
@@ -26,8 +27,25 @@ def finish(graphs: Sequence[Supervisor], reason: str, limit: float | None = None
     for graph in graphs:
         graph.refuse(reason)
     for graph in graphs:
-        if graph.close_reason is None and not _wait_for_backlog(graph, began, deadline):
+        if graph.close_reason is not None:
+            continue
+        if _wait_for_backlog(graph, began, deadline):
+            _wait_for_gpus(graph, deadline)
+        else:
             graph.culprits = graph.observer.blame(None, max(time.monotonic() - began, 1e-9))
+
+
+def _wait_for_gpus(graph: Supervisor, limit: Deadline) -> None:
+    """For as long as the actors live, unless a stream's step that is stuck could be the cause."""
+    work, table = graph.launched_work, graph.result_table
+    if not work.users or graph.teardown_timeout == 0:
+        return
+    graph.flush()
+    patience = Deadline(graph.teardown_timeout if table.completed < table.submitted else None)
+    slow_wait = SlowWait("a compiled graph that is stopping")
+    while not (work.is_flushed.is_set() or limit.passed or patience.passed):
+        seconds = slow_wait.seconds_left(work.awaited())
+        work.is_flushed.wait(limit.left_up_to(patience.left_up_to(seconds)))
 
 
 def _wait_for_backlog(graph: Supervisor, began: float, limit: Deadline) -> bool:

@@ -34,6 +34,7 @@ from ...observe.readings import CounterFile
 from ...settings import TORCH_PROFILER
 from .. import protocol
 from .inquiries import Answer, Inquiries
+from .launched_work import ABORT_SECONDS, LaunchedWork
 from .losses import ARRIVAL_POLL_SECONDS, Losses
 from .observer import Observer
 from .peers import Peer
@@ -53,6 +54,14 @@ STOP_SECONDS = 1.0
 #: How long teardown waits for torch's profiler to write its trace.
 _TORCH_TRACE_SECONDS = 120.0
 FORKED = "a compiled graph cannot be used in a forked child; compile one there instead"
+
+_LAST_WORDS = (
+    protocol.STOPPED,
+    protocol.ANSWER,
+    protocol.FINAL_COUNTERS,
+    protocol.DRAINING,
+    protocol.ABORTED,
+)
 
 _live: set["Supervisor"] = set()
 
@@ -87,6 +96,7 @@ class Supervisor:
             else StallWatch(observer)
         )
         self.unread_errors = UnreadErrors()
+        self.launched_work = LaunchedWork()
         #: The session of an unordered graph sets these two.
         self.control: Control | None = None
         self.holds: Holds | None = None
@@ -204,6 +214,15 @@ class Supervisor:
         self.refusal = reason
         self.result_table.refuses = True
 
+    def flush(self) -> None:
+        """`launched_work.is_flushed` tells when that is over."""
+        self._soon(partial(self.launched_work.flush, self._leader.members))
+
+    @property
+    def longest_stop(self) -> float:
+        aborting = ABORT_SECONDS if self.launched_work.users else 0
+        return 2 * STOP_SECONDS + self.extra_stop_seconds + aborting
+
     def close(self, reason: str) -> None:
         close = partial(self._close, CloseReason(reason, GraphClosedError))
         if self._reactor is None and not self.stopped.is_set():  # `start` did not get through
@@ -215,7 +234,7 @@ class Supervisor:
 
     def wait_until_stopped(self) -> None:
         """After `close`. The actors can then be killed without harm to the unread results."""
-        if self._wait_for_finish(Deadline(2 * STOP_SECONDS + self.extra_stop_seconds)):
+        if self._wait_for_finish(Deadline(self.longest_stop)):
             self._references.wait_until_fetched()
 
     def _wait_for_finish(self, deadline: Deadline) -> bool:
@@ -327,9 +346,23 @@ class Supervisor:
         del self._peers[member]
         self._update_actors()
         if member in self._running and self._reactor is not None:
-            self._reactor.call_later(STOP_SECONDS, partial(self._forget_replica, member))
+            self._give_time(STOP_SECONDS, {member}, partial(self._forget_replica, member))
+
+    def _give_time(self, seconds: float, processes: set[int], then: Callable[[], None]) -> None:
+        """To stop. It is extended for any that may yet report an abort."""
+        reactor = self._reactor
+        assert reactor is not None
+
+        def on_time() -> None:
+            if self.launched_work.draining & self._running & processes:
+                reactor.call_later(ABORT_SECONDS, then)
+            else:
+                then()
+
+        reactor.call_later(seconds, on_time)
 
     def _forget_replica(self, member: int) -> None:
+        self.launched_work.forget(member)
         self._leader.drop(member)
         self._inquiries.forget(member)
         self._running.discard(member)
@@ -340,8 +373,7 @@ class Supervisor:
         self.actors = frozenset(peer.id for peer in self._peers.values())
 
     def _on_message(self, party: int, message: list[Any]) -> None:
-        last_words = protocol.STOPPED, protocol.ANSWER, protocol.FINAL_COUNTERS
-        if party not in self._peers and message[0] not in last_words:
+        if party not in self._peers and message[0] not in _LAST_WORDS:
             return  # from a replica that has gone
         if message[0] == protocol.FAILED and self.control is not None:
             self._on_block_failure(
@@ -356,6 +388,14 @@ class Supervisor:
             self.notifier.interrupt()  # the actor may be this process, in a wait for this graph
         elif message[0] == protocol.HAS_TORCH_PEERS:
             self._torch_peers.add(party)
+        elif message[0] == protocol.USES_NCCL:
+            self.launched_work.users[party] = self._peers[party].description
+        elif message[0] == protocol.FLUSHED:
+            self.launched_work.forget(party)
+        elif message[0] == protocol.DRAINING:
+            self.launched_work.draining.add(party)
+        elif message[0] == protocol.ABORTED:
+            self.launched_work.on_aborted(party, *message[1:])
         elif message[0] == protocol.READY:
             self.unready -= {party}
             if not self.unready:
@@ -436,7 +476,10 @@ class Supervisor:
         is_collected = self._owner is not None and self._owner() is None
         submitted, completed = self.result_table.submitted, self.result_table.completed
         if is_collected and completed == submitted:
-            self._close(CloseReason("the compiled graph was garbage collected", GraphClosedError))
+            self.launched_work.flush(self._leader.members)
+            if self.launched_work.is_flushed.is_set():
+                reason = "the compiled graph was garbage collected"
+                self._close(CloseReason(reason, GraphClosedError))
         else:
             self._stalls.tick(submitted, completed)
 
@@ -447,8 +490,9 @@ class Supervisor:
         self.close_reason = self.observer.close_reason = reason = self._losses.death or reason
         self._closed_ns = time.monotonic_ns()
         self.is_ready.set()
+        self.launched_work.is_flushed.set()
         if self._running and self._reactor is not None:
-            self._reactor.call_later(STOP_SECONDS + self.extra_stop_seconds, self._finish)
+            self._give_time(STOP_SECONDS + self.extra_stop_seconds, self._running, self._finish)
         self.result_table.close()
         log_unfinished(self.result_table, reason, self.culprits)
         self._leader.stop_listening()
@@ -496,8 +540,7 @@ def close_all(reason: str) -> None:
     supervisors = running()
     for supervisor in supervisors:
         supervisor.close(reason)
-    extra = max((supervisor.extra_stop_seconds for supervisor in supervisors), default=0)
-    deadline = Deadline(2 * STOP_SECONDS + extra)
+    deadline = Deadline(max((supervisor.longest_stop for supervisor in supervisors), default=0))
     for supervisor in supervisors:
         supervisor._wait_for_finish(deadline)
 

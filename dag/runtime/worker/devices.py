@@ -6,13 +6,16 @@ own, and the actor's calls, its other graphs and its supervision all go on.
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 from ....channels.communicators.builtin import BuiltinCommunicator, abandoned
+from ....channels.communicators.nccl.communicator import NcclCommunicator
 from ....channels.transport.device.resources import Accelerator, GroupMember
+from .. import protocol
 from ..assignment import Membership
 from ..preflight import communicator_class
 from .thread_state import ThreadState
@@ -31,7 +34,11 @@ class Devices:
         overlap: bool,
         warms_up: bool,
         on_failure: Callable[[BaseException, str, str], None],
+        tell: Callable[[list[Any]], None],
+        with_alltoall: Container[int] = (),
     ) -> None:
+        """`tell` sends the driver a message. The last argument has the ids of groups."""
+        self._tell, self._with_alltoall = tell, with_alltoall
         self.accelerator = accelerator
         self._party, self._memberships = party, memberships
         self._overlap, self._warms_up = overlap, warms_up
@@ -90,10 +97,17 @@ class Devices:
         for party, actor in zip(plan.members, membership.actors, strict=True):
             if plan.header_channels or party in peers or not plan.pairs:
                 member.ranks[party] = communicator.get_rank(actor)
+        if isinstance(communicator, NcclCommunicator):
+            communicator.waits_for_room = False
+            communicator.report_aborts(lambda calls: self._tell([protocol.ABORTED, calls]))
+            self.accelerator.pending.append(communicator.pending)
+            self._tell([protocol.USES_NCCL])
         if isinstance(communicator, BuiltinCommunicator):
             communicator.on_failure = lambda error: self._on_failure(error, plan.name, "in transit")
             if self._warms_up:
                 pairs = [(plan.members.index(w), plan.members.index(r)) for w, r in plan.pairs]
+                if plan.id in self._with_alltoall:
+                    pairs = list(permutations(range(len(plan.members)), 2))
                 communicator.warm_up(pairs, collectives=bool(plan.header_channels))
 
     def _keep(self, communicator: Any) -> bool:

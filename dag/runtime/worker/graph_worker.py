@@ -17,6 +17,7 @@ from ....channels.arguments import Deadline
 from ....channels.codec import Failure
 from ....channels.codec.pickling import load_codecs
 from ....channels.codec.references import expire
+from ....channels.communicators.nccl.pending import PendingWork, when_all_finished
 from ....channels.control.connection import Connection
 from ....channels.control.descriptors import Descriptor, naming_limits
 from ....channels.control.reactor import Reactor
@@ -29,6 +30,7 @@ from ....channels.transport.shm.mesh import Mesh
 from ....channels.transport.tcp.mesh import NetworkMesh, attach
 from ....channels.waiting import Event
 from ...compiler.flow import DRIVER
+from ...compiler.plan import CollectiveOp
 from ...errors import ActorUnusableError
 from ...observe.readings import CounterFile
 from .. import protocol
@@ -182,7 +184,14 @@ class GraphWorker:
         if not (has_ipc or assignment.memberships):
             return None
         parts = self._mesh.accelerator, self._mesh.party, assignment.memberships, self._overlap
-        return Devices(*parts, assignment.warms_up, self._on_device_failure)
+        collectives = (one for one in assignment.plan.operations if isinstance(one, CollectiveOp))
+        with_alltoall = {one.group for one in collectives if one.method == "alltoall"}
+        callbacks = self._on_device_failure, self._send_soon
+        return Devices(*parts, assignment.warms_up, *callbacks, with_alltoall)
+
+    def _pending_work(self) -> list[PendingWork]:
+        own = self._devices.accelerator.pending if self._devices else []
+        return [*own, *(self._lanes.pending if self._lanes else ())]
 
     def start(self, sock: socket.socket, driver: str) -> None:
         self._reactor = Reactor.serving(self)
@@ -211,7 +220,8 @@ class GraphWorker:
             if membership is not None:
                 Scheduler.add_communicator(self.program)
             if end.plan.has_device_edges:
-                devices = LaneDevices(lane, membership, self._overlap, self._on_cut_off)
+                callbacks = self._on_cut_off, self._tell_of_lane
+                devices = LaneDevices(lane, membership, self._overlap, *callbacks)
             is_added = self._lanes.add(lane, devices)
         finally:
             if not is_added:
@@ -224,6 +234,9 @@ class GraphWorker:
     def is_lane_ready(self, peer: int) -> bool | None:
         assert self._lanes is not None
         return self._lanes.is_ready(peer)
+
+    def _tell_of_lane(self, message: list[Any]) -> None:
+        self._send_soon([*message, True])
 
     def _on_cut_off(self, peer: int, why: str | None) -> None:
         self._send_soon([protocol.CUT_OFF, [peer], why])
@@ -260,10 +273,14 @@ class GraphWorker:
         if message[0] == protocol.STOP:
             if not self._has_sent_counters:
                 self._has_sent_counters = True
+                if any(self._pending_work()):
+                    self._connection.send([protocol.DRAINING])
                 self._connection.send([protocol.FINAL_COUNTERS, self._answer(protocol.RECORD, 0)])
             self._stop([*message[1], *self._found_dead(message[2])])
         elif message[0] == protocol.GONE and self._lanes is not None:
             self._lanes.on_gone(self._reactor, self._on_lane_progress, *message[1:])
+        elif message[0] == protocol.FLUSH:
+            when_all_finished(self._pending_work(), partial(self._send_soon, [protocol.FLUSHED]))
         elif message[0] == protocol.CANCEL:
             self.program.cancel(message[1])
         elif message[0] == protocol.ASK:

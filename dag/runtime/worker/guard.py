@@ -9,6 +9,7 @@ from typing import Any
 
 from ....channels._native._core import RingClosed, RingWriter, wait
 from ....channels.transport.base import EdgeWriter
+from ....channels.transport.device.resources import Accelerator
 from ...compiler.plan import Await, CollectiveOp, Compute, Operation, Read, Receive, Send, Write
 
 
@@ -40,10 +41,13 @@ def _mode(operation: Operation) -> bytes:
     return b"s" if isinstance(operation, Compute) else b"l"
 
 
-def rooms_of(operations: Sequence[Operation], writers: Sequence[EdgeWriter]) -> tuple[Any, ...]:
+def rooms_of(
+    operations: Sequence[Operation], writers: Sequence[EdgeWriter], accelerator: Accelerator | None
+) -> tuple[Any, ...]:
     """For each step, the writes of its results, and of the collectives that follow it at once: a
     call must not come between it and them. Room in a channel depends on earlier executions alone,
-    so to wait for it this early cannot deadlock."""
+    so to wait for it this early cannot deadlock. Nor can a wait for room on the GPU, which depends
+    on calls that have been made."""
     rooms: list[list[Any]] = [[] for _ in operations]
     makers: dict[int, int] = {}
     unused, step = iter(writers), None
@@ -56,6 +60,9 @@ def rooms_of(operations: Sequence[Operation], writers: Sequence[EdgeWriter]) -> 
             step = None
         elif isinstance(operation, Write):
             rooms[makers[operation.slot]].append((position, _room(next(unused))))
+        if accelerator is not None and isinstance(operation, (Send, CollectiveOp)):
+            before = makers[operation.slot] if isinstance(operation, Send) else step
+            rooms[before or 0].append((position, accelerator.wait_for_room))
     return tuple(map(tuple, rooms))
 
 

@@ -88,7 +88,8 @@ class Program(BaseProgram):
         return self.clock.received - 1
 
     def _modes_and_rooms(self) -> tuple[bytes, tuple[Any, ...]]:
-        return guard.modes_of(self._operations), guard.rooms_of(self._operations, self._writers)
+        rooms = guard.rooms_of(self._operations, self._writers, self.mesh.accelerator)
+        return guard.modes_of(self._operations), rooms
 
     def _on_swallowed(self, slots: Slots, position: int, error: BaseException) -> None:
         step = self._operations[position]
@@ -185,7 +186,8 @@ class Program(BaseProgram):
 
     def _prepare_collective(self, operation: CollectiveOp) -> Action:
         """A member that skips it says so in its header, so all skip it or none."""
-        run, numbers = self._transfers.collective(operation), self._cancellations.numbers
+        run = self._transfers.with_room(self._transfers.collective(operation))
+        numbers = self._cancellations.numbers
 
         def collective(slots: Slots) -> None:
             if numbers:

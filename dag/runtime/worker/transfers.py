@@ -96,7 +96,18 @@ class Transfers:
 
     def sending(self, write: Action, sender: EdgeWriter, label: str) -> Action:
         assert isinstance(sender, TensorSender)
-        return _Sending(write, sender, label, self._unlock)
+        return self.with_room(_Sending(write, sender, label, self._unlock))
+
+    def with_room(self, action: Action) -> Action:
+        """An actor that has a lock waits for room before it takes that, as guard.py says."""
+        if self._actor is not None:
+            return action
+
+        def wait_first(slots: Slots) -> None:
+            self._accelerator.wait_for_room()
+            action(slots)
+
+        return wait_first
 
     def copy_before_waiting(self, operations: Sequence[Operation], actions: list[Any]) -> None:
         """Make the first transfer after a step copy all that the step sends, if the lock must be
@@ -121,6 +132,7 @@ class Transfers:
 
     def receiving(self, receiver: EdgeReader, slot: int, label: str) -> Action:
         def receive(slots: Slots) -> None:
+            self._accelerator.wait_for_room()
             try:
                 slots[slot] = receiver.unpack(receiver.ring.receive() or b"")
             except RingClosed:

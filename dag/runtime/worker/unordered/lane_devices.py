@@ -29,13 +29,15 @@ class LaneDevices:
         membership: Membership | None,
         overlap: bool,
         on_cut_off: Callable[[int, str], None],
+        tell: Callable[[list[Any]], None],
     ) -> None:
         self._peer, self._notifier, self._on_cut_off = lane.end.peer, lane.mesh.notifier, on_cut_off
         accelerator = lane.mesh.accelerator = Accelerator(AcceleratorContext.get(), overlap)
+        self.pending = accelerator.pending
         memberships = [] if membership is None else [membership]
         # A warm-up has no reservation. The first transfer, which has, opens the connections.
         parts = accelerator, lane.mesh.party, memberships, overlap
-        self._devices = Devices(*parts, warms_up=False, on_failure=self._on_failure)
+        self._devices = Devices(*parts, warms_up=False, on_failure=self._on_failure, tell=tell)
         self._is_built = membership is None
         self._error: BaseException | None = None
         self._broken = Latch()

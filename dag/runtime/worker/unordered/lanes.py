@@ -13,6 +13,7 @@ from typing import Any
 import msgpack
 
 from .....channels._native._core import Mailbox, RingWriter
+from .....channels.communicators.nccl.pending import PendingWork
 from .....channels.control.reactor import Reactor
 from .....channels.platform import current_host
 from .....channels.transport.base import EdgeWriter
@@ -73,6 +74,10 @@ class Lanes:
 
     def _devices(self) -> list[LaneDevices]:
         return [one.devices for one in self._lanes.copy().values() if one.devices]
+
+    @property
+    def pending(self) -> list[PendingWork]:
+        return [pending for one in self._devices() for pending in one.pending]
 
     @property
     def holds_devices(self) -> bool:

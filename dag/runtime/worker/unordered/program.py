@@ -166,6 +166,13 @@ class UnorderedProgram(BaseProgram):
             self.tasks.post,
             lambda execution: execution < mailbox.held_below,
         )
+        launching = [n for n, joint in enumerate(joints) if joint.channel is not None]
+        for block in self.plan.blocks:
+            operations = (self._operations[at] for at in block.operations)
+            if block.joint is not None and any(type(one) is CollectiveOp for one in operations):
+                launching.append(block.joint)
+        if mesh.accelerator is not None:
+            self._reservations.accelerators = dict.fromkeys(launching, mesh.accelerator)
         self._hold = Hold(self.tasks, self._all_reservations)
         for transfer in self.edges.transfers:
             transfer.attach(mailbox, self._reservations)

@@ -10,6 +10,8 @@ R3  A party whose block has ended refuses, and then all skip. One that has reser
 R4  Every message names its execution and item, and one that does not fit stops the graph.
 R5  A ticket may cover several calls. Each party may change that list as it reserves, and all act on
     the one that comes with GO.
+R6  A party whose GPU is too far behind asks for its reservation only once there is room, and runs
+    other steps meanwhile. The room depends on joints that have had their GO, and so on no other.
 
 tests/native has a model of this.
 """
@@ -21,6 +23,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from .....channels.transport.device.resources import Accelerator
 from ....compiler.mailbox import Joint
 
 VOTE, RESERVE, GO = "vote", "reserve", "go"
@@ -125,6 +128,9 @@ class Reservations:
         #: By joint and execution: the item, and how many have voted for it.
         self._votes: dict[tuple[int, int], tuple[int, int]] = {}
         self._held_back: list[Ticket] = []
+        #: For the joints that call a communicator.
+        self.accelerators: dict[int, Accelerator] = {}
+        self._without_room: list[tuple[Ticket, int]] = []
         self._reserved: Ticket | None = None
         self._requests = 0
         #: Whether the scheduler's thread is in a joint.
@@ -182,6 +188,19 @@ class Reservations:
         self.members[ticket.joint].in_turn(ticket, partial(self._request, ticket, turn))
 
     def _request(self, ticket: Ticket, turn: int) -> None:
+        accelerator = self.accelerators.get(ticket.joint)
+        if accelerator is None or (not self._without_room and accelerator.has_room()):
+            return self._queue_up(ticket, turn)
+        self._without_room.append((ticket, turn))
+        if len(self._without_room) == 1:
+            accelerator.when_room(partial(self._post, self._on_room))
+
+    def _on_room(self) -> None:
+        waiting, self._without_room = self._without_room, []
+        for ticket, turn in waiting:
+            self._request(ticket, turn)
+
+    def _queue_up(self, ticket: Ticket, turn: int) -> None:
         granted = partial(self._on_granted, ticket, turn)
         if _reservation.request(self, partial(self._post, granted), ticket.priority):
             granted()
@@ -236,5 +255,6 @@ class Reservations:
 
     def close(self) -> None:
         _reservation.forget(self)
+        self._without_room.clear()
         while self.members:
             self.members.popitem()[1].close()
