@@ -25,7 +25,7 @@ import msgpack
 
 from ..interrupts import is_interrupt
 
-VERSION = 8
+VERSION = 9
 
 PICKLE = 0x80  # every pickle starts with this opcode
 TENSOR = ord("T")

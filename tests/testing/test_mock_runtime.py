@@ -5,11 +5,12 @@ import re
 
 import pytest
 
-from tensorwire.channels.testing import MockStream, Violation
+from tensorwire.channels.testing import MockStream, Violation, violations
 from tensorwire.channels.testing import mock_runtime as runtime
+from tensorwire.channels.transport.device.cuda_driver import NOT_READY, SHARED_EVENT, Driver
 from tests.support import leaks
 
-from .processes import GpuProcess, on_gpu, only_violation
+from .processes import GpuProcess, in_background, on_gpu, only_violation
 
 torch = pytest.importorskip("torch")
 
@@ -103,6 +104,102 @@ def test_a_writer_must_follow_the_readers_host(gpu, importer, shared):
     assert gpu.call(read, ours + 3, 2) == [1, 2]
 
 
+def export_event():
+    event = runtime.eventCreateWithFlags(SHARED_EVENT)
+    return event, runtime.ipcGetEventHandle(event)
+
+
+@pytest.fixture
+def event(gpu, importer):
+    """The same event, as the exporter's and the importer's."""
+    ours, handle = gpu.call(export_event)
+    theirs = importer.call(runtime.ipcOpenEventHandle, handle)
+    yield ours, theirs
+    importer.call(runtime.eventDestroy, theirs)
+    gpu.call(runtime.eventDestroy, ours)
+
+
+def hold():
+    torch.sim.current_stream().hold()
+
+
+def release():
+    torch.sim.current_stream().release()
+
+
+def completes(event):
+    """A finished event says "not yet" at most four times."""
+    return any(runtime.eventQuery(event) == 0 for _ in range(5))
+
+
+def is_idle():
+    return any(torch.sim.current_stream().query() for _ in range(5))
+
+
+def test_a_wait_is_for_the_last_record_at_the_time_of_the_call(gpu, importer, shared, event):
+    importer.call(runtime.streamWaitEvent, 0, event[1])
+    gpu.call(write, shared[0], [1])
+    gpu.call(runtime.eventRecord, event[0], 0)
+    importer.call(violates, "read-after-write between processes", read, shared[1], 1)
+    importer.call(runtime.streamWaitEvent, 0, event[1])
+    gpu.call(write, shared[0] + 1, [2])
+    gpu.call(runtime.eventRecord, event[0], 0)
+    assert importer.call(read, shared[1], 1) == [1]
+    importer.call(violates, "read-after-write between processes", read, shared[1] + 1, 1)
+
+
+def test_an_importer_can_record_and_a_query_orders_only_once_true(gpu, importer, shared, event):
+    importer.call(hold)
+    importer.call(read, shared[1], 1, wait=False)
+    importer.call(runtime.eventRecord, event[1], 0)
+    assert not gpu.call(completes, event[0])
+    importer.call(release)
+    assert gpu.call(runtime.eventQuery, event[0]) == NOT_READY
+    gpu.call(violates, "write-after-read between processes", write, shared[0], [1])
+    gpu.call(runtime.eventSynchronize, event[0])
+    gpu.call(write, shared[0], [1])
+
+
+def test_a_stream_that_waits_for_a_dead_process_stays_stuck(gpu):
+    ours, handle = gpu.call(export_event)
+    with GpuProcess(0) as waiter:
+        theirs = waiter.call(runtime.ipcOpenEventHandle, handle)
+        with GpuProcess(0) as doomed:
+            doomed.call(hold)
+            doomed.call(runtime.eventRecord, doomed.call(runtime.ipcOpenEventHandle, handle), 0)
+            waiter.call(runtime.streamWaitEvent, 0, theirs)
+        assert not (waiter.call(is_idle) or waiter.call(completes, theirs))
+    gpu.call(runtime.eventDestroy, ours)
+
+
+def test_an_event_must_stay_alive_in_its_exporter(gpu, importer):
+    assert gpu.call(status_of, runtime.eventCreateWithFlags, runtime.eventInterprocess) == 1
+    ours, handle = gpu.call(export_event)
+    assert gpu.call(status_of, runtime.ipcOpenEventHandle, handle) == 201
+    theirs = importer.call(runtime.ipcOpenEventHandle, handle)
+    gpu.call(runtime.eventDestroy, ours)
+    importer.call(violates, "exporter has destroyed", runtime.eventQuery, theirs)
+    importer.call(runtime.eventDestroy, theirs)
+    assert importer.call(status_of, runtime.ipcOpenEventHandle, handle) == 400
+
+
+def close_on_a_busy_gpu(handle):
+    pointer, side = runtime.ipcOpenMemHandle(handle), MockStream()
+    side.hold()
+    closed = in_background(runtime.ipcCloseMemHandle, pointer)
+    leaks.eventually(violations)
+    only_violation("keeps the GIL")
+    assert not closed.done()
+    side.release()
+    closed.result()
+
+
+def test_closing_a_handle_waits_for_the_whole_gpu_and_cupy_keeps_the_gil(gpu, importer):
+    pointer, handle = gpu.call(export)
+    importer.call(close_on_a_busy_gpu, handle)
+    gpu.call(runtime.free, pointer)
+
+
 def open_while_denied(handle):
     runtime.faults.deny_ipc_open = True
     try:
@@ -164,12 +261,17 @@ def test_bounds_streams_and_failures(gpu):
 def test_names_and_numbers_are_those_of_cupy():
     real = pytest.importorskip("cupy.cuda.runtime")
     functions = ("malloc", "free", "memcpyAsync", "setDevice", "getDevice", "getDeviceCount")
-    for name in (*functions, "ipcGetMemHandle", "ipcOpenMemHandle", "ipcCloseMemHandle"):
+    of_the_driver = {name for name in vars(Driver) if not name.startswith("_")}
+    assert of_the_driver == set(vars(runtime.simulated_driver))
+    waits = ("eventSynchronize", "streamWaitEvent")
+    for name in (*functions, *waits, "ipcGetMemHandle", *of_the_driver):
         declared = re.sub(r"=\w+", "", getattr(real, name).__doc__.splitlines()[0])
         ours = inspect.signature(getattr(runtime, name))
         assert list(ours.parameters) == re.findall(r"(\w+)[,)]", declared)
     for name in ("memcpyDeviceToDevice", "memcpyDefault", "cudaIpcMemLazyEnablePeerAccess"):
         assert getattr(runtime, name) == getattr(real, name)
+    assert real.eventInterprocess | real.eventDisableTiming == SHARED_EVENT
+    assert str(real.CUDARuntimeError(NOT_READY)).startswith("cudaErrorNotReady")
     for status in (1, 2, 101, 201, 217, 400, 800):
         ours, theirs = runtime.CUDARuntimeError(status), real.CUDARuntimeError(status)
         assert (ours.status, str(ours).split(":")[0]) == (theirs.status, str(theirs).split(":")[0])

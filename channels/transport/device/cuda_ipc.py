@@ -1,62 +1,56 @@
 """An edge between two processes on one GPU, which NCCL refuses. Tensors go through device buffers
 that the writer exports by CUDA IPC, or through the ring's host memory where that fails.
 
-    writer   copy into a free buffer, wait for the copy, send [number, buffer, handle]
-    reader   open the buffer, copy out, wait for the copy, send a receipt
+    writer   enqueue copies into a free buffer, send [number, buffer, its handles, the edge's lock]
+    reader   open the buffer, see it filled, enqueue copies out of it, send a receipt
     receipt  [whether IPC works, the last number drained, the buffers that are open]
 
-I1  A buffer is reused only once a receipt covers its last message.
-I2  A buffer is freed only once its reader has closed it, or has stopped.
+I1  A buffer is reused only once a receipt covers its last message, and its events are complete.
+I2  A buffer is freed only once its reader has closed it, or has died. While the edge runs, receipts
+    tell. They end with the graph, so the reader also holds a lock for as long as it has buffers,
+    and a writer that has stopped takes that lock to free them.
 I3  Until a receipt says that IPC works, tensors go through the host, so a refusal loses nothing.
-I4  A reader that stops says that IPC no longer works, and that no buffer is open.
-
-Each side waits for its own stream on the host. Two processes share a GPU by time slices anyway, and
-a shared event could leave a survivor's stream waiting for a dead peer.
 """
 
 import logging
+import math
+import secrets
+import socket
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgpack
 
 from ..._native._core import RingClosed, span_of
-from ...arguments import Deadline
+from ...accelerator.context import device_module
 from ...codec import Failure, Message
 from ...communicators import ndarrays
 from ...communicators.nccl import cupy_binding
 from ..base import EdgeReader, EdgeWriter
-from ..shm import memory
 from ..shm.mesh import Mesh, Route
 from . import manifest
 from .communicator import TensorOptions
+from .cuda_driver import OUT_OF_MEMORY
+from .ipc_buffers import ExportedBuffer, Handles, ImportedBuffer, try_lock
 from .resources import Accelerator
+
+_Note: TypeAlias = tuple[int, int, Handles, str]
 
 _ALIGNMENT = 256
 #: CUDA carves smaller allocations out of one block, which a process can open only once.
 _MIN_BUFFER_BYTES = 2 << 20
-_POLL_SECONDS = 0.002
+#: With so many in use, the writer waits for the device, however far its host could run ahead.
+_BUSY_BUFFERS = 4
+#: While the GPU is full, the time between two warnings, and two tries at emptying torch's cache.
+_SHORTAGE_SECONDS = 30.0
+_LOCK_POLL_SECONDS = 0.02
 
 _logger = logging.getLogger("tensorwire")
-
-
-@dataclass
-class _Buffer:
-    pointer: int
-    used_at: float
-    size: int = 0
-    handle: bytes = b""
-    last_message: int = 0
-
-    @property
-    def is_idle(self) -> bool:
-        return time.monotonic() - self.used_at > memory.IDLE_SECONDS
 
 
 def _offsets(tensors: list[Any]) -> list[int]:
@@ -68,13 +62,15 @@ def _offsets(tensors: list[Any]) -> list[int]:
 
 
 class IpcEnd(ABC):
-    """Closing and freeing may wait for the device, so they are for a thread that can block."""
+    """Closing and freeing wait for the device, so they are for a thread that can block."""
+
+    _buffers: dict[int, Any]
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._lock = threading.Lock()
-        self._buffers: dict[int, _Buffer] = {}
-        self._closed = threading.Event()
+        self._buffers = {}
+        self._stopped = threading.Event()
         accelerator.ipc_ends.append(self)
 
     @contextmanager
@@ -84,15 +80,6 @@ class IpcEnd(ABC):
             runtime.setDevice(int(self._accelerator.device.partition(":")[2]))
             yield runtime
 
-    def _copy(self, copies: list[tuple[int, int, int]]) -> None:
-        with self._runtime() as runtime:
-            stream = self._accelerator.context.current_stream()
-            for destination, source, size in copies:
-                if size:
-                    kind = runtime.memcpyDeviceToDevice
-                    runtime.memcpyAsync(destination, source, size, kind, stream.cuda_stream)
-            stream.synchronize()
-
     def has_idle(self) -> bool:
         return any(buffer.is_idle for buffer in list(self._buffers.values()))
 
@@ -100,13 +87,18 @@ class IpcEnd(ABC):
     def trim(self) -> None: ...
 
     def stop(self) -> None:
-        self._closed.set()
+        self._stopped.set()
 
-    def release(self, patience: float) -> None:  # noqa: B027
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def release(self) -> None:  # noqa: B027
         pass
 
 
 class IpcWriter(EdgeWriter, IpcEnd):
+    _buffers: dict[int, ExportedBuffer]
+
     def __init__(
         self,
         route: Route,
@@ -121,102 +113,136 @@ class IpcWriter(EdgeWriter, IpcEnd):
         self.pack = self._pack
         self._receipts = mesh.ring_reader(receipts)
         self._numbers = count(1)
+        self._lock_name = secrets.token_hex(16)
+        self._can_export = True
         #: None until the reader has tried.
         self._works: bool | None = None
         self._drained = 0
         self._open_in_reader: list[int] = []
+        self._shortages, self._warned_at = 0, -float("inf")
 
     def _pack(self, value: Any) -> Message:
         if type(value) is Failure:
             return value.message
         split = self._splitter.split(value)
+        size = sum(tensor.nbytes for tensor in split.tensors)
         try:
             with self._lock:
                 self._read_receipts()
                 is_on_device, note = bool(self._works), None
-                if split.tensors:
+                if size:
                     note = self._copy_to_buffer(split.tensors if is_on_device else [])
-            frames = [] if note and is_on_device else list(map(_host_bytes, split.tensors))
+            is_done = not size or (note and is_on_device)
+            frames = [] if is_done else _download(split.tensors)
         except BaseException:
             self.withdraw(split.rest or b"")
             raise
         self._splitter.fix_layout(split.layout)
-        self.bytes_beside = 0 if frames else sum(tensor.nbytes for tensor in split.tensors)
+        self.bytes_beside = 0 if frames else size
         return manifest.assemble(split.rest, split.layout, frames, note)
 
-    def _read_receipts(self) -> bool:
-        """Returns whether more can come."""
-        try:
+    def _read_receipts(self) -> None:
+        with suppress(RingClosed):
             while (receipt := self._receipts.receive(0)) is not None:
                 self._works, self._drained, self._open_in_reader = msgpack.unpackb(receipt)
-        except RingClosed:
-            return False
-        return True
 
-    def _copy_to_buffer(self, tensors: list[Any]) -> tuple[int, int, bytes] | None:
+    def _copy_to_buffer(self, tensors: list[Any]) -> _Note | None:
         """With no tensors, this is a buffer for the reader to try. Every message offers it
         until there is a receipt, since any one may fail to be sent. None means the host."""
-        if self._closed.is_set() or self._works is False:
+        if self._stopped.is_set() or self._works is False or not self._can_export:
             return None
-        *offsets, size = _offsets(tensors)
-        fitting = [
-            (buffer.size, name)
-            for name, buffer in self._buffers.items()
-            if buffer.size >= size and (not size or buffer.last_message <= self._drained)
-        ]
-        number = next(self._numbers)
-        name = min(fitting)[1] if fitting else number
-        if not fitting and not self._export(name, size):
-            return None
-        buffer = self._buffers[name]
-        places = zip(offsets, tensors, strict=True)
-        self._copy([(buffer.pointer + at, t.data_ptr(), t.nbytes) for at, t in places])
-        buffer.last_message, buffer.used_at = number, time.monotonic()
-        return number, name, buffer.handle
+        offsets, number = _offsets(tensors), next(self._numbers)
+        with ExitStack() as selection:
+            try:
+                runtime = selection.enter_context(self._runtime())
+                name = self._choose_buffer(runtime, offsets[-1])
+            except Exception as error:
+                self._can_export, name = False, None
+                _warn_of_fallback(error)
+            if name is None:
+                return None
+            buffer = self._buffers[name]
+            buffer.last_message = number
+            buffer.fill(tensors, offsets, self._accelerator.context.current_stream())
+        return number, name, buffer.handles, self._lock_name
 
-    def _export(self, name: int, wanted: int) -> bool:
+    def _choose_buffer(self, runtime: Any, wanted: int) -> int | None:
+        """None if the GPU has no room. Names begin at 1."""
+        if not wanted and self._buffers:
+            return next(iter(self._buffers))
         step = max(_MIN_BUFFER_BYTES, 1 << max(wanted.bit_length() - 3, 0))
         size = max(1, -(-wanted // step)) * step
+        name = (
+            self._find_free(wanted, _BUSY_BUFFERS)
+            or self._export(runtime, size)
+            or self._find_free(wanted, 0)
+        )
+        if name is None and time.monotonic() - self._warned_at >= _SHORTAGE_SECONDS:
+            # torch keeps what it frees, and gives that back only when it runs short itself.
+            device_module(self._accelerator.context.module_name).empty_cache()
+            if (name := self._export(runtime, size)) is None:
+                self._warned_at = time.monotonic()
+                _warn_of_shortage(self._accelerator.device, size, self._shortages + 1)
+        self._shortages += name is None
+        return name
+
+    def _find_free(self, size: int, most_busy: int) -> int | None:
+        """The smallest that fits. While `most_busy` are in use, it waits for the device. It never
+        waits for a receipt, which a message that was not sent would not get."""
+        while True:
+            unread, copying = 0, []
+            for name, buffer in sorted(self._buffers.items(), key=lambda item: item[1].size):
+                if buffer.last_message > self._drained:
+                    unread += 1
+                elif buffer.is_copying():
+                    copying.append(buffer)
+                elif buffer.size >= size:
+                    return name
+            if not copying or unread + len(copying) < most_busy:
+                return None
+            if not min(copying, key=lambda one: one.last_message).await_copies(self._stopped):
+                return None
+
+    def _export(self, runtime: Any, size: int) -> int | None:
         try:
-            with self._runtime() as runtime:
-                pointer = runtime.malloc(size)
-                try:
-                    handle = bytes(runtime.ipcGetMemHandle(pointer))
-                except BaseException:
-                    runtime.free(pointer)
-                    raise
+            self._buffers[name := next(self._numbers)] = ExportedBuffer(runtime, size)
         except Exception as error:
-            if self._works is None:  # later, it is only short of memory
-                self._works = False
-                _warn_of_fallback(error)
-            return False
-        self._buffers[name] = _Buffer(pointer, time.monotonic(), size, handle)
-        return True
+            if getattr(error, "status", None) != OUT_OF_MEMORY:
+                raise
+            return None
+        return name
 
     def trim(self) -> None:
         with self._lock:
             self._read_receipts()
-            for name, buffer in list(self._buffers.items()):
-                is_drained = buffer.last_message <= self._drained
-                if buffer.is_idle and is_drained and name not in self._open_in_reader:
-                    self._free(name)
+            unused = [
+                self._buffers.pop(name)
+                for name, buffer in list(self._buffers.items())
+                if buffer.is_idle
+                and buffer.last_message <= self._drained
+                and name not in self._open_in_reader
+            ]
+        self._free(unused)
 
-    def release(self, patience: float) -> None:
-        deadline = Deadline(patience)
+    def release(self) -> None:
+        self.stop()
         with self._lock:
-            while self._buffers and not deadline.passed and self._read_receipts():
-                if self._works is False and not self._open_in_reader:
-                    break
-                time.sleep(_POLL_SECONDS)
-            for name in list(self._buffers):
-                self._free(name)
+            buffers, self._buffers = list(self._buffers.values()), {}
+        if buffers:
+            while (readers_lock := try_lock(self._lock_name)) is None:
+                time.sleep(_LOCK_POLL_SECONDS)
+            with readers_lock:
+                self._free(buffers)
 
-    def _free(self, name: int) -> None:
-        with self._runtime() as runtime:
-            runtime.free(self._buffers.pop(name).pointer)
+    def _free(self, buffers: list[ExportedBuffer]) -> None:
+        for buffer in buffers:
+            with self._runtime():
+                buffer.free()
 
 
 class IpcReader(EdgeReader, IpcEnd):
+    _buffers: dict[int, ImportedBuffer]
+
     def __init__(self, route: Route, receipts: Route, mesh: Mesh, accelerator: Accelerator) -> None:
         EdgeReader.__init__(self, mesh.ring_reader(route))
         IpcEnd.__init__(self, accelerator)
@@ -225,55 +251,70 @@ class IpcReader(EdgeReader, IpcEnd):
         self._works = True
         self._drained = 0
         self._has_pending_receipt = False
-        #: A buffer also fails to open if its writer has died. So many seconds are left for that
-        #: news, which is the better cause, to stop this end.
+        self._edges_lock: socket.socket | None = None
+        #: A buffer also fails if its writer has died. So many seconds are left for that news,
+        #: which is the better cause, to stop this end.
         self.patience = 0.0
 
     def _unpack(self, message: Message) -> Any:
         parts = manifest.take_apart(message)
         if isinstance(parts, Failure):
             return parts
+        layout = parts.layout or ()
         with self._lock:
             try:
-                tensors = [self._allocate(*entry) for entry in parts.layout or ()]
+                tensors = [] if parts.frames else [self._allocate(*entry) for entry in layout]
                 if parts.note:
-                    self._drain(parts.note, [] if parts.frames else tensors)
-                if not parts.frames:
-                    self.ring.received_bytes += sum(tensor.nbytes for tensor in tensors)
+                    self._drain(parts.note, tensors)
+                self.ring.received_bytes += sum(tensor.nbytes for tensor in tensors)
             finally:
                 if parts.note:
                     self._drained = parts.note[0]
                     self._send_receipt()
-        for tensor, frame in zip(tensors, parts.frames, strict=False):
-            if tensor.numel():
-                ndarrays.copy(ndarrays.reinterpreted(tensor, "uint8"), _as_array(frame))
+        for entry, frame in zip(layout, parts.frames, strict=False):
+            tensors.append(self._upload(frame, *entry))
         return manifest.rejoin(parts.rest, tensors)
+
+    def _upload(self, frame: Any, name: str, shape: tuple[int, ...]) -> Any:
+        import numpy as np
+        import torch
+
+        from ...codec import staging
+
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        device = torch.device(self._accelerator.device)
+        if (tensor := staging.upload(device, None, frame, name, shape, strides)) is None:
+            tensor = self._allocate(name, shape)
+            if tensor.numel():
+                ndarrays.copy(ndarrays.reinterpreted(tensor, "uint8"), np.frombuffer(frame, "u1"))
+        return tensor
 
     def _allocate(self, name: str, shape: tuple[int, ...]) -> Any:
         dtype = ndarrays.dtype_in(ndarrays.TORCH, name)  # NumPy does not know all of the names
         return ndarrays.empty(ndarrays.TORCH, shape, dtype, self._accelerator.device)
 
-    def _drain(self, note: tuple[int, int, bytes], tensors: list[Any]) -> None:
-        _, name, handle = note
-        if self._closed.is_set():
+    def _drain(self, note: _Note, tensors: list[Any]) -> None:
+        _, name, handles, lock_name = note
+        if self._stopped.is_set():
+            raise RingClosed
+        self._edges_lock = self._edges_lock or try_lock(lock_name)
+        if self._edges_lock is None:  # the writer has stopped, and is freeing its buffers
             raise RingClosed
         try:
-            if name not in self._buffers:
-                with self._runtime() as runtime:
-                    self._buffers[name] = _Buffer(runtime.ipcOpenMemHandle(handle), 0)
+            with self._runtime() as runtime:
+                if (buffer := self._buffers.get(name)) is None:
+                    buffer = self._buffers[name] = ImportedBuffer(runtime, Handles(*handles))
+                if not buffer.await_filled(self._stopped):
+                    raise RingClosed
+                buffer.drain(tensors, _offsets(tensors), self._accelerator.context.current_stream())
         except Exception as error:
-            if self._closed.wait(self.patience if self._works else 0):
+            if self._stopped.wait(self.patience if self._works else 0):
                 raise RingClosed from None
             if self._works:
                 _warn_of_fallback(error)
             self._works = False
             if tensors:
                 raise
-            return
-        buffer = self._buffers[name]
-        buffer.used_at = time.monotonic()
-        places = zip(_offsets(tensors), tensors, strict=False)
-        self._copy([(t.data_ptr(), buffer.pointer + at, t.nbytes) for at, t in places])
 
     def _send_receipt(self) -> None:
         """Each receipt replaces all before it, so one that finds no room can wait."""
@@ -291,34 +332,27 @@ class IpcReader(EdgeReader, IpcEnd):
                 self._close(name)
             self._send_receipt()
 
-    def stop(self) -> None:
-        super().stop()
-        with self._lock:
-            for name in list(self._buffers):
-                self._close(name)
-            self._works = False
-            self._send_receipt()
-
-    def release(self, patience: float) -> None:
-        deadline = Deadline(patience)
-        while self._has_pending_receipt and not deadline.passed:
-            time.sleep(_POLL_SECONDS)
-            with self._lock:
-                self._send_receipt()
+    def close(self) -> None:
+        # A device that has failed refuses every call, and the writer must not wait for ever.
+        with self._lock, ExitStack() as closing:
+            if self._edges_lock is not None:
+                closing.callback(self._edges_lock.close)
+            for name in self._buffers:
+                closing.callback(self._close, name)
 
     def _close(self, name: int) -> None:
-        with self._runtime() as runtime:
-            runtime.ipcCloseMemHandle(self._buffers.pop(name).pointer)
+        with self._runtime():
+            self._buffers.pop(name).close()
 
 
-def _host_bytes(tensor: Any) -> Any:
-    return span_of(ndarrays.to_numpy(ndarrays.reinterpreted(tensor, "uint8")))
+def _download(tensors: list[Any]) -> list[Any]:
+    from ...codec import staging  # only now, as it imports torch
 
-
-def _as_array(frame: Any) -> Any:
-    import numpy as np
-
-    return np.frombuffer(frame, np.uint8)
+    streams: set[Any] = set()
+    copies = [staging.download(ndarrays.reinterpreted(t, "uint8"), streams) for t in tensors]
+    for stream in streams:
+        stream.synchronize()
+    return [span_of(ndarrays.to_numpy(copy)) for copy in copies]
 
 
 def _warn_of_fallback(error: Exception) -> None:
@@ -326,4 +360,14 @@ def _warn_of_fallback(error: Exception) -> None:
         "Two actors share a GPU, but CUDA IPC is not available (%s). Their tensors go through "
         "host memory, which is slower.",
         error,
+    )
+
+
+def _warn_of_shortage(device: str, size: int, messages: int) -> None:
+    _logger.warning(
+        "%s has no room for a CUDA IPC buffer of %d MB, so a message goes through host memory, "
+        "which is slower (%d so far on this edge). Leave more of the GPU's memory free.",
+        device,
+        size >> 20,
+        messages,
     )

@@ -13,7 +13,7 @@ from ...waiting import Event
 
 
 class DeviceBuffers(Protocol):
-    """An edge end that holds device memory. All but `has_idle` may wait for the device."""
+    """An edge end that holds device memory. Only `has_idle` and `stop` never block."""
 
     def has_idle(self) -> bool: ...
 
@@ -21,10 +21,13 @@ class DeviceBuffers(Protocol):
         """Give up the buffers that have been idle."""
 
     def stop(self) -> None:
-        """The graph is stopping."""
+        """The graph is stopping. End the waits for the peer."""
 
-    def release(self, patience: float) -> None:
-        """Free them. A peer that has not stopped yet has so many seconds to do that."""
+    def close(self) -> None:
+        """Let go of the peer's buffers. That waits for the device, so abort its work first."""
+
+    def release(self) -> None:
+        """Free its own, once the peer has let go of them or died, however long that takes."""
 
 
 @dataclass

@@ -137,7 +137,7 @@ class Devices:
 
     def destroy(self, then: Callable[[], None]) -> None:
         """Releases whoever waits inside a communicator. Aborting one may wait for another's
-        kernels, so all go at once."""
+        kernels, so all go at once. Closing an IPC handle waits for all of them, so it goes last."""
         with self._lock:
             self._abandoned.set()
             built, self._built, self._memberships = self._built, [], ()
@@ -145,12 +145,14 @@ class Devices:
         calls: list[Callable[[], None]] = [partial(self._destroy, each) for each in built]
         if unfinished is not None:
             calls.append(partial(self._interrupt, unfinished))
-        _in_parallel([*calls, *(end.stop for end in self.accelerator.ipc_ends)], then)
+        for end in (ends := self.accelerator.ipc_ends):
+            end.stop()
+        _in_parallel(calls, partial(_in_parallel, [end.close for end in ends], then))
 
-    def release(self, patience: float = 0, then: Callable[[], None] = lambda: None) -> None:
-        """Once every member has stopped, or will have within `patience` seconds."""
+    def release(self) -> None:
+        """After `destroy`. IPC buffers are freed in the background, as their readers allow."""
         ends, self.accelerator.ipc_ends = self.accelerator.ipc_ends, []
-        _in_parallel([partial(end.release, patience) for end in ends], then)
+        _in_parallel([end.release for end in ends], lambda: None)
         for member in self.accelerator.groups.values():
             member.communicator = None  # it holds actor handles, and so keeps the actors alive
 

@@ -426,7 +426,7 @@ class GraphWorker:
             if self._devices is not None and not self._holds_devices:
                 self._devices.release()
                 self._devices = None
-            if self._devices is None and not (self._lanes and self._lanes.holds_memory):
+            if self._devices is None and not (self._lanes and self._lanes.holds_devices):
                 self._is_finished = True
                 if self._lanes is not None:
                     self._lanes.close()

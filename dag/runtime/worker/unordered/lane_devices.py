@@ -1,7 +1,7 @@
 """One end of a lane's communicator and CUDA IPC buffers, which come and go with the lane.
 
     building --> ready --fail--> broken
-       '-----------'---------------'--stop--> destroyed --the peer has let go--> released
+       '-----------'---------------'--stop--> destroyed
 
 A failure ends only this lane. The driver is told, and evicts the replica, which then rejoins.
 """
@@ -15,9 +15,6 @@ from .....channels.transport.device.resources import Accelerator
 from ...assignment import Membership
 from ...lanes import Lane
 from ..devices import Devices
-
-#: How long a peer that lives has to unmap this end's buffers.
-_UNMAP_SECONDS = 1.0
 
 
 class LaneDevices:
@@ -41,7 +38,7 @@ class LaneDevices:
         self._is_built = membership is None
         self._error: BaseException | None = None
         self._broken = Latch()
-        self._is_stopping = self.is_broken = self.is_destroyed = self.is_released = False
+        self._is_stopping = self.is_broken = self.is_destroyed = False
 
     def build(self, may_begin: Callable[[], bool]) -> None:
         """On the actor's own thread."""
@@ -84,16 +81,12 @@ class LaneDevices:
         if not self._is_stopping:
             self._devices.tick()
 
-    def stop(self, is_peer_dead: bool, on_progress: Callable[[], None]) -> None:
+    def stop(self, on_progress: Callable[[], None]) -> None:
         """On the reactor's thread. Releases whoever waits in a transfer."""
 
         def on_destroyed() -> None:
+            self._devices.release()
             self.is_destroyed = True
-            on_progress()
-            self._devices.release(0 if is_peer_dead else _UNMAP_SECONDS, on_released)
-
-        def on_released() -> None:
-            self.is_released = True
             on_progress()
 
         if not self._is_stopping:

@@ -84,10 +84,6 @@ class Lanes:
         """Whether any lane has a communicator, or IPC mappings, that it has not given up."""
         return not all(one.is_destroyed for one in self._devices())
 
-    @property
-    def holds_memory(self) -> bool:
-        return not all(one.is_released for one in self._devices())
-
     def is_ready(self, peer: int) -> bool | None:
         attached = self._lanes.get(peer)
         return None if attached is None or attached.devices is None else attached.devices.is_ready()
@@ -196,12 +192,12 @@ class Lanes:
             on_progress()
 
         if attached.devices is not None:
-            attached.devices.stop(attached.is_peer_dead, partial(reactor.call_soon, go_on))
+            attached.devices.stop(partial(reactor.call_soon, go_on))
         attached.lane.mesh.stop_sending()
 
     def _close_if_unused(self, peer: int) -> None:
         attached = self._lanes.get(peer)
-        if attached is None or (attached.devices and not attached.devices.is_released):
+        if attached is None or (attached.devices and not attached.devices.is_destroyed):
             return
         if attached.is_detached:
             self._close(peer)
@@ -220,7 +216,7 @@ class Lanes:
                 attached.devices.tick()
 
     def leave(self, reactor: Reactor, on_progress: _Call, dead: Sequence[int]) -> None:
-        """A lane that holds device memory stays until its peer has let go of that."""
+        """A lane with a communicator or IPC mappings stays until it has given those up."""
         with self._lock:
             self._has_left = True
         for peer, attached in list(self._lanes.items()):
