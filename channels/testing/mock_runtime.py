@@ -358,6 +358,7 @@ def _checked_query(event: int) -> int:
 
 #: In place of transport/device/cuda_driver.py's `Driver`.
 simulated_driver = SimpleNamespace(
+    ipcGetMemHandle=ipcGetMemHandle,
     ipcOpenMemHandle=ipcOpenMemHandle,
     ipcCloseMemHandle=_close_without_gil,
     eventCreateWithFlags=eventCreateWithFlags,

@@ -29,6 +29,10 @@ SOURCE = f"""
         *name = error == 1 ? "CUDA_ERROR_INVALID_VALUE" : 0;
         return error != 1;
     }}
+    int cuIpcGetMemHandle(Handle *handle, Pointer of) {{
+        for (int i = 0; i < 64; i++) handle->reserved[i] = (char)(4 * i);
+        return of != {MEMORY};
+    }}
     int cuIpcOpenMemHandle_v2(Pointer *pointer, Handle handle, unsigned flags) {{
         *pointer = {MEMORY};
         return is_wrong(handle) || flags != 1;
@@ -64,15 +68,16 @@ def test_arguments_and_errors_arrive_whole(library):
     driver = Driver(library)
     assert driver.ipcOpenMemHandle(HANDLE) == MEMORY
     assert driver.eventCreateWithFlags(SHARED_EVENT) == driver.ipcOpenEventHandle(HANDLE) == EVENT
-    assert driver.ipcGetEventHandle(EVENT) == HANDLE
+    assert driver.ipcGetMemHandle(MEMORY) == driver.ipcGetEventHandle(EVENT) == HANDLE
     driver.eventRecord(EVENT, STREAM)
     driver.eventRecord(EVENT, 0)
     assert driver.eventQuery(EVENT) == NOT_READY
     driver.eventDestroy(EVENT)
     with pytest.raises(RuntimeError, match="cuIpcOpenMemHandle_v2 gave CUDA_ERROR_INVALID_VALUE"):
         driver.ipcOpenMemHandle(bytes(64))
-    with pytest.raises(RuntimeError, match=r"cuEventQuery gave an error \(719\)"):
+    with pytest.raises(RuntimeError, match=r"cuEventQuery gave an error \(719\)") as raised:
         driver.eventQuery(0)
+    assert raised.value.status == 719
 
 
 def test_other_threads_run_while_a_handle_closes(library):

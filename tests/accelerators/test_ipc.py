@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tensorwire.channels.testing import simulate_gpu, violations
-from tensorwire.channels.transport.device import cuda_ipc
+from tensorwire.channels.transport.device import cuda_ipc, manifest
 from tensorwire.dag import InputNode
 from tests.support.actors import MAX_WAIT
 from tests.support.leaks import eventually
@@ -147,20 +147,45 @@ def test_the_writer_goes_on_while_its_copy_waits_and_the_readers_step_does_not(p
         assert reader.call("take_kept") == [[1], [2]]
 
 
-def test_a_writer_is_at_most_four_buffers_ahead_of_its_readers_stream(pair):
+def test_a_writer_is_at_most_five_buffers_ahead_of_its_readers_stream(pair):
     writer, reader = pair
     with edge(pair) as graph:
         warm(graph, reader)
         reader.call("hold")
-        for value in range(4):
-            graph.execute(value).get()
-        refs = [graph.execute(value) for value in range(4, 10)]
-        eventually(lambda: writer.call("get", "made") == 2 + 5)
-        assert writer.call("calls", "memcpyAsync") == 1 + 4
+        graph.execute(0).get()
+        refs = [graph.execute(value) for value in range(1, 10)]
+        eventually(lambda: writer.call("calls", "memcpyAsync") == 1 + 5)
+        assert (writer.call("get", "made"), reader.call("calls", "memcpyAsync")) == (2 + 5, 1 + 1)
         reader.call("release")
-        assert [ref.get() for ref in refs] == [None] * 6
+        assert [ref.get() for ref in refs] == [None] * 9
         assert reader.call("take_kept") == [[value] for value in range(10)]
-        assert writer.call("buffers") == 4
+        assert writer.call("buffers") == 5
+
+
+def spoil_messages(stage, count):
+    """The ring refuses each, after its tensors have been copied."""
+    assemble, left = manifest.assemble, [count]
+
+    def spoiled(*parts):
+        left[0] -= 1
+        if not left[0]:
+            manifest.assemble = assemble
+        return [object(), *assemble(*parts)]
+
+    manifest.assemble = spoiled
+
+
+def test_a_message_that_is_not_sent_keeps_no_buffer(pair):
+    writer, reader = pair
+    with edge(pair) as graph:
+        warm(graph, reader)
+        writer.run(spoil_messages, 12)
+        for value in range(12):
+            with pytest.raises(TypeError):
+                graph.execute(value).get()
+        assert writer.call("buffers") <= 2
+        graph.execute(7).get()
+        assert reader.call("take_kept") == [[7]]
 
 
 def test_a_tensor_from_another_stream_is_not_reused_before_it_is_copied(pair):
@@ -215,13 +240,13 @@ def test_a_reader_whose_nccl_peer_dies_aborts_and_then_closes_without_the_gil(pa
             relayed = survivor.bind("relay", writer.bind("make", value).with_tensor_transport())
             output = victim.bind("keep", relayed.with_tensor_transport())
         with compile_plain(output, get_timeout=MAX_WAIT) as graph:
+            survivor.run(note_aborts_at_each_close)  # before it opens a buffer
             warm(graph, victim)
-            survivor.run(note_aborts_at_each_close)
             survivor.run(never_finish_transfers)
             graph.execute(1).get()
             victim.restart()
             eventually(lambda: survivor.call("has_let_go"))
-        assert survivor.call("get", "aborts") == [1]
+        assert set(survivor.call("get", "aborts")) == {1}
     finally:
         survivor.run(forget_nccl_faults)
         victim.end()
@@ -271,6 +296,26 @@ def test_a_buffer_takes_the_room_that_torch_only_caches(pair):
     with edge(pair) as graph:
         warm(graph, reader)
     assert (reader.call("calls", "memcpyAsync"), writer.call("warnings")) == (1, [])
+
+
+def wait_for_copies(_stage, seconds):
+    before, cuda_ipc._COPY_SECONDS = cuda_ipc._COPY_SECONDS, seconds
+    return before
+
+
+def test_on_a_full_gpu_the_writer_does_not_wait_for_good_for_its_readers_stream(pair):
+    writer, reader = pair
+    with edge(pair) as graph:
+        graph.execute(0).get()
+        writer.run(fill_the_gpu, False)
+        reader.call("hold")
+        graph.execute(1).get()
+        seconds = writer.run(wait_for_copies, 0.01)
+        graph.execute(2).get()
+        writer.run(wait_for_copies, seconds)
+        reader.call("release")
+        assert reader.call("take_kept") == [[0], [1], [2]]
+        assert writer.call("calls", "memcpyAsync") == 1
 
 
 def test_a_full_gpu_is_reported_and_ipc_comes_back_when_there_is_room(pair):

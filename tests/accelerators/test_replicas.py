@@ -432,6 +432,7 @@ def test_an_ipc_buffer_whose_owner_has_died_gives_that_death_as_the_cause(on, ga
         for _ in range(2):
             assert graph.execute(4).get() == 1
         graph.drain(MAX_WAIT)
+        before = ask(sink, opened)
         with stopped(sink.process.pid):
             ref = graph.execute(1 << 20)  # which needs a new buffer
             eventually(lambda: ask(victim, copies) == 2)
@@ -440,9 +441,32 @@ def test_an_ipc_buffer_whose_owner_has_died_gives_that_death_as_the_cause(on, ga
             hold_the_reactor(None, gate)
             gate.wait_until_reached()
             victim.restart()
-        eventually(lambda: ask(sink, opened) == 2)
+        eventually(lambda: ask(sink, opened) > before)
         gate.open()
         assert (outcome(ref), outcome(later)) == (None, None)
+
+
+def hold_stream(_):
+    torch.cuda.current_stream().hold()
+
+
+def test_a_replica_that_dies_before_it_fills_its_ipc_buffer_ends_only_that_lane(on):
+    victim, other, sink = on(0, 0, 0)
+    replicas = Replicas([victim])
+
+    def build(number):
+        return sink.bind("record", replicas.make.bind(number).with_tensor_transport())
+
+    with plain(build) as graph:
+        assert graph.execute(1).get() == 1
+        ask(victim, hold_stream)
+        ref, later = graph.execute(2), graph.execute(3)
+        eventually(lambda: ask(victim, copies) == 2)
+        victim.restart()
+        assert (outcome(ref), outcome(later)) == (None, None)
+        graph.set_replicas(replicas, [other])
+        assert [graph.execute(n).get() for n in (4, 5)] == [4, 5]
+        assert sink.call("recorded") == [[n] * 4 for n in (1, 4, 5)]
 
 
 def opened(simulation):

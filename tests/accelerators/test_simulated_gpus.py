@@ -144,6 +144,24 @@ def test_ipc_reuses_its_buffers_and_returns_them_when_idle_and_at_teardown(stage
     assert not ask(stages[2], transfers)
 
 
+def test_an_ipc_writer_answers_calls_while_its_readers_stream_is_stuck(ray, stages, ask):
+    """That stream may be waiting to send to the actor that calls."""
+    writer, reader = stages[2:]
+    with InputNode() as size:
+        output = reader.apply.bind(len, writer.make.bind(size).with_tensor_transport())
+    with output.compile(get_timeout=MAX_WAIT) as graph:
+        assert graph.execute(1).get() == 1
+        ask(reader, lambda _: torch.cuda.current_stream().hold())
+        try:
+            refs = [graph.execute(size) for size in range(1, 9)]
+            eventually(lambda: ask(writer, copies) == 4)
+            for _ in range(5):
+                ray.get(writer.pid.remote(), timeout=MAX_WAIT)
+        finally:
+            ask(reader, lambda _: torch.cuda.current_stream().release())
+        assert ray.get(refs) == list(range(1, 9))
+
+
 @pytest.mark.parametrize(("side", "fault"), [(3, "deny_ipc_open"), (2, "fail_malloc")])
 def test_ipc_falls_back_to_the_host_and_loses_nothing(stages, ask, side, fault):
     ask(stages[side], lambda simulation: setattr(simulation.runtime.faults, fault, True))

@@ -264,7 +264,7 @@ def test_names_and_numbers_are_those_of_cupy():
     of_the_driver = {name for name in vars(Driver) if not name.startswith("_")}
     assert of_the_driver == set(vars(runtime.simulated_driver))
     waits = ("eventSynchronize", "streamWaitEvent")
-    for name in (*functions, *waits, "ipcGetMemHandle", *of_the_driver):
+    for name in (*functions, *waits, *of_the_driver):
         declared = re.sub(r"=\w+", "", getattr(real, name).__doc__.splitlines()[0])
         ours = inspect.signature(getattr(runtime, name))
         assert list(ours.parameters) == re.findall(r"(\w+)[,)]", declared)

@@ -21,6 +21,11 @@ class _Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
+class DriverError(RuntimeError):
+    #: As CuPy's errors have it.
+    status = 0
+
+
 class Driver:
     """The thread must have selected its device with the runtime's `setDevice`."""
 
@@ -32,8 +37,16 @@ class Driver:
         if status and status != tolerated:
             name = c_char_p()
             self._library.cuGetErrorName(status, byref(name))
-            raise RuntimeError(f"{function} gave {(name.value or b'an error').decode()} ({status})")
+            what = (name.value or b"an error").decode()
+            error = DriverError(f"{function} gave {what} ({status})")
+            error.status = status
+            raise error
         return status
+
+    def ipcGetMemHandle(self, devPtr: int) -> bytes:
+        handle = _Handle()
+        self._call("cuIpcGetMemHandle", byref(handle), c_uint64(devPtr))
+        return bytes(handle)
 
     def ipcOpenMemHandle(self, handle: bytes) -> int:
         pointer, flags = c_uint64(), c_uint(_LAZY_PEER_ACCESS)

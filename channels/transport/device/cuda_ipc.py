@@ -10,6 +10,9 @@ I2  A buffer is freed only once its reader has closed it, or has died. While the
     tell. They end with the graph, so the reader also holds a lock for as long as it has buffers,
     and a writer that has stopped takes that lock to free them.
 I3  Until a receipt says that IPC works, tensors go through the host, so a refusal loses nothing.
+I4  The reader copies out of one buffer at a time, so the ring bounds their number. The writer must
+    not wait for the reader's stream instead: it holds its actor's lock, and that stream may wait
+    for a third actor, which is calling this one.
 """
 
 import logging
@@ -44,8 +47,8 @@ _Note: TypeAlias = tuple[int, int, Handles, str]
 _ALIGNMENT = 256
 #: CUDA carves smaller allocations out of one block, which a process can open only once.
 _MIN_BUFFER_BYTES = 2 << 20
-#: With so many in use, the writer waits for the device, however far its host could run ahead.
-_BUSY_BUFFERS = 4
+#: The longest that the writer waits for copies to leave a buffer (I4).
+_COPY_SECONDS = 1.0
 #: While the GPU is full, the time between two warnings, and two tries at emptying torch's cache.
 _SHORTAGE_SECONDS = 30.0
 _LOCK_POLL_SECONDS = 0.02
@@ -135,11 +138,21 @@ class IpcWriter(EdgeWriter, IpcEnd):
             is_done = not size or (note and is_on_device)
             frames = [] if is_done else _download(split.tensors)
         except BaseException:
-            self.withdraw(split.rest or b"")
+            self._encoder.withdraw(split.rest)
             raise
         self._splitter.fix_layout(split.layout)
         self.bytes_beside = 0 if frames else size
         return manifest.assemble(split.rest, split.layout, frames, note)
+
+    def withdraw(self, message: Message) -> None:
+        """No receipt will come for it, so each would keep a buffer."""
+        super().withdraw(message)
+        parts = manifest.take_apart(list(message)) if isinstance(message, list) else None
+        if isinstance(parts, manifest.Parts) and parts.note:
+            number, name, *_ = parts.note
+            with self._lock:
+                if (buffer := self._buffers.get(name)) and buffer.last_message == number:
+                    buffer.last_message = buffer.previous_message
 
     def _read_receipts(self) -> None:
         with suppress(RingClosed):
@@ -162,8 +175,8 @@ class IpcWriter(EdgeWriter, IpcEnd):
             if name is None:
                 return None
             buffer = self._buffers[name]
-            buffer.last_message = number
             buffer.fill(tensors, offsets, self._accelerator.context.current_stream())
+            buffer.previous_message, buffer.last_message = buffer.last_message, number
         return number, name, buffer.handles, self._lock_name
 
     def _choose_buffer(self, runtime: Any, wanted: int) -> int | None:
@@ -173,9 +186,9 @@ class IpcWriter(EdgeWriter, IpcEnd):
         step = max(_MIN_BUFFER_BYTES, 1 << max(wanted.bit_length() - 3, 0))
         size = max(1, -(-wanted // step)) * step
         name = (
-            self._find_free(wanted, _BUSY_BUFFERS)
+            self._find_free(wanted, most_copying=1)
             or self._export(runtime, size)
-            or self._find_free(wanted, 0)
+            or self._find_free(wanted, most_copying=0)
         )
         if name is None and time.monotonic() - self._warned_at >= _SHORTAGE_SECONDS:
             # torch keeps what it frees, and gives that back only when it runs short itself.
@@ -186,22 +199,19 @@ class IpcWriter(EdgeWriter, IpcEnd):
         self._shortages += name is None
         return name
 
-    def _find_free(self, size: int, most_busy: int) -> int | None:
-        """The smallest that fits. While `most_busy` are in use, it waits for the device. It never
-        waits for a receipt, which a message that was not sent would not get."""
-        while True:
-            unread, copying = 0, []
-            for name, buffer in sorted(self._buffers.items(), key=lambda item: item[1].size):
-                if buffer.last_message > self._drained:
-                    unread += 1
-                elif buffer.is_copying():
-                    copying.append(buffer)
-                elif buffer.size >= size:
+    def _find_free(self, size: int, most_copying: int) -> int | None:
+        """The smallest that fits. If more than `most_copying` of those that have been read are
+        still busy, it waits a while for the oldest. It never waits for a receipt."""
+        copying = {}
+        for name, buffer in sorted(self._buffers.items(), key=lambda item: item[1].size):
+            if buffer.size >= size and buffer.last_message <= self._drained:
+                if not buffer.is_copying():
                     return name
-            if not copying or unread + len(copying) < most_busy:
-                return None
-            if not min(copying, key=lambda one: one.last_message).await_copies(self._stopped):
-                return None
+                copying[name] = buffer.last_message
+        if len(copying) <= most_copying:
+            return None
+        oldest = min(copying, key=copying.__getitem__)
+        return oldest if self._buffers[oldest].await_copies(self._stopped, _COPY_SECONDS) else None
 
     def _export(self, runtime: Any, size: int) -> int | None:
         try:
@@ -250,6 +260,8 @@ class IpcReader(EdgeReader, IpcEnd):
         self._receipts = mesh.ring_writer(receipts)
         self._works = True
         self._drained = 0
+        #: The name of the buffer that it last copied out of.
+        self._draining = 0
         self._has_pending_receipt = False
         self._edges_lock: socket.socket | None = None
         #: A buffer also fails if its writer has died. So many seconds are left for that news,
@@ -304,8 +316,12 @@ class IpcReader(EdgeReader, IpcEnd):
             with self._runtime() as runtime:
                 if (buffer := self._buffers.get(name)) is None:
                     buffer = self._buffers[name] = ImportedBuffer(runtime, Handles(*handles))
+                last = self._buffers.get(self._draining)
+                if last and not last.await_drained(self._stopped):
+                    raise RingClosed
                 if not buffer.await_filled(self._stopped):
                     raise RingClosed
+                self._draining = name
                 buffer.drain(tensors, _offsets(tensors), self._accelerator.context.current_stream())
         except Exception as error:
             if self._stopped.wait(self.patience if self._works else 0):

@@ -9,6 +9,7 @@ All calls need the device to be selected.
 """
 
 import errno
+import math
 import socket
 import threading
 import time
@@ -58,12 +59,13 @@ class _Buffer:
         finally:
             self._driver.eventRecord(event, queue)
 
-    def _await(self, event: int, stopped: threading.Event) -> bool:
-        """False if `stopped` came first."""
+    def _await(self, event: int, stopped: threading.Event, seconds: float = math.inf) -> bool:
+        """False if `stopped` came first, or the time ran out."""
         start = time.monotonic()
         while self._driver.eventQuery(event):
             waited = time.monotonic() - start
-            if stopped.wait(0 if waited < _SPIN_SECONDS else min(waited / 16, _LONGEST_SLEEP)):
+            sleep = 0 if waited < _SPIN_SECONDS else min(waited / 16, _LONGEST_SLEEP)
+            if waited > seconds or stopped.wait(sleep):
                 return False
         return True
 
@@ -71,7 +73,8 @@ class _Buffer:
 class ExportedBuffer(_Buffer):
     def __init__(self, runtime: Any, size: int) -> None:
         super().__init__(runtime)
-        self.size, self.last_message = size, 0
+        self.size = size
+        self.last_message = self.previous_message = 0
         driver = self._driver
         with ExitStack() as undo:
             self.pointer = runtime.malloc(size)
@@ -79,7 +82,7 @@ class ExportedBuffer(_Buffer):
             self._filled = self._own(undo, driver.eventCreateWithFlags(cuda_driver.SHARED_EVENT))
             self._drained = self._own(undo, driver.eventCreateWithFlags(cuda_driver.SHARED_EVENT))
             events = map(driver.ipcGetEventHandle, (self._filled, self._drained))
-            self.handles = Handles(runtime.ipcGetMemHandle(self.pointer), *events)
+            self.handles = Handles(driver.ipcGetMemHandle(self.pointer), *events)
             self._undo = undo.pop_all()
 
     def fill(self, tensors: list[Any], offsets: list[int], stream: Any) -> None:
@@ -93,8 +96,8 @@ class ExportedBuffer(_Buffer):
         """It knows of the reader's copies only once a receipt covers them."""
         return any(map(self._driver.eventQuery, (self._drained, self._filled)))
 
-    def await_copies(self, stopped: threading.Event) -> bool:
-        return self._await(self._drained, stopped) and self._await(self._filled, stopped)
+    def await_copies(self, stopped: threading.Event, seconds: float) -> bool:
+        return all(self._await(one, stopped, seconds) for one in (self._drained, self._filled))
 
     def free(self) -> None:
         """Waits for the device."""
@@ -115,6 +118,9 @@ class ImportedBuffer(_Buffer):
 
     def await_filled(self, stopped: threading.Event) -> bool:
         return self._await(self._filled, stopped)
+
+    def await_drained(self, stopped: threading.Event) -> bool:
+        return self._await(self._drained, stopped)
 
     def drain(self, tensors: list[Any], offsets: list[int], stream: Any) -> None:
         self._stream = stream
