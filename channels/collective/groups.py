@@ -119,7 +119,7 @@ def destroy_collective_group(group_name: str = "default") -> None:
                 Declarations(group_name).store.delete(own.key)
                 is_member = True
             elif membership is not None:
-                is_heard = membership.failure is not None or membership.is_in_call
+                is_heard = membership.is_abort_known
                 membership.begin_to_close()
         if is_member or group_name not in _created:
             _created.pop(group_name, None)

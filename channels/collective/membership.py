@@ -70,6 +70,8 @@ class Membership:
         self.failure: BaseException | None = None
         #: What was aborted as it left, and why.
         self.aborted = self._abort_cause = ""
+        #: Whether a peer's leaving has ended it, and no caller has been told so.
+        self._is_left_behind = False
         self._who, self._declarations = f"rank {rank} of group {name!r}", Declarations(name)
         self._new_rendezvous = partial(
             Rendezvous,
@@ -116,8 +118,9 @@ class Membership:
         return self.transport in (CPU, GLOO)
 
     @property
-    def is_in_call(self) -> bool:
-        return self._call is not None
+    def is_abort_known(self) -> bool:
+        """Whether an abort would be no news to its callers."""
+        return self._call is not None or (self.failure is not None and not self._is_left_behind)
 
     def communicator(self) -> Any:
         """Waits for the group to form. The time-out counts from the first such wait."""
@@ -133,6 +136,7 @@ class Membership:
 
     def check(self) -> None:
         if self.failure is not None:
+            self._is_left_behind = False
             raise _fresh(self.failure)
 
     def refresh(self) -> None:
@@ -401,7 +405,7 @@ class Membership:
         while self.failure is None:
             self._refreshed.clear()
             self._is_asleep = True  # before looking, so that no call begins unseen
-            idle = 0.0 if self._call else time.monotonic() - self._used_at
+            idle = 0.0 if self._is_busy() else time.monotonic() - self._used_at
             if idle > 4 * _WATCH_SECONDS:
                 self._sleep(min(idle / 4, _IDLE_WATCH_SECONDS) if has_idle_watch else None)
             self._is_asleep = False
@@ -410,10 +414,21 @@ class Membership:
             self._refreshed.set()
             self._ended.wait(_WATCH_SECONDS)
             self.pairing.publish(is_in_call=self._call is not None)
+            if self._is_busy() and (cause := self.pairing.why_left_behind()):
+                self._end_left_behind(cause)
             if (call := self._call) and not self.is_on_host:  # the others warn by themselves
                 if call is not watched:
                     watched, wait = call, SlowWait(self._who, waited=time.monotonic() - call[1])
                 wait.seconds_left(call[0])
+
+    def _is_busy(self) -> bool:
+        return bool(self._call or (self.transport == NCCL and self._communicator.pending))
+
+    def _end_left_behind(self, cause: str) -> None:
+        """Within a host NCCL does not notice, and its kernel would wait for ever."""
+        if self.failure is None:
+            self._is_left_behind = True
+            self.end(ChannelClosedError(f"the group {self.name!r} has ended, as {cause}"))
 
     def _sleep(self, seconds: float | None) -> None:
         self._wake.wait(seconds)

@@ -125,10 +125,16 @@ class Pairing:
             for rank, peer in self._peers.items():
                 if rank not in self._mailbox.readers and not peer.has_left:
                     return f"rank {rank} has died, or has aborted its own calls"
-                made, received = peer.final_counts or (self._known.made, peer.sent)
-                if made < self._known.made or received < peer.sent:
-                    return f"rank {rank} has left without making the same calls"
-            return self._known.fault
+            return self.why_left_behind() or self._known.fault
+
+    def why_left_behind(self) -> str:
+        """The same, for peers that have said that they leave. It takes no lock."""
+        for peer in tuple(self._known.leaving):
+            assert peer.final_counts is not None
+            made, received = peer.final_counts
+            if made < self._known.made or received < peer.sent:
+                return f"rank {peer.rank} has left without making the same calls"
+        return ""
 
     def publish(self, is_in_call: bool) -> None:
         """Say how far this member has got, which frees those who wait for it in another call.
@@ -179,6 +185,9 @@ class Pairing:
             mates = self._prepare(name, execution, self._peers)
             if execution is not None and mates:
                 self._enter(name, execution, mates)
+            for peer in self._known.leaving:  # one that has made this call is waiting for it
+                if peer.final_counts and peer.final_counts[0] <= self._known.made:
+                    self._check_present(peer)
             self._known.made += 1
         finally:
             self._known.reached, self._known.entering = self._known.made, None
@@ -192,10 +201,10 @@ class Pairing:
                 self._check_running(execution)
                 self._check_stop(name, execution, peer)
                 place = execution.graph.key, execution.number
-            peer.sent += 1
             self._mailbox.post((rank,), "send", *place, shape, dtype)
             self._mailbox.flush()
             self._check_present(peer)
+            peer.sent += 1
 
     def before_recv(self, name: str, rank: int) -> None:
         execution = current_execution()
@@ -399,10 +408,10 @@ class Pairing:
             self._is_waiting = False
 
     def _check_present(self, peer: Peer) -> None:
-        if peer.rank not in self._mailbox.readers:
-            raise self._mailbox.why_gone(peer.rank)
         if peer.final_counts is not None:
             raise ChannelClosedError(f"rank {peer.rank} has left its group")
+        if peer.rank not in self._mailbox.readers:
+            raise self._mailbox.why_gone(peer.rank)
 
     def _discard_stale(self) -> None:
         """With the call lock held."""

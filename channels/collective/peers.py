@@ -87,6 +87,8 @@ class Peers:
         #: The peers that may have stops to answer or stale sends; and those with open refusals.
         self.unsettled: set[int] = set()
         self.refusing: set[int] = set()
+        #: Those that have `final_counts`.
+        self.leaving: list[Peer] = []
         #: Why the group must end, once that is found.
         self.fault = ""
 
@@ -201,6 +203,7 @@ class Peers:
 
     def _on_leaving_message(self, peer: Peer, made: int, received: int) -> None:
         peer.final_counts = made, received
+        self.leaving.append(peer)
 
     def _on_left_message(self, peer: Peer) -> None:
         peer.has_left = True

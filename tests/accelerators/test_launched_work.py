@@ -9,8 +9,9 @@ from concurrent import futures
 import pytest
 import torch
 
-from tensorwire.channels import ChannelBrokenError
+from tensorwire.channels import ChannelBrokenError, ChannelClosedError
 from tensorwire.channels import collective as col
+from tensorwire.channels.collective import groups
 from tensorwire.channels.communicators.nccl import handle as nccl_handle
 from tensorwire.channels.testing import current_simulation, simulated_gpus
 from tensorwire.dag import Replicas, allreduce, alltoall
@@ -319,6 +320,52 @@ def test_a_call_that_no_peer_will_make_is_aborted_and_reported(ray, both, each, 
     col.destroy_collective_group(name)
     assert ("rank 1 has left without" in caplog.text) == (by == "the driver")
     assert aborted(both, each) == [1, 0]
+
+
+def leave(_rank, name):
+    col.destroy_collective_group(name)
+
+
+def await_leaving(_rank, name):
+    peer = groups.known_membership(name).pairing._peers[1]
+    eventually(lambda: peer.final_counts is not None)
+
+
+def test_a_collective_is_refused_once_a_peer_has_left_without_it(both, each, group):
+    on(both[1:], leave, name := group(both))
+    on(both[:1], await_leaving, name)
+    with pytest.raises(ChannelClosedError, match="rank 1 has left"):
+        each(both[:1], "reduce_and_step", name)
+    col.destroy_collective_group(name)
+    assert aborted(both, each) == [0, 0]
+
+
+def test_a_member_that_stays_aborts_a_call_that_its_peer_has_left_without(
+    both, each, group, patch_in
+):
+    patch_in(both[0], "tensorwire.channels.collective.membership._WATCH_SECONDS", 0.02)
+    each(both[:1], "reduce_and_step", name := group(both))
+    on(both[1:], leave, name)
+    eventually(lambda: aborted(both, each) == [1, 0])
+    with pytest.raises(ChannelBrokenError, match="rank 1 has left without making the same calls"):
+        on(both[:1], leave, name)
+    col.destroy_collective_group(name)
+
+
+def test_a_send_that_is_refused_aborts_no_earlier_call(both, each, group):
+    def send(_rank):
+        with pytest.raises(ChannelClosedError):
+            col.send(torch.ones(1, device="cuda"), 1, name)
+
+    name = group(both)
+    each(both[1:], "catch_up")
+    each(both, "reduce_and_step", name)
+    on(both[1:], leave, name)
+    on(both[:1], await_leaving, name)
+    on(both[:1], send)
+    on(both[:1], catch_up_soon)
+    col.destroy_collective_group(name)
+    assert each(both, "learned") == [[4] * 4] * 2
 
 
 def test_a_death_ends_a_members_wait_to_leave(ray, both, victim, each, group):
