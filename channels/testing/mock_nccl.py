@@ -73,7 +73,6 @@ class Faults:
         self.hold_streams = False
         #: Whether a peer's end is an error. NCCL sees it over a network, and not within a host.
         self.reports_deaths = False
-        self.finds_abort_inside = False
 
     def stick(self, *names: str) -> None:
         """These calls block until `release`, whatever is aborted. By default, every transfer;
@@ -381,7 +380,7 @@ class NcclCommunicator:
                 f"rank {self._rank}'s handle was freed twice, the second time by {name}"
             )
             return
-        if self._in_use.locked() and (name != "abort" or faults.finds_abort_inside):
+        if self._in_use.locked():
             findings.record(
                 f"{name} of rank {self._rank}'s blocking communicator while a thread is inside it"
             )

@@ -12,6 +12,8 @@ import pytest
 from tensorwire.channels import ChannelClosedError
 from tensorwire.channels.communicators.nccl import cupy_binding, pending, warm_up
 from tensorwire.channels.communicators.nccl.communicator import NcclCommunicator
+from tensorwire.channels.communicators.nccl.device import find_device
+from tensorwire.channels.platform import current_host
 from tensorwire.channels.platform.reduce_op import ReduceOp
 
 from .members import begin
@@ -267,6 +269,18 @@ def test_warm_up_opens_each_edge_in_one_group(me):
     assert names == ["init", "groupStart", "send", "recv", "groupEnd"]
 
 
+@pytest.mark.parametrize("size", [1, 3, 8])
+def test_warm_up_reaches_the_sizes_that_real_gpus_get(size):
+    """The simulator stops at smaller ones. These tensors have sizes and no memory."""
+    torch, call = pytest.importorskip("torch"), mock.Mock()
+    side = mock.Mock(empty=lambda shape, _: torch.empty(shape, device="meta"))
+    warm_up.open_algorithms(call, warm_up.scratch(side, size, True), size - 1, size)
+    wholes = [each.args[1] for each in call.allgather.call_args_list]
+    assert [whole.nbytes >> 10 for whole in wholes] == [4**n for n in range(9)]
+    for own, whole in (each.args for each in call.allgather.call_args_list):
+        assert (own.storage_offset() + len(own), len(own) * size) == (len(whole), len(whole))
+
+
 @on_both
 def test_warm_up_makes_each_collective_at_sizes_up_to_the_largest(me):
     communicator = me.join(size=1)
@@ -324,6 +338,31 @@ def test_a_call_waits_while_the_gpu_is_too_far_behind(me, limit):
         me.faults.release()
         calls.result(MAX_WAIT)
     assert len(me.calls("allGather")) == 6
+
+
+@on_both
+def test_a_view_counts_as_all_the_memory_that_it_holds_but_only_once(me):
+    communicator, y = me.join(size=1), me.tensor([0])
+    cache, *others = (me.tensor([1] * 1000) for _ in range(3))
+    with mock.patch.object(pending, "MAX_BYTES", 4000):
+        communicator.allgather(cache[:1], y)
+        until(lambda: not communicator.pending)
+        me.faults.hold_streams = True
+        for position in range(3):
+            communicator.allgather(cache[position : position + 1], y)
+            assert communicator.pending.has_room()
+        communicator.allgather(others.pop()[:1], y)
+        assert not communicator.pending.has_room()
+
+
+@on_both
+def test_a_destroyed_communicator_lets_go_of_whom_it_reported_to(me):
+    communicator, x, on_abort = me.join(size=1), me.tensor([1]), lambda _: None
+    communicator.report_aborts(on_abort)
+    communicator.allreduce(x, x)
+    communicator.destroy()
+    on_abort = weakref.ref(on_abort)
+    assert on_abort() is None
 
 
 @on_both
@@ -406,10 +445,31 @@ def test_a_process_without_a_gpu_is_told_so():
         NcclCommunicator.check_usable()
 
 
-def test_a_missing_nccl_library_is_named_with_its_fix():
+@pytest.mark.parametrize(
+    ("assigned", "index"), [(None, 1), ({1: "1", 2: "2"}, 1), ({3: "3"}, 3), ({}, None)]
+)
+def test_cupy_takes_only_a_gpu_that_this_process_was_given(monkeypatch, assigned, index):
+    """Ray may leave all of the node's GPUs in a worker's sight."""
+    runtime = mock.Mock(getDeviceCount=lambda: 4, getDevice=lambda: 1)
+    monkeypatch.setitem(cupy_binding._substitutes, "runtime", runtime)
+    monkeypatch.setattr("tensorwire.channels.accelerator.context.is_present", lambda _: False)
+    monkeypatch.setattr(type(current_host()), "assigned_devices", lambda *_: assigned)
+    if index is None:
+        with pytest.raises(RuntimeError, match=r"Ray gave it none.*num_gpus"):
+            find_device()
+    else:
+        assert find_device().index == index
+
+
+def test_a_missing_library_is_named_with_its_fix():
     with (
         mock.patch.dict(cupy_binding._substitutes, nccl=mock.Mock(available=False)),
-        pytest.raises(ImportError, match="pip install"),
+        pytest.raises(ImportError, match="CUDA build of torch, which brings NCCL"),
+    ):
+        NcclCommunicator.check_usable()
+    with (
+        mock.patch.object(cupy_binding, "import_module", side_effect=ImportError),
+        pytest.raises(ImportError, match=r"tensorwire\[cuda12\].*tensorwire\[cuda13\]"),
     ):
         NcclCommunicator.check_usable()
 

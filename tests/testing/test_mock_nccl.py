@@ -23,14 +23,9 @@ BYTE, INT, FLOAT = nccl.NCCL_UINT8, nccl.NCCL_INT32, nccl.NCCL_FLOAT32
 TRANSFERS = ("send", "recv", "allReduce", "reduceScatter", "allGather", "reduce", "broadcast")
 
 
-def find_abort_inside():
-    nccl.faults.finds_abort_inside = True
-
-
 @pytest.fixture(scope="module")
 def gpu():
     with GpuProcess(0, 1, 2) as process:
-        process.call(find_abort_inside)
         yield process
 
 

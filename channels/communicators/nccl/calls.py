@@ -54,6 +54,7 @@ class Call:
         self._order.note(self._handle, self._address, mark)
         held = self._side.keepers(arrays)
         nbytes = self._moved_bytes or sum(array.nbytes for array in arrays)
+        nbytes = self._handle.pending.weigh(nbytes, self._side.allocations(arrays))
         self._work = self._handle.track(self._name, mark.is_done, held, nbytes)
 
     def wait(self) -> None:

@@ -6,7 +6,13 @@ import warnings
 from importlib import import_module
 from typing import Any
 
-_ADVICE = "install CuPy and NCCL for your CUDA, such as `pip install cupy-cuda13x nvidia-nccl-cu13`"
+_INSTALL_CUPY = (
+    "pip install 'tensorwire[cuda12]' or 'tensorwire[cuda13]', to match `torch.version.cuda`"
+)
+_INSTALL_NCCL = (
+    "install a CUDA build of torch, which brings NCCL. Only if you use no torch, "
+    "pip install nvidia-nccl-cu12 or nvidia-nccl-cu13, to match CuPy"
+)
 _substitutes: dict[str, Any] = {}
 
 
@@ -23,14 +29,14 @@ def _load(name: str) -> Any:
             warnings.simplefilter("ignore")  # that NCCL is missing, which we say better
             return import_module(f"cupy.cuda.{name}")
     except ImportError as error:
-        raise ImportError(f"CuPy cannot be imported ({error}); {_ADVICE}") from error
+        raise ImportError(f"CuPy cannot be imported ({error}); {_INSTALL_CUPY}") from error
 
 
 def nccl() -> Any:
     """`cupy.cuda.nccl`. Raises ImportError, with the fix, if it cannot be used."""
     module = _load("nccl")
     if not module.available:
-        raise ImportError(f"CuPy cannot find the NCCL library; {_ADVICE}")
+        raise ImportError(f"CuPy cannot find the NCCL library; {_INSTALL_NCCL}")
     return module
 
 

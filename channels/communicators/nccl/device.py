@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from ...platform import current_host
 from .. import ndarrays
 from ..base import Outline
 from ..ndarrays import CUPY, TORCH
@@ -66,6 +67,10 @@ class TorchSide:
         """They keep the memory even if the caller points a tensor elsewhere, and no graph."""
         return [it.untyped_storage() if type(it) is self._tensor else it.detach() for it in tensors]
 
+    def allocations(self, tensors: Sequence[Any]) -> list[tuple[Any, int]]:
+        """What owns the memory of each, and its size."""
+        return [(storage := it.untyped_storage(), storage.nbytes()) for it in tensors]
+
     def select(self) -> AbstractContextManager[Any]:
         return self.module.device(self.device)  # type: ignore[no-any-return]
 
@@ -104,6 +109,9 @@ class CupySide:
     def keepers(self, arrays: Sequence[Any]) -> list[Any]:
         return list(arrays)
 
+    def allocations(self, arrays: Sequence[Any]) -> list[tuple[Any, int]]:
+        return [(it if it.base is None else it.base, it.data.mem.size) for it in arrays]
+
     def select(self) -> AbstractContextManager[Any]:
         return import_module("cupy.cuda").Device(self.index)  # type: ignore[no-any-return]
 
@@ -141,9 +149,11 @@ def find_device() -> Side:
             return TorchSide(device_module(name), context.default_device())
     runtime = cupy_binding.runtime()
     try:
-        if runtime.getDeviceCount():
-            return CupySide(runtime.getDevice())
-        reason = "CUDA counts none"
+        assigned = current_host().assigned_devices("cuda")  # it may see others too
+        if assigned != {} and runtime.getDeviceCount():
+            index = runtime.getDevice()
+            return CupySide(index if not assigned or index in assigned else next(iter(assigned)))
+        reason = "Ray gave it none" if assigned == {} else "CUDA counts none"
     except RuntimeError as error:
         reason = str(error)
     raise RuntimeError(

@@ -56,6 +56,10 @@ def _broken_by(cause: BaseException | None, message: str) -> ChannelBrokenError:
     return error
 
 
+def _ignore(_calls: str) -> None:
+    pass
+
+
 class Handle:
     """`get_on_failure` must not keep the communicator alive."""
 
@@ -70,7 +74,7 @@ class Handle:
         self._inside: Work | None = None
         self.pending = PendingWork(self._lock, self._has_ended, self._wakeup.set)
         #: It is given the names of the calls, just before they are aborted.
-        self.on_abort: Callable[[str], None] = lambda _: None
+        self.on_abort: Callable[[str], None] = _ignore
         self._is_idle = self._must_close = self._was_given_up = False
         self._joined, self._freed = Event(), Event()
         self._pid = os.getpid()
@@ -272,6 +276,7 @@ class Handle:
                 logger.warning("%s could not be freed: %r", self._label, error)
             self.fail(f"it could not join its group: {type(error).__name__}: {error}", error)
         finally:
+            self.on_abort = _ignore  # its GPU's LaunchOrder may keep this handle for good
             self._freed.set()
             self._joined.set()
             _live.discard(self)

@@ -10,6 +10,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
 
 #: There is room for another call below both of these, and always behind a single call.
 MAX_BYTES = 256 << 20
@@ -44,6 +46,7 @@ class PendingWork:
         self._queue: deque[Work] = deque()
         self._nbytes = self._finished = 0
         self._waiters: list[tuple[Callable[[], bool], Callback]] = []
+        self._weighed: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.is_closed = False
         #: When a call was last seen to finish.
         self.last_progress = 0.0
@@ -62,6 +65,18 @@ class PendingWork:
     def oldest(self) -> Work | None:
         with self._lock:
             return self._queue[0] if self._queue else None
+
+    def weigh(self, nbytes: int, allocations: Sequence[tuple[Any, int]]) -> int:
+        """What a call of `nbytes` holds, since a small view holds all of its allocation. That
+        counts only once, or slices of a lasting cache would go two at a time."""
+        if sum([size for _, size in allocations]) <= 2 * nbytes:
+            return nbytes
+        fresh = 0
+        for owner, size in allocations:
+            if id(owner) not in self._weighed:
+                self._weighed[id(owner)] = owner
+                fresh += size
+        return max(nbytes, fresh)
 
     def add(self, work: Work) -> None:
         with self._lock:
