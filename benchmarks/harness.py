@@ -73,6 +73,9 @@ class Worker:
     def produce(self, _: Any) -> Any:
         return self._tensor
 
+    def produce_new(self, factor: Any) -> Any:
+        return self._tensor * factor
+
     def produce_shared(self, elements: int, last: float) -> Any:
         tensor = tensorwire.channels.shared_empty((elements,), self._tensor.dtype)
         tensor[-1] = last

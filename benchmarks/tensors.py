@@ -14,8 +14,10 @@ from .rows import Row
 SIZES = {"4 KB": 4 << 10, "1 MB": 1 << 20, "64 MB": 64 << 20}
 
 
-def tensor_edge(actors: list[Any], hinted: bool, _: ModuleType, value: Any) -> Any:
-    tensor = actors[0].produce.bind(value)
+def tensor_edge(
+    actors: list[Any], hinted: bool, _: ModuleType, value: Any, is_new: bool = False
+) -> Any:
+    tensor = (actors[0].produce_new if is_new else actors[0].produce).bind(value)
     return actors[1].consume.bind(tensor.with_tensor_transport() if hinted else tensor)
 
 
@@ -37,6 +39,9 @@ def tensors(effort: Effort) -> Iterator[Row]:
             floor = {"one plain copy": one_copy} if name == "64 MB" else {}
             found = interleave_graphs(shapes, 1.0, effort, floor)
             yield from medians(f"tensor, actor to actor, {name}", found)
+            if not floor:
+                found = interleave_graphs([partial(s, is_new=True) for s in shapes], 1.0, effort)
+                yield from medians(f"new tensor, actor to actor, {name}", found)
 
 
 def shared(effort: Effort) -> Iterator[Row]:

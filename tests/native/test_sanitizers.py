@@ -1,6 +1,7 @@
 """The ring, pool, waiting and copying under sanitizers, and proof that the check can fail."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -30,9 +31,9 @@ WEAKENINGS = {
 
 # The sanitizers, a line of copy.c, a faulty one, and the report.
 COPYING_FAULTS = {
-    "overlap": ("thread", "? each :", "? each + 1 :", "ThreadSanitizer: data race"),
-    "overrun": ("address,undefined", "bytes - at,", "bytes - at + 1,", "heap-buffer-overflow"),
-    "no fallback": ("thread", "copy_share(&shares[i]);", "copy_share(shares);", "!memcmp"),
+    "no wait": ("thread", "while (shared.unfinished) p", "while (0) p", "race|after-free|memcmp"),
+    "overrun": ("address,undefined", "bytes - at;", "bytes - at + 1;", "heap-buffer-overflow"),
+    "no help": ("thread", "copy_chunks(false);", "false;", "helped"),
 }
 
 
@@ -65,14 +66,17 @@ def test_a_weakened_ordering_is_reported(tmp_path, weakening):
 
 def run_copies(folder, sanitizers, core=CORE):
     flags, program = sanitizer_flags(folder, sanitizers), folder / "copying"
-    flags += ["-DMIN_SHARE_BYTES=8192u", "-Wl,--wrap=pthread_create,--wrap=sched_getaffinity"]
+    wrapped = "pthread_create", "sched_getaffinity", "memcpy"
+    flags += ["-DCHUNK_BYTES=256u", "-DLINGER_NS=500000u", "-fno-builtin-memcpy"]
+    flags += [f"-Wl,--wrap={name}" for name in wrapped]
     sources = HERE / "copying.c", core / "shm/copy.c"
     run("gcc", *flags, f"-I{core}/shm", *sources, "-o", program, check=True)
     return run(*launcher(), program, env=os.environ | OPTIONS)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
+@pytest.mark.parametrize(
+    "sanitizers", ["thread", pytest.param("address,undefined", marks=pytest.mark.long)]
+)
 def test_shared_copies_are_clean_whichever_threads_start(tmp_path, sanitizers):
     done = run_copies(tmp_path, sanitizers)
     assert (done.returncode, done.stderr) == (0, "")
@@ -84,4 +88,4 @@ def test_shared_copies_are_clean_whichever_threads_start(tmp_path, sanitizers):
 def test_a_fault_in_copying_is_reported(tmp_path, fault):
     sanitizers, right, wrong, report = COPYING_FAULTS[fault]
     done = run_copies(tmp_path, sanitizers, altered_core(tmp_path, "shm/copy.c", right, wrong))
-    assert done.returncode and report in done.stderr, done.stderr
+    assert done.returncode and re.search(report, done.stderr), done.stderr

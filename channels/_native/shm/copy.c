@@ -1,42 +1,103 @@
+/* A large copy is cut into chunks. Its own thread takes them from the front, and helper threads
+ * from the back, so a helper that is late or never runs costs only the call that wakes it. */
 #define _GNU_SOURCE
 #include "copy.h"
 
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
-#include <stdint.h>
 #include <string.h>
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
 
-/* A share this large takes twenty times as long as starting its thread. */
-#ifndef MIN_SHARE_BYTES
-#define MIN_SHARE_BYTES (16u << 20)
+#include "clock.h"
+
+#ifndef CHUNK_BYTES
+#define CHUNK_BYTES (64u << 10)
 #endif
-#define MAX_THREADS 4
+/* The smallest shares that are worth waking a thread for, and starting one. */
+#define WAKING_BYTES (6 * CHUNK_BYTES)
+#define STARTING_BYTES (64 * CHUNK_BYTES)
+/* The C library copies past the cache only what is large, so the chunks of a huge copy are. */
+#define MAX_CHUNKS 32
+#define MAX_HELPERS 3
+/* A helper ends when it has had no work for this long. */
+#ifndef LINGER_NS
+#define LINGER_NS 20000000u
+#endif
+#define SPIN_NS 30000u
 
 typedef struct {
+    pthread_t thread;
+    bool is_running;
+    int avoided_cpu;
+} Helper;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t posted, finished;
+    Helper helpers[MAX_HELPERS];
+    uint64_t last_ns; /* when the last shared copy ended */
+    bool is_taken;
+    /* These stay as they are while any chunk is unfinished. */
     char *to;
     const char *from;
-    size_t bytes;
-    pthread_t thread;
-    bool has_thread;
-} Share;
+    size_t bytes, chunk_bytes;
+    _Atomic uint32_t unclaimed; /* the first chunk << 16 | the end */
+    _Atomic uint32_t unfinished;
+} Copy;
 
-static void *copy_share(void *argument) {
-    Share *share = argument;
-    return memcpy(share->to, share->from, share->bytes);
+#define NO_COPY \
+    {.lock = PTHREAD_MUTEX_INITIALIZER, \
+     .posted = PTHREAD_COND_INITIALIZER, \
+     .finished = PTHREAD_COND_INITIALIZER}
+
+static Copy shared = NO_COPY;
+
+static void forget_after_fork(void) { shared = (Copy)NO_COPY; }
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_after_fork);
 }
 
-/* Away from our own core, where the kernel would often leave it to wait for us. */
-static void start_helpers(Share *shares, size_t count, cpu_set_t *allowed) {
+static bool has_chunks(uint32_t range) { return range >> 16 < (range & 0xffff); }
+
+/* Returns whether it finished the last. */
+static bool copy_chunks(bool from_front) {
+    for (uint32_t range; has_chunks(range = shared.unclaimed);) {
+        uint32_t rest = from_front ? range + (1 << 16) : range - 1;
+        if (!atomic_compare_exchange_weak(&shared.unclaimed, &range, rest)) continue;
+        size_t at = (from_front ? range >> 16 : rest & 0xffff) * shared.chunk_bytes;
+        size_t left = shared.bytes - at;
+        if (left > shared.chunk_bytes) left = shared.chunk_bytes;
+        memcpy(shared.to + at, shared.from + at, left);
+        if (!--shared.unfinished) return true;
+    }
+    return false;
+}
+
+static void *help(void *argument) {
+    for (bool is_needed = true; is_needed;) {
+        bool was_last = copy_chunks(false);
+        struct timespec end;
+        clock_gettime(CLOCK_REALTIME, &end);
+        end.tv_sec += (end.tv_nsec + LINGER_NS) / 1000000000;
+        end.tv_nsec = (end.tv_nsec + LINGER_NS) % 1000000000;
+        pthread_mutex_lock(&shared.lock);
+        if (was_last) pthread_cond_signal(&shared.finished);
+        if (!has_chunks(shared.unclaimed))
+            is_needed = !pthread_cond_timedwait(&shared.posted, &shared.lock, &end);
+        ((Helper *)argument)->is_running = is_needed;
+        pthread_mutex_unlock(&shared.lock);
+    }
+    return NULL;
+}
+
+static void start(Helper *helper, const cpu_set_t *allowed) {
     pthread_attr_t attributes;
     if (pthread_attr_init(&attributes)) return;
-    int cpu = sched_getcpu();
-    if (cpu >= 0) CPU_CLR((size_t)cpu, allowed);
     pthread_attr_setaffinity_np(&attributes, sizeof *allowed, allowed);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     /* Signals are for the program's own threads. But a fault that is blocked skips its handler,
      * and ends the process with no traceback. */
     sigset_t blocked, before;
@@ -44,124 +105,79 @@ static void start_helpers(Share *shares, size_t count, cpu_set_t *allowed) {
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
-    for (Share *share = shares; share < shares + count; share++)
-        share->has_thread = !pthread_create(&share->thread, &attributes, copy_share, share);
+    helper->is_running = !pthread_create(&helper->thread, &attributes, help, helper);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
 }
 
-void tw_copy(char *to, const char *from, size_t bytes) {
-    size_t count = bytes / MIN_SHARE_BYTES;
+/* Keeps them away from our own core, where the kernel would often leave them to wait for us.
+ * Returns how many there are. */
+static size_t ready_helpers(size_t bytes) {
     cpu_set_t allowed;
-    if (count < 2 || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < 2) {
+    int cpu = sched_getcpu();
+    if (cpu < 0 || sched_getaffinity(0, sizeof allowed, &allowed)) return 0;
+    CPU_CLR((size_t)cpu, &allowed);
+    bool is_in_a_run = tw_now_ns() - shared.last_ns < LINGER_NS;
+    size_t shares = bytes / (is_in_a_run ? WAKING_BYTES : STARTING_BYTES), count = 0;
+    for (size_t i = 0; i < MAX_HELPERS && i + 1 < shares && i < (size_t)CPU_COUNT(&allowed); i++) {
+        Helper *helper = &shared.helpers[i];
+        if (!helper->is_running)
+            start(helper, &allowed);
+        else if (helper->avoided_cpu != cpu)
+            pthread_setaffinity_np(helper->thread, sizeof allowed, &allowed);
+        helper->avoided_cpu = cpu;
+        count += helper->is_running;
+    }
+    return count;
+}
+
+/* Returns false if another thread has the helpers. */
+static bool post(char *to, const char *from, size_t bytes) {
+    pthread_mutex_lock(&shared.lock);
+    bool is_ours = !shared.is_taken;
+    size_t helpers = 0;
+    if (is_ours) {
+        size_t chunk_bytes = ((bytes - 1) / CHUNK_BYTES / MAX_CHUNKS + 1) * CHUNK_BYTES;
+        shared.is_taken = true;
+        shared.to = to, shared.from = from, shared.bytes = bytes, shared.chunk_bytes = chunk_bytes;
+        uint32_t chunks = (uint32_t)((bytes - 1) / chunk_bytes + 1);
+        shared.unfinished = chunks;
+        shared.unclaimed = chunks; /* last, as a helper may claim one at once */
+        helpers = ready_helpers(bytes);
+    }
+    pthread_mutex_unlock(&shared.lock);
+    while (helpers--) pthread_cond_signal(&shared.posted);
+    return is_ours;
+}
+
+/* A helper that lost its core in mid-chunk might wait long for it, while ours is idle. */
+static void lend_own_core(void) {
+    cpu_set_t own;
+    int cpu = sched_getcpu();
+    if (cpu < 0) return;
+    CPU_ZERO(&own);
+    CPU_SET((size_t)cpu, &own);
+    for (Helper *helper = shared.helpers; helper < shared.helpers + MAX_HELPERS; helper++)
+        if (helper->is_running) {
+            pthread_setaffinity_np(helper->thread, sizeof own, &own);
+            helper->avoided_cpu = -1;
+        }
+}
+
+void tw_copy(char *to, const char *from, size_t bytes) {
+    if (bytes < 2 * WAKING_BYTES || !post(to, from, bytes)) {
         memcpy(to, from, bytes);
         return;
     }
-    if (count > (size_t)CPU_COUNT(&allowed)) count = (size_t)CPU_COUNT(&allowed);
-    if (count > MAX_THREADS) count = MAX_THREADS;
-    Share shares[MAX_THREADS];
-    size_t each = bytes / count / 4096 * 4096;
-    for (size_t i = 0, at = 0; i < count; i++, at += each)
-        shares[i] = (Share){to + at, from + at, i + 1 < count ? each : bytes - at, 0, false};
-    start_helpers(shares + 1, count - 1, &allowed);
-    for (size_t i = 0; i < count; i++)
-        if (!shares[i].has_thread) copy_share(&shares[i]);
-    for (size_t i = 0; i < count; i++)
-        if (shares[i].has_thread) pthread_join(shares[i].thread, NULL);
+    uint64_t began = tw_now_ns();
+    copy_chunks(true);
+    /* We have copied at least a few chunks, so a helper that is running needs far less time. */
+    uint64_t now = tw_now_ns(), stop = now + (now - began) / 4 + SPIN_NS;
+    while (shared.unfinished && tw_now_ns() < stop) continue;
+    pthread_mutex_lock(&shared.lock);
+    if (shared.unfinished) lend_own_core();
+    while (shared.unfinished) pthread_cond_wait(&shared.finished, &shared.lock);
+    shared.is_taken = false;
+    shared.last_ns = tw_now_ns();
+    pthread_mutex_unlock(&shared.lock);
 }
-
-static char *target_of(const tw_rows *rows, size_t row) {
-    return rows->to + (ptrdiff_t)row * rows->to_stride;
-}
-
-static const char *source_of(const tw_rows *rows, size_t row) {
-    return rows->from + (ptrdiff_t)row * rows->from_stride;
-}
-
-void tw_copy_rows(tw_rows rows) {
-    for (size_t row = 0; row < rows.count; row++)
-        memcpy(target_of(&rows, row), source_of(&rows, row), rows.bytes);
-}
-
-#ifdef __SSE2__
-
-#define LINE_BYTES 64
-#define PAGE_BYTES 4096
-/* Copying a few rows at once, while fetching the next few, keeps enough reads in flight. */
-#define GROUP 4
-
-static size_t bytes_before_line(const char *at) { return -(uintptr_t)at % LINE_BYTES; }
-
-typedef struct {
-    char *to[GROUP];
-    const char *from[GROUP];
-    size_t bytes;
-    uintptr_t ahead;
-} Lines;
-
-static inline void fetch_ahead(const Lines *lines, size_t row, size_t at) {
-    _mm_prefetch((const char *)((uintptr_t)lines->from[row] + at + lines->ahead), _MM_HINT_T0);
-}
-
-static void stream_lines(Lines lines) {
-    for (size_t at = 0; at < lines.bytes; at += LINE_BYTES)
-        for (size_t i = 0; i < GROUP; i++) {
-            fetch_ahead(&lines, i, at);
-            for (size_t n = at; n < at + LINE_BYTES; n += sizeof(__m128i))
-                _mm_stream_si128((void *)(lines.to[i] + n),
-                                 _mm_loadu_si128((const void *)(lines.from[i] + n)));
-        }
-}
-
-/* With one store for each line, more lines are in flight. */
-__attribute__((target("avx512f"))) static void stream_whole_lines(Lines lines) {
-    for (size_t at = 0; at < lines.bytes; at += LINE_BYTES)
-        for (size_t i = 0; i < GROUP; i++) {
-            fetch_ahead(&lines, i, at);
-            _mm512_stream_si512((void *)(lines.to[i] + at), _mm512_loadu_si512(lines.from[i] + at));
-        }
-}
-
-static void stream_group(const tw_rows *rows, size_t first) {
-    Lines lines = {.bytes = rows->bytes, .ahead = GROUP * (uintptr_t)rows->from_stride};
-    size_t rest[GROUP];
-    for (size_t i = 0; i < GROUP; i++) {
-        char *to = target_of(rows, first + i);
-        const char *from = source_of(rows, first + i);
-        size_t head = bytes_before_line(to);
-        if (head) memcpy(to, from, head);
-        lines.to[i] = to + head, lines.from[i] = from + head, rest[i] = rows->bytes - head;
-        if (lines.bytes > rest[i]) lines.bytes = rest[i];
-    }
-    size_t body = lines.bytes -= lines.bytes % LINE_BYTES;
-    (__builtin_cpu_supports("avx512f") ? stream_whole_lines : stream_lines)(lines);
-    for (size_t i = 0; i < GROUP; i++)
-        if (rest[i] > body) memcpy(lines.to[i] + body, lines.from[i] + body, rest[i] - body);
-}
-
-/* Its pages stand for rows. */
-static void stream_long_row(char *to, const char *from, size_t bytes) {
-    size_t head = bytes_before_line(to), pages = (bytes - head) / PAGE_BYTES;
-    size_t end = head + pages * PAGE_BYTES;
-    memcpy(to, from, head);
-    tw_stream_rows((tw_rows){to + head, from + head, PAGE_BYTES, PAGE_BYTES, pages, PAGE_BYTES});
-    memcpy(to + end, from + end, bytes - end);
-}
-
-void tw_stream_rows(tw_rows rows) {
-    size_t row = 0;
-    for (; rows.bytes >= 4 * GROUP * PAGE_BYTES && row < rows.count; row++)
-        stream_long_row(target_of(&rows, row), source_of(&rows, row), rows.bytes);
-    for (; rows.bytes >= 4 * LINE_BYTES && row + GROUP <= rows.count; row += GROUP)
-        stream_group(&rows, row);
-    for (; row < rows.count; row++) memcpy(target_of(&rows, row), source_of(&rows, row), rows.bytes);
-}
-
-void tw_end_streaming(void) { _mm_sfence(); }
-
-#else
-
-void tw_stream_rows(tw_rows rows) { tw_copy_rows(rows); }
-void tw_end_streaming(void) {}
-
-#endif

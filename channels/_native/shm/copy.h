@@ -3,8 +3,8 @@
 
 #include <stddef.h>
 
-/* As memcpy. One core cannot fill a memory bus, so a very large copy is shared among a few
- * threads, which end before it returns. */
+/* As memcpy. One core cannot fill a memory bus, so a large copy is shared with a few helper
+ * threads, which end soon after the last such copy. */
 void tw_copy(char *to, const char *from, size_t bytes);
 
 typedef struct {
