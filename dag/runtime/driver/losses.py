@@ -56,7 +56,7 @@ class Losses:
         self._peers, self._close = {}, lambda _: None
 
     @property
-    def _is_closed(self) -> bool:
+    def is_closed(self) -> bool:
         return self._observer.close_reason is not None
 
     @property
@@ -74,7 +74,7 @@ class Losses:
 
     def on_cut_off(self, party: int, peers: list[int], why: str | None) -> None:
         """With a reason it was one connection, whose peer's death may be on its way to us."""
-        if self._is_closed or not {party, *peers} <= {DRIVER, *self._peers}:
+        if self.is_closed or not {party, *peers} <= {DRIVER, *self._peers}:
             return
         named, other = (party, DRIVER) if peers == [DRIVER] else (peers[0], party)
         if self.is_replica(other) and not self.is_replica(named):  # the graph can do without it
@@ -99,7 +99,7 @@ class Losses:
         """Its control connection has ended. Returns the words for that."""
         is_sure = not (was_reset and party in self._peers and self._peers[party].host)
         if self._roster is not None and self.is_replica(party):
-            if not self._is_closed:
+            if not self.is_closed:
                 self._roster.evict(party, "died" if is_sure else "died, or was cut off", is_sure)
         elif is_sure:
             self._dead.append(party)
@@ -111,7 +111,7 @@ class Losses:
 
     def lose(self, party: int, how: str, is_ending: bool = False, rejoins: bool = True) -> None:
         """`is_ending` says that the actor's data connection is about to end too."""
-        if self.death is not None or self._is_closed:
+        if self.death is not None or self.is_closed:
             return
         if self._roster is not None and self.is_replica(party):
             return self._roster.evict(party, how, rejoins=rejoins)
@@ -126,7 +126,7 @@ class Losses:
         """Results come on other connections than the news of a death, which can overtake them."""
         table, mesh = self._table, self._mesh
         table.drain()
-        is_awaited = not self._is_closed and table.completed < table.submitted
+        is_awaited = not self.is_closed and table.completed < table.submitted
         is_awaited = is_awaited and isinstance(mesh, NetworkMesh) and mesh.is_receiving(death.peer)
         if is_awaited and not deadline.passed:
             again = partial(self._close_after_arrivals, death, deadline)

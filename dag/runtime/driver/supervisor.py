@@ -24,7 +24,6 @@ from ....channels.control.descriptors import Descriptor
 from ....channels.control.reactor import Reactor
 from ....channels.control.rendezvous import Leader
 from ....channels.transport.base import EdgeWriter
-from ....channels.transport.shm.async_wait import wake_early
 from ....channels.transport.shm.mesh import Mesh
 from ....channels.transport.tcp.mesh import NetworkMesh
 from ....channels.waiting import Event
@@ -33,6 +32,7 @@ from ...errors import GraphClosedError
 from ...observe.readings import CounterFile
 from ...settings import TORCH_PROFILER
 from .. import protocol
+from .failures import Failures
 from .inquiries import Answer, Inquiries
 from .launched_work import ABORT_SECONDS, LaunchedWork
 from .losses import ARRIVAL_POLL_SECONDS, Losses
@@ -43,7 +43,6 @@ from .replicas.roster import Member, Roster
 from .stalls import StallWatch
 from .unfinished import log_unfinished
 from .unordered.control import Control
-from .unordered.execution import Cut
 from .unordered.holds import Holds
 from .unordered.stalls import UnorderedStallWatch
 from .unordered.table import ExecutionTable
@@ -102,10 +101,6 @@ class Supervisor:
         self.holds: Holds | None = None
         #: And this one, if it has replicas.
         self.roster: Roster | None = None
-        #: The cancelled executions that the actors have not been told of. Any thread may append.
-        self.cancelled: list[int] = []
-        #: The actors of an ordered graph that are in a torch.distributed group.
-        self._torch_peers: set[int] = set()
         self.teardown_timeout = teardown_timeout
         #: Why new calls are refused, while accepted work is being finished.
         self.refusal = "the compiled graph has stopped"
@@ -123,6 +118,10 @@ class Supervisor:
             self._alarm.close()
             raise
         self._reactor: Reactor | None = None
+        self._failures = Failures(
+            result_table, self.notifier, self._losses, self.unread_errors, self._leader.broadcast
+        )
+        self.cancelled = self._failures.cancelled
         self.address = self._leader.address
         self._inquiries = observer.inquiries = Inquiries(self._leader.members)
         #: Set before any waiter is woken.
@@ -192,7 +191,7 @@ class Supervisor:
         return self._completion[1]
 
     def send_cancelled(self) -> None:
-        self._soon(self._send_cancelled)
+        self._soon(self._failures.send_cancelled)
 
     def note_joined(self, process: int, counters: CounterFile, profiler: str | None) -> None:
         self.observer.on_joined(process, counters)
@@ -376,18 +375,17 @@ class Supervisor:
         if party not in self._peers and message[0] not in _LAST_WORDS:
             return  # from a replica that has gone
         if message[0] == protocol.FAILED and self.control is not None:
-            self._on_block_failure(
-                self.control, party, message[1], Failure(message[2]), message[3:]
-            )
+            report = message[1], Failure(message[2]), message[3:]
+            self._failures.on_block_failure(self.control, party, self._party_of(party), *report)
         elif message[0] == protocol.LEFT and self.control is not None:
             self.control.on_left(party, self._party_of(party), *message[1:])
         elif message[0] == protocol.FAILED:
-            self._on_failure(message[1], Failure(message[2]))
+            self._failures.on_failure(message[1], Failure(message[2]))
         elif message[0] == protocol.WAKE:
             self._peers[party].wake()
             self.notifier.interrupt()  # the actor may be this process, in a wait for this graph
         elif message[0] == protocol.HAS_TORCH_PEERS:
-            self._torch_peers.add(party)
+            self._failures.torch_peers.add(party)
         elif message[0] == protocol.USES_NCCL:
             self.launched_work.users[party] = self._peers[party].description
         elif message[0] == protocol.FLUSHED:
@@ -420,35 +418,6 @@ class Supervisor:
             self._losses.lose(party, how, is_ending=True, rejoins=False)
             peer.let_exit()
 
-    def _on_block_failure(
-        self, control: Control, party: int, number: int, failure: Failure, place: list[int]
-    ) -> None:
-        if (self._losses.death or self.close_reason) is None or not place:
-            execution = control.on_failure(party, self._party_of(party), number, failure, place)
-            if execution is None or type(execution.failure) is not Cut:  # else it was cancelled
-                self.unread_errors.on_failure(number, failure, execution)
-
-    def _on_failure(self, execution: int, failure: Failure) -> None:
-        # After a death or a close, a failure is an effect, and would hide the cause.
-        if (
-            self._losses.death or self.close_reason
-        ) is None or execution < self.result_table.completed:
-            entry = self.result_table.fail(execution, failure)
-            self._send_cancelled()  # this may be one of them
-            self.unread_errors.on_failure(execution, failure, entry)
-            wake_early(self.notifier, execution)
-
-    def _send_cancelled(self) -> None:
-        if not (executions := self.cancelled[:]):
-            return
-        del self.cancelled[: len(executions)]
-        # One peer's input might be skipped and another's not, and the second would then hang.
-        if self.close_reason is None and len(self._torch_peers) < 2:
-            self._leader.broadcast([protocol.CANCEL, executions])
-        for execution in executions:
-            self.unread_errors.on_cancelled(execution)
-            wake_early(self.notifier, execution)
-
     def _on_lost(self, party: int, connection: Connection) -> None:
         self._on_gone(party, self._losses.on_disconnected(party, connection.was_reset))
 
@@ -464,7 +433,7 @@ class Supervisor:
         if self.close_reason is not None:
             return
         self._leader.tick()
-        self._send_cancelled()  # in case Ctrl-C has interrupted `cancel`
+        self._failures.send_cancelled()  # in case Ctrl-C has interrupted `cancel`
         self.result_table.drain()
         self.last_completion()
         if self.control is not None:
@@ -486,7 +455,7 @@ class Supervisor:
     def _close(self, reason: CloseReason) -> None:
         if self.close_reason is not None:
             return
-        self._send_cancelled()
+        self._failures.send_cancelled()
         self.close_reason = self.observer.close_reason = reason = self._losses.death or reason
         self._closed_ns = time.monotonic_ns()
         self.is_ready.set()
