@@ -192,9 +192,9 @@ def set_default_communicator(choose: Callable[[bool], type[Communicator]]) -> No
 
 
 def _has_gpus() -> bool:
-    if not imported("torch") and not any(map(os.path.exists, _GPU_DRIVERS)):
-        return False
-    if was_given_none("cuda"):
+    if not imported("torch") and (
+        not any(map(os.path.exists, _GPU_DRIVERS)) or was_given_none("cuda")
+    ):
         return False
     try:
         return is_present("cuda")
