@@ -7,9 +7,10 @@ WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 OLDEST_RAY := build/oldest-ray
 STAGE := build/gpu
-STAGED := TENSORWIRE_TEST_GPU=1 PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR)
+STAGED := TENSORWIRE_TEST_GPU=real PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR)
 
-.PHONY: demo test test-long test-oldest-ray test-gpu lint bench bench-gpu chaos fuzz clean $(STAGE)
+.PHONY: demo test test-long test-oldest-ray test-one-gpu test-gpu lint bench bench-gpu \
+	chaos fuzz clean $(STAGE)
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
@@ -20,7 +21,7 @@ test: $(VENV)/.dev $(VENV)/.core
 test-long: $(VENV)/.dev $(VENV)/.core
 	$(PYTEST) -m long $(ARGS)
 ifeq ($(ARGS),)
-	$(MAKE) test-oldest-ray
+	$(MAKE) test-one-gpu test-oldest-ray
 endif
 
 test-oldest-ray: $(VENV)/.dev $(VENV)/.core $(OLDEST_RAY)/.installed
@@ -34,9 +35,14 @@ $(OLDEST_RAY)/.installed: pyproject.toml | $(BIN)/python
 		"ray==$$(sed -n 's/.*"ray>=\([0-9.]*\).*/\1/p' $<)"
 	@touch $@
 
+# What test-gpu does on a machine with one GPU, on a simulated one.
+test-one-gpu: $(VENV)/.dev $(VENV)/.core
+	TENSORWIRE_TEST_GPU=one-simulated $(PYTEST) -m "" $(or $(ARGS),tests/gpu)
+
 # These two use the environment of $(PYTHON), which has torch for CUDA, CuPy and NCCL. No Ray.
+# A test can take minutes while CuPy's cache of compiled kernels is empty.
 test-gpu: $(STAGE)
-	$(STAGED) $(PYTHON) -m pytest -m "" --confcutdir tests/gpu tests/gpu $(ARGS)
+	$(STAGED) $(PYTHON) -m pytest -m "" -o timeout=900 --confcutdir tests/gpu tests/gpu $(ARGS)
 
 bench-gpu: $(STAGE)
 	$(STAGED) $(PYTHON) -m benchmarks.gpu $(ARGS)

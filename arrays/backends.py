@@ -95,6 +95,8 @@ class CupyBackend(Backend):
         return operand.copy() if isinstance(operand, self.xp.ndarray) else operand
 
     def assign(self, array: Any, value: Any) -> None:
+        if array.dtype.kind in "mMSU" or array.dtype.char in "gG":  # CuPy 13 allocates these
+            raise ValueError(f"Unsupported dtype {array.dtype}")
         if isinstance(value, self.xp.ndarray):
             array[...] = value
         else:  # CuPy's assignment clears the bytes for any zero, and so loses the sign of -0.0
@@ -118,7 +120,9 @@ class CupyBackend(Backend):
             own = getattr(import_module("cupyx.scipy.special"), ufunc.__name__, None)
         if own is None:
             raise TypeError(f"CuPy has no {ufunc.__name__}, so it cannot run on a GPU's chunks")
-        if options.get("dtype") is not None or options.get("signature") is not None:
+        is_typed = options.get("dtype") is not None or options.get("signature") is not None
+        # CuPy 13 goes by a scalar's value, so int8 times numpy.int64(100) would overflow.
+        if is_typed or any(isinstance(one, np.number) for one in operands):
             operands = _cast_for_loop(ufunc, operands, options)
         if "where" not in options:
             own(*operands, *outputs, casting="unsafe")
@@ -134,7 +138,8 @@ def _cast_for_loop(
 ) -> list[Any]:
     """To the dtypes in which NumPy would compute. CuPy takes no `signature`, and for a `dtype` the
     first loop with that result: `less(x, y, dtype=bool)` would compare x and y as booleans."""
-    signature = options.get("signature") or (None,) * ufunc.nin + (options["dtype"],) * ufunc.nout
+    dtype = options.get("dtype")
+    signature = options.get("signature") or (None,) * ufunc.nin + (dtype,) * ufunc.nout
     given = [
         np.dtype(bool) if type(one) is bool else getattr(one, "dtype", type(one))
         for one in operands

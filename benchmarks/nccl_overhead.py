@@ -7,8 +7,8 @@ tensorwire's own work, and torch's allocation of the tensors that arrive.
     python -m benchmarks.nccl_overhead
 """
 
+import argparse
 import time
-from collections import deque
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -26,7 +26,7 @@ from tensorwire.channels.transport.device.communicator import (
 )
 from tensorwire.channels.transport.device.resources import Accelerator, GroupMember
 
-TENSORS, ROUNDS = 300, 200
+TENSORS = 300
 
 
 def _nothing(*_: Any) -> None:
@@ -55,13 +55,13 @@ def _edge() -> tuple[TensorSender, TensorReceiver]:
     return ends[0], ends[1]
 
 
-def measure(copies: bool) -> dict[str, float]:
+def measure(copies: bool, count: int) -> dict[str, float]:
     """Milliseconds, at best. With `copies` the writer takes a snapshot, as unordered graphs do."""
     sender, receiver = _edge()
     sender.copies = copies
     value = {f"layer{number}.weight": torch.ones(16, 16) for number in range(TENSORS)}
-    rounds: deque[list[float]] = deque(maxlen=ROUNDS)
-    for _ in range(ROUNDS + 20):
+    rounds: list[list[float]] = []
+    for _ in range(count):
         times = [time.thread_time()]
         message = sender.pack(value)
         times.append(time.thread_time())
@@ -78,7 +78,11 @@ def measure(copies: bool) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.nccl_overhead", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=200, help="messages (200)")
+    if (count := parser.parse_args().rounds) < 1:
+        parser.error("--rounds must be positive")
     for copies in (False, True):
-        parts = measure(copies)
+        parts = measure(copies, count)
         shown = ", ".join(f"{name} {ms:.2f}" for name, ms in parts.items())
         print(f"{TENSORS} tensors{', copied' * copies}: {sum(parts.values()):.2f} ms ({shown})")

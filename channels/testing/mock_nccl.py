@@ -71,7 +71,7 @@ class Faults:
         self.async_error: int | None = None
         #: Whether each launch stays unfinished, and its stream held: see `MockStream.hold`.
         self.hold_streams = False
-        #: Whether a peer's end is an error. NCCL sees it over a network, and not within a host.
+        #: Whether a peer's end is an error within a host too. NCCL sees it only over a network.
         self.reports_deaths = False
 
     def stick(self, *names: str) -> None:
@@ -112,6 +112,16 @@ class _Group(threading.local):
 
 _Posted = tuple["NcclCommunicator", Transfer, streams.MockStream]
 _group = _Group()
+
+
+@functools.cache
+def _host() -> str:
+    """NCCL reads it once in a process, for its first communicator."""
+    return os.environ.get("NCCL_HOSTID", "")
+
+
+def _reports_end_of(link: nccl_links.Connection) -> bool:
+    return link.is_remote or faults.reports_deaths
 
 
 def get_version() -> int:
@@ -179,7 +189,7 @@ def _connect(posted: list[_Posted]) -> None:
             if link.inbox[topic] and (link.is_flushed or has_ended):
                 link.inbox[topic].popleft()
                 awaited.remove(entry)
-            elif has_ended and faults.reports_deaths:
+            elif has_ended and _reports_end_of(link):
                 raise NcclError(_REMOTE_ERROR, f"rank {peer} is gone")
         return not awaited
 
@@ -281,10 +291,9 @@ class NcclCommunicator:
         if os.environ.get("NCCL_RUNTIME_CONNECT") == "0":  # which leaves sends and receives lazy
             self._routes = {(algorithm, None) for algorithm in ("tree", "ring", "nvls")}
         faults._pass("init")
-        # Ranks that claim different hosts may share a GPU.
-        uuid = gpus.uuid_of(self._index) + os.environ.get("NCCL_HOSTID", "")
+        uuid = gpus.uuid_of(self._index)
         try:
-            self._links = nccl_links.connect(commId, self._size, self._rank, uuid)
+            self._links = nccl_links.connect(commId, self._size, self._rank, uuid, _host())
         except ValueError as error:
             raise NcclError(_INVALID_USAGE, str(error)) from None
         except ConnectionError as error:
@@ -342,13 +351,15 @@ class NcclCommunicator:
         self._post("broadcast", count, datatype, stream, peer=root, **buffers)
 
     def check_async_error(self) -> None:
-        """With `faults.reports_deaths`, raises if a peer has died, or left work waiting for it."""
+        """Raises if a peer on another host has died, or left work waiting for it."""
         self._check_live("check_async_error")
         if (status := faults.async_error) is not None:
             raise NcclError(status, "an injected asynchronous error")
         if self._mismatch is not None:
             raise NcclError(_INVALID_USAGE, self._mismatch)
-        for peer, link in enumerate(self._links if faults.reports_deaths else ()):
+        for peer, link in enumerate(self._links):
+            if not _reports_end_of(link):
+                continue
             link.pump()
             if self._freed_by is None and (link.has_died or peer == self._abandoned_by):
                 raise NcclError(_REMOTE_ERROR, f"rank {peer} is gone")

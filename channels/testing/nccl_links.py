@@ -33,6 +33,8 @@ class Connection:
         self._incoming = bytearray()
         self.inbox: defaultdict[str, deque[tuple[Any, bytes]]] = defaultdict(deque)
         self.has_ended = False
+        #: Whether the two ranks claim different hosts.
+        self.is_remote = False
         if connection is not None:
             connection.setblocking(False)
 
@@ -162,9 +164,10 @@ def _greet(link: Connection, greeting: list[Any]) -> list[Any]:
     return answer
 
 
-def connect(unique_id: bytes, size: int, rank: int, uuid: str) -> list[Connection]:
-    """A link to each rank, once all have come. Raises ValueError if they do not form a group."""
-    links, owners = {rank: Connection(None)}, [(uuid, rank)]
+def connect(unique_id: bytes, size: int, rank: int, uuid: str, host: str = "") -> list[Connection]:
+    """A link to each rank, once all have come. Raises ValueError if they do not form a group, as
+    when two have the same GPU on the same host."""
+    links, owners = {rank: Connection(None)}, [((host, uuid), rank)]
     with socket.socket(socket.AF_UNIX) as listener, ExitStack() as undo:
         try:
             listener.bind(_address(unique_id, rank))
@@ -175,16 +178,16 @@ def connect(unique_id: bytes, size: int, rank: int, uuid: str) -> list[Connectio
             sock = _dial(_address(unique_id, lower)) if lower < rank else _answer(listener)
             link = Connection(sock)
             undo.callback(link.close)
-            peer, peer_size, peer_uuid = _greet(link, [rank, size, uuid])
+            peer, peer_size, peer_uuid, peer_host = _greet(link, [rank, size, uuid, host])
             if peer_size != size:
                 raise ValueError(f"rank {rank} expects {size} ranks, and rank {peer} {peer_size}")
             if peer in links:
                 raise ValueError(f"rank {peer} has joined twice")
-            links[peer] = link
-            owners.append((peer_uuid, peer))
+            links[peer], link.is_remote = link, peer_host != host
+            owners.append(((peer_host, peer_uuid), peer))
         owners.sort()
         for (gpu, first), (other_gpu, second) in itertools.pairwise(owners):
             if gpu == other_gpu:
-                raise ValueError(f"ranks {first} and {second} are on the same GPU, {gpu}")
+                raise ValueError(f"ranks {first} and {second} are on the same GPU, {gpu[1]}")
         undo.pop_all()
     return [links[peer] for peer in range(size)]

@@ -269,7 +269,8 @@ class _Call:
             streams.join(involved)  # torch fences a copy between GPUs on both sides
             self.accesses = [_access(e.tensor, e.writes) for e in self.operands if traits.reads]
             if traits.name in _COPIES and (leaves or self.has_cpu_data):
-                self._cross(to_host=any(not each.writes for each in self.operands))
+                if self.args[0].numel():  # torch neither copies nor waits for an empty one
+                    self._cross(to_host=any(not each.writes for each in self.operands))
             else:
                 memory.declare(stream, traits.name, self.accesses)
                 counts.total.kernels += 1

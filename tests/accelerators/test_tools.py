@@ -1,14 +1,11 @@
-"""TracedChannel, and the GPU benchmark."""
+"""TracedChannel."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import pytest
 
 from tensorwire.channels import ChannelTimeoutError
 from tensorwire.channels.testing import TracedChannel
-from tests.support import scripts
 from tests.support.actors import MAX_WAIT
 
 
@@ -28,10 +25,3 @@ def test_a_traced_channel_records_each_process_s_own_operations(ray, workers):
     assert theirs == [("read", 1, fine), ("read", [2], fine), ("read", None, ChannelTimeoutError)]
     ours = [(op.name, op.value, op.is_finished) for op in channel.operations]
     assert ours == [("write", 1, True), ("write", [2], True), ("close", None, True)]
-
-
-@pytest.mark.long
-def test_the_gpu_benchmark_runs_and_says_when_it_is_simulated():
-    root = Path(__file__).parents[2]
-    printed = scripts.run("-m", "benchmarks.gpu", "--count=2", "--rounds=1", cwd=root)
-    assert printed.startswith("SIMULATED") and len(re.findall(r"µs \|\n", printed)) == 3

@@ -3,19 +3,27 @@ simulated one, where a missing wait is an error and not a matter of luck."""
 
 import pytest
 
-from tests.gpu.rig import IS_REAL, GpuActor, second_gpu, unusable_hardware
-from tests.support.plain_cluster import PlainActor
+from tests.gpu.rig import IS_REAL, GpuActor, second_gpu, start, unusable_hardware
 
 
 def pytest_report_header():
-    return f"tests/gpu: on {'REAL hardware' if IS_REAL else 'the simulated GPU'}"
+    return f"tests/gpu: on {1 + second_gpu()} {'REAL' if IS_REAL else 'simulated'} GPU(s)"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hardware():
+    if IS_REAL and (why := unusable_hardware()):
+        pytest.exit(f"there is no GPU to test on: {why}", 1)
 
 
 @pytest.fixture(scope="module")
-def _actors():
-    if IS_REAL and (why := unusable_hardware()):
-        pytest.exit(f"there is no GPU to test on: {why}", 1)
-    actors = [PlainActor(GpuActor, gpu) for gpu in (0, 0, second_gpu())]
+def actor_class():
+    return GpuActor
+
+
+@pytest.fixture(scope="module")
+def _actors(actor_class):
+    actors = [start(actor_class, gpu) for gpu in (0, 0, second_gpu())]
     for actor in actors:
         actor.call("echo", None)
     yield actors

@@ -1,5 +1,10 @@
-"""Processes with a GPU each: a real one under `make test-gpu`, and else a simulated one."""
+"""Processes with a GPU each.
 
+TENSORWIRE_TEST_GPU is "real" under `make test-gpu`, for this machine's one or two GPUs. Without it
+there are two simulated GPUs, and with "one-simulated" all processes share one.
+"""
+
+import gc
 import os
 import subprocess
 import sys
@@ -8,35 +13,71 @@ from functools import cache
 import torch
 
 from tensorwire.channels import NcclCommunicator, testing
+from tensorwire.channels.transport.device.cuda_ipc import IpcReader
 from tensorwire.dag import InputNode
 from tests.support.actors import MAX_WAIT, Worker
-from tests.support.plain_cluster import compile_plain
+from tests.support.plain_cluster import PlainActor, compile_plain
 
-IS_REAL = os.environ.get("TENSORWIRE_TEST_GPU") == "1"
+_SETTING = os.environ.get("TENSORWIRE_TEST_GPU", "")
+if _SETTING not in ("", "real", "one-simulated"):
+    raise ValueError(f"TENSORWIRE_TEST_GPU must be real or one-simulated, not {_SETTING!r}")
+IS_REAL = _SETTING == "real"
 DEVICE = "cuda" if IS_REAL else "sim"
+#: An H100's fastest clock. On a slower GPU a stall is longer.
+_CYCLES_PER_SECOND = 2e9
 
 
 @cache
 def unusable_hardware():
-    check = "from tensorwire.channels import NcclCommunicator as C; C.check_usable()"
+    check = "import torch; torch.zeros(1, device='cuda')\n"
+    check += "from tensorwire.channels import NcclCommunicator as C; C.check_usable()"
     done = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
     return done.stderr.strip().rpartition("\n")[2] if done.returncode else None
 
 
 def second_gpu():
-    return 1 if not IS_REAL or torch.cuda.device_count() > 1 else 0
+    """Its index, or 0 if there is only one."""
+    return int(torch.cuda.device_count() > 1 if IS_REAL else _SETTING != "one-simulated")
 
 
 def use_gpu(index):
-    if not IS_REAL:
-        testing.simulate_gpu(index)
-        return
+    """Before any call of NCCL, which reads its settings once in a process."""
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if not second_gpu():
         # NCCL refuses two ranks on one GPU of one host, so each process claims a host of its own.
+        # Between hosts it uses no shared memory or CUDA IPC, and the rest leaves it only sockets.
         os.environ["NCCL_HOSTID"] = f"tensorwire-{os.getpid()}"
-        os.environ.setdefault("NCCL_MAX_CTAS", "4")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    torch.cuda.set_device(index)
+        os.environ.update(NCCL_NET="Socket", NCCL_NET_PLUGIN="none", NCCL_MNNVL_ENABLE="0")
+    if IS_REAL:
+        torch.cuda.set_device(index)
+    else:
+        testing.simulate_gpu(index)
+
+
+def use_cupy(actor):
+    if not IS_REAL:
+        from tests.gpu import strict_cupy
+
+        strict_cupy.install(actor)
+
+
+def start(kind, *arguments):
+    """CUDA cannot be used after a fork if any import in the fork server has touched it."""
+    return PlainActor(kind, *arguments, fresh=IS_REAL)
+
+
+def stall(seconds):
+    """Later work on the current stream waits: on a real GPU for about that long, and on the
+    simulated one until `resume`."""
+    if IS_REAL:
+        torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+    else:
+        torch.cuda.current_stream().hold()
+
+
+def resume():
+    if not IS_REAL:
+        torch.cuda.current_stream().release()
 
 
 def use_gpu_of_rank(rank):
@@ -74,6 +115,12 @@ class GpuActor(Worker):
 
     def extremes(self, *tensors):
         return [(tensor.min().item(), tensor.max().item()) for tensor in tensors]
+
+    def counts(self):
+        return testing.current_simulation().counts
+
+    def mapped_buffers(self):
+        return sum(len(end._buffers) for end in gc.get_objects() if type(end) is IpcReader)
 
     def take_violations(self):
         return [] if IS_REAL else testing.violations(clear=True)

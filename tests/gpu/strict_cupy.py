@@ -1,4 +1,4 @@
-"""Stands in for CuPy's arrays on the simulated GPU, and refuses what CuPy 14 refuses.
+"""Stands in for CuPy's arrays on the simulated GPU, and has the limits of CuPy 13 and 14.
 
 NumPy computes, in simulated memory and on CuPy's current stream, so a race with torch's stream is a
 violation. As much as needs no device is CuPy's own: the dispatch of ufuncs, their choice of a loop,
@@ -165,8 +165,6 @@ def _computed(function, *operands, **options):
 
 def empty(shape, dtype=float):
     dtype, shape = np.dtype(dtype), shape if isinstance(shape, tuple) else (shape,)
-    if dtype.char not in "?bhilqBHILQefdFDV":
-        _cupys_array(0, dtype)  # raises before it needs a device
     with torch.cuda.stream(_simulated()):  # its pool reuses memory for that stream alone
         owner = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cuda")
     return ndarray(_host_view(owner).numpy().view(dtype).reshape(shape), owner)
@@ -184,6 +182,8 @@ def asarray(value):
     if isinstance(value, ndarray):
         return value
     value = np.asarray(value)
+    if value.dtype.char not in "?bhilqBHILQefdFDV":  # which CuPy 13 does not check in `empty`
+        _cupys_array(0, value.dtype)  # raises before it needs a device
     if value.ndim:
         return _new(value, "copy from the host")
     result = empty((), value.dtype)
@@ -239,6 +239,8 @@ def _loop_of(ufunc, inputs, dtype):
     if dtype is not None:
         loop = ufunc._ops._guess_routine_from_dtype(np.dtype(dtype))
     else:
+        if any(isinstance(one, ndarray) for one in inputs):  # CuPy 13 goes by a scalar's value
+            inputs = [one.item() if isinstance(one, np.number) else one for one in inputs]
         kinds = tuple(np.result_type(_values(one)) for one in inputs)
         weak = tuple(type(one) in _WEAK and type(one) for one in inputs)
         loop = ufunc._ops._guess_routine_from_in_types(kinds, weak)

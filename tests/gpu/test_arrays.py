@@ -1,7 +1,6 @@
 """Distributed arrays whose chunks are on GPUs, against NumPy."""
 
 import gc
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,9 +11,9 @@ from tensorwire import arrays
 from tensorwire.arrays import distributed_array
 from tensorwire.arrays.run import graphs, sweeper
 from tensorwire.channels.accelerator import pinned
-from tests.gpu.rig import IS_REAL, second_gpu
+from tests.gpu.rig import IS_REAL, second_gpu, start, use_cupy
 from tests.support.actors import Worker
-from tests.support.plain_cluster import PlainActor, PlainCluster
+from tests.support.plain_cluster import PlainCluster
 
 cupy = pytest.importorskip("cupy")
 
@@ -23,17 +22,8 @@ ON_GPU = "cupy" if IS_REAL else "strict_cupy"
 DTYPES = [bool, np.int8, np.int16, np.uint32, np.float16, np.float32, np.complex128]
 
 
-class CpuActor(Worker):
-    def __init__(self):
-        super().__init__()
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-
 def prepare(actor):
-    if not IS_REAL:
-        from tests.gpu import strict_cupy
-
-        strict_cupy.install(actor)
+    use_cupy(actor)
     torch.cuda.synchronize()
     torch.cuda.set_stream(torch.cuda.Stream())  # CuPy's stays the default, so the two can race
 
@@ -51,7 +41,9 @@ def plain_cluster(_actors):
 
 @pytest.fixture(scope="module")
 def cpu():
-    actor = PlainActor(CpuActor)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        actor = start(Worker)
     actor.call("echo", None)
     yield actor
     actor.end()
@@ -74,7 +66,8 @@ def check(array, expected):
     assert (type(got), got.shape, got.dtype) == (np.ndarray, expected.shape, expected.dtype)
     if expected.dtype.kind in "fc":
         tolerance = 64 * np.finfo(expected.dtype).eps
-        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+        # A GPU adds in another order, and fuses products, so a sum near zero has its terms' error.
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=16 * tolerance)
     else:
         np.testing.assert_array_equal(got, expected)
 
@@ -130,6 +123,7 @@ def test_elementwise(rows, columns):
         lambda x, y: x[2, 3] * y[None, 6] + x[0, 0],
         lambda x, y: np.add(y, y, dtype=np.float64),
         lambda x, y: x[:0] + 1,
+        lambda x, y: x.astype(np.int8) * np.int64(100),
     ]:
         check(formula(x, y), formula(GRID, np.float32(GRID[::-1])))
     check(arrays.apply(weighted_sum, x, GRID), GRID * 6)

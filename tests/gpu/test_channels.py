@@ -30,9 +30,11 @@ def test_a_channel_carries_device_tensors_and_parameters(actors):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", [NcclCommunicator, CPUCommunicator])
-def test_communicators_conform_with_device_arrays(actors, kind):
+def test_communicators_conform_with_device_arrays(kind):
     libraries = ("torch", "cupy") if IS_REAL else ("torch",)
     # With no allocator to say otherwise, a CPUCommunicator's tensors arrive on the CPU.
     skip = ["recv_without_allocator"] if kind is CPUCommunicator else []
-    passed = check_communicator(kind, DEVICE, setup=use_gpu_of_rank, libraries=libraries, skip=skip)
+    passed = check_communicator(
+        kind, DEVICE, setup=use_gpu_of_rank, libraries=libraries, skip=skip, timeout=240
+    )  # CuPy compiles each kernel when it is first used
     assert any("allreduce" in name for name in passed)

@@ -123,15 +123,40 @@ def test_two_actors_on_one_gpu_use_ipc(actors):
         assert "tensors by CUDA IPC" in str(graph.plan)
         for size in (1, 5, 3_000_000, 5):
             assert graph.execute(torch.ones(size), None).get()[1].sum() == size
-        assert actors[1].run(mapped_buffers) >= 2
+        assert actors[1].call("mapped_buffers") >= 2
 
 
-def mapped_buffers(_actor):
-    import gc
+_weights = {}
 
-    from tensorwire.channels.transport.device.cuda_ipc import IpcReader
 
-    return sum(len(end._buffers) for end in gc.get_objects() if type(end) is IpcReader)
+def make_weights(_actor):
+    _weights.update((f"layer{n}", torch.full((2,), n, device="cuda")) for n in range(300))
+
+
+def weights(_):
+    return _weights
+
+
+def last_of(tensors):
+    return len(tensors), tensors["layer299"].tolist()
+
+
+@pytest.mark.skipif(IS_REAL, reason="only the simulator counts launches")
+def test_a_dict_of_300_costs_each_end_of_nccl_one_launch_and_no_copy(actors):
+    writer, reader = ends = actors[0], actors[2]
+    writer.run(make_weights)
+    with InputNode() as inp:
+        sent = writer.bind("apply", weights, inp).with_tensor_transport(nccl_among(ends))
+        output = reader.bind("apply", last_of, sent)
+    with compile_plain(output) as graph:
+        before = [actor.call("counts") for actor in ends]
+        assert graph.execute(0).get(MAX_WAIT) == (300, [299, 299])
+        graph.teardown()
+        used = [actor.call("counts") - then for actor, then in zip(ends, before, strict=True)]
+    wrote, read = ({name: n for name, n in vars(one).items() if n} for one in used)
+    assert wrote == {"nccl_calls": 300, "nccl_launches": 1, "nccl_groups": 1, "events": 1}
+    tolist = "copies_to_host", "pageable_copies", "blocking_copies", "host_synchronizations"
+    assert read == wrote | dict.fromkeys(tolist, 1)
 
 
 @pytest.mark.parametrize("group", ["nccl", "overlapped nccl", "one gpu", "alone"])

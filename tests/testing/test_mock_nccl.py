@@ -1,6 +1,7 @@
 """The mock of NCCL. Ranks are threads where that is enough, and processes for the rest."""
 
 import inspect
+import os
 import re
 import shutil
 import sys
@@ -416,6 +417,37 @@ def test_between_processes_until_one_is_killed(gpu):
         gpu.call(start_a_recv)
     gpu.call(outlive_the_peer)
     assert nccl.nccl_links._address(unique_id, 0)[1:-2] not in Path("/proc/net/unix").read_text()
+
+
+def claim_host(name):
+    os.environ["NCCL_HOSTID"] = name
+
+
+def be_refused(unique_id, rank):
+    with pytest.raises(nccl.NcclError, match="on the same GPU"):
+        nccl.NcclCommunicator(2, unique_id, rank)
+
+
+def hear_of_the_death():
+    assert eventually(lambda: async_error(kept["member"])).status == 6
+    kept["member"].abort()
+
+
+def test_processes_share_a_gpu_only_if_they_have_first_claimed_different_hosts():
+    def call_both(first, second, function):
+        first.start(function, unique_id := nccl.get_unique_id(), 0)
+        return second.call(function, unique_id, 1), first.result()
+
+    with GpuProcess(0) as first, GpuProcess(0) as twin:
+        with GpuProcess(0) as other:
+            for process, host in ((first, "a"), (twin, "a"), (other, "b")):
+                process.call(claim_host, host)
+            call_both(first, twin, be_refused)
+            twin.call(claim_host, "too late")
+            call_both(first, twin, be_refused)
+            assert call_both(first, other, join_and_swap) == ([-1], [1])
+            first.call(start_a_recv)
+        first.call(hear_of_the_death)
 
 
 def test_names_and_numbers_are_those_of_cupy(real):
