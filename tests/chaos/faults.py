@@ -207,6 +207,9 @@ def a_value_or_an_error_is_awkward(trial):
 
 @fault(6)
 def teardown_while_a_step_is_stuck(trial):
+    trial.graph.teardown()
+    trial.check()
+    trial.compile(teardown_timeout=0.2)
     with tempfile.TemporaryDirectory() as folder, trial.side_graph() as side:
         side.execute(gate := Gate(folder))
         gate.wait_until_reached()

@@ -91,9 +91,9 @@ class Trial:
     def bystander(self):
         return self.actors[(self.target + 1) % ACTORS]
 
-    def compile(self):
+    def compile(self, **settings):
         output, options = random_graphs.build(self.recipe, bind_on(self.actors))
-        self.graph = output.compile(**options)
+        self.graph = output.compile(**options, **settings)
 
     def side_graph(self):
         """Shares the actors, so an order given through it falls between two executions."""
