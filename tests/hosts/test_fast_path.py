@@ -1,5 +1,6 @@
 """Short messages that pass the relay's thread by, and all that must still be left to it."""
 
+import errno
 import os
 import queue
 import random
@@ -245,6 +246,18 @@ def test_a_waiter_leaves_a_malformed_credit_to_be_reported(stack, reply):
     assert "malformed credit" in str(party.lost.get(timeout=DEADLINE))
     party.writer.sendall(record(b"the other connection lives"))
     assert waiter.result(DEADLINE) == b"the other connection lives"
+
+
+def test_a_waiter_leaves_a_sockets_error_to_be_reported(stack):
+    party = Party(stack, capacity=2)
+    waiter = party.waiter()
+    party.writer.sendall(record(b"first"))
+    assert waiter.result(DEADLINE) == b"first"
+    waiter = party.waiter()
+    party.writer.close()  # with a credit unread, which resets the connection
+    assert party.lost.get(timeout=DEADLINE).errno == errno.ECONNRESET
+    party.into.arenas[0].shut(0, CLOSED)
+    assert waiter.exception(DEADLINE)
 
 
 def test_a_send_that_fails_is_reported(stack):

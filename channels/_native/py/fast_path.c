@@ -160,7 +160,9 @@ static size_t take_record(FastPath *self, int fd, const char *data, size_t lengt
 }
 
 /* Returns false if the socket has something that must be left, such as its end. */
-static bool receive(FastPath *self, int fd) {
+static bool receive(FastPath *self, struct epoll_event event) {
+    if (event.events & EPOLLERR) return false; /* even a peek would use the error up */
+    int fd = event.data.fd;
     char data[PEEK_BYTES];
     ssize_t got = recv(fd, data, sizeof data, MSG_DONTWAIT | MSG_PEEK);
     if (got <= 0) return got < 0 && errno == EAGAIN;
@@ -175,7 +177,7 @@ static bool receive_all(FastPath *self) {
     struct epoll_event events[EVENTS];
     bool is_done = true;
     for (int i = epoll_wait(self->sockets, events, EVENTS, 0); i > 0 && self->is_open; i--)
-        is_done &= receive(self, events[i - 1].data.fd);
+        is_done &= receive(self, events[i - 1]);
     return is_done;
 }
 
