@@ -64,10 +64,12 @@ static uint64_t brief_deadline(const Rounds *self) {
 
 /* Returns 1 if it is sent, and 0 if there was no room. */
 static int send_piece(Rounds *self, const Peer *peer, const Py_buffer *piece) {
-    Py_buffer frames[] = {
-        {.buf = PyBytes_AS_STRING(self->header), .len = PyBytes_GET_SIZE(self->header)}, *piece};
+    PyObject *header = Py_NewRef(self->header); /* staging may let other threads run */
+    Py_buffer frames[] = {{.buf = PyBytes_AS_STRING(header), .len = PyBytes_GET_SIZE(header)},
+                          *piece};
     PyObject *staged =
         prepared_stage_buffers(peer->writer, frames, 2, (tw_slot_header){.frames = 2});
+    Py_DECREF(header);
     PyObject *sent = staged ? writer_send(peer->writer, staged, 0) : NULL;
     if (sent == Py_False) Py_SETREF(sent, writer_send(peer->writer, staged, brief_deadline(self)));
     Py_XDECREF(staged);
@@ -88,10 +90,19 @@ static bool is_awaited(const Rounds *self, PyObject *message) {
            !memcmp(PyByteArray_AS_STRING(header), PyBytes_AS_STRING(self->header), (size_t)bytes);
 }
 
+/* The inbox comes before the ring, even if another thread or a signal's handler fills it during the
+ * wait: the pieces of one call have one header, so only their order tells them apart. */
+static PyObject *oldest_message(Rounds *self, const Peer *peer) {
+    if (PyObject_Size(peer->inbox) <= 0) {
+        if (wait_until((PyObject **)&peer->reader, 1, brief_deadline(self)) == WAIT_FAILED)
+            return NULL;
+        if (PyObject_Size(peer->inbox) <= 0) return reader_receive(peer->reader, 0);
+    }
+    return PyObject_CallMethodNoArgs(peer->inbox, popleft_name);
+}
+
 static PyObject *next_message(Rounds *self, const Peer *peer) {
-    bool is_fetched = PyObject_Size(peer->inbox) > 0;
-    PyObject *message = is_fetched ? PyObject_CallMethodNoArgs(peer->inbox, popleft_name)
-                                   : reader_receive(peer->reader, brief_deadline(self));
+    PyObject *message = oldest_message(self, peer);
     if (!message || is_awaited(self, message)) return message;
     int failed =
         message != Py_None && check(PyObject_CallMethod(peer->inbox, "appendleft", "(O)", message));

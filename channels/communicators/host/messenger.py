@@ -208,8 +208,9 @@ class Messenger(Rounds):
         slow_wait = self._slow_wait()
         other = self._links[(link.rank - self.rank) % self.size - 1]
         number = (self.calls + 1).to_bytes(_NUMBER_BYTES, "big")
-        is_watching = self._thread == get_ident() and not self.uses_network
+        is_watching = not self.uses_network
         while True:
+            is_watching &= self._thread == get_ident()  # another may take the collectives over
             is_open = is_watching and _take_in(other, number)
             # If more has followed, the peer has given that call up.
             headers = [header for header, _ in tuple(other.inbox)] if is_open else []
