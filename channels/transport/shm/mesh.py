@@ -5,7 +5,7 @@ them and hands each of the others its `Share`.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,6 @@ from ..._native._core import (
     RingWriter,
     Subscription,
     create_arena,
-    wait,
 )
 from ...codec import Fetchable, release_dropped
 from ...control.descriptors import Descriptor, new_eventfd
@@ -122,10 +121,6 @@ class Mesh:
         self._share = share
         #: This party's `Accelerator`, if it has edges that stay on a device.
         self.accelerator: Any = None
-        #: Waits for any of some rings and latches, for a thread that has nothing else to do.
-        self.wait: Callable[[tuple[Any, ...]], int | None] = wait
-        #: Whether `wait` is the core's own, and will stay so.
-        self.waits_in_core = True
         self._keep_bytes = 0
         self._arenas: dict[int, Arena] = {}
         self._notifiers: dict[int, Notifier] = {}

@@ -3,8 +3,8 @@
 A route crosses to another host once, to its first reader there. That process publishes each
 message in a ring, as a second party, its *relay*, and the host's readers all read that ring.
 
-The driver never writes to a socket itself, so that its commit stays one step that Ctrl-C
-cannot split. Its relay is a reader of its routes, and forwards them.
+The driver writes only to rings, so that its commit stays one step that Ctrl-C cannot split. Its
+relay is the last reader of its routes, and forwards them, by a thread or by its fast path.
 """
 
 from collections import defaultdict

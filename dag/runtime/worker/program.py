@@ -112,11 +112,8 @@ class Program(BaseProgram):
             self.run_once()
         lender.set(self._arena)
         serving = changed, self.gate, self.clock, self._actions, self._blank
-        while self.mesh.waits_in_core and self.executor.serve(*serving):
+        while self.executor.serve(*serving):
             pass
-        while self.mesh.wait((changed, self.gate)):
-            self.clock.receive()
-            self.executor.run_next(self.clock, self._actions, self._blank)
 
     @property
     def begun(self) -> int:

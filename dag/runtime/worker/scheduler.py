@@ -246,7 +246,7 @@ class Scheduler:
         self._running, program = graphs[0], cast(Program, graphs[0].program)
         # Others may wait for an execution that has no input yet, and can then say what it lacks.
         source = program.gate if len(self._in_line()) == 1 else program.clock
-        while program.mesh.wait((changed, source)):
+        while _core.wait((changed, source)):
             program.take_tick()
             if program.predecessors:
                 self._usage.begin_wait()

@@ -313,8 +313,7 @@ class UnorderedProgram(BaseProgram):
                 mailbox.flush()
             is_unusual = outboxes.is_backlogged or mailbox.is_dirty or self._awaits_transfer
             sources = (changed, *self.sources) if is_unusual else usual
-            seconds = self.seconds_to_wait()
-            if (self.mesh.wait(sources) if seconds is None else _core.wait(sources, seconds)) == 0:
+            if _core.wait(sources, self.seconds_to_wait()) == 0:
                 return
         while True:
             if mailbox.dispatch():
@@ -322,9 +321,9 @@ class UnorderedProgram(BaseProgram):
             if outboxes.is_backlogged or mailbox.is_dirty:
                 outboxes.flush()
                 mailbox.flush()
-                if not self.mesh.wait((changed, *self.sources)):
+                if not _core.wait((changed, *self.sources)):
                     return
-            elif not self.mesh.wait(usual):
+            elif not _core.wait(usual):
                 return
 
     def prepare(self) -> Rank | None:
