@@ -15,8 +15,12 @@ pytestmark = pytest.mark.long
 
 PLAIN = "tests/channels/test_plain_values.py"
 MAILBOX = "tests/channels/test_core_mailbox.py"
+ROUNDS = "tests/communicators/test_host_rounds.py"
+DEPARTURES = "tests/communicators/test_host_departures.py"
 TESTS = [PLAIN, "tests/fuzz/test_decoders.py", *sorted(ROOT.glob("tests/channels/test_core*.py"))]
 TESTS.append("tests/hosts/test_fast_path.py")
+TESTS += [ROUNDS, *(f"tests/communicators/test_host_{it}.py" for it in ("faults", "receiving"))]
+TESTS.append(f"{DEPARTURES}::test_destroy_at_any_moment_gives_only_its_own_error")
 LEFT_OUT = [
     # At odds with the sanitizer's own use of signals and of the address space.
     "leaves_a_traceback",
@@ -30,6 +34,8 @@ LEFT_OUT = [
     "tensors_in_a_tuple",
     "sends_short_inputs_itself",
     "mix_short_and_long",
+    "gloo",
+    "strided and two",
     "mutations and not (plain or slot or envelopes or receiver)",
 ]
 
@@ -54,6 +60,13 @@ FAULTS = {
         "tokens[i & (room - 1)] =",
         "tokens[i] =",
         f"{MAILBOX}::test_the_items_that_are_kept_for_a_waiter_stay_in_order",
+        "heap-buffer-overflow",
+    ),
+    "tail": (
+        "py/reduce.c",
+        "at + sizeof((Stored){0}[0]) <= bytes",
+        "at <= bytes",
+        f"{ROUNDS}::test_the_cores_reductions_are_numpys_at_any_length_and_alignment",
         "heap-buffer-overflow",
     ),
     "freed": (
