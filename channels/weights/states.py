@@ -159,7 +159,7 @@ def _examine(path: Path, value: Any, is_target: bool, torch: Any) -> tuple[Local
     raise ValueError(f"the entry {_name(path)!r} {fault}")
 
 
-def _describe_array(value: Any, _: Any) -> tuple[Local, Hashable, Shape]:
+def _describe_array(value: Any, _: Any, /) -> tuple[Local, Hashable, Shape]:
     array = np.asarray(value)
     is_native, strides = array.dtype.isnative, array.strides
     has_rows = is_native and (not strides or strides[-1] == array.itemsize)
@@ -167,7 +167,7 @@ def _describe_array(value: Any, _: Any) -> tuple[Local, Hashable, Shape]:
     return local, (array.__array_interface__["data"][0], is_native), strides
 
 
-def _describe_tensor(tensor: Any, torch: Any) -> tuple[Local, Hashable, Shape]:
+def _describe_tensor(tensor: Any, torch: Any, /) -> tuple[Local, Hashable, Shape]:
     address, strides, dtype = tensor.data_ptr(), tensor.stride(), dtype_of(tensor.dtype)
     is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
     has_rows = is_plain and address and (not strides or strides[-1] == 1)
