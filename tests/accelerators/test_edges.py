@@ -63,6 +63,11 @@ def test_many_tensors_in_one_container_arrive_as_they_would_by_pickle(workers):
         tensor.note = "kept"
         return tensor
 
+    def referring_to_itself():
+        state = torch.nn.BatchNorm1d(2).state_dict()
+        state._metadata[""]["tied"] = state["bias"]
+        return state
+
     def outline(value):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
         tensors = [(key, t.tolist(), t.dtype, t.requires_grad, vars(t)) for key, t in parts]
@@ -82,6 +87,8 @@ def test_many_tensors_in_one_container_arrive_as_they_would_by_pickle(workers):
                 assert outline(graph.execute(make).get()) == outline(make())
             tied = graph.execute(lambda: [*torch.eye(4)] * 2).get()
             assert tied[0] is tied[4]
+            state = graph.execute(referring_to_itself).get()
+            assert state._metadata[""]["tied"] is state["bias"]
 
 
 def test_any_value_arrives_whole(through):

@@ -12,6 +12,7 @@ from ...codec.delivery import arrived
 
 #: Below this the pickler is as quick.
 _FEWEST = 4
+_ATOMS = {str, int}
 
 
 def take_tensors(value: Any, device: str | None) -> tuple[Any, list[Any]] | None:
@@ -40,9 +41,20 @@ def take_tensors(value: Any, device: str | None) -> tuple[Any, list[Any]] | None
     if kind in (list, tuple):
         return _Loaded(_sequence, kind, len(tensors)), tensors
     attributes = vars(value) if kind is OrderedDict else {}
-    if not (set(map(type, value)) <= {str, int} and attributes.keys() <= {"_metadata"}):
+    if not (set(map(type, value)) <= _ATOMS and _are_only_versions(attributes)):
         return None
     return _Loaded(_mapping, kind, list(value), attributes), tensors
+
+
+def _are_only_versions(attributes: dict[str, Any]) -> bool:
+    """As a state dict has for its modules. Anything else might refer to the tensors."""
+    modules = attributes.get("_metadata", {})
+    return (
+        attributes.keys() <= {"_metadata"}
+        and type(modules) in (dict, OrderedDict)
+        and set(map(type, modules.values())) <= {dict}
+        and {type(note) for notes in modules.values() for note in notes.values()} <= _ATOMS
+    )
 
 
 class _Loaded:
