@@ -7,10 +7,13 @@ WORKERS ?= 2
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 OLDEST_RAY := build/oldest-ray
 STAGE := build/gpu
-STAGED := TENSORWIRE_TEST_GPU=real PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR)
+# Importing the benchmarks changes HOME, under which are the user's packages and CuPy's kernels.
+STAGED := TENSORWIRE_TEST_GPU=real PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR) \
+	PYTHONUSERBASE="$${PYTHONUSERBASE:-$$HOME/.local}" \
+	CUPY_CACHE_DIR="$${CUPY_CACHE_DIR:-$$HOME/.cupy/kernel_cache}"
 
 .PHONY: demo test test-long test-oldest-ray test-one-gpu test-gpu lint bench bench-gpu \
-	chaos fuzz clean $(STAGE)
+	bench-nccl-overhead chaos fuzz clean $(STAGE)
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
@@ -56,6 +59,9 @@ ifeq ($(ARGS),)
 	$(BIN)/python -m benchmarks.arrays
 	$(BIN)/python -m benchmarks.chart
 endif
+
+bench-nccl-overhead: $(VENV)/.dev $(VENV)/.core
+	$(BIN)/python -m benchmarks.nccl_overhead $(ARGS)
 
 # Apart, because it brings many packages that Ray's workers would import. It is optional.
 build/monarch:

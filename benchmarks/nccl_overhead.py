@@ -4,7 +4,7 @@ Both ends of a real edge, and two real NcclCommunicators, run in this one thread
 CUDA's streams are functions that do nothing, and the tensors are on the CPU. So what is left is
 tensorwire's own work, and torch's allocation of the tensors that arrive.
 
-    python -m benchmarks.nccl_overhead
+    make bench-nccl-overhead
 """
 
 import argparse
