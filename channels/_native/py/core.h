@@ -206,6 +206,8 @@ void arenas_count_fork(void);
 void arenas_drop_after_fork(void);
 
 /* mapping.c */
+/* Fetches a block's first bytes from the writer's core while the caller fetches its record. */
+void mapping_prefetch(const Arena *arena, uint32_t number, uint64_t bytes);
 int mapping_take(Arena *arena, uint32_t number, Mapping *mapping);
 int mapping_private(Arena *arena, uint32_t number, Mapping *mapping);
 void mapping_return(Arena *arena, uint32_t number, Mapping mapping);

@@ -6,6 +6,8 @@
 
 /* With the limit on leases, this keeps a process under half of the kernel's 65,530. */
 #define MAX_CACHED 8192
+/* Less than the smallest block. */
+#define PREFETCHED_BYTES 1024
 
 static size_t cached;
 
@@ -23,6 +25,12 @@ static int map_block(Arena *arena, uint32_t number, int flags, Mapping *mapping)
 
 void mapping_drop(Mapping mapping) {
     if (mapping.address) munmap(mapping.address, mapping.bytes);
+}
+
+void mapping_prefetch(const Arena *arena, uint32_t number, uint64_t bytes) {
+    const char *address = number < arena->mapping_slots ? arena->mappings[number].address : NULL;
+    for (uint64_t at = 0; address && at < Py_MIN(bytes, PREFETCHED_BYTES); at += 64)
+        __builtin_prefetch(address + at);
 }
 
 int mapping_take(Arena *arena, uint32_t number, Mapping *mapping) {

@@ -106,6 +106,7 @@ static void release_frames(Arena *arena, const tw_slot_header *header) {
 }
 
 static PyObject *unpack_block(RingReader *self, const tw_slot_header *header) {
+    mapping_prefetch(self->arena, header->block, header->bytes);
     if (!is_queued(self->arena, header->block, header->bytes)) return raise_corrupt();
     PyObject *message = NULL;
     Mapping mapping;

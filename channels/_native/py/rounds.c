@@ -5,6 +5,7 @@
 #define NUMBER_BYTES 8
 #define FEW_MEMBERS 8
 #define PLANS 32
+#define LOOKS 256
 
 typedef struct {
     PyObject *link, *inbox;
@@ -90,10 +91,20 @@ static bool is_awaited(const Rounds *self, PyObject *message) {
            !memcmp(PyByteArray_AS_STRING(header), PyBytes_AS_STRING(self->header), (size_t)bytes);
 }
 
+/* Members that are in step miss each other by less than it costs to begin a real wait. */
+static tw_slot *imminent_slot(RingReader *reader) {
+    tw_slot *slot = NULL;
+    if (!reader->arena->left && !PyList_GET_SIZE(reader->unread))
+        for (int looks = 0; !slot && looks < LOOKS; looks++) slot = tw_ring_peek(&reader->end);
+    return slot;
+}
+
 /* The inbox comes before the ring, even if another thread or a signal's handler fills it during the
  * wait: the pieces of one call have one header, so only their order tells them apart. */
 static PyObject *oldest_message(Rounds *self, const Peer *peer) {
     if (PyObject_Size(peer->inbox) <= 0) {
+        tw_slot *slot = imminent_slot(peer->reader);
+        if (slot) return reader_take(peer->reader, slot);
         if (wait_until((PyObject **)&peer->reader, 1, brief_deadline(self)) == WAIT_FAILED)
             return NULL;
         if (PyObject_Size(peer->inbox) <= 0) return reader_receive(peer->reader, 0);
