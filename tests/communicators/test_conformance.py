@@ -15,6 +15,7 @@ from tensorwire.channels.platform.reduce_op import ReduceOp
 from tensorwire.channels.testing import (
     check_communicator,
     conformance_checks,
+    current_simulation,
     simulate_gpu,
     violations,
 )
@@ -80,9 +81,15 @@ def test_cpu_communicator_passes_with_three_members(forked, skip):
     assert not active_children()
 
 
+def simulate_distant_gpu(rank):
+    """NCCL notices a death only between hosts. Within one, its graph or named group does."""
+    simulate_gpu(rank)
+    current_simulation().nccl.faults.reports_deaths = True
+
+
 @pytest.mark.parametrize("skip", [MORE_REPEATS, pytest.param(REPEATS, marks=pytest.mark.long)])
 def test_nccl_communicator_passes_with_three_members(forked, skip):
-    options = {"world_size": 3, "setup": simulate_gpu, "peer_death": True, "skip": skip}
+    options = {"world_size": 3, "setup": simulate_distant_gpu, "peer_death": True, "skip": skip}
     passed = check_communicator(NcclCommunicator, "sim", **options)
     assert passed == [name for name in EVERYTHING if name not in skip]
 

@@ -7,6 +7,7 @@ import torch
 
 from tensorwire.channels import ChannelError
 from tensorwire.channels.communicators.nccl import handle
+from tensorwire.channels.platform import current_host
 from tensorwire.dag import InputNode, MultiOutputNode, allreduce
 from tests.gpu.rig import IS_REAL, GpuActor, nccl_among, resume, stall
 from tests.support.actors import MAX_WAIT
@@ -155,7 +156,8 @@ def test_a_gpu_that_waits_for_a_peer_is_freed_by_its_death(actors, build, order)
         assert survivor.call("is_busy")
         victim.restart()
         # Between hosts, which is how ranks share a GPU, NCCL may be the first to notice.
-        with pytest.raises(ChannelError, match=r"died|NCCL communicator .* has failed"):
+        death = type(current_host().death_error("", ""))  # Ray's, if another test has started it
+        with pytest.raises((ChannelError, death), match=r"died|NCCL communicator .* has failed"):
             run(graph, 4)
     eventually(lambda: not (survivor.call("is_busy") or survivor.call("mapped_buffers")))
     for member in members:
