@@ -52,6 +52,7 @@ class CompiledDAG:
 
     Make one with `node.experimental_compile(**options)`:
 
+    name                     for messages and metrics (the label of the last step)
     also                     steps to run for their side effect; `[]` leaves such steps out
     ordered                  False lets executions overlap and overtake each other
     submit_timeout           seconds that `execute` may wait for room
@@ -113,7 +114,9 @@ class CompiledDAG:
             from .compat.cluster import RayCluster
 
             cluster = RayCluster()
-        self._settings = Settings.resolve(options, cluster.inherited_settings())
+        self._settings = Settings.resolve(
+            options, cluster.inherited_settings(), flow.default_name()
+        )
         self._flow = flow
         self._pausable = Pausable()
         self._pid = os.getpid()
@@ -135,6 +138,11 @@ class CompiledDAG:
         session.supervisor.close_with(self)
         session.has_lockstep = self._flow.has_lockstep
         self._pausable.attach(session)
+
+    @property
+    def name(self) -> str:
+        """As given to `compile`, or else the label of the last step. It need not be unique."""
+        return self._settings.name
 
     @property
     def plan(self) -> Plan:
@@ -468,7 +476,8 @@ class CompiledDAG:
     def __repr__(self) -> str:
         state = "stopped" if self.is_teardown else "running"
         count = len(self.plan.actors)
-        return f"CompiledDAG({self.get_id()[:8]}, {count} actor{'s' * (count != 1)}, {state})"
+        actors = f"{count} actor{'s' * (count != 1)}"
+        return f"CompiledDAG({self.name!r}, {self.get_id()[:8]}, {actors}, {state})"
 
 
 def _limit_at_exit(error: BaseException | None) -> float | None:

@@ -18,6 +18,7 @@ from ..channels.control.sockets import (
     check_peer_timeout,
     check_port_range,
 )
+from .text import printable
 
 #: In the order of Ray's positional parameters.
 _COMPILE_OPTIONS = (
@@ -36,7 +37,9 @@ _COMPILE_OPTIONS = (
     "ordered",
     "stream_buffer_items",
     "stream_buffer_bytes",
+    "name",
 )
+_LONGEST_NAME = 100
 NVTX = "ENABLE_NVTX_PROFILING"
 TORCH_PROFILER = "ENABLE_TORCH_PROFILING"
 #: Ray's, each with what takes its place.
@@ -67,6 +70,20 @@ def check_switch(value: object, name: str) -> bool:
     if value in (True, False):
         return bool(value)
     raise ValueError(f"{name} must be true or false, not {value!r}")
+
+
+def _choose_name(given: object, default: str) -> str:
+    if given is None:
+        return printable(default)[:_LONGEST_NAME]
+    if not isinstance(given, str):
+        raise TypeError(f"a graph's name must be a string, not {given!r}")
+    if not 0 < len(given) <= _LONGEST_NAME:
+        raise ValueError(
+            f"a graph's name must have from 1 to {_LONGEST_NAME} characters, not {len(given):,}"
+        )
+    if given.isspace() or not given.isprintable():
+        raise ValueError(f"a graph's name must be one line of visible text, not {given!r}")
+    return str.__str__(given)  # the text itself, also of a member of an Enum
 
 
 def _check_limit(value: object, name: str) -> int | None:
@@ -174,6 +191,7 @@ DAGContext._current = DAGContext()
 class Settings:
     """Checked values. None is no limit."""
 
+    name: str = ""
     submit_timeout: float | None = None
     get_timeout: float | None = None
     #: How long `teardown` waits for accepted work that makes no progress.
@@ -191,7 +209,9 @@ class Settings:
     profiler: str | None = None
 
     @classmethod
-    def resolve(cls, options: Mapping[str, Any], inherited: Mapping[str, Any]) -> "Settings":
+    def resolve(
+        cls, options: Mapping[str, Any], inherited: Mapping[str, Any], default_name: str = ""
+    ) -> "Settings":
         """`inherited` is what the user assigned on Ray's own DAGContext."""
         check_switch(options.get("enable_asyncio") or False, "enable_asyncio")
         check_switch(options.get("ordered") or False, "ordered")
@@ -202,7 +222,7 @@ class Settings:
                 f"not {default!r}"
             )
         context = DAGContext.get_current()
-        chosen = {}
+        chosen: dict[str, Any] = {"name": _choose_name(options.get("name"), default_name)}
         for name, check in _CHECKS.items():
             sources = (options.get(name), vars(context).get(name), inherited.get(name))
             value = next((value for value in sources if value is not None), None)

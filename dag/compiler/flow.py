@@ -98,6 +98,10 @@ class Flow:
             step.collective for step in self.steps
         )
 
+    def default_name(self) -> str:
+        """It is the same at every compile of the same code, so metrics do not gain new labels."""
+        return self.steps[-1].label
+
     def results(self) -> list[Value]:
         """What the driver must receive for an execution to be complete."""
         values = [leaf for leaf in leaves(self.outputs) if type(leaf) is Value]

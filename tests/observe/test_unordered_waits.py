@@ -182,7 +182,7 @@ def test_the_log_has_only_executions_that_are_stuck(plain, gate, caplog, monkeyp
         output = MultiOutputNode(ends)
 
     def logged():
-        found = (re.match(r"Execution (\d+) of a compiled graph", one) for one in caplog.messages)
+        found = (re.match(r"Execution (\d+) of the compiled graph", one) for one in caplog.messages)
         return {int(one[1]) for one in found if one}
 
     with compile_plain(output) as graph, caplog.at_level(logging.WARNING):

@@ -36,6 +36,11 @@ class UnorderedFlow(Flow):
     def value_of(self, made: Made) -> Value:
         return _value_of(made, self.index_of)
 
+    def default_name(self) -> str:
+        """The tasks that the compiler adds, such as a loop's, would not tell graphs apart."""
+        users = (task.label for task in reversed(self.network.tasks) if task.method)
+        return next(users, super().default_name())
+
     def batch_size(self, value: Value) -> int:
         batch = None if value.step == INPUT else self.network.tasks[value.step].batch
         return 1 if batch is None else batch.max_size

@@ -115,8 +115,8 @@ class Losses:
             return
         if self._roster is not None and self.is_replica(party):
             return self._roster.evict(party, how, rejoins=rejoins)
-        peer = self._peers[party]
-        message = f"The compiled graph has stopped: its actor {peer.description} {how}"
+        peer, name = self._peers[party], self._observer.name
+        message = f"The compiled graph {name!r} has stopped: its actor {peer.description} {how}"
         self.death = CloseReason(
             message, partial(current_host().death_error, actor_id=peer.id), party
         )

@@ -49,6 +49,7 @@ class Observer:
 
     def __init__(
         self,
+        name: str,
         plan: Plan,
         placements: Sequence[Placement],
         result_table: Any,
@@ -56,7 +57,7 @@ class Observer:
         call_beside: CallBeside,
     ) -> None:
         """`placements` is by party. `result_table` is a ResultTable or an ExecutionTable."""
-        self.plan = plan
+        self.name, self.plan = name, plan
         self._placements = {n: at for n, at in enumerate(placements) if not is_pool(plan, n)}
         #: By process, with the replicas that have left. It is replaced, and never changed.
         self.places = {party: Place(at.address, at.pid) for party, at in self._placements.items()}
@@ -164,7 +165,7 @@ class Observer:
         except Exception as error:  # the time-out itself must still be raised
             if is_interrupt(error):
                 raise
-            _logger.exception("could not find what holds up a compiled graph")
+            _logger.exception("could not find what holds up the compiled graph %r", self.name)
             return ""
 
     def last_progress(self, executions: int, waited: float) -> float:

@@ -92,7 +92,9 @@ class Session:
         self._unpackers: list[Callable[[Message], Any]] = []
         rings = self._open_edges(mesh)
         in_groups = (party for group in plan.groups for party in group.members)
-        self.observer = Observer(plan, placements, self.result_table, rings, call_beside)
+        self.observer = Observer(
+            settings.name, plan, placements, self.result_table, rings, call_beside
+        )
         self.supervisor = Supervisor(
             mesh,
             self.result_table,

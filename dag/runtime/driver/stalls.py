@@ -36,9 +36,11 @@ class StallWatch:
         try:
             status = self._observer.status()
             if status.completed == execution and status.ending is None:
-                message = "Execution %d of a compiled graph has not finished after %.0f s.%s"
-                _logger.warning(message, execution, seconds, blame(status))
+                message = "Execution %d of the compiled graph %r has not finished after %.0f s.%s"
+                _logger.warning(message, execution, self._observer.name, seconds, blame(status))
         except Exception:
-            _logger.exception("could not find what holds up a compiled graph")
+            _logger.exception(
+                "could not find what holds up the compiled graph %r", self._observer.name
+            )
         finally:
             self._is_reporting = False

@@ -42,7 +42,7 @@ def _wait_for_gpus(graph: Supervisor, limit: Deadline) -> None:
         return
     graph.flush()
     patience = Deadline(graph.teardown_timeout if table.completed < table.submitted else None)
-    slow_wait = SlowWait("a compiled graph that is stopping")
+    slow_wait = SlowWait(f"the compiled graph {graph.observer.name!r}, which is stopping,")
     while not (work.is_flushed.is_set() or limit.passed or patience.passed):
         seconds = slow_wait.seconds_left(work.awaited())
         work.is_flushed.wait(limit.left_up_to(patience.left_up_to(seconds)))

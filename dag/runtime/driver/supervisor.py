@@ -94,7 +94,7 @@ class Supervisor:
             if isinstance(result_table, ExecutionTable)
             else StallWatch(observer)
         )
-        self.unread_errors = UnreadErrors()
+        self.unread_errors = UnreadErrors(observer.name)
         self.launched_work = LaunchedWork()
         #: The session of an unordered graph sets these two.
         self.control: Control | None = None
@@ -463,7 +463,7 @@ class Supervisor:
         if self._running and self._reactor is not None:
             self._give_time(STOP_SECONDS + self.extra_stop_seconds, self._running, self._finish)
         self.result_table.close()
-        log_unfinished(self.result_table, reason, self.culprits)
+        log_unfinished(self.observer.name, self.result_table, reason, self.culprits)
         self._leader.stop_listening()
         self._descriptors.clear()
         self._leader.broadcast(self._losses.stop_message())

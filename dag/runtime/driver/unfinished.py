@@ -10,14 +10,15 @@ from .unordered.table import ExecutionTable
 _logger = logging.getLogger("tensorwire")
 
 
-def log_unfinished(table: Any, reason: CloseReason, culprits: str) -> None:
+def log_unfinished(name: str, table: Any, reason: CloseReason, culprits: str) -> None:
     is_unordered = isinstance(table, ExecutionTable)
     unfinished = table.cut_short if is_unordered else range(table.completed, table.submitted)
     if unfinished:
         why, _, traceback = reason.message.rstrip().partition(":\n")
-        why = why.removeprefix("The compiled graph has stopped: ")
-        words = "A compiled graph stopped with %s unfinished, because %s.%s%s"
-        _logger.warning(words, _name(unfinished), why, traceback and f"\n{traceback}", culprits)
+        why = why.removeprefix(f"The compiled graph {name!r} has stopped: ")
+        words = "The compiled graph %r stopped with %s unfinished, because %s.%s%s"
+        traceback = traceback and f"\n{traceback}"
+        _logger.warning(words, name, _name(unfinished), why, traceback, culprits)
 
 
 def _name(numbers: Sequence[int]) -> str:

@@ -35,7 +35,8 @@ class _Place:
 class UnreadErrors:
     """Of one graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         #: By execution: the failures that someone may still read.
         self._held: dict[int, tuple[weakref.ref[object] | None, tuple[Failure, ...]]] = {}
         #: By execution: the fingerprint of the failure that was raised, or None if cancelled.
@@ -86,8 +87,8 @@ class UnreadErrors:
         message = _fingerprint(failure)
         if message not in place.messages and len(place.messages) < _MESSAGES_FOR_EACH_PLACE:
             place.messages.add(message)
-            words = "Nobody read this error of execution %d of a compiled graph, from %s (%s):\n%s"
-            _logger.error(words, execution, step, where, text.rstrip())
+            words = "Nobody read this error of execution %d of the graph %r, from %s (%s):\n%s"
+            _logger.error(words, execution, self._name, step, where, text.rstrip())
             return
         place.repeats += 1
         if place.repeats >= 10 * max(place.reported_repeats, 1):

@@ -73,7 +73,9 @@ class UnorderedStallWatch:
             if snapshot.why_closed is None and (stalled := self._stalled(snapshot, quiet)):
                 self._report(*stalled)
         except Exception:
-            _logger.exception("could not find what holds up a compiled graph")
+            _logger.exception(
+                "could not find what holds up the compiled graph %r", self._observer.name
+            )
         finally:
             self._is_looking = False
 
@@ -110,6 +112,6 @@ class UnorderedStallWatch:
             return
         status = self._observer.status(execution)
         if status.ending is None and (cause := blame(status)):
-            message = "Execution %d of a compiled graph%s has made no progress for %.0f s.%s"
+            message = "Execution %d of the compiled graph %r%s has made no progress for %.0f s.%s"
             more = f", like {len(others):,} more," if others else ""
-            _logger.warning(message, execution, more, wait.waited, cause)
+            _logger.warning(message, execution, self._observer.name, more, wait.waited, cause)
