@@ -16,18 +16,14 @@ from tests.support import faults, leaks
 from tests.support.actors import MAX_WAIT
 
 from .faults import after_death, fault, interrupt_within
-from .trial import ACTORS, ask
+from .trial import ACTORS, ask, ask_all
 
 IS_ASYNC = (*[False] * ACTORS, True)
 
 
-def _ask_all(trial, method):
-    return [ask(actor, method) for actor in trial.actors]
-
-
 def _nothing_is_left(trial, *programs):
-    checks.wait_until_finished(lambda: _ask_all(trial, "get_unfinished"), programs)
-    return _ask_all(trial, "take_calls")
+    checks.wait_until_finished(lambda: ask_all(trial.actors, "get_unfinished"), programs)
+    return ask_all(trial.actors, "take_calls")
 
 
 class Dataflow:

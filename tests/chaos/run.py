@@ -12,7 +12,7 @@ from tests.support.actors import MAX_WAIT, chain
 
 from . import dataflow_faults, replica_faults  # noqa: F401 (they add to FAULTS)
 from .faults import FAULTS
-from .trial import ACTORS, AsyncSubject, Trial, ask, new_actor
+from .trial import ACTORS, AsyncSubject, Trial, ask_all, new_actor
 
 
 def run(seed, numbers, log=print, faults=None, only=""):
@@ -31,7 +31,7 @@ def run(seed, numbers, log=print, faults=None, only=""):
             log(f"trial {number}: {fault.__name__}")
             counts[fault.__name__] += 1
             counts["results checked"] += _one_trial(actors, fleet, rng, fault, number % 2)
-            counts["shared buffers made"] += sum(ask(actor, "take_lent") for actor in actors)
+            counts["shared buffers made"] += sum(ask_all(actors, "take_lent"))
             leaked = leaks.wait_for_release(before)
             assert not leaked, f"leaked {leaked}"
     finally:

@@ -1,6 +1,7 @@
 """One random graph on long-lived actors, with what the interpreter expects of it."""
 
 import os
+from functools import cache
 
 import numpy as np
 import ray
@@ -54,15 +55,22 @@ class AsyncSubject(Subject, AsyncSteps):
     pass
 
 
+_remote = cache(ray.remote)  # or Ray would export the class again for each actor
+
+
 def new_actor(kind=Subject, *args, **options):
     defaults = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 0}
-    return ray.remote(kind).options(**defaults | next_place() | options).remote(*args)
+    return _remote(kind).options(**defaults | next_place() | options).remote(*args)
+
+
+def ask_all(actors, method):
+    """Waits for an actor that is restarting."""
+    calls = [getattr(actor, method).options(max_task_retries=-1).remote() for actor in actors]
+    return ray.get(calls, timeout=MAX_WAIT)
 
 
 def ask(actor, method):
-    """Waits for an actor that is restarting."""
-    call = getattr(actor, method).options(max_task_retries=-1).remote()
-    return ray.get(call, timeout=MAX_WAIT)
+    return ask_all([actor], method)[0]
 
 
 def bind_on(actors):
@@ -101,8 +109,7 @@ class Trial:
 
     def forget_state(self):
         """After work was cut short, nobody can say how far each actor got."""
-        for actor in self.actors:
-            ask(actor, "reset")
+        ask_all(self.actors, "reset")
         self._mixers = [Mixer() for _ in self.actors]
         self.pending = []
 
@@ -141,5 +148,5 @@ class Trial:
         self.check()
         self.graph.drain(MAX_WAIT)
         self.graph.teardown()
-        states = [ask(actor, "get_state") for actor in self.actors]
+        states = ask_all(self.actors, "get_state")
         assert states == [mixer.state for mixer in self._mixers], "an actor's state is wrong"

@@ -137,8 +137,8 @@ def wait_for_release(before, seconds=30, without=()):
 
 def eventually(condition, seconds=60):
     """Wait for `condition` to give something true, and return that."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.001
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause := min(2 * pause, 0.02))
     return result

@@ -22,8 +22,11 @@ FRESH = {"runtime_env": {"env_vars": {"FRESH_RAY_WORKERS": "1"}}}
 
 
 @contextmanager
-def forking():
-    """For the nodes that this process starts inside the block. They must end inside it too."""
+def forking(*modules):
+    """For the nodes that this process starts inside the block. They must end inside it too.
+
+    If `modules` are named, a worker starts with those imported, and the server loads no torch.
+    """
     import ray
     from ray._private.parameter import RayParams
 
@@ -38,7 +41,7 @@ def forking():
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address := f"{folder}/server")
         listener.listen()
-        command = [sys.executable, HERE / "server.py", str(listener.fileno()), script]
+        command = [sys.executable, HERE / "server.py", str(listener.fileno()), script, *modules]
         with (
             subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]),
             mock.patch.object(RayParams, "update_if_absent", with_stand_in),

@@ -49,22 +49,25 @@ def set_environment(environment):
     os.environ.update(environment)
 
 
-def preload(script, environment):
+def preload(script, modules, environment):
     set_environment({**environment, "OMP_NUM_THREADS": "1"})  # as Ray sets it for an actor
     runpy.run_path(script)  # only its imports
     has_numpy = "numpy" in sys.modules
     os.register_at_fork(after_in_child=import_module("numpy.random").seed)
     import_module("pytest")
-    with suppress(ImportError):
-        import_module("torch.distributed.tensor")
-        import_module("torch._dynamo")  # as every optimizer does
-    Hidden("torch", needs="numpy")
-    if not has_numpy:
-        Hidden("numpy")
+    for module in modules:
+        import_module(module)
+    if not modules:
+        with suppress(ImportError):
+            import_module("torch.distributed.tensor")
+            import_module("torch._dynamo")  # as every optimizer does
+        Hidden("torch", needs="numpy")
+        if not has_numpy:
+            Hidden("numpy")
     gc.freeze()
 
 
-def serve(listener, script):
+def serve(listener, script, modules):
     """Returns in each child, with its connection, standard descriptors and request."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     loaded_with = None
@@ -76,7 +79,7 @@ def serve(listener, script):
             with connection.makefile("rb") as file:
                 request = marshal.load(file)
             if loaded_with is None:  # Ray adds variables of its own, so the first worker's count
-                preload(script, request[1])
+                preload(script, modules, request[1])
                 loaded_with = read_at_import(request[1])
             if read_at_import(request[1]) == loaded_with and os.fork() == 0:
                 return connection, descriptors, request
@@ -107,7 +110,7 @@ def main():
     descriptor, script = int(sys.argv[1]), sys.argv[2]
     sys.path[0] = os.path.dirname(script)
     with socket.socket(fileno=descriptor) as listener:
-        connection, descriptors, request = serve(listener, script)
+        connection, descriptors, request = serve(listener, script, sys.argv[3:])
     become_worker(connection, descriptors, *request)
     runpy.run_path(script, run_name="__main__")
 
