@@ -13,7 +13,7 @@ STAGED := TENSORWIRE_TEST_GPU=real PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR) \
 	CUPY_CACHE_DIR="$${CUPY_CACHE_DIR:-$$HOME/.cupy/kernel_cache}"
 
 .PHONY: demo test test-long test-oldest-ray test-one-gpu test-gpu lint bench bench-gpu \
-	bench-nccl-overhead chaos fuzz clean $(STAGE)
+	bench-nccl-overhead chaos soak fuzz clean $(STAGE)
 
 demo: $(VENV)/.demo $(VENV)/.core
 	$(BIN)/python examples/pipeline_generate.py $(ARGS)
@@ -69,6 +69,9 @@ build/monarch:
 
 chaos: $(VENV)/.dev $(VENV)/.core
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: $(VENV)/.dev $(VENV)/.core
+	$(BIN)/python -m tests.soak $(ARGS)
 
 fuzz: $(VENV)/.dev $(VENV)/.fuzz $(VENV)/.core
 	for target in control plain frames slot receiver envelopes; do $(BIN)/python -m tests.fuzz $$target $(ARGS) || exit; done
