@@ -31,6 +31,7 @@ from .runtime.driver import threads
 from .runtime.driver.deadlines import Terms
 from .runtime.driver.launch import Launcher
 from .runtime.driver.mapping import count_batched_calls, map_in_order
+from .runtime.driver.metrics import MetricsReporter
 from .runtime.driver.pause import Pausable, Pause
 from .runtime.driver.profiling import DEFAULT_MAX_EVENTS, Profile
 from .runtime.driver.recovery import Recoveries, Recovery
@@ -53,6 +54,7 @@ class CompiledDAG:
     Make one with `node.experimental_compile(**options)`:
 
     name                     for messages and metrics (the label of the last step)
+    metrics                  False keeps this graph out of Ray's Prometheus endpoint
     also                     steps to run for their side effect; `[]` leaves such steps out
     ordered                  False lets executions overlap and overtake each other
     submit_timeout           seconds that `execute` may wait for room
@@ -118,6 +120,7 @@ class CompiledDAG:
             options, cluster.inherited_settings(), flow.default_name()
         )
         self._flow = flow
+        self._metric_sink = cluster.metric_sink if self._settings.metrics else None
         self._pausable = Pausable()
         self._pid = os.getpid()
         self._recovering = threading.RLock()
@@ -136,6 +139,10 @@ class CompiledDAG:
 
     def _attach(self, session: Session) -> None:
         session.supervisor.close_with(self)
+        if (sink := self._metric_sink) is not None:
+            session.supervisor.metrics = MetricsReporter(
+                session.observer, session.result_table, sink
+            )
         session.has_lockstep = self._flow.has_lockstep
         self._pausable.attach(session)
 

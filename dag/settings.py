@@ -38,6 +38,7 @@ _COMPILE_OPTIONS = (
     "stream_buffer_items",
     "stream_buffer_bytes",
     "name",
+    "metrics",
 )
 _LONGEST_NAME = 100
 NVTX = "ENABLE_NVTX_PROFILING"
@@ -103,6 +104,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "peer_timeout": check_peer_timeout,
     "stream_buffer_items": check_count,
     "stream_buffer_bytes": check_count,
+    "metrics": check_switch,
 }
 
 
@@ -155,6 +157,7 @@ class DAGContext:
     peer_timeout: float | None
     stream_buffer_items: int | None
     stream_buffer_bytes: int | None
+    metrics: bool | None
 
     _current: ClassVar["DAGContext"]
 
@@ -205,6 +208,7 @@ class Settings:
     #: A stream pauses when an edge holds this much of one execution's items.
     stream_buffer_items: int = 64
     stream_buffer_bytes: int = 16 << 20
+    metrics: bool = True
     #: NVTX or TORCH_PROFILER.
     profiler: str | None = None
 

@@ -260,7 +260,7 @@ class Latencies:
     """A histogram of nanoseconds. exec/latencies.h describes it."""
 
     def add(self, ns: int, /) -> None: ...
-    def read(self) -> tuple[dict[int, int], int, int, int, int, int, int]:
+    def read(self) -> tuple[dict[int, int], int, int, int, int, int, int, int, int]:
         """`Timings` in dag/observe/latencies.py names the fields."""
 
 @final
@@ -358,6 +358,8 @@ class ResultTable:
         """Move the replies that have arrived into their entries."""
     def fail(self, number: int, failure: object, /) -> Entry | None:
         """Make an entry ready ahead of its replies. Returns it, if it is still alive."""
+    def count_cancel(self, number: int, /) -> None:
+        """For a request whose entry has been dropped. `Entry.cancel` counts by itself."""
     def marker(self) -> Entry | None:
         """An entry without replies, ready when all that was committed so far is complete."""
     def without_result(self) -> list[Entry]: ...
@@ -606,7 +608,7 @@ class Activation:
     def keep_all(self) -> None:
         """Give credit for the items that have come, read or not."""
     def cancel(self) -> None: ...
-    def fail(self, failure: object, /) -> bool:
+    def fail(self, failure: object, is_cancel: bool = False, /) -> bool:
         """Keep the first, and wake the waiters. Returns False if it has succeeded."""
     @property
     def failure(self) -> Any: ...

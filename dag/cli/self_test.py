@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorwire.dag import ClassMethodNode, CompiledDAG, InputNode
 from tensorwire.dag.nodes.steps import PARENT_CLASS_NODE_KEY
-from tensorwire.dag.runtime.cluster import ActorEnvironment
+from tensorwire.dag.runtime.cluster import ActorEnvironment, MetricSink
 
 from .echo import GRAPH_OPTIONS, Echo, measure
 from .findings import Finding
@@ -40,6 +40,7 @@ class _OneProcess:
     """The runtime's Cluster, and the handle of its only actor."""
 
     environment = ActorEnvironment()
+    metric_sink: MetricSink | None = None
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")

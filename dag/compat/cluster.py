@@ -21,13 +21,14 @@ from ...channels.platform.running import is_ray_running
 from ...channels.waiting import SlowWait
 from ..errors import GraphClosedError
 from ..nodes import ClassNode, DAGNode, FunctionNode
-from ..runtime.cluster import ActorEnvironment
+from ..runtime.cluster import ActorEnvironment, MetricSink
 from ..runtime.driver.observer import BESIDE_SECONDS
 from ..runtime.worker.serial_actor import SerialActor
 from ..runtime.worker.stacks import loop_threads
 from .adopt import assigned_on_rays_context
 from .calls import serial_actor
 from .hooks import Policy
+from .metrics import RAY_METRICS
 from .uncompiled import evaluate
 
 #: Sooner than for other waits, since an actor that cannot be scheduled is a common mistake.
@@ -118,6 +119,7 @@ class AsyncFunctionHost:
 class RayCluster:
     def __init__(self) -> None:
         self.environment: ActorEnvironment = RayEnvironment()
+        self.metric_sink: MetricSink | None = RAY_METRICS
         self._connection: object = None
         self._is_released = False
         self._made: dict[DAGNode, Any] = {}

@@ -24,6 +24,9 @@ class Timings(NamedTuple):
     running_ns: int = 0
     #: For how long the driver has known of any that was running.
     periods_ns: int = 0
+    #: How many have not succeeded. One that is cancelled counts at once, while it is running.
+    failed: int = 0
+    cancelled: int = 0
 
 
 @dataclass(frozen=True)

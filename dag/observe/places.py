@@ -74,20 +74,28 @@ def with_replicas(name: str, count: int) -> str:
     return f"{name} ({count:,} replica{'s' * (count != 1)})"
 
 
-def crossings_of(plan: Plan, places: Places, channel: ChannelPlan, reader: int) -> list[bool]:
-    """Whether it crosses hosts. With replicas, some of its values may and others not."""
+def crossings_of(
+    plan: Plan, places: Places, channel: ChannelPlan, reader: int, only: int | None = None
+) -> list[bool]:
+    """Whether it crosses hosts. With replicas, some of its values may and others not. `only` is
+    the process at one of its ends whose values are meant."""
     if not channel.has_lanes:
         return [plan.is_remote(channel, reader)]
-    writers, readers = (
-        {host_of(plan, places, process) for process in processes_of(plan, places, party)}
-        for party in (channel.route.writer, reader)
-    )
+
+    def hosts(party: int) -> set[int]:
+        if only is not None and party_of(places, only) == party:
+            return {host_of(plan, places, only)}
+        return {host_of(plan, places, process) for process in processes_of(plan, places, party)}
+
+    writers, readers = hosts(channel.route.writer), hosts(reader)
     return sorted({one != other for one in writers for other in readers}) or [False]
 
 
-def transport_of(plan: Plan, places: Places, channel: ChannelPlan, reader: int) -> str:
+def transport_of(
+    plan: Plan, places: Places, channel: ChannelPlan, reader: int, only: int | None = None
+) -> str:
     planned = plan.transport(channel, reader)
     if not channel.has_lanes or planned not in ("shared memory", "TCP"):
         return planned
-    crossings = crossings_of(plan, places, channel, reader)
+    crossings = crossings_of(plan, places, channel, reader, only)
     return " or ".join("TCP" if crosses else "shared memory" for crosses in crossings)

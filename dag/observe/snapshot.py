@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..compiler import mailbox
 from ..compiler.flow import DRIVER
 from ..compiler.mailbox import Take
-from ..compiler.plan import ChannelPlan, Plan, Read, Write
+from ..compiler.plan import ActorPlan, ChannelPlan, Plan, Read, Write
 from .latencies import Timings
 from .mailboxes import DriverReport, MailboxReport, Traffic
 from .places import Places, party_of
@@ -105,7 +105,7 @@ def channels_of(plan: Plan) -> list[ChannelPlan]:
 
 def edges_of(snapshot: Snapshot) -> Iterator[Edge]:
     driver, states = snapshot.driver, snapshot.actor_states.items()
-    ends = _ordered_ends(snapshot) if driver is None else _unordered_ends(snapshot, driver)
+    ends = _ends_by_party(snapshot)
     unseen = {party_of(snapshot.places, n) for n, state in states if state.mailbox is None}
     unseen |= snapshot.forgotten
     for channel in channels_of(snapshot.plan):
@@ -117,36 +117,47 @@ def edges_of(snapshot: Snapshot) -> Iterator[Edge]:
             yield Edge(channel, reader, writing, reading, depth, is_whole)
 
 
-def _ordered_ends(snapshot: Snapshot) -> dict[tuple[int, int], OpStats]:
-    """By channel and party."""
-    ends = {(channel, DRIVER): stats for channel, stats in snapshot.results.items()}
-    for channel in snapshot.plan.driver.inputs.values():
-        ends[channel, DRIVER] = OpStats(snapshot.submitted)
-    for party, actor in enumerate(snapshot.plan.actors, start=1):
-        if (reading := snapshot.actor_states[party].reading) is not None:
-            for operation, stats in zip(actor.operations, reading.op_stats, strict=True):
-                if isinstance(operation, (Read, Write)):
-                    ends[operation.channel, party] = stats
-    return ends
+def ends_of(snapshot: Snapshot, process: int) -> Iterator[tuple[int, OpStats]]:
+    """Each with its channel. There are none if the process could not be read."""
+    if process == DRIVER:
+        return _drivers_ends(snapshot)
+    actor = snapshot.plan.actors[party_of(snapshot.places, process) - 1]
+    return _actors_ends(actor, snapshot.actor_states[process])
 
 
-def _unordered_ends(snapshot: Snapshot, driver: DriverReport) -> dict[tuple[int, int], OpStats]:
-    """The mailbox has the counts, and the operations have the times."""
-    ends, plan = defaultdict(list), snapshot.plan
-    assert plan.driver.mailbox is not None
-    for edge, traffic in zip(plan.driver.mailbox.edges, driver.traffic, strict=True):
-        ends[edge.channel or 0, DRIVER].append(_end(traffic, 0))
-    for process, state in snapshot.actor_states.items():
-        actor = plan.actors[(party := party_of(snapshot.places, process)) - 1]
-        if actor.mailbox is None or state.mailbox is None or state.reading is None:
-            continue
-        work = list(zip(actor.operations, state.reading.op_stats, strict=True))
+def _drivers_ends(snapshot: Snapshot) -> Iterator[tuple[int, OpStats]]:
+    planned, driver = snapshot.plan.driver, snapshot.driver
+    if driver is None:
+        yield from snapshot.results.items()
+        yield from ((channel, OpStats(snapshot.submitted)) for channel in planned.inputs.values())
+        return
+    assert planned.mailbox is not None
+    for edge, traffic in zip(planned.mailbox.edges, driver.traffic, strict=True):
+        yield edge.channel or 0, _end(traffic, 0)
+
+
+def _actors_ends(actor: ActorPlan, state: ActorState) -> Iterator[tuple[int, OpStats]]:
+    """In an unordered graph the mailbox has the counts, and the operations have the times."""
+    if state.reading is None:
+        return
+    work = list(zip(actor.operations, state.reading.op_stats, strict=True))
+    if actor.mailbox is None:
+        yield from ((one.channel, stats) for one, stats in work if isinstance(one, (Read, Write)))
+    elif state.mailbox is not None:
         taking = {one.port: stats.ns for one, stats in work if isinstance(one, Take)}
         writing = {one.channel: stats.ns for one, stats in work if isinstance(one, Write)}
         for edge, traffic in zip(actor.mailbox.edges, state.mailbox.traffic, strict=True):
             if edge.channel is not None:
                 ns = writing.get(edge.channel, sum(taking.get(port, 0) for port, _ in edge.taps))
-                ends[edge.channel, party].append(_end(traffic, ns))
+                yield edge.channel, _end(traffic, ns)
+
+
+def _ends_by_party(snapshot: Snapshot) -> dict[tuple[int, int], OpStats]:
+    """By channel and party."""
+    ends = defaultdict(list)
+    for process in (DRIVER, *snapshot.actor_states):
+        for channel, stats in ends_of(snapshot, process):
+            ends[channel, party_of(snapshot.places, process)].append(stats)
     return {end: OpStats.total(parts) for end, parts in ends.items()}
 
 

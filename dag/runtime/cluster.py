@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ...channels.platform import Placement
+from ..observe.series import Metric
 from .worker.serial_actor import SerialActor
 
 
@@ -37,8 +38,21 @@ class ActorEnvironment:
         return False
 
 
+class MetricSink(Protocol):
+    """Where a driver's metrics go. No call may wait. `labels` begins with the graph's name."""
+
+    @property
+    def interval(self) -> float:
+        """The seconds between two readings of a graph."""
+
+    def add(self, metric: Metric, labels: tuple[str, ...], increase: float) -> None: ...
+
+    def set(self, metric: Metric, labels: tuple[str, ...], value: float) -> None: ...
+
+
 class Cluster(Protocol):
     environment: ActorEnvironment
+    metric_sink: MetricSink | None
 
     def inherited_settings(self) -> Mapping[str, Any]: ...
 

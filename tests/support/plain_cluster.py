@@ -129,6 +129,7 @@ class FunctionHost:
 
 class PlainCluster:
     environment = ActorEnvironment()
+    metric_sink = None
 
     def inherited_settings(self):
         return {}

@@ -139,6 +139,7 @@ int activation_cancel(Activation *self) {
     Mailbox *mailbox = self->mailbox;
     if (self->is_cancelled || !self->is_live) return 0;
     self->is_cancelled = true;
+    activation_count_cancel(self);
     for (int i = 0; mailbox->alarm && i < mailbox->peer_count; i++)
         if (mailbox->peers[i].has_blocks &&
             peer_post(mailbox, i, (Envelope){self->number, .kind = ENVELOPE_CANCEL}, (Address){0},
@@ -249,9 +250,13 @@ static PyObject *Activation_notify(Activation *self, PyObject *Py_UNUSED(none)) 
     return published(self, failed);
 }
 
-static PyObject *Activation_fail(Activation *self, PyObject *failure) {
+static PyObject *Activation_fail(Activation *self, PyObject *args) {
+    PyObject *failure;
+    int is_cancel = false;
+    if (!PyArg_ParseTuple(args, "O|p:fail", &failure, &is_cancel)) return NULL;
     if (self->failure) Py_RETURN_TRUE;
     if (!self->missing) Py_RETURN_FALSE;
+    if (is_cancel) activation_count_cancel(self);
     self->failure = Py_NewRef(failure);
     self->has_failed = true;
     notifier_interrupt(self->mailbox->notifier);
@@ -383,7 +388,7 @@ static PyMethodDef Activation_methods[] = {
     {"keep_all", METHOD(Activation_keep_all), METH_NOARGS, NULL},
     {"cancel", METHOD(Activation_cancel), METH_NOARGS, NULL},
     {"notify", METHOD(Activation_notify), METH_NOARGS, NULL},
-    {"fail", METHOD(Activation_fail), METH_O, NULL},
+    {"fail", METHOD(Activation_fail), METH_VARARGS, NULL},
     {"watch", METHOD(Activation_watch), METH_VARARGS, NULL},
     {"unwatch", METHOD(Activation_unwatch), METH_O, NULL},
     {"pin", METHOD(Activation_pin), METH_NOARGS, NULL},

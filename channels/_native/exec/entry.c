@@ -173,7 +173,7 @@ static PyObject *Entry_cancel(Entry *self, PyObject *args) {
     if (failed) return NULL;
     withdraw(self->table, self);
     self->is_cancelled = true;
-    timing_of(self->table, self->number)->has_failed = true;
+    latencies_cancel(self->table->latencies, &timing_of(self->table, self->number)->outcome);
     self->outcome = Py_NewRef(outcome);
     notifier_interrupt(arena_notifier(result_table_home(self->table)));
     Py_CLEAR(self->replies); /* may run Python code, so it comes last */

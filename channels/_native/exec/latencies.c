@@ -17,12 +17,18 @@ void latencies_begin(Latencies *self, uint64_t began_ns) {
     self->began_sum_ns += began_ns;
 }
 
-void latencies_end(Latencies *self, uint64_t began_ns, uint64_t ended_ns, bool has_succeeded) {
+void latencies_end(Latencies *self, uint64_t began_ns, uint64_t ended_ns, Outcome outcome) {
     ended_ns = Py_MAX(ended_ns, began_ns);
-    if (has_succeeded) add(self, ended_ns - began_ns);
+    if (outcome == OUTCOME_SUCCEEDED) add(self, ended_ns - began_ns);
+    self->failed += outcome == OUTCOME_FAILED;
     self->ended_sum_ns += ended_ns;
     self->period_ended_ns = Py_MAX(self->period_ended_ns, ended_ns);
     if (!--self->running) self->periods_ns += self->period_ended_ns - self->period_began_ns;
+}
+
+void latencies_cancel(Latencies *self, Outcome *outcome) {
+    self->cancelled += *outcome != OUTCOME_CANCELLED;
+    *outcome = OUTCOME_CANCELLED;
 }
 
 /* Those of the executions come first, and then those of each port's first items. */
@@ -54,8 +60,14 @@ void activation_time_change(Activation *self) {
     Latencies *latencies = latencies_at(self->mailbox, 0);
     if ((self->missing && self->is_live) || !latencies) return;
     self->is_timed = false;
-    bool has_succeeded = !(self->missing || self->has_failed || self->is_cancelled);
-    latencies_end(latencies, self->began_ns, self->arrived_ns, has_succeeded);
+    if (self->missing || self->has_failed) note_failure(&self->outcome);
+    latencies_end(latencies, self->began_ns, self->arrived_ns, self->outcome);
+}
+
+/* What is left of one that has failed is cancelled too, and that does not count. */
+void activation_count_cancel(Activation *self) {
+    Latencies *latencies = self->is_timed ? latencies_at(self->mailbox, 0) : NULL;
+    if (latencies && !self->has_failed) latencies_cancel(latencies, &self->outcome);
 }
 
 void activation_time_first_item(Activation *self, int port) {
@@ -87,8 +99,8 @@ static PyObject *Latencies_read(Latencies *self, PyObject *Py_UNUSED(none)) {
     uint64_t now = tw_now_ns();
     uint64_t running_ns = self->ended_sum_ns + self->running * now - self->began_sum_ns;
     uint64_t periods_ns = self->periods_ns + (self->running ? now - self->period_began_ns : 0);
-    return Py_BuildValue("NKKKKKK", counts, self->sum_ns, self->peak_ns, now, self->running,
-                         running_ns, periods_ns);
+    return Py_BuildValue("NKKKKKKKK", counts, self->sum_ns, self->peak_ns, now, self->running,
+                         running_ns, periods_ns, self->failed, self->cancelled);
 }
 
 static PyMethodDef Latencies_methods[] = {

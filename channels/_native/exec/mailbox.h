@@ -195,8 +195,9 @@ typedef struct Activation {
     PortState *ports;
     EdgeState *edges;
     Credit *credits;
-    uint64_t arrived_ns; /* these three are for the driver's Latencies */
+    uint64_t arrived_ns; /* these four are for the driver's Latencies */
     Py_ssize_t timed_missing;
+    Outcome outcome;
     bool is_timed;
     uint64_t *freed; /* by tap: the bytes that its port is done with */
     PyObject *watchers, *owner, *failure;

@@ -24,7 +24,7 @@ static void count_completed(ResultTable *self) {
         if (reader_at(self, i)->end.position < least) least = reader_at(self, i)->end.position;
     for (; self->completed < least; self->completed++) {
         const Timing *timing = timing_of(self, self->completed);
-        latencies_end(self->latencies, timing->began_ns, timing->arrived_ns, !timing->has_failed);
+        latencies_end(self->latencies, timing->began_ns, timing->arrived_ns, timing->outcome);
     }
 }
 
@@ -61,7 +61,7 @@ static bool record_next_reply(ResultTable *self, Py_ssize_t i) {
     Timing *timing = timing_of(self, number);
     if (timing) {
         timing->arrived_ns = Py_MAX(timing->arrived_ns, arrived_ns);
-        timing->has_failed |= is_failure(reply);
+        if (is_failure(reply)) note_failure(&timing->outcome);
     }
     Entry *entry = self->awaited[i];
     while (entry && entry->number < number) entry = entry->newer; /* received by someone else */
@@ -274,7 +274,7 @@ static PyObject *ResultTable_fail(ResultTable *self, PyObject *args) {
     unsigned long long number;
     PyObject *failure;
     if (!PyArg_ParseTuple(args, "KO:fail", &number, &failure)) return NULL;
-    if (timing_of(self, number)) timing_of(self, number)->has_failed = true;
+    if (timing_of(self, number)) note_failure(&timing_of(self, number)->outcome);
     Entry *entry = self->newest;
     while (entry && entry->number > number) entry = entry->older;
     if (!entry || entry->number != number || !Py_REFCNT(entry)) Py_RETURN_NONE;
@@ -283,6 +283,14 @@ static PyObject *ResultTable_fail(ResultTable *self, PyObject *args) {
         notifier_interrupt(arena_notifier(result_table_home(self)));
     }
     return Py_NewRef(entry);
+}
+
+static PyObject *ResultTable_count_cancel(ResultTable *self, PyObject *argument) {
+    Timing *timing = timing_of(self, PyLong_AsUnsignedLongLong(argument));
+    if (PyErr_Occurred()) return NULL;
+    if (timing && timing->outcome != OUTCOME_FAILED)
+        latencies_cancel(self->latencies, &timing->outcome);
+    Py_RETURN_NONE;
 }
 
 static PyObject *ResultTable_marker(ResultTable *self, PyObject *Py_UNUSED(none)) {
@@ -376,6 +384,7 @@ static PyMethodDef ResultTable_methods[] = {
     {"commit", METHOD(ResultTable_commit), METH_FASTCALL, NULL},
     {"drain", METHOD(ResultTable_drain), METH_NOARGS, NULL},
     {"fail", METHOD(ResultTable_fail), METH_VARARGS, NULL},
+    {"count_cancel", METHOD(ResultTable_count_cancel), METH_O, NULL},
     {"commit_plain", METHOD(ResultTable_commit_plain), METH_O, NULL},
     {"marker", METHOD(ResultTable_marker), METH_NOARGS, NULL},
     {"without_result", METHOD(ResultTable_without_result), METH_NOARGS, NULL},

@@ -44,7 +44,7 @@ typedef struct Entry {
 /* Of a request that is not complete, whether or not its entry is alive. */
 typedef struct {
     uint64_t began_ns, arrived_ns;
-    bool has_failed;
+    Outcome outcome;
 } Timing;
 
 struct ResultTable {

@@ -1,7 +1,7 @@
 """The driver's questions to its actors, over their control connections."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ class _Inquiry:
         self.sent_ns: dict[int, int] = {}
         self.answers: dict[int, Answer] = {}
         self.is_answered = Event()
+        #: For one that nobody waits for.
+        self.then: Callable[[dict[int, Answer]], None] | None = None
 
 
 class Inquiries:
@@ -57,6 +59,26 @@ class Inquiries:
             self._open.pop(number, None)
         return inquiry.answers.copy()
 
+    def ask_then(
+        self, question: list[Any], seconds: float, then: Callable[[dict[int, Answer]], None]
+    ) -> None:
+        """As `ask`, without waiting. If the connections are closed first, `then` is dropped."""
+        assert self.reactor is not None
+        number, inquiry = next(self._numbers), _Inquiry()
+        self._open[number], inquiry.then = inquiry, then
+        self.reactor.call_later(seconds, partial(self._end, number))
+        self._send(number, inquiry, question, None)
+
+    def _end(self, number: int) -> None:
+        if (inquiry := self._open.get(number)) is not None:
+            inquiry.is_answered.set()
+            if inquiry.then is not None:
+                del self._open[number]
+                inquiry.then(inquiry.answers)
+
+    def is_connected(self, party: int) -> bool:
+        return party in self._connections
+
     def _send(
         self, number: int, inquiry: _Inquiry, question: list[Any], parties: Collection[int] | None
     ) -> None:
@@ -65,22 +87,24 @@ class Inquiries:
                 inquiry.sent_ns[party] = time.monotonic_ns()
                 connection.send([protocol.ASK, number, *question])
         if not inquiry.sent_ns:
-            inquiry.is_answered.set()
+            self._end(number)
 
     def hear(self, party: int, number: int, body: list[Any]) -> None:
         now, inquiry = time.monotonic_ns(), self._open.get(number)
         if inquiry is not None:
             inquiry.answers[party] = Answer(inquiry.sent_ns.pop(party), now, body)
             if not inquiry.sent_ns:
-                inquiry.is_answered.set()
+                self._end(number)
 
     def forget(self, party: int) -> None:
         """Its connection has ended, and the graph goes on."""
-        for inquiry in self._open.copy().values():
+        for number, inquiry in self._open.copy().items():
             if inquiry.sent_ns.pop(party, None) is not None and not inquiry.sent_ns:
-                inquiry.is_answered.set()
+                self._end(number)
 
     def close(self) -> None:
         self._is_closed = True
-        for inquiry in self._open.copy().values():
+        for number, inquiry in self._open.copy().items():
             inquiry.is_answered.set()
+            if inquiry.then is not None:
+                del self._open[number]

@@ -4,7 +4,8 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 from ....channels._native._core import Latencies, Mailbox, RingReader
@@ -138,6 +139,17 @@ class Observer:
         """Of an unordered graph. It is cheap: it takes no stacks, and makes no Ray call."""
         return self._snapshot(ANSWER_SECONDS, None, False, executions)
 
+    def look_soon(self, without: Set[int], then: Callable[[Callable[[], Snapshot]], None]) -> None:
+        """As `look_at`, for the reactor's thread, which cannot wait for the answers. `then` is
+        given a function that makes the snapshot, which lacks the replicas in `without`."""
+        assemble = partial(self._assemble, self._result_table.submitted, without=without)
+        question = [protocol.STATUS, False, ()]
+        self.inquiries.ask_then(question, ANSWER_SECONDS, lambda got: then(partial(assemble, got)))
+
+    def last_look(self, without: Set[int]) -> Snapshot:
+        """Of a graph that has stopped. It asks nobody."""
+        return self._assemble(self._result_table.submitted, {}, without=without)
+
     def _about(self, execution: int | None) -> list[int]:
         if self._mailbox is None or execution is not None:
             return [] if execution is None else [execution]
@@ -194,23 +206,37 @@ class Observer:
         unordered graph whose steps are wanted."""
         if self.is_forked and self.close_reason is not None:
             raise self.close_reason.error()
-        submitted, actor_states = self._result_table.submitted, {}
-        question = [protocol.STATUS, spy_seconds is not None, about]
-        for party, answer in self.inquiries.ask(question, seconds).items():
+        submitted = self._result_table.submitted
+        answers = self.inquiries.ask([protocol.STATUS, spy_seconds is not None, about], seconds)
+        return self._assemble(submitted, answers, spy_seconds or 0, asks_other_hosts)
+
+    def _assemble(
+        self,
+        submitted: int,
+        answers: Mapping[int, Answer],
+        spy_seconds: float = 0,
+        asks_other_hosts: bool = False,
+        without: Set[int] = frozenset(),
+    ) -> Snapshot:
+        """`submitted` is from before the actors were asked."""
+        actor_states = {}
+        for party, answer in answers.items():
             now, counters, stack, elsewhere, fields = answer.body
             other = None if elsewhere is None else (elsewhere[0], elsewhere[1])
             reading, offset = Reading.parse(now, counters), _offset(answer.probe)
             mailbox = fields and MailboxReport.parse(fields)
             actor_states[party] = ActorState(reading, True, False, stack, other, offset, mailbox)
         for party, answer in self.final_counters.copy().items():
+            if party in without:
+                continue
             reading, offset = Reading.parse(*answer.body[:2]), _offset(answer.probe)
             mailbox = answer.body[3] and MailboxReport.parse(answer.body[3])
             actor_states[party] = ActorState(reading, offset_ns=offset, mailbox=mailbox)
-        places = self.places
+        places = {process: at for process, at in self.places.items() if process not in without}
         parties = [process for process in places if process != DRIVER]
         silent = {party: places[party] for party in parties if party not in actor_states}
         actor_states |= self._peek(
-            silent, asks_other_hosts and self.close_reason is None, spy_seconds or 0
+            silent, asks_other_hosts and self.close_reason is None, spy_seconds
         )
         if self.close_reason is None:
             self._result_table.drain()

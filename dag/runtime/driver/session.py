@@ -339,6 +339,7 @@ class Session:
         if entry is not None:
             self._cancel(entry, partial(exceeded, number, deadline))
         elif not self.has_lockstep:
+            self.result_table.count_cancel(number)
             self.supervisor.cancelled.append(number)
             self.supervisor.send_cancelled()
 

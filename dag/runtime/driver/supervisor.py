@@ -36,6 +36,7 @@ from .failures import Failures
 from .inquiries import Answer, Inquiries
 from .launched_work import ABORT_SECONDS, LaunchedWork
 from .losses import ARRIVAL_POLL_SECONDS, Losses
+from .metrics import MetricsReporter
 from .observer import Observer
 from .peers import Peer
 from .references import GraphReferences
@@ -101,6 +102,8 @@ class Supervisor:
         self.holds: Holds | None = None
         #: And this one, if it has replicas.
         self.roster: Roster | None = None
+        #: The graph sets this, if it publishes metrics.
+        self.metrics: MetricsReporter | None = None
         self.teardown_timeout = teardown_timeout
         #: Why new calls are refused, while accepted work is being finished.
         self.refusal = "the compiled graph has stopped"
@@ -451,6 +454,8 @@ class Supervisor:
                 self._close(CloseReason(reason, GraphClosedError))
         else:
             self._stalls.tick(submitted, completed)
+        if self.metrics is not None and self.close_reason is None:
+            self.metrics.tick()
 
     def _close(self, reason: CloseReason) -> None:
         if self.close_reason is not None:
@@ -481,6 +486,8 @@ class Supervisor:
         self._leader.close()
         self._inquiries.close()
         self.observer.close()
+        if self.metrics is not None:
+            self.metrics.close()
         if self._reactor is not None:
             self._reactor.unwatch(self._alarm)
             if self.control is not None:

@@ -13,6 +13,8 @@ class Cut:
     """Why an execution that has not failed did not finish."""
 
     error: Callable[[], BaseException]
+    #: Whether the caller, its deadline or a teardown has given it up.
+    is_cancel: bool = False
 
 
 class Until(Condition):
@@ -53,7 +55,7 @@ class Execution(ExecutionBase):
             is_first = activation.failure is None
             self.surviving = surviving if is_first else self.surviving & surviving
         try:
-            has_failed = activation.fail(failure)
+            has_failed = activation.fail(failure, type(failure) is Cut and failure.is_cancel)
         finally:  # even if Ctrl-C comes in between
             if surviving is not None:
                 activation.notify()

@@ -348,7 +348,7 @@ class UnorderedSession(Session):
 
     def expire(self, number: int, entry: Any, deadline: float) -> None:
         if entry is not None:
-            self._cut(entry, Cut(partial(exceeded, number, deadline)))
+            self._cut(entry, Cut(partial(exceeded, number, deadline), is_cancel=True))
         elif (activation := self._mailbox.find(number)) is not None:
             activation.cancel()
 

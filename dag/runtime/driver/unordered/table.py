@@ -236,7 +236,7 @@ class ExecutionTable(Condition):
 
 
 def cancelled(why: str) -> Cut:
-    return Cut(lambda: TaskCancelledError(error_message=why))
+    return Cut(lambda: TaskCancelledError(error_message=why), is_cancel=True)
 
 
 _STOPPED = cancelled("The execution was cancelled, as its graph was stopped in mid-stream.")
