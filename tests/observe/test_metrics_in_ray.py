@@ -49,7 +49,7 @@ def test_the_docs_list_every_metric():
 
 _SCRAPING = """
 from examples import local_ray
-import sys, time, urllib.request
+import pathlib, time, urllib.request
 import psutil, ray
 from prometheus_client.parser import text_string_to_metric_families
 from tensorwire.dag import InputNode, batched
@@ -65,6 +65,9 @@ listening = eventually(lambda: [
 ])
 assert listening == ["127.0.0.1"], listening
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# A recent Ray makes itself a token, in the temporary home that local_ray has given it.
+if (token := pathlib.Path("~/.ray/auth_token").expanduser()).exists():
+    direct.addheaders = [("Authorization", f"Bearer {token.read_text().strip()}")]
 
 
 def scrape(name, kind, graph=LABEL, **labels):

@@ -30,7 +30,14 @@ static void count_completed(ResultTable *self) {
 
 static bool is_failure(PyObject *reply) {
     if (PyBytes_CheckExact(reply)) return PyBytes_AS_STRING(reply)[0] == FAILURE_TAG;
-    return !PyList_Check(reply);
+    if (!PyList_Check(reply)) return true;
+    if (PyList_GET_SIZE(reply) != 1) return false;
+    Py_buffer frame; /* a long report comes as one frame */
+    if (PyObject_GetBuffer(PyList_GET_ITEM(reply, 0), &frame, PyBUF_SIMPLE))
+        return PyErr_Clear(), false;
+    bool has_tag = frame.len && *(const char *)frame.buf == FAILURE_TAG;
+    PyBuffer_Release(&frame);
+    return has_tag;
 }
 
 static int make_room_for_timing(ResultTable *self) {
