@@ -776,6 +776,10 @@ def unfetched_finalizer(report: Callable[[Any], object], /) -> Callable[[Any], o
     """A `__del__` for a tracked type, which runs no Python code. It reports the first frame of a
     message whose `references` is None."""
 
+def memfd_create(name: str, /) -> int:
+    """As in `os`, which has neither this nor the next in conda's Pythons. Closed on exec."""
+
+def pidfd_open(pid: int, /) -> int: ...
 def dump_plain(value: object, /) -> bytes | None:
     """A pickle that fits in a slot, for a small value of built-in types; otherwise None."""
 

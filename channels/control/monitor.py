@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
+from .._native._core import pidfd_open
 from .descriptors import Descriptor
 from .reactor import Reactor
 
@@ -17,8 +18,8 @@ _Peer = TypeVar("_Peer", bound=Hashable)
 def open_process(pid: int) -> Descriptor | None:
     """A pidfd. None if there is no such process in this PID namespace, or no pidfd here."""
     try:
-        return Descriptor.opened(os.pidfd_open, pid)
-    except (OSError, AttributeError):
+        return Descriptor.opened(pidfd_open, pid)
+    except OSError:
         return None
 
 

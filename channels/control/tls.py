@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from .._native._core import memfd_create
 from .descriptors import Descriptor, not_inherited
 
 OPT_IN = "TENSORWIRE_ALLOW_UNENCRYPTED"
@@ -105,7 +106,7 @@ class _MemoryProbe:
     _shared: "weakref.ref[_MemoryProbe] | None" = None
 
     def __init__(self) -> None:
-        self._sink = Descriptor.opened(os.memfd_create, "memory-probe")
+        self._sink = Descriptor.opened(memfd_create, "memory-probe")
 
     @classmethod
     def shared(cls) -> "_MemoryProbe":

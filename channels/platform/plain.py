@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from .._native._core import pidfd_open
 from .error_types import ChannelError
 
 
@@ -56,8 +57,8 @@ def has_exited(pid: int, space: int, seconds: float) -> bool:
     if space != pid_space():
         return False
     try:
-        process = os.pidfd_open(pid)
-    except (OSError, AttributeError) as error:
+        process = pidfd_open(pid)
+    except OSError as error:
         return isinstance(error, ProcessLookupError)
     try:
         poll = select.poll()

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgpack
 
+from .._native._core import memfd_create
 from ..closing import CloseReason
 from ..control.descriptors import Descriptor
 from ..control.rendezvous import LeaderAddress, NetworkConfig, connect
@@ -105,7 +106,7 @@ class Origin:
         """For the creator, on the reactor's thread."""
         with suppress(OSError):  # a later process then gets a less exact error
             if not _endings or os.fstat(_endings[-1].fileno()).st_size >= _ENDINGS_BYTES:
-                _endings.append(Descriptor.opened(os.memfd_create, _ENDINGS))
+                _endings.append(Descriptor.opened(memfd_create, _ENDINGS))
             os.write(_endings[-1].fileno(), msgpack.packb([self.name, *reason.to_wire()]))
 
     def _read_ending(self, role: str) -> CloseReason:

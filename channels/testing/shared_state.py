@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from .._native._core import memfd_create
 from . import gpus, streams
 from .streams import Clock, MockStream
 
@@ -38,7 +39,7 @@ class SharedFile:
     @classmethod
     def create(cls, size: int) -> "SharedFile":
         token = os.urandom(16).hex()
-        descriptor = os.memfd_create(f"{_NAME}-{token}")
+        descriptor = memfd_create(f"{_NAME}-{token}")
         os.ftruncate(descriptor, size)
         gpu = gpus.ids[gpus.current.index]
         return cls(descriptor, HANDLE.pack(os.getpid(), descriptor, gpu, size, token.encode()))

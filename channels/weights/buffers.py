@@ -16,6 +16,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from .._native._core import memfd_create
 from ..control.descriptors import Descriptor, naming_limits
 from ..finalizers import on_collection
 from ..transport.shm import memory
@@ -43,7 +44,7 @@ class Buffer:
     @classmethod
     def new(cls) -> "Buffer":
         name = secrets.token_hex(8)
-        return cls(name, Descriptor.opened(os.memfd_create, _PREFIX + name))
+        return cls(name, Descriptor.opened(memfd_create, _PREFIX + name))
 
     @classmethod
     def open(cls, name: str, pid: int, fd: int) -> "Buffer":

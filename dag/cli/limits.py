@@ -1,5 +1,6 @@
 """Checks of the kernel, shared memory and this process's limits."""
 
+import ctypes
 import mmap
 import os
 import platform
@@ -17,22 +18,31 @@ _AMPLE_MEMORY = 1 << 30
 _AMPLE_MAPPINGS = 65_530
 #: Enough for a small graph beside Ray, and for one of 1,000 actors.
 _LEAST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 256, 8192
+_SYS_PIDFD_OPEN = 434
+
+
+def _opened(function: str, *arguments: object) -> int:
+    """Through libc: `os` lacks these calls in conda's Pythons, and the core has its own check."""
+    fd: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def kernel() -> Finding:
     name = f"{platform.system()} {platform.release()} on {platform.machine()}"
     try:
-        os.close(os.pidfd_open(os.getpid()))
-    except (AttributeError, OSError):
+        os.close(_opened("syscall", _SYS_PIDFD_OPEN, os.getpid(), 0))
+    except OSError:
         return warning(
             f"{name}, without pidfd_open, so a peer's death may be noticed late",
-            "Use Linux 5.3 or later, a Python built for it, and a sandbox that allows the call.",
+            "Use Linux 5.3 or later, and a sandbox that allows the call.",
         )
     return ok(name, version=platform.release())
 
 
 def memfd() -> Finding:
-    with open(os.memfd_create("doctor"), "r+b", buffering=0) as file:
+    with open(_opened("memfd_create", b"doctor", 0), "r+b", buffering=0) as file:
         file.truncate(mmap.PAGESIZE)
         with mmap.mmap(file.fileno(), 0) as mapping:
             mapping[0] = 1

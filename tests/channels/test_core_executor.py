@@ -21,7 +21,7 @@ TOKEN = 2**63 + 5
 
 @pytest.fixture
 def fd():
-    fd = os.memfd_create(COUNTERS_NAME)
+    fd = _core.memfd_create(COUNTERS_NAME)
     yield fd
     os.close(fd)
 
@@ -254,7 +254,7 @@ def test_closing_cancels_a_wait_and_unlocks_only_a_communicator(fd, lock):
         finish(waiting)
     lock.release()
     for modes in (b"sl", b"cl"):
-        executor = guarded(fd := os.memfd_create(COUNTERS_NAME), lock, modes)
+        executor = guarded(fd := _core.memfd_create(COUNTERS_NAME), lock, modes)
         os.close(fd)
         with pytest.raises(_core.RingClosed):
             executor.run((close, pytest.fail), executor)

@@ -82,7 +82,7 @@ class Pair(ExitStack):
             _core.taking(actor, 1, load, 0, _raise),
             _core.putting(actor, 2, pickle.dumps, 0, _raise),
         )
-        self.callback(os.close, counters := os.memfd_create("counters"))
+        self.callback(os.close, counters := _core.memfd_create("counters"))
         executor = _core.Executor(counters, 1, [None] * len(actions))
         actor.attach(executor, actions)
         for part in (executor, actor, self.driver):

@@ -188,6 +188,8 @@ int fast_path_give_back(FastPath *path, bool has_input, bool may_run_python);
 /* descriptor.c */
 extern PyTypeObject Descriptor_Type;
 void descriptors_drop_after_fork(void);
+PyObject *call_memfd_create(PyObject *module, PyObject *args);
+PyObject *call_pidfd_open(PyObject *module, PyObject *args);
 
 /* arena.c */
 Notifier *arena_notifier(const Arena *arena);

@@ -46,6 +46,8 @@ static PyMethodDef functions[] = {
     {"copy_parts", METHOD(copy_parts), METH_VARARGS, NULL},
     {"copy_arrays", copy_arrays, METH_O, NULL},
     {"native_reducer", native_reducer, METH_O, NULL},
+    {"memfd_create", call_memfd_create, METH_VARARGS, NULL},
+    {"pidfd_open", call_pidfd_open, METH_VARARGS, NULL},
     {"before_fork", before_fork, METH_NOARGS, NULL},
     {"after_fork_in_parent", after_fork_in_parent, METH_NOARGS, NULL},
     {"after_fork_in_child", after_fork_in_child, METH_NOARGS, NULL},

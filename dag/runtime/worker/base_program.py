@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
-from ....channels._native._core import Executor, Latch, RingReader
+from ....channels._native._core import Executor, Latch, RingReader, memfd_create
 from ....channels.codec import Failure
 from ....channels.control.descriptors import Descriptor
 from ....channels.executions import LocalGraph
@@ -121,7 +121,7 @@ class BaseProgram(ABC):
 
     def _open_executor(self, readers: list[RingReader | None]) -> None:
         """`readers` has the ring that each operation reads, if any."""
-        self._counter_fd = Descriptor.opened(os.memfd_create, COUNTERS_NAME, os.MFD_CLOEXEC)
+        self._counter_fd = Descriptor.opened(memfd_create, COUNTERS_NAME)
         self.counter_file = CounterFile(
             os.getpid(), self._counter_fd.fileno(), secrets.randbits(63)
         )
