@@ -97,3 +97,5 @@ $(VENV)/.core: setup.py $(CORE) | $(BIN)/python
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info channels/_native/*.so
+
+include .ci/wheels.mk .ci/arm.mk

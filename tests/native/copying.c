@@ -95,7 +95,8 @@ int main(void) {
     pthread_join(other, NULL);
     assert(helped);
 
-#ifndef __SANITIZE_THREAD__ /* which lets no child of several threads start one */
+/* Neither ThreadSanitizer nor qemu lets a child of several threads start one. */
+#if !defined(__SANITIZE_THREAD__) && !defined(EMULATED)
     int status;
     if (!fork()) {
         helped = 0;

@@ -223,6 +223,8 @@ int main(int argc, char **argv) {
                              &(tw_ring_shape){CAPACITY, READERS, (uint32_t[]){1, 2, 3}});
     tw_arena arena;
     CHECK(fd >= 0 && !tw_arena_open(&arena, fd, TW_WRITER));
+    /* With larger pages than its host's, qemu maps nothing beyond the end of a file. */
+    CHECK(!ftruncate(fd, SPAN));
     CHECK((file = mmap(NULL, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED);
     for (int member = 0; member <= READERS; member++)
         CHECK((notifiers[member] = eventfd(0, 0)) >= 0);
