@@ -12,7 +12,7 @@ from ...channels.arguments import FOREVER, check_count
 
 _MARK = "__tensorwire_batching__"
 #: What a new function object does not get from its code.
-_ATTRIBUTES = ("__module__", "__qualname__", "__doc__", "__annotations__", "__kwdefaults__")
+_ATTRIBUTES = ("__module__", "__qualname__", "__doc__", "__kwdefaults__")
 #: A larger one, such as `sys.maxsize`, means the same. Limits are multiples of it.
 _MAX_SIZE = 2**48
 
@@ -74,7 +74,9 @@ def _copy(function: FunctionType) -> FunctionType:
     """The original may be in use unbatched. A wrapper would hide whether it is async."""
     own = function.__code__, function.__globals__, function.__name__, function.__defaults__
     copy = FunctionType(*own, function.__closure__)
-    for name in _ATTRIBUTES:
+    # From Python 3.14, reading the annotations evaluates them, and their names may not exist yet.
+    annotations = "__annotate__" if getattr(function, "__annotate__", None) else "__annotations__"
+    for name in (*_ATTRIBUTES, annotations):
         setattr(copy, name, getattr(function, name))
     vars(copy).update(vars(function))
     return copy

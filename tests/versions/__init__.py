@@ -1,0 +1,1 @@
+"""A short suite on each Python, with the oldest to the newest Ray, torch and NumPy."""
