@@ -5,14 +5,13 @@ CORE := $(wildcard channels/_native/*/*.[ch])
 WORKERS ?= 2
 # Whole files, in order, so that a worker builds a module's or a folder's fixtures once.
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
-OLDEST_RAY := build/oldest-ray
 STAGE := build/gpu
 # Importing the benchmarks changes HOME, under which are the user's packages and CuPy's kernels.
 STAGED := TENSORWIRE_TEST_GPU=real PYTHONPATH=$(CURDIR)/$(STAGE):$(CURDIR) \
 	PYTHONUSERBASE="$${PYTHONUSERBASE:-$$HOME/.local}" \
 	CUPY_CACHE_DIR="$${CUPY_CACHE_DIR:-$$HOME/.cupy/kernel_cache}"
 
-.PHONY: demo test test-long test-oldest-ray test-one-gpu test-gpu lint bench bench-gpu \
+.PHONY: demo test test-long test-versions test-one-gpu test-gpu lint bench bench-gpu \
 	bench-nccl-overhead chaos soak fuzz clean $(STAGE)
 
 demo: $(VENV)/.demo $(VENV)/.core
@@ -24,19 +23,12 @@ test: $(VENV)/.dev $(VENV)/.core
 test-long: $(VENV)/.dev $(VENV)/.core
 	$(PYTEST) -m long $(ARGS)
 ifeq ($(ARGS),)
-	$(MAKE) test-one-gpu test-oldest-ray
+	$(MAKE) test-one-gpu test-versions
 endif
 
-test-oldest-ray: $(VENV)/.dev $(VENV)/.core $(OLDEST_RAY)/.installed
-	PYTHONPATH=$(CURDIR)/$(OLDEST_RAY) $(BIN)/python -m pytest -m "" \
-		$(or $(ARGS),$$(grep ^tests/ tests/oldest_ray.txt))
-
-# Only Ray itself, which goes in front of the environment's. pyproject.toml gives the release.
-$(OLDEST_RAY)/.installed: pyproject.toml | $(BIN)/python
-	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) \
-		"ray==$$(sed -n 's/.*"ray>=\([0-9.]*\).*/\1/p' $<)"
-	@touch $@
+# It installs five environments from conda-forge and PyPI in build/versions, about 8 GB in all.
+test-versions:
+	$(PYTHON) -m tests.versions $(ARGS)
 
 # What test-gpu does on a machine with one GPU, on a simulated one.
 test-one-gpu: $(VENV)/.dev $(VENV)/.core

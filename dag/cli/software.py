@@ -17,6 +17,7 @@ from .findings import Finding, failed, ok, warning
 INSTALL = "Install tensorwire with pip, in the Python that runs here."
 REBUILD = "Reinstall tensorwire with this Python. Building it needs a C compiler and Python.h."
 _OLDEST_NUMPY = (1, 25)
+_RAY_CHECK = "platform/ray_versions.py"
 
 
 def reinstall(name: str) -> str:
@@ -80,12 +81,12 @@ def ray() -> Finding:
     if not folder_of("ray"):
         return failed("not installed", "Run `pip install ray`.")
     version = import_module("ray").__version__
-    if (ours := folder_of("tensorwire.dag")) and (ours / "compat/versions.py").exists():
+    if (ours := folder_of("tensorwire.channels")) and (ours / _RAY_CHECK).exists():
         try:
-            names_in("tensorwire.dag", "compat/versions.py")["check_ray_version"](version)
+            names_in("tensorwire.channels", _RAY_CHECK)["check_ray"]()
         except ImportError as error:
-            advice = f"{str(error).rpartition('; ')[2].capitalize()}."
-            return failed(f"{version} is not supported", advice, version=version)
+            problem, _, advice = str(error).rpartition("; ")
+            return failed(problem, f"{advice[:1].upper()}{advice[1:]}.", version=version)
     return ok(version, version=version)
 
 

@@ -20,6 +20,7 @@ import ray
 from tensorwire.cli.import_hook import after_import
 
 from ...channels import Communicator
+from ...channels.platform.ray_versions import check_ray
 from ..nodes import ClassMethodNode, ClassNode, DAGNode, FunctionNode, MultiOutputNode, collectives
 from ..nodes.base import Adopters, bind_counter, check_not_hidden
 from ..nodes.batching import batching_of
@@ -30,7 +31,6 @@ from ..nodes.signatures import check_arguments, check_method_options
 from ..nodes.steps import BIND_INDEX_KEY, PARENT_CLASS_NODE_KEY, UnboundMethod
 from ..runtime.driver.stopping import stop_all
 from . import adopt
-from .versions import check_ray_version
 
 #: The modules of `ray.dag` in which Ray still has a node class of its own.
 _rays_modules: set[str] = set()
@@ -248,8 +248,8 @@ def _import_rays_engine() -> None:
 
 
 def hook_ray() -> None:
-    check_ray_version(ray.__version__)
     _import_rays_engine()
+    check_ray()
     adopt.register()
     _hook_constructor("function_node", FunctionNode)
     _hook_constructor("class_node", ClassNode)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tensorwire.dag.compat.versions import check_ray_version
 from tests.dag.helpers import repeat
 from tests.support import scripts
 
@@ -320,11 +319,3 @@ def test_ray_may_delete_its_engine(ray, tmp_path, ray_without_engine, monkeypatc
     """
     program = scripts.write(tmp_path, joining, before_install, RAY_PROGRAM)
     assert "__main__ []" in scripts.run(program)
-
-
-def test_a_ray_outside_the_supported_range_is_refused():
-    for version in ("2.50.0", "2.61.0", "2.100.1rc0", "3.0.0.dev0"):
-        check_ray_version(version)
-    for version in ("2.49.2", "1.13.0", "3.0.0"):
-        with pytest.raises(ImportError, match=rf"Ray {version}; install .*ray>=2\.50,<3"):
-            check_ray_version(version)
