@@ -17,6 +17,7 @@ from .errors import (
     CapacityExceededError,
     CompileError,
     DeadlineExceededError,
+    ResourcesHeldError,
     ResultTimeoutError,
     SubmitTimeoutError,
 )
@@ -107,6 +108,7 @@ __all__ = [
     "PoolStats",
     "ReplicaStats",
     "Replicas",
+    "ResourcesHeldError",
     "ResultTimeoutError",
     "StepStats",
     "StepStatus",

@@ -1,7 +1,8 @@
 """The errors that are the graph layer's own."""
 
 import copy
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from ..channels import ChannelBrokenError, ChannelClosedError, ChannelTimeoutError
 from ..channels.platform.error_types import CapacityExceededError
@@ -11,6 +12,7 @@ __all__ = [
     "CapacityExceededError",
     "CompileError",
     "DeadlineExceededError",
+    "ResourcesHeldError",
     "ResultTimeoutError",
     "SubmitTimeoutError",
 ]
@@ -18,6 +20,21 @@ __all__ = [
 
 class CompileError(ValueError):
     """The graph cannot be compiled. The message names the step and the fix."""
+
+
+class ResourcesHeldError(CompileError):
+    """The graph's actors cannot start while other graphs of this process hold their resources."""
+
+    #: Weak references, since a notebook keeps its last error.
+    _graphs: Sequence[Callable[[], Any]] = ()
+
+    @property
+    def graphs(self) -> list[Any]:
+        """Those other graphs."""
+        return [graph for reference in self._graphs if (graph := reference()) is not None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
 
 
 class ActorUnusableError(ChannelBrokenError):

@@ -74,6 +74,8 @@ class CompiledDAG:
     Where no default is given, there is no time-out and no limit.
     """
 
+    _is_compiled = False
+
     def __init__(self, output: DAGNode, /, *args: Any, **options: Any) -> None:
         self._start(output, name_options(args, options), None)
 
@@ -87,9 +89,9 @@ class CompiledDAG:
     @classmethod
     async def _compile_async(cls, output: DAGNode, /, *args: Any, **options: Any) -> "CompiledDAG":
         from .compat.calls import prepare_to_compile_in_thread
-        from .compat.cluster import RayCluster
 
-        graph, cluster, options = cls.__new__(cls), RayCluster(), name_options(args, options)
+        graph, options = cls.__new__(cls), name_options(args, options)
+        cluster = graph._ray_cluster(is_awaited=True)
         prepare_to_compile_in_thread()
         started = threads.start("compile", partial(graph._start, output, options, cluster))
         try:
@@ -98,6 +100,15 @@ class CompiledDAG:
             threads.start("teardown", partial(graph._abandon, started, cluster))
             raise
         return graph
+
+    def _ray_cluster(self, is_awaited: bool) -> Cluster:
+        from .compat.cluster import RayCluster
+        from .compat.holders import HolderWatch
+
+        return RayCluster(HolderWatch(self, is_awaited))
+
+    def _held_actors(self) -> list[Any]:
+        return [] if self._was_torn_down else self._launcher.actors()
 
     def _abandon(self, started: "Future[None]", cluster: Cluster) -> None:
         cluster.release(())  # so that it gives up on an actor that does not answer
@@ -113,9 +124,7 @@ class CompiledDAG:
         communicator = options.get("default_communicator", "create")
         flow, bindings = trace(node, also, communicator, options.get("ordered"))
         if cluster is None:
-            from .compat.cluster import RayCluster
-
-            cluster = RayCluster()
+            cluster = self._ray_cluster(is_awaited=False)
         self._settings = Settings.resolve(
             options, cluster.inherited_settings(), flow.default_name()
         )
@@ -132,6 +141,7 @@ class CompiledDAG:
             self._attach(self._session)
             self._includes_driver = self._launcher.includes_driver
             self._processes = self._launcher.processes()
+            self._is_compiled = True
         except BaseException:
             self._launcher.close("the graph failed to start")
             self._launcher.release(kill_actors=False)

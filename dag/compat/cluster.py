@@ -27,6 +27,7 @@ from ..runtime.worker.serial_actor import SerialActor
 from ..runtime.worker.stacks import loop_threads
 from .adopt import assigned_on_rays_context
 from .calls import serial_actor
+from .holders import HolderWatch
 from .hooks import Policy
 from .metrics import RAY_METRICS
 from .uncompiled import evaluate
@@ -117,7 +118,8 @@ class AsyncFunctionHost:
 
 
 class RayCluster:
-    def __init__(self) -> None:
+    def __init__(self, holders: HolderWatch) -> None:
+        self._holders = holders
         self.environment: ActorEnvironment = RayEnvironment()
         self.metric_sink: MetricSink | None = RAY_METRICS
         self._connection: object = None
@@ -174,8 +176,17 @@ class RayCluster:
                     pending[actor.__ray_call__.remote(function, *args)] = index
                     time.sleep(_SLICE_SECONDS)
             if names := dict.fromkeys(calls[index][1] for index in pending.values()):
-                wait.seconds_left(f"the actor {', '.join(names)}, {_WHY_SILENT}")
+                self._check_still_wanted()
+                self._holders.check()
+                self._go_on_waiting(wait, f"the actor {', '.join(names)}")
         return results
+
+    def _go_on_waiting(self, wait: SlowWait, awaited: str) -> None:
+        if wait.take_warning():
+            shortage = self._holders.describe()
+            why = f": {shortage}" if shortage else f", {_WHY_SILENT}"
+            _logger.warning("A graph has waited %.0f s for %s%s.", wait.waited, awaited, why)
+        wait.seconds_left(f"{awaited}, {_WHY_SILENT}")
 
     def call_beside(
         self, function: Callable[..., Any], calls: Sequence[tuple[Placement, tuple[Any, ...]]]

@@ -238,6 +238,9 @@ class Launcher:
         pairs = ((actor, self._placements[party]) for party, actor in self._actors.copy().items())
         return {self._cluster.identify(actor): (at.machine, at.pid) for actor, at in pairs}
 
+    def actors(self) -> list[Any]:
+        return [*self._actors.values(), *(actor for own in self._replicas for actor in own)]
+
     def actors_with(self, ids: Iterable[str]) -> list[Any]:
         by_id = {self._cluster.identify(actor): actor for actor in self._actors.values()}
         return [by_id[one] for one in ids if one in by_id]
@@ -249,8 +252,7 @@ class Launcher:
 
     def release(self, kill_actors: bool) -> None:
         """Let go of the actors, for good."""
-        actors = [*self._actors.values(), *(actor for own in self._replicas for actor in own)]
-        self._cluster.release(actors if kill_actors else ())
+        self._cluster.release(self.actors() if kill_actors else ())
         self._bindings, self._actors, self._bundles = Bindings(), {}, []
         self._replicas, self._scaler = [], None
 

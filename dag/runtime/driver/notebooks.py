@@ -1,0 +1,36 @@
+"""What a notebook, or another interactive session, knows and keeps of its user's code."""
+
+import sys
+import traceback
+from contextlib import suppress
+
+from ....channels.imported import imported
+
+
+def running_cell() -> str | None:
+    """Such as "Cell In[3], line 5", as in IPython's tracebacks. None if the caller is in none."""
+    shell = ipython.get_ipython() if (ipython := imported("IPython")) else None
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)
+    for frame, line in reversed(list(traceback.walk_stack(sys._getframe()))):
+        if name := name_of(frame.f_code.co_filename):
+            return f"{' '.join(name)}, line {line}"
+    return None
+
+
+def variable_of(value: object) -> str | None:
+    """A global of the user's that has this value. IPython's own, such as `_3`, come last."""
+    variables = getattr(sys.modules.get("__main__"), "__dict__", {}).copy()
+    names = [name for name, held in variables.items() if held is value and name.strip("_")]
+    return min(names, key=lambda name: name.startswith("_"), default=None)
+
+
+def clear_last_traceback(through_module: str) -> None:
+    """A session keeps its last traceback, with every local variable of its functions. This drops
+    those variables, if the exception came through that module."""
+    last = getattr(sys, "last_traceback", None)
+    frames = [frame for frame, _ in traceback.walk_tb(last)]
+    if any(frame.f_globals.get("__name__") == through_module for frame in frames):
+        for frame in frames:
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
+                frame.f_locals  # noqa: B018 (before Python 3.13, this refreshes a copy of them)
