@@ -1,11 +1,14 @@
 """The process that Ray takes for a worker. It lives as long as the forked worker does."""
 
+import ctypes
 import marshal
 import os
 import select
 import signal
 import socket
 import sys
+
+SYS_PIDFD_OPEN = 434
 
 
 def ask_for_a_worker(server, address):
@@ -23,10 +26,9 @@ def main():
     with socket.socket(socket.AF_UNIX) as server:
         if os.environ.get("FRESH_RAY_WORKERS") or not (pid := ask_for_a_worker(server, address)):
             os.execv(sys.executable, [sys.executable, script, *sys.argv[1:]])
-        try:
-            select.select([os.pidfd_open(pid)], [], [])
-        except ProcessLookupError:
-            return
+        # conda's Pythons lack os.pidfd_open. It fails if the worker has already ended.
+        if (worker := ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)) >= 0:
+            select.select([worker], [], [])
 
 
 main()
