@@ -184,7 +184,8 @@ def test_a_turn_is_not_progress_for_the_teardown_timeout(source, new_feed, caplo
     graph.teardown()
     with pytest.raises(STOPPED):
         ref.get(0)
-    assert feed.is_closed and caplog.messages
+    eventually(lambda: feed.is_closed)  # teardown waits for it only a second
+    assert caplog.messages
 
 
 EXITING = """
