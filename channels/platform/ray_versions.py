@@ -157,6 +157,7 @@ def _has(owner: Any, name: str) -> bool:
 def _names_in(member: Any) -> Iterator[tuple[str, ...]]:
     if isinstance(member, CodeType):
         yield member.co_names
+        yield tuple(name for name in member.co_varnames if name.startswith("_"))
         for inner in member.co_consts:
             yield from _names_in(inner)
     elif isinstance(member, FunctionType):

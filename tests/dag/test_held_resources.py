@@ -108,7 +108,7 @@ def test_with_an_autoscaler_it_waits_and_the_warning_names_the_holders(
     monkeypatch.setattr(cluster, "FIRST_WARNING_SECONDS", 0.2)
     ray.get((idle := spawn(**ONE)).echo.remote(0))
     with through(spawn(**ONE)).compile(name="old"), ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: (eventually(lambda: caplog.text), ray.kill(idle)))
+        pool.submit(lambda: (eventually(lambda: "holds" in caplog.text), ray.kill(idle)))
         through(spawn(**ONE)).compile().teardown()
     assert re.search(
         r"for the actor Worker: the new actors \(1 Worker\) need 1 widget, but the graph 'old', "

@@ -11,7 +11,8 @@ def running_cell() -> str | None:
     """Such as "Cell In[3], line 5", as in IPython's tracebacks. None if the caller is in none."""
     shell = ipython.get_ipython() if (ipython := imported("IPython")) else None
     name_of = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)
-    for frame, line in reversed(list(traceback.walk_stack(sys._getframe()))):
+    # Not its own frame, which would then hold itself and so the actors of its callers.
+    for frame, line in reversed(list(traceback.walk_stack(sys._getframe(1)))):
         if name := name_of(frame.f_code.co_filename):
             return f"{' '.join(name)}, line {line}"
     return None

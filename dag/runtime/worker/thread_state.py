@@ -10,10 +10,14 @@ from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from ....channels.imported import imported
 from . import cupy_state, torch_state
 
 _ABSENT = object()
+#: NumPy 2 keeps its error state in a context variable.
+_HAS_NUMPY_1 = np.__version__.startswith("1.")
 
 
 class ThreadState:
@@ -23,6 +27,7 @@ class ThreadState:
         self.variables = contextvars.copy_context()
         self.locals = {id(local): (local, _shareable(local)) for local in _locals_of(instance)}
         self.cpus = os.sched_getaffinity(0)
+        self.numpy_errors: Any = np.geterr() if _HAS_NUMPY_1 else None
         torch = imported("torch")
         self.torch = {} if torch is None else torch_state.read(torch)
         cupy = imported("cupy")
@@ -60,14 +65,17 @@ class ThreadFollower(ExitStack):
                     vars(local).pop(name, None)
                 else:
                     vars(local)[name] = value
-        # A thread begins with its creator's, which may have changed since.
-        if state.cpus != (last.cpus if last else os.sched_getaffinity(0)):
-            os.sched_setaffinity(0, state.cpus)
+        if state.numpy_errors != (last.numpy_errors if last else None):
+            np.seterr(**state.numpy_errors)
         if state.torch:
             before = last.torch if last else {}
             torch_state.follow(imported("torch"), before, state.torch, self._inference_mode)
         if state.cupy:
             cupy_state.follow(imported("cupy"), last.cupy if last else None, state.cupy)
+        # A thread begins with its creator's, which may have changed since. It comes after torch,
+        # because LLVM's OpenMP resets it when it first meets a thread.
+        if state.cpus != (last.cpus if last else os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, state.cpus)
 
 
 def _shareable(local: threading.local) -> dict[str, Any]:
