@@ -85,7 +85,8 @@ def test_dtypes(dtype):
         assert_arrives(sent)
         assert_arrives(read_only(sent[::-2]))
     arrived = through(sent).dtype
-    assert (arrived.char, arrived.metadata) == (sent.dtype.char, sent.dtype.metadata)
+    assert arrived.char == sent.dtype.char
+    assert (arrived.metadata or None) == sent.dtype.metadata  # NumPy 1 unpickles a date with {}
     assert arrived.isalignedstruct == sent.dtype.isalignedstruct
 
 

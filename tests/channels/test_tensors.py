@@ -332,6 +332,8 @@ def test_quantized(size):
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_nested(layout, requires_grad, size):
+    if layout is torch.jagged and requires_grad and torch.__version__ < "2.5":
+        pytest.skip("torch's own pickle drops the flag")
     parts = [numbers(size).view(-1, 2), numbers(6).view(-1, 2)]
     sent = torch.nested.nested_tensor(parts, layout=layout, requires_grad=requires_grad)
     for received in arrivals(sent):

@@ -1,5 +1,6 @@
 """The tutorial, and cells that are run again, in a real Jupyter kernel."""
 
+import asyncio
 import re
 
 import pytest
@@ -50,6 +51,7 @@ def run(tmp_path, monkeypatch):
     """Runs a cell, and returns what it printed. The kernel's sockets are files."""
     from jupyter_client import KernelManager
     from jupyter_client.kernelspec import KernelSpecManager
+    from jupyter_core.utils import ensure_event_loop
     from zmq import Context
 
     monkeypatch.chdir(tmp_path)
@@ -81,6 +83,8 @@ def run(tmp_path, monkeypatch):
         finally:
             client.stop_channels()
             manager.shutdown_kernel()
+            ensure_event_loop().close()  # the client's own
+            asyncio.set_event_loop(None)
 
 
 def test_the_tutorial_prints_what_it_shows(run):

@@ -93,6 +93,7 @@ def _publish_from_fsdp(_, channel, shape):
     channel.publish(model.state_dict(), rank=dist.get_rank())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
 @pytest.mark.parametrize("shape", [(2, 1), pytest.param((2, 2), marks=pytest.mark.long)], ids=str)
 def test_fsdp_publishes_its_state_dict_as_it_is(new_channel, new_process, tmp_path, shape):
     channel, served = new_channel(shape[0] * shape[1]), _mlp(1)

@@ -16,7 +16,8 @@ def start(name: str, call: Callable[[], _T]) -> "Future[_T]":
     future: Future[_T] = Future()
     future.set_running_or_notify_cancel()
 
-    def run() -> None:
+    # Not in its closure, which a notebook's last traceback would keep, with the graph's actors.
+    def run(call: Callable[[], _T]) -> None:
         try:
             future.set_result(call())
         except BaseException as error:
@@ -24,7 +25,7 @@ def start(name: str, call: Callable[[], _T]) -> "Future[_T]":
 
     context = contextvars.copy_context()
     threading.Thread(
-        target=context.run, args=(run,), name=f"tensorwire-{name}", daemon=True
+        target=context.run, args=(run, call), name=f"tensorwire-{name}", daemon=True
     ).start()
     return future
 

@@ -10,14 +10,10 @@ from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from ....channels.imported import imported
 from . import cupy_state, torch_state
 
 _ABSENT = object()
-#: NumPy 2 keeps its error state in a context variable.
-_HAS_NUMPY_1 = np.__version__.startswith("1.")
 
 
 class ThreadState:
@@ -27,7 +23,8 @@ class ThreadState:
         self.variables = contextvars.copy_context()
         self.locals = {id(local): (local, _shareable(local)) for local in _locals_of(instance)}
         self.cpus = os.sched_getaffinity(0)
-        self.numpy_errors: Any = np.geterr() if _HAS_NUMPY_1 else None
+        numpy = imported("numpy")  # from release 2, its error state is a context variable
+        self.numpy_errors = numpy.geterr() if numpy and numpy.__version__[:2] == "1." else {}
         torch = imported("torch")
         self.torch = {} if torch is None else torch_state.read(torch)
         cupy = imported("cupy")
@@ -65,8 +62,8 @@ class ThreadFollower(ExitStack):
                     vars(local).pop(name, None)
                 else:
                     vars(local)[name] = value
-        if state.numpy_errors != (last.numpy_errors if last else None):
-            np.seterr(**state.numpy_errors)
+        if state.numpy_errors != (last.numpy_errors if last else {}):
+            sys.modules["numpy"].seterr(**state.numpy_errors)
         if state.torch:
             before = last.torch if last else {}
             torch_state.follow(imported("torch"), before, state.torch, self._inference_mode)

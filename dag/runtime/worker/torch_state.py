@@ -23,6 +23,13 @@ def _flushes_denormals() -> bool:
     return sys.float_info.min / 2 == 0
 
 
+def _default_device(torch: Any) -> str:
+    try:
+        return str(torch.get_default_device())
+    except AttributeError:  # from torch 2.4, after `set_default_device(None)`
+        return "cpu"
+
+
 def read(torch: Any) -> dict[Any, Any]:
     devices = accelerators(torch)
     torch.autocast_increment_nesting()
@@ -37,7 +44,7 @@ def read(torch: Any) -> dict[Any, Any]:
         },
         "autocast cache": torch.is_autocast_cache_enabled(),
         "flushes denormals": _flushes_denormals(),
-        "device": str(torch.get_default_device()),
+        "device": _default_device(torch),
         "threads": torch.get_num_threads(),
     }
     for module in (vars(torch).get(name) for name in devices):
