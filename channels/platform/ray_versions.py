@@ -23,6 +23,7 @@ _ACTOR_RECORD = "ray.core.generated.gcs_pb2.ActorTableData"
 #: By what has them. A function has the names that its code defines or assigns. Of "a|b",
 #: one will do.
 REQUIRED = {
+    "ray._config": "metrics_report_interval_ms",
     "ray._private": "serialization",
     "ray._private.accelerators": "get_accelerator_manager_for_resource",
     _MANAGER: "get_current_process_visible_accelerator_ids get_visible_accelerator_ids_env_var",
@@ -62,6 +63,7 @@ REQUIRED = {
     ),
     "ray.remote_function": "pickle_dumps",
     "ray.runtime_context.RuntimeContext": "worker",
+    "ray.util.metrics.Counter": "_record",
 }
 #: Ray may delete its own graphs. These are needed only while it has the class.
 OF_RAYS_GRAPHS = {
@@ -138,7 +140,7 @@ def _find(path: str) -> Any:
     found: Any = import_module("ray")
     for name in path.split(".")[1:]:
         if isinstance(found, ModuleType) and not hasattr(found, name):
-            with suppress(ImportError):
+            with suppress(Exception):  # Ray's own modules may need what is missing
                 import_module(f"{found.__name__}.{name}")
         found = getattr(found, name, None)
     return found

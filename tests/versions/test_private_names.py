@@ -171,7 +171,7 @@ def test_one_error_lists_all_that_is_missing(monkeypatch):
     ("package", "name"),
     [
         ("channels", "ray._private.client_mode_hook._set_client_hook_status"),
-        pytest.param("dag", "ray._private.worker.global_worker", marks=pytest.mark.long),
+        pytest.param("dag", "ray._private.state.actors", marks=pytest.mark.long),
         pytest.param("arrays", "ray.actor._make_actor", marks=pytest.mark.long),
     ],
 )
