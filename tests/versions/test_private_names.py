@@ -172,7 +172,7 @@ def test_one_error_lists_all_that_is_missing(monkeypatch):
     [
         ("channels", "ray._private.client_mode_hook._set_client_hook_status"),
         pytest.param("dag", "ray._private.state.actors", marks=pytest.mark.long),
-        pytest.param("arrays", "ray.actor._make_actor", marks=pytest.mark.long),
+        pytest.param("arrays", "ray.remote_function.pickle_dumps", marks=pytest.mark.long),
     ],
 )
 def test_the_import_raises_that_error_and_no_other(package, name):
