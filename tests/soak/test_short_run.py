@@ -29,6 +29,7 @@ def test_planted_leaks_are_noticed_in_the_driver_and_in_an_actor(local_cluster):
     numbers = itertools.count(1)
 
     def plant(world):
+        world.callback(plants.release)  # before the run's last check for leaks
         front = world.lasting.actors["front"]
         for _ in range(2):
             plants.leak_everything()
@@ -37,10 +38,7 @@ def test_planted_leaks_are_noticed_in_the_driver_and_in_an_actor(local_cluster):
             back = world.lasting.actors["back"]
             local_cluster.get(back.__ray_call__.remote(setattr, "delay", 2))
 
-    try:
-        _, windows = run(2, 20, gap=0.3, each_window=plant)
-    finally:
-        plants.release()
+    _, windows = run(2, 20, gap=0.3, each_window=plant)
     expected = {*itertools.product(["driver", "lasting front"], growth.SLACK)}
     expected.add(("lasting", growth.LATENCY))
     assert expected <= set(growth.grown(windows)), growth.table(windows)
