@@ -48,7 +48,7 @@ def _rooms(totals: Mapping[str, Amounts], claims: Iterable[Claim]) -> list[Count
     return list(rooms.values())
 
 
-def _might_fit(needs: list[Amounts], rooms: list[Counter[str]]) -> bool:
+def _might_fit(needs: Collection[Amounts], rooms: list[Counter[str]]) -> bool:
     """Packing them is hard in general. This errs only by saying True."""
     wanted = [Counter(need) for need in needs]
     for shape in {frozenset(need.items()) for need in needs}:
