@@ -13,6 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from ray.exceptions import RayError
@@ -62,8 +63,8 @@ class HolderWatch:
         self._blocks_program = cell is not None or (is_main and not is_awaited)
         self._began = time.monotonic()
         self._next_look, self._has_collected, self._has_warned = FIRST_LOOK_SECONDS, False, False
-        key, forget = id(self), _watches.pop
-        _watches[key] = weakref.ref(self, lambda _: forget(key, None))
+        # A callback in Python could swallow a Ctrl-C.
+        _watches[id(self)] = weakref.ref(self, partial(_watches.pop, id(self)))
 
     def check(self) -> None:
         """While actors are awaited. Raises ResourcesHeldError if the wait could never end."""
