@@ -183,6 +183,14 @@ def test_streams_count_first_items_and_one_that_is_left_is_cancelled(plain, sink
     assert sink.get(series.FIRST_ITEM.bucket, "Model.spell", "+Inf") == 3
 
 
+def test_a_stream_that_fails_is_an_error_whichever_news_of_it_comes_first(plain, sink):
+    with compiled(sink, plain(Model), "spell") as graph:
+        for _ in range(100):
+            with pytest.raises(TypeError):
+                list(graph.execute("three"))
+    assert sink.outcomes() == (100, 0, 100, 0)
+
+
 def test_batches_give_their_sizes_and_their_queue(plain, sink, gate):
     step = "Model.together", "Model#1"
     with compiled(sink, plain(Model), "together") as graph:

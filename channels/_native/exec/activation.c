@@ -139,7 +139,7 @@ int activation_cancel(Activation *self) {
     Mailbox *mailbox = self->mailbox;
     if (self->is_cancelled || !self->is_live) return 0;
     self->is_cancelled = true;
-    activation_count_cancel(self);
+    note_failure(&self->outcome); /* an actor whose step has failed cancels it too */
     for (int i = 0; mailbox->alarm && i < mailbox->peer_count; i++)
         if (mailbox->peers[i].has_blocks &&
             peer_post(mailbox, i, (Envelope){self->number, .kind = ENVELOPE_CANCEL}, (Address){0},
@@ -241,6 +241,7 @@ static PyObject *Activation_cancel(Activation *self, PyObject *Py_UNUSED(none)) 
     const Mailbox *mailbox = self->mailbox;
     if (mailbox->is_closed || arena_is_inherited(mailbox->peers[0].reader->arena)) Py_RETURN_NONE;
     if (self->failure) notifier_interrupt(mailbox->notifier); /* for those who await last items */
+    if (self->missing && self->is_live && !self->is_cancelled) activation_count_cancel(self);
     return published(self, (self->missing || self->has_failed) && activation_cancel(self));
 }
 

@@ -90,6 +90,7 @@ class StreamingExecution(Execution):
         failure: Failure | Cut | None
         failure, ending = activation.failure, activation.ending(port)
         if isinstance(ending, bytes):
+            activation.has_failed = True  # the actor's report may come after the ref is dropped
             return failure or Failure(ending)
         if failure is not None:
             survives = port in self.surviving and activation.is_live and not activation.is_cancelled
