@@ -23,7 +23,7 @@ test: $(VENV)/.dev $(VENV)/.core
 test-long: $(VENV)/.dev $(VENV)/.core
 	$(PYTEST) -m long $(ARGS)
 ifeq ($(ARGS),)
-	$(MAKE) test-one-gpu test-versions
+	$(MAKE) test-one-gpu test-versions test-arm
 endif
 
 # It installs five environments from conda-forge and PyPI in build/versions, about 8 GB in all.

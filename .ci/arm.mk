@@ -4,6 +4,8 @@ ARM_VERSION := 3.11
 ARM_PYTHON := $(CONDA)/$(ARM_VERSION)-aarch64
 ARM_CC := aarch64-linux-gnu-gcc -std=c11 -O2 -Wall -Wextra -Werror -pthread
 SHM := channels/_native/shm
+# qemu can crash after a fork, and ignores `ulimit -v`. The last test is too slow there.
+EMULABLE := not fork and not cannot_be_mapped and not pickle_loads_what_it_writes
 
 .PHONY: test-arm $(ARM)/lib
 
@@ -17,7 +19,7 @@ ifeq ($(ARGS),)
 	done
 endif
 	PYTHONPATH=$(CURDIR)/$(ARM)/lib:$(CURDIR)/$(ARM)/packages $(ARM_PYTHON)/bin/emulated-python \
-		-m pytest $(or $(ARGS),@tests/arm.txt)
+		-m pytest $(or $(ARGS),@tests/arm.txt -k "$(EMULABLE)")
 
 $(ARM)/stress: tests/native/stress.c $(CORE)
 	@mkdir -p $(@D)
