@@ -158,9 +158,13 @@ def test_cancelled_endless_streams_leave_memory_flat(ray, stages, count, buffer)
 
     with compiled(build, stream_buffer_items=buffer) as graph:
         before, shared_before = cancel_many(300)
+        between, _ = cancel_many(count)
         after, shared_after = cancel_many(count)
-    for (blocks, size), (later_blocks, later_size) in zip(before, after, strict=True):
-        assert later_blocks - blocks < 500 and later_size - size < MB
+    for readings in zip(before, between, after, strict=True):
+        blocks, sizes = zip(*readings, strict=True)
+        assert blocks[1] - blocks[0] < 500
+        # A leak grows in both rounds. Ray's export of metrics takes memory too, but seldom.
+        assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < MB
     assert shared_after - shared_before < MB
 
 
