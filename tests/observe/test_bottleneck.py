@@ -207,6 +207,8 @@ def test_async_steps_that_await_are_measured_against_their_places(server, worker
         output = MultiOutputNode([server.wait.bind(inp[0]), workers[0].obey.bind(inp[1])])
     with output.compile(ordered=False) as graph:
         graph.execute(gate, None)
+        gate.wait_until_reached()
+        graph.stats(reset=True)  # or the time that the loop took to wake could outweigh the step
         stats = eventually(lambda: 0.2 < (s := graph.stats()).steps[0].busy_share <= 0.25 and s)
         assert stats.bottleneck == stats.steps[0] and "more executions in flight" in str(stats)
         graph.execute(gate, gate)  # it has the most time in steps, and places to spare
