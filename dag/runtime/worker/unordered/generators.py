@@ -97,7 +97,7 @@ class AsyncGenerator(StepTask):
         try:
             return self._modes.run(function, given)
         finally:
-            self.dropping = None
+            self.dropping = given = None  # or an error's traceback would hold itself
             sys.set_asyncgen_hooks(finalizer=usual)
 
     async def _wait_to_go_on(self) -> bool:

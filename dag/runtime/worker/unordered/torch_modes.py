@@ -77,6 +77,7 @@ class TorchModes:
         try:
             return function(*args)
         finally:
+            del args  # or the traceback of an error that is thrown in would hold itself
             if (torch := torch or imported("torch")) is not None:
                 self._own = _read(torch)
                 _switch(torch, self._own, outer or _defaults(self._own))
