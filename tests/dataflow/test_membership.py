@@ -111,7 +111,7 @@ def test_a_death_fails_only_the_calls_that_the_replica_had(
         assert failed <= 3 and not graph.is_teardown
         assert finished.get()[1].sum() == np.arange(100_000).sum()
         assert graph.execute("after").get()[1] == "after"
-    assert "Executions that fail with it" in caplog.text
+    assert "of the step Replica.where died" in caplog.text
 
 
 def test_with_none_left_executions_fail_until_one_restarts(ray, spawn, chosen_by, gate):

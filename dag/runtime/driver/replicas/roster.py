@@ -17,6 +17,7 @@ from .....channels.control.reactor import Reactor
 from .....channels.platform import Placement, current_host
 from .....channels.transport.base import EdgeWriter
 from ....compiler.flow import DRIVER
+from ....compiler.mailbox import Pool
 from ....compiler.plan import Plan
 from ....errors import CompileError
 from ... import protocol
@@ -118,15 +119,21 @@ class Roster:
             return
         self._tell_choosers(member)  # first, as a caller who gets the error may try again at once
         failed = self._remove(member, f"The replica {member.peer.description} {how}", is_dead)
-        words = "A replica of a compiled graph, %s, %s. Executions that fail with it: %d."
-        _logger.warning(words, member.peer.description, how.rstrip(), failed)
+        # An actor is a member of each pool that uses its replicas, so the step is named too.
+        words = "The replica %s of the step %s %s. Executions that fail with it: %d."
+        step = self._pool(member.pool).label
+        _logger.warning(words, member.peer.description, step, how.rstrip(), failed)
         if rejoins and not member.is_leaving:
             self.on_death(member)
 
-    def _tell_choosers(self, member: Member) -> None:
+    def _pool(self, party: int) -> Pool:
         assert self._plan.dataflow is not None
-        pool = self._plan.dataflow.pool_of(member.pool)
-        if pool is None or pool.chooser == DRIVER:
+        pool = self._plan.dataflow.pool_of(party)
+        assert pool is not None
+        return pool
+
+    def _tell_choosers(self, member: Member) -> None:
+        if (pool := self._pool(member.pool)).chooser == DRIVER:
             return
         replicas = [one.id for one in self.members.values() if one.pool == pool.chooser]
         for process in replicas or [pool.chooser]:
@@ -158,10 +165,8 @@ class Roster:
             return why
         if why in self._deaths:
             return self._deaths[why]
-        assert self._plan.dataflow is not None
-        planned = self._plan.dataflow.pool_of(pool)
         message = (
-            f"{planned and planned.label} has no live replica to run on. One rejoins when Ray "
+            f"{self._pool(pool).label} has no live replica to run on. One rejoins when Ray "
             "restarts it, and graph.set_replicas() can give the graph others"
         )
         return current_host().death_error(message, "")
