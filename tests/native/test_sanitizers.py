@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from .tools import CORE, OPTIONS, REPORTED, altered_core, launcher, run, sanitizer_flags
+from .tools import CORE, DEADLINE, OPTIONS, REPORTED, altered_core, launcher, run, sanitizer_flags
 
 HERE = Path(__file__).parent
 MESSAGES = 20_000
@@ -89,3 +89,15 @@ def test_a_fault_in_copying_is_reported(tmp_path, fault):
     sanitizers, right, wrong, report = COPYING_FAULTS[fault]
     done = run_copies(tmp_path, sanitizers, altered_core(tmp_path, "shm/copy.c", right, wrong))
     assert done.returncode and re.search(report, done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("change", ["lent", "moved", "confined"])
+def test_any_helper_that_is_woken_has_the_callers_other_cores(tmp_path, change):
+    flags, program = sanitizer_flags(tmp_path, "undefined"), tmp_path / "placing"
+    wrapped = ["pthread_create", "pthread_setaffinity_np", "pthread_cond_signal"]
+    wrapped += ["sched_getaffinity", "sched_getcpu", "memcpy"]
+    flags += ["-DCHUNK_BYTES=256u", f"-DLINGER_NS={DEADLINE * 10**9}", "-fno-builtin-memcpy"]
+    flags += [f"-Wl,--wrap={name}" for name in wrapped]
+    sources = HERE / "placing.c", CORE / "shm/copy.c"
+    run("gcc", *flags, f"-I{CORE}/shm", *sources, "-o", program, check=True)
+    run(program, change, check=True)

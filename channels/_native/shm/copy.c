@@ -30,13 +30,13 @@
 typedef struct {
     pthread_t thread;
     bool is_running;
-    int avoided_cpu;
 } Helper;
 
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t posted, finished;
     Helper helpers[MAX_HELPERS];
+    cpu_set_t cores;  /* where the running helpers were last sent */
     uint64_t last_ns; /* when the last shared copy ended */
     bool is_taken;
     /* These stay as they are while any chunk is unfinished. */
@@ -110,6 +110,14 @@ static void start(Helper *helper, const cpu_set_t *allowed) {
     pthread_attr_destroy(&attributes);
 }
 
+/* All of them, as a signal may wake any. */
+static void send_helpers_to(const cpu_set_t *cores) {
+    if (CPU_EQUAL(cores, &shared.cores)) return;
+    shared.cores = *cores;
+    for (Helper *helper = shared.helpers; helper < shared.helpers + MAX_HELPERS; helper++)
+        if (helper->is_running) pthread_setaffinity_np(helper->thread, sizeof *cores, cores);
+}
+
 /* Keeps them away from our own core, where the kernel would often leave them to wait for us.
  * Returns how many there are. */
 static size_t ready_helpers(size_t bytes) {
@@ -117,15 +125,12 @@ static size_t ready_helpers(size_t bytes) {
     int cpu = sched_getcpu();
     if (cpu < 0 || sched_getaffinity(0, sizeof allowed, &allowed)) return 0;
     CPU_CLR((size_t)cpu, &allowed);
+    send_helpers_to(&allowed);
     bool is_in_a_run = tw_now_ns() - shared.last_ns < LINGER_NS;
     size_t shares = bytes / (is_in_a_run ? WAKING_BYTES : STARTING_BYTES), count = 0;
     for (size_t i = 0; i < MAX_HELPERS && i + 1 < shares && i < (size_t)CPU_COUNT(&allowed); i++) {
         Helper *helper = &shared.helpers[i];
-        if (!helper->is_running)
-            start(helper, &allowed);
-        else if (helper->avoided_cpu != cpu)
-            pthread_setaffinity_np(helper->thread, sizeof allowed, &allowed);
-        helper->avoided_cpu = cpu;
+        if (!helper->is_running) start(helper, &allowed);
         count += helper->is_running;
     }
     return count;
@@ -157,11 +162,7 @@ static void lend_own_core(void) {
     if (cpu < 0) return;
     CPU_ZERO(&own);
     CPU_SET((size_t)cpu, &own);
-    for (Helper *helper = shared.helpers; helper < shared.helpers + MAX_HELPERS; helper++)
-        if (helper->is_running) {
-            pthread_setaffinity_np(helper->thread, sizeof own, &own);
-            helper->avoided_cpu = -1;
-        }
+    send_helpers_to(&own);
 }
 
 void tw_copy(char *to, const char *from, size_t bytes) {
