@@ -4,8 +4,8 @@ Every process is compared with the most that it has shown itself. So no counter 
 twice when an actor is silent for a reading, or a replica leaves or dies.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -42,6 +42,8 @@ class _Seen:
         self.busy_ns: dict[int, float] = {}
         self.read_ns = 0
         self.has_async_steps = False
+        #: By replica, how many calls it has given to it.
+        self.given: Mapping[int, int] = {}
 
     def increase(self, key: object, part: int, total: float) -> float:
         before = self.totals.get((key, part), 0)
@@ -57,10 +59,13 @@ class Tally:
         self._channels = {channel.route.id: channel for channel in channels_of(plan)}
         self._seen: dict[int, _Seen] = defaultdict(_Seen)
         self._known: set[Series] = set()
+        #: By replica, the calls that it has had from choosers that snapshots no longer have.
+        self._given_by_gone: Counter[int] = Counter()
 
     def update(self, snapshot: Snapshot) -> Update:
         for process in self._seen.keys() - snapshot.places.keys():
-            del self._seen[process]
+            self._given_by_gone.update(self._seen.pop(process).given)
+        snapshot = self._with_gone_choosers(snapshot)
         blocks = None if self._plan.dataflow is None else Blocks(self._plan, snapshot.places)
         whole = change_of(self._without_doubtful(snapshot), None)
         usages = usages_of(whole, blocks, Window(0, 1 << 63))  # too long to cap any share
@@ -79,6 +84,18 @@ class Tally:
         news = {one: more for one, more in increases.items() if more or one not in self._known}
         self._known.update(news)
         return Update(news, _levels(snapshot, blocks) | self._shares(whole, blocks, usages))
+
+    def _with_gone_choosers(self, snapshot: Snapshot) -> Snapshot:
+        """A replica's queue is all that it was ever given, less what it has finished."""
+        for process, state in snapshot.actor_states.items():
+            if state.mailbox is not None:
+                self._seen[process].given = state.mailbox.choices.given
+        for replica in self._given_by_gone.keys() - snapshot.places.keys():
+            del self._given_by_gone[replica]
+        if (driver := snapshot.driver) is None:
+            return snapshot
+        choices = driver.choices._replace(given=self._given_by_gone + Counter(driver.choices.given))
+        return replace(snapshot, driver=replace(driver, choices=choices))
 
     def _without_doubtful(self, snapshot: Snapshot) -> Snapshot:
         """Only an actor's own answer has the times of its async steps."""

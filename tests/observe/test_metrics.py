@@ -238,6 +238,25 @@ def test_counts_stay_when_replicas_die_leave_and_are_forgotten(plain, sink, gate
     assert 120_000 < sink.get(series.BYTES, "shared memory") < 125_000
 
 
+def test_a_queue_is_still_right_when_the_replica_that_fed_it_has_left(plain, sink, gate):
+    cluster, first, second = PlainCluster(), Replicas([plain(Model)]), Replicas([plain(Model)])
+    cluster.metric_sink = sink
+    with InputNode() as given:
+        output = second.obey.bind(first.echo.bind(given))
+    with CompiledDAG._on_cluster(cluster, output, name="g") as graph:
+        list(graph.map(range(5)))
+        graph.set_replicas(first, [plain(Model)])
+        eventually(lambda: graph._session.supervisor.metrics._gone)
+        graph.execute(gate)
+        gate.wait_until_reached()
+        graph.execute(1)
+        try:
+            eventually(lambda: graph.stats().pools[1].replicas[0].queued == 2)
+            sink.reaches(2, series.REPLICA_QUEUE, "Model.obey", "Model#2")
+        finally:
+            gate.open()
+
+
 @either_order
 @pytest.mark.parametrize("is_far", [False, True], ids=["near", "far"])
 def test_a_silent_actor_is_not_counted_twice(plain, sink, monkeypatch, ordered, is_far):
