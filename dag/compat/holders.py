@@ -57,10 +57,10 @@ class HolderWatch:
     def __init__(self, graph: Graph, is_awaited: bool) -> None:
         self._graph = weakref.ref(graph)
         cell = notebooks.running_cell()
-        self._origin = cell or users_line()
+        self._origin = cell.line if cell else users_line()
         is_main = threading.current_thread() is threading.main_thread()
         #: Otherwise the program runs on, and may be about to tear the old graph down.
-        self._blocks_program = cell is not None or (is_main and not is_awaited)
+        self._blocks_program = bool(cell and cell.is_waiting) or (is_main and not is_awaited)
         self._began = time.monotonic()
         self._next_look, self._has_collected, self._has_warned = FIRST_LOOK_SECONDS, False, False
         # A callback in Python could swallow a Ctrl-C.
@@ -130,23 +130,27 @@ class HolderWatch:
         return _Shortage(f"{needs}, but {' and '.join(parts)}", holders)
 
     def _report(self, shortage: _Shortage) -> None:
-        graphs = {watch: old for watch in shortage.holders if (old := watch._graph()) is not None}
-        if not graphs:
+        """No variable may have an old graph or the error, as the traceback would keep them."""
+        if not (calls := self._teardown_calls(shortage.holders)):
             return
-        if not self._blocks_program:
-            self._has_warned = True
-            words = "The compile at %s waits for another graph to be torn down: %s."
-            _logger.warning(words, self._origin, shortage.description)
-            return
-        own = self._actor_ids()
-        calls = [_teardown_call(old, watch._actor_ids() & own) for watch, old in graphs.items()]
-        error = ResourcesHeldError(
-            f"compile would wait forever: {shortage.description}. Run {' and '.join(calls)}, "
-            "and then compile again"
-        )
-        error._graphs = [watch._graph for watch in graphs]
-        graphs.clear()  # or the traceback would keep them alive
-        raise error
+        if self._blocks_program:
+            raise _error(shortage, calls)
+        self._has_warned = True
+        words = "The compile at %s waits for another graph to be torn down: %s."
+        _logger.warning(words, self._origin, shortage.description)
+
+    def _teardown_calls(self, holders: list["HolderWatch"]) -> list[str]:
+        own, graphs = self._actor_ids(), ((watch, watch._graph()) for watch in holders)
+        return [_teardown_call(old, watch._actor_ids() & own) for watch, old in graphs if old]
+
+
+def _error(shortage: _Shortage, calls: list[str]) -> ResourcesHeldError:
+    error = ResourcesHeldError(
+        f"compile would wait forever: {shortage.description}. Run {' and '.join(calls)}, "
+        "and then compile again"
+    )
+    error._graphs = [watch._graph for watch in shortage.holders]
+    return error
 
 
 def _teardown_call(graph: Graph, shared_actors: Collection[str]) -> str:

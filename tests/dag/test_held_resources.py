@@ -6,13 +6,16 @@ import json
 import pickle
 import re
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
 from tensorwire.dag import InputNode, Replicas, ResourcesHeldError
 from tensorwire.dag.compat import cluster, holders, resources
+from tensorwire.dag.runtime.driver import notebooks
 from tensorwire.dag.runtime.driver.shortages import Claim, scarce_resources
 from tests.support import scripts
 from tests.support.actors import MAX_WAIT, Worker
@@ -153,6 +156,71 @@ def test_a_graph_that_is_garbage_and_a_failed_compile_are_freed(ray, monkeypatch
         build().teardown(kill_actors=True)
     finally:
         gc.enable()
+
+
+def test_the_error_keeps_neither_the_old_graph_nor_itself_alive(ray, spawn):
+    old = through(spawn(**BOTH)).compile()
+    gc.disable()
+    try:
+        try:
+            through(spawn(**ONE)).compile()
+        except ResourcesHeldError as error:
+            raised = weakref.ref(error)
+            del old
+            assert error.graphs == []
+        assert raised() is None  # its traceback has the new actors
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("how", ["thread", "task"])
+def test_a_function_of_a_cell_that_runs_in_the_background_is_only_warned(
+    ray, spawn, caplog, monkeypatch, how
+):
+    shell = SimpleNamespace(compile=SimpleNamespace(format_code_name={"1": ("Cell", "In[1]")}.get))
+    monkeypatch.setattr(notebooks, "imported", lambda _: SimpleNamespace(get_ipython=lambda: shell))
+    old, cell = through(spawn(**BOTH)).compile(), {"output": through(spawn(**ONE))}
+    source = "def thread(): return output.compile()\n"
+    source += "async def task(): return await output.compile_async()"
+    exec(compile(source, "1", "exec"), cell)
+    with pytest.raises(ResourcesHeldError):
+        exec(compile("import asyncio; asyncio.run(task())", "1", "exec"), cell)
+
+    def make_room():
+        try:
+            eventually(lambda: "The compile at Cell In[1], line" in caplog.text)
+        finally:
+            old.teardown(kill_actors=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        made = pool.submit(make_room)
+        if how == "thread":
+            pool.submit(cell["thread"]).result(MAX_WAIT).teardown()
+        else:
+            asyncio.run(cell["task"]()).teardown()
+        made.result()
+
+
+def test_clearing_the_last_traceback_leaves_a_suspended_task_running(monkeypatch):
+    async def fail(held):
+        raise ValueError
+
+    async def serve(held):
+        try:
+            await fail(held.pop())
+        except ValueError as error:  # as if it were given to a future that a cell awaits
+            monkeypatch.setattr(sys, "last_traceback", error.__traceback__, raising=False)
+        await asyncio.sleep(0)
+        return "served"
+
+    held = [Worker()]
+    actor, task = weakref.ref(held[0]), serve(held)
+    task.send(None)
+    assert actor() is not None
+    notebooks.clear_last_traceback(through_module=__name__)
+    assert actor() is None
+    with pytest.raises(StopIteration, match="served"):
+        task.send(None)
 
 
 @pytest.mark.parametrize(
