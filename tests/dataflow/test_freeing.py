@@ -41,6 +41,16 @@ class Holder:
     def call_batched(self, arguments):
         return [self._begin(argument) for argument in arguments]
 
+    @batched(max_size=2)
+    def return_errors(self, arguments):
+        results = []
+        for argument in arguments:
+            try:
+                results.append(self._begin(argument))
+            except ValueError as error:
+                results.append(error)
+        return results
+
     def generate(self, argument):
         self._begin(argument)
         while True:
@@ -71,7 +81,7 @@ class AsyncHolder(Holder):
             raise KeyError("in the clean-up") from None
 
 
-SYNC = ("call", "call_batched", "generate")
+SYNC = ("call", "call_batched", "return_errors", "generate")
 ASYNC = ("wait", "generate_async", "wait_in_a_generator", "relay", "raise_when_cancelled")
 
 
@@ -99,7 +109,7 @@ def test_a_steps_arguments_are_freed(ray, holders, kind, method, ending):
         ref = graph.execute(Argument(fails=ending == "error"))
         eventually(lambda: counts()[0] > begun)
         if ending == "error":
-            with pytest.raises(RayTaskError, match="as asked"):
+            with pytest.raises(RayTaskError, match=r"(?s)in _begin.*as asked"):
                 ref.get(MAX_WAIT)
         elif ending == "cancel":
             ref.cancel()

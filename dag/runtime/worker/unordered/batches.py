@@ -8,12 +8,12 @@ import inspect
 import math
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress
 from time import monotonic_ns
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from .....channels._native._core import Activation, Call, CallList, CallQueue
 from ....compiler.plan import Compute
@@ -22,6 +22,7 @@ from ..arguments import Arguments
 from ..base_program import spread
 from ..transfers import Action, Slots
 from .actions import Runtime, is_async
+from .batch_results import Returned, Tracebacks, as_list, take_off, tracebacks_of
 from .grouping import Group, Grouping, Problem, Rank
 from .tasks import Step, StepTask
 
@@ -200,11 +201,11 @@ class Batcher:
             results = self._apply(self._own.method, _columns(_take_arguments(calls)))
         except BaseException as error:
             return self._fail(calls, Problem(error, self._label), outcomes)
-        self._split(calls, results, outcomes)
+        self._split(calls, Returned(results), outcomes)
 
-    def _split(self, calls: list[Call], returned: Any, outcomes: Outcomes) -> None:
+    def _split(self, calls: list[Call], returned: Returned, outcomes: Outcomes) -> None:
         try:
-            results = _as_list(returned, len(calls), self._label)
+            results = as_list(returned.results, len(calls), self._label)
         except Exception as error:
             return self._fail(calls, Problem(error.with_traceback(None), self._label), outcomes)
         places = self._own.operation.results
@@ -216,26 +217,29 @@ class Batcher:
                     continue
                 except Exception as error:
                     fault = error.with_traceback(None)
-            outcomes[index] = activation, slots, self._failing(Problem(fault, self._label))
+            fail = self._failing(Problem(fault, self._label), returned.tracebacks.get(index))
+            outcomes[index] = activation, slots, fail
 
     def _fail(self, calls: list[Call], problem: Problem, outcomes: Outcomes) -> None:
         self.waiting.take_out(calls, outcomes)
         fail = self._failing(problem)
         outcomes[:] = [(activation, slots, fail) for activation, slots, _ in outcomes]
 
-    def _failing(self, problem: Problem) -> Action:
+    def _failing(self, problem: Problem, taken_off: Tracebacks | None = None) -> Action:
         """Reporting an error may take its traceback, which the batch's other calls need too."""
-        tracebacks = _tracebacks(problem.error)
+        tracebacks = taken_off or tracebacks_of(problem.error)
         if self._is_in_loop:  # its frames may be all that holds the loop's state
             self._mailbox.garbage.append((problem, tracebacks))
 
         def fail(_: Slots) -> None:
-            if not self._mailbox.activation.is_finished(self._block):
-                for error, traceback in tracebacks:
-                    BaseException.with_traceback(error, traceback)
-                self._runtime.failures.fail(*problem)
-            for error, _traceback in tracebacks if self._is_in_loop else ():
-                BaseException.with_traceback(error, None)
+            try:
+                if not self._mailbox.activation.is_finished(self._block):
+                    for error, traceback in tracebacks:
+                        BaseException.with_traceback(error, traceback)
+                    self._runtime.failures.fail(*problem)
+            finally:
+                if taken_off or self._is_in_loop:
+                    take_off(tracebacks)
 
         return fail
 
@@ -269,7 +273,8 @@ class Batcher:
         returned = self._apply(self._own.method, columns)
         del columns
         returned = await returned if inspect.iscoroutine(returned) else returned
-        return returned[:] if type(returned) is list else returned  # the next batch may refill it
+        # The next batch may refill the list.
+        return Returned(returned[:] if type(returned) is list else returned)
 
     def _on_result(
         self,
@@ -376,33 +381,3 @@ def _take_arguments(calls: list[Call]) -> list[Any]:
 
 def _columns(rows: Iterable[Sequence[Any]]) -> list[list[Any]]:
     return list(map(list, zip(*rows, strict=True)))
-
-
-def _as_list(returned: Any, count: int, label: str) -> list[Any]:
-    """A tuple serves too, and so do the rows of an array."""
-    if type(returned) is not list:
-        is_table = hasattr(type(returned), "columns")  # iterating over a DataFrame gives those
-        is_one = is_table or isinstance(returned, (str, bytes, bytearray, Mapping, Set))
-        if is_one or not hasattr(returned, "__len__") or getattr(returned, "ndim", 1) == 0:
-            raise TypeError(
-                f"{label} is batched, so it must return a list with a result for each call, but "
-                f"it returned one {type(returned).__name__}"
-            )
-        returned = list(returned)
-    if len(returned) != count:
-        raise ValueError(
-            f"{label} was given a batch of length {count}, but returned a list of length "
-            f"{len(returned)}"
-        )
-    return cast(list[Any], returned)
-
-
-def _tracebacks(error: BaseException) -> list[tuple[BaseException, Any]]:
-    """With those of its causes."""
-    found: dict[int, tuple[BaseException, Any]] = {}
-    pending: list[BaseException | None] = [error]
-    while pending:
-        if (one := pending.pop()) is not None and id(one) not in found:
-            found[id(one)] = one, one.__traceback__
-            pending += one.__cause__, one.__context__
-    return list(found.values())
