@@ -607,6 +607,8 @@ class Activation:
     def close_port(self, port: int, /) -> None: ...
     def keep_all(self) -> None:
         """Give credit for the items that have come, read or not."""
+    def keep_rest(self) -> None:
+        """As `keep_all`, and for those that come later too."""
     def cancel(self) -> None: ...
     def fail(self, failure: object, is_cancel: bool = False, /) -> bool:
         """Keep the first, and wake the waiters. Returns False if it has succeeded."""

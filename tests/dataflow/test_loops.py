@@ -241,6 +241,28 @@ def test_at_most_max_active_executions_are_in_the_loop_and_the_others_enter_in_t
         assert feeds[2].lines() == feeds[4].lines() == []
 
 
+@pytest.mark.parametrize("asked", [0, 1], ids=["stream", "plain ref"])
+def test_an_execution_whose_error_was_raised_leaves_its_place_and_keeps_its_items(stages, asked):
+    def count(index, bad):
+        if index == bad:
+            raise KeyError(index)
+        return index + 1
+
+    def build(bad):
+        with Loop(0, max_active=1, max_turns=8) as loop:
+            loop.repeat(index := stages[0].apply.bind(count, *loop.state, bad))
+            items = stages[1].echo.bind(index)
+        return [items, items.last()]
+
+    with compiled(build, stream_buffer_items=4) as graph:
+        failed, following = graph.execute(6), graph.execute(None)
+        eventually(failed[1].done)
+        with pytest.raises(KeyError):
+            failed[asked].get(MAX_WAIT)
+        assert following[1].get(MAX_WAIT) == 8
+        assert read_until(KeyError, failed[0]) == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_failure_before_the_loop_takes_no_place(stages, new_feed):
     a, b, c = stages
     with compiled(lambda x: looping(a, b, c.obey.bind(x), max_active=1)) as graph:

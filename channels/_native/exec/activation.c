@@ -236,10 +236,20 @@ static PyObject *Activation_keep_all(Activation *self, PyObject *Py_UNUSED(none)
     return published(self, failed);
 }
 
+static bool is_out_of_reach(const Mailbox *mailbox) {
+    return mailbox->is_closed || arena_is_inherited(mailbox->peers[0].reader->arena);
+}
+
+static PyObject *Activation_keep_rest(Activation *self, PyObject *Py_UNUSED(none)) {
+    if (!self->is_live || is_out_of_reach(self->mailbox)) Py_RETURN_NONE;
+    self->never_pauses = true;
+    return Activation_keep_all(self, NULL);
+}
+
 /* It is a finalizer too, which a forked child may run before its arenas have been left. */
 static PyObject *Activation_cancel(Activation *self, PyObject *Py_UNUSED(none)) {
     const Mailbox *mailbox = self->mailbox;
-    if (mailbox->is_closed || arena_is_inherited(mailbox->peers[0].reader->arena)) Py_RETURN_NONE;
+    if (is_out_of_reach(mailbox)) Py_RETURN_NONE;
     if (self->failure) notifier_interrupt(mailbox->notifier); /* for those who await last items */
     if (self->missing && self->is_live && !self->is_cancelled) activation_count_cancel(self);
     return published(self, (self->missing || self->has_failed) && activation_cancel(self));
@@ -387,6 +397,7 @@ static PyMethodDef Activation_methods[] = {
     {"is_complete", METHOD(Activation_is_complete), METH_O, NULL},
     {"close_port", METHOD(Activation_close_port), METH_O, NULL},
     {"keep_all", METHOD(Activation_keep_all), METH_NOARGS, NULL},
+    {"keep_rest", METHOD(Activation_keep_rest), METH_NOARGS, NULL},
     {"cancel", METHOD(Activation_cancel), METH_NOARGS, NULL},
     {"notify", METHOD(Activation_notify), METH_NOARGS, NULL},
     {"fail", METHOD(Activation_fail), METH_VARARGS, NULL},

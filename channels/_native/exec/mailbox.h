@@ -202,6 +202,7 @@ typedef struct Activation {
     uint64_t *freed; /* by tap: the bytes that its port is done with */
     PyObject *watchers, *owner, *failure;
     bool is_live, is_submitted, is_abandoned, is_cancelled, has_failed;
+    bool never_pauses; /* credit is given for each item as it comes */
     bool is_answered; /* in the driver: live only for actors that its result does not wait for */
 } Activation;
 

@@ -138,6 +138,7 @@ int edge_give_credit(Activation *self, int number, bool for_all) {
     const Edge *edge = &mailbox->edges[number];
     const EdgeState *state = &self->edges[number];
     if (edge->direction != EDGE_IN || !edge->is_stream) return 0;
+    for_all |= self->never_pauses;
     Credit due = {NEVER, state->bytes}, *given = &self->credits[edge->first_credit];
     uint64_t top = 0, largest = 1;
     bool is_sized = false;

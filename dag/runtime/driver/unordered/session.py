@@ -272,6 +272,7 @@ class UnorderedSession(Session):
             return outcome
         activation = execution.activation
         if activation.failure is not None or activation.missing:
+            activation.keep_rest()  # as in `raisable`
             return execution.set_result(activation.failure or Cut(self.closed_error))
         values: list[Any] = [None] * len(self._ports)
         for port in self._singles:
@@ -321,6 +322,8 @@ class UnorderedSession(Session):
 
     def raisable(self, execution: Execution, why: Failure | Cut | None) -> BaseException:
         """With no reason, the graph has stopped."""
+        # The caller may never read the items before it, which must not keep a place in a loop.
+        execution.activation.keep_rest()
         if type(why) is Failure:
             self.supervisor.unread_errors.on_raised(execution.number, why)
         return self.closed_error() if why is None else in_place_of_an_item(why.error())
