@@ -404,8 +404,10 @@ def test_an_error_of_a_generator_that_a_peers_death_closes_is_logged(ray, timed,
 
 @pytest.mark.long
 def test_an_actor_closes_the_generators_of_its_own_graph_within_the_call_that_drives_it(
-    ray, stages, spawn, new_feed
+    ray, stages, spawn, new_feed, patch_in
 ):
+    patch_in(stages[0], "tensorwire.dag.runtime.driver.supervisor.STOP_SECONDS", MAX_WAIT)
+
     def drive(handle, peer, feed):
         with compiled(lambda x: peer.echo.bind(handle.play.bind(x))) as graph:
             take(ref := graph.execute(feed), 1)
