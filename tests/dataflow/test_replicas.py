@@ -47,6 +47,32 @@ def test_a_busy_replica_gets_two_calls_and_the_rest_go_elsewhere(members, chosen
         assert sum(ref.get()[0] == busy for ref in refs) <= 1
 
 
+def test_an_awaited_stream_is_looked_at_again_when_its_chooser_becomes_known(
+    stages, members, new_gate
+):
+    """Credit goes to the replica that chooses. If the items come before its name, an `await` that
+    has seen them can give the credit only then."""
+
+    def source(start, item, end):
+        start.pass_through()
+        yield item
+        end.pass_through()
+
+    def build(inp):
+        items = Replicas(stages[:1]).generate.bind(source, inp[0], inp[1], inp[2])
+        return Replicas(members).where.bind(items)
+
+    start, item, end = gates = [new_gate() for _ in range(3)]
+    with compiled(build) as graph:
+        ref, changed = graph.execute(*gates), []
+        start.wait_until_reached()
+        ref._activation.watch("waiter", changed)
+        start.open()
+        eventually(lambda: not ref.done() and changed)
+        item.open(), end.open()
+        assert len(ref.get(MAX_WAIT)) == 1
+
+
 def test_calls_that_are_held_back_run_with_no_further_call(members, gate, journal):
     with compiled(lambda inp: Replicas(members[:1]).noting.bind(journal, inp)) as graph:
         for order in (gate, *range(20)):

@@ -321,7 +321,8 @@ static int open_on_edge(Mailbox *self, int peer, Envelope envelope, Address addr
     if (!activation) return self->edges[number].dropped += envelope.kind == ENVELOPE_VALUE, 0;
     switch (envelope.kind) {
     case ENVELOPE_CREDIT: return take_credit(activation, &self->edges[number], peer, envelope), 0;
-    case ENVELOPE_HELLO: return edge_give_credit(activation, number, false);
+    case ENVELOPE_HELLO: /* a waiter may have kept items for which it could give no credit yet */
+        return edge_give_credit(activation, number, false) ? -1 : activation_changed(activation);
     case ENVELOPE_END: return edge_deliver_end(activation, number, envelope.index, NULL);
     }
     PyObject *bytes = PyBytes_FromStringAndSize(data, envelope.length);
