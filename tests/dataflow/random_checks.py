@@ -30,9 +30,16 @@ def compile_program(program, bind, compile_graph=lambda output, **kw: output.com
     try:
         return compile_graph(bound.output, **bound.options)
     except CompileError as error:
-        if program.may_be_refused and "collect()" in str(error):
+        if may_deadlock(program, error):
             return None
         raise AssertionError(f"{error}\n{program}") from error
+
+
+def may_deadlock(program, error):
+    """Whether the program has what the compiler's refusal names."""
+    if "both have max_active" in str(error):  # as when a cond chooses between two such loops
+        return sum(bool(node.options.get("max_active")) for node in program.nodes) > 1
+    return program.may_be_refused and "collect()" in str(error)
 
 
 class Run:

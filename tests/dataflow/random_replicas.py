@@ -140,7 +140,7 @@ class Replicated:
         try:
             self.graph = fleet.compile(bound.output, **bound.options)
         except CompileError as error:
-            may_pause = program.may_be_refused and "collect()" in str(error)
+            may_pause = checks.may_deadlock(program, error)
             if not may_pause and "use a single value as the key" not in str(error):
                 raise AssertionError(f"{error}\n{program}") from error
 
