@@ -1,5 +1,6 @@
 """Faults that strike the replicas of a random graph, which has batches and priorities too."""
 
+import gc
 import os
 import signal
 import time
@@ -26,6 +27,20 @@ from .trial import ask, new_actor
 IS_ASYNC = (False, True, False)
 
 
+class Uncollected:
+    def __init__(self, journal):
+        super().__init__(journal)
+        gc.disable()  # as in a Subject
+
+
+class Replica(Uncollected, Member):
+    pass
+
+
+class AsyncReplica(Uncollected, AsyncMember):
+    pass
+
+
 class RayFleet(Fleet):
     death = ActorDiedError
     ask = staticmethod(ask)
@@ -36,7 +51,7 @@ class RayFleet(Fleet):
             ask(actor, "pid")
 
     def start(self, is_async, journal):
-        return new_actor(AsyncMember if is_async else Member, journal)
+        return new_actor(AsyncReplica if is_async else Replica, journal)
 
     def bind(self, actor, *call):
         return bind_method(self.actors[actor], *call)

@@ -1,5 +1,6 @@
 """One random graph on long-lived actors, with what the interpreter expects of it."""
 
+import gc
 import os
 from functools import cache
 
@@ -24,6 +25,7 @@ class Subject(Mixer, Worker, Steps):
         Worker.__init__(self)
         Steps.__init__(self)
         self.lent = 0
+        gc.disable()  # as in an idle actor, so that a cycle that holds shared memory is a leak
 
     def mix(self, traits, /, *args, **kwargs):
         """Half of the arrays that it returns are made by `shared_empty`."""
