@@ -234,7 +234,9 @@ def _match_calls(run, made):
             matched[step] = {item: call for call, (item, _) in pairs}
         if not may_overrun:
             assert len(calls) <= len(expected), f"{where} ran {len(calls)} of {len(expected)} times"
-            is_needed = not run.leaves_early or step in run.program.also
+            # A loop closes when its last reader leaves, even if `also` has one of its steps.
+            ends_a_loop = any(n.kind == "loop" and n.next is step for n in run.program.nodes)
+            is_needed = not run.leaves_early or (step in run.program.also and not ends_a_loop)
             if run.is_whole and (is_needed or step.scope is None):
                 assert len(calls) == len(expected), f"{where} ran {len(calls)} of {len(expected)}"
     return matched
