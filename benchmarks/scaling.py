@@ -96,6 +96,9 @@ def _shared_bytes(pids: list[int]) -> int:
 
 
 def _memory(case: Case, size: int, actors: list[Any]) -> int:
+    """The actors go on tracing, so time nothing on them afterwards. Before Python 3.12.9,
+    `tracemalloc.stop` can crash a process if one of Ray's threads is just taking the GIL."""
+
     def everywhere(call: Callable[[], Any]) -> list[Any]:
         return [*ray.get([a.__ray_call__.remote(lambda _: call()) for a in actors]), call()]
 
@@ -104,13 +107,14 @@ def _memory(case: Case, size: int, actors: list[Any]) -> int:
     pids = everywhere(os.getpid)
     before = _shared_bytes(pids)
     everywhere(tracemalloc.start)
+    everywhere(tracemalloc.clear_traces)
     try:
         with case(size) as work:
             work()
             peaks = [peak for _, peak in everywhere(tracemalloc.get_traced_memory)]
             return int(sum(peaks)) + _shared_bytes(pids) - before
     finally:
-        everywhere(tracemalloc.stop)
+        tracemalloc.stop()
 
 
 def _time(name: str, case: Case, n: int, effort: Effort) -> Growth:
@@ -137,7 +141,8 @@ def scaling(effort: Effort) -> Iterator[Growth]:
         ]
         for name, timed, case, n in cases:
             yield _time(f"{name}: time of {timed}", case, n, effort)
-            yield _space(f"{name}: memory", case, n, lambda _: pair)
+        for name, _, case, n in cases:
+            yield _space(f"{name}: memory", case, n, lambda size: pair)
     with workers(20) as actors:
         yield _time("readers: time of an execution", partial(_readers, actors), 2, effort)
         yield _space("readers: memory", partial(_readers, actors), 2, lambda size: actors[:size])
